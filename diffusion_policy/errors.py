@@ -1,0 +1,29 @@
+"""The errors a user can cause. Each message names the cause and the remedy; commands print it and exit with 2."""
+
+
+class UserError(Exception):
+    """Something the caller can put right."""
+
+
+class DataError(UserError, ValueError):
+    """A dataset is missing, damaged or unusable."""
+
+
+class SettingsError(UserError, ValueError):
+    """An option is out of range, or does not go with another."""
+
+
+class CheckpointError(UserError, ValueError):
+    """A checkpoint or a run folder is missing, damaged, or from a newer release."""
+
+
+class ObservationError(UserError, ValueError):
+    """An observation does not fit the policy's spec."""
+
+
+class OutputError(UserError):
+    """An output path is in use or cannot be written."""
+
+
+class NonFiniteError(UserError, ArithmeticError):
+    """A loss or an action came out as NaN or infinity."""

@@ -1,0 +1,62 @@
+"""Writing files so that a kill at any moment leaves the old content or the new, never a part."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from diffusion_policy.errors import OutputError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write; it takes the place of `path` once the block has ended without an error."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OutputError(f"Cannot write {path}: {error.strerror or error}. Check space and permissions.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_file(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+
+
+def require_unused(folder: Path, remedy: str = "Choose another with --out.") -> None:
+    """Refuse a path that holds anything but the leftovers of an unfinished write."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise OutputError(f"The output folder {folder} already exists as a file. Choose another with --out.")
+    if any(not entry.name.endswith(PARTIAL_SUFFIX) for entry in folder.iterdir()):
+        raise OutputError(f"The output folder {folder} is not empty, and nothing is overwritten. {remedy}")
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OutputError(f"Cannot create {folder}: {error.strerror}. Choose another folder with --out.") from error
+
+
+def numbered_folder(parent: Path, stem: str) -> Path:
+    """The first of `stem`, `stem-2`, `stem-3`, ... that does not exist under `parent`."""
+    folder, number = parent / stem, 1
+    while folder.exists():
+        number += 1
+        folder = parent / f"{stem}-{number}"
+    return folder
