@@ -1,0 +1,72 @@
+"""The pusher, the block and the walls in pymunk."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pymunk
+
+from pusht_sim import geometry
+from pusht_sim.geometry import POSITION_GAIN, SUBSTEP_SECONDS, SUBSTEPS, VELOCITY_GAIN, Point, Pose
+
+
+class World:
+    """One episode's bodies, starting at rest in `state`.
+
+    The solver remembers contacts from step to step, so an episode is repeatable only in a world of its own.
+    """
+
+    def __init__(self, state: Sequence[float], cog: Point = geometry.BLOCK_COG, damping: float = 0.0) -> None:
+        self.space = pymunk.Space()
+        # pymunk's damping is the share of velocity left after a second: at 0 the block stops when contact ends.
+        self.space.damping = damping
+
+        # No shape is given friction or elasticity, not even the block: the demonstrations were recorded so.
+        corners = geometry.WALL_CORNERS
+        for start, end in zip(corners, (*corners[1:], corners[0]), strict=True):
+            self.space.add(pymunk.Segment(self.space.static_body, start, end, geometry.WALL_RADIUS))
+
+        self.pusher = pymunk.Body(body_type=pymunk.Body.KINEMATIC)
+        self.space.add(self.pusher, pymunk.Circle(self.pusher, geometry.PUSHER_RADIUS))
+
+        self.block = pymunk.Body(geometry.BLOCK_MASS, geometry.BLOCK_MOMENT)
+        self.block.center_of_gravity = cog
+        self.space.add(self.block, *(pymunk.Poly(self.block, rectangle) for rectangle in geometry.BLOCK_RECTANGLES))
+
+        self._contact_points = 0
+        space: Any = self.space  # pymunk 6 and 7 each lack the other's method.
+        if hasattr(space, "on_collision"):
+            space.on_collision(post_solve=self._count_contacts)
+        else:
+            space.add_default_collision_handler().post_solve = self._count_contacts
+
+        self.pusher.position = state[0], state[1]
+        # Angle first: turning a body moves its origin.
+        self.block.angle = state[4]
+        self.block.position = state[2], state[3]
+        # This substep moves nothing. It finds the contacts, as a substep did before each demonstration's first action.
+        self.space.step(SUBSTEP_SECONDS)
+
+    @property
+    def block_pose(self) -> Pose:
+        """The angle counts whole turns."""
+        x, y = self.block.position
+        return x, y, self.block.angle
+
+    def step(self, target: Point) -> int:
+        """Drive the pusher towards `target` for one control period. Returns contact points a substep, rounded up."""
+        self._contact_points = 0
+        pusher, substep = self.pusher, self.space.step
+        target_x, target_y = target
+        # Nothing else changes a kinematic body's velocity, so it is read from pymunk only once.
+        vx, vy = pusher.velocity
+        for _ in range(SUBSTEPS):
+            x, y = pusher.position
+            vx += (POSITION_GAIN * (target_x - x) - VELOCITY_GAIN * vx) * SUBSTEP_SECONDS
+            vy += (POSITION_GAIN * (target_y - y) - VELOCITY_GAIN * vy) * SUBSTEP_SECONDS
+            pusher.velocity = vx, vy
+            substep(SUBSTEP_SECONDS)
+        return math.ceil(self._contact_points / SUBSTEPS)
+
+    def _count_contacts(self, arbiter: pymunk.Arbiter, space: pymunk.Space, data: object) -> None:
+        self._contact_points += len(arbiter.contact_point_set.points)
