@@ -1,0 +1,1 @@
+"""Demonstrations on disk: readers, the writer, windows and statistics."""

@@ -1,0 +1,59 @@
+"""Fixed-length windows over episodes. A window that overhangs its episode repeats the first or the last row."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from diffusion_policy.errors import SettingsError
+
+
+def create_sample_indices(
+    episode_ends: ArrayLike, sequence_length: int, pad_before: int = 0, pad_after: int = 0
+) -> np.ndarray:
+    """int64 (windows, 4): buffer start, buffer end, sample start, sample end.
+
+    Buffer rows `start:end` fill the window's positions `start:end`; the other positions are padding.
+    """
+    start, first, end = _windows(episode_ends, sequence_length, pad_before, pad_after)
+    buffer_start, buffer_end = np.maximum(start, first), np.minimum(start + sequence_length, end)
+    return np.stack([buffer_start, buffer_end, buffer_start - start, buffer_end - start], axis=1)
+
+
+def window_rows(episode_ends: ArrayLike, sequence_length: int, pad_before: int = 0, pad_after: int = 0) -> np.ndarray:
+    """int64 (windows, sequence_length): the buffer row at each position, in the order of `create_sample_indices`."""
+    start, first, end = _windows(episode_ends, sequence_length, pad_before, pad_after)
+    rows = start[:, None] + np.arange(sequence_length)
+    return np.clip(rows, first[:, None], end[:, None] - 1, out=rows)
+
+
+def sample_sequence(
+    train_data: Mapping[str, np.ndarray],
+    sequence_length: int,
+    buffer_start_idx: int,
+    buffer_end_idx: int,
+    sample_start_idx: int,
+    sample_end_idx: int,
+) -> dict[str, np.ndarray]:
+    """One window, (sequence_length, ...), of each array, for one row of `create_sample_indices`."""
+    offsets = np.clip(np.arange(sequence_length), sample_start_idx, sample_end_idx - 1) - sample_start_idx
+    return {key: array[buffer_start_idx:buffer_end_idx][offsets] for key, array in train_data.items()}
+
+
+def _windows(
+    episode_ends: ArrayLike, sequence_length: int, pad_before: int, pad_after: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Three of (windows,): the row where each would start were there no edge, and its episode's first row and end."""
+    if sequence_length < 1:
+        raise SettingsError(f"sequence_length is {sequence_length}. Make it at least 1.")
+    if not (0 <= pad_before < sequence_length and 0 <= pad_after < sequence_length):
+        raise SettingsError(
+            f"pad_before is {pad_before} and pad_after is {pad_after}. Keep both between 0 and {sequence_length - 1}, "
+            "so that every window holds a recorded row."
+        )
+    ends = np.asarray(episode_ends, dtype=np.int64)
+    lengths = np.diff(ends, prepend=0)
+    counts = np.where(lengths > 0, np.maximum(lengths - sequence_length + pad_before + pad_after + 1, 0), 0)
+    first = np.repeat(ends - lengths, counts)
+    place_in_episode = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    return first - pad_before + place_in_episode, first, np.repeat(ends, counts)

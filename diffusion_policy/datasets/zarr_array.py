@@ -1,0 +1,151 @@
+"""One array of a zarr. Its header is vetted as plain JSON before the zarr library builds a codec from it."""
+
+import logging
+import math
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.abc.store import ByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import StorePath, WrapperStore
+
+from diffusion_policy.datasets.source import require_memory
+from diffusion_policy.datasets.zarr_files import COPY_AGAIN, Files
+from diffusion_policy.errors import DataError
+
+logger = logging.getLogger(__name__)
+
+# A list of what is allowed, because any installed package can register a codec, and one of numcodecs' own unpickles.
+SAFE_CODECS = frozenset(
+    {"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"}
+    | {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
+    | {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
+    | {"bytes", "sharding_indexed", "transpose"}
+)
+
+
+def read_header(files: Files, folder: str) -> dict[str, Any] | None:
+    """The header of the array in `folder`, or None if that is not an array."""
+    entries = files.entries(folder)
+    if "zarr.json" in entries:
+        header = files.json(f"{folder}zarr.json")
+        return None if header.get("node_type") == "group" else header
+    return files.json(f"{folder}.zarray") if ".zarray" in entries else None
+
+
+class StoredArray:
+    """The shape and type are known at once. Whatever prevents decoding is reported only if the array is read."""
+
+    def __init__(self, files: Files, folder: str, header: dict[str, Any]) -> None:
+        self._files, self._folder, self._header = files, folder, header
+        self.label = f"{folder.rstrip('/')} in {files.path}"
+        try:
+            self.shape = _sizes(header["shape"], least=0)
+            if header["zarr_format"] == 2:
+                self.dtype = _numeric_dtype(header["dtype"])
+                self._file_shape = _sizes(header["chunks"], least=1)
+                self._codecs = list(_codec_names([*(header.get("filters") or []), header.get("compressor")]))
+            else:
+                self.dtype = _numeric_dtype(header["data_type"])
+                self._file_shape = _sizes(header["chunk_grid"]["configuration"]["chunk_shape"], least=1)
+                self._codecs = list(_codec_names(header["codecs"]))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise DataError(f"The header of {self.label} is damaged ({error!r}). {COPY_AGAIN}") from error
+        self._array: zarr.Array | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def chunk_rows(self) -> int:
+        return self._open().chunks[0]
+
+    def read(self, rows: slice | tuple[()] = ()) -> np.ndarray:
+        """Some rows, or by default everything, as stored."""
+        array = self._open()
+        count = len(range(*rows.indices(self.shape[0]))) if isinstance(rows, slice) else math.prod(self.shape[:1])
+        require_memory(count * math.prod(self.shape[1:]) * array.dtype.itemsize, self.label)
+        try:
+            return np.asarray(array[rows])
+        except Exception as error:  # each codec fails with its own class
+            raise DataError(f"A chunk of {self.label} is truncated or corrupt ({error}). {COPY_AGAIN}") from error
+
+    def _open(self) -> zarr.Array:
+        with self._opening:
+            if self._array is None:
+                self._refuse_unsafe()
+                array = self._build()
+                require_memory(math.prod(array.chunks) * array.dtype.itemsize, f"One chunk of {self.label}")
+                self._warn_of_missing_chunks(array.fill_value)
+                self._array = array
+            return self._array
+
+    def _refuse_unsafe(self) -> None:
+        if "pickle" in self._codecs:
+            raise DataError(f"{self.label} is pickled, and unpickling can run code. Save it as an array of numbers.")
+        if self.dtype is None:
+            raise DataError(f"{self.label} holds objects or text, which are never decoded. Save it as numbers.")
+        if unknown := [name for name in self._codecs if name not in SAFE_CODECS]:
+            raise DataError(
+                f"{self.label} uses the unknown codec '{unknown[0]}'. Save it again with blosc, zstd or gzip."
+            )
+
+    def _build(self) -> zarr.Array:
+        store = self._files.store
+        if self._codecs[-1:] == ["blosc"] and "sharding_indexed" not in self._codecs:
+            store = _WholeBloscChunks(store)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # advice on portability, meant for whoever wrote the file
+                return zarr.Array.from_dict(StorePath(store, self._folder), dict(self._header))
+        except Exception as error:
+            raise DataError(f"The header of {self.label} is damaged ({error!r}). {COPY_AGAIN}") from error
+
+    def _warn_of_missing_chunks(self, fill_value: object) -> None:
+        expected = math.prod(-(-size // chunk) for size, chunk in zip(self.shape, self._file_shape, strict=True))
+        missing = expected - self._files.count_chunks(self._folder)
+        if missing > 0 and math.prod(self.shape):
+            logger.warning(
+                "%s lacks %d of its %d chunk files, whose values read as %s. Zarr leaves out chunks that hold nothing "
+                "else; if these should hold more, the copy is incomplete: copy the dataset again.",
+                *(self.label, missing, expected, fill_value or 0),
+            )
+
+
+class _WholeBloscChunks(WrapperStore[Store]):
+    """Blosc trusts the length in a chunk's header, so it would decode whatever follows a cut-off chunk in memory."""
+
+    async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
+        chunk = await super().get(key, prototype, byte_range)
+        if chunk is not None and len(chunk) < max(int.from_bytes(chunk[12:16].to_bytes(), "little"), 16):
+            raise ValueError(f"{key} is shorter than its header says")
+        return chunk
+
+
+def _sizes(values: list[int], least: int) -> tuple[int, ...]:
+    if not all(isinstance(value, int) and value >= least for value in values):
+        raise ValueError(f"impossible shape {values}")
+    return tuple(values)
+
+
+def _numeric_dtype(name: object) -> np.dtype | None:
+    try:
+        dtype = np.dtype(name) if isinstance(name, str) else np.dtype(object)
+    except TypeError:
+        return None
+    return dtype if dtype.kind in "biuf" else None
+
+
+def _codec_names(codecs: list[Any]) -> Iterator[str]:
+    """In the order of encoding, those inside a shard included. Format 2 calls the name `id`."""
+    for codec in filter(None, codecs):
+        if isinstance(codec, str):
+            yield codec
+            continue
+        inner = codec.get("configuration") or {}
+        # The library would obey any one of these, so all of them are vetted.
+        names = [name for name in (codec.get("name"), codec.get("id"), inner.get("id")) if name is not None]
+        yield from (name.removeprefix("numcodecs.") for name in names or ["unnamed"])
+        yield from _codec_names([*inner.get("codecs", []), *inner.get("index_codecs", [])])
