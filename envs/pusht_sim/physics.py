@@ -41,9 +41,7 @@ class World:
             space.add_default_collision_handler().post_solve = self._count_contacts
 
         self.pusher.position = state[0], state[1]
-        # Angle first: turning a body moves its origin.
-        self.block.angle = state[4]
-        self.block.position = state[2], state[3]
+        self._place_block(*state[2:])
         # This substep moves nothing. It finds the contacts, as a substep did before each demonstration's first action.
         self.space.step(SUBSTEP_SECONDS)
 
@@ -67,6 +65,20 @@ class World:
             pusher.velocity = vx, vy
             substep(SUBSTEP_SECONDS)
         return math.ceil(self._contact_points / SUBSTEPS)
+
+    def __getstate__(self) -> tuple[dict[str, Any], Pose]:
+        return self.__dict__, self.block_pose
+
+    def __setstate__(self, state: tuple[dict[str, Any], Pose]) -> None:
+        # pymunk 6 misplaces a copied body whose centre of gravity is not its origin.
+        attributes, pose = state
+        self.__dict__.update(attributes)
+        self._place_block(*pose)
+
+    def _place_block(self, x: float, y: float, angle: float) -> None:
+        # Angle first: turning a body moves its origin.
+        self.block.angle = angle
+        self.block.position = x, y
 
     def _count_contacts(self, arbiter: pymunk.Arbiter, space: pymunk.Space, data: object) -> None:
         self._contact_points += len(arbiter.contact_point_set.points)
