@@ -1,5 +1,6 @@
 """One array of a zarr. Its header is vetted as plain JSON before the zarr library builds a codec from it."""
 
+import asyncio
 import logging
 import math
 import threading
@@ -11,6 +12,7 @@ import numpy as np
 import zarr
 from zarr.abc.store import ByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.core.sync import sync
 from zarr.storage import StorePath, WrapperStore
 
 from diffusion_policy.datasets.source import require_memory
@@ -18,6 +20,9 @@ from diffusion_policy.datasets.zarr_files import COPY_AGAIN, Files
 from diffusion_policy.errors import DataError
 
 logger = logging.getLogger(__name__)
+
+MAX_MISSING_CHUNKS = 100_000
+_settling = threading.Lock()  # two threads in `_settle` would wait for each other
 
 # A list of what is allowed, because any installed package can register a codec, and one of numcodecs' own unpickles.
 SAFE_CODECS = frozenset(
@@ -70,6 +75,8 @@ class StoredArray:
         try:
             return np.asarray(array[rows])
         except Exception as error:  # each codec fails with its own class
+            with _settling:
+                sync(_settle())
             raise DataError(f"A chunk of {self.label} is truncated or corrupt ({error}). {COPY_AGAIN}") from error
 
     def _open(self) -> zarr.Array:
@@ -77,8 +84,9 @@ class StoredArray:
             if self._array is None:
                 self._refuse_unsafe()
                 array = self._build()
-                require_memory(math.prod(array.chunks) * array.dtype.itemsize, f"One chunk of {self.label}")
-                self._warn_of_missing_chunks(array.fill_value)
+                chunk_values = math.prod(array.chunks)
+                require_memory(chunk_values * array.dtype.itemsize, f"One chunk of {self.label}")
+                self._check_for_missing_chunks(array.fill_value)
                 self._array = array
             return self._array
 
@@ -103,10 +111,14 @@ class StoredArray:
         except Exception as error:
             raise DataError(f"The header of {self.label} is damaged ({error!r}). {COPY_AGAIN}") from error
 
-    def _warn_of_missing_chunks(self, fill_value: object) -> None:
+    def _check_for_missing_chunks(self, fill_value: object) -> None:
         expected = math.prod(-(-size // chunk) for size, chunk in zip(self.shape, self._file_shape, strict=True))
         missing = expected - self._files.count_chunks(self._folder)
-        if missing > 0 and math.prod(self.shape):
+        if missing > MAX_MISSING_CHUNKS:  # looking for each of them would take hours
+            raise DataError(
+                f"{self.label} lacks {missing:,} of the {expected:,} chunk files that its header claims. {COPY_AGAIN}"
+            )
+        if missing > 0:
             logger.warning(
                 "%s lacks %d of its %d chunk files, whose values read as %s. Zarr leaves out chunks that hold nothing "
                 "else; if these should hold more, the copy is incomplete: copy the dataset again.",
@@ -122,6 +134,12 @@ class _WholeBloscChunks(WrapperStore[Store]):
         if chunk is not None and len(chunk) < max(int.from_bytes(chunk[12:16].to_bytes(), "little"), 16):
             raise ValueError(f"{key} is shorter than its header says")
         return chunk
+
+
+async def _settle() -> None:
+    """When one chunk fails, zarr leaves the reads of the others running, and each would print a complaint at exit."""
+    while others := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(others)
 
 
 def _sizes(values: list[int], least: int) -> tuple[int, ...]:
