@@ -1,0 +1,28 @@
+"""Flow matching: straight paths from noise at t = 0 to actions at t = 1."""
+
+import torch
+from torch import Tensor
+
+from diffusion_policy.diffusion.interface import Denoiser
+
+TIME_SCALE = 100.0
+"""Denoisers embed times in the range of DDPM's steps."""
+
+
+class FlowMatching:
+    def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return torch.lerp(noise, clean, level[:, None, None]), level * TIME_SCALE, clean - noise
+
+
+class EulerSampler:
+    draws = 1
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+    def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
+        x = noise[:, 0]
+        for step in range(self.steps):
+            time = x.new_full((1,), TIME_SCALE * step / self.steps)
+            x = x.add(denoiser(x, time, condition), alpha=1 / self.steps)
+        return x

@@ -1,0 +1,30 @@
+"""Min-max scaling, with its statistics stored as buffers so that they travel with the weights."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.datasets.statistics import centre_and_scale, get_data_stats
+
+
+class MinMax(nn.Module):
+    """Maps each of `size` dimensions from its range in the training data to [-1, 1]."""
+
+    centre: Tensor
+    half_range: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("half_range", torch.ones(size))
+
+    def fit(self, values: np.ndarray) -> None:
+        centre, half_range = centre_and_scale(get_data_stats(values))
+        self.centre.copy_(torch.from_numpy(centre))
+        self.half_range.copy_(torch.from_numpy(half_range))
+
+    def forward(self, raw: Tensor) -> Tensor:
+        return (raw - self.centre) / self.half_range
+
+    def inverse(self, scaled: Tensor) -> Tensor:
+        return torch.addcmul(self.centre, scaled, self.half_range)

@@ -1,0 +1,22 @@
+"""Facts about a planar pushing task that a policy can use. The task declares them and the checkpoint keeps them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanarScene:
+    """An effector and one rigid body in a square workspace, seen from above. Lengths are in the workspace's units.
+
+    The policy observes either one camera and the effector's (x, y), or (effector x, y, body x, y, body angle).
+    Its action is a target for the effector.
+    """
+
+    size: float
+    """The workspace runs from 0 to this on both axes, and fills the camera's frame."""
+    reach: float
+    """How far a chunk's targets typically lie from the effector."""
+    stride: float
+    """How far the effector typically moves in one step."""
+    body_points: tuple[tuple[float, float], ...]
+    """Points that outline the body, in its own frame."""
+    white_background: bool

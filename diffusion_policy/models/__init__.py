@@ -1,0 +1,1 @@
+"""Encoders and denoisers. Tensors in, tensors out."""

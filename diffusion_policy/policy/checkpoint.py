@@ -1,0 +1,99 @@
+"""A checkpoint is a folder with `config.json` and `model.safetensors`. Nothing in it is pickled."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from diffusion_policy.errors import CheckpointError
+from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.storage import atomic_file, make_folder, write_json
+
+FORMAT_VERSION = 1
+CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+RUN_CHECKPOINT = "checkpoint"
+"""Where a run folder keeps its checkpoint."""
+_REMEDY = "Copy it again from where it was trained."
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    plain = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    with atomic_file(path) as partial:
+        partial.write_bytes(safetensors.torch.save(plain, metadata))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            # Cloned, so that nothing keeps the file mapped: Windows could not replace it.
+            return {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{path} is missing. {_REMEDY}") from error
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
+
+
+def read_versioned_json(path: Path, newest: int) -> dict:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise CheckpointError(f"{path} has no format_version, so this package did not write it. Check the path.")
+    if version > newest:
+        raise CheckpointError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade it.")
+    return content
+
+
+def save_checkpoint(folder: Path, network: PolicyNetwork, config: PolicyConfig, *, half: bool = False) -> None:
+    """With `half`, weight matrices are stored in float16. Statistics and biases always stay float32."""
+    make_folder(folder)
+    tensors = {key: value.half() if half and value.ndim > 1 else value for key, value in network.state_dict().items()}
+    write_tensors(folder / WEIGHTS_FILE, tensors)
+    # Written last: a folder with a config is complete.
+    write_json(folder / CONFIG_FILE, {"format_version": FORMAT_VERSION, **msgspec.to_builtins(config)})
+
+
+def find_checkpoint(path: Path) -> Path | None:
+    """The checkpoint folder that `path` is or, for a run folder, holds."""
+    if path.name in (CONFIG_FILE, WEIGHTS_FILE) and path.is_file():
+        path = path.parent
+    return next((folder for folder in (path, path / RUN_CHECKPOINT) if (folder / CONFIG_FILE).is_file()), None)
+
+
+def load_checkpoint(folder: Path) -> PolicyNetwork:
+    """Strict: every tensor of the model must be there in its shape, the statistics too, and no other."""
+    content = read_versioned_json(folder / CONFIG_FILE, FORMAT_VERSION)
+    try:
+        config = msgspec.convert(content, PolicyConfig)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{folder / CONFIG_FILE} is not valid ({error}). {_REMEDY}") from error
+    tensors, _ = read_tensors(folder / WEIGHTS_FILE)
+    with torch.random.fork_rng(devices=[]):  # Initialising weights must not move the caller's random numbers.
+        network = PolicyNetwork(config)
+    load_weights(network, tensors, folder / WEIGHTS_FILE)
+    return network
+
+
+def load_weights(network: PolicyNetwork, tensors: Mapping[str, Tensor], source: Path) -> None:
+    expected = network.state_dict()
+    for key in sorted(expected.keys() | tensors.keys()):
+        if key not in tensors:
+            problem = f"lacks {key}"
+        elif key not in expected:
+            problem = f"holds {key}, which the model does not have"
+        elif tensors[key].shape != expected[key].shape:
+            problem = f"holds {key} with shape {tuple(tensors[key].shape)} instead of {tuple(expected[key].shape)}"
+        elif not tensors[key].isfinite().all():
+            problem = f"holds NaN or infinity in {key}"
+        else:
+            continue
+        raise CheckpointError(f"{source} {problem}. {_REMEDY}")
+    network.load_state_dict(tensors)

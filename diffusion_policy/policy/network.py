@@ -1,0 +1,97 @@
+"""The whole policy as one module: raw observations and noise in, raw actions out."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffusion_policy.diffusion.flow import EulerSampler, FlowMatching
+from diffusion_policy.diffusion.interface import Objective, Sampler
+from diffusion_policy.features.scaling import MinMax
+from diffusion_policy.models.compact_unet import CompactUnet
+from diffusion_policy.models.unet import ConditionalUnet1D
+from diffusion_policy.policy.config import PolicyConfig, SamplerName
+from diffusion_policy.policy.observers import PlainObserver, PlanarObserver, Tensors
+
+
+class PolicyNetwork(nn.Module):
+    action_low: Tensor | None
+    action_high: Tensor | None
+
+    def __init__(self, config: PolicyConfig) -> None:
+        super().__init__()
+        self.config = config
+        spec, model, scene = config.spec, config.model, config.scene
+        self.observer = PlanarObserver(config, scene) if scene and model.relative_points else PlainObserver(config)
+
+        size, layers = self.observer.size, []
+        for _ in range(model.condition_layers):
+            layers += [nn.Linear(size, model.condition_width), nn.SiLU()]
+            size = model.condition_width
+        self.conditioner = nn.Sequential(*layers[:-1])
+        self.denoiser = (
+            CompactUnet(spec.action_size, size, model.widths, model.kernel_size, model.time_size)
+            if model.denoiser == "compact"
+            else ConditionalUnet1D(spec.action_size, size, model.time_size, model.widths, model.kernel_size)
+        )
+
+        self.reach = scene.reach if scene and model.relative_actions else None
+        self.action_scaler = MinMax(spec.action_size)
+        for name, limit in [("action_low", spec.action_low), ("action_high", spec.action_high)]:
+            self.register_buffer(name, None if limit is None else torch.tensor(limit).float(), persistent=False)
+        self.objective = self._make_objective()
+
+    def _make_objective(self) -> Objective:
+        model = self.config.model
+        if model.objective == "flow":
+            return FlowMatching()
+        from diffusion_policy.diffusion.gaussian import GaussianDiffusion  # diffusers takes a second to import
+
+        return GaussianDiffusion(model.diffusion_steps, predicts_noise=model.objective == "noise", clip=not self.reach)
+
+    def make_sampler(self, name: SamplerName | None = None, steps: int | None = None) -> Sampler:
+        name, steps = self.config.model.sampling(name, steps)
+        if name == "euler":
+            return EulerSampler(steps)
+        from diffusion_policy.diffusion.gaussian import GaussianDiffusion, GaussianSampler
+
+        assert isinstance(self.objective, GaussianDiffusion)
+        return GaussianSampler(self.objective, steps, stochastic=name == "ddpm")
+
+    def fit_scaling(self, vectors: Mapping[str, np.ndarray], actions: np.ndarray) -> None:
+        """Take the ranges from the training rows, each (rows, size)."""
+        self.action_scaler.fit(actions)
+        if isinstance(self.observer, PlainObserver):
+            for name, scaler in zip(self.config.spec.vectors, self.observer.scalers, strict=True):
+                assert isinstance(scaler, MinMax)
+                scaler.fit(vectors[name])
+
+    def _effector(self, history: Tensors) -> Tensor:
+        return history[self.config.spec.vectors[0]][:, -1:, :2]
+
+    def loss(self, history: Tensors, actions: Tensor, noise: Tensor, level: Tensor) -> Tensor:
+        """The denoising error on raw `actions` (batch, pred_horizon, size).
+
+        `noise` (draws * batch, pred_horizon, size) and `level` (draws * batch,) may hold several draws for each row,
+        which then share one pass through the encoder.
+        """
+        clean = (actions - self._effector(history)) / self.reach if self.reach else self.action_scaler(actions)
+        condition = self.conditioner(self.observer(history))
+        draws = len(noise) // len(clean)
+        sample, time, target = self.objective.corrupt(clean.repeat(draws, 1, 1), noise, level)
+        return functional.mse_loss(self.denoiser(sample, time, condition.repeat(draws, 1)).float(), target)
+
+    def forward(self, history: Tensors, noise: Tensor, sampler: Sampler) -> Tensor:
+        """Raw actions (batch, pred_horizon, size) from `noise` (batch, sampler.draws, pred_horizon, size)."""
+        sample = sampler(self.denoiser, self.conditioner(self.observer(history)), noise)
+        actions = sample * self.reach + self._effector(history) if self.reach else self.action_scaler.inverse(sample)
+        if self.action_low is None:
+            return actions
+        # The product keeps an infinity from being clamped into a plausible action: it becomes NaN and is caught.
+        return actions.clamp(self.action_low, self.action_high) + 0 * actions
+
+    def outer_layers(self) -> list[nn.Module]:
+        """The layers that read raw input, which Muon leaves to AdamW. Encoders and denoisers name their own."""
+        return list(self.conditioner)[:1]

@@ -1,0 +1,61 @@
+"""A policy that runs in torch."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from diffusion_policy.errors import NonFiniteError
+from diffusion_policy.policy.config import PolicyConfig, SamplerName
+from diffusion_policy.policy.devices import move
+from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.runtime.noise import Seed, draw_noise
+from diffusion_policy.runtime.observations import conform
+from diffusion_policy.runtime.policy import Policy
+
+BLOCK_ROWS = 128
+"""Larger batches go through in blocks: memory stays bounded, and on a CPU the activations stay in cache."""
+
+
+class TorchPolicy(Policy):
+    def __init__(
+        self, network: PolicyNetwork, sampler: SamplerName | None = None, sampling_steps: int | None = None
+    ) -> None:
+        self.network = network.eval()
+        self.config: PolicyConfig = network.config
+        self.spec = self.config.spec
+        self.device = next(network.parameters()).device
+        self.sampler, self.sampling_steps = self.config.model.sampling(sampler, sampling_steps)
+        self._sample = network.make_sampler(self.sampler, self.sampling_steps)
+
+    def with_sampler(self, sampler: SamplerName | None = None, sampling_steps: int | None = None) -> "TorchPolicy":
+        """The same weights, sampled another way."""
+        if sampling_steps is None and sampler in (None, self.sampler):
+            return self
+        return TorchPolicy(self.network, sampler or self.sampler, sampling_steps)
+
+    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
+        spec = self.spec
+        arrays = conform(spec, history, history=True)
+        if self.config.model.latest_frame_only:
+            arrays.update({name: arrays[name][:, -1:] for name in spec.images})
+        batch = len(next(iter(arrays.values())))
+        noise = draw_noise(seed, batch, (self._sample.draws, spec.pred_horizon, spec.action_size))
+        chunks = np.empty((batch, spec.action_horizon, spec.action_size), np.float32)
+        with torch.inference_mode():
+            for start in range(0, batch, BLOCK_ROWS):
+                rows = slice(start, start + BLOCK_ROWS)
+                tensors = {name: self._tensor(array[rows]) for name, array in arrays.items()}
+                actions = self.network(tensors, self._tensor(noise[rows]), self._sample)
+                chunks[rows] = actions[:, spec.executed].cpu().numpy()
+        if not np.isfinite(chunks).all():
+            raise NonFiniteError(
+                "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
+                "the units of the training data, and that training did not diverge."
+            )
+        return chunks
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
+        return move(torch.from_numpy(array.copy()), self.device)

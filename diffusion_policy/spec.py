@@ -1,0 +1,70 @@
+"""What a policy observes and does: named features and horizons."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from diffusion_policy.errors import SettingsError
+
+MAX_HORIZON = 1024
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One observation or the action: an RGB image of shape (height, width, 3), or a vector of shape (size,)."""
+
+    kind: Literal["image", "vector"]
+    shape: tuple[int, ...]
+    names: tuple[str, ...] | None = None
+    """What each entry of a vector is, where that is known."""
+
+    def __post_init__(self) -> None:
+        fits = len(self.shape) == 1 if self.kind == "vector" else len(self.shape) == 3 and self.shape[2] == 3
+        if not fits or min(self.shape) < 1:
+            raise SettingsError(f"A {self.kind} cannot have shape {self.shape}. Use (size,) or (height, width, 3).")
+
+
+def check_horizons(obs_horizon: int, pred_horizon: int, action_horizon: int) -> None:
+    if not 1 <= pred_horizon <= MAX_HORIZON:
+        raise SettingsError(f"pred_horizon is {pred_horizon}. Use 1 to {MAX_HORIZON}.")
+    if not 1 <= obs_horizon <= pred_horizon:
+        raise SettingsError(f"obs_horizon is {obs_horizon}. With pred_horizon {pred_horizon}, use 1 to {pred_horizon}.")
+    longest = pred_horizon - obs_horizon + 1
+    if not 1 <= action_horizon <= longest:
+        raise SettingsError(
+            f"action_horizon is {action_horizon}. With pred_horizon {pred_horizon} and obs_horizon {obs_horizon}, "
+            f"use 1 to {longest}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """A policy sees `obs_horizon` steps, predicts `pred_horizon` actions, and executes `action_horizon` of them."""
+
+    observations: dict[str, Feature]
+    action: Feature
+    obs_horizon: int = 2
+    pred_horizon: int = 16
+    action_horizon: int = 8
+    control_hz: float | None = None
+    action_low: tuple[float, ...] | None = None
+    action_high: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)
+
+    @property
+    def action_size(self) -> int:
+        return self.action.shape[0]
+
+    @property
+    def images(self) -> list[str]:
+        return [name for name, feature in self.observations.items() if feature.kind == "image"]
+
+    @property
+    def vectors(self) -> list[str]:
+        return [name for name, feature in self.observations.items() if feature.kind == "vector"]
+
+    @property
+    def executed(self) -> slice:
+        """The rows of a prediction to carry out. The earlier rows belong to the older observations."""
+        return slice(self.obs_horizon - 1, self.obs_horizon - 1 + self.action_horizon)
