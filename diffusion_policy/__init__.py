@@ -1,0 +1,63 @@
+"""Train a visuomotor diffusion policy from demonstrations, evaluate it, and run it.
+
+Each name is imported when it is first used, so importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from diffusion_policy.datasets.statistics import get_data_stats, normalize_data, unnormalize_data
+    from diffusion_policy.datasets.tutorial import PushTImageDataset
+    from diffusion_policy.datasets.windows import create_sample_indices, sample_sequence
+    from diffusion_policy.errors import UserError
+    from diffusion_policy.evaluation.evaluate import evaluate
+    from diffusion_policy.models.unet import ConditionalUnet1D
+    from diffusion_policy.runtime.controller import Controller
+    from diffusion_policy.runtime.policy import Policy
+    from diffusion_policy.spec import Feature, Spec
+    from diffusion_policy.tasks.catalogue import load
+    from diffusion_policy.training.train import train
+
+__all__ = [
+    "ConditionalUnet1D",
+    "Controller",
+    "Feature",
+    "Policy",
+    "PushTImageDataset",
+    "Spec",
+    "UserError",
+    "create_sample_indices",
+    "evaluate",
+    "get_data_stats",
+    "load",
+    "normalize_data",
+    "sample_sequence",
+    "train",
+    "unnormalize_data",
+]
+
+_MODULES = {
+    "datasets.statistics": ("get_data_stats", "normalize_data", "unnormalize_data"),
+    "datasets.tutorial": ("PushTImageDataset",),
+    "datasets.windows": ("create_sample_indices", "sample_sequence"),
+    "errors": ("UserError",),
+    "evaluation.evaluate": ("evaluate",),
+    "models.unet": ("ConditionalUnet1D",),
+    "runtime.controller": ("Controller",),
+    "runtime.policy": ("Policy",),
+    "spec": ("Feature", "Spec"),
+    "tasks.catalogue": ("load",),
+    "training.train": ("train",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,6 +10,7 @@ from typing import Any
 from diffusion_policy.errors import OutputError
 
 PARTIAL_SUFFIX = ".partial"
+LOCK_FILE = ".lock"
 
 
 @contextmanager
@@ -42,7 +43,7 @@ def require_unused(folder: Path, remedy: str = "Choose another with --out.") -> 
         return
     if not folder.is_dir():
         raise OutputError(f"The output folder {folder} already exists as a file. Choose another with --out.")
-    if any(not entry.name.endswith(PARTIAL_SUFFIX) for entry in folder.iterdir()):
+    if any(not entry.name.endswith(PARTIAL_SUFFIX) and entry.name != LOCK_FILE for entry in folder.iterdir()):
         raise OutputError(f"The output folder {folder} is not empty, and nothing is overwritten. {remedy}")
 
 

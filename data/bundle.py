@@ -1,0 +1,16 @@
+"""Put a trained policy into the package, with float16 weights: `python data/bundle.py RUN NAME`."""
+
+import argparse
+
+import diffusion_policy
+from diffusion_policy.policy.checkpoint import save_checkpoint
+from pusht_data import POLICIES
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("name", choices=POLICIES, help="the bundled policy to replace")
+    arguments = parser.parse_args()
+    policy = diffusion_policy.load(arguments.run, device="cpu")
+    save_checkpoint(POLICIES[arguments.name], policy.network, policy.config, half=True)
+    print(f"Wrote {POLICIES[arguments.name]}")

@@ -1,0 +1,51 @@
+"""The `diffusion-policy` command. Each subcommand is a module that parses, calls and prints."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from diffusion_policy.errors import SettingsError, UserError
+
+COMMANDS = {
+    "train": "Train a policy on demonstrations.",
+    "eval": "Score a policy in its environment, with videos.",
+    "record": "Record a policy's rollouts as a dataset.",
+}
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time: while a progress bar runs, it is the one that prints above the bar.
+        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a mistake of the user's, 130 for an interruption."""
+    logger, printer = logging.getLogger("diffusion_policy"), _Printer()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(printer)
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(printer)
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help"):
+        lines = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: diffusion-policy COMMAND [OPTIONS]\n\n{lines}\n\nAdd --help to a command for its options.")
+    elif command == "--version":
+        print(version("diffusion-policy"))
+    elif command in COMMANDS:
+        import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments[1:])
+    else:
+        raise SettingsError(f"There is no command {command!r}. Use one of {', '.join(COMMANDS)}.")

@@ -1,0 +1,60 @@
+"""`diffusion-policy eval`."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import tyro
+
+from diffusion_policy.cli.parsing import JsonObject, parse
+from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
+from diffusion_policy.policy.config import SamplerName
+from diffusion_policy.storage import numbered_folder
+
+
+@dataclass(frozen=True)
+class Options:
+    """Score a policy in its environment, with 95% intervals and videos."""
+
+    policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
+    """A run folder, a checkpoint folder, or a bundled policy: pusht-image or pusht-state."""
+    episodes: int = 100
+    """How many seeds to play, once each."""
+    seed: int = REPORTING_SEEDS.start
+    """The first seed. To choose between policies use 50000, and keep the default for the figure that you report."""
+    out: Path | None = None
+    """A new or empty folder for eval.json and the videos. By default a new one in the run folder, or under runs."""
+    videos: int = 4
+    """Film the first this many episodes."""
+    sim: Literal["reference"] = "reference"
+    """The simulator."""
+    env: str | None = None
+    """By default, the environment that the policy was trained for."""
+    env_kwargs: JsonObject = field(default_factory=dict)
+    """Arguments of the environment as JSON, laid over those of training."""
+    sampler: SamplerName | None = None
+    """By default, the policy's own. Flow policies use euler; the others take ddpm or ddim."""
+    sampling_steps: int | None = None
+    """Denoising steps a chunk."""
+    batch_size: int = 128
+    """Episodes that run side by side. It changes neither their starts nor their noise."""
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+
+
+def main(arguments: list[str]) -> None:
+    options = parse(Options, "eval", arguments)
+
+    from diffusion_policy.evaluation.evaluate import evaluate
+    from diffusion_policy.training.run_folder import RunFolder
+
+    path = Path(options.policy)
+    in_run = RunFolder(path).settings_file.is_file()
+    out = options.out or (
+        numbered_folder(path, "eval") if in_run else numbered_folder(Path("runs"), f"eval-{path.name}")
+    )
+    result = evaluate(**vars(replace(options, out=out)))
+    print(f"{options.policy}: {result}")
+    print(f"Results: {out / 'eval.json'}")
+    if result.videos:
+        print(f"Videos: {result.videos[0].parent}")

@@ -1,0 +1,42 @@
+"""`diffusion-policy train`."""
+
+import argparse
+import shlex
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from diffusion_policy.cli.parsing import JsonObject, parse
+from diffusion_policy.training.presets import PRESETS, preset_settings
+from diffusion_policy.training.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    out: Path | None = None
+    """The run folder, new or empty. By default a new one under runs."""
+    resume: bool = False
+    """Go on with the run in --out. It needs no other flag."""
+    env_kwargs: JsonObject = field(default_factory=dict)
+    """Arguments of the environment, as JSON."""
+
+    def __post_init__(self) -> None:
+        """Checked later, once the flags have been laid over the preset or the resumed run."""
+
+
+def main(arguments: list[str]) -> None:
+    early = argparse.ArgumentParser("diffusion-policy train", add_help=False, allow_abbrev=False)
+    early.add_argument("--preset", default="fast")
+    preset = preset_settings(early.parse_known_args(arguments)[0].preset)
+    description = f"Train a policy on demonstrations. Presets: {', '.join(PRESETS)}. Defaults are {preset.preset}'s."
+    options = parse(Options, "train", arguments, default=Options(**vars(preset)), description=description)
+
+    # Only typed flags count as changes: a typed budget replaces the preset's, and a resumed run keeps its own.
+    typed = {word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"}
+    changes = {entry.name: getattr(options, entry.name) for entry in fields(Settings) if entry.name in typed}
+
+    from diffusion_policy.training.train import train
+
+    run = train(out=options.out, resume=options.resume, **changes)
+    print(f"Trained for {run.steps:,} updates. The checkpoint, metrics and curves are in {run.out}")
+    if run.policy.config.environment:
+        print(f"Next: diffusion-policy eval {shlex.quote(str(run.out))}")

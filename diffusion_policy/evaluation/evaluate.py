@@ -1,0 +1,131 @@
+"""Scoring a policy in its environment."""
+
+import logging
+import os
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from diffusion_policy.errors import OutputError, SettingsError
+from diffusion_policy.evaluation.result import Result, summarise, write_result
+from diffusion_policy.evaluation.rollout import Episode, Rollout, roll_out
+from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
+from diffusion_policy.policy.config import SamplerName, require_range
+from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.storage import make_folder, require_unused
+from diffusion_policy.tasks.catalogue import load, make_task
+from diffusion_policy.tasks.task import SimulatorName, Task
+from diffusion_policy.terminal import progress_bar
+
+log = logging.getLogger(__name__)
+
+MAX_EPISODES = 1_000_000
+MAX_BATCH = 4096
+
+
+def evaluate(
+    policy: Policy | str | os.PathLike[str],
+    episodes: int = 100,
+    *,
+    seed: int = REPORTING_SEEDS.start,
+    out: str | os.PathLike[str] | None = None,
+    videos: int | None = None,
+    sim: SimulatorName = "reference",
+    env: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    sampler: SamplerName | None = None,
+    sampling_steps: int | None = None,
+    batch_size: int = 128,
+    device: str = "auto",
+    progress: bool = True,
+) -> Result:
+    """Play `episodes` seeds, counting from `seed`, once each.
+
+    With `out`, a new or empty folder, write `eval.json` there, and then videos of the first `videos` episodes (4 by
+    default). `env` and `env_kwargs` default to what the policy was trained for. `device` applies to a policy given by
+    name or path.
+    """
+    require_range("episodes", episodes, 1, MAX_EPISODES)
+    require_range("seed", seed, 0, REPORTING_SEEDS.stop - episodes)
+    require_range("batch_size", batch_size, 1, MAX_BATCH)
+    folder = None if out is None else Path(out).expanduser()
+    if videos is None:
+        videos = 4 if folder else 0
+    require_range("videos", videos, 0)
+    if folder:
+        require_unused(folder)
+    elif videos:
+        raise SettingsError("Videos need a folder to go into. Pass out=...")
+
+    label = os.fspath(policy) if isinstance(policy, str | os.PathLike) else None
+    if isinstance(policy, str | os.PathLike):
+        policy = load(policy, device=device)
+    if isinstance(policy, TorchPolicy):
+        policy = policy.with_sampler(sampler, sampling_steps)
+    elif sampler or sampling_steps:
+        raise SettingsError("This policy's sampler cannot be changed. Leave out sampler and sampling_steps.")
+    task = task_for_policy(policy, env, env_kwargs)
+    simulator = task.simulator(policy.spec, sim)
+    if folder:
+        make_folder(folder)
+
+    played: list[Episode] = []
+    filmed: list[Rollout] = []
+    with progress_bar("Evaluating", episodes, enabled=progress) as bar:
+        for rollout in roll_out(policy, simulator, range(seed, seed + episodes), task.max_steps, batch_size):
+            played.append(rollout.episode)
+            if len(filmed) < videos:
+                filmed.append(rollout)
+            bar(len(played), f"{len(played)} of {episodes} episodes")
+
+    protocol = {"policy": label, "simulator": sim, "first_seed": seed, "episodes": episodes, **_protocol(policy, task)}
+    result = summarise(played, protocol)
+    if folder is None:
+        return result
+    write_result(result, folder)
+    return replace(result, out=folder, videos=_write_videos(task, filmed, folder / "videos"))
+
+
+def task_for_policy(policy: Policy, env: str | None, env_kwargs: dict[str, Any] | None) -> Task:
+    remembered = policy.config.environment if isinstance(policy, TorchPolicy) else None
+    if env is None and remembered is None:
+        raise SettingsError("The policy has no environment to run in: it was trained without one. Name one with --env.")
+    kwargs = {**(remembered.kwargs if remembered else {}), **(env_kwargs or {})}
+    return make_task(env or (remembered.id if remembered else ""), kwargs)
+
+
+def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
+    protocol = {
+        "env": task.environment.id,
+        "env_kwargs": task.protocol(),
+        "max_steps": task.max_steps,
+        "observations": list(policy.spec.observations),
+        "obs_horizon": policy.spec.obs_horizon,
+        "action_horizon": policy.spec.action_horizon,
+        "score": "mean over episodes of the best reward",
+        "success": "share of episodes that reach the goal within max_steps",
+        "intervals": "95%: percentile bootstrap for score, Wilson for success",
+        "versions": {name: version(name) for name in ("diffusion-policy", "torch", "pymunk", "numpy")},
+    }
+    if isinstance(policy, TorchPolicy):
+        protocol |= {"sampler": policy.sampler, "sampling_steps": policy.sampling_steps, "device": policy.device.type}
+    return protocol
+
+
+def _write_videos(task: Task, rollouts: list[Rollout], folder: Path) -> tuple[Path, ...]:
+    if not rollouts:
+        return ()
+    paths: list[Path] = []
+    try:
+        from diffusion_policy.evaluation.video import rollout_frames, write_video
+
+        make_folder(folder)
+        for rollout in rollouts:
+            path = folder / f"seed-{rollout.episode.seed}.mp4"
+            write_video(path, rollout_frames(task, rollout), task.control_hz)
+            paths.append(path)
+    except (OutputError, ImportError) as error:
+        log.warning("The scores are saved, but not every video is. %s", error)
+    return tuple(paths)

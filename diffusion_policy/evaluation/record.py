@@ -1,0 +1,60 @@
+"""Recording a policy's rollouts as a dataset."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from diffusion_policy.datasets.writer import write_episodes
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.evaluation.evaluate import task_for_policy
+from diffusion_policy.evaluation.rollout import roll_out
+from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
+from diffusion_policy.policy.config import require_range
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.tasks.catalogue import load
+from diffusion_policy.terminal import progress_bar
+
+ATTEMPTS_PER_EPISODE = 20
+
+
+def record_rollouts(
+    policy_name: str,
+    out: Path,
+    *,
+    episodes: int,
+    seed: int,
+    only_successes: bool,
+    env_kwargs: dict[str, Any] | None = None,
+) -> None:
+    """Write `episodes` rollouts, from seeds counting up from `seed`, as a zarr that says what made them."""
+    require_range("episodes", episodes, 1, len(RECORDING_SEEDS))
+    require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - episodes)
+    policy = load(policy_name)
+    task = task_for_policy(policy, None, env_kwargs)
+    seeds = range(seed, min(seed + episodes * (ATTEMPTS_PER_EPISODE if only_successes else 1), RECORDING_SEEDS.stop))
+
+    def demonstrations() -> Iterator[Arrays]:
+        kept = 0
+        with progress_bar("Recording", episodes) as bar:
+            for rollout in roll_out(policy, task.simulator(policy.spec, "reference"), seeds, task.max_steps):
+                if rollout.episode.success or not only_successes:
+                    yield task.demonstration(rollout.snapshots[:-1], rollout.actions)
+                    kept += 1
+                    bar(kept, f"{kept} of {episodes} episodes")
+                    if kept == episodes:
+                        return
+        raise SettingsError(
+            f"Only {kept} of {len(seeds)} attempts succeeded, short of {episodes}. "
+            "Use a better policy, or leave out --only-successes."
+        )
+
+    attributes = {
+        "source": "policy rollouts",
+        "policy": Path(os.path.normpath(policy_name)).name,
+        "first_seed": seed,
+        "only_successes": only_successes,
+        "env": task.environment.id,
+        "env_kwargs": task.environment.kwargs,
+    }
+    write_episodes(out, demonstrations(), attributes)

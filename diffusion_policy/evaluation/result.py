@@ -1,0 +1,57 @@
+"""An evaluation's outcome, and the `eval.json` that holds it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from diffusion_policy.evaluation.rollout import Episode
+from diffusion_policy.evaluation.statistics import bootstrap_interval, wilson_interval
+from diffusion_policy.storage import write_json
+
+FORMAT_VERSION = 1
+RESULT_FILE = "eval.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    score: float
+    """The mean over episodes of the best reward."""
+    score_interval: tuple[float, float]
+    success_rate: float
+    """The share of episodes that reached the goal, from 0 to 1."""
+    success_interval: tuple[float, float]
+    mean_length: float
+    protocol: dict[str, Any]
+    episodes: tuple[Episode, ...]
+    out: Path | None = None
+    videos: tuple[Path, ...] = ()
+
+    def __str__(self) -> str:
+        return (
+            f"score {self.score:.3f} (95%: {self.score_interval[0]:.3f} to {self.score_interval[1]:.3f}), "
+            f"success {self.success_rate:.1%} (95%: {self.success_interval[0]:.1%} to {self.success_interval[1]:.1%}), "
+            f"mean length {self.mean_length:.0f} steps, episodes {len(self.episodes)}"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Result: {self}>"
+
+
+def summarise(episodes: Sequence[Episode], protocol: dict[str, Any]) -> Result:
+    scores, successes = [episode.score for episode in episodes], sum(episode.success for episode in episodes)
+    return Result(
+        score=fmean(scores),
+        score_interval=bootstrap_interval(scores),
+        success_rate=successes / len(episodes),
+        success_interval=wilson_interval(successes, len(episodes)),
+        mean_length=fmean(episode.length for episode in episodes),
+        protocol=protocol,
+        episodes=tuple(episodes),
+    )
+
+
+def write_result(result: Result, folder: Path) -> None:
+    content = {key: value for key, value in asdict(result).items() if key not in ("out", "videos")}
+    write_json(folder / RESULT_FILE, {"format_version": FORMAT_VERSION, **content})

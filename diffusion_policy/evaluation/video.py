@@ -1,0 +1,45 @@
+"""H.264 videos, through the encoder inside PyAV's wheel."""
+
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+
+from diffusion_policy.errors import OutputError
+from diffusion_policy.evaluation.rollout import Rollout
+from diffusion_policy.storage import atomic_file
+from diffusion_policy.tasks.task import Task
+
+
+def rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
+    """Each step with a caption, and the last one held for a second so that the outcome can be seen."""
+    episode = rollout.episode
+    for step, snapshot in enumerate(rollout.snapshots):
+        frame = task.draw(snapshot, rollout.actions[step - 1] if step else None)
+        caption = f"seed {episode.seed}   step {step}"
+        if step:
+            caption += f"   reward {rollout.rewards[step - 1]:.3f}"
+        last = step == episode.length
+        if last and episode.success:
+            caption += "   success"
+        cv2.putText(frame, caption, (16, 30), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (60, 60, 60), 1, cv2.LINE_AA)
+        yield from [frame] * (round(task.control_hz) if last else 1)
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    """`frames` are uint8 (height, width, 3) in RGB, with even sides."""
+    try:
+        # faststart puts the index first, so that a browser can play the file before it has all of it.
+        with atomic_file(path) as partial, av.open(str(partial), "w", "mp4", {"movflags": "faststart"}) as container:
+            stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1000), {"preset": "veryfast"})
+            stream.pix_fmt = "yuv420p"
+            for index, frame in enumerate(frames):
+                if index == 0:
+                    stream.height, stream.width = frame.shape[:2]
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            container.mux(stream.encode())
+    except (av.FFmpegError, av.codec.codec.UnknownCodecError) as error:
+        raise OutputError(f"Cannot encode {path} as H.264 ({error}). Install PyAV's wheel: pip install av") from error

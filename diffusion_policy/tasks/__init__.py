@@ -1,0 +1,1 @@
+"""What is known about a task. The only importer of `pusht_sim` and `pusht_data`."""

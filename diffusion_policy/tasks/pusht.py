@@ -1,0 +1,147 @@
+"""Push-T: its dataset layout, its scene, its mirror, and how to simulate and draw it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.errors import DataError, SettingsError
+from diffusion_policy.features.scene import PlanarScene
+from diffusion_policy.policy.config import Environment
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.tasks.layouts import action_column, describe_columns
+from diffusion_policy.tasks.pusht_simulators import ReferenceSimulator
+from diffusion_policy.tasks.task import Layout, Simulator, SimulatorName, Symmetry, View
+from pusht_sim import PushTEnv, drawing, geometry
+from pusht_sim.geometry import WORLD_SIZE
+
+STATE_ID, IMAGE_ID = "pusht_sim/PushT-v0", "pusht_sim/PushTImage-v0"
+IDS = ("pusht", STATE_ID, IMAGE_ID)
+IMAGE_SIZE, VIDEO_SIZE = 96, 512
+
+_DEFAULTS = {"legacy": True, "goal_pose": list(geometry.GOAL_POSE), "block_cog": None, "damping": None}
+_STATE = Feature("vector", (5,), ("pusher_x", "pusher_y", "block_x", "block_y", "block_angle"))
+_POSITION = Feature("vector", (2,), ("pusher_x", "pusher_y"))
+_ACTION = Feature("vector", (2,), ("target_x", "target_y"))
+
+
+class PushT:
+    name = "Push-T"
+    max_steps = geometry.MAX_STEPS
+    control_hz = float(geometry.CONTROL_HZ)
+    action_low: tuple[float, ...] = (0.0, 0.0)
+    action_high: tuple[float, ...] = (float(WORLD_SIZE), float(WORLD_SIZE))
+
+    def __init__(self, kwargs: dict[str, Any]) -> None:
+        if unknown := sorted(kwargs.keys() - _DEFAULTS.keys()):
+            raise SettingsError(f"Push-T has no option {unknown[0]!r}. --env-kwargs takes {', '.join(_DEFAULTS)}.")
+        self._options: dict[str, Any] = {**_DEFAULTS, **kwargs}
+        try:
+            if not isinstance(self._options["legacy"], bool):
+                raise ValueError("legacy must be true or false")
+            env = PushTEnv(**self._options)
+        except (TypeError, ValueError) as error:
+            raise SettingsError(f"Push-T cannot use these --env-kwargs: {error}.") from error
+        self.environment = Environment("pusht", {key: np.asarray(value).tolist() for key, value in kwargs.items()})
+        x, y, angle = self._goal = tuple(env.goal_pose.tolist())
+        self.scene: PlanarScene | None = PlanarScene(
+            size=WORLD_SIZE,
+            reach=60.0,
+            stride=15.0,
+            body_points=((-60.0, 0.0), (60.0, 0.0), (0.0, 30.0), (0.0, 120.0)),
+            white_background=True,
+        )
+        on_diagonal = abs(x + y - WORLD_SIZE) < 1e-3 and abs(math.sin(angle - math.pi / 4)) < 1e-3
+        self.symmetry: Symmetry | None = mirror if on_diagonal and env.block_cog[0] == 0 else None
+
+    def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
+        action = action_column(source)
+        state, position, image = _state_column(source), _position_column(source), _image_column(source)
+        if source.columns[action].shape != _ACTION.shape:
+            needed = "an action of 2 numbers. Use --env none for another task"
+        elif not images:
+            if state:
+                return Layout({"state": View(state, _STATE)}, View(action, _ACTION))
+            needed = "a column 'state' of 5 numbers to train without images. Use --preset fast"
+        elif not position:
+            needed = "the pusher's position, as 'agent_pos' or at the start of 'state'. Add it, or use --env none"
+        elif not image:
+            needed = "a column 'img' of square frames. Add it, or use --preset state"
+        else:
+            frames = View(image, Feature("image", source.columns[image].shape))
+            return Layout({"image": frames, "agent_pos": View(position, _POSITION)}, View(action, _ACTION))
+        raise DataError(f"{source.path} has {describe_columns(source)}, but Push-T needs {needed}.")
+
+    def simulator(self, spec: Spec, name: SimulatorName) -> Simulator:
+        shapes = {key: feature.shape for key, feature in spec.observations.items()}
+        size = shapes["image"][0] if "image" in shapes else None
+        offered = {"state": _STATE.shape, "agent_pos": _POSITION.shape, "image": (size, size, 3)}
+        if spec.action.shape != _ACTION.shape or not shapes.items() <= offered.items():
+            raise SettingsError(
+                f"The policy observes {shapes} and has an action of size {spec.action_size}. Push-T offers state (5,), "
+                "agent_pos (2,) and a square image, and takes 2 numbers. Train with --env pusht to evaluate there."
+            )
+        return ReferenceSimulator(self._options, size)
+
+    def protocol(self) -> dict[str, Any]:
+        return {**_DEFAULTS, **self.environment.kwargs, "success_coverage": geometry.SUCCESS_COVERAGE}
+
+    def draw(self, snapshot: np.ndarray, action: np.ndarray | None) -> np.ndarray:
+        return drawing.draw(snapshot, self._goal, VIDEO_SIZE, action)
+
+    def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:
+        frames = np.stack([drawing.draw(state, self._goal, IMAGE_SIZE) for state in snapshots])
+        return {"img": frames, "state": snapshots.astype(np.float32), "action": actions.astype(np.float32)}
+
+
+def looks_like_pusht(source: EpisodeSource) -> bool:
+    """Whether the columns are Push-T's, and the positions are pixels of its world rather than, say, metres."""
+    position, image = _position_column(source), _image_column(source)
+    cameras = [column.shape for column in source.columns.values() if column.kind == "image"]
+    if not position or _vector_column(source, ("action", "actions"), 2) is None:
+        return False
+    if not (cameras == [(IMAGE_SIZE, IMAGE_SIZE, 3)] and image if cameras else _state_column(source)):
+        return False
+    values = source.read_all(position)
+    pusher, angles = values[:, :2], values[:, 4:]
+    in_world = pusher.min() > -0.1 * WORLD_SIZE and 0.1 * WORLD_SIZE < pusher.max() < 1.1 * WORLD_SIZE
+    return bool(in_world and (np.abs(angles) < math.tau + 1e-3).all())
+
+
+def _vector_column(source: EpisodeSource, names: tuple[str, ...], size: int) -> str | None:
+    return next((name for name in names if name in source.columns and source.columns[name].shape == (size,)), None)
+
+
+def _state_column(source: EpisodeSource) -> str | None:
+    return _vector_column(source, ("state",), 5)
+
+
+def _position_column(source: EpisodeSource) -> str | None:
+    return _state_column(source) or _vector_column(source, ("agent_pos", "state"), 2)
+
+
+def _image_column(source: EpisodeSource) -> str | None:
+    frames = {name: column.shape for name, column in source.columns.items() if column.kind == "image"}
+    square = [name for name, shape in frames.items() if shape[0] == shape[1]]
+    return next((name for name in ("img", "image") if name in square), square[0] if len(square) == 1 else None)
+
+
+def mirror(history: dict[str, Tensor], actions: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """Reflect in the diagonal on which the goal lies: (x, y) becomes (512 - y, 512 - x)."""
+
+    def points(xy: Tensor) -> Tensor:
+        return WORLD_SIZE - xy.flip(-1)
+
+    def reflect(name: str, value: Tensor) -> Tensor:
+        if name == "image":
+            return value.flip(-3, -2).transpose(-3, -2)
+        if name == "state":
+            angle = (math.pi / 2 - value[..., 4:]) % math.tau
+            return torch.cat([points(value[..., :2]), points(value[..., 2:4]), angle], -1)
+        return points(value)
+
+    return {name: reflect(name, value) for name, value in history.items()}, points(actions)

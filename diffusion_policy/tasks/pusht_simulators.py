@@ -1,0 +1,37 @@
+"""Push-T's simulators behind the interface that the rollout loop drives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diffusion_policy.runtime.observations import Arrays
+from pusht_sim import PushTEnv
+
+
+class ReferenceSimulator:
+    """One pymunk environment an episode. Frames are drawn only when they are observed."""
+
+    def __init__(self, options: dict[str, Any], image_size: int | None) -> None:
+        self._options = {**options, "render_action": False, "render_size": image_size or 1}
+        self._draws = image_size is not None
+        self._envs: list[PushTEnv] = []
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._envs = [PushTEnv(**self._options) for _ in seeds]
+        for env, seed in zip(self._envs, seeds, strict=True):
+            env.reset(seed=seed)
+
+    def observe(self, rows: np.ndarray) -> Arrays:
+        state = self.snapshot(rows)
+        observation = {"state": state, "agent_pos": state[:, :2]}
+        if self._draws:
+            observation["image"] = np.stack([self._envs[row].render() for row in rows])
+        return observation
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        steps = [self._envs[row].step(action) for row, action in zip(rows, actions, strict=True)]
+        return np.array([step[1] for step in steps]), np.array([step[2] for step in steps])
+
+    def snapshot(self, rows: np.ndarray) -> np.ndarray:
+        return np.stack([self._envs[row].state for row in rows])

@@ -1,0 +1,1 @@
+"""Presets, the imitation loop, and the run folder that it fills."""

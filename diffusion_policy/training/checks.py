@@ -1,0 +1,76 @@
+"""Measuring the policy while it trains: on held-out windows, and in rollouts on selection seeds."""
+
+import logging
+
+import numpy as np
+import torch
+
+from diffusion_policy.evaluation.result import summarise
+from diffusion_policy.evaluation.rollout import roll_out
+from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
+from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.tasks.task import Task
+from diffusion_policy.training.data import TrainingData
+
+log = logging.getLogger(__name__)
+
+QUICK_SAMPLING_STEPS = 10
+
+
+def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) -> dict[str, float]:
+    """The mean absolute error of the executed actions, in their own units.
+
+    With cameras, also the error when each window gets another's images. If that is no higher, the policy ignores them.
+    """
+    if not len(data.held_out):
+        return {}
+    if policy.sampling_steps > QUICK_SAMPLING_STEPS:
+        policy = policy.with_sampler("euler" if policy.sampler == "euler" else "ddim", QUICK_SAMPLING_STEPS)
+    picks = np.random.default_rng(0).permutation(len(data.held_out))[:most_windows]
+    tensors, actions = data.gather(data.held_out[torch.from_numpy(picks)])
+    spec = policy.spec
+    history = {
+        name: tensor.cpu().expand(-1, spec.obs_horizon, *tensor.shape[2:]).numpy() for name, tensor in tensors.items()
+    }
+    recorded = actions[:, spec.executed].cpu().numpy()
+
+    def error() -> float:
+        return float(np.abs(policy.predict(history, seed=0) - recorded).mean())
+
+    errors = {"action_error": error()}
+    if spec.images:
+        history.update({name: np.roll(history[name], 1, axis=0) for name in spec.images})
+        errors["action_error_shuffled_images"] = error()
+    return errors
+
+
+def selection_rollouts(policy: TorchPolicy, task: Task, episodes: int, deadline: float) -> dict[str, object]:
+    simulator = task.simulator(policy.spec, "reference")
+    try:
+        rollouts = roll_out(policy, simulator, SELECTION_SEEDS[:episodes], task.max_steps, deadline=deadline)
+        result = summarise([rollout.episode for rollout in rollouts], {})
+    except TimeoutError:
+        log.info("The rollouts did not fit in the time budget. Use fewer --rollouts or more --minutes.")
+        return {}
+    names = ("score", "score_interval", "success_rate", "success_interval")
+    return {"episodes": episodes, **{name: getattr(result, name) for name in names}}
+
+
+def describe(record: dict) -> str:
+    """A check's figures as a phrase for the log."""
+    parts = []
+    if "action_error" in record:
+        parts.append(f"held-out action error {record['action_error']:.3g}")
+    if "action_error_shuffled_images" in record:
+        parts[0] += f" ({record['action_error_shuffled_images']:.3g} with shuffled images)"
+    if "score" in record:
+        parts.append(
+            "score {:.3f} ({:.2f} to {:.2f}) and success {:.0%} ({:.0%} to {:.0%}) on {} selection seeds".format(
+                record["score"],
+                *record["score_interval"],
+                record["success_rate"],
+                *record["success_interval"],
+                record["episodes"],
+            )
+        )
+    return ", ".join(parts)

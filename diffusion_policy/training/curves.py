@@ -1,0 +1,41 @@
+"""A picture of a run's metrics."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from diffusion_policy.storage import atomic_file
+
+_PANELS = {
+    "Training loss": {"loss": "denoising"},
+    "Held-out action error": {"action_error": "as recorded", "action_error_shuffled_images": "images shuffled"},
+    "Rollouts on selection seeds, with 95% intervals": {"score": "score", "success_rate": "success"},
+}
+_INTERVALS = {"score": "score_interval", "success_rate": "success_interval"}
+
+
+def plot_curves(records: list[dict[str, Any]], path: Path) -> None:
+    present = {key for record in records for key in record}
+    panels = {title: series for title, series in _PANELS.items() if present & series.keys()}
+    if not panels:
+        return
+    figure = Figure(figsize=(4.6 * len(panels), 3.6), layout="constrained")
+    rows = figure.subplots(1, len(panels), sharex=True, squeeze=False)
+    for axes, (title, series) in zip(rows[0], panels.items(), strict=True):
+        for key, label in series.items():
+            if points := [record for record in records if key in record]:
+                steps = [point["step"] for point in points]
+                axes.plot(steps, [point[key] for point in points], "o-" if len(points) < 20 else "-", label=label)
+                if key in _INTERVALS:
+                    low, high = zip(*(point[_INTERVALS[key]] for point in points), strict=True)
+                    axes.vlines(steps, low, high, color=axes.lines[-1].get_color(), alpha=0.5)
+        if "loss" in series:
+            axes.set_yscale("log")
+        else:
+            axes.set_ylim(0, 1.03 if "score" in series else 1.05 * axes.get_ylim()[1])
+        axes.set(title=title, xlabel="updates")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    with atomic_file(path) as partial:
+        figure.savefig(partial, format="png", dpi=110)

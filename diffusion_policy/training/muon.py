@@ -1,0 +1,57 @@
+"""Muon (Jordan et al., 2024): momentum, orthogonalised.
+
+It equals `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, but also takes convolutions, treats matrices of one
+shape as a batch, and does not insist on bfloat16, which many CPUs only emulate.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MOMENTUM = 0.95
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+"""Each step maps a singular value s to a s + b s^3 + c s^5, which drives all of them towards 1."""
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """(batch, rows, columns), with rows <= columns, to the same with singular values near 1."""
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        by_shape = defaultdict(list)
+        for parameter in parameters:
+            by_shape[tuple(sorted(parameter.flatten(1).shape))].append(parameter)
+        super().__init__([{"params": group} for group in by_shape.values()], {"lr": lr, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            parameters = group["params"]
+            rows, columns = sorted(parameters[0].flatten(1).shape)
+            updates = parameters[0].new_empty((len(parameters), rows, columns), dtype=self.dtype)
+            for parameter, update in zip(parameters, updates, strict=True):
+                state = self.state[parameter]
+                if not state:
+                    state["momentum"] = torch.zeros_like(parameter)
+                momentum = state["momentum"].lerp_(parameter.grad, 1 - MOMENTUM)
+                _shaped_like(parameter, update).copy_(parameter.grad.lerp(momentum, MOMENTUM))
+            # This scale gives the update the size of AdamW's, so that the two share a learning rate.
+            size = group["lr"] * 0.2 * columns**0.5
+            for parameter, update in zip(parameters, orthogonalise(updates), strict=True):
+                parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                    _shaped_like(parameter, update), alpha=size
+                )
+
+
+def _shaped_like(parameter: Tensor, wide: Tensor) -> Tensor:
+    return (wide if len(wide) == len(parameter) else wide.T).view(parameter.shape)
