@@ -1,0 +1,57 @@
+# Every target does its own set-up, in .venv. Needs Python 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+# For a torch without CUDA on Linux: make quickstart TORCH_INDEX=<the index of PyTorch's CPU wheels>
+TORCH_INDEX ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+DP := $(BIN)/diffusion-policy
+
+.PHONY: quickstart install test format pusht-image pusht-state pusht-bundled
+
+quickstart: $(VENV)/.core
+	@out=runs/quickstart; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/quickstart-$$n; done; \
+	set -ex; \
+	$(DP) train --data pusht-bundled --minutes 5 --out $$out; \
+	$(DP) eval $$out --episodes 100
+
+install: $(VENV)/.all
+
+test: $(VENV)/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+format: $(VENV)/.all
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# torch goes in first and alone, so that nothing else chooses its build.
+$(VENV)/.core: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) $(if $(TORCH_INDEX),--extra-index-url $(TORCH_INDEX)) torch==2.13.0
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.all: $(VENV)/.core
+	$(PIP) -e '.[dev]'
+	touch $@
+
+# These three remake the bundled files: see data/pusht_data/README.md.
+DATA ?= pusht-human
+
+pusht-image: $(VENV)/.core
+	$(DP) train --data "$(DATA)" --preset fast --minutes 10 --out runs/$@
+	$(BIN)/python data/bundle.py runs/$@ $@
+
+pusht-state: $(VENV)/.core
+	$(DP) train --data "$(DATA)" --preset state --out runs/$@
+	$(BIN)/python data/bundle.py runs/$@ $@
+
+pusht-bundled: $(VENV)/.core
+	$(DP) record --policy pusht-state --episodes 200 --only-successes --out runs/$@.zarr.zip
+	mv runs/$@.zarr.zip data/pusht_data/
