@@ -13,10 +13,11 @@ from pusht_sim.geometry import MAX_STEPS
 
 if TYPE_CHECKING:
     from pusht_sim.env import PushTEnv, PushTImageEnv
+    from pusht_sim.vector import PushTVectorEnv
 
-__all__ = ["PushTEnv", "PushTImageEnv"]
+__all__ = ["PushTEnv", "PushTImageEnv", "PushTVectorEnv"]
 
-_MODULE_OF = {"PushTEnv": "pusht_sim.env", "PushTImageEnv": "pusht_sim.env"}
+_MODULE_OF = {"PushTEnv": "pusht_sim.env", "PushTImageEnv": "pusht_sim.env", "PushTVectorEnv": "pusht_sim.vector"}
 
 
 def __getattr__(name: str) -> Any:
@@ -29,8 +30,12 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-for _name in ("PushT", "PushTImage"):
+for _name, _vector in (("PushT", "PushTVectorEnv"), ("PushTImage", "image_vector_env")):
     # The step limit and legacy placement are the benchmark's protocol.
     gymnasium.register(
-        f"pusht_sim/{_name}-v0", f"pusht_sim.env:{_name}Env", max_episode_steps=MAX_STEPS, kwargs={"legacy": True}
+        f"pusht_sim/{_name}-v0",
+        f"pusht_sim.env:{_name}Env",
+        vector_entry_point=f"pusht_sim.vector:{_vector}",
+        max_episode_steps=MAX_STEPS,
+        kwargs={"legacy": True},
     )

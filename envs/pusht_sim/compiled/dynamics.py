@@ -1,0 +1,157 @@
+"""Episodes through time, in the order of pymunk's substep: move, find contacts, solve."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pusht_sim.compiled import layout, threads
+from pusht_sim.compiled.contacts import find_pusher, find_walls, near_walls
+from pusht_sim.compiled.jit import clamp, inlined, kernel
+from pusht_sim.compiled.layout import Record, Records
+from pusht_sim.compiled.overlap import Frame, coverage
+from pusht_sim.compiled.solver import solve
+from pusht_sim.geometry import (
+    BLOCK_COG,
+    POSITION_GAIN,
+    STATE_HIGH,
+    STATE_LOW,
+    SUBSTEP_SECONDS,
+    SUBSTEPS,
+    VELOCITY_GAIN,
+    WORLD_SIZE,
+    Pose,
+)
+
+_PUSHERS = 1
+_ROWS_PER_THREAD = 1024
+_WORLD = float(WORLD_SIZE)
+_LOW, _HIGH = STATE_LOW[2], STATE_HIGH[2]
+
+
+class Worlds:
+    """The bodies of `count` episodes. `states` shows each one's pushers, (x, y) apiece, and then its block's pose."""
+
+    def __init__(self, count: int, goal_pose: Pose) -> None:
+        self.states = np.zeros((count, 2 * _PUSHERS + 3))
+        self._goal = (*goal_pose[:2], math.cos(goal_pose[2]), math.sin(goal_pose[2]))
+        self._blocks = np.zeros(count, layout.BLOCK)
+        self._pushers = np.zeros((count, _PUSHERS), layout.PUSHER)
+        self._touches = np.zeros((count, layout.touch_count(_PUSHERS)), layout.TOUCH)
+
+    def place(self, rows: NDArray[np.int64], states: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Put the rows at rest in `states`. Returns their coverage."""
+        _place(rows, states, self._blocks, self._pushers, self._touches)
+        # This substep moves nothing. It finds the contacts, as the reference's does.
+        return self.step(rows, states[:, :-3].copy(), substeps=1)
+
+    def step(
+        self, rows: NDArray[np.int64], targets: NDArray[np.float64], substeps: int = SUBSTEPS
+    ) -> NDArray[np.float64]:
+        """Drive the pushers of distinct rows towards `targets`, (x, y) apiece. Returns the rows' coverage."""
+        covered = np.empty(len(rows))
+        bodies = self._blocks, self._pushers, self._touches
+
+        def work(part: slice) -> None:
+            contacts = np.empty(layout.contact_limit(_PUSHERS), layout.CONTACT)
+            _step(rows[part], targets[part], substeps, self._goal, *bodies, contacts, self.states, covered[part])
+
+        threads.share(work, len(rows), _ROWS_PER_THREAD)
+        return covered
+
+
+@kernel
+def _place(
+    rows: NDArray[np.int64], states: NDArray[np.float64], blocks: Records, pushers: Records, touches: Records
+) -> None:
+    for index in range(len(rows)):
+        row = rows[index]
+        for number in range(_PUSHERS):
+            pusher = pushers[row, number]
+            pusher.x, pusher.y = states[index, 2 * number], states[index, 2 * number + 1]
+            pusher.vx = pusher.vy = 0.0
+        block = blocks[row]
+        block.angle = states[index, -1]
+        block.cos, block.sin = math.cos(block.angle), math.sin(block.angle)
+        x, y = _origin_to_centre(block)
+        block.x, block.y = states[index, -3] + x, states[index, -2] + y
+        block.dx = block.dy = block.turn = 0.0
+        block.clock = 0
+        for number in range(touches.shape[1]):
+            touch = touches[row, number]
+            touch.clock, touch.side, touch.first, touch.second = 0, 0, 0.0, 0.0
+
+
+@kernel
+def _step(
+    rows: NDArray[np.int64],
+    targets: NDArray[np.float64],
+    substeps: int,
+    goal: Frame,
+    blocks: Records,
+    pushers: Records,
+    touches: Records,
+    contacts: Records,
+    states: NDArray[np.float64],
+    covered: NDArray[np.float64],
+) -> None:
+    for index in range(len(rows)):
+        row = rows[index]
+        block, own_touches = blocks[row], touches[row]
+        moved = block.clock == 0
+        for _ in range(substeps):
+            block.clock += 1
+            if block.dx != 0.0 or block.dy != 0.0 or block.turn != 0.0:
+                _move(block)
+                moved = True
+            count = find_walls(block, own_touches, contacts) if near_walls(block) else 0
+            for number in range(_PUSHERS):
+                pusher = pushers[row, number]
+                _drive(pusher, targets[index, 2 * number], targets[index, 2 * number + 1])
+                count = find_pusher(block, pusher, number, own_touches, contacts, count)
+            if count:
+                solve(block, own_touches, contacts, count)
+
+        for number in range(_PUSHERS):
+            states[row, 2 * number] = clamp(pushers[row, number].x, 0.0, _WORLD)
+            states[row, 2 * number + 1] = clamp(pushers[row, number].y, 0.0, _WORLD)
+        if moved:
+            x, y = _origin_to_centre(block)
+            x, y = block.x - x, block.y - y
+            block.coverage = coverage((x, y, block.cos, block.sin), goal)
+            states[row, -3], states[row, -2] = clamp(x, _LOW, _HIGH), clamp(y, _LOW, _HIGH)
+            states[row, -1] = clamp(block.angle - np.floor(block.angle / math.tau) * math.tau, 0.0, math.tau)
+        covered[index] = block.coverage
+
+
+@inlined
+def _origin_to_centre(block: Record) -> tuple[float, float]:
+    u, v = BLOCK_COG
+    return block.cos * u - block.sin * v, block.sin * u + block.cos * v
+
+
+@inlined
+def _drive(pusher: Record, target_x: float, target_y: float) -> None:
+    target_x, target_y = clamp(target_x, 0.0, _WORLD), clamp(target_y, 0.0, _WORLD)
+    pusher.vx += (POSITION_GAIN * (target_x - pusher.x) - VELOCITY_GAIN * pusher.vx) * SUBSTEP_SECONDS
+    pusher.vy += (POSITION_GAIN * (target_y - pusher.y) - VELOCITY_GAIN * pusher.vy) * SUBSTEP_SECONDS
+    pusher.x += pusher.vx * SUBSTEP_SECONDS
+    pusher.y += pusher.vy * SUBSTEP_SECONDS
+
+
+@inlined
+def _move(block: Record) -> None:
+    turn = block.turn
+    block.x += block.dx
+    block.y += block.dy
+    block.angle += turn
+    block.dx = block.dy = block.turn = 0.0
+    if abs(turn) < 0.03:
+        # For so small a turn these series are exact to rounding, and much quicker than the library's functions.
+        square = turn * turn
+        fourth = square * square
+        cos = (1.0 - square * (1 / 2)) + fourth * (1 / 24 - square * (1 / 720))
+        sin = turn * ((1.0 - square * (1 / 6)) + fourth * (1 / 120 - square * (1 / 5040)))
+        block.cos, block.sin = block.cos * cos - block.sin * sin, block.sin * cos + block.cos * sin
+    else:
+        block.cos, block.sin = math.cos(block.angle), math.sin(block.angle)

@@ -1,0 +1,45 @@
+"""The records in which the compiled physics keeps its state."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pusht_sim.geometry import BLOCK_BOXES, WALL_CORNERS
+
+# Compiled code reads a record's fields as attributes.
+Record = Any
+Records = NDArray[Any]
+
+WALLS = len(WALL_CORNERS)
+RECTANGLES = len(BLOCK_BOXES)
+
+
+def _floats(names: str) -> list[tuple[str, str]]:
+    return [(name, "f8") for name in names.split()]
+
+
+PUSHER = np.dtype(_floats("x y vx vy"))
+
+# (x, y) is the centre of gravity. (dx, dy, turn) is the move that the next substep will make; `clock` counts substeps.
+BLOCK = np.dtype([*_floats("x y angle cos sin dx dy turn coverage"), ("clock", "i8")])
+
+# What is remembered of a rectangle and an obstacle: the substep in which they last touched, with which side of the
+# rectangle, and the impulses at the two ends of that side. A pusher touches in one point and uses `first` alone.
+TOUCH = np.dtype([("clock", "i8"), ("side", "i8"), *_floats("first second")])
+
+# A point of contact within one substep. The normal points into the block, and `arm` is its lever about the centre of
+# gravity. `speed` is the obstacle's along the normal. `impulse` moves the block with the obstacle, while `nudge`
+# removes overlap at the speed `escape`. `touch` and `end` say where the impulse is remembered.
+CONTACT = np.dtype(
+    [*_floats("nx ny arm mass speed escape impulse nudge"), ("warm", "i8"), ("touch", "i8"), ("end", "i8")]
+)
+
+
+def touch_count(pushers: int) -> int:
+    """Touch `obstacle * RECTANGLES + rectangle` belongs to that pair. The walls come first, then the pushers."""
+    return (WALLS + pushers) * RECTANGLES
+
+
+def contact_limit(pushers: int) -> int:
+    return (2 * WALLS + pushers) * RECTANGLES
