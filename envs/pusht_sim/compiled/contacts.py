@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pusht_sim import geometry
-from pusht_sim.compiled.jit import clamp, inlined
+from pusht_sim.compiled.jit import clamp, fused
 from pusht_sim.compiled.layout import RECTANGLES, WALLS, Record, Records
 from pusht_sim.geometry import BLOCK_COG, BLOCK_MASS, BLOCK_MOMENT, PUSHER_RADIUS, SUBSTEP_SECONDS, WALL_RADIUS
 
@@ -14,6 +14,8 @@ from pusht_sim.geometry import BLOCK_COG, BLOCK_MASS, BLOCK_MOMENT, PUSHER_RADIU
 _SLOP = 0.1
 _RECOVERY = 1 - (0.9**60) ** SUBSTEP_SECONDS
 _MEMORY = 3
+# Overlap only ever decays towards the slop. Ignoring the last of it lets a block come to rest against a wall.
+_NEGLIGIBLE = 1e-7
 
 # Boxes and corners about the centre of gravity. Side i runs from corner i to corner i + 1.
 _BOXES = np.array(geometry.BLOCK_BOXES) - np.tile(BLOCK_COG, 2)
@@ -26,7 +28,7 @@ _NEAR, _FAR = (float(bound(np.ravel(geometry.WALL_CORNERS))) for bound in (min, 
 _MIDDLE, _HALF_ROOM = (_NEAR + _FAR) / 2, (_FAR - _NEAR) / 2
 
 
-@inlined
+@fused
 def find_pusher(block: Record, pusher: Record, number: int, touches: Records, contacts: Records, count: int) -> int:
     dx, dy = pusher.x - block.x, pusher.y - block.y
     u, v = block.cos * dx + block.sin * dy, block.cos * dy - block.sin * dx
@@ -54,20 +56,20 @@ def find_pusher(block: Record, pusher: Record, number: int, touches: Records, co
         contact.touch, contact.end = (WALLS + number) * RECTANGLES + rectangle, 0
         touch = touches[contact.touch]
         age = block.clock - touch.clock
-        contact.impulse, contact.warm = (touch.first if age <= _MEMORY else 0.0), age == 1
+        contact.impulse = touch.first if age <= _MEMORY else 0.0
+        contact.unapplied = 0.0 if age == 1 else contact.impulse
         touch.clock = block.clock
         count += 1
     return count
 
 
-@inlined
+@fused
 def near_walls(block: Record) -> bool:
     return abs(block.x - _MIDDLE) > _HALF_ROOM - _REACH or abs(block.y - _MIDDLE) > _HALF_ROOM - _REACH
 
 
-@inlined
-def find_walls(block: Record, touches: Records, contacts: Records) -> int:
-    count = 0
+@fused
+def find_walls(block: Record, touches: Records, contacts: Records, count: int) -> int:
     for axis in range(2):
         # (au, av) is this axis of the world in the block's frame. Only the nearer of its two walls can be in reach.
         position, along = (block.x, block.y) if axis == 0 else (block.y, block.x)
@@ -97,16 +99,17 @@ def find_walls(block: Record, touches: Records, contacts: Records) -> int:
                 if gap <= 0.0 and abs(corner_along - _MIDDLE) < _HALF_ROOM + _REACH:
                     contact = contacts[count]
                     _describe(contact, nx, ny, u * nv - v * nu, gap, 0.0)
-                    contact.touch, contact.end, contact.warm = index, end, age == 1
+                    contact.touch, contact.end = index, end
                     contact.impulse = (touch.second if end else touch.first) if known else 0.0
+                    contact.unapplied = 0.0 if age == 1 else contact.impulse
                     count += 1
             touch.clock, touch.side, touch.first, touch.second = block.clock, side, 0.0, 0.0
     return count
 
 
-@inlined
+@fused
 def _describe(contact: Record, nx: float, ny: float, arm: float, gap: float, speed: float) -> None:
     contact.nx, contact.ny, contact.arm, contact.speed = nx, ny, arm, speed
     contact.mass = 1.0 / (1 / BLOCK_MASS + arm * arm * (1 / BLOCK_MOMENT))
-    contact.escape = (-gap - _SLOP) * (_RECOVERY / SUBSTEP_SECONDS) if gap < -_SLOP else 0.0
+    contact.escape = (-gap - _SLOP) * (_RECOVERY / SUBSTEP_SECONDS) if gap < -_SLOP - _NEGLIGIBLE else 0.0
     contact.nudge = 0.0

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from pusht_sim.compiled import layout, threads
 from pusht_sim.compiled.contacts import find_pusher, find_walls, near_walls
-from pusht_sim.compiled.jit import clamp, inlined, kernel
-from pusht_sim.compiled.layout import Record, Records
+from pusht_sim.compiled.jit import clamp, fused, kernel
+from pusht_sim.compiled.layout import PUSHERS, Record, Records
 from pusht_sim.compiled.overlap import Frame, coverage
 from pusht_sim.compiled.solver import solve
 from pusht_sim.geometry import (
@@ -23,7 +23,6 @@ from pusht_sim.geometry import (
     Pose,
 )
 
-_PUSHERS = 1
 _ROWS_PER_THREAD = 1024
 _WORLD = float(WORLD_SIZE)
 _LOW, _HIGH = STATE_LOW[2], STATE_HIGH[2]
@@ -33,11 +32,11 @@ class Worlds:
     """The bodies of `count` episodes. `states` shows each one's pushers, (x, y) apiece, and then its block's pose."""
 
     def __init__(self, count: int, goal_pose: Pose) -> None:
-        self.states = np.zeros((count, 2 * _PUSHERS + 3))
+        self.states = np.zeros((count, 2 * PUSHERS + 3))
         self._goal = (*goal_pose[:2], math.cos(goal_pose[2]), math.sin(goal_pose[2]))
         self._blocks = np.zeros(count, layout.BLOCK)
-        self._pushers = np.zeros((count, _PUSHERS), layout.PUSHER)
-        self._touches = np.zeros((count, layout.touch_count(_PUSHERS)), layout.TOUCH)
+        self._pushers = np.zeros((count, PUSHERS), layout.PUSHER)
+        self._touches = np.zeros((count, layout.TOUCHES), layout.TOUCH)
 
     def place(self, rows: NDArray[np.int64], states: NDArray[np.float64]) -> NDArray[np.float64]:
         """Put the rows at rest in `states`. Returns their coverage."""
@@ -53,7 +52,7 @@ class Worlds:
         bodies = self._blocks, self._pushers, self._touches
 
         def work(part: slice) -> None:
-            contacts = np.empty(layout.contact_limit(_PUSHERS), layout.CONTACT)
+            contacts = np.empty(layout.CONTACTS, layout.CONTACT)
             _step(rows[part], targets[part], substeps, self._goal, *bodies, contacts, self.states, covered[part])
 
         threads.share(work, len(rows), _ROWS_PER_THREAD)
@@ -66,7 +65,7 @@ def _place(
 ) -> None:
     for index in range(len(rows)):
         row = rows[index]
-        for number in range(_PUSHERS):
+        for number in range(PUSHERS):
             pusher = pushers[row, number]
             pusher.x, pusher.y = states[index, 2 * number], states[index, 2 * number + 1]
             pusher.vx = pusher.vy = 0.0
@@ -77,7 +76,7 @@ def _place(
         block.x, block.y = states[index, -3] + x, states[index, -2] + y
         block.dx = block.dy = block.turn = 0.0
         block.clock = 0
-        for number in range(touches.shape[1]):
+        for number in range(layout.TOUCHES):
             touch = touches[row, number]
             touch.clock, touch.side, touch.first, touch.second = 0, 0, 0.0, 0.0
 
@@ -98,21 +97,25 @@ def _step(
     for index in range(len(rows)):
         row = rows[index]
         block, own_touches = blocks[row], touches[row]
-        moved = block.clock == 0
+        moved = False
         for _ in range(substeps):
             block.clock += 1
-            if block.dx != 0.0 or block.dy != 0.0 or block.turn != 0.0:
+            moving = block.dx != 0.0 or block.dy != 0.0 or block.turn != 0.0 or block.clock == 1
+            if moving:
                 _move(block)
                 moved = True
-            count = find_walls(block, own_touches, contacts) if near_walls(block) else 0
-            for number in range(_PUSHERS):
+            count = 0
+            for number in range(PUSHERS):
                 pusher = pushers[row, number]
                 _drive(pusher, targets[index, 2 * number], targets[index, 2 * number + 1])
                 count = find_pusher(block, pusher, number, own_touches, contacts, count)
+            # Walls that have left the block at rest will do so again.
+            if (moving or count > 0) and near_walls(block):
+                count = find_walls(block, own_touches, contacts, count)
             if count:
                 solve(block, own_touches, contacts, count)
 
-        for number in range(_PUSHERS):
+        for number in range(PUSHERS):
             states[row, 2 * number] = clamp(pushers[row, number].x, 0.0, _WORLD)
             states[row, 2 * number + 1] = clamp(pushers[row, number].y, 0.0, _WORLD)
         if moved:
@@ -124,22 +127,23 @@ def _step(
         covered[index] = block.coverage
 
 
-@inlined
+@fused
 def _origin_to_centre(block: Record) -> tuple[float, float]:
     u, v = BLOCK_COG
     return block.cos * u - block.sin * v, block.sin * u + block.cos * v
 
 
-@inlined
+@fused
 def _drive(pusher: Record, target_x: float, target_y: float) -> None:
     target_x, target_y = clamp(target_x, 0.0, _WORLD), clamp(target_y, 0.0, _WORLD)
-    pusher.vx += (POSITION_GAIN * (target_x - pusher.x) - VELOCITY_GAIN * pusher.vx) * SUBSTEP_SECONDS
-    pusher.vy += (POSITION_GAIN * (target_y - pusher.y) - VELOCITY_GAIN * pusher.vy) * SUBSTEP_SECONDS
+    pull, kept = POSITION_GAIN * SUBSTEP_SECONDS, 1 - VELOCITY_GAIN * SUBSTEP_SECONDS
+    pusher.vx = kept * pusher.vx + pull * (target_x - pusher.x)
+    pusher.vy = kept * pusher.vy + pull * (target_y - pusher.y)
     pusher.x += pusher.vx * SUBSTEP_SECONDS
     pusher.y += pusher.vy * SUBSTEP_SECONDS
 
 
-@inlined
+@fused
 def _move(block: Record) -> None:
     turn = block.turn
     block.x += block.dx

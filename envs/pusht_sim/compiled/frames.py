@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pusht_sim.compiled import shading, threads
 from pusht_sim.compiled.jit import inlined, kernel
-from pusht_sim.compiled.layout import RECTANGLES
+from pusht_sim.compiled.layout import PUSHERS, RECTANGLES
 from pusht_sim.compiled.shading import ANY_CODE, BLOCK_CODE, PERIOD, PUSHER_CODE, SAMPLES, SIZE
 from pusht_sim.compiled.stamps import LONGEST, MARGIN, PUSHER_STAMPS, Stamps, stamps
 from pusht_sim.geometry import BLOCK_RECTANGLES, PUSHER_RADIUS, WORLD_SIZE, Pose
@@ -52,7 +52,6 @@ def _draw(
     codes: NDArray[np.uint16],
     frames: NDArray[np.uint8],
 ) -> None:
-    pushers = (states.shape[1] - 3) // 2
     for index in range(len(states)):
         state, frame = states[index], frames[index]
         for byte in range(SIZE * SIZE * 3):
@@ -60,11 +59,11 @@ def _draw(
         for pixel in range(SIZE * SIZE):
             codes[_at(pixel)] = scenery_codes[_at(pixel)]
 
-        for layer in range(pushers + RECTANGLES):
-            if layer < pushers:
+        for layer in range(PUSHERS + RECTANGLES):
+            if layer < PUSHERS:
                 count, code, leftmost = PUSHER_STAMPS, PUSHER_CODE, _pusher_parts(state, layer, parts)
             else:
-                count, code, leftmost = 4, BLOCK_CODE, _rectangle_parts(state, layer - pushers, stamps, parts)
+                count, code, leftmost = 4, BLOCK_CODE, _rectangle_parts(state, layer - PUSHERS, stamps, parts)
             left = _samples_before(leftmost) >> 1
             top, bottom = _sample(parts, count, stamps, left, shape)
             _paint(shape, left, top, bottom, code, shades, codes, frame)
@@ -119,6 +118,11 @@ def _sample(
             shape[row, _BEGIN] = begin if begin < old_begin else old_begin
             shape[row, _END] = end if end > old_end else old_end
             shape[row, _RIM] |= (1 << end) - (1 << begin)
+        last = stamps.first[stamp + 1] - 1
+        if stamps.speck[stamp] and below > above and SAMPLES[below - 1] == y + last - first:
+            column = x + stamps.runs[last, 1] + 1
+            begin, end = _samples_before(column) - 2 * left, _samples_before(column + 1) - 2 * left
+            shape[below - 1, _RIM] |= (1 << end) - (1 << begin)
     return top >> 1, (bottom + 1) >> 1
 
 
@@ -158,4 +162,6 @@ def _take(shape: NDArray[np.int64], row: int) -> tuple[int, int, int, int]:
     """Empty a row of samples. Returns its begin and end, the bits that it covered, and those of its rim."""
     begin, end, rim = shape[_at(row), _BEGIN], shape[_at(row), _END], shape[_at(row), _RIM]
     shape[_at(row), _BEGIN], shape[_at(row), _END], shape[_at(row), _RIM] = _EMPTY, 0, 0
-    return begin, end, ((1 << end) - 1) & -(1 << begin), rim
+    cover = (((1 << end) - 1) & -(1 << begin)) | rim
+    # A speck lies beyond the end, by at most two samples.
+    return begin, end + (rim >> end > 0) + (rim >> end > 1), cover, rim

@@ -23,6 +23,11 @@ def inlined(function: Function) -> Function:
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
+def fused(function: Function) -> Function:
+    """As `inlined`, but a product and a sum may be rounded once, which shortens chains of dependent arithmetic."""
+    return numba.njit(no_cpython_wrapper=True, forceinline=True, fastmath={"contract"}, **_OPTIONS)(function)
+
+
 def kernel(function: Function) -> Function:
     """Compile, on first use, a function that Python calls. It runs without the GIL."""
     # numba notices edits to a kernel's own file, but not to the functions and constants that it takes from others.

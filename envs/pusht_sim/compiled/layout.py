@@ -13,6 +13,12 @@ Records = NDArray[Any]
 
 WALLS = len(WALL_CORNERS)
 RECTANGLES = len(BLOCK_BOXES)
+PUSHERS = 1
+
+# Touch `obstacle * RECTANGLES + rectangle` belongs to that pair. The walls come first, then the pushers.
+TOUCHES = (WALLS + PUSHERS) * RECTANGLES
+# At most two walls are in reach, and each meets a rectangle in at most two points.
+CONTACTS = (2 * 2 + PUSHERS) * RECTANGLES
 
 
 def _floats(names: str) -> list[tuple[str, str]]:
@@ -30,16 +36,14 @@ TOUCH = np.dtype([("clock", "i8"), ("side", "i8"), *_floats("first second")])
 
 # A point of contact within one substep. The normal points into the block, and `arm` is its lever about the centre of
 # gravity. `speed` is the obstacle's along the normal. `impulse` moves the block with the obstacle, while `nudge`
-# removes overlap at the speed `escape`. `touch` and `end` say where the impulse is remembered.
+# removes overlap at the speed `escape`. `touch` and `end` say where the impulse is remembered. A contact that was
+# briefly interrupted keeps its impulse `unapplied`, which lets it pull by that much: pymunk's does the same.
+# `coupling` belongs to the solver.
 CONTACT = np.dtype(
-    [*_floats("nx ny arm mass speed escape impulse nudge"), ("warm", "i8"), ("touch", "i8"), ("end", "i8")]
+    [
+        *_floats("nx ny arm mass speed escape impulse nudge unapplied"),
+        ("coupling", "f8", (CONTACTS,)),
+        ("touch", "i8"),
+        ("end", "i8"),
+    ]
 )
-
-
-def touch_count(pushers: int) -> int:
-    """Touch `obstacle * RECTANGLES + rectangle` belongs to that pair. The walls come first, then the pushers."""
-    return (WALLS + pushers) * RECTANGLES
-
-
-def contact_limit(pushers: int) -> int:
-    return (2 * WALLS + pushers) * RECTANGLES

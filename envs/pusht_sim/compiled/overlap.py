@@ -6,23 +6,26 @@ outline, once both coordinates are clamped to the box. That takes no branches.
 
 import numpy as np
 
-from pusht_sim.compiled.jit import clamp, inlined
+from pusht_sim.compiled.jit import clamp, fused
 from pusht_sim.geometry import BLOCK_AREA, BLOCK_BOXES, BLOCK_RECTANGLES
 
 # Each side of the two rectangles, as its start and the step to its end.
 _U, _V = np.concatenate(BLOCK_RECTANGLES).T.copy()
 _DU, _DV = np.concatenate(np.roll(BLOCK_RECTANGLES, -1, axis=1) - np.array(BLOCK_RECTANGLES)).T.copy()
 _BAR, _STEM = BLOCK_BOXES
+_APART = 2 * float(np.hypot(_U, _V).max())
 
 # A position, then the cosine and sine of an angle.
 Frame = tuple[float, float, float, float]
 
 
-@inlined
+@fused
 def coverage(block: Frame, goal: Frame) -> float:
     """The share of the goal that lies under the block."""
     x, y, cos, sin = block
     dx, dy = goal[0] - x, goal[1] - y
+    if dx * dx + dy * dy > _APART * _APART:
+        return 0.0
     # The goal as seen from the block.
     x, y = cos * dx + sin * dy, cos * dy - sin * dx
     cos, sin = cos * goal[2] + sin * goal[3], cos * goal[3] - sin * goal[2]
@@ -35,7 +38,7 @@ def coverage(block: Frame, goal: Frame) -> float:
     return clamp(area / BLOCK_AREA, 0.0, 1.0) if area > 1e-9 else 0.0
 
 
-@inlined
+@fused
 def _integral(x: float, y: float, dx: float, dy: float, box: tuple[float, float, float, float]) -> float:
     """Clamped x dy along (x, y) + t (dx, dy), for t from 0 to 1."""
     left, top, right, bottom = box
@@ -45,7 +48,7 @@ def _integral(x: float, y: float, dx: float, dy: float, box: tuple[float, float,
     return dy * (before * (enter - begin) + 0.5 * (before + after) * (leave - enter) + after * (end - leave))
 
 
-@inlined
+@fused
 def _between(start: float, change: float, low: float, high: float, begin: float, end: float) -> tuple[float, float]:
     """The part of [begin, end] in which start + t change lies in [low, high]."""
     rate = 1.0 / (change if change != 0.0 else 1e-100)

@@ -1,62 +1,74 @@
-"""Sequential impulses: from one substep's contacts to the block's next move."""
+"""Sequential impulses: from one substep's contacts to the block's next move.
 
-from pusht_sim.compiled.jit import inlined
+Like pymunk, this stops after ten sweeps, converged or not. Unlike it, a sweep updates no velocities: each impulse is
+found straight from the others, which gives the same numbers through a far shorter chain of dependent operations.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pusht_sim.compiled.jit import fused
 from pusht_sim.compiled.layout import Record, Records
 from pusht_sim.geometry import BLOCK_MASS, BLOCK_MOMENT, SUBSTEP_SECONDS
 
-_ITERATIONS = 10
-# A sweep that changes the impulses by less than this would move the block by a billionth of a pixel.
-_SETTLED = 1e-7
-
-# Along x, along y, and of the angle.
-Velocity = tuple[float, float, float]
+_SWEEPS = 10
 
 
-@inlined
+@fused
 def solve(block: Record, touches: Records, contacts: Records, count: int) -> None:
-    # Damping has taken all of the block's velocity, so only contacts that lasted give it a first guess. One that
-    # was briefly interrupted keeps its impulse without applying it, and so can pull: pymunk does the same.
-    velocity = drift = (0.0, 0.0, 0.0)
+    # With a constant count the loops unroll and the impulses stay in registers. A lone contact needs one sweep.
+    if count == 1:
+        _solve(block, touches, contacts, np.int64(1), np.int64(1))
+    elif count == 2:
+        _solve(block, touches, contacts, np.int64(2), np.int64(_SWEEPS))
+    elif count == 3:
+        _solve(block, touches, contacts, np.int64(3), np.int64(_SWEEPS))
+    elif count == 4:
+        _solve(block, touches, contacts, np.int64(4), np.int64(_SWEEPS))
+    else:
+        _solve(block, touches, contacts, count, np.int64(_SWEEPS))
+
+
+@fused
+def _solve(block: Record, touches: Records, contacts: Records, count: Any, sweeps: Any) -> None:
     for index in range(count):
         contact = contacts[index]
-        velocity = _pushed(velocity, contact, contact.impulse if contact.warm else 0.0)
+        # From here on `impulse` is what the block receives, and `speed` and `escape` are the impulses that would
+        # reach them were this the only contact. Damping has left the block no velocity of its own.
+        contact.impulse -= contact.unapplied
+        contact.speed *= contact.mass
+        contact.escape *= contact.mass
+        for offset in range(1, count):
+            other = contacts[_around(index + offset, count)]
+            linear = (contact.nx * other.nx + contact.ny * other.ny) * (1 / BLOCK_MASS)
+            contact.coupling[offset] = (linear + contact.arm * other.arm * (1 / BLOCK_MOMENT)) * contact.mass
 
-    for _ in range(_ITERATIONS if count > 1 else 1):  # A lone contact is solved exactly at once.
-        change = 0.0
+    for _ in range(sweeps):
         for index in range(count):
             contact = contacts[index]
-            impulse = _correction(velocity, contact, contact.speed, contact.impulse)
-            nudge = _correction(drift, contact, contact.escape, contact.nudge)
-            velocity, drift = _pushed(velocity, contact, impulse), _pushed(drift, contact, nudge)
-            contact.impulse += impulse
-            contact.nudge += nudge
-            change += abs(impulse) + abs(nudge)
-        if change < _SETTLED:
-            break
+            impulse, nudge = contact.speed, contact.escape
+            for offset in range(1, count):  # The newest impulse comes last, so the rest need not wait for it.
+                other = contacts[_around(index + offset, count)]
+                impulse -= contact.coupling[offset] * other.impulse
+                nudge -= contact.coupling[offset] * other.nudge
+            contact.impulse = impulse if impulse > -contact.unapplied else -contact.unapplied
+            contact.nudge = nudge if nudge > 0.0 else 0.0
 
+    dx = dy = turn = 0.0
     for index in range(count):
         contact = contacts[index]
+        total = contact.impulse + contact.nudge
+        dx += total * (contact.nx * (SUBSTEP_SECONDS / BLOCK_MASS))
+        dy += total * (contact.ny * (SUBSTEP_SECONDS / BLOCK_MASS))
+        turn += total * (contact.arm * (SUBSTEP_SECONDS / BLOCK_MOMENT))
         if contact.end:
-            touches[contact.touch].second = contact.impulse
+            touches[contact.touch].second = contact.impulse + contact.unapplied
         else:
-            touches[contact.touch].first = contact.impulse
-    block.dx = (velocity[0] + drift[0]) * SUBSTEP_SECONDS
-    block.dy = (velocity[1] + drift[1]) * SUBSTEP_SECONDS
-    block.turn = (velocity[2] + drift[2]) * SUBSTEP_SECONDS
+            touches[contact.touch].first = contact.impulse + contact.unapplied
+    block.dx, block.dy, block.turn = dx, dy, turn
 
 
-@inlined
-def _correction(velocity: Velocity, contact: Record, wanted: float, applied: float) -> float:
-    """The further impulse that gives the contact the `wanted` speed, without making the total negative."""
-    speed = velocity[0] * contact.nx + velocity[1] * contact.ny + velocity[2] * contact.arm
-    impulse = (wanted - speed) * contact.mass
-    return impulse if impulse > -applied else -applied
-
-
-@inlined
-def _pushed(velocity: Velocity, contact: Record, impulse: float) -> Velocity:
-    return (
-        velocity[0] + impulse * (contact.nx * (1 / BLOCK_MASS)),
-        velocity[1] + impulse * (contact.ny * (1 / BLOCK_MASS)),
-        velocity[2] + impulse * (contact.arm * (1 / BLOCK_MOMENT)),
-    )
+@fused
+def _around(index: int, count: int) -> int:
+    return index if index < count else index - count

@@ -23,6 +23,9 @@ MARGIN = LINE_WIDTH - 1
 # The left and right halves of the pusher's rim are stamps 0 and 1.
 PUSHER_STAMPS = 2
 
+# One stamp's top, runs and speck.
+Trace = tuple[int, NDArray[np.int64], bool]
+
 
 class Stamps(NamedTuple):
     """Stamp i has the rows `runs[first[i] : first[i + 1]]`, from `top[i]` down. All are relative to its anchor."""
@@ -31,6 +34,7 @@ class Stamps(NamedTuple):
     first: NDArray[np.int64]
     top: NDArray[np.int64]
     runs: NDArray[np.int8]  # A row's first column, and the one after its last.
+    speck: NDArray[np.bool_]  # Whether a lone pixel follows the last row's run, after a gap of one.
 
 
 @functools.cache
@@ -38,8 +42,9 @@ def stamps() -> Stamps:
     steps = _possible_steps()
     of_step = np.zeros((2 * LONGEST + 1, 2 * LONGEST + 1), np.int16)
     of_step[steps[:, 1] + LONGEST, steps[:, 0] + LONGEST] = PUSHER_STAMPS + np.arange(len(steps))
-    tops, runs = zip(*_pusher_halves(), *(_edge(dx, dy) for dx, dy in steps.tolist()), strict=True)
-    return Stamps(of_step, np.cumsum([0, *map(len, runs)]), np.array(tops), np.concatenate(runs).astype(np.int8))
+    tops, runs, specks = zip(*_pusher_halves(), *(_edge(dx, dy) for dx, dy in steps.tolist()), strict=True)
+    first = np.cumsum([0, *map(len, runs)])
+    return Stamps(of_step, first, np.array(tops), np.concatenate(runs).astype(np.int8), np.array(specks))
 
 
 def _possible_steps() -> NDArray[np.int64]:
@@ -49,8 +54,8 @@ def _possible_steps() -> NDArray[np.int64]:
     return steps.T[np.any([(shortest <= length) & (length <= longest) for length in _LENGTHS], axis=0)]
 
 
-def _edge(dx: int, dy: int) -> tuple[int, NDArray[np.int64]]:
-    """One side of the outline that `drawing` gives a rectangle, with the round corner at its start."""
+def _edge(dx: int, dy: int) -> Trace:
+    """One side of the outline that `drawing` gives a rectangle, with both of its round corners."""
     pixels, surface = _sheet(abs(dx) + 2 * MARGIN + 1, abs(dy) + 2 * MARGIN + 1)
     x, y = MARGIN + max(-dx, 0), MARGIN + max(-dy, 0)
     radius = LINE_WIDTH // 2
@@ -60,10 +65,11 @@ def _edge(dx: int, dy: int) -> tuple[int, NDArray[np.int64]]:
     band = (x - u, y - v), (x + u, y + v), (x + dx + u, y + dy + v), (x + dx - u, y + dy - v)
     pygame.draw.polygon(surface, 1, band)
     pygame.draw.circle(surface, 1, (x, y), radius)
+    pygame.draw.circle(surface, 1, (x + dx, y + dy), radius)
     return _trace(pixels, x, y)
 
 
-def _pusher_halves() -> list[tuple[int, NDArray[np.int64]]]:
+def _pusher_halves() -> list[Trace]:
     centre = PUSHER_RADIUS + 1
     pixels, surface = _sheet(2 * centre, 2 * centre)
     pygame.draw.circle(surface, 1, (centre, centre), PUSHER_RADIUS)
@@ -76,11 +82,15 @@ def _sheet(width: int, height: int) -> tuple[NDArray[np.bool_], pygame.Surface]:
     return pixels, pygame.image.frombuffer(pixels.view(np.uint8).data, (width, height), "P")
 
 
-def _trace(pixels: NDArray[np.bool_], x: int, y: int) -> tuple[int, NDArray[np.int64]]:
-    """The top row and the runs of a drawing that is anchored at (x, y)."""
+def _trace(pixels: NDArray[np.bool_], x: int, y: int) -> Trace:
+    """The stamp of a drawing that is anchored at (x, y)."""
     widths = pixels.view(np.uint8).sum(axis=1, dtype=np.uint8)
     (rows,) = widths.nonzero()
     runs = np.empty((len(widths), 2), np.int64)
     runs[:, 0] = pixels.argmax(axis=1) - x
     runs[:, 1] = runs[:, 0] + widths
-    return rows[0] - y, runs[rows[0] : rows[-1] + 1]
+    # The tip of the band can stand clear of the round corner.
+    last = rows[-1]
+    speck = not pixels[last, runs[last, 1] + x - 1]
+    runs[last, 1] -= speck
+    return rows[0] - y, runs[rows[0] : last + 1], speck
