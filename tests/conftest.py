@@ -1,7 +1,25 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+
+import diffusion_policy
+from diffusion_policy.cli import main
+from diffusion_policy.datasets.writer import write_episodes
+
+TINY = {
+    "widths": (8, 16),
+    "condition_width": 16,
+    "batch_size": 4,
+    "warmup_steps": 0,
+    "rollouts": 0,
+    "checks": 1,
+    "holdout_windows": 4,
+    "device": "cpu",
+    "threads": 1,
+}
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +33,106 @@ def test_data():
 @pytest.fixture(scope="session")
 def human_zarr(test_data):
     return test_data / "pusht_cchi_v7_replay.zarr.zip"
+
+
+@pytest.fixture(scope="session")
+def pusht_episodes():
+    """Ten episodes of twelve steps in which the pusher heads for the block."""
+    from pusht_sim import PushTEnv
+
+    env, episodes = PushTEnv(legacy=True, render_action=False), []
+    for seed in range(10):
+        state, rows = env.reset(seed=seed)[0], []
+        for _ in range(12):
+            action = state[:2] + np.clip(state[2:4] - state[:2], -30, 30)
+            rows.append((env.render(), state.astype(np.float32), action.astype(np.float32)))
+            state = env.step(action)[0]
+        episodes.append(dict(zip(("img", "state", "action"), map(np.stack, zip(*rows, strict=True)), strict=True)))
+    return episodes
+
+
+@pytest.fixture(scope="session")
+def write_demos(tmp_path_factory):
+    def write_demos(episodes, name="demos.zarr", **attributes):
+        path = tmp_path_factory.mktemp("demos") / name
+        write_episodes(path, episodes, attributes)
+        return path
+
+    return write_demos
+
+
+@pytest.fixture(scope="session")
+def pusht_zarr(write_demos, pusht_episodes):
+    return write_demos(pusht_episodes)
+
+
+@pytest.fixture(scope="session")
+def train_tiny(tmp_path_factory):
+    """`train` with a network that takes milliseconds, for three updates unless a budget is given."""
+
+    def train_tiny(data, **changes):
+        budget = {} if changes.keys() & {"minutes", "epochs"} else {"steps": 3}
+        changes.setdefault("out", tmp_path_factory.mktemp("run"))
+        return diffusion_policy.train(data, progress=False, **TINY | budget | changes)
+
+    return train_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny_flags():
+    """The same settings as words of a command line."""
+    return [str(word) for name, value in TINY.items() for word in [f"--{name.replace('_', '-')}", *np.ravel(value)]]
+
+
+@pytest.fixture(scope="session")
+def image_run(train_tiny, pusht_zarr):
+    """Shared between tests: copy its folder before changing it."""
+    return train_tiny(pusht_zarr, steps=6)
+
+
+@pytest.fixture(scope="session")
+def state_run(train_tiny, pusht_zarr):
+    """Shared between tests: copy its folder before changing it."""
+    return train_tiny(pusht_zarr, preset="state", steps=6)
+
+
+@pytest.fixture
+def history(pusht_episodes):
+    """Ten rows of two steps, with what either kind of Push-T policy observes."""
+    image, state = (np.stack([episode[key][4:6] for episode in pusht_episodes]) for key in ("img", "state"))
+    return {"image": image, "agent_pos": state[..., :2].copy(), "state": state}
+
+
+@pytest.fixture
+def short_episodes(monkeypatch):
+    """Ends Push-T episodes after 20 steps, for tests of what surrounds a rollout."""
+    monkeypatch.setattr("diffusion_policy.tasks.pusht.PushT.max_steps", 20)
+    return 20
+
+
+@pytest.fixture(scope="session")
+def files_in():
+    """Every file under a folder with its content, apart from the lock."""
+
+    def files_in(folder):
+        paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+    return files_in
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `diffusion-policy` in this process, from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*words):
+        capsys.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return command
