@@ -32,7 +32,7 @@ _MIDDLE, _HALF_ROOM = (_NEAR + _FAR) / 2, (_FAR - _NEAR) / 2
 def find_pusher(block: Record, pusher: Record, number: int, touches: Records, contacts: Records, count: int) -> int:
     dx, dy = pusher.x - block.x, pusher.y - block.y
     u, v = block.cos * dx + block.sin * dy, block.cos * dy - block.sin * dx
-    for rectangle in range(RECTANGLES):
+    for rectangle in range(RECTANGLES - 1, -1, -1):
         left, top = _BOXES[rectangle, 0], _BOXES[rectangle, 1]
         right, bottom = _BOXES[rectangle, 2], _BOXES[rectangle, 3]
         nu, nv = clamp(u, left, right) - u, clamp(v, top, bottom) - v
@@ -78,7 +78,7 @@ def find_walls(block: Record, touches: Records, contacts: Records, count: int) -
         offset = position - (_FAR if far else _NEAR)
         if abs(offset) > _REACH:
             continue
-        for rectangle in range(RECTANGLES):
+        for rectangle in range(RECTANGLES - 1, -1, -1):
             centre = offset + au * _CENTRES[rectangle, 0] + av * _CENTRES[rectangle, 1]
             extent = abs(au) * _HALF_SIZES[rectangle, 0] + abs(av) * _HALF_SIZES[rectangle, 1]
             if abs(centre) > extent + WALL_RADIUS:

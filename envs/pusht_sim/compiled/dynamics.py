@@ -1,6 +1,7 @@
 """Episodes through time, in the order of pymunk's substep: move, find contacts, solve."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,8 @@ from pusht_sim.geometry import (
 )
 
 _ROWS_PER_THREAD = 1024
+_INTERLEAVED = 4
+_UNMEASURED = -1.0
 _WORLD = float(WORLD_SIZE)
 _LOW, _HIGH = STATE_LOW[2], STATE_HIGH[2]
 
@@ -94,37 +97,50 @@ def _step(
     states: NDArray[np.float64],
     covered: NDArray[np.float64],
 ) -> None:
-    for index in range(len(rows)):
-        row = rows[index]
-        block, own_touches = blocks[row], touches[row]
-        moved = False
+    # A substep is one long chain of dependent operations. Taking a few rows in turn lets the processor overlap them.
+    for first in range(0, len(rows), _INTERLEAVED):
+        last = first + _INTERLEAVED if first + _INTERLEAVED < len(rows) else len(rows)
         for _ in range(substeps):
-            block.clock += 1
-            moving = block.dx != 0.0 or block.dy != 0.0 or block.turn != 0.0 or block.clock == 1
-            if moving:
-                _move(block)
-                moved = True
-            count = 0
-            for number in range(PUSHERS):
-                pusher = pushers[row, number]
-                _drive(pusher, targets[index, 2 * number], targets[index, 2 * number + 1])
-                count = find_pusher(block, pusher, number, own_touches, contacts, count)
-            # Walls that have left the block at rest will do so again.
-            if (moving or count > 0) and near_walls(block):
-                count = find_walls(block, own_touches, contacts, count)
-            if count:
-                solve(block, own_touches, contacts, count)
+            for index in range(np.uint64(first), np.uint64(last)):
+                row = np.uint64(rows[index])
+                _substep(blocks[row], pushers[row], touches[row], targets[index], contacts)
+        for index in range(np.uint64(first), np.uint64(last)):
+            row = np.uint64(rows[index])
+            covered[index] = _measure(blocks[row], pushers[row], goal, states[row])
 
-        for number in range(PUSHERS):
-            states[row, 2 * number] = clamp(pushers[row, number].x, 0.0, _WORLD)
-            states[row, 2 * number + 1] = clamp(pushers[row, number].y, 0.0, _WORLD)
-        if moved:
-            x, y = _origin_to_centre(block)
-            x, y = block.x - x, block.y - y
-            block.coverage = coverage((x, y, block.cos, block.sin), goal)
-            states[row, -3], states[row, -2] = clamp(x, _LOW, _HIGH), clamp(y, _LOW, _HIGH)
-            states[row, -1] = clamp(block.angle - np.floor(block.angle / math.tau) * math.tau, 0.0, math.tau)
-        covered[index] = block.coverage
+
+@fused
+def _substep(
+    block: Record, pushers: Records, touches: Records, targets: NDArray[np.float64], contacts: Records
+) -> None:
+    block.clock += 1
+    moving = block.dx != 0.0 or block.dy != 0.0 or block.turn != 0.0 or block.clock == 1
+    if moving:
+        _move(block)
+    count: Any = np.int64(0)  # A literal 0 would have each callee compiled a second time.
+    for number in range(PUSHERS):
+        _drive(pushers[number], targets[2 * number], targets[2 * number + 1])
+        count = find_pusher(block, pushers[number], number, touches, contacts, count)
+    # Walls that have left the block at rest will do so again.
+    if (moving or count > 0) and near_walls(block):
+        count = find_walls(block, touches, contacts, count)
+    if count:
+        solve(block, touches, contacts, count)
+
+
+@fused
+def _measure(block: Record, pushers: Records, goal: Frame, state: NDArray[np.float64]) -> float:
+    """Bring `state` up to date, and return the coverage."""
+    for number in range(PUSHERS):
+        state[2 * number] = clamp(pushers[number].x, 0.0, _WORLD)
+        state[2 * number + 1] = clamp(pushers[number].y, 0.0, _WORLD)
+    if block.coverage == _UNMEASURED:
+        x, y = _origin_to_centre(block)
+        x, y = block.x - x, block.y - y
+        block.coverage = coverage((x, y, block.cos, block.sin), goal)
+        state[-3], state[-2] = clamp(x, _LOW, _HIGH), clamp(y, _LOW, _HIGH)
+        state[-1] = clamp(block.angle - np.floor(block.angle / math.tau) * math.tau, 0.0, math.tau)
+    return block.coverage
 
 
 @fused
@@ -149,6 +165,7 @@ def _move(block: Record) -> None:
     block.x += block.dx
     block.y += block.dy
     block.angle += turn
+    block.coverage = _UNMEASURED
     block.dx = block.dy = block.turn = 0.0
     if abs(turn) < 0.03:
         # For so small a turn these series are exact to rounding, and much quicker than the library's functions.

@@ -28,6 +28,11 @@ def fused(function: Function) -> Function:
     return numba.njit(no_cpython_wrapper=True, forceinline=True, fastmath={"contract"}, **_OPTIONS)(function)
 
 
+def summing(function: Function) -> Function:
+    """As `fused`, and terms may also be added in any fixed order, so that a sum can use vector instructions."""
+    return numba.njit(no_cpython_wrapper=True, fastmath={"contract", "reassoc"}, **_OPTIONS)(function)
+
+
 def kernel(function: Function) -> Function:
     """Compile, on first use, a function that Python calls. It runs without the GIL."""
     # numba notices edits to a kernel's own file, but not to the functions and constants that it takes from others.

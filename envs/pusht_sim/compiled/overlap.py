@@ -6,7 +6,7 @@ outline, once both coordinates are clamped to the box. That takes no branches.
 
 import numpy as np
 
-from pusht_sim.compiled.jit import clamp, fused
+from pusht_sim.compiled.jit import clamp, fused, summing
 from pusht_sim.geometry import BLOCK_AREA, BLOCK_BOXES, BLOCK_RECTANGLES
 
 # Each side of the two rectangles, as its start and the step to its end.
@@ -19,7 +19,7 @@ _APART = 2 * float(np.hypot(_U, _V).max())
 Frame = tuple[float, float, float, float]
 
 
-@fused
+@summing
 def coverage(block: Frame, goal: Frame) -> float:
     """The share of the goal that lies under the block."""
     x, y, cos, sin = block

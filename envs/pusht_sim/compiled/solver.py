@@ -4,10 +4,6 @@ Like pymunk, this stops after ten sweeps, converged or not. Unlike it, a sweep u
 found straight from the others, which gives the same numbers through a far shorter chain of dependent operations.
 """
 
-from typing import Any
-
-import numpy as np
-
 from pusht_sim.compiled.jit import fused
 from pusht_sim.compiled.layout import Record, Records
 from pusht_sim.geometry import BLOCK_MASS, BLOCK_MOMENT, SUBSTEP_SECONDS
@@ -17,21 +13,27 @@ _SWEEPS = 10
 
 @fused
 def solve(block: Record, touches: Records, contacts: Records, count: int) -> None:
-    # With a constant count the loops unroll and the impulses stay in registers. A lone contact needs one sweep.
+    # Each constant count gets code of its own, in which the loops are unrolled and the impulses stay in registers.
     if count == 1:
-        _solve(block, touches, contacts, np.int64(1), np.int64(1))
+        _solve(block, touches, contacts, 1)
     elif count == 2:
-        _solve(block, touches, contacts, np.int64(2), np.int64(_SWEEPS))
+        _solve(block, touches, contacts, 2)
     elif count == 3:
-        _solve(block, touches, contacts, np.int64(3), np.int64(_SWEEPS))
+        _solve(block, touches, contacts, 3)
     elif count == 4:
-        _solve(block, touches, contacts, np.int64(4), np.int64(_SWEEPS))
+        _solve(block, touches, contacts, 4)
+    elif count == 5:
+        _solve(block, touches, contacts, 5)
+    elif count == 6:
+        _solve(block, touches, contacts, 6)
+    elif count == 7:
+        _solve(block, touches, contacts, 7)
     else:
-        _solve(block, touches, contacts, count, np.int64(_SWEEPS))
+        _solve(block, touches, contacts, count)
 
 
 @fused
-def _solve(block: Record, touches: Records, contacts: Records, count: Any, sweeps: Any) -> None:
+def _solve(block: Record, touches: Records, contacts: Records, count: int) -> None:
     for index in range(count):
         contact = contacts[index]
         # From here on `impulse` is what the block receives, and `speed` and `escape` are the impulses that would
@@ -40,16 +42,18 @@ def _solve(block: Record, touches: Records, contacts: Records, count: Any, sweep
         contact.speed *= contact.mass
         contact.escape *= contact.mass
         for offset in range(1, count):
-            other = contacts[_around(index + offset, count)]
+            other = contacts[_around(index + count - offset, count)]
             linear = (contact.nx * other.nx + contact.ny * other.ny) * (1 / BLOCK_MASS)
             contact.coupling[offset] = (linear + contact.arm * other.arm * (1 / BLOCK_MOMENT)) * contact.mass
 
-    for _ in range(sweeps):
-        for index in range(count):
+    for _ in range(_SWEEPS if count > 1 else 1):
+        for place in range(count):
+            # Backwards, so that walls come before pushers, as they more often than not do in pymunk.
+            index = count - 1 - place
             contact = contacts[index]
             impulse, nudge = contact.speed, contact.escape
             for offset in range(1, count):  # The newest impulse comes last, so the rest need not wait for it.
-                other = contacts[_around(index + offset, count)]
+                other = contacts[_around(index + count - offset, count)]
                 impulse -= contact.coupling[offset] * other.impulse
                 nudge -= contact.coupling[offset] * other.nudge
             contact.impulse = impulse if impulse > -contact.unapplied else -contact.unapplied
