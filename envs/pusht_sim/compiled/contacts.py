@@ -32,7 +32,7 @@ _MIDDLE, _HALF_ROOM = (_NEAR + _FAR) / 2, (_FAR - _NEAR) / 2
 def find_pusher(block: Record, pusher: Record, number: int, touches: Records, contacts: Records, count: int) -> int:
     dx, dy = pusher.x - block.x, pusher.y - block.y
     u, v = block.cos * dx + block.sin * dy, block.cos * dy - block.sin * dx
-    for rectangle in range(RECTANGLES - 1, -1, -1):
+    for rectangle in range(RECTANGLES - 1, -1, -1):  # The solver takes contacts last to first.
         left, top = _BOXES[rectangle, 0], _BOXES[rectangle, 1]
         right, bottom = _BOXES[rectangle, 2], _BOXES[rectangle, 3]
         nu, nv = clamp(u, left, right) - u, clamp(v, top, bottom) - v
@@ -95,6 +95,7 @@ def find_walls(block: Record, touches: Records, contacts: Records, count: int) -
             for end in range(2):
                 u, v = _CORNERS[rectangle, (side + end) & 3, 0], _CORNERS[rectangle, (side + end) & 3, 1]
                 gap = sign * offset + nu * u + nv * v - WALL_RADIUS
+                # Walls end, but a corner just past an end belongs to a side that still touches the wall.
                 corner_along = along + (au * v - av * u) * (1.0 if axis == 0 else -1.0)
                 if gap <= 0.0 and abs(corner_along - _MIDDLE) < _HALF_ROOM + _REACH:
                     contact = contacts[count]

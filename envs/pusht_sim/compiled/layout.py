@@ -38,7 +38,7 @@ TOUCH = np.dtype([("clock", "i8"), ("side", "i8"), *_floats("first second")])
 # gravity. `speed` is the obstacle's along the normal. `impulse` moves the block with the obstacle, while `nudge`
 # removes overlap at the speed `escape`. `touch` and `end` say where the impulse is remembered. A contact that was
 # briefly interrupted keeps its impulse `unapplied`, which lets it pull by that much: pymunk's does the same.
-# `coupling` belongs to the solver.
+# `coupling[k]` is how much less impulse it needs for each unit given to the contact k places before it.
 CONTACT = np.dtype(
     [
         *_floats("nx ny arm mass speed escape impulse nudge unapplied"),
