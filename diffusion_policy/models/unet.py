@@ -89,7 +89,9 @@ class ConditionalUnet1D(nn.Module):
             condition = torch.cat([condition, global_cond], -1)
         condition = functional.mish(condition)
 
-        x = functional.pad(sample.transpose(1, 2), (0, -length % 2 ** len(self.up_modules)))
+        # Each level halves the length, and GroupNorm needs at least two values at the bottom.
+        stride = 2 ** len(self.up_modules)
+        x = functional.pad(sample.transpose(1, 2), (0, max(-length % stride, 2 * stride - length)))
         skips = []
         for down in self.down_modules:
             skips.append(down(x, condition))

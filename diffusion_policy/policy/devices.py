@@ -11,8 +11,7 @@ def pick_device(name: str = "auto") -> torch.device:
     present = [kind for kind, count in counts.items() if count]
     if name == "auto":
         return torch.device(present[0])
-    kind, _, index = name.partition(":")
-    if kind not in present or (index and not (index.isdecimal() and int(index) < counts[kind])):
+    if name not in present + [f"{kind}:{index}" for kind in present for index in range(counts[kind])]:
         raise SettingsError(f"There is no device {name!r} here. Use auto or {' or '.join(present)}.")
     return torch.device(name)
 

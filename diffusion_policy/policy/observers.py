@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.features.images import ImageInput
 from diffusion_policy.features.planar import place_points
 from diffusion_policy.features.scaling import MinMax
@@ -12,6 +13,7 @@ from diffusion_policy.models.resnet import ResNet18
 from diffusion_policy.policy.config import PolicyConfig
 
 Tensors = dict[str, Tensor]
+SMALLEST_SIDE = 4
 RELATIVE_GAIN = 3.0
 """Points that matter lie near the effector, so their offsets are magnified."""
 
@@ -22,6 +24,13 @@ class Camera(nn.Module):
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
         model = config.model
+        for name in config.spec.images:
+            height, width, _ = config.spec.observations[name].shape
+            if round(min(height, width) * model.crop_ratio) < SMALLEST_SIDE:
+                raise SettingsError(
+                    f"{name!r} is {width} x {height} pixels, which at a crop ratio of {model.crop_ratio:g} leaves a "
+                    f"side under {SMALLEST_SIDE}. Use larger frames, or raise --crop-ratio."
+                )
         self.frames = 1 if model.latest_frame_only else config.spec.obs_horizon
         inverted = config.scene is not None and config.scene.white_background
         self.input = ImageInput(

@@ -34,13 +34,19 @@ class Split:
     held_out: np.ndarray
 
 
+def _shortest_stretch(settings: Settings) -> int:
+    """The fewest steps that give a window, once they are padded."""
+    return max(1, settings.pred_horizon - settings.obs_horizon - settings.action_horizon + 2)
+
+
 def split_episodes(episode_ends: np.ndarray, settings: Settings) -> Split:
     """The same for every training seed, so that held-out errors compare across runs."""
     episodes = np.stack([np.concatenate([[0], episode_ends[:-1]]), episode_ends], axis=1)
     episodes = episodes[np.random.default_rng(0).permutation(len(episodes))]
     if settings.holdout and len(episodes) < FEW_EPISODES:
         starts, stops = episodes.T
-        cuts = stops - np.floor((stops - starts) * max(settings.holdout, HELD_OUT_TAIL)).astype(np.int64)
+        tails = np.floor((stops - starts) * max(settings.holdout, HELD_OUT_TAIL)).astype(np.int64)
+        cuts = stops - np.maximum(tails, _shortest_stretch(settings))
         # An episode too short to spare a window is trained on whole.
         cuts = np.where(cuts - starts >= settings.pred_horizon, cuts, stops)
         training, held_out = np.stack([starts, cuts], 1), np.stack([cuts, stops], 1)[cuts < stops]
@@ -74,11 +80,13 @@ class TrainingData:
         self.training = torch.from_numpy(_windows(self.split.training, spec))
         self.held_out = torch.from_numpy(_windows(self.split.held_out, spec))
         if not len(self.training):
-            shortest = spec.pred_horizon - spec.obs_horizon - spec.action_horizon + 2
+            shortest = _shortest_stretch(settings)
             raise DataError(
                 f"No training episode of {source.path} has the {shortest} steps that one window needs. "
                 "Record longer episodes, or lower --pred-horizon."
             )
+        if settings.holdout and not len(self.held_out):
+            log.warning("The episodes are too short to hold any window out, so there is no held-out action error.")
 
         def read(view: View) -> Tensor:
             array = source.read_all(view.column)

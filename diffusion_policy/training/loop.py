@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -119,14 +120,17 @@ class Loop:
     def _log_losses(self) -> None:
         if not self._losses:
             return
-        means = {name: torch.stack(losses).mean().item() for name, losses in self._losses.items()}
+        means = {name: torch.stack(losses).mean() for name, losses in self._losses.items()}
         self._losses.clear()
-        if not all(map(math.isfinite, means.values())):
+        self._require_finite(means.values(), "loss")
+        self._record({**{name: mean.item() for name, mean in means.items()}, "learning_rate": self._rate})
+
+    def _require_finite(self, tensors: Iterable[Tensor], what: str) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
             raise NonFiniteError(
-                f"The loss became NaN or infinite by update {self.position.step}. The last save is untouched. "
+                f"The {what} became NaN or infinite by update {self.position.step}. The last save is untouched. "
                 "Start a new run with a lower --learning-rate."
             )
-        self._record({**means, "learning_rate": self._rate})
 
     def _check(self, *, final: bool) -> None:
         self._log_losses()
@@ -146,6 +150,7 @@ class Loop:
     def _save(self) -> None:
         """Metrics, resume state, policy: in this order, a kill between any two of them loses nothing."""
         self._log_losses()
+        self._require_finite(self.learner.network.state_dict().values(), "weights")
         began, position, network = time.monotonic(), self.position, self.learner.average.network
         if not position.finished:
             position.elapsed_s = self._elapsed_s()

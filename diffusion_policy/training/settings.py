@@ -1,5 +1,6 @@
 """Everything that can be set about a training run. Each field is a flag of `train` and a keyword of `train()`."""
 
+import json
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, Literal
@@ -131,7 +132,8 @@ def with_changes(settings: Settings, changes: dict[str, Any]) -> Settings:
             raise SettingsError(f"There is no setting {name!r}. The nearest is {nearest!r}.")
     try:
         plain = msgspec.to_builtins({**msgspec.to_builtins(settings), **changes}, enc_hook=_from_numpy)
-        return msgspec.convert(plain, Settings)
+        # Through JSON, so that settings equal their stored selves: a tuple in env_kwargs comes back as a list.
+        return msgspec.convert(json.loads(json.dumps(plain)), Settings)
     except (msgspec.ValidationError, TypeError) as error:
         if isinstance(error.__cause__, SettingsError):
             raise error.__cause__ from None

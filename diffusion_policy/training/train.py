@@ -80,7 +80,7 @@ def train(
         with folder.locked():
             if fingerprint is None:
                 require_unused(folder.path)  # Again: another run may have taken it while the data was loading.
-                folder.write_settings(settings, learner.data.fingerprint)
+            folder.write_settings(settings, learner.data.fingerprint)
             loop = Loop(learner, task, folder, started)
             loop.run(progress=progress)
     return Run(TorchPolicy(learner.average.network), folder.path, loop.position.step, loop.records)
