@@ -8,12 +8,12 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 DP := $(BIN)/diffusion-policy
 
-.PHONY: quickstart install test format pusht-image pusht-state pusht-bundled
+.PHONY: quickstart install test format bench pusht-image pusht-state pusht-bundled
 
 quickstart: $(VENV)/.core
 	@out=runs/quickstart; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/quickstart-$$n; done; \
 	set -ex; \
-	$(DP) train --data pusht-bundled --minutes 5 --out $$out; \
+	$(DP) train --data pusht-bundled --out $$out; \
 	$(DP) eval $$out --episodes 100
 
 install: $(VENV)/.all
@@ -28,6 +28,19 @@ test: $(VENV)/.all
 format: $(VENV)/.all
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# `make bench LEROBOT=1` also times LeRobot, whose install takes several gigabytes.
+LEROBOT ?=
+bench: $(VENV)/.core .venv-gym-pusht/.ready $(if $(LEROBOT),.venv-lerobot/.ready)
+	$(BIN)/python benchmarks/run.py --gym-pusht .venv-gym-pusht/bin/python $(if $(LEROBOT),--lerobot .venv-lerobot/bin/python)
+
+# Each peer has an environment of its own, because their pins clash with ours.
+PEER_gym-pusht := gym-pusht==0.1.8 pymunk==6.11.1
+PEER_lerobot := lerobot==0.4.4
+.venv-%/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --disable-pip-version-check $(PEER_$*)
+	touch $@
 
 # torch goes in first and alone, so that nothing else chooses its build.
 $(VENV)/.core: pyproject.toml constraints.txt
@@ -45,7 +58,7 @@ $(VENV)/.all: $(VENV)/.core
 DATA ?= pusht-human
 
 pusht-image: $(VENV)/.core
-	$(DP) train --data "$(DATA)" --preset fast --minutes 10 --out runs/$@
+	$(DP) train --data "$(DATA)" --preset best --out runs/$@
 	$(BIN)/python data/bundle.py runs/$@ $@
 
 pusht-state: $(VENV)/.core

@@ -13,6 +13,7 @@ TINY = {
     "widths": (8, 16),
     "condition_width": 16,
     "batch_size": 4,
+    "locator_batch_size": 4,
     "warmup_steps": 0,
     "rollouts": 0,
     "checks": 1,

@@ -26,8 +26,8 @@ class Options:
     """A new or empty folder for eval.json and the videos. By default a new one in the run folder, or under runs."""
     videos: int = 4
     """Film the first this many episodes."""
-    sim: Literal["reference"] = "reference"
-    """The simulator."""
+    sim: Literal["reference", "fast"] = "reference"
+    """The reference simulator, for figures that you report, or the compiled one."""
     env: str | None = None
     """By default, the environment that the policy was trained for."""
     env_kwargs: JsonObject = field(default_factory=dict)

@@ -1,11 +1,46 @@
-"""Points and frames in the plane."""
+"""Points and frames in the plane.
+
+A pose is (..., 3) of x, y and angle. A frame is the same thing as a matrix (..., 3, 2), whose rows are the body's x
+axis, its y axis and its origin. Placing a point is then one product, and no angle has to be recovered.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 
-def place_points(points: Tensor, pose: Tensor) -> Tensor:
-    """Where a body's `points` (count, 2) lie when it is at `pose` (batch, 3) of x, y, angle: (batch, count, 2)."""
-    cos, sin = pose[:, 2:].cos(), pose[:, 2:].sin()
-    x, y = points.unbind(-1)
-    return torch.stack([cos * x - sin * y, sin * x + cos * y], -1) + pose[:, None, :2]
+def frame_of(pose: Tensor) -> Tensor:
+    x, y, angle = pose.unbind(-1)
+    cos, sin = angle.cos(), angle.sin()
+    return torch.stack([cos, sin, -sin, cos, x, y], -1).unflatten(-1, (3, 2))
+
+
+def homogeneous(points: Sequence[tuple[float, float]]) -> Tensor:
+    """(count, 3), such that `homogeneous(points) @ frame` is where the body's points lie, (..., count, 2)."""
+    return torch.tensor([(x, y, 1.0) for x, y in points])
+
+
+class FrameFit(torch.nn.Module):
+    """The frame that puts a body's `points` nearest to seen ones (batch, count, 2), by least squares."""
+
+    moments: Tensor
+    placement: Tensor
+
+    def __init__(self, points: Sequence[tuple[float, float]]) -> None:
+        super().__init__()
+        own = homogeneous(points)[:, :2]
+        x, y = (own - own.mean(0)).unbind(-1)
+        a, b = own.mean(0).tolist()
+        # The seen points' mean, and the cosine and sine up to a common factor, are all linear in the seen points.
+        mean = torch.eye(2).repeat(len(own), 1) / len(own)
+        turn = torch.stack([x, -y, y, x], -1).reshape(-1, 2)
+        self.register_buffer("moments", torch.cat([turn, mean], -1), persistent=False)
+        # And the frame is linear in (cosine, sine, mean x, mean y).
+        rows = [[1, 0, 0, 1, -a, -b], [0, 1, -1, 0, b, -a], [0, 0, 0, 0, 1, 0], [0, 0, 0, 0, 0, 1]]
+        self.register_buffer("placement", torch.tensor(rows, dtype=torch.float32), persistent=False)
+
+    def forward(self, seen: Tensor) -> Tensor:
+        turn, mean = (seen.flatten(1) @ self.moments).chunk(2, -1)
+        unit = turn * (turn.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
+        return (torch.cat([unit, mean], -1) @ self.placement).unflatten(-1, (3, 2))

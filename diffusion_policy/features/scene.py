@@ -19,4 +19,6 @@ class PlanarScene:
     """How far the effector typically moves in one step."""
     body_points: tuple[tuple[float, float], ...]
     """Points that outline the body, in its own frame."""
+    goal: tuple[float, float, float]
+    """The pose that the body should end in."""
     white_background: bool

@@ -9,8 +9,6 @@ from torch.nn import functional
 
 from diffusion_policy.models.time_embedding import SinusoidalEmbedding
 
-STEPS_PER_TOKEN = 2
-
 
 class _Block(nn.Module):
     def __init__(self, width: int, kernel_size: int) -> None:
@@ -21,6 +19,8 @@ class _Block(nn.Module):
 
     def _neighbours(self, x: Tensor) -> Tensor:
         """(batch, tokens, width) to (batch, tokens, kernel_size * width), zero past the ends."""
+        if self.kernel_size == 1:
+            return x
         reach, tokens = self.kernel_size // 2, x.shape[1]
         padded = functional.pad(x, (0, 0, reach, reach))
         return torch.cat([padded[:, start : start + tokens] for start in range(self.kernel_size)], -1)
@@ -35,18 +35,25 @@ class CompactUnet(nn.Module):
     """One residual FiLM block a level on the way down and one on the way up, with added skips."""
 
     def __init__(
-        self, action_size: int, condition_size: int, widths: Sequence[int], kernel_size: int, time_size: int
+        self,
+        action_size: int,
+        condition_size: int,
+        widths: Sequence[int],
+        kernel_size: int,
+        time_size: int,
+        token_steps: int,
     ) -> None:
         super().__init__()
+        self.token_steps = token_steps
         self.time = nn.Sequential(SinusoidalEmbedding(time_size, 100.0), nn.Linear(time_size, condition_size))
-        self.input = nn.Linear(STEPS_PER_TOKEN * action_size, widths[0])
+        self.input = nn.Linear(token_steps * action_size, widths[0])
         block_widths = [*widths, *widths[::-1]]
         self.film_sizes = [2 * width for width in block_widths]
         self.film = nn.Linear(condition_size, sum(self.film_sizes))
         self.blocks = nn.ModuleList(_Block(width, kernel_size) for width in block_widths)
         self.down = nn.ModuleList(nn.Linear(2 * upper, lower) for upper, lower in pairwise(widths))
         self.up = nn.ModuleList(nn.Linear(lower, 2 * upper) for lower, upper in pairwise(widths[::-1]))
-        self.output = nn.Linear(widths[0], STEPS_PER_TOKEN * action_size)
+        self.output = nn.Linear(widths[0], token_steps * action_size)
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
@@ -60,9 +67,9 @@ class CompactUnet(nn.Module):
             module, film = next(stages)
             return module(x, film)
 
-        if spare := -steps % (STEPS_PER_TOKEN * 2 ** len(self.down)):
+        if spare := -steps % (self.token_steps * 2 ** len(self.down)):
             sample = functional.pad(sample, (0, 0, 0, spare))
-        x = block(self.input(sample.reshape(batch, -1, STEPS_PER_TOKEN * action_size)))
+        x = block(self.input(sample.reshape(batch, -1, self.token_steps * action_size)))
         skips = []
         for down in self.down:
             skips.append(x)

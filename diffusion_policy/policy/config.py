@@ -32,6 +32,11 @@ class Architecture:
     """The share of each image side to keep: a random crop in training, the centre afterwards."""
     signed_images: bool = False
     """Scale images to [-1, 1] rather than [0, 1]."""
+    body_frame: bool = False
+    """Where the task declares a body and the data holds its pose, plan in the body's frame. With a camera, a locator
+    learns that pose from the frames, in place of the encoder."""
+    locator_width: int = 32
+    """Channels of the locator."""
     relative_points: bool = True
     """Where the task declares an effector, also describe the scene as seen from it."""
     relative_actions: bool = True
@@ -46,6 +51,8 @@ class Architecture:
     """The denoiser's width at each level."""
     kernel_size: int = 3
     """The denoiser's kernel along time."""
+    token_steps: int = 2
+    """Time steps that the compact UNet folds into one token."""
     time_size: int = 32
     """Size of the diffusion time's embedding."""
     objective: Literal["flow", "noise", "velocity"] = "flow"
@@ -60,6 +67,7 @@ class Architecture:
     def __post_init__(self) -> None:
         require_range("keypoints", self.keypoints, int(self.encoder == "compact"), 512)
         require_range("crop_ratio", self.crop_ratio, 0.1, 1)
+        require_range("locator_width", self.locator_width, 2, MAX_WIDTH)
         require_range("condition_width", self.condition_width, 1, MAX_WIDTH)
         require_range("condition_layers", self.condition_layers, 0, 32)
         require_range("The number of widths", len(self.widths), 1, 6)
@@ -71,6 +79,7 @@ class Architecture:
             raise SettingsError(f"kernel_size is {self.kernel_size}. Use an odd number from 1 to 15.")
         if self.time_size not in range(4, 1025, 2):
             raise SettingsError(f"time_size is {self.time_size}. Use an even number from 4 to 1024.")
+        require_range("token_steps", self.token_steps, 1, 64)
         require_range("diffusion_steps", self.diffusion_steps, 2, MAX_SAMPLING_STEPS)
         self.sampling()
 

@@ -1,6 +1,7 @@
 """The whole policy as one module: raw observations and noise in, raw actions out."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -9,11 +10,19 @@ from torch.nn import functional
 
 from diffusion_policy.diffusion.flow import EulerSampler, FlowMatching
 from diffusion_policy.diffusion.interface import Objective, Sampler
+from diffusion_policy.features.planar import frame_of
 from diffusion_policy.features.scaling import MinMax
 from diffusion_policy.models.compact_unet import CompactUnet
 from diffusion_policy.models.unet import ConditionalUnet1D
+from diffusion_policy.policy.body import GOAL, POSE, BodyObserver, Locator
 from diffusion_policy.policy.config import PolicyConfig, SamplerName
 from diffusion_policy.policy.observers import PlainObserver, PlanarObserver, Tensors
+
+
+class Conditioner(nn.Sequential):
+    def outer_layers(self) -> list[nn.Module]:
+        """The layer that reads raw input, which Muon leaves to AdamW."""
+        return list(self)[:1]
 
 
 class PolicyNetwork(nn.Module):
@@ -24,15 +33,21 @@ class PolicyNetwork(nn.Module):
         super().__init__()
         self.config = config
         spec, model, scene = config.spec, config.model, config.scene
-        self.observer = PlanarObserver(config, scene) if scene and model.relative_points else PlainObserver(config)
+        self.observer: BodyObserver | PlanarObserver | PlainObserver
+        self.locator: Locator | None = None
+        if scene and model.body_frame:
+            self.observer = BodyObserver(scene, spec.obs_horizon)
+            self.locator = Locator(scene, model.locator_width) if spec.images else None
+        else:
+            self.observer = PlanarObserver(config, scene) if scene and model.relative_points else PlainObserver(config)
 
         size, layers = self.observer.size, []
         for _ in range(model.condition_layers):
             layers += [nn.Linear(size, model.condition_width), nn.SiLU()]
             size = model.condition_width
-        self.conditioner = nn.Sequential(*layers[:-1])
+        self.conditioner = Conditioner(*layers[:-1])
         self.denoiser = (
-            CompactUnet(spec.action_size, size, model.widths, model.kernel_size, model.time_size)
+            CompactUnet(spec.action_size, size, model.widths, model.kernel_size, model.time_size, model.token_steps)
             if model.denoiser == "compact"
             else ConditionalUnet1D(spec.action_size, size, model.time_size, model.widths, model.kernel_size)
         )
@@ -71,27 +86,42 @@ class PolicyNetwork(nn.Module):
     def _effector(self, history: Tensors) -> Tensor:
         return history[self.config.spec.vectors[0]][:, -1:, :2]
 
+    def _observe(self, history: Tensors) -> tuple[Tensor, Tensor | None]:
+        """The condition and, if the plan is made in the body's frame, that frame's axes (batch, 2, 2)."""
+        if not isinstance(self.observer, BodyObserver):
+            return self.conditioner(self.observer(history)), None
+        spec = self.config.spec
+        vector = history[spec.vectors[0]]
+        with torch.autocast(vector.device.type, enabled=False) if self.training else nullcontext():
+            if POSE in history:
+                frame = frame_of(history[POSE])
+            else:
+                frame = self.locator(history[spec.images[0]][:, -1]) if self.locator else frame_of(vector[:, -1, 2:])
+            features = self.observer(vector[..., :2], frame, history.get(GOAL))
+        return self.conditioner(features), frame[:, :2]
+
     def loss(self, history: Tensors, actions: Tensor, noise: Tensor, level: Tensor) -> Tensor:
         """The denoising error on raw `actions` (batch, pred_horizon, size).
 
         `noise` (draws * batch, pred_horizon, size) and `level` (draws * batch,) may hold several draws for each row,
         which then share one pass through the encoder.
         """
+        condition, axes = self._observe(history)
         clean = (actions - self._effector(history)) / self.reach if self.reach else self.action_scaler(actions)
-        condition = self.conditioner(self.observer(history))
+        if axes is not None:
+            clean = (clean[:, :, None] * axes[:, None]).sum(-1)  # Not a matrix product, which autocast would round.
         draws = len(noise) // len(clean)
         sample, time, target = self.objective.corrupt(clean.repeat(draws, 1, 1), noise, level)
         return functional.mse_loss(self.denoiser(sample, time, condition.repeat(draws, 1)).float(), target)
 
     def forward(self, history: Tensors, noise: Tensor, sampler: Sampler) -> Tensor:
         """Raw actions (batch, pred_horizon, size) from `noise` (batch, sampler.draws, pred_horizon, size)."""
-        sample = sampler(self.denoiser, self.conditioner(self.observer(history)), noise)
+        condition, axes = self._observe(history)
+        sample = sampler(self.denoiser, condition, noise)
+        if axes is not None:
+            sample = sample @ axes
         actions = sample * self.reach + self._effector(history) if self.reach else self.action_scaler.inverse(sample)
         if self.action_low is None:
             return actions
         # The product keeps an infinity from being clamped into a plausible action: it becomes NaN and is caught.
         return actions.clamp(self.action_low, self.action_high) + 0 * actions
-
-    def outer_layers(self) -> list[nn.Module]:
-        """The layers that read raw input, which Muon leaves to AdamW. Encoders and denoisers name their own."""
-        return list(self.conditioner)[:1]

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.features.images import ImageInput
-from diffusion_policy.features.planar import place_points
+from diffusion_policy.features.planar import frame_of, homogeneous
 from diffusion_policy.features.scaling import MinMax
 from diffusion_policy.features.scene import PlanarScene
 from diffusion_policy.models.keypoints import CompactEncoder
@@ -77,9 +77,9 @@ class PlanarObserver(nn.Module):
     def __init__(self, config: PolicyConfig, scene: PlanarScene) -> None:
         super().__init__()
         self.scene, self.spec = scene, config.spec
-        self.register_buffer("body_points", torch.tensor(scene.body_points, dtype=torch.float32), persistent=False)
+        self.register_buffer("body_points", homogeneous(scene.body_points), persistent=False)
         self.camera = Camera(config) if config.spec.images else None
-        coordinates = self.camera.frames * self.camera.size if self.camera else self.body_points.numel()
+        coordinates = self.camera.frames * self.camera.size if self.camera else 2 * len(self.body_points)
         self.size = 2 * coordinates + 2 * config.spec.obs_horizon
 
     def forward(self, history: Tensors) -> Tensor:
@@ -87,7 +87,8 @@ class PlanarObserver(nn.Module):
         if self.camera:
             points = self.camera(history[self.spec.images[0]]).reshape(len(vector), -1, 2)
         else:
-            points = place_points(self.body_points, vector[:, -1, 2:]) / half - 1
+            with torch.autocast(vector.device.type, enabled=False):
+                points = self.body_points @ frame_of(vector[:, -1, 2:]) / half - 1
         effector = vector[:, -1:, :2] / half - 1
         motion = (vector[:, 1:, :2] - vector[:, :-1, :2]) / self.scene.stride
         return torch.cat([points, RELATIVE_GAIN * (points - effector), effector, motion], 1).flatten(1)

@@ -10,12 +10,15 @@ from diffusion_policy.errors import NonFiniteError
 from diffusion_policy.policy.config import PolicyConfig, SamplerName
 from diffusion_policy.policy.devices import move
 from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.policy.observers import Tensors
+from diffusion_policy.policy.traced import Forward, trace
 from diffusion_policy.runtime.noise import Seed, draw_noise
 from diffusion_policy.runtime.observations import conform
 from diffusion_policy.runtime.policy import Policy
 
-BLOCK_ROWS = 128
+IMAGE_BLOCK_ROWS, VECTOR_BLOCK_ROWS = 64, 1024
 """Larger batches go through in blocks: memory stays bounded, and on a CPU the activations stay in cache."""
+MOST_TRACED_STEPS = 10
 
 
 class TorchPolicy(Policy):
@@ -28,6 +31,13 @@ class TorchPolicy(Policy):
         self.device = next(network.parameters()).device
         self.sampler, self.sampling_steps = self.config.model.sampling(sampler, sampling_steps)
         self._sample = network.make_sampler(self.sampler, self.sampling_steps)
+        model = self.config.model
+        small = model.denoiser == "compact" and model.encoder != "resnet18"
+        self._traces = small and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
+        self._traced: Forward | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_traced": None}  # A trace cannot be sent to another process, but it can be made again.
 
     def with_sampler(self, sampler: SamplerName | None = None, sampling_steps: int | None = None) -> "TorchPolicy":
         """The same weights, sampled another way."""
@@ -43,18 +53,26 @@ class TorchPolicy(Policy):
         batch = len(next(iter(arrays.values())))
         noise = draw_noise(seed, batch, (self._sample.draws, spec.pred_horizon, spec.action_size))
         chunks = np.empty((batch, spec.action_horizon, spec.action_size), np.float32)
-        with torch.inference_mode():
-            for start in range(0, batch, BLOCK_ROWS):
-                rows = slice(start, start + BLOCK_ROWS)
-                tensors = {name: self._tensor(array[rows]) for name, array in arrays.items()}
-                actions = self.network(tensors, self._tensor(noise[rows]), self._sample)
-                chunks[rows] = actions[:, spec.executed].cpu().numpy()
+        block = IMAGE_BLOCK_ROWS if spec.images else VECTOR_BLOCK_ROWS
+        for start in range(0, batch, block):
+            rows = slice(start, start + block)
+            tensors = {name: self._tensor(array[rows]) for name, array in arrays.items()}
+            chunks[rows] = self._forward(tensors, self._tensor(noise[rows])).cpu().numpy()[:, spec.executed]
         if not np.isfinite(chunks).all():
             raise NonFiniteError(
                 "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
                 "the units of the training data, and that training did not diverge."
             )
         return chunks
+
+    def _forward(self, history: Tensors, noise: torch.Tensor) -> torch.Tensor:
+        single = self._traces and len(noise) == 1
+        if single and self._traced is None:
+            self._traced = trace(self.network, self._sample, history, noise)
+        with torch.inference_mode():
+            if single and self._traced:
+                return self._traced(history, noise)
+            return self.network(history, noise, self._sample)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].

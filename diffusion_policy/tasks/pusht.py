@@ -10,11 +10,12 @@ from torch import Tensor
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.features.scene import PlanarScene
+from diffusion_policy.policy.body import GOAL, POSE
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.layouts import action_column, describe_columns
-from diffusion_policy.tasks.pusht_simulators import ReferenceSimulator
+from diffusion_policy.tasks.pusht_simulators import FastSimulator, ReferenceSimulator
 from diffusion_policy.tasks.task import Layout, Simulator, SimulatorName, Symmetry, View
 from pusht_sim import PushTEnv, drawing, geometry
 from pusht_sim.geometry import WORLD_SIZE
@@ -25,6 +26,7 @@ IMAGE_SIZE, VIDEO_SIZE = 96, 512
 
 _DEFAULTS = {"legacy": True, "goal_pose": list(geometry.GOAL_POSE), "block_cog": None, "damping": None}
 _STATE = Feature("vector", (5,), ("pusher_x", "pusher_y", "block_x", "block_y", "block_angle"))
+_POSE = Feature("vector", (3,))
 _POSITION = Feature("vector", (2,), ("pusher_x", "pusher_y"))
 _ACTION = Feature("vector", (2,), ("target_x", "target_y"))
 
@@ -53,6 +55,7 @@ class PushT:
             reach=60.0,
             stride=15.0,
             body_points=((-60.0, 0.0), (60.0, 0.0), (0.0, 30.0), (0.0, 120.0)),
+            goal=(x, y, angle),
             white_background=True,
         )
         on_diagonal = abs(x + y - WORLD_SIZE) < 1e-3 and abs(math.sin(angle - math.pi / 4)) < 1e-3
@@ -61,11 +64,12 @@ class PushT:
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
         action = action_column(source)
         state, position, image = _state_column(source), _position_column(source), _image_column(source)
+        pose = View(state, _POSE, start=2) if state else None
         if source.columns[action].shape != _ACTION.shape:
             needed = "an action of 2 numbers. Use --env none for another task"
         elif not images:
             if state:
-                return Layout({"state": View(state, _STATE)}, View(action, _ACTION))
+                return Layout({"state": View(state, _STATE)}, View(action, _ACTION), pose)
             needed = "a column 'state' of 5 numbers to train without images. Use --preset fast"
         elif not position:
             needed = "the pusher's position, as 'agent_pos' or at the start of 'state'. Add it, or use --env none"
@@ -73,10 +77,10 @@ class PushT:
             needed = "a column 'img' of square frames. Add it, or use --preset state"
         else:
             frames = View(image, Feature("image", source.columns[image].shape))
-            return Layout({"image": frames, "agent_pos": View(position, _POSITION)}, View(action, _ACTION))
+            return Layout({"image": frames, "agent_pos": View(position, _POSITION)}, View(action, _ACTION), pose)
         raise DataError(f"{source.path} has {describe_columns(source)}, but Push-T needs {needed}.")
 
-    def simulator(self, spec: Spec, name: SimulatorName) -> Simulator:
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> Simulator:
         shapes = {key: feature.shape for key, feature in spec.observations.items()}
         size = shapes["image"][0] if "image" in shapes else None
         offered = {"state": _STATE.shape, "agent_pos": _POSITION.shape, "image": (size, size, 3)}
@@ -85,6 +89,16 @@ class PushT:
                 f"The policy observes {shapes} and has an action of size {spec.action_size}. Push-T offers state (5,), "
                 "agent_pos (2,) and a square image, and takes 2 numbers. Train with --env pusht to evaluate there."
             )
+        if name not in ("reference", "fast", None):
+            raise SettingsError(f"There is no simulator {name!r}. Use reference or fast.")
+        compiled = size in (None, IMAGE_SIZE) and self._options["block_cog"] is None and not self._options["damping"]
+        if name == "fast" and not compiled:
+            raise SettingsError(
+                f"The fast simulator draws {IMAGE_SIZE} x {IMAGE_SIZE} frames only, and has no block_cog or damping. "
+                "Use --sim reference."
+            )
+        if compiled and name != "reference":
+            return FastSimulator(self._goal, self._options["legacy"], draws=size is not None)
         return ReferenceSimulator(self._options, size)
 
     def protocol(self) -> dict[str, Any]:
@@ -140,8 +154,9 @@ def mirror(history: dict[str, Tensor], actions: Tensor) -> tuple[dict[str, Tenso
         if name == "image":
             return value.flip(-3, -2).transpose(-3, -2)
         if name == "state":
-            angle = (math.pi / 2 - value[..., 4:]) % math.tau
-            return torch.cat([points(value[..., :2]), points(value[..., 2:4]), angle], -1)
+            return torch.cat([points(value[..., :2]), reflect(POSE, value[..., 2:])], -1)
+        if name in (POSE, GOAL):
+            return torch.cat([points(value[..., :2]), (math.pi / 2 - value[..., 2:]) % math.tau], -1)
         return points(value)
 
     return {name: reflect(name, value) for name, value in history.items()}, points(actions)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.runtime.observations import Arrays
-from pusht_sim import PushTEnv
+from pusht_sim import PushTEnv, geometry
 
 
 class ReferenceSimulator:
@@ -35,3 +35,28 @@ class ReferenceSimulator:
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._envs[row].state for row in rows])
+
+
+class FastSimulator:
+    """All episodes in the compiled simulator."""
+
+    def __init__(self, goal_pose: Sequence[float], legacy: bool, *, draws: bool) -> None:
+        self._goal_pose, self._legacy, self._draws = goal_pose, legacy, draws
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        from pusht_sim.batch import Batch  # numba takes a moment to import
+
+        self._batch = Batch(len(seeds), self._goal_pose, self._legacy)
+        self._batch.reset(seeds)
+
+    def observe(self, rows: np.ndarray) -> Arrays:
+        state = self._batch.states(rows)
+        observation = {"state": state, "agent_pos": state[:, :2]}
+        return {**observation, "image": self._batch.draw(rows)} if self._draws else observation
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        coverage = self._batch.step(rows, actions)
+        return np.minimum(coverage / geometry.SUCCESS_COVERAGE, 1), coverage > geometry.SUCCESS_COVERAGE
+
+    def snapshot(self, rows: np.ndarray) -> np.ndarray:
+        return self._batch.states(rows)

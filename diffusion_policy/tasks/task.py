@@ -15,23 +15,26 @@ from diffusion_policy.spec import Feature, Spec
 if TYPE_CHECKING:
     from torch import Tensor
 
-SimulatorName = Literal["reference"]
+SimulatorName = Literal["reference", "fast"]
 Symmetry = Callable[["dict[str, Tensor]", "Tensor"], "tuple[dict[str, Tensor], Tensor]"]
 """Maps a batch of raw (history, actions) to another that is just as valid a demonstration."""
 
 
 @dataclass(frozen=True)
 class View:
-    """A feature, and the dataset column that it comes from. A vector is the column's first entries."""
+    """A feature, and the dataset column that it comes from. A vector is the column's entries from `start`."""
 
     column: str
     feature: Feature
+    start: int = 0
 
 
 @dataclass(frozen=True)
 class Layout:
     observations: dict[str, View]
     action: View
+    body_pose: View | None = None
+    """The pose of the scene's body, where the data holds it. Only training reads it."""
 
 
 class Simulator(Protocol):
@@ -66,7 +69,9 @@ class Task(Protocol):
         """Which column is which observation, for a policy with or without a camera."""
         ...
 
-    def simulator(self, spec: Spec, name: SimulatorName) -> Simulator: ...
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> Simulator:
+        """With None, the fastest one that can serve."""
+        ...
 
     def protocol(self) -> dict[str, Any]:
         """Every setting that a result depends on, defaults included."""

@@ -17,6 +17,13 @@ log = logging.getLogger(__name__)
 QUICK_SAMPLING_STEPS = 10
 
 
+def quick_to_sample(policy: TorchPolicy) -> TorchPolicy:
+    """Checks with DDPM's hundred steps would take a good part of the budget."""
+    if policy.sampling_steps <= QUICK_SAMPLING_STEPS:
+        return policy
+    return policy.with_sampler("euler" if policy.sampler == "euler" else "ddim", QUICK_SAMPLING_STEPS)
+
+
 def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) -> dict[str, float]:
     """The mean absolute error of the executed actions, in their own units.
 
@@ -24,10 +31,8 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
     """
     if not len(data.held_out):
         return {}
-    if policy.sampling_steps > QUICK_SAMPLING_STEPS:
-        policy = policy.with_sampler("euler" if policy.sampler == "euler" else "ddim", QUICK_SAMPLING_STEPS)
-    picks = np.random.default_rng(0).permutation(len(data.held_out))[:most_windows]
-    tensors, actions = data.gather(data.held_out[torch.from_numpy(picks)])
+    windows = data.held_out[torch.from_numpy(np.random.default_rng(0).permutation(len(data.held_out))[:most_windows])]
+    tensors, actions = data.gather(windows)
     spec = policy.spec
     history = {
         name: tensor.cpu().expand(-1, spec.obs_horizon, *tensor.shape[2:]).numpy() for name, tensor in tensors.items()
@@ -38,6 +43,9 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
         return float(np.abs(policy.predict(history, seed=0) - recorded).mean())
 
     errors = {"action_error": error()}
+    if (locator := policy.network.locator) and data.poses is not None:
+        poses = data.take(data.poses, windows[:, spec.obs_horizon - 1])
+        errors["locator_error"] = locator.error(tensors[spec.images[0]][:, -1], poses)
     if spec.images:
         history.update({name: np.roll(history[name], 1, axis=0) for name in spec.images})
         errors["action_error_shuffled_images"] = error()
@@ -45,7 +53,7 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
 
 
 def selection_rollouts(policy: TorchPolicy, task: Task, episodes: int, deadline: float) -> dict[str, object]:
-    simulator = task.simulator(policy.spec, "reference")
+    simulator = task.simulator(policy.spec, None)
     try:
         rollouts = roll_out(policy, simulator, SELECTION_SEEDS[:episodes], task.max_steps, deadline=deadline)
         result = summarise([rollout.episode for rollout in rollouts], {})
@@ -63,6 +71,8 @@ def describe(record: dict) -> str:
         parts.append(f"held-out action error {record['action_error']:.3g}")
     if "action_error_shuffled_images" in record:
         parts[0] += f" ({record['action_error_shuffled_images']:.3g} with shuffled images)"
+    if "locator_error" in record:
+        parts.append(f"locator error {record['locator_error']:.3g}")
     if "score" in record:
         parts.append(
             "score {:.3f} ({:.2f} to {:.2f}) and success {:.0%} ({:.0%} to {:.0%}) on {} selection seeds".format(

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from diffusion_policy.storage import atomic_file
 
 _PANELS = {
-    "Training loss": {"loss": "denoising"},
+    "Training loss": {"loss": "denoising", "locator_loss": "locator"},
     "Held-out action error": {"action_error": "as recorded", "action_error_shuffled_images": "images shuffled"},
     "Rollouts on selection seeds, with 95% intervals": {"score": "score", "success_rate": "success"},
 }

@@ -13,6 +13,7 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.statistics import constant_dimensions, get_data_stats
 from diffusion_policy.datasets.windows import window_rows
 from diffusion_policy.errors import DataError
+from diffusion_policy.policy.body import GOAL, POSE
 from diffusion_policy.policy.devices import move
 from diffusion_policy.policy.observers import Tensors
 from diffusion_policy.spec import Spec
@@ -24,6 +25,10 @@ log = logging.getLogger(__name__)
 FEW_EPISODES = 10
 HELD_OUT_TAIL = 0.1
 """With few episodes, at least this share of each one's end is held out."""
+DEVICE_SHARE = 0.5
+"""Data is held on a GPU if it takes less than this share of the free memory."""
+NEAR_GOAL_SHARE = 0.3
+NEAR_GOAL_STEPS = (4, 64)
 
 
 @dataclass(frozen=True)
@@ -90,56 +95,90 @@ class TrainingData:
 
         def read(view: View) -> Tensor:
             array = source.read_all(view.column)
-            return torch.from_numpy(np.ascontiguousarray(array[:, : view.feature.shape[0]]))
+            return torch.from_numpy(np.ascontiguousarray(array[:, view.start : view.start + view.feature.shape[0]]))
 
         # Vectors first: they are quick to read, and most of what can be wrong shows in them.
         self.actions = read(layout.action)
         self.columns = {name: read(layout.observations[name]) for name in spec.vectors + spec.images}
+        self.poses = read(layout.body_pose) if settings.body_frame and layout.body_pose else None
         self.fingerprint = self._fingerprint(source.episode_ends)
+        self.training_rows = torch.from_numpy(_rows(self.split.training))
+        self._last_rows = torch.zeros(self.steps, dtype=torch.int64)
+        for start, stop in self.split.training:
+            self._last_rows[start:stop] = stop - 1
+        self._hold_on_device()
+
+    def _hold_on_device(self) -> None:
+        """Move everything to a GPU, apart from images that would not leave it room to train."""
+        size = sum(column.nbytes for column in self.columns.values())
+        fits = self.device.type != "cuda" or size < DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
+        self.home = self.device if fits and self.device.type != "mps" else torch.device("cpu")
+        self.columns = {name: column.to(self.home) for name, column in self.columns.items()}
+        self.poses = None if self.poses is None else self.poses.to(self.home)
+        for name in ("actions", "training", "held_out", "training_rows", "_last_rows"):
+            setattr(self, name, getattr(self, name).to(self.home))
 
     def _fingerprint(self, episode_ends: np.ndarray) -> str:
         """Tells a resumed run whether its data has changed. Of the images, it covers a few hundred frames."""
         digest = hashlib.sha256(episode_ends.tobytes())
-        for column in [self.actions, *self.columns.values()]:
+        for column in [self.actions, *self.columns.values(), *([] if self.poses is None else [self.poses])]:
             digest.update(column[:: math.ceil(len(column) / 256) if column.ndim > 2 else 1].numpy().tobytes())
         return digest.hexdigest()
 
     def training_vectors(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The observation vectors and the actions of the training rows, with a warning for any constant dimension."""
         rows = _rows(self.split.training)
-        vectors = {name: self.columns[name].numpy()[rows] for name in self.spec.vectors}
-        actions = self.actions.numpy()[rows]
+        vectors = {name: self.columns[name].cpu().numpy()[rows] for name in self.spec.vectors}
+        actions = self.actions.cpu().numpy()[rows]
         for name, values in [*vectors.items(), ("action", actions)]:
             if constant := constant_dimensions(get_data_stats(values)):
                 log.warning("%s is constant in dimensions %s, so these are scaled to 0.", name, constant)
         return vectors, actions
 
-    def gather(self, windows: Tensor) -> tuple[Tensors, Tensor]:
+    def take(self, column: Tensor, rows: Tensor) -> Tensor:
+        return move(column.index_select(0, rows.flatten()).unflatten(0, rows.shape), self.device)
+
+    def gather(self, windows: Tensor, *, images: bool = True) -> tuple[Tensors, Tensor]:
         """The history and the actions (batch, pred_horizon, size) of `windows` (batch, pred_horizon), on the device."""
-
-        def take(column: Tensor, rows: Tensor) -> Tensor:
-            return move(column.index_select(0, rows.flatten()).unflatten(0, rows.shape), self.device)
-
         observed = windows[:, : self.spec.obs_horizon]
         history = {
-            name: take(column, observed[:, -self.frames :] if column.ndim > 2 else observed)
+            name: self.take(column, observed[:, -self.frames :] if column.ndim > 2 else observed)
             for name, column in self.columns.items()
+            if images or column.ndim == 2
         }
-        return history, take(self.actions, windows)
+        return history, self.take(self.actions, windows)
+
+    def gather_with_poses(self, windows: Tensor, *, hindsight: bool) -> tuple[Tensors, Tensor]:
+        """As `gather`, with the body's recorded pose in place of any image.
+
+        With `hindsight` the goal is where the body went: at the episode's end or, sometimes, a little later than now.
+        Demonstrators stop short of the true goal, but they reach these goals exactly.
+        """
+        assert self.poses is not None
+        now = windows[:, self.spec.obs_horizon - 1]
+        poses = {POSE: self.take(self.poses, now)}
+        if hindsight:
+            last = self._last_rows[now]
+            soon = now + torch.randint_like(now, *NEAR_GOAL_STEPS)
+            goal = torch.where(torch.rand(len(now), device=self.home) < NEAR_GOAL_SHARE, soon.minimum(last), last)
+            windows = windows.minimum(goal[:, None])  # Having arrived, stay.
+            poses[GOAL] = self.take(self.poses, goal)
+        history, actions = self.gather(windows, images=False)
+        return history | poses, actions
 
 
 class BatchOrder:
     """Shuffled passes over `count` windows. A batch depends only on the seed and the step, so it needs no saving."""
 
-    def __init__(self, count: int, batch_size: int, seed: int) -> None:
-        self.count, self.batch_size, self.seed = count, batch_size, seed
-        self._epoch, self._order = -1, np.empty(0, np.int64)
+    def __init__(self, count: int, batch_size: int, seed: int, device: torch.device | str = "cpu") -> None:
+        self.count, self.batch_size, self.seed, self.device = count, batch_size, seed, torch.device(device)
+        self._epoch, self._order = -1, torch.empty(0)
 
     def __call__(self, step: int) -> Tensor:
-        epochs, places = np.divmod(np.arange(step * self.batch_size, (step + 1) * self.batch_size), self.count)
-        batch = np.empty(self.batch_size, np.int64)
-        for epoch in range(epochs[0], epochs[-1] + 1):
+        start, stop, parts = step * self.batch_size, (step + 1) * self.batch_size, []
+        for epoch in range(start // self.count, (stop - 1) // self.count + 1):
             if epoch != self._epoch:
-                self._epoch, self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(self.count)
-            batch[epochs == epoch] = self._order[places[epochs == epoch]]
-        return torch.from_numpy(batch)
+                order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
+                self._epoch, self._order = epoch, move(torch.from_numpy(order), self.device)
+            parts.append(self._order[max(start - epoch * self.count, 0) : stop - epoch * self.count])
+        return torch.cat(parts)

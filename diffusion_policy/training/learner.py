@@ -1,6 +1,7 @@
 """One update of imitation learning, and the state that it carries from one to the next."""
 
-import math
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,42 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from diffusion_policy.errors import CheckpointError
+from diffusion_policy.policy.body import POSE
 from diffusion_policy.policy.checkpoint import load_weights
 from diffusion_policy.policy.devices import has_bfloat16
 from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.policy.observers import Tensors
 from diffusion_policy.tasks.task import Symmetry
 from diffusion_policy.training.data import BatchOrder, TrainingData
 from diffusion_policy.training.ema import Average, ema_rate
-from diffusion_policy.training.muon import Muon
+from diffusion_policy.training.optimisation import Descent
+from diffusion_policy.training.parallel import side_by_side
 from diffusion_policy.training.settings import Settings
 
-DECAY_SHARE = 0.7
-
-
-def learning_rate(settings: Settings, step: int, progress: float) -> float:
-    """`progress` is the share of the budget that is spent."""
-    warmup = min(1.0, (step + 1) / (settings.warmup_steps + 1))
-    if settings.schedule == "trapezoid":
-        return settings.learning_rate * warmup * min(1.0, (1 - progress) / DECAY_SHARE)
-    # The cosine starts where the warm-up ends.
-    warmup_share = progress * min(1.0, settings.warmup_steps / max(step, 1))
-    angle = math.pi * (progress - warmup_share) / (1 - warmup_share)
-    return settings.learning_rate * warmup * (1 + math.cos(angle)) / 2
-
-
-def make_optimizers(network: nn.Module, settings: Settings, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
-    rate, decay, betas = settings.learning_rate, settings.weight_decay, settings.betas
-    if settings.optimizer == "adamw":
-        return [torch.optim.AdamW(network.parameters(), rate, betas, weight_decay=decay)]
-    outer = {
-        parameter
-        for module in network.modules()
-        for layer in getattr(module, "outer_layers", list)()
-        for parameter in layer.parameters()
-    }
-    hidden = {parameter: None for parameter in network.parameters() if parameter.ndim > 1 and parameter not in outer}
-    rest = [parameter for parameter in network.parameters() if parameter not in hidden]
-    return [Muon(hidden, rate, decay, dtype), torch.optim.AdamW(rest, rate, betas, weight_decay=0, fused=True)]
+LOCATOR_RATE_GAIN = 1.7
+POSE_JITTER = 0.5
+"""The planner of an image policy sees recorded poses that are off by about this much, as located ones will be."""
 
 
 class Learner:
@@ -54,35 +34,60 @@ class Learner:
         self.symmetry = symmetry if settings.symmetry else None
         self.mixed = has_bfloat16(data.device) if settings.precision == "auto" else settings.precision == "bfloat16"
         self.average = Average(network)
-        self.optimizers = make_optimizers(network, settings, torch.bfloat16 if self.mixed else torch.float32)
-        self._parameters = list(network.parameters())
-        self._order = BatchOrder(len(data.training), settings.batch_size, settings.seed)
+        dtype = torch.bfloat16 if self.mixed else torch.float32
+        planner = nn.ModuleList(module for module in network.children() if module is not network.locator)
+        self._descents = [Descent(part, settings, dtype) for part in (planner, network.locator) if part is not None]
+        self.optimizers = [optimizer for descent in self._descents for optimizer in descent.optimizers]
+        self._windows = BatchOrder(len(data.training), settings.batch_size, settings.seed, data.home)
+        self._frames = BatchOrder(len(data.training_rows), settings.locator_batch_size, settings.seed, data.home)
 
     def update(self, step: int, rate: float) -> dict[str, Tensor]:
         """Update number `step` at learning rate `rate`. Returns its losses, still on the device."""
-        settings, device = self.settings, self.data.device
         self._seed(step)
-        history, actions = self.data.gather(self.data.training[self._order(step)])
+        jobs = {"loss": partial(self._update_planner, step, rate)}
+        if self.network.locator:
+            jobs["locator_loss"] = partial(self._update_locator, step, LOCATOR_RATE_GAIN * rate)
+        losses = side_by_side(jobs, self.data.device)
+        self.average.update(ema_rate(step, self.settings.ema_steps, self.settings.ema_power))
+        return losses
+
+    def _update_planner(self, step: int, rate: float) -> Tensor:
+        settings, data = self.settings, self.data
+        windows = data.training[self._windows(step)]
+        if settings.body_frame:
+            history, actions = data.gather_with_poses(windows, hindsight=settings.hindsight)
+        else:
+            history, actions = data.gather(windows)
+        self._mirror_half(history, actions)
+        if self.network.locator and self.network.reach:
+            jitter = POSE_JITTER * torch.randn_like(history[POSE])
+            jitter[:, 2] /= self.network.reach
+            history[POSE] += jitter
+        noise = torch.randn((settings.noise_draws * len(actions), *actions.shape[1:]), device=data.device)
+        level = torch.rand(len(noise), device=data.device)
+        with self._autocast():
+            loss = self.network.loss(history, actions, noise, level)
+        return self._descents[0].step(loss, rate)
+
+    def _update_locator(self, step: int, rate: float) -> Tensor:
+        data, locator = self.data, self.network.locator
+        assert locator is not None and data.poses is not None
+        rows, camera = data.training_rows[self._frames(step)], data.spec.images[0]
+        batch = {camera: data.take(data.columns[camera], rows), POSE: data.take(data.poses, rows)}
+        self._mirror_half(batch, data.take(data.actions, rows))
+        with self._autocast():
+            loss = locator.loss(batch[camera], batch[POSE])
+        return self._descents[1].step(loss, rate)
+
+    def _autocast(self) -> AbstractContextManager:
+        return torch.autocast(self.data.device.type, torch.bfloat16) if self.mixed else nullcontext()
+
+    def _mirror_half(self, history: Tensors, actions: Tensor) -> None:
         if self.symmetry:
             half = len(actions) // 2
             mirrored, actions[:half] = self.symmetry({name: x[:half] for name, x in history.items()}, actions[:half])
             for name, values in mirrored.items():
                 history[name][:half] = values
-        noise = torch.randn((settings.noise_draws * len(actions), *actions.shape[1:]), device=device)
-        level = torch.rand(len(noise), device=device)
-
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.mixed):
-            loss = self.network.loss(history, actions, noise, level)
-        loss.backward()
-        if settings.max_grad_norm:
-            nn.utils.clip_grad_norm_(self._parameters, settings.max_grad_norm)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            optimizer.step()
-            optimizer.zero_grad()
-        self.average.update(ema_rate(step, settings.ema_steps, settings.ema_power))
-        return {"loss": loss.detach()}
 
     def _seed(self, step: int) -> None:
         """An update's random numbers depend only on the seed and the step, so resuming needs no generator state."""

@@ -16,10 +16,11 @@ from diffusion_policy.policy.checkpoint import WEIGHTS_FILE, save_checkpoint
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.terminal import progress_bar
-from diffusion_policy.training.checks import describe, held_out_errors, selection_rollouts
+from diffusion_policy.training.checks import describe, held_out_errors, quick_to_sample, selection_rollouts
 from diffusion_policy.training.curves import plot_curves
 from diffusion_policy.training.interrupts import deferred_interrupts
-from diffusion_policy.training.learner import Learner, learning_rate
+from diffusion_policy.training.learner import Learner
+from diffusion_policy.training.optimisation import learning_rate
 from diffusion_policy.training.run_folder import Position, RunFolder
 
 log = logging.getLogger(__name__)
@@ -135,7 +136,7 @@ class Loop:
     def _check(self, *, final: bool) -> None:
         self._log_losses()
         began = time.monotonic()
-        policy = TorchPolicy(self.learner.average.network)
+        policy = quick_to_sample(TorchPolicy(self.learner.average.network))
         figures: dict[str, Any] = held_out_errors(policy, self.learner.data, self.settings.holdout_windows)
         if self.task and self.settings.rollouts:
             deadline = began + self._check_allowance_s()

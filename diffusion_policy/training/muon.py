@@ -12,26 +12,29 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 """Each step maps a singular value s to a s + b s^3 + c s^5, which drives all of them towards 1."""
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
     """(batch, rows, columns), with rows <= columns, to the same with singular values near 1."""
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for a, b, c in NEWTON_SCHULZ:
+    a, b, c = NEWTON_SCHULZ
+    for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype, steps: int = 5
+    ) -> None:
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[tuple(sorted(parameter.flatten(1).shape))].append(parameter)
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": lr, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.dtype, self.steps = dtype, steps
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -47,7 +50,7 @@ class Muon(torch.optim.Optimizer):
                 _shaped_like(parameter, update).copy_(parameter.grad.lerp(momentum, MOMENTUM))
             # This scale gives the update the size of AdamW's, so that the two share a learning rate.
             size = group["lr"] * 0.2 * columns**0.5
-            for parameter, update in zip(parameters, orthogonalise(updates), strict=True):
+            for parameter, update in zip(parameters, orthogonalise(updates, self.steps), strict=True):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
                     _shaped_like(parameter, update), alpha=size
                 )

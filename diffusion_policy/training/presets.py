@@ -1,16 +1,39 @@
 """Named recipes. They all go through the same loop."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.training.settings import Settings
+from diffusion_policy.training.settings import BUDGETS, Settings
 
-_FAST = Settings(minutes=5)
-_STATE = replace(_FAST, preset="state", minutes=3, encoder="none", batch_size=256, noise_draws=1)
+_FAST = Settings(
+    minutes=3,
+    body_frame=True,
+    condition_width=128,
+    widths=(64, 64),
+    token_steps=8,
+    kernel_size=1,
+    sampling_steps=2,
+    batch_size=1024,
+    noise_draws=1,
+    muon_steps=3,
+    learning_rate=1e-2,
+    rollouts=64,
+)
+_STATE = replace(_FAST, preset="state", minutes=3, encoder="none")
+_BEST = replace(
+    _FAST,
+    preset="best",
+    minutes=15,
+    condition_width=192,
+    locator_width=48,
+    locator_batch_size=48,
+    holdout=0.01,
+    rollouts=128,
+)
 
 # The tutorial's pipeline with small networks, and the optimiser and the mirror that make up for their size.
-_CLASSIC = replace(
-    _FAST,
+_CLASSIC = Settings(
     preset="classic",
     minutes=30,
     relative_actions=False,
@@ -65,7 +88,24 @@ _PAPER = replace(
     holdout=0.02,
 )
 
-PRESETS = {settings.preset: settings for settings in (_FAST, _STATE, _CLASSIC, _NOTEBOOK, _PAPER)}
+PRESETS = {settings.preset: settings for settings in (_FAST, _STATE, _BEST, _CLASSIC, _NOTEBOOK, _PAPER)}
+
+
+def end_to_end(settings: Settings, chosen: Collection[str]) -> Settings:
+    """What a body-frame preset becomes where there is no such frame. The settings named in `chosen` are kept.
+
+    Without a recorded pose every window passes through the encoder, so batches shrink. And an unknown robot's action
+    may be too large to fold eight of into one token.
+    """
+    names = ("condition_width", "widths", "token_steps", "kernel_size", "sampling_steps", "learning_rate", "muon_steps")
+    recipe = {name: getattr(Settings, name) for name in names}
+    if settings.encoder == "none":
+        recipe |= {"batch_size": 256, "noise_draws": 1}
+    else:
+        recipe |= {"batch_size": Settings.batch_size, "noise_draws": Settings.noise_draws}
+        if settings.minutes and not any(name in chosen for name in BUDGETS):
+            recipe["minutes"] = max(settings.minutes, 10)
+    return replace(settings, body_frame=False, **{name: recipe[name] for name in recipe if name not in chosen})
 
 
 def preset_settings(name: str) -> Settings:

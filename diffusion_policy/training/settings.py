@@ -48,10 +48,16 @@ class Settings(Architecture):
     """Windows an update."""
     noise_draws: int = 2
     """Noise draws a window. They share one pass through the encoder."""
+    locator_batch_size: int = 32
+    """Frames an update for the locator."""
+    hindsight: bool = True
+    """In the body's frame, take for a window's goal a pose that its episode went on to reach."""
     symmetry: bool = True
     """Mirror half of each batch, where the task declares a symmetry."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon on hidden matrices and AdamW on the rest, or AdamW alone."""
+    muon_steps: int = 5
+    """Newton-Schulz steps with which Muon orthogonalises an update."""
     learning_rate: float = 3e-3
     """The peak learning rate."""
     betas: tuple[float, float] = (0.9, 0.99)
@@ -98,7 +104,9 @@ class Settings(Architecture):
             "minutes": (0.001,),
             "epochs": (1,),
             "batch_size": (2, MAX_BATCH),
+            "locator_batch_size": (2, MAX_BATCH),
             "noise_draws": (1, 64),
+            "muon_steps": (1, 20),
             "learning_rate": (1e-12, 10),
             "weight_decay": (0, 10),
             "max_grad_norm": (0,),

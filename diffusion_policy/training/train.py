@@ -5,31 +5,22 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
-from importlib.metadata import version
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
-from diffusion_policy.datasets.formats import open_source
 from diffusion_policy.errors import CheckpointError, DataError, SettingsError
-from diffusion_policy.policy.config import Architecture, PolicyConfig
 from diffusion_policy.policy.devices import pick_device
-from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.policy.torch_policy import TorchPolicy
-from diffusion_policy.spec import Spec
 from diffusion_policy.storage import numbered_folder, require_unused
-from diffusion_policy.tasks.catalogue import BUNDLED_DATA, HUMAN_DATA, locate_data, task_for_data
-from diffusion_policy.tasks.layouts import generic_layout
-from diffusion_policy.tasks.task import Layout, Task
-from diffusion_policy.training.data import TrainingData
-from diffusion_policy.training.learner import Learner
+from diffusion_policy.tasks.catalogue import BUNDLED_DATA, HUMAN_DATA
 from diffusion_policy.training.loop import Loop
-from diffusion_policy.training.presets import preset_settings
+from diffusion_policy.training.presets import end_to_end, preset_settings
 from diffusion_policy.training.run_folder import RunFolder
 from diffusion_policy.training.settings import BUDGETS, Settings, with_changes
+from diffusion_policy.training.setup import prepare
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +62,7 @@ def train(
 
     device = pick_device(settings.device)
     with _torch_state(settings.threads, device):
-        learner, task = prepare(settings, device)
+        learner, task = prepare(settings, device, chosen=changes.keys())
         if fingerprint not in (None, learner.data.fingerprint):
             raise DataError(
                 f"{settings.data} is not the data that the run in {folder.path} began with. "
@@ -80,7 +71,7 @@ def train(
         with folder.locked():
             if fingerprint is None:
                 require_unused(folder.path)  # Again: another run may have taken it while the data was loading.
-            folder.write_settings(settings, learner.data.fingerprint)
+            folder.write_settings(learner.settings, learner.data.fingerprint)
             loop = Loop(learner, task, folder, started)
             loop.run(progress=progress)
     return Run(TorchPolicy(learner.average.network), folder.path, loop.position.step, loop.records)
@@ -101,6 +92,10 @@ def _plan(out: Path | None, resume: bool, changes: dict[str, Any]) -> tuple[RunF
         log.info("%s holds no run yet, so one starts now.", out)
 
     settings = preset_settings(changes.get("preset", "fast"))
+    if settings.body_frame and changes.get("body_frame") is False:
+        settings = end_to_end(with_changes(settings, {"encoder": changes.get("encoder", settings.encoder)}), ())
+    if changes.get("objective", settings.objective) != settings.objective:
+        settings = with_changes(settings, {"sampling_steps": None})  # The preset's count suits its own objective.
     given = {name: value for name, value in changes.items() if name not in BUDGETS or value is not None}
     settings = with_changes(settings, dict.fromkeys(BUDGETS) | given if given.keys() & BUDGETS else given)
     out = out or numbered_folder(Path("runs"), settings.preset)
@@ -129,68 +124,3 @@ def _torch_state(threads: int | None, device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
-
-
-def prepare(settings: Settings, device: torch.device) -> tuple[Learner, Task | None]:
-    """Read the data and build an untrained learner. Nothing is written."""
-    with open_source(locate_data(settings.data)) as source:
-        task = task_for_data(source, settings.env, settings.env_kwargs)
-        images = settings.encoder != "none"
-        layout = task.layout(source, images=images) if task else generic_layout(source, images=images)
-        spec = _spec(layout, task, settings)
-        data = TrainingData(source, layout, spec, settings, device)
-        origin = source.attributes.get("source")
-
-    uses_scene = settings.relative_points or settings.relative_actions
-    config = PolicyConfig(
-        spec=spec,
-        model=settings.architecture(),
-        scene=task.scene if task and uses_scene else None,
-        environment=task.environment if task else None,
-        training=_provenance(settings, data, origin),
-    )
-    torch.manual_seed(settings.seed)
-    network = PolicyNetwork(config)
-    network.fit_scaling(*data.training_vectors())
-    learner = Learner(network.to(device), data, settings, task.symmetry if task else None)
-
-    observed = ", ".join(f"{name} {feature.shape}" for name, feature in spec.observations.items())
-    log.info(
-        f"{data.episodes:,} episodes, {data.steps:,} steps: {len(data.training):,} windows to train on and "
-        f"{len(data.held_out):,} held out. Observing {observed}; the action has size {spec.action_size}."
-    )
-    log.info(
-        f"Preset {settings.preset}: {sum(weights.numel() for weights in network.parameters()):,} parameters on "
-        f"{device}, in {'bfloat16' if learner.mixed else 'float32'}."
-    )
-    return learner, task
-
-
-def _spec(layout: Layout, task: Task | None, settings: Settings) -> Spec:
-    spec = Spec(
-        observations={name: view.feature for name, view in layout.observations.items()},
-        action=layout.action.feature,
-        obs_horizon=settings.obs_horizon,
-        pred_horizon=settings.pred_horizon,
-        action_horizon=settings.action_horizon,
-    )
-    if task is None:
-        return spec
-    return replace(spec, control_hz=task.control_hz, action_low=task.action_low, action_high=task.action_high)
-
-
-def _provenance(settings: Settings, data: TrainingData, origin: object) -> dict[str, Any]:
-    """Checkpoints get shared, so this names the dataset but not the folder that it lay in."""
-    elsewhere = {"data", "env", "env_kwargs", *(entry.name for entry in fields(Architecture))}
-    return {
-        "method": "imitation",
-        "data": {
-            "name": Path(settings.data).name,
-            "source": origin if isinstance(origin, str) else None,
-            "episodes": data.episodes,
-            "steps": data.steps,
-            "fingerprint": data.fingerprint,
-        },
-        "settings": {name: value for name, value in msgspec.to_builtins(settings).items() if name not in elsewhere},
-        "versions": {name: version(name) for name in ("diffusion-policy", "torch")},
-    }

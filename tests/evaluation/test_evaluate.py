@@ -75,3 +75,18 @@ def test_scores_are_written_first_and_survive_a_missing_encoder(state_run, tmp_p
 def test_videos_need_a_folder(state_run):
     with pytest.raises(UserError, match="out="):
         evaluate(state_run.policy, 1, videos=1)
+
+
+@pytest.mark.parametrize("policy", ["pusht-state", "pusht-image"])
+def test_the_fast_simulator_plays_the_references_episodes(policy, monkeypatch):
+    monkeypatch.setattr("diffusion_policy.tasks.pusht.PushT.max_steps", 60)
+    reference, fast = (evaluate(policy, 12, seed=50_000, sim=sim, progress=False) for sim in ("reference", "fast"))
+    assert fast.protocol["simulator"] == "fast"
+    # A jam against a wall, or a difference in the last bits that grows, sends a few episodes their own way.
+    pairs = zip(reference.episodes, fast.episodes, strict=True)
+    assert sum(one.length == other.length and abs(one.score - other.score) < 1e-3 for one, other in pairs) >= 8
+
+
+def test_the_fast_simulator_refuses_what_it_cannot_simulate():
+    with pytest.raises(UserError, match="--sim reference"):
+        evaluate("pusht-state", 1, sim="fast", env_kwargs={"damping": 0.5})

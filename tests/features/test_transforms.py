@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from diffusion_policy.features.images import ImageInput
-from diffusion_policy.features.planar import place_points
+from diffusion_policy.features.planar import FrameFit, frame_of, homogeneous
 from diffusion_policy.features.scaling import MinMax
 
 
@@ -44,4 +44,13 @@ def test_the_crop_is_central_at_test_time_and_anywhere_in_training():
 def test_points_are_placed_as_pymunk_places_them():
     points, poses = [(-60.0, 0.0), (15.0, 120.0)], [(100.0, 200.0, 0.7), (300.0, 50.0, 4.0)]
     expected = [[tuple(pymunk.Vec2d(*point).rotated(pose[2]) + pose[:2]) for point in points] for pose in poses]
-    np.testing.assert_allclose(place_points(torch.tensor(points), torch.tensor(poses)), expected, atol=1e-3)
+    np.testing.assert_allclose(homogeneous(points) @ frame_of(torch.tensor(poses)), expected, atol=1e-3)
+
+
+def test_a_fitted_frame_is_the_rigid_motion_that_kabschs_algorithm_finds():
+    points = np.array([(-60.0, 0.0), (60.0, 5.0), (10.0, 30.0), (0.0, 120.0)])
+    for seen in np.random.default_rng(0).normal(200, 50, (20, 4, 2)):
+        left, _, right = np.linalg.svd((points - points.mean(0)).T @ (seen - seen.mean(0)))
+        axes = left @ np.diag([1, np.linalg.det(left @ right)]) @ right
+        fitted = FrameFit(points.tolist())(torch.tensor(seen[None]).float())[0]
+        np.testing.assert_allclose(fitted, [*axes, seen.mean(0) - points.mean(0) @ axes], atol=1e-3)

@@ -1,3 +1,6 @@
+import copy
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -65,3 +68,20 @@ def test_the_sampler_can_change_within_the_objective(ddpm_run, history):
         policy.with_sampler("euler")
     with pytest.raises(SettingsError, match="1 to 6"):
         policy.with_sampler("ddim", 7)
+
+
+@pytest.mark.parametrize("name", ["pusht-image", "pusht-state"])
+def test_one_row_at_a_time_gives_the_batchs_chunks_with_or_without_a_trace(name, history, monkeypatch):
+    def singly(policy):
+        rows = ({key: values[row : row + 1] for key, values in history.items()} for row in range(10))
+        return np.concatenate([policy.predict(rows_history, seed=row) for row, rows_history in enumerate(rows)])
+
+    policy = diffusion_policy.load(name, device="cpu")
+    expected = policy.predict(history, seed=range(10))
+    with mock.patch.object(torch.jit, "freeze", wraps=torch.jit.freeze) as freeze:
+        np.testing.assert_allclose(singly(policy), expected, atol=0.02)
+    assert freeze.call_count == 1
+    with mock.patch.object(policy.network, "forward", side_effect=AssertionError("the trace is not in use")):
+        singly(policy)
+    monkeypatch.delattr(torch.jit, "trace")
+    np.testing.assert_allclose(singly(copy.deepcopy(policy)), expected, atol=0.02)

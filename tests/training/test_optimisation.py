@@ -7,8 +7,8 @@ from diffusers.training_utils import EMAModel
 from torch import nn
 
 from diffusion_policy.training.ema import Average, ema_rate
-from diffusion_policy.training.learner import learning_rate
 from diffusion_policy.training.muon import Muon
+from diffusion_policy.training.optimisation import learning_rate
 from diffusion_policy.training.settings import Settings
 
 

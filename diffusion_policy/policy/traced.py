@@ -1,0 +1,48 @@
+"""One row through a small network, without Python between the operations.
+
+At batch 1 most of the time goes on dispatch. A TorchScript trace removes that in a fraction of a second, where
+`torch.compile` takes a minute and a C++ compiler. torch has deprecated tracing, so where it fails we stay eager.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.diffusion.interface import Sampler
+from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.policy.observers import Tensors
+
+log = logging.getLogger(__name__)
+
+Forward = Callable[[Tensors, Tensor], Tensor]
+
+
+class _Sampled(nn.Module):
+    def __init__(self, network: PolicyNetwork, sampler: Sampler) -> None:
+        super().__init__()
+        self.network, self.sampler = network, sampler
+
+    def forward(self, history: Tensors, noise: Tensor) -> Tensor:
+        return self.network(history, noise, self.sampler)
+
+
+def trace(network: PolicyNetwork, sampler: Sampler, history: Tensors, noise: Tensor) -> Forward:
+    """The network for inputs shaped like these, with its weights as they are now."""
+    eager = _Sampled(network, sampler).eval()
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")  # Of the deprecation, and that shapes become constants, as we intend.
+            frozen = torch.jit.freeze(torch.jit.trace(eager, (history, noise), check_trace=False))
+    except (AttributeError, RuntimeError) as error:
+        log.debug("Staying eager: %s", error)
+        return eager
+
+    def forward(history: Tensors, noise: Tensor) -> Tensor:
+        # The optimising executor would stall the second and third calls, and change their last bits.
+        with torch.jit.optimized_execution(False):
+            return frozen(history, noise)
+
+    return forward

@@ -1,0 +1,68 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import diffusion_policy
+from diffusion_policy.features.planar import frame_of
+from diffusion_policy.policy.body import BodyObserver
+from diffusion_policy.tasks.catalogue import make_task
+from pusht_sim import PushTEnv
+
+
+def test_turning_the_whole_scene_about_its_centre_changes_only_the_bodys_axes():
+    torch.manual_seed(0)
+    observer, angle = BodyObserver(make_task("pusht", {}).scene, 3), 0.9
+    effector, pose, goal = 200 + 60 * torch.randn(8, 3, 2), *(200 + 30 * torch.randn(2, 8, 3))
+    rotation = torch.tensor([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
+
+    def turned(values):
+        return torch.cat([(values[..., :2] - 256) @ rotation + 256, values[..., 2:] + angle], -1)
+
+    before = observer(effector, frame_of(pose), goal)
+    after = observer(turned(effector), frame_of(turned(pose)), turned(goal))
+    torch.testing.assert_close(before[:, :-4], after[:, :-4], atol=1e-3, rtol=0)
+    assert (before[:, -4:] - after[:, -4:]).abs().max() > 0.5
+    assert not torch.allclose(observer(effector, frame_of(pose)), before, atol=0.1)
+
+
+def test_the_bundled_locator_finds_blocks_that_it_has_not_seen():
+    env, states, frames = PushTEnv(legacy=True, render_action=False), [], []
+    for seed in range(50_000, 50_040):
+        states.append(env.reset(seed=seed)[0])
+        frames.append(env.render())
+    locator = diffusion_policy.load("pusht-image", device="cpu").network.locator
+    images, poses = torch.from_numpy(np.stack(frames)), torch.from_numpy(np.float32(states)[:, 2:])
+    assert locator.error(images, poses) < 2
+    assert locator.error(images.roll(1, 0), poses) > 50
+
+
+def test_a_locator_learns_from_the_recorded_poses(train_tiny, pusht_zarr):
+    run = train_tiny(pusht_zarr, steps=100, locator_batch_size=8, locator_width=16)
+    assert run.metrics[-1]["locator_loss"] < 30  # Guessing the middle is off by over 100 px.
+
+
+@pytest.mark.parametrize("change", [{"crop_ratio": 0.9}, {"env": "none"}, {"relative_actions": False}])
+def test_settings_that_rule_out_the_bodys_frame_train_end_to_end(train_tiny, pusht_zarr, change):
+    policy = train_tiny(pusht_zarr, **change).policy
+    assert policy.network.locator is None and not policy.config.model.body_frame
+
+
+def test_data_without_the_blocks_pose_trains_end_to_end(train_tiny, write_demos, pusht_episodes, history, caplog):
+    caplog.set_level("INFO", "diffusion_policy")
+    run = train_tiny(write_demos([episode | {"state": episode["state"][:, :2]} for episode in pusht_episodes]))
+    assert "does not hold the body's pose" in caplog.text
+    policy = diffusion_policy.load(run.out)
+    assert policy.network.locator is None
+    stored = json.loads((run.out / "settings.json").read_text())
+    assert (stored["token_steps"], stored["batch_size"]) == (2, 4)  # The other recipe, under the caller's settings.
+    assert diffusion_policy.train(out=run.out, resume=True, progress=False).steps == run.steps
+    assert policy.predict(history, seed=0).shape == (10, 8, 2)
+
+
+def test_an_image_policy_reads_no_pose_even_if_it_is_offered_one(history):
+    policy = diffusion_policy.load("pusht-image")
+    alone = policy.predict({name: history[name] for name in ("image", "agent_pos")}, seed=0)
+    np.testing.assert_array_equal(policy.predict(history | {"body_pose": np.zeros((10, 3))}, seed=0), alone)

@@ -1,0 +1,41 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from diffusion_policy.policy.body import GOAL, POSE
+from diffusion_policy.training.presets import PRESETS
+from diffusion_policy.training.setup import prepare
+
+
+def test_a_hindsight_goal_is_a_later_pose_of_the_same_episode(write_demos):
+    rows = np.arange(300, dtype=np.float32).reshape(3, 100, 1)  # Every number of a row is the row's index.
+    data = write_demos([{"state": episode.repeat(5, 1), "action": episode.repeat(2, 1)} for episode in rows])
+    learner, _ = prepare(replace(PRESETS["state"], data=str(data), env="pusht", holdout=0.1), torch.device("cpu"))
+    history, actions = learner.data.gather_with_poses(learner.data.training, hindsight=True)
+    now, goal = history[POSE][:, 0], history[GOAL][:, 0]
+    last = now // 100 * 100 + 89  # The last ten rows are held out.
+    assert torch.equal(now, history["state"][:, -1, 2])
+    assert ((now < goal) & (goal <= last)).all()
+    assert 0.6 < (goal == last).float().mean() < 0.95
+    assert (actions[:, :, 0] <= goal[:, None]).all()
+    assert GOAL not in learner.data.gather_with_poses(learner.data.training, hindsight=False)[0]
+
+
+def test_two_networks_side_by_side_learn_what_they_learn_in_turn(train_tiny, pusht_zarr):
+    threads = torch.get_num_threads()
+    one, two = (train_tiny(pusht_zarr, steps=5, threads=count).policy.network.state_dict() for count in (1, 2))
+    torch.testing.assert_close(one, two, atol=0, rtol=0)
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(("preset", "changes"), [("fast", {}), ("fast", {"body_frame": False}), ("classic", {})])
+def test_an_update_never_reads_a_value_back_from_its_device(pusht_zarr, monkeypatch, preset, changes):
+    """A meta tensor has no values, so what would make a GPU wait raises instead."""
+    adamw = torch.optim.AdamW
+    monkeypatch.setattr(torch.optim, "AdamW", lambda *args, fused, **options: adamw(*args, **options))
+    settings = replace(PRESETS[preset], data=str(pusht_zarr), batch_size=4, **changes)
+    learner, _ = prepare(settings, torch.device("meta"))
+    assert all(column.is_meta for column in learner.data.columns.values())
+    assert all(loss.is_meta for loss in learner.update(0, 1e-3).values())
