@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from diffusion_policy.features.precision import full_precision
+
 VOTE_SCALE = 0.05
 
 
@@ -15,8 +17,7 @@ class SpatialSoftmax(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         heat = self.heat(maps)
-        # bfloat16 would round a position to about half a pixel of the image.
-        with torch.autocast(maps.device.type, enabled=False):
+        with full_precision(maps):
             return (heat.flatten(2).float().softmax(-1) @ _grid(heat)).flatten(1)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from diffusion_policy.features.images import ImageInput
 from diffusion_policy.features.planar import FrameFit, frame_of, homogeneous
+from diffusion_policy.features.precision import full_precision
 from diffusion_policy.features.scene import PlanarScene
 from diffusion_policy.models.keypoints import LandmarkEncoder
 
@@ -48,7 +49,7 @@ class Locator(nn.Module):
     def loss(self, images: Tensor, poses: Tensor) -> Tensor:
         """About the mean distance of a landmark from its place, in the workspace's units. It is smooth below 1."""
         landmarks = self._landmarks(images)
-        with torch.autocast(images.device.type, enabled=False):
+        with full_precision(images):
             return ((landmarks - self.points @ frame_of(poses)).square().sum(-1) + 0.25).sqrt().mean() - 0.5
 
 

@@ -1,7 +1,6 @@
 """The whole policy as one module: raw observations and noise in, raw actions out."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from torch.nn import functional
 from diffusion_policy.diffusion.flow import EulerSampler, FlowMatching
 from diffusion_policy.diffusion.interface import Objective, Sampler
 from diffusion_policy.features.planar import frame_of
+from diffusion_policy.features.precision import full_precision
 from diffusion_policy.features.scaling import MinMax
 from diffusion_policy.models.compact_unet import CompactUnet
 from diffusion_policy.models.unet import ConditionalUnet1D
@@ -92,7 +92,7 @@ class PolicyNetwork(nn.Module):
             return self.conditioner(self.observer(history)), None
         spec = self.config.spec
         vector = history[spec.vectors[0]]
-        with torch.autocast(vector.device.type, enabled=False) if self.training else nullcontext():
+        with full_precision(vector):
             if POSE in history:
                 frame = frame_of(history[POSE])
             else:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.features.images import ImageInput
 from diffusion_policy.features.planar import frame_of, homogeneous
+from diffusion_policy.features.precision import full_precision
 from diffusion_policy.features.scaling import MinMax
 from diffusion_policy.features.scene import PlanarScene
 from diffusion_policy.models.keypoints import CompactEncoder
@@ -87,7 +88,7 @@ class PlanarObserver(nn.Module):
         if self.camera:
             points = self.camera(history[self.spec.images[0]]).reshape(len(vector), -1, 2)
         else:
-            with torch.autocast(vector.device.type, enabled=False):
+            with full_precision(vector):
                 points = self.body_points @ frame_of(vector[:, -1, 2:]) / half - 1
         effector = vector[:, -1:, :2] / half - 1
         motion = (vector[:, 1:, :2] - vector[:, :-1, :2]) / self.scene.stride

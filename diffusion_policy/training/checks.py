@@ -9,6 +9,7 @@ from diffusion_policy.evaluation.result import summarise
 from diffusion_policy.evaluation.rollout import roll_out
 from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
 from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.data import TrainingData
 
@@ -50,6 +51,14 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
         history.update({name: np.roll(history[name], 1, axis=0) for name in spec.images})
         errors["action_error_shuffled_images"] = error()
     return errors
+
+
+def warm_up(task: Task, spec: Spec) -> None:
+    """A simulator may compile when it is first used, which would take the first check's whole allowance."""
+    simulator, row = task.simulator(spec, None), np.zeros(1, np.int64)
+    simulator.reset(SELECTION_SEEDS[:1])
+    simulator.observe(row)
+    simulator.step(row, np.zeros((1, spec.action_size), np.float32))
 
 
 def selection_rollouts(policy: TorchPolicy, task: Task, episodes: int, deadline: float) -> dict[str, object]:

@@ -106,13 +106,15 @@ class TrainingData:
         self._last_rows = torch.zeros(self.steps, dtype=torch.int64)
         for start, stop in self.split.training:
             self._last_rows[start:stop] = stop - 1
-        self._hold_on_device()
+        self.home = torch.device("cpu")
 
-    def _hold_on_device(self) -> None:
-        """Move everything to a GPU, apart from images that would not leave it room to train."""
+    def hold_on_device(self) -> None:
+        """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""
         size = sum(column.nbytes for column in self.columns.values())
         fits = self.device.type != "cuda" or size < DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
-        self.home = self.device if fits and self.device.type != "mps" else torch.device("cpu")
+        if not fits or self.device.type == "mps":
+            return
+        self.home = self.device
         self.columns = {name: column.to(self.home) for name, column in self.columns.items()}
         self.poses = None if self.poses is None else self.poses.to(self.home)
         for name in ("actions", "training", "held_out", "training_rows", "_last_rows"):
@@ -128,8 +130,8 @@ class TrainingData:
     def training_vectors(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The observation vectors and the actions of the training rows, with a warning for any constant dimension."""
         rows = _rows(self.split.training)
-        vectors = {name: self.columns[name].cpu().numpy()[rows] for name in self.spec.vectors}
-        actions = self.actions.cpu().numpy()[rows]
+        vectors = {name: self.columns[name].numpy()[rows] for name in self.spec.vectors}
+        actions = self.actions.numpy()[rows]
         for name, values in [*vectors.items(), ("action", actions)]:
             if constant := constant_dimensions(get_data_stats(values)):
                 log.warning("%s is constant in dimensions %s, so these are scaled to 0.", name, constant)

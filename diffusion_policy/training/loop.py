@@ -16,7 +16,7 @@ from diffusion_policy.policy.checkpoint import WEIGHTS_FILE, save_checkpoint
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.terminal import progress_bar
-from diffusion_policy.training.checks import describe, held_out_errors, quick_to_sample, selection_rollouts
+from diffusion_policy.training.checks import describe, held_out_errors, quick_to_sample, selection_rollouts, warm_up
 from diffusion_policy.training.curves import plot_curves
 from diffusion_policy.training.interrupts import deferred_interrupts
 from diffusion_policy.training.learner import Learner
@@ -49,6 +49,8 @@ class Loop:
 
     def run(self, *, progress: bool) -> None:
         position, settings = self.position, self.settings
+        if self.task and settings.rollouts and not position.finished:
+            warm_up(self.task, self.learner.data.spec)
         with deferred_interrupts() as interrupted, progress_bar("Training", 1.0, enabled=progress) as bar:
             while not position.finished and ((spent := self._spent()) < 1 or position.step == 0):
                 self._rate = learning_rate(settings, position.step, min(spent, 0.999999))

@@ -49,7 +49,7 @@ class Descent:
     def step(self, loss: Tensor, rate: float) -> Tensor:
         loss.backward()
         if self.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm, foreach=loss.device.type != "mps")
+            nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate

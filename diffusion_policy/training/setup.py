@@ -47,6 +47,7 @@ def prepare(settings: Settings, device: torch.device, chosen: Collection[str] = 
     torch.manual_seed(settings.seed)
     network = PolicyNetwork(config)
     network.fit_scaling(*data.training_vectors())
+    data.hold_on_device()
     learner = Learner(network.to(device), data, settings, task.symmetry if task else None)
 
     observed = ", ".join(f"{name} {feature.shape}" for name, feature in spec.observations.items())
@@ -70,8 +71,8 @@ def _fit_to_data(settings: Settings, layout: Layout, task: Task | None, chosen: 
         if settings.encoder != "none":
             log.info("A locator learns the body's pose from the recorded states. The policy itself sees no pose.")
         return settings
-    if task and task.scene and not layout.body_pose:
-        log.info("The data does not hold the body's pose, so the encoder learns from the actions alone: it is slower.")
+    unlabelled = task and task.scene and not layout.body_pose
+    log.info("%sTraining with the end-to-end recipe.", "The data does not hold the body's pose. " * bool(unlabelled))
     return end_to_end(settings, chosen)
 
 

@@ -57,9 +57,9 @@ def test_training_mirrors_only_for_a_goal_on_the_diagonal(train_tiny, pusht_zarr
     def chunks(**changes):
         return train_tiny(pusht_zarr, preset="state", **changes).policy.predict(history, seed=0)
 
-    plain = chunks(symmetry=False)
-    assert not np.array_equal(chunks(symmetry=True), plain)
-    np.testing.assert_array_equal(chunks(symmetry=True, env_kwargs={"goal_pose": [200, 200, 0]}), plain)
+    assert not np.array_equal(chunks(symmetry=True), chunks(symmetry=False))
+    elsewhere = {"goal_pose": [200, 200, 0]}
+    np.testing.assert_array_equal(*(chunks(symmetry=symmetry, env_kwargs=elsewhere) for symmetry in (True, False)))
 
 
 @pytest.mark.parametrize(

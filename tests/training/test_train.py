@@ -10,7 +10,7 @@ from diffusion_policy.errors import NonFiniteError, SettingsError
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.training.presets import PRESETS
-from pusht_sim import PushTEnv
+from pusht_sim.batch import Batch
 
 
 def test_a_run_leaves_plain_files(image_run, files_in):
@@ -80,14 +80,14 @@ def test_a_policy_learns_from_its_camera_and_the_shuffled_error_shows_it(train_t
 def test_checks_use_selection_seeds_and_leave_training_as_it_was(
     train_tiny, pusht_zarr, state_run, history, monkeypatch, short_episodes
 ):
-    seeds, reset = [], PushTEnv.reset
-    monkeypatch.setattr(PushTEnv, "reset", lambda env, seed: seeds.append(seed) or reset(env, seed=seed))
+    seeds, reset = [], Batch.reset
+    monkeypatch.setattr(Batch, "reset", lambda batch, started: seeds.extend(started) or reset(batch, started))
     run = train_tiny(pusht_zarr, preset="state", steps=6, checks=2, rollouts=3)
-    assert seeds == [50_000, 50_001, 50_002] * 2
+    assert seeds == [50_000] + [50_000, 50_001, 50_002] * 2  # The first only compiles the simulator.
     scored = [record for record in run.metrics if "score" in record]
     assert [record["step"] for record in scored] == [3, 6]
     assert scored[-1].keys() >= {"score_interval", "success_rate", "success_interval"}
-    assert scored[-1]["score"] == diffusion_policy.evaluate(run.out, 3, seed=50_000, device="cpu").score
+    assert scored[-1]["score"] == diffusion_policy.evaluate(run.out, 3, seed=50_000, sim="fast", device="cpu").score
     np.testing.assert_array_equal(run.policy.predict(history, seed=0), state_run.policy.predict(history, seed=0))
 
 
