@@ -47,9 +47,8 @@ class Learner:
         jobs = {"loss": partial(self._update_planner, step, rate)}
         if self.network.locator:
             jobs["locator_loss"] = partial(self._update_locator, step, LOCATOR_RATE_GAIN * rate)
-        losses = side_by_side(jobs, self.data.device)
-        self.average.update(ema_rate(step, self.settings.ema_steps, self.settings.ema_power))
-        return losses
+        average = partial(self.average.update, ema_rate(step, self.settings.ema_steps, self.settings.ema_power))
+        return side_by_side(jobs, average, self.data.device)
 
     def _update_planner(self, step: int, rate: float) -> Tensor:
         settings, data = self.settings, self.data

@@ -13,11 +13,15 @@ import torch
 from torch import Tensor
 
 
-def side_by_side(jobs: Mapping[str, Callable[[], Tensor]], device: torch.device) -> dict[str, Tensor]:
-    """Run one or two jobs. Only the first may draw random numbers."""
+def side_by_side(
+    jobs: Mapping[str, Callable[[], Tensor]], afterwards: Callable[[], None], device: torch.device
+) -> dict[str, Tensor]:
+    """Run one or two jobs, of which only the first may draw random numbers, and then `afterwards`."""
     threads = torch.get_num_threads()
     if len(jobs) == 1 or threads == 1 or device.type != "cpu":
-        return {name: job() for name, job in jobs.items()}
+        results = {name: job() for name, job in jobs.items()}
+        afterwards()
+        return results
 
     def run(job: Callable[[], Tensor], share: int) -> Tensor:
         torch.get_num_threads()  # A new thread takes its count at its first call, which would undo the next line.
@@ -27,7 +31,9 @@ def side_by_side(jobs: Mapping[str, Callable[[], Tensor]], device: torch.device)
     first, second = jobs.values()
     other = _pool().submit(run, second, threads // 2)
     try:
-        return dict(zip(jobs, (run(first, threads - threads // 2), other.result()), strict=True))
+        results = dict(zip(jobs, (run(first, threads - threads // 2), other.result()), strict=True))
+        afterwards()  # Still on the first job's share: woken OpenMP threads would spin on into the next update.
+        return results
     finally:
         wait([other])
         torch.set_num_threads(threads)

@@ -27,7 +27,6 @@ _BEST = replace(
     minutes=15,
     condition_width=192,
     locator_width=48,
-    locator_batch_size=48,
     holdout=0.01,
     rollouts=128,
 )

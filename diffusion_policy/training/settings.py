@@ -48,7 +48,7 @@ class Settings(Architecture):
     """Windows an update."""
     noise_draws: int = 2
     """Noise draws a window. They share one pass through the encoder."""
-    locator_batch_size: int = 32
+    locator_batch_size: int = 48
     """Frames an update for the locator."""
     hindsight: bool = True
     """In the body's frame, take for a window's goal a pose that its episode went on to reach."""
