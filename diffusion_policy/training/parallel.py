@@ -1,7 +1,7 @@
 """Independent updates on cores of their own.
 
 Our matrices are small, so torch gains little from splitting one among cores. Two networks, each with half of the
-cores, gain nearly twice.
+cores, gain more.
 """
 
 import functools
