@@ -1,9 +1,11 @@
 """Put a trained policy into the package, with float16 weights: `python data/bundle.py RUN NAME`."""
 
 import argparse
+import shutil
+from pathlib import Path
 
 import diffusion_policy
-from diffusion_policy.policy.checkpoint import save_checkpoint
+from diffusion_policy.policy.checkpoint import CURVES_FILE, save_checkpoint
 from pusht_data import POLICIES
 
 if __name__ == "__main__":
@@ -13,4 +15,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     policy = diffusion_policy.load(arguments.run, device="cpu")
     save_checkpoint(POLICIES[arguments.name], policy.network, policy.config, half=True)
+    shutil.copyfile(Path(arguments.run, CURVES_FILE), POLICIES[arguments.name] / CURVES_FILE)
     print(f"Wrote {POLICIES[arguments.name]}")

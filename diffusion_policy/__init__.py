@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from diffusion_policy.runtime.policy import Policy
     from diffusion_policy.spec import Feature, Spec
     from diffusion_policy.tasks.catalogue import load
+    from diffusion_policy.tasks.named_data import open_data
     from diffusion_policy.training.train import train
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "get_data_stats",
     "load",
     "normalize_data",
+    "open_data",
     "sample_sequence",
     "train",
     "unnormalize_data",
@@ -48,6 +50,7 @@ _MODULES = {
     "runtime.policy": ("Policy",),
     "spec": ("Feature", "Spec"),
     "tasks.catalogue": ("load",),
+    "tasks.named_data": ("open_data",),
     "training.train": ("train",),
 }
 

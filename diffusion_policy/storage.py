@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from diffusion_policy.errors import OutputError
+from diffusion_policy.errors import CheckpointError, OutputError
 
 PARTIAL_SUFFIX = ".partial"
 LOCK_FILE = ".lock"
@@ -37,6 +37,21 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
 
 
+def read_versioned_json(path: Path, newest: int) -> dict:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is truncated or damaged ({error}). Copy it again from where it was made."
+        ) from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise CheckpointError(f"{path} has no format_version, so this package did not write it. Check the path.")
+    if version > newest:
+        raise CheckpointError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade it.")
+    return content
+
+
 def require_unused(folder: Path, remedy: str = "Choose another with --out.") -> None:
     """Refuse a path that holds anything but the leftovers of an unfinished write."""
     if not folder.exists():
@@ -45,6 +60,13 @@ def require_unused(folder: Path, remedy: str = "Choose another with --out.") -> 
         raise OutputError(f"The output folder {folder} already exists as a file. Choose another with --out.")
     if any(not entry.name.endswith(PARTIAL_SUFFIX) and entry.name != LOCK_FILE for entry in folder.iterdir()):
         raise OutputError(f"The output folder {folder} is not empty, and nothing is overwritten. {remedy}")
+
+
+def require_writable(folder: Path) -> None:
+    """Find out now, rather than after the work, that `folder` cannot be made or written."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise OutputError(f"Cannot write {folder}: {nearest} is not a writable folder. Choose another with --out.")
 
 
 def make_folder(folder: Path) -> None:

@@ -58,4 +58,4 @@ def test_the_wheel_trains_and_evaluates_without_the_checkout_or_system_programs(
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "run/checkpoint/model.safetensors").is_file()
     assert json.loads((tmp_path / "scores/eval.json").read_text())["score"] > 0.45
-    assert (tmp_path / "scores/videos/seed-50000.mp4").is_file()
+    assert list(tmp_path.glob("scores/videos/*.mp4")) and (tmp_path / "scores/report.html").is_file()

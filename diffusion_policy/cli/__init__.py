@@ -11,7 +11,10 @@ from diffusion_policy.errors import SettingsError, UserError
 COMMANDS = {
     "train": "Train a policy on demonstrations.",
     "eval": "Score a policy in its environment, with videos.",
-    "record": "Record a policy's rollouts as a dataset.",
+    "compare": "Say whether two results differ by more than noise.",
+    "inspect": "Describe a dataset, and warn of what would spoil training.",
+    "record": "Record demonstrations with the mouse, or a policy's rollouts.",
+    "import-checkpoint": "Turn a checkpoint of the authors' notebooks into ours.",
 }
 
 
@@ -41,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> None:
     command = arguments[0] if arguments else "--help"
     if command in ("-h", "--help"):
-        lines = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+        lines = "\n".join(f"  {name:<19}{summary}" for name, summary in COMMANDS.items())
         print(f"usage: diffusion-policy COMMAND [OPTIONS]\n\n{lines}\n\nAdd --help to a command for its options.")
     elif command == "--version":
         print(version("diffusion-policy"))

@@ -23,9 +23,9 @@ class Options:
     seed: int = REPORTING_SEEDS.start
     """The first seed. To choose between policies use 50000, and keep the default for the figure that you report."""
     out: Path | None = None
-    """A new or empty folder for eval.json and the videos. By default a new one in the run folder, or under runs."""
+    """A new or empty folder for the results. By default a new one in the run folder, or under runs."""
     videos: int = 4
-    """Film the first this many episodes."""
+    """Film this many episodes: half the best, half the worst."""
     sim: Literal["reference", "fast"] = "reference"
     """The reference simulator, for figures that you report, or the compiled one."""
     env: str | None = None
@@ -56,5 +56,6 @@ def main(arguments: list[str]) -> None:
     result = evaluate(**vars(replace(options, out=out)))
     print(f"{options.policy}: {result}")
     print(f"Results: {out / 'eval.json'}")
+    print(f"Report: {out / 'report.html'}")
     if result.videos:
         print(f"Videos: {result.videos[0].parent}")

@@ -16,6 +16,8 @@ from diffusion_policy.errors import DataError
 
 MAX_WRAPPING_FOLDERS = 2
 MAX_HEADER_BYTES = 16 * 2**20
+APPENDING = ".appending"
+"""While this file is there, rows past the last episode's end belong to one that is not yet committed."""
 LAYOUT = "a replay-buffer zarr: a folder or zip with arrays under data/ and the episode ends in meta/episode_ends"
 COPY_AGAIN = "Copy or download the dataset again."
 

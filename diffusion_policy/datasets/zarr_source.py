@@ -11,7 +11,7 @@ import numpy as np
 from diffusion_policy.datasets import pixels
 from diffusion_policy.datasets.source import MAX_STEPS, Column, EpisodeSource
 from diffusion_policy.datasets.zarr_array import StoredArray, read_header
-from diffusion_policy.datasets.zarr_files import LAYOUT, Files, find_root, open_files
+from diffusion_policy.datasets.zarr_files import APPENDING, LAYOUT, Files, find_root, open_files
 from diffusion_policy.errors import DataError
 
 MAX_GROUP_DEPTH = 4
@@ -27,13 +27,15 @@ class ZarrSource(EpisodeSource):
                 self._files = open_files(path)
                 on_failure.callback(self._files.close)
                 root = find_root(self._files)
+                appending = APPENDING in self._files.entries(root)
                 ends = _episode_ends(self._files, root)
                 self._arrays = dict(_arrays(self._files, f"{root}data/"))
                 attributes = _attributes(self._files, root)
+                appending |= APPENDING in self._files.entries(root)
             except OSError as error:
                 raise DataError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
             super().__init__(path, {key: _column(array) for key, array in self._arrays.items()}, ends, attributes)
-            self._check_lengths()
+            self._check_lengths(appending)
             on_failure.pop_all()
         self._white_levels: dict[str, int] = {}
         self._sampling = threading.Lock()
@@ -62,10 +64,12 @@ class ZarrSource(EpisodeSource):
                 self._white_levels[key] = pixels.white_level(array.read(slice(row, row + size)) for row in starts)
             return self._white_levels[key]
 
-    def _check_lengths(self) -> None:
+    def _check_lengths(self, appending: bool) -> None:
         if not self._arrays:
             raise DataError(f"{self.path} has no arrays under data/. Pass {LAYOUT}.")
         lengths = {key: array.shape[0] if array.shape else 0 for key, array in self._arrays.items()}
+        if appending:
+            lengths = {key: min(length, self.steps) for key, length in lengths.items()}
         if len(set(lengths.values())) > 1:
             listing = ", ".join(f"{key} has {length}" for key, length in lengths.items())
             raise DataError(f"The arrays of {self.path} have unequal lengths: {listing}. Give each one row per step.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -22,3 +23,20 @@ class Sampler(Protocol):
     def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
         """Turn `noise` (batch, draws, steps, size) into a sample (batch, steps, size)."""
         ...
+
+
+class Recording:
+    """A sampler that returns every stage of another's sample, (stages, batch, steps, size)."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler, self.draws = sampler, sampler.draws
+
+    def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
+        stages = []
+
+        def watched(sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+            stages.append(sample)
+            return denoiser(sample, time, condition)
+
+        final = self.sampler(watched, condition, noise)
+        return torch.stack([*stages, final])

@@ -1,15 +1,17 @@
 """Scoring a policy in its environment."""
 
-import logging
 import os
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from diffusion_policy.errors import OutputError, SettingsError
+import numpy as np
+
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.evaluation.highlights import Highlights
 from diffusion_policy.evaluation.result import Result, summarise, write_result
-from diffusion_policy.evaluation.rollout import Episode, Rollout, roll_out
+from diffusion_policy.evaluation.rollout import Episode, roll_out
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
 from diffusion_policy.policy.config import SamplerName, require_range
 from diffusion_policy.policy.torch_policy import TorchPolicy
@@ -18,8 +20,6 @@ from diffusion_policy.storage import make_folder, require_unused
 from diffusion_policy.tasks.catalogue import load, make_task
 from diffusion_policy.tasks.task import SimulatorName, Task
 from diffusion_policy.terminal import progress_bar
-
-log = logging.getLogger(__name__)
 
 MAX_EPISODES = 1_000_000
 MAX_BATCH = 4096
@@ -43,9 +43,9 @@ def evaluate(
 ) -> Result:
     """Play `episodes` seeds, counting from `seed`, once each.
 
-    With `out`, a new or empty folder, write `eval.json` there, and then videos of the first `videos` episodes (4 by
-    default). `env` and `env_kwargs` default to what the policy was trained for. `device` applies to a policy given by
-    name or path.
+    With `out`, a new or empty folder, write `eval.json` there, then `videos` videos of the best and the worst episodes
+    (4 by default), and `report.html`. `env` and `env_kwargs` default to what the policy was trained for. `device`
+    applies to a policy given by name or path.
     """
     require_range("episodes", episodes, 1, MAX_EPISODES)
     require_range("seed", seed, 0, REPORTING_SEEDS.stop - episodes)
@@ -72,12 +72,11 @@ def evaluate(
         make_folder(folder)
 
     played: list[Episode] = []
-    filmed: list[Rollout] = []
+    highlights = Highlights(videos)
     with progress_bar("Evaluating", episodes, enabled=progress) as bar:
         for rollout in roll_out(policy, simulator, range(seed, seed + episodes), task.max_steps, batch_size):
             played.append(rollout.episode)
-            if len(filmed) < videos:
-                filmed.append(rollout)
+            highlights.add(rollout)
             bar(len(played), f"{len(played)} of {episodes} episodes")
 
     protocol = {"policy": label, "simulator": sim, "first_seed": seed, "episodes": episodes, **_protocol(policy, task)}
@@ -85,7 +84,12 @@ def evaluate(
     if folder is None:
         return result
     write_result(result, folder)
-    return replace(result, out=folder, videos=_write_videos(task, filmed, folder / "videos"))
+    films = highlights.write_videos(task, folder / "videos")
+
+    from diffusion_policy.evaluation.report import write_report  # matplotlib takes a moment to import
+
+    write_report(folder, result, policy, task, np.stack(highlights.starts), films)
+    return replace(result, out=folder, videos=tuple(film.path for film in films))
 
 
 def task_for_policy(policy: Policy, env: str | None, env_kwargs: dict[str, Any] | None) -> Task:
@@ -112,20 +116,3 @@ def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
     if isinstance(policy, TorchPolicy):
         protocol |= {"sampler": policy.sampler, "sampling_steps": policy.sampling_steps, "device": policy.device.type}
     return protocol
-
-
-def _write_videos(task: Task, rollouts: list[Rollout], folder: Path) -> tuple[Path, ...]:
-    if not rollouts:
-        return ()
-    paths: list[Path] = []
-    try:
-        from diffusion_policy.evaluation.video import rollout_frames, write_video
-
-        make_folder(folder)
-        for rollout in rollouts:
-            path = folder / f"seed-{rollout.episode.seed}.mp4"
-            write_video(path, rollout_frames(task, rollout), task.control_hz)
-            paths.append(path)
-    except (OutputError, ImportError) as error:
-        log.warning("The scores are saved, but not every video is. %s", error)
-    return tuple(paths)

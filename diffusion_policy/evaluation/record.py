@@ -1,10 +1,13 @@
-"""Recording a policy's rollouts as a dataset."""
+"""Recording a dataset: a person's demonstrations, or a policy's rollouts."""
 
+import logging
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from diffusion_policy.datasets.append import append_episode, appendable_episodes
 from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.evaluate import task_for_policy
@@ -12,10 +15,32 @@ from diffusion_policy.evaluation.rollout import roll_out
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.policy.config import require_range
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.tasks.catalogue import load
+from diffusion_policy.storage import require_writable
+from diffusion_policy.tasks.catalogue import load, make_task
 from diffusion_policy.terminal import progress_bar
 
+log = logging.getLogger(__name__)
+
 ATTEMPTS_PER_EPISODE = 20
+
+
+def record_demonstrations(out: Path, *, episodes: int, seed: int, env_kwargs: dict[str, Any]) -> tuple[int, int]:
+    """Add up to `episodes` to `out`, each as soon as it ends. Returns how many were added, and how many it now holds.
+
+    The n-th episode of the dataset starts at `seed + n`, so that a later sitting gets new starts.
+    """
+    task = make_task("pusht", env_kwargs)
+    attributes = {"source": "mouse", "env": task.environment.id, "env_kwargs": task.environment.kwargs}
+    before = total = appendable_episodes(out, attributes)
+    require_range("episodes", episodes, 1, len(RECORDING_SEEDS) - before)
+    require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - before - episodes)
+    require_writable(out)
+    with closing(task.demonstrate(range(seed + before, seed + before + episodes), before)) as demonstrations:
+        for episode in demonstrations:
+            append_episode(out, episode, attributes)
+            total += 1
+            log.info("Saved episode %d, of %d steps.", total, len(episode["action"]))
+    return total - before, total
 
 
 def record_rollouts(

@@ -1,14 +1,18 @@
 """An evaluation's outcome, and the `eval.json` that holds it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import msgspec
+
+from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.rollout import Episode
 from diffusion_policy.evaluation.statistics import bootstrap_interval, wilson_interval
-from diffusion_policy.storage import write_json
+from diffusion_policy.storage import read_versioned_json, write_json
 
 FORMAT_VERSION = 1
 RESULT_FILE = "eval.json"
@@ -55,3 +59,20 @@ def summarise(episodes: Sequence[Episode], protocol: dict[str, Any]) -> Result:
 def write_result(result: Result, folder: Path) -> None:
     content = {key: value for key, value in asdict(result).items() if key not in ("out", "videos")}
     write_json(folder / RESULT_FILE, {"format_version": FORMAT_VERSION, **content})
+
+
+def read_result(path: Path) -> Result:
+    """From an `eval.json`, its folder, or a run folder that has been evaluated once."""
+    found = [file for file in (path, path / RESULT_FILE) if file.is_file()] or sorted(path.glob(f"*/{RESULT_FILE}"))
+    if not found:
+        raise DataError(f"There is no {RESULT_FILE} at {path}. Give the folder that `diffusion-policy eval` wrote.")
+    if len(found) > 1:
+        raise DataError(f"{path} holds several results. Give one of {', '.join(str(file.parent) for file in found)}.")
+    content = read_versioned_json(found[0], FORMAT_VERSION)
+    try:
+        result = msgspec.convert(content | {"out": None, "videos": ()}, Result)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{found[0]} is not a result ({error}). Evaluate the policy again.") from error
+    if not all(math.isfinite(episode.score) for episode in result.episodes):
+        raise DataError(f"{found[0]} holds a score that is not finite. Evaluate the policy again.")
+    return result

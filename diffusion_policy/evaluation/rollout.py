@@ -31,6 +31,13 @@ class Rollout:
     """(length, action size)."""
     rewards: np.ndarray
     """(length,)."""
+    chunks: np.ndarray
+    """(plans, action_horizon, action size). The last may have been cut short by the episode's end."""
+
+    def moment(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The snapshot after `step` steps, and the actions of its chunk that are still to come."""
+        plan, done = divmod(step, self.chunks.shape[1])
+        return self.snapshots[step], self.chunks[plan, done:] if step < self.episode.length else self.actions[:0]
 
 
 def roll_out(
@@ -86,6 +93,8 @@ def _play(
     for row, (seed, length) in enumerate(zip(seeds, lengths.tolist(), strict=True)):
         episode = Episode(seed, float(rewards[row, :length].max()), bool(successes[row]), length)
         # Copies, so that a rollout that is kept does not keep its whole batch alive.
+        planned = actions[row, : length + -length % spec.action_horizon].copy()
+        chunks = planned.reshape(-1, spec.action_horizon, spec.action_size)
         yield Rollout(
-            episode, snapshots[row, : length + 1].copy(), actions[row, :length].copy(), rewards[row, :length].copy()
+            episode, snapshots[row, : length + 1].copy(), planned[:length], rewards[row, :length].copy(), chunks
         )

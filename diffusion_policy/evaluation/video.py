@@ -15,17 +15,17 @@ from diffusion_policy.tasks.task import Task
 
 
 def rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
-    """Each step with a caption, and the last one held for a second so that the outcome can be seen."""
+    """Each step with a caption and what is left of its chunk. The last is held for a second, to show the outcome."""
     episode = rollout.episode
-    for step, snapshot in enumerate(rollout.snapshots):
-        frame = task.draw(snapshot, rollout.actions[step - 1] if step else None)
+    for step in range(episode.length + 1):
+        frame = task.draw(*rollout.moment(step))
         caption = f"seed {episode.seed}   step {step}"
         if step:
             caption += f"   reward {rollout.rewards[step - 1]:.3f}"
         last = step == episode.length
         if last and episode.success:
             caption += "   success"
-        cv2.putText(frame, caption, (16, 30), cv2.FONT_HERSHEY_SIMPLEX, 0.5, (60, 60, 60), 1, cv2.LINE_AA)
+        cv2.putText(frame, caption, (16, 30), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (60, 60, 60), 1, cv2.LINE_AA)
         yield from [frame] * (round(task.control_hz) if last else 1)
 
 

@@ -1,6 +1,5 @@
 """A checkpoint is a folder with `config.json` and `model.safetensors`. Nothing in it is pickled."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,12 +12,13 @@ from torch import Tensor
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
-from diffusion_policy.storage import atomic_file, make_folder, write_json
+from diffusion_policy.storage import atomic_file, make_folder, read_versioned_json, write_json
 
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 RUN_CHECKPOINT = "checkpoint"
 """Where a run folder keeps its checkpoint."""
+CURVES_FILE = "curves.png"
 _REMEDY = "Copy it again from where it was trained."
 
 
@@ -37,19 +37,6 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise CheckpointError(f"{path} is missing. {_REMEDY}") from error
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
-
-
-def read_versioned_json(path: Path, newest: int) -> dict:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
-    version = content.get("format_version") if isinstance(content, dict) else None
-    if not isinstance(version, int) or version < 1:
-        raise CheckpointError(f"{path} has no format_version, so this package did not write it. Check the path.")
-    if version > newest:
-        raise CheckpointError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade it.")
-    return content
 
 
 def save_checkpoint(folder: Path, network: PolicyNetwork, config: PolicyConfig, *, half: bool = False) -> None:
@@ -82,7 +69,7 @@ def load_checkpoint(folder: Path) -> PolicyNetwork:
     return network
 
 
-def load_weights(network: PolicyNetwork, tensors: Mapping[str, Tensor], source: Path) -> None:
+def load_weights(network: PolicyNetwork, tensors: Mapping[str, Tensor], source: Path, remedy: str = _REMEDY) -> None:
     expected = network.state_dict()
     for key in sorted(expected.keys() | tensors.keys()):
         if key not in tensors:
@@ -95,5 +82,5 @@ def load_weights(network: PolicyNetwork, tensors: Mapping[str, Tensor], source: 
             problem = f"holds NaN or infinity in {key}"
         else:
             continue
-        raise CheckpointError(f"{source} {problem}. {_REMEDY}")
+        raise CheckpointError(f"{source} {problem}. {remedy}")
     network.load_state_dict(tensors)

@@ -1,11 +1,13 @@
 """A policy that runs in torch."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from diffusion_policy.diffusion.interface import Recording
 from diffusion_policy.errors import NonFiniteError
 from diffusion_policy.policy.config import PolicyConfig, SamplerName
 from diffusion_policy.policy.devices import move
@@ -23,8 +25,14 @@ MOST_TRACED_STEPS = 10
 
 class TorchPolicy(Policy):
     def __init__(
-        self, network: PolicyNetwork, sampler: SamplerName | None = None, sampling_steps: int | None = None
+        self,
+        network: PolicyNetwork,
+        sampler: SamplerName | None = None,
+        sampling_steps: int | None = None,
+        folder: Path | None = None,
     ) -> None:
+        self.folder = folder
+        """The checkpoint that holds these weights, if there is one."""
         self.network = network.eval()
         self.config: PolicyConfig = network.config
         self.spec = self.config.spec
@@ -43,7 +51,7 @@ class TorchPolicy(Policy):
         """The same weights, sampled another way."""
         if sampling_steps is None and sampler in (None, self.sampler):
             return self
-        return TorchPolicy(self.network, sampler or self.sampler, sampling_steps)
+        return TorchPolicy(self.network, sampler or self.sampler, sampling_steps, self.folder)
 
     def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
         spec = self.spec
@@ -64,6 +72,15 @@ class TorchPolicy(Policy):
                 "the units of the training data, and that training did not diverge."
             )
         return chunks
+
+    def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
+        """How `predict` gets there: (sampling_steps + 1, batch, pred_horizon, action size), from noise to actions."""
+        spec = self.spec
+        tensors = {name: self._tensor(array) for name, array in conform(spec, history, history=True).items()}
+        batch = len(next(iter(tensors.values())))
+        noise = draw_noise(seed, batch, (self._sample.draws, spec.pred_horizon, spec.action_size))
+        with torch.inference_mode():
+            return self.network(tensors, self._tensor(noise), Recording(self._sample)).cpu().numpy()
 
     def _forward(self, history: Tensors, noise: torch.Tensor) -> torch.Tensor:
         single = self._traces and len(noise) == 1

@@ -1,4 +1,4 @@
-"""Finding a task, a dataset or a policy by its name."""
+"""Finding a task or a policy by its name."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from typing import Any
 
 import pusht_data
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import CheckpointError, DataError, SettingsError
+from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.policy.checkpoint import find_checkpoint, load_checkpoint
 from diffusion_policy.policy.devices import pick_device
 from diffusion_policy.policy.torch_policy import TorchPolicy
@@ -15,11 +15,6 @@ from diffusion_policy.tasks import pusht
 from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
-
-BUNDLED_DATA, HUMAN_DATA = "pusht-bundled", "pusht-human"
-HUMAN_URL = "https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip"
-HUMAN_DIGEST = "f725260aa9c2b1622f2da198c87038400811f470e4ded4ff40351a4719b844c2"
-"""Of the arrays, not of the zip, so that any packing of the same demonstrations passes."""
 
 
 def make_task(env: str, kwargs: dict[str, Any]) -> Task:
@@ -42,22 +37,6 @@ def task_for_data(source: EpisodeSource, env: str | None, kwargs: dict[str, Any]
     return make_task(env, {**(recorded if isinstance(recorded, dict) else {}), **kwargs})
 
 
-def locate_data(data: str) -> Path:
-    """The file or folder behind a dataset's name or path. The human demonstrations are downloaded the first time."""
-    if data == BUNDLED_DATA:
-        log.info("%s holds rollouts of our own policy. For the human demonstrations: --data %s", data, HUMAN_DATA)
-        return pusht_data.DEMONSTRATIONS
-    if data != HUMAN_DATA:
-        return Path(data).expanduser()
-    from diffusion_policy.datasets.download import digest, fetch_zarr
-
-    def verify(source: EpisodeSource) -> None:
-        if digest(source, ("action", "state", "img")) != HUMAN_DIGEST:
-            raise DataError("Its arrays are not those of the published demonstrations.")
-
-    return fetch_zarr(os.environ.get("DIFFUSION_POLICY_PUSHT_URL", HUMAN_URL), f"{HUMAN_DATA}.zip", verify)
-
-
 def load(policy: str | os.PathLike[str], *, device: str = "auto") -> TorchPolicy:
     """Open a bundled policy by its name, a run folder or a checkpoint folder.
 
@@ -66,7 +45,7 @@ def load(policy: str | os.PathLike[str], *, device: str = "auto") -> TorchPolicy
     path = pusht_data.POLICIES.get(policy) if isinstance(policy, str) else None
     path = path or Path(policy).expanduser()
     if folder := find_checkpoint(path):
-        return TorchPolicy(load_checkpoint(folder).to(pick_device(device)))
+        return TorchPolicy(load_checkpoint(folder).to(pick_device(device)), folder=folder)
     problem = "holds no checkpoint (no config.json)" if path.exists() else "does not exist"
     raise CheckpointError(
         f"{path} {problem}. Give a run folder, a checkpoint folder, or one of {', '.join(pusht_data.POLICIES)}."

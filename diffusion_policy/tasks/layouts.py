@@ -9,13 +9,15 @@ from diffusion_policy.tasks.task import Layout, View
 
 log = logging.getLogger(__name__)
 
+ACTION_NAMES = ("action", "actions")
+
 
 def describe_columns(source: EpisodeSource) -> str:
     return ", ".join(f"{name} {column.shape}" for name, column in source.columns.items())
 
 
 def action_column(source: EpisodeSource) -> str:
-    for name in ("action", "actions"):
+    for name in ACTION_NAMES:
         if name in source.columns and source.columns[name].kind == "vector":
             return name
     raise DataError(

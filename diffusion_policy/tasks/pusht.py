@@ -1,7 +1,8 @@
 """Push-T: its dataset layout, its scene, its mirror, and how to simulate and draw it."""
 
 import math
-from typing import Any
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,21 +15,37 @@ from diffusion_policy.policy.body import GOAL, POSE
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.tasks import pusht_pictures
 from diffusion_policy.tasks.layouts import action_column, describe_columns
 from diffusion_policy.tasks.pusht_simulators import FastSimulator, ReferenceSimulator
-from diffusion_policy.tasks.task import Layout, Simulator, SimulatorName, Symmetry, View
+from diffusion_policy.tasks.task import Layout, Published, Simulator, SimulatorName, Symmetry, View
 from pusht_sim import PushTEnv, drawing, geometry
 from pusht_sim.geometry import WORLD_SIZE
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 STATE_ID, IMAGE_ID = "pusht_sim/PushT-v0", "pusht_sim/PushTImage-v0"
 IDS = ("pusht", STATE_ID, IMAGE_ID)
-IMAGE_SIZE, VIDEO_SIZE = 96, 512
+IMAGE_SIZE = 96
 
 _DEFAULTS = {"legacy": True, "goal_pose": list(geometry.GOAL_POSE), "block_cog": None, "damping": None}
 _STATE = Feature("vector", (5,), ("pusher_x", "pusher_y", "block_x", "block_y", "block_angle"))
 _POSE = Feature("vector", (3,))
 _POSITION = Feature("vector", (2,), ("pusher_x", "pusher_y"))
 _ACTION = Feature("vector", (2,), ("target_x", "target_y"))
+
+_PUBLISHED_IMAGE = [
+    Published("LeRobot diffusion_pusht", 0.955, 0.654, 500, "about 7 h on an RTX 3090"),
+    Published("Chi et al. (2023), CNN, best checkpoint", 0.91, None, 50, "3,000 epochs on 90 demonstrations"),
+    Published("Chi et al. (2023), CNN, last ten checkpoints", 0.84, None, 50, "the same"),
+]
+_PUBLISHED_STATE = [
+    Published(
+        "Chi et al. (2023), CNN on keypoints, best checkpoint", 0.95, None, 50, "4,500 epochs on 90 demonstrations"
+    ),
+    Published("Chi et al. (2023), CNN on keypoints, last ten checkpoints", 0.91, None, 50, "the same"),
+]
 
 
 class PushT:
@@ -104,8 +121,29 @@ class PushT:
     def protocol(self) -> dict[str, Any]:
         return {**_DEFAULTS, **self.environment.kwargs, "success_coverage": geometry.SUCCESS_COVERAGE}
 
-    def draw(self, snapshot: np.ndarray, action: np.ndarray | None) -> np.ndarray:
-        return drawing.draw(snapshot, self._goal, VIDEO_SIZE, action)
+    def published(self, spec: Spec) -> list[Published]:
+        standard = np.allclose(self._goal, geometry.GOAL_POSE, rtol=0, atol=1e-3) and self._options["legacy"]
+        if not standard or self._options["block_cog"] is not None or self._options["damping"]:
+            return []
+        return _PUBLISHED_IMAGE if spec.images else _PUBLISHED_STATE
+
+    def draw(self, snapshot: np.ndarray, plan: np.ndarray) -> np.ndarray:
+        return pusht_pictures.draw_plan(snapshot, self._goal, plan)
+
+    def plot_starts(self, figure: "Figure", starts: np.ndarray, successes: np.ndarray) -> None:
+        pusht_pictures.plot_starts(figure, self._goal, starts, successes)
+
+    def demonstrate(self, seeds: Sequence[int], saved: int) -> Generator[Arrays, None, None]:
+        from pusht_sim import mouse
+
+        try:
+            for states, actions in mouse.demonstrations(PushTEnv(**self._options), seeds, saved):
+                yield self.demonstration(states, actions)
+        except mouse.NoDisplayError as error:
+            raise SettingsError(
+                f"There is no display to open a window on ({error}). Run this on a desktop, or record a policy's "
+                "rollouts with --policy."
+            ) from error
 
     def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:
         frames = np.stack([drawing.draw(state, self._goal, IMAGE_SIZE) for state in snapshots])

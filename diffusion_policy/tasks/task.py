@@ -1,6 +1,6 @@
 """What training and evaluation ask of a task. Training also works without one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -13,6 +13,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Feature, Spec
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from torch import Tensor
 
 SimulatorName = Literal["reference", "fast"]
@@ -28,6 +29,9 @@ class View:
     feature: Feature
     start: int = 0
 
+    def read(self, source: EpisodeSource) -> np.ndarray:
+        return np.ascontiguousarray(source.read_all(self.column)[:, self.start : self.start + self.feature.shape[0]])
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -35,6 +39,15 @@ class Layout:
     action: View
     body_pose: View | None = None
     """The pose of the scene's body, where the data holds it. Only training reads it."""
+
+
+@dataclass(frozen=True)
+class Published:
+    system: str
+    score: float
+    success_rate: float | None
+    episodes: int
+    cost: str
 
 
 class Simulator(Protocol):
@@ -77,8 +90,20 @@ class Task(Protocol):
         """Every setting that a result depends on, defaults included."""
         ...
 
-    def draw(self, snapshot: np.ndarray, action: np.ndarray | None) -> np.ndarray:
-        """A video frame, uint8 (height, width, 3)."""
+    def published(self, spec: Spec) -> list[Published]:
+        """Other people's results for this environment as it is set up, and for this kind of observation."""
+        ...
+
+    def draw(self, snapshot: np.ndarray, plan: np.ndarray) -> np.ndarray:
+        """A video frame, uint8 (height, width, 3), that shows the actions (steps, size) to come."""
+        ...
+
+    def plot_starts(self, figure: "Figure", starts: np.ndarray, successes: np.ndarray) -> None:
+        """Show which of the first snapshots (episodes, ...) led to success."""
+        ...
+
+    def demonstrate(self, seeds: Sequence[int], saved: int) -> Generator[Arrays, None, None]:
+        """Let a person play these seeds, and yield each episode that they keep as dataset columns."""
         ...
 
     def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:

@@ -94,8 +94,7 @@ class TrainingData:
             log.warning("The episodes are too short to hold any window out, so there is no held-out action error.")
 
         def read(view: View) -> Tensor:
-            array = source.read_all(view.column)
-            return torch.from_numpy(np.ascontiguousarray(array[:, view.start : view.start + view.feature.shape[0]]))
+            return torch.from_numpy(view.read(source))
 
         # Vectors first: they are quick to read, and most of what can be wrong shows in them.
         self.actions = read(layout.action)

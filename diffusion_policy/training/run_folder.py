@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from diffusion_policy.errors import CheckpointError, OutputError
-from diffusion_policy.policy.checkpoint import RUN_CHECKPOINT, read_tensors, read_versioned_json, write_tensors
-from diffusion_policy.storage import LOCK_FILE, make_folder, write_bytes, write_json
+from diffusion_policy.policy.checkpoint import CURVES_FILE, RUN_CHECKPOINT, read_tensors, write_tensors
+from diffusion_policy.storage import LOCK_FILE, make_folder, read_versioned_json, write_bytes, write_json
 from diffusion_policy.training.settings import Settings
 
 FORMAT_VERSION = 1
@@ -36,7 +36,7 @@ class RunFolder:
         self.path = path
         self.settings_file = path / "settings.json"
         self.metrics_file = path / "metrics.jsonl"
-        self.curves_file = path / "curves.png"
+        self.curves_file = path / CURVES_FILE
         self.checkpoint = path / RUN_CHECKPOINT
         self.resume_file = self.checkpoint / "resume.safetensors"
 

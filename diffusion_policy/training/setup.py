@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 import torch
 
-from diffusion_policy.datasets.formats import open_source
 from diffusion_policy.policy.config import Architecture, PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.catalogue import locate_data, task_for_data
+from diffusion_policy.tasks.catalogue import task_for_data
 from diffusion_policy.tasks.layouts import generic_layout
+from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.tasks.task import Layout, Task
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.learner import Learner
@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 def prepare(settings: Settings, device: torch.device, chosen: Collection[str] = ()) -> tuple[Learner, Task | None]:
     """Nothing is written. The settings named in `chosen` are the user's, and stay as they are whatever the data."""
-    with open_source(locate_data(settings.data)) as source:
+    with open_data(settings.data) as source:
         task = task_for_data(source, settings.env, settings.env_kwargs)
         images = settings.encoder != "none"
         layout = task.layout(source, images=images) if task else generic_layout(source, images=images)
         settings = _fit_to_data(settings, layout, task, chosen)
-        spec = _spec(layout, task, settings)
+        spec = make_spec(layout, task, settings)
         data = TrainingData(source, layout, spec, settings, device)
         origin = source.attributes.get("source")
 
@@ -76,7 +76,7 @@ def _fit_to_data(settings: Settings, layout: Layout, task: Task | None, chosen: 
     return end_to_end(settings, chosen)
 
 
-def _spec(layout: Layout, task: Task | None, settings: Settings) -> Spec:
+def make_spec(layout: Layout, task: Task | None, settings: Settings) -> Spec:
     spec = Spec(
         observations={name: view.feature for name, view in layout.observations.items()},
         action=layout.action.feature,

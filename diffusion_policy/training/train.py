@@ -15,7 +15,7 @@ from diffusion_policy.errors import CheckpointError, DataError, SettingsError
 from diffusion_policy.policy.devices import pick_device
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
-from diffusion_policy.tasks.catalogue import BUNDLED_DATA, HUMAN_DATA
+from diffusion_policy.tasks.named_data import BUNDLED_DATA, HUMAN_DATA
 from diffusion_policy.training.loop import Loop
 from diffusion_policy.training.presets import end_to_end, preset_settings
 from diffusion_policy.training.run_folder import RunFolder
@@ -74,7 +74,9 @@ def train(
             folder.write_settings(learner.settings, learner.data.fingerprint)
             loop = Loop(learner, task, folder, started)
             loop.run(progress=progress)
-    return Run(TorchPolicy(learner.average.network), folder.path, loop.position.step, loop.records)
+    return Run(
+        TorchPolicy(learner.average.network, folder=folder.checkpoint), folder.path, loop.position.step, loop.records
+    )
 
 
 def _plan(out: Path | None, resume: bool, changes: dict[str, Any]) -> tuple[RunFolder, Settings, str | None]:

@@ -130,7 +130,9 @@ def served(write_demos, pusht_episodes, monkeypatch, tmp_path):
 def test_the_human_demonstrations_are_downloaded_once(command, served, tiny_flags, monkeypatch):
     path, requests = served
     with open_source(path) as source:
-        monkeypatch.setattr("diffusion_policy.tasks.catalogue.HUMAN_DIGEST", digest(source, ("action", "state", "img")))
+        monkeypatch.setattr(
+            "diffusion_policy.tasks.named_data.HUMAN_DIGEST", digest(source, ("action", "state", "img"))
+        )
     runs = [command("train", "--data", "pusht-human", "--preset", "state", "--steps", 1, *tiny_flags) for _ in range(2)]
     assert [(done.status, "Downloading" in done.err) for done in runs] == [(0, True), (0, False)]
     assert requests == ["/pusht.zip"]

@@ -45,7 +45,7 @@ def test_a_checkpoint_remembers_its_environment(train_tiny, pusht_zarr):
 
 
 def test_videos_are_h264_and_show_every_step(state_run, tmp_path, short_episodes):
-    result = evaluate(state_run.policy, 2, seed=50_000, out=tmp_path, videos=1)
+    result = evaluate(state_run.policy, 1, seed=50_000, out=tmp_path, videos=2)
     assert list(result.videos) == list((tmp_path / "videos").iterdir()) == [tmp_path / "videos/seed-50000.mp4"]
     with av.open(str(result.videos[0])) as video:
         stream = video.streams.video[0]
@@ -68,7 +68,7 @@ def test_scores_are_written_first_and_survive_a_missing_encoder(state_run, tmp_p
 
     monkeypatch.setattr(av, "open", open_without_encoder)
     result = evaluate(state_run.policy, 2, seed=50_000, out=tmp_path)
-    assert (scored_first, result.videos, list(files_in(tmp_path))) == ([True], (), ["eval.json"])
+    assert (scored_first, result.videos, sorted(files_in(tmp_path))) == ([True], (), ["eval.json", "report.html"])
     assert "H.264" in caplog.text
 
 

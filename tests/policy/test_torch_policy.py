@@ -85,3 +85,11 @@ def test_one_row_at_a_time_gives_the_batchs_chunks_with_or_without_a_trace(name,
         singly(policy)
     monkeypatch.delattr(torch.jit, "trace")
     np.testing.assert_allclose(singly(copy.deepcopy(policy)), expected, atol=0.02)
+
+
+@pytest.mark.parametrize("run", ["image_run", "ddpm_run"])
+def test_the_denoising_path_ends_in_the_prediction(run, history, request):
+    policy = request.getfixturevalue(run).policy
+    path = policy.denoising_path(history, seed=3)
+    assert path.shape == (policy.sampling_steps + 1, 10, 16, 2) and not np.allclose(path[0], path[-1])
+    np.testing.assert_allclose(path[-1, :, 1:9], policy.predict(history, seed=3), atol=1e-3)

@@ -1,0 +1,68 @@
+"""`diffusion-policy inspect`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from diffusion_policy.cli.parsing import parse
+from diffusion_policy.storage import require_unused
+
+MOST_RANGES = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    """Describe a dataset, and warn of what would spoil training."""
+
+    data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
+    """A dataset, pusht-bundled or pusht-human."""
+    json: bool = False
+    """Print only JSON."""
+    out: Path | None = None
+    """A new or empty folder for a contact sheet of each camera, and plots of the actions and the lengths."""
+
+
+def main(arguments: list[str]) -> None:
+    options = parse(Options, "inspect", arguments)
+
+    from diffusion_policy.evaluation.inspection import inspect
+    from diffusion_policy.tasks.named_data import open_data
+
+    out, pictures = options.out and options.out.expanduser(), []
+    if out:
+        require_unused(out)
+    with open_data(options.data) as source:
+        summary = inspect(source)
+        if out:
+            from diffusion_policy.evaluation.inspection_plots import write_pictures
+
+            pictures = [str(path) for path in write_pictures(source, summary["action"], out)]
+    if options.json:
+        print(json.dumps({**summary, "pictures": pictures}, indent=2))
+        return
+    lines = [*_describe(summary), f"pictures: {', '.join(pictures) or 'add --out DIR to get them'}"]
+    for line in lines:  # Names come from the file, and must not drive the terminal.
+        print("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line))
+
+
+def _describe(summary: dict[str, Any]) -> list[str]:
+    lines = [f"episodes: {summary['episodes']}", f"steps: {summary['steps']}"]
+    lines.append("lengths: {min} to {max}, median {median:g}".format(**summary["lengths"]))
+    lines += [f"source: {summary['source']}"] * bool(summary["source"]) + ["features:"]
+    width = max(map(len, summary["features"]))
+    for name, feature in summary["features"].items():
+        low, high = feature["min"], feature["max"]
+        if low is None:
+            ranges = "not used in training" if feature["kind"] == "other" else "see the warning"
+        elif feature["kind"] == "image":
+            ranges = f"{low} to {high}"
+        elif len(low) > MOST_RANGES:
+            ranges = f"{min(low):.4g} to {max(high):.4g} overall"
+        else:
+            ranges = ", ".join(f"{first:.4g} to {last:.4g}" for first, last in zip(low, high, strict=True))
+        kind = "action" if name == summary["action"] else feature["kind"]
+        lines.append(f"  {name:<{width}}  {kind:<6}  {tuple(feature['shape'])!s:<14} {ranges}")
+    return [*lines, f"warnings: {len(summary['warnings']) or 'none'}", *(f"  {text}" for text in summary["warnings"])]

@@ -1,0 +1,110 @@
+"""The chunks and the header of one array in zarr format 2, as episodes arrive."""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numcodecs import Zstd
+
+from diffusion_policy.datasets import pixels
+from diffusion_policy.errors import DataError
+
+CHUNK_BYTES = 8 * 2**20
+MAX_CHUNK_ROWS = 4096
+QUICK_LEVEL, THOROUGH_LEVEL = 3, 17
+DRAWN_RATIO = 30
+
+
+def episode_columns(episode: Mapping[str, np.ndarray], number: int, keys: Collection[str]) -> dict[str, np.ndarray]:
+    """The episode's arrays, which must have these keys and one length."""
+    columns = {key: np.asarray(episode[key]) for key in sorted(episode)}
+    sizes = {key: len(rows) if rows.ndim else 0 for key, rows in columns.items()}
+    if len(set(sizes.values())) != 1 or 0 in sizes.values():
+        raise DataError(f"Episode {number} has the lengths {sizes}. Give every column the same, of at least 1.")
+    if columns.keys() != set(keys):
+        raise DataError(f"Episode {number} has the keys {list(columns)}. Give it the first one's: {list(keys)}.")
+    return columns
+
+
+class GrowingArray:
+    """Cuts a growing array into chunks along time. The first episode sets its type and its row shape."""
+
+    def __init__(self, name: str, first: np.ndarray) -> None:
+        if any(not part or part.startswith(".") or "\\" in part for part in name.split("/")):
+            raise DataError(f"'{name}' cannot name an array. Use a key such as 'action' or 'obs/wrist'.")
+        if first.dtype.kind not in "biuf" or not first.size:
+            raise DataError(f"'{name}' holds {first.dtype} of shape {first.shape}. Only numbers can be written.")
+        self.name, self._given_shape = name, first.shape[1:]
+        image = pixels.image_shape(self._given_shape) if first.dtype.kind != "b" else None
+        self._white = None if image is None else pixels.white_level([first]) if first.dtype.kind == "f" else 255
+        dtype, shape = (np.dtype(np.uint8), image) if image else (first.dtype, self._given_shape)
+        chunk_rows = min(max(CHUNK_BYTES // (math.prod(shape) * dtype.itemsize), 1), MAX_CHUNK_ROWS)
+        self._chunk = np.zeros((chunk_rows, *shape), dtype)
+        self._rows = 0
+
+    @classmethod
+    def continuing(cls, name: str, first: np.ndarray, chunk_rows: int, length: int, tail: np.ndarray) -> Self:
+        """Go on with a stored array of `length` rows, whose unfinished chunk holds `tail`."""
+        array = cls(name, first)
+        if array._chunk.shape[1:] != tail.shape[1:] or (array._white is not None and tail.dtype != np.uint8):
+            raise DataError(f"'{name}' has rows of shape {first.shape[1:]}. Match the stored ones, {tail.shape[1:]}.")
+        array._chunk, array._rows = np.zeros((chunk_rows, *tail.shape[1:]), tail.dtype), length
+        array._chunk[: len(tail)] = tail
+        return array
+
+    def append(self, rows: np.ndarray, episode: int) -> Iterator[tuple[str, np.ndarray]]:
+        rows = self._conformed(rows, f"'{self.name}' in episode {episode}")
+        while len(rows):
+            index, filled = divmod(self._rows, len(self._chunk))
+            count = min(len(rows), len(self._chunk) - filled)
+            self._chunk[filled : filled + count], rows = rows[:count], rows[count:]
+            self._rows += count
+            if filled + count == len(self._chunk):
+                yield self._chunk_name(index), self._chunk
+                self._chunk = np.zeros_like(self._chunk)
+
+    def finish(self) -> Iterator[tuple[str, bytes | np.ndarray]]:
+        chunk = self._chunk[: self._rows]  # an array shorter than one chunk needs no padding
+        if self._rows % len(self._chunk):
+            yield self._chunk_name(self._rows // len(self._chunk)), chunk
+        header = {
+            "zarr_format": 2,
+            "shape": [self._rows, *chunk.shape[1:]],
+            "chunks": chunk.shape,
+            "dtype": chunk.dtype.str,
+            "compressor": {"id": "zstd", "level": QUICK_LEVEL},  # decoding does not depend on the level
+            "filters": None,
+            "fill_value": chunk.dtype.type(0).item(),
+            "order": "C",
+        }
+        yield f"{self.name}/.zarray", to_json(header)
+
+    def _conformed(self, rows: np.ndarray, label: str) -> np.ndarray:
+        if rows.shape[1:] != self._given_shape:
+            raise DataError(f"{label} has rows of shape {rows.shape[1:]}. Match the first's, {self._given_shape}.")
+        if self._white is not None and rows.dtype.kind in "iuf":
+            if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+                raise DataError(f"{label} holds NaN or infinity, which no pixel can be. Repair those frames.")
+            white = self._white if rows.dtype.kind == "f" else 255
+            return pixels.to_bytes(rows if rows.dtype == np.uint8 else rows.astype(np.float32), white, label)
+        rounds_only = rows.dtype.kind == self._chunk.dtype.kind == "f"
+        if not (rounds_only or np.can_cast(rows.dtype, self._chunk.dtype)):
+            raise DataError(f"{label} holds {rows.dtype}. Match the first episode's {self._chunk.dtype}.")
+        return rows
+
+    def _chunk_name(self, index: int) -> str:
+        return f"{self.name}/{index}" + ".0" * (self._chunk.ndim - 1)
+
+
+def encode(content: bytes | np.ndarray) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    # The thorough level takes a third off drawn frames in seconds, but would spend hours on a camera's noise.
+    quick = bytes(Zstd(QUICK_LEVEL).encode(content))
+    return bytes(Zstd(THOROUGH_LEVEL).encode(content)) if content.nbytes > DRAWN_RATIO * len(quick) else quick
+
+
+def to_json(value: Mapping[str, Any]) -> bytes:
+    return json.dumps(value, indent=2, sort_keys=True, allow_nan=False).encode()

@@ -1,0 +1,114 @@
+"""What a dataset holds, and what in it would spoil training. Columns are read a block at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.statistics import constant_dimensions
+from diffusion_policy.errors import DataError
+from diffusion_policy.spec import Spec
+from diffusion_policy.tasks.layouts import ACTION_NAMES, action_column
+
+FROZEN_STEPS = 10
+MOVED_SHARE = 0.05
+"""A picture may rest while the robot does. It is frozen if a vector crosses this share of its range meanwhile."""
+MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class _Scan:
+    low: np.ndarray
+    high: np.ndarray
+    repeats: np.ndarray
+    """(steps,): whether an image's row equals the one before."""
+
+
+def inspect(source: EpisodeSource) -> dict[str, Any]:
+    """A summary that suits JSON."""
+    lengths = np.diff(source.episode_ends, prepend=0)
+    action, warnings = _action(source)
+    features: dict[str, dict[str, Any]] = {}
+    scans = {}
+    for name, column in source.columns.items():
+        features[name] = {"kind": column.kind, "shape": list(column.shape), "min": None, "max": None}
+        if column.kind == "other":
+            continue
+        try:
+            scan = scans[name] = _scan(source, name)
+        except DataError as error:
+            warnings.append(str(error))
+            continue
+        features[name] |= {"min": scan.low.tolist(), "max": scan.high.tolist()}
+        if column.kind == "vector" and (constant := constant_dimensions({"min": scan.low, "max": scan.high})):
+            warnings.append(f"{name!r} is constant in dimensions {_some(constant)}. Check that they were recorded.")
+    vectors = {name: scan for name, scan in scans.items() if source.columns[name].kind == "vector"}
+    for name in sorted(scans.keys() - vectors.keys()):
+        warnings += _frozen(source, name, scans[name].repeats, vectors)
+    if len(short := np.flatnonzero(lengths < Spec.pred_horizon)):
+        warnings.append(
+            f"Episodes {_some(short.tolist())} are shorter than a window of {Spec.pred_horizon} steps, so they give "
+            "only padded windows, or none. Drop them, or lower --pred-horizon."
+        )
+    origin = source.attributes.get("source")
+    return {
+        "episodes": len(lengths),
+        "steps": source.steps,
+        "lengths": {"min": int(lengths.min()), "median": float(np.median(lengths)), "max": int(lengths.max())},
+        "source": origin if isinstance(origin, str) else None,
+        "action": action,
+        "features": features,
+        "warnings": warnings,
+    }
+
+
+def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
+    try:
+        action = action_column(source)
+    except DataError as error:
+        return None, [str(error)]
+    if all(name in source.columns for name in ACTION_NAMES):
+        return action, [f"The action is ambiguous: there are {' and '.join(ACTION_NAMES)}. Training takes {action!r}."]
+    return action, []
+
+
+def _scan(source: EpisodeSource, name: str) -> _Scan:
+    image = source.columns[name].kind == "image"
+    lows, highs, repeats, previous = [], [], np.zeros(source.steps, bool), None
+    for start, stop in source.blocks(name):
+        rows = source.read(name, start, stop)
+        lows.append(rows.min(None if image else 0))
+        highs.append(rows.max(None if image else 0))
+        if image:
+            repeats[start] = previous is not None and np.array_equal(previous, rows[0])
+            repeats[start + 1 : stop] = (rows[1:] == rows[:-1]).all((1, 2, 3))
+            previous = rows[-1]
+    return _Scan(np.min(lows, 0), np.max(highs, 0), repeats)
+
+
+def _frozen(source: EpisodeSource, name: str, repeats: np.ndarray, vectors: dict[str, _Scan]) -> list[str]:
+    if source.steps > 1 and repeats[1:].all():
+        return [f"{name!r} is frozen: every frame is the same. Check the camera."]
+
+    def moved(start: int, stop: int) -> bool:
+        spans = ((np.ptp(source.read(key, start, stop), axis=0), scan.high - scan.low) for key, scan in vectors.items())
+        return not vectors or any((span > MOVED_SHARE * whole).any() for span, whole in spans)
+
+    changes = ~repeats
+    changes[source.episode_ends[:-1]] = True
+    starts = np.flatnonzero(changes)
+    runs = np.stack([starts, np.append(starts[1:], source.steps)], 1)
+    frozen = [(start, stop) for start, stop in runs[runs[:, 1] - starts >= FROZEN_STEPS].tolist() if moved(start, stop)]
+    if not frozen:
+        return []
+    episodes = np.unique(np.searchsorted(source.episode_ends, [start for start, _ in frozen], side="right"))
+    return [
+        f"{name!r} is frozen for up to {max(stop - start for start, stop in frozen)} steps in episodes "
+        f"{_some(episodes.tolist())}, while other columns change. Check the camera, or drop those episodes."
+    ]
+
+
+def _some(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - MOST_LISTED:,} more" if len(numbers) > MOST_LISTED else ""
+    return f"{numbers[:MOST_LISTED]}{more}"
