@@ -138,8 +138,10 @@ def scaling(folder: Path) -> Rows:
     episodes = bundled_episodes()[:100]
     for copies in (1, 10):
         write_episodes(folder / f"{copies}.zarr", episodes * copies, {})
-    small, large = (command("train", "--data", folder / f"{copies}.zarr", "--epochs", 5) for copies in (1, 10))
-    yield from tenfold("train --epochs 5", "episodes", 100, small, large)
+    small, large = (
+        command("train", "--data", folder / f"{copies}.zarr", "--epochs", 10, "--rollouts", 0) for copies in (1, 10)
+    )
+    yield from tenfold("train --epochs 10 --rollouts 0", "episodes", 100, small, large)
 
 
 def main() -> None:

@@ -23,6 +23,8 @@ class Options:
     """A new or empty folder. By default a new one under runs."""
     pred_horizon: int = 16
     """As in the notebook that trained it."""
+    diffusion_steps: int = 100
+    """As in the notebook that trained it."""
     action_horizon: int = 8
     """As in the notebook that trained it."""
 
@@ -33,7 +35,7 @@ def main(arguments: list[str]) -> None:
     from diffusion_policy.training.tutorial_import import import_checkpoint
 
     out = options.out.expanduser() if options.out else numbered_folder(Path("runs"), f"imported-{options.file.stem}")
-    horizons = {"pred_horizon": options.pred_horizon, "action_horizon": options.action_horizon}
-    config = import_checkpoint(options.file.expanduser(), options.data, out, **horizons)
+    unstored = {name: getattr(options, name) for name in ("pred_horizon", "action_horizon", "diffusion_steps")}
+    config = import_checkpoint(options.file.expanduser(), options.data, out, **unstored)
     print(f"Imported the {'image' if config.spec.images else 'state'} notebook's policy into {out}")
     print(f"Next: diffusion-policy eval {shlex.quote(str(out))}")

@@ -6,6 +6,7 @@ which commits the episode. In between, the arrays are longer than the episodes, 
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def appendable_episodes(path: Path, attributes: Mapping[str, Any]) -> int:
     """How many episodes `path` holds, if more with these attributes may join them. 0 if it does not exist."""
     if path.suffix.lower() == ".zip":
         raise OutputError(f"Episodes cannot be added to a zip, {path}. Name a folder, such as {path.stem}.")
-    if not path.exists():
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return 0
     try:
         with ZarrSource(path) as source:
@@ -44,7 +45,9 @@ def appendable_episodes(path: Path, attributes: Mapping[str, Any]) -> int:
 def append_episode(path: Path, episode: Mapping[str, np.ndarray], attributes: Mapping[str, Any]) -> None:
     """Add `episode`, key -> (steps, ...), to the zarr folder `path`, which is made with `attributes` if it is new."""
     if not appendable_episodes(path, attributes):
-        write_episodes(path, [episode], attributes)
+        with suppress(OSError):
+            path.rmdir()  # An empty folder makes way.
+        write_episodes(path, [episode], attributes, growing=True)
         return
     try:
         with FileLock(path / LOCK_FILE):

@@ -26,11 +26,16 @@ Put = Callable[[str, bytes], None]
 
 
 def write_episodes(
-    path: str | os.PathLike[str], episodes: Iterable[Mapping[str, np.ndarray]], attributes: Mapping[str, Any]
+    path: str | os.PathLike[str],
+    episodes: Iterable[Mapping[str, np.ndarray]],
+    attributes: Mapping[str, Any],
+    *,
+    growing: bool = False,
 ) -> None:
     """Write a folder, or a zip if the name ends in `.zip`. It appears whole or not at all.
 
     Each episode maps the same keys to arrays (steps, ...). `attributes` become the root group's and must suit JSON.
+    With `growing`, even a short array gets chunks of full size, for the episodes that will be appended.
     """
     path = Path(path).expanduser()
     try:
@@ -44,7 +49,7 @@ def write_episodes(
             partial = Path(scratch, path.name)
             with (_zip if path.suffix.lower() == ".zip" else _folder)(partial) as put:
                 put(".zattrs", root_attributes)
-                for name, content in _compressed(_files(episodes)):
+                for name, content in _compressed(_files(episodes, growing)):
                     put(name, content)
             _require_absent(path)  # recording may have taken an hour
             partial.rename(path)
@@ -52,7 +57,7 @@ def write_episodes(
         raise OutputError(f"Cannot write {path}: {error.strerror or error}. Check space and permissions.") from error
 
 
-def _files(episodes: Iterable[Mapping[str, np.ndarray]]) -> Iterator[tuple[str, bytes | np.ndarray]]:
+def _files(episodes: Iterable[Mapping[str, np.ndarray]], growing: bool) -> Iterator[tuple[str, bytes | np.ndarray]]:
     """The name of each file, with a header's bytes or a chunk's rows."""
     arrays: dict[str, GrowingArray] = {}
     lengths = []
@@ -69,7 +74,7 @@ def _files(episodes: Iterable[Mapping[str, np.ndarray]]) -> Iterator[tuple[str, 
     yield from meta.append(ends, 0)
     everything = [*arrays.values(), meta]
     for array in everything:
-        yield from array.finish()
+        yield from array.finish(growing)
     for group in sorted({parent for array in everything for parent in PurePosixPath(array.name).parents}):
         yield str(group / ".zgroup"), to_json({"zarr_format": 2})
 

@@ -65,8 +65,8 @@ class GrowingArray:
                 yield self._chunk_name(index), self._chunk
                 self._chunk = np.zeros_like(self._chunk)
 
-    def finish(self) -> Iterator[tuple[str, bytes | np.ndarray]]:
-        chunk = self._chunk[: self._rows]  # an array shorter than one chunk needs no padding
+    def finish(self, growing: bool = True) -> Iterator[tuple[str, bytes | np.ndarray]]:
+        chunk = self._chunk if growing else self._chunk[: self._rows]  # A short array needs no padding.
         if self._rows % len(self._chunk):
             yield self._chunk_name(self._rows // len(self._chunk)), chunk
         header = {

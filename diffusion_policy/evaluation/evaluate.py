@@ -1,5 +1,6 @@
 """Scoring a policy in its environment."""
 
+import logging
 import os
 from dataclasses import replace
 from importlib.metadata import version
@@ -20,6 +21,8 @@ from diffusion_policy.storage import make_folder, require_unused
 from diffusion_policy.tasks.catalogue import load, make_task
 from diffusion_policy.tasks.task import SimulatorName, Task
 from diffusion_policy.terminal import progress_bar
+
+log = logging.getLogger(__name__)
 
 MAX_EPISODES = 1_000_000
 MAX_BATCH = 4096
@@ -97,7 +100,13 @@ def task_for_policy(policy: Policy, env: str | None, env_kwargs: dict[str, Any] 
     if env is None and remembered is None:
         raise SettingsError("The policy has no environment to run in: it was trained without one. Name one with --env.")
     kwargs = {**(remembered.kwargs if remembered else {}), **(env_kwargs or {})}
-    return make_task(env or (remembered.id if remembered else ""), kwargs)
+    task = make_task(env or (remembered.id if remembered else ""), kwargs)
+    scene = policy.config.scene if isinstance(policy, TorchPolicy) else None
+    if scene and task.scene and not np.allclose(scene.goal, task.scene.goal, rtol=0, atol=1e-2):
+        log.warning(
+            "The policy aims at the goal that it was trained for, (%g, %g, %.3g), not at this one.", *scene.goal
+        )
+    return task
 
 
 def _protocol(policy: Policy, task: Task) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def write_report(
         task=task.name,
         result=result,
         published=task.published(policy.spec) if benchmark else [],
+        learned_poses=isinstance(policy, TorchPolicy) and policy.network.locator is not None,
         distributions=_png(_distributions(result)),
         start_map=_png(start_map),
         films=[(title, film, film.path.read_bytes()) for title, group in groups.items() for film in group],

@@ -33,7 +33,7 @@ def trace(network: PolicyNetwork, sampler: Sampler, history: Tensors, noise: Ten
     """The network for inputs shaped like these, with its weights as they are now."""
     eager = _Sampled(network, sampler).eval()
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             warnings.simplefilter("ignore")  # Of the deprecation, and that shapes become constants, as we intend.
             frozen = torch.jit.freeze(torch.jit.trace(eager, (history, noise), check_trace=False))
     except (AttributeError, RuntimeError) as error:

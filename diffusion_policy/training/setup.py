@@ -19,19 +19,22 @@ from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.tasks.task import Layout, Task
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.learner import Learner
-from diffusion_policy.training.presets import end_to_end
+from diffusion_policy.training.recipe import fit_recipe
 from diffusion_policy.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
-def prepare(settings: Settings, device: torch.device, chosen: Collection[str] = ()) -> tuple[Learner, Task | None]:
-    """Nothing is written. The settings named in `chosen` are the user's, and stay as they are whatever the data."""
+def prepare(
+    settings: Settings, device: torch.device, chosen: Collection[str] | None = None
+) -> tuple[Learner, Task | None]:
+    """Nothing is written. `chosen` names what the user set for a new run; without it, `settings` are final."""
     with open_data(settings.data) as source:
         task = task_for_data(source, settings.env, settings.env_kwargs)
         images = settings.encoder != "none"
         layout = task.layout(source, images=images) if task else generic_layout(source, images=images)
-        settings = _fit_to_data(settings, layout, task, chosen)
+        if chosen is not None:
+            settings = fit_recipe(settings, chosen, layout, task)
         spec = make_spec(layout, task, settings)
         data = TrainingData(source, layout, spec, settings, device)
         origin = source.attributes.get("source")
@@ -60,20 +63,6 @@ def prepare(settings: Settings, device: torch.device, chosen: Collection[str] = 
         f"{device}, in {'bfloat16' if learner.mixed else 'float32'}."
     )
     return learner, task
-
-
-def _fit_to_data(settings: Settings, layout: Layout, task: Task | None, chosen: Collection[str]) -> Settings:
-    """Give up the body's frame where the task, the data or another setting rules it out."""
-    if not settings.body_frame:
-        return settings
-    locatable = settings.encoder in ("compact", "none") and settings.crop_ratio == 1
-    if task and task.scene and layout.body_pose and locatable and settings.relative_actions:
-        if settings.encoder != "none":
-            log.info("A locator learns the body's pose from the recorded states. The policy itself sees no pose.")
-        return settings
-    unlabelled = task and task.scene and not layout.body_pose
-    log.info("%sTraining with the end-to-end recipe.", "The data does not hold the body's pose. " * bool(unlabelled))
-    return end_to_end(settings, chosen)
 
 
 def make_spec(layout: Layout, task: Task | None, settings: Settings) -> Spec:

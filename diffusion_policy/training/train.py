@@ -17,7 +17,7 @@ from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
 from diffusion_policy.tasks.named_data import BUNDLED_DATA, HUMAN_DATA
 from diffusion_policy.training.loop import Loop
-from diffusion_policy.training.presets import end_to_end, preset_settings
+from diffusion_policy.training.presets import preset_settings
 from diffusion_policy.training.run_folder import RunFolder
 from diffusion_policy.training.settings import BUDGETS, Settings, with_changes
 from diffusion_policy.training.setup import prepare
@@ -62,7 +62,7 @@ def train(
 
     device = pick_device(settings.device)
     with _torch_state(settings.threads, device):
-        learner, task = prepare(settings, device, chosen=changes.keys())
+        learner, task = prepare(settings, device, changes.keys() if fingerprint is None else None)
         if fingerprint not in (None, learner.data.fingerprint):
             raise DataError(
                 f"{settings.data} is not the data that the run in {folder.path} began with. "
@@ -94,8 +94,6 @@ def _plan(out: Path | None, resume: bool, changes: dict[str, Any]) -> tuple[RunF
         log.info("%s holds no run yet, so one starts now.", out)
 
     settings = preset_settings(changes.get("preset", "fast"))
-    if settings.body_frame and changes.get("body_frame") is False:
-        settings = end_to_end(with_changes(settings, {"encoder": changes.get("encoder", settings.encoder)}), ())
     if changes.get("objective", settings.objective) != settings.objective:
         settings = with_changes(settings, {"sampling_steps": None})  # The preset's count suits its own objective.
     given = {name: value for name, value in changes.items() if name not in BUDGETS or value is not None}

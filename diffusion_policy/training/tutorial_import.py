@@ -14,7 +14,7 @@ from diffusion_policy.policy.checkpoint import load_weights, save_checkpoint
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.storage import require_unused
-from diffusion_policy.tasks.catalogue import make_task
+from diffusion_policy.tasks.catalogue import task_for_data
 from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.training.presets import PRESETS
 from diffusion_policy.training.settings import with_changes
@@ -25,15 +25,19 @@ IMAGE_FEATURES, STATE_FEATURES = 512 + 2, 5
 _REMEDY = "Pass the state dict that the image or the state notebook saves."
 
 
-def import_checkpoint(file: Path, data: str, out: Path, *, pred_horizon: int, action_horizon: int) -> PolicyConfig:
-    """Write our checkpoint into `out`. As in the notebooks, the scaling comes from the whole of `data`."""
+def import_checkpoint(file: Path, data: str, out: Path, **unstored: int) -> PolicyConfig:
+    """Write our checkpoint into `out`. As in the notebooks, the scaling comes from the whole of `data`.
+
+    `unstored` are the settings that the shapes do not give away: horizons and the number of diffusion steps.
+    """
     require_unused(out)
     tensors = _read_state_dict(file)
     images = any(key.startswith(ENCODER) for key in tensors)
     tensors = {_our_key(key, images): value for key, value in tensors.items()}
-    changes = {**_sizes(tensors, images, file), "pred_horizon": pred_horizon, "action_horizon": action_horizon}
-    settings, task = with_changes(PRESETS["notebook"], changes), make_task("pusht", {})
+    settings = with_changes(PRESETS["notebook"], _sizes(tensors, images, file) | unstored)
     with open_data(data) as source:
+        task = task_for_data(source, "pusht", {})
+        assert task is not None
         layout = task.layout(source, images=images)
         spec = make_spec(layout, task, settings)
         vectors = {name: layout.observations[name].read(source) for name in spec.vectors}

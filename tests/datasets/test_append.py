@@ -11,6 +11,11 @@ from diffusion_policy.datasets.append import append_episode
 LABEL = {"source": "mouse"}
 
 
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr("diffusion_policy.datasets.zarr_chunks.MAX_CHUNK_ROWS", 7)
+
+
 def episode(steps, seed):
     generator = np.random.default_rng(seed)
     return {

@@ -66,3 +66,29 @@ def test_an_image_policy_reads_no_pose_even_if_it_is_offered_one(history):
     policy = diffusion_policy.load("pusht-image")
     alone = policy.predict({name: history[name] for name in ("image", "agent_pos")}, seed=0)
     np.testing.assert_array_equal(policy.predict(history | {"body_pose": np.zeros((10, 3))}, seed=0), alone)
+
+
+@pytest.mark.parametrize("change", [{}, {"pred_horizon": 32}, {"token_steps": 4}, {"widths": (16,)}])
+def test_the_denoiser_can_tell_the_halves_of_a_chunk_apart(train_tiny, write_demos, change):
+    values = np.random.default_rng(0).uniform(100, 400, (60, 5)).astype(np.float32)
+    data = write_demos([{"state": values, "action": values[:, :2]}])
+    policy = train_tiny(data, preset="state", env="pusht", **change).policy
+    sample, rest = torch.randn(1, policy.spec.pred_horizon, 2), (torch.ones(1), torch.randn(1, 16))
+    half, denoiser = policy.spec.pred_horizon // 2, policy.network.denoiser
+    assert not torch.allclose(denoiser(sample.roll(half, 1), *rest), denoiser(sample, *rest).roll(half, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"body_frame": True, "env": "none"}, "no task declares"), ({"kernel_size": 1, "token_steps": 2}, "Use 3")],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(train_tiny, pusht_zarr, change, cause):
+    with pytest.raises(diffusion_policy.UserError, match=cause):
+        train_tiny(pusht_zarr, preset="state", **change)
+
+
+def test_another_goal_than_the_trained_one_is_a_warning(caplog, short_episodes):
+    diffusion_policy.evaluate("pusht-state", 1, seed=50_000)
+    assert "trained for" not in caplog.text
+    diffusion_policy.evaluate("pusht-state", 1, seed=50_000, env_kwargs={"goal_pose": [200, 300, 0]})
+    assert "trained for, (256, 256, 0.785)" in caplog.text

@@ -39,9 +39,11 @@ def test_a_rows_chunk_does_not_depend_on_its_batch(request, name, history):
         assert not np.allclose(policy.predict(alone, seed=99)[0], together[row], atol=0.01)
 
 
-def test_a_large_batch_keeps_its_rows_in_order(state_run, history):
-    chunks = state_run.policy.predict({"state": np.tile(history["state"], (30, 1, 1))}, seed=np.arange(300) % 10)
-    np.testing.assert_allclose(chunks, np.tile(chunks[:10], (30, 1, 1)), atol=0.01)
+@pytest.mark.parametrize(("run", "count"), [("state_run", 2100), ("image_run", 129)])
+def test_a_large_batch_keeps_its_rows_in_order(run, count, history, request):
+    policy, rows = request.getfixturevalue(run).policy, np.arange(count) % 10
+    chunks = policy.predict({name: history[name][rows] for name in policy.spec.observations}, seed=rows)
+    np.testing.assert_allclose(chunks, chunks[rows], atol=0.01)
 
 
 def test_actions_stay_in_the_action_space(state_run, history):
