@@ -20,6 +20,7 @@ from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.presets import PRESETS
 from diffusion_policy.training.setup import prepare
+from diffusion_policy.training.team import Team
 from timing import command, script_figures, seconds
 
 Rows = Iterator[tuple[str, str, str]]
@@ -28,7 +29,7 @@ WORKLOAD_STEPS = 50
 NOTEBOOK_UPDATES = 100 * math.ceil(24_208 / 64)
 """100 epochs of the windows of the 206 demonstrations."""
 LEROBOT_UPDATES = 200_000
-CPU = torch.device("cpu")
+CPU = Team(torch.device("cpu"))
 
 
 def bundled_episodes() -> list[dict[str, np.ndarray]]:

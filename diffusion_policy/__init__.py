@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from diffusion_policy.datasets.windows import create_sample_indices, sample_sequence
     from diffusion_policy.errors import UserError
     from diffusion_policy.evaluation.evaluate import evaluate
+    from diffusion_policy.evaluation.offline import evaluate_on_data
     from diffusion_policy.models.unet import ConditionalUnet1D
     from diffusion_policy.runtime.controller import Controller
     from diffusion_policy.runtime.policy import Policy
@@ -30,6 +31,7 @@ __all__ = [
     "UserError",
     "create_sample_indices",
     "evaluate",
+    "evaluate_on_data",
     "get_data_stats",
     "load",
     "normalize_data",
@@ -45,6 +47,7 @@ _MODULES = {
     "datasets.windows": ("create_sample_indices", "sample_sequence"),
     "errors": ("UserError",),
     "evaluation.evaluate": ("evaluate",),
+    "evaluation.offline": ("evaluate_on_data",),
     "models.unet": ("ConditionalUnet1D",),
     "runtime.controller": ("Controller",),
     "runtime.policy": ("Policy",),

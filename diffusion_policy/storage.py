@@ -76,6 +76,13 @@ def make_folder(folder: Path) -> None:
         raise OutputError(f"Cannot create {folder}: {error.strerror}. Choose another folder with --out.") from error
 
 
+def cache_folder() -> Path:
+    """For downloads and decoded frames. Anything in it can be deleted between runs."""
+    import pooch
+
+    return Path(os.environ.get("DIFFUSION_POLICY_CACHE") or pooch.os_cache("diffusion-policy")).expanduser()
+
+
 def numbered_folder(parent: Path, stem: str) -> Path:
     """The first of `stem`, `stem-2`, `stem-3`, ... that does not exist under `parent`."""
     folder, number = parent / stem, 1

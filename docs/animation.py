@@ -16,9 +16,9 @@ if __name__ == "__main__":
     policy = diffusion_policy.load("pusht-image")
     task = task_for_policy(policy, None, None)
     rollouts = list(roll_out(policy, task.simulator(policy.spec, "reference"), REPORTING_SEEDS[:4], task.max_steps))
-    frames = []
+    films, frames = [list(rollout.film(task)) for rollout in rollouts], []
     for step in range(0, max(rollout.episode.length for rollout in rollouts) + 20, SPEED_UP):
-        panels = [task.draw(*rollout.moment(min(step, rollout.episode.length))) for rollout in rollouts]
+        panels = [film[min(step, len(film) - 1)] for film in films]
         frames.append(Image.fromarray(np.hstack(panels)).resize((len(panels) * SIDE, SIDE), Image.Resampling.BOX))
     palette = frames[0].quantize(24, Image.Quantize.FASTOCTREE)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)

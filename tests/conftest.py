@@ -9,6 +9,9 @@ import diffusion_policy
 from diffusion_policy.cli import main
 from diffusion_policy.datasets.writer import write_episodes
 
+# Read when huggingface_hub is first imported.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 TINY = {
     "widths": (8, 16),
     "condition_width": 16,
@@ -21,6 +24,14 @@ TINY = {
     "device": "cpu",
     "threads": 1,
 }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    """Nothing reaches the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DIFFUSION_POLICY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +84,8 @@ def train_tiny(tmp_path_factory):
 
     def train_tiny(data, **changes):
         budget = {} if changes.keys() & {"minutes", "epochs"} else {"steps": 3}
+        if "init" not in changes:
+            changes.setdefault("preset", "fast")
         changes.setdefault("out", tmp_path_factory.mktemp("run"))
         return diffusion_policy.train(data, progress=False, **TINY | budget | changes)
 

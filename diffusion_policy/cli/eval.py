@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import tyro
 
 from diffusion_policy.cli.parsing import JsonObject, parse
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
 from diffusion_policy.policy.config import SamplerName
 from diffusion_policy.storage import numbered_folder
@@ -14,7 +15,7 @@ from diffusion_policy.storage import numbered_folder
 
 @dataclass(frozen=True)
 class Options:
-    """Score a policy in its environment, with 95% intervals and videos."""
+    """Score a policy in its environment, with 95% intervals and videos, or against recorded actions."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
     """A run folder, a checkpoint folder, or a bundled policy: pusht-image or pusht-state."""
@@ -29,9 +30,15 @@ class Options:
     sim: Literal["reference", "fast"] = "reference"
     """The reference simulator, for figures that you report, or the compiled one."""
     env: str | None = None
-    """By default, the environment that the policy was trained for."""
+    """pusht or a Gymnasium id. By default, the environment that the policy was trained for."""
     env_kwargs: JsonObject = field(default_factory=dict)
     """Arguments of the environment as JSON, laid over those of training."""
+    env_keys: JsonObject = field(default_factory=dict)
+    """Where each feature is in the environment's observation, as JSON: {"img": "pixels"}."""
+    data: str | None = None
+    """In place of rollouts, measure the action error on this dataset's episodes that training did not see."""
+    windows: int = 256
+    """With --data, the most windows to measure."""
     sampler: SamplerName | None = None
     """By default, the policy's own. Flow policies use euler; the others take ddpm or ddim."""
     sampling_steps: int | None = None
@@ -46,6 +53,7 @@ def main(arguments: list[str]) -> None:
     options = parse(Options, "eval", arguments)
 
     from diffusion_policy.evaluation.evaluate import evaluate
+    from diffusion_policy.evaluation.offline import evaluate_on_data
     from diffusion_policy.training.run_folder import RunFolder
 
     path = Path(options.policy)
@@ -53,8 +61,22 @@ def main(arguments: list[str]) -> None:
     out = options.out or (
         numbered_folder(path, "eval") if in_run else numbered_folder(Path("runs"), f"eval-{path.name}")
     )
-    result = evaluate(**vars(replace(options, out=out)))
-    print(f"{options.policy}: {result}")
+    flags = vars(replace(options, out=out))
+    data, windows = flags.pop("data"), flags.pop("windows")
+    if data is not None:
+        shared = {name: flags.pop(name) for name in ("policy", "out", "sampler", "sampling_steps", "device")}
+        if unused := [name for name, value in flags.items() if value != getattr(Options(""), name)]:
+            raise SettingsError(
+                f"--data plays no episodes, so --{unused[0].replace('_', '-')} has no effect. Leave one out."
+            )
+        print(evaluate_on_data(data=data, windows=windows, **shared))
+        print(f"Results: {out / 'eval.json'}\nPlots: {out / 'actions.png'}\nReport: {out / 'report.html'}")
+        return
+    result = evaluate(**flags)
+    print(
+        f"{options.policy}: {result}"
+        + f", total reward {result.mean_total_reward:.4g}" * (result.protocol["env"] != "pusht")
+    )
     print(f"Results: {out / 'eval.json'}")
     print(f"Report: {out / 'report.html'}")
     if result.videos:

@@ -63,6 +63,7 @@ def _describe(summary: dict[str, Any]) -> list[str]:
             ranges = f"{min(low):.4g} to {max(high):.4g} overall"
         else:
             ranges = ", ".join(f"{first:.4g} to {last:.4g}" for first, last in zip(low, high, strict=True))
-        kind = "action" if name == summary["action"] else feature["kind"]
+        kind = "action" if f"+{name}+" in f"+{summary['action']}+" else feature["kind"]
+        ranges += " (not observed by default)" * (name in summary["bookkeeping"])
         lines.append(f"  {name:<{width}}  {kind:<6}  {tuple(feature['shape'])!s:<14} {ranges}")
     return [*lines, f"warnings: {len(summary['warnings']) or 'none'}", *(f"  {text}" for text in summary["warnings"])]

@@ -1,6 +1,7 @@
 """`diffusion-policy train`."""
 
 import argparse
+import os
 import shlex
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -14,10 +15,14 @@ from diffusion_policy.training.settings import Settings
 class Options(Settings):
     out: Path | None = None
     """The run folder, new or empty. By default a new one under runs."""
+    config: Path | None = None
+    """A TOML file with any of these flags as its keys. Flags on the command line win."""
     resume: bool = False
     """Go on with the run in --out. It needs no other flag."""
     env_kwargs: JsonObject = field(default_factory=dict)
     """Arguments of the environment, as JSON."""
+    env_keys: JsonObject = field(default_factory=dict)
+    """Where each feature is in the environment's observation, as JSON: {"img": "pixels"}."""
 
     def __post_init__(self) -> None:
         """Checked later, once the flags have been laid over the preset or the resumed run."""
@@ -34,9 +39,12 @@ def main(arguments: list[str]) -> None:
     typed = {word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"}
     changes = {entry.name: getattr(options, entry.name) for entry in fields(Settings) if entry.name in typed}
 
+    from diffusion_policy.training.run_folder import RunFolder
     from diffusion_policy.training.train import train
 
-    run = train(out=options.out, resume=options.resume, **changes)
+    run = train(out=options.out, resume=options.resume, config=options.config, **changes)
+    if os.environ.get("RANK", "0") != "0":
+        return
     print(f"Trained for {run.steps:,} updates. The checkpoint, metrics and curves are in {run.out}")
-    if run.policy.config.environment:
-        print(f"Next: diffusion-policy eval {shlex.quote(str(run.out))}")
+    data = [] if run.policy.config.environment else ["--data", RunFolder(run.out).read_settings()[0].data[-1]]
+    print("Next:", shlex.join(["diffusion-policy", "eval", str(run.out), *data]))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,11 +15,12 @@ from diffusion_policy.evaluation.highlights import Highlights
 from diffusion_policy.evaluation.result import Result, summarise, write_result
 from diffusion_policy.evaluation.rollout import Episode, roll_out
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
-from diffusion_policy.policy.config import SamplerName, require_range
+from diffusion_policy.policy.config import Environment, SamplerName, require_range
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.storage import make_folder, require_unused
-from diffusion_policy.tasks.catalogue import load, make_task
+from diffusion_policy.tasks.catalogue import load, make_task, same_environment
+from diffusion_policy.tasks.gym_registry import import_typed
 from diffusion_policy.tasks.task import SimulatorName, Task
 from diffusion_policy.terminal import progress_bar
 
@@ -38,6 +40,7 @@ def evaluate(
     sim: SimulatorName = "reference",
     env: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    env_keys: dict[str, str] | None = None,
     sampler: SamplerName | None = None,
     sampling_steps: int | None = None,
     batch_size: int = 128,
@@ -47,7 +50,7 @@ def evaluate(
     """Play `episodes` seeds, counting from `seed`, once each.
 
     With `out`, a new or empty folder, write `eval.json` there, then `videos` videos of the best and the worst episodes
-    (4 by default), and `report.html`. `env` and `env_kwargs` default to what the policy was trained for. `device`
+    (4 by default), and `report.html`. `env` and its options default to what the policy was trained for. `device`
     applies to a policy given by name or path.
     """
     require_range("episodes", episodes, 1, MAX_EPISODES)
@@ -69,21 +72,27 @@ def evaluate(
         policy = policy.with_sampler(sampler, sampling_steps)
     elif sampler or sampling_steps:
         raise SettingsError("This policy's sampler cannot be changed. Leave out sampler and sampling_steps.")
-    task = task_for_policy(policy, env, env_kwargs)
+    import_typed(env)
+    task = task_for_policy(policy, env, env_kwargs, env_keys)
     simulator = task.simulator(policy.spec, sim)
+    if renamed := [f"{name} from {key}" for name, key in simulator.keys.items() if name != key]:
+        log.info("Reading %s.", ", ".join(renamed))
     if folder:
         make_folder(folder)
 
     played: list[Episode] = []
     highlights = Highlights(videos)
-    with progress_bar("Evaluating", episodes, enabled=progress) as bar:
+    batch_size = min(batch_size, task.most_side_by_side)
+    with closing(simulator), progress_bar("Evaluating", episodes, enabled=progress) as bar:
         for rollout in roll_out(policy, simulator, range(seed, seed + episodes), task.max_steps, batch_size):
             played.append(rollout.episode)
             highlights.add(rollout)
             bar(len(played), f"{len(played)} of {episodes} episodes")
 
     protocol = {"policy": label, "simulator": sim, "first_seed": seed, "episodes": episodes, **_protocol(policy, task)}
-    result = summarise(played, protocol)
+    result = summarise(played, protocol | {"env_keys": simulator.keys})
+    if task.success() is None:
+        log.warning("%s gives no is_success in its info, so success reads 0. Go by the total reward.", task.name)
     if folder is None:
         return result
     write_result(result, folder)
@@ -95,12 +104,19 @@ def evaluate(
     return replace(result, out=folder, videos=tuple(film.path for film in films))
 
 
-def task_for_policy(policy: Policy, env: str | None, env_kwargs: dict[str, Any] | None) -> Task:
+def task_for_policy(
+    policy: Policy, env: str | None, env_kwargs: dict[str, Any] | None, env_keys: dict[str, str] | None = None
+) -> Task:
     remembered = policy.config.environment if isinstance(policy, TorchPolicy) else None
     if env is None and remembered is None:
-        raise SettingsError("The policy has no environment to run in: it was trained without one. Name one with --env.")
-    kwargs = {**(remembered.kwargs if remembered else {}), **(env_kwargs or {})}
-    task = make_task(env or (remembered.id if remembered else ""), kwargs)
+        raise SettingsError(
+            "The policy has no environment to run in: it was trained without one. Name one with --env, or measure it on recorded episodes with --data."
+        )
+    if remembered is None or not same_environment(remembered.id, env or remembered.id):
+        remembered = Environment(env or "")
+    if not all(isinstance(key, str) for key in (env_keys or {}).values()):
+        raise SettingsError("""--env-keys maps names to text, as in '{"img": "pixels"}'.""")
+    task = make_task(remembered.id, remembered.kwargs | (env_kwargs or {}), remembered.keys | (env_keys or {}))
     scene = policy.config.scene if isinstance(policy, TorchPolicy) else None
     if scene and task.scene and not np.allclose(scene.goal, task.scene.goal, rtol=0, atol=1e-2):
         log.warning(
@@ -118,7 +134,7 @@ def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
         "obs_horizon": policy.spec.obs_horizon,
         "action_horizon": policy.spec.action_horizon,
         "score": "mean over episodes of the best reward",
-        "success": "share of episodes that reach the goal within max_steps",
+        "success": task.success(),
         "intervals": "95%: percentile bootstrap for score, Wilson for success",
         "versions": {name: version(name) for name in ("diffusion-policy", "torch", "pymunk", "numpy")},
     }

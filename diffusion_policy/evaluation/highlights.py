@@ -22,6 +22,10 @@ class Film:
     among_best: bool
 
 
+def _rank(episode: Episode) -> tuple[bool, float, int]:
+    return not episode.success, -episode.score, episode.length
+
+
 class Highlights:
     def __init__(self, videos: int) -> None:
         self.starts: list[np.ndarray] = []
@@ -30,7 +34,7 @@ class Highlights:
 
     def add(self, rollout: Rollout) -> None:
         self.starts.append(rollout.snapshots[0].copy())
-        insort(self._kept, rollout, key=lambda kept: (-kept.episode.score, kept.episode.length))
+        insort(self._kept, rollout, key=lambda kept: _rank(kept.episode))
         if len(self._kept) > self._videos:
             del self._kept[(self._videos + 1) // 2]
 
@@ -39,11 +43,11 @@ class Highlights:
         films: list[Film] = []
         try:
             for rank, rollout in enumerate(self._kept):
-                from diffusion_policy.evaluation.video import rollout_frames, write_video
+                from diffusion_policy.evaluation.video import frame_rate, rollout_frames, write_video
 
                 make_folder(folder)
                 path = folder / f"seed-{rollout.episode.seed}.mp4"
-                write_video(path, rollout_frames(task, rollout), task.control_hz)
+                write_video(path, rollout_frames(task, rollout), frame_rate(task))
                 films.append(Film(rollout.episode, path, among_best=2 * rank < len(self._kept)))
         except (OutputError, ImportError) as error:
             log.warning("The scores are saved, but not every video is. %s", error)

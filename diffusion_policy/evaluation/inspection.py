@@ -9,7 +9,7 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.statistics import constant_dimensions
 from diffusion_policy.errors import DataError
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.layouts import ACTION_NAMES, action_column
+from diffusion_policy.tasks.layouts import default_action
 
 FROZEN_STEPS = 10
 MOVED_SHARE = 0.05
@@ -29,6 +29,7 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
     """A summary that suits JSON."""
     lengths = np.diff(source.episode_ends, prepend=0)
     action, warnings = _action(source)
+    warnings = [*source.warnings, *warnings]
     features: dict[str, dict[str, Any]] = {}
     scans = {}
     for name, column in source.columns.items():
@@ -41,11 +42,16 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
             warnings.append(str(error))
             continue
         features[name] |= {"min": scan.low.tolist(), "max": scan.high.tolist()}
-        if column.kind == "vector" and (constant := constant_dimensions({"min": scan.low, "max": scan.high})):
+        if (
+            column.kind == "vector"
+            and name not in source.bookkeeping
+            and (constant := constant_dimensions({"min": scan.low, "max": scan.high}))
+        ):
             warnings.append(f"{name!r} is constant in dimensions {_some(constant)}. Check that they were recorded.")
     vectors = {name: scan for name, scan in scans.items() if source.columns[name].kind == "vector"}
+    moving = {name: scan for name, scan in vectors.items() if name not in source.bookkeeping}
     for name in sorted(scans.keys() - vectors.keys()):
-        warnings += _frozen(source, name, scans[name].repeats, vectors)
+        warnings += _frozen(source, name, scans[name].repeats, moving)
     if len(short := np.flatnonzero(lengths < Spec.pred_horizon)):
         warnings.append(
             f"Episodes {_some(short.tolist())} are shorter than a window of {Spec.pred_horizon} steps, so they give "
@@ -57,7 +63,9 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
         "steps": source.steps,
         "lengths": {"min": int(lengths.min()), "median": float(np.median(lengths)), "max": int(lengths.max())},
         "source": origin if isinstance(origin, str) else None,
+        "fps": source.fps,
         "action": action,
+        "bookkeeping": sorted(source.bookkeeping),
         "features": features,
         "warnings": warnings,
     }
@@ -65,12 +73,9 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
 
 def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
     try:
-        action = action_column(source)
+        return default_action(source), []
     except DataError as error:
         return None, [str(error)]
-    if all(name in source.columns for name in ACTION_NAMES):
-        return action, [f"The action is ambiguous: there are {' and '.join(ACTION_NAMES)}. Training takes {action!r}."]
-    return action, []
 
 
 def _scan(source: EpisodeSource, name: str) -> _Scan:

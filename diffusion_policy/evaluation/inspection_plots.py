@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.storage import atomic_file, make_folder
+from diffusion_policy.tasks.layouts import view_of
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +38,8 @@ def write_pictures(source: EpisodeSource, action: str | None, folder: Path) -> l
             except DataError:
                 log.warning("There is no picture of %r, because it cannot be read.", name)
         for stem, figure in figures.items():
-            with atomic_file(folder / f"{stem}.png") as partial:
-                figure.savefig(partial, format="png", dpi=100)
+            with atomic_file(folder / f"{stem}.png") as unfinished:
+                figure.savefig(unfinished, format="png", dpi=100)
     return [folder / f"{stem}.png" for stem in figures]
 
 
@@ -65,13 +67,17 @@ def _sheet(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]
 
 
 def _actions(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]]) -> Figure:
-    size = source.columns[name].shape[0]
+    selection = view_of(source, name).selection
+    size = selection.shape[0]
     shown = min(size, MOST_DIMENSIONS)
     columns = 1 if shown <= 4 else 2 if shown <= 16 else 4
     rows = math.ceil(shown / columns)
     figure = Figure(figsize=(max(10, 4 * columns), 1.9 * rows + 1), layout="constrained")
     figure.suptitle(name if shown == size else f"{name}: the first {shown} of {size} dimensions")
-    values = {episode: source.read(name, *span) for episode, span in episodes.items()}
+    values = {
+        episode: selection.take(partial(source.read, start=start, stop=stop))
+        for episode, (start, stop) in episodes.items()
+    }
     for dimension in range(shown):
         axes = figure.add_subplot(rows, columns, dimension + 1, ylabel=f"dimension {dimension}")
         for episode, actions in values.items():

@@ -16,7 +16,8 @@ from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.policy.config import require_range
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import require_writable
-from diffusion_policy.tasks.catalogue import load, make_task
+from diffusion_policy.tasks.catalogue import load
+from diffusion_policy.tasks.pusht import PushT
 from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def record_demonstrations(out: Path, *, episodes: int, seed: int, env_kwargs: di
 
     The n-th episode of the dataset starts at `seed + n`, so that a later sitting gets new starts.
     """
-    task = make_task("pusht", env_kwargs)
+    task = PushT(env_kwargs)
     attributes = {"source": "mouse", "env": task.environment.id, "env_kwargs": task.environment.kwargs}
     before = total = appendable_episodes(out, attributes)
     require_range("episodes", episodes, 1, len(RECORDING_SEEDS) - before)
@@ -57,6 +58,8 @@ def record_rollouts(
     require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - episodes)
     policy = load(policy_name)
     task = task_for_policy(policy, None, env_kwargs)
+    if not isinstance(task, PushT):
+        raise SettingsError(f"record knows only Push-T, and this policy is for {task.name}. Use EpisodeWriter.")
     seeds = range(seed, min(seed + episodes * (ATTEMPTS_PER_EPISODE if only_successes else 1), RECORDING_SEEDS.stop))
 
     def demonstrations() -> Iterator[Arrays]:

@@ -27,6 +27,7 @@ class Result:
     """The share of episodes that reached the goal, from 0 to 1."""
     success_interval: tuple[float, float]
     mean_length: float
+    mean_total_reward: float = 0.0
     protocol: dict[str, Any]
     episodes: tuple[Episode, ...]
     out: Path | None = None
@@ -51,6 +52,7 @@ def summarise(episodes: Sequence[Episode], protocol: dict[str, Any]) -> Result:
         success_rate=successes / len(episodes),
         success_interval=wilson_interval(successes, len(episodes)),
         mean_length=fmean(episode.length for episode in episodes),
+        mean_total_reward=fmean(episode.total_reward for episode in episodes),
         protocol=protocol,
         episodes=tuple(episodes),
     )

@@ -10,7 +10,7 @@ import numpy as np
 from diffusion_policy.runtime.noise import plan_seed
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
-from diffusion_policy.tasks.task import Simulator
+from diffusion_policy.tasks.task import Simulator, Task
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Episode:
     """The best reward of any step."""
     success: bool
     length: int
+    total_reward: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class Rollout:
     chunks: np.ndarray
     """(plans, action_horizon, action size). The last may have been cut short by the episode's end."""
 
-    def moment(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The snapshot after `step` steps, and the actions of its chunk that are still to come."""
-        plan, done = divmod(step, self.chunks.shape[1])
-        return self.snapshots[step], self.chunks[plan, done:] if step < self.episode.length else self.actions[:0]
+    def film(self, task: Task) -> Iterator[np.ndarray]:
+        """The start and the scene after each step, with the actions of its chunk that are still to come."""
+        moments = (divmod(step, self.chunks.shape[1]) for step in range(self.episode.length))
+        plans = [self.chunks[plan, done:] for plan, done in moments] + [self.actions[:0]]
+        return task.film(self.episode.seed, self.snapshots, self.actions, plans)
 
 
 def roll_out(
@@ -83,18 +85,17 @@ def _play(
             }
             chunks = policy.predict(history, seed=[plan_seed(seeds[row], plan) for row in rows.tolist()])
             actions[rows, step : step + spec.action_horizon] = chunks
-        rewards[rows, step], succeeded = simulator.step(rows, actions[rows, step])
+        rewards[rows, step], succeeded, ended = simulator.step(rows, actions[rows, step])
         snapshots[rows, step + 1] = simulator.snapshot(rows)
-        lengths[rows[succeeded]], successes[rows[succeeded]] = step + 1, True
-        rows = rows[~succeeded]
+        lengths[rows[ended]], successes[rows[succeeded]] = step + 1, True
+        rows = rows[~ended]
         if not len(rows):
             break
 
     for row, (seed, length) in enumerate(zip(seeds, lengths.tolist(), strict=True)):
-        episode = Episode(seed, float(rewards[row, :length].max()), bool(successes[row]), length)
+        earned = rewards[row, :length].copy()
+        episode = Episode(seed, float(earned.max()), bool(successes[row]), length, float(earned.sum()))
         # Copies, so that a rollout that is kept does not keep its whole batch alive.
         planned = actions[row, : length + -length % spec.action_horizon].copy()
         chunks = planned.reshape(-1, spec.action_horizon, spec.action_size)
-        yield Rollout(
-            episode, snapshots[row, : length + 1].copy(), planned[:length], rewards[row, :length].copy(), chunks
-        )
+        yield Rollout(episode, snapshots[row, : length + 1].copy(), planned[:length], earned, chunks)

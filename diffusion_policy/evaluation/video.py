@@ -13,12 +13,20 @@ from diffusion_policy.evaluation.rollout import Rollout
 from diffusion_policy.storage import atomic_file
 from diffusion_policy.tasks.task import Task
 
+VIDEO_SIDE = 512
+
+
+def frame_rate(task: Task) -> float:
+    return task.control_hz or 10.0
+
 
 def rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
     """Each step with a caption and what is left of its chunk. The last is held for a second, to show the outcome."""
     episode = rollout.episode
-    for step in range(episode.length + 1):
-        frame = task.draw(*rollout.moment(step))
+    for step, picture in enumerate(rollout.film(task)):
+        # Large enough to watch, and with the even sides that H.264 needs.
+        frame = picture.repeat(zoom := max(1, VIDEO_SIDE // max(picture.shape)), 0).repeat(zoom, 1)
+        frame = np.ascontiguousarray(frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2])
         caption = f"seed {episode.seed}   step {step}"
         if step:
             caption += f"   reward {rollout.rewards[step - 1]:.3f}"
@@ -26,7 +34,7 @@ def rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
         if last and episode.success:
             caption += "   success"
         cv2.putText(frame, caption, (16, 30), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (60, 60, 60), 1, cv2.LINE_AA)
-        yield from [frame] * (round(task.control_hz) if last else 1)
+        yield from [frame] * (round(frame_rate(task)) if last else 1)
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:

@@ -23,6 +23,11 @@ class MinMax(nn.Module):
         self.centre.copy_(torch.from_numpy(centre))
         self.half_range.copy_(torch.from_numpy(half_range))
 
+    def fit_spread(self, values: np.ndarray) -> None:
+        """Map one standard deviation either side of the mean to [-1, 1] instead."""
+        mean, spread = values.mean(0, dtype=np.float64), values.std(0, dtype=np.float64)
+        self.fit(np.stack([mean - spread, mean + spread]))
+
     def forward(self, raw: Tensor) -> Tensor:
         return (raw - self.centre) / self.half_range
 

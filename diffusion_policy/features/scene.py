@@ -1,6 +1,28 @@
-"""Facts about a planar pushing task that a policy can use. The task declares them and the checkpoint keeps them."""
+"""Facts about a robot and its task that a policy can use. The task or the user declares them; checkpoints keep them."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+RotationKind = Literal["xyzw", "wxyz", "axis-angle"]
+ROTATION_SIZES = {"xyzw": 4, "wxyz": 4, "axis-angle": 3}
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Entries of an observation, or with None of the action, that are a quaternion or an axis times an angle."""
+
+    feature: str | None
+    start: int
+    kind: RotationKind
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Entries of an observation. The action's leading entries are predicted as offsets from their latest values."""
+
+    feature: str
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True, kw_only=True)

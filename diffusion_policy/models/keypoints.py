@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from diffusion_policy.features.precision import full_precision
+from diffusion_policy.models.norms import SharedBatchNorm
 
 VOTE_SCALE = 0.05
 
@@ -72,4 +73,4 @@ def _trunk(width: int) -> tuple[nn.Module, nn.Module]:
 
 def _stage(inputs: int, outputs: int, kernel_size: int, stride: int = 1) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, kernel_size, stride, padding=kernel_size % 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+    return nn.Sequential(convolution, SharedBatchNorm(outputs), nn.ReLU(inplace=True))

@@ -1,13 +1,16 @@
-"""ResNet-18 (He et al., 2016) with GroupNorm, under torchvision's keys."""
+"""ResNet-18 (He et al., 2016) with GroupNorm or, for pretrained weights, frozen BatchNorm, under torchvision's keys."""
+
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
 from diffusion_policy.models.keypoints import SpatialSoftmax
+from diffusion_policy.models.norms import FrozenBatchNorm
 
 CHANNELS_PER_GROUP = 16
 
 
-def _norm(channels: int) -> nn.GroupNorm:
+def _group_norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(channels // CHANNELS_PER_GROUP, channels)
 
 
@@ -18,13 +21,13 @@ def _convolution(inputs: int, outputs: int, kernel_size: int, stride: int) -> nn
 
 
 class _Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
         stride = 1 if inputs == outputs else 2
-        self.conv1, self.bn1 = _convolution(inputs, outputs, 3, stride), _norm(outputs)
-        self.conv2, self.bn2 = _convolution(outputs, outputs, 3, 1), _norm(outputs)
+        self.conv1, self.bn1 = _convolution(inputs, outputs, 3, stride), norm(outputs)
+        self.conv2, self.bn2 = _convolution(outputs, outputs, 3, 1), norm(outputs)
         self.downsample = (
-            nn.Identity() if stride == 1 else nn.Sequential(_convolution(inputs, outputs, 1, 2), _norm(outputs))
+            nn.Identity() if stride == 1 else nn.Sequential(_convolution(inputs, outputs, 1, 2), norm(outputs))
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -34,12 +37,14 @@ class _Block(nn.Module):
 class ResNet18(nn.Module):
     """(batch, 3, height, width) to (batch, 512) by averaging or, given `keypoints`, to (batch, 2 * keypoints)."""
 
-    def __init__(self, keypoints: int = 0) -> None:
+    def __init__(self, keypoints: int = 0, *, pretrained: bool = False) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _convolution(3, 64, 7, 2), _norm(64)
+        norm = FrozenBatchNorm if pretrained else _group_norm
+        self.pretrained = pretrained
+        self.conv1, self.bn1 = _convolution(3, 64, 7, 2), norm(64)
         self.maxpool = nn.MaxPool2d(3, 2, padding=1)
         self.layer1, self.layer2, self.layer3, self.layer4 = (
-            nn.Sequential(_Block(inputs, outputs), _Block(outputs, outputs))
+            nn.Sequential(_Block(inputs, outputs, norm), _Block(outputs, outputs, norm))
             for inputs, outputs in [(64, 64), (64, 128), (128, 256), (256, 512)]
         )
         self.size = 2 * keypoints or 512
@@ -56,3 +61,7 @@ class ResNet18(nn.Module):
     def outer_layers(self) -> list[nn.Module]:
         """The layers that read raw input or write the output, which Muon leaves to AdamW."""
         return [self.conv1, self.head]
+
+    def pretrained_layers(self) -> list[nn.Module]:
+        """Those that have already learnt, and so move slowly."""
+        return [layer for layer in self.children() if layer is not self.head] if self.pretrained else []

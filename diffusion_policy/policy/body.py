@@ -26,11 +26,11 @@ class Locator(nn.Module):
 
     points: Tensor
 
-    def __init__(self, scene: PlanarScene, width: int) -> None:
+    def __init__(self, scene: PlanarScene, width: int, size: tuple[int, int]) -> None:
         super().__init__()
         self.half_size = scene.size / 2
         self.register_buffer("points", homogeneous(scene.body_points), persistent=False)
-        self.input = ImageInput(1.0, "inverted" if scene.white_background else "unit")
+        self.input = ImageInput(1.0, "inverted" if scene.white_background else "unit", size)
         self.encoder = LandmarkEncoder(len(scene.body_points), width)
         self.fit = FrameFit(scene.body_points)
 

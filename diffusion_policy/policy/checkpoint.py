@@ -1,5 +1,7 @@
 """A checkpoint is a folder with `config.json` and `model.safetensors`. Nothing in it is pickled."""
 
+import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -37,6 +39,36 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise CheckpointError(f"{path} is missing. {_REMEDY}") from error
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is truncated or damaged ({error}). {_REMEDY}") from error
+
+
+def read_state_dict(file: Path, remedy: str) -> dict[str, Tensor]:
+    """Somebody else's weights, saved by torch or safetensors. Only tensors are loaded."""
+    if not file.is_file():
+        raise CheckpointError(f"There is no file {file}. {remedy}")
+    if file.suffix == ".safetensors":
+        return read_tensors(file)[0]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of pickle protocols: the outcome below says all that matters.
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{file} is not a file of tensors alone. Anything else could run code, so it is not loaded. {remedy}"
+        ) from error
+    except Exception as error:  # A damaged archive fails with one of many classes.
+        raise CheckpointError(f"{file} is truncated, damaged or not saved by torch. {remedy}") from error
+
+    def weights(key: object, value: object) -> bool:
+        dense = (
+            isinstance(value, Tensor)
+            and value.layout == torch.strided
+            and not (value.is_complex() or value.is_quantized or value.is_meta)
+        )
+        return dense and isinstance(key, str)
+
+    if not isinstance(content, Mapping) or not all(weights(*item) for item in content.items()):
+        raise CheckpointError(f"{file} holds something other than named tensors. {remedy}")
+    return dict(content)
 
 
 def save_checkpoint(folder: Path, network: PolicyNetwork, config: PolicyConfig, *, half: bool = False) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.features.scene import PlanarScene
+from diffusion_policy.features.scene import ROTATION_SIZES, Anchor, PlanarScene, Rotation
 from diffusion_policy.spec import Spec
 
 SamplerName = Literal["euler", "ddpm", "ddim"]
@@ -22,8 +22,16 @@ def require_range(name: str, value: float, low: float, high: float = float("inf"
 class Architecture:
     """The networks, and how they are sampled."""
 
-    encoder: Literal["compact", "resnet18", "none"] = "compact"
-    """The image encoder. With none, the policy observes vectors only."""
+    encoder: Literal["compact", "resnet18", "pretrained", "none"] = "compact"
+    """The image encoder: resnet18 starts from scratch, pretrained from ImageNet. With none, vectors only."""
+    encoder_width: int = 64
+    """Channels of the compact encoder."""
+    image_size: int | None = None
+    """Shrink frames until no side is longer than this, before any crop."""
+    colour_jitter: float = 0.0
+    """In training, change brightness, contrast and saturation by up to this share."""
+    motion: bool = False
+    """Also give the network each vector's change from step to step, scaled by itself."""
     keypoints: int = 16
     """Spatial-softmax keypoints an image. With 0, the ResNet averages its last map instead."""
     latest_frame_only: bool = True
@@ -38,15 +46,21 @@ class Architecture:
     locator_width: int = 32
     """Channels of the locator."""
     relative_points: bool = True
-    """Where the task declares an effector, also describe the scene as seen from it."""
+    """Where actions are offsets from an effector, also describe the keypoints as seen from it."""
     relative_actions: bool = True
-    """Where the task declares an effector, predict offsets from it rather than min-max scaled actions."""
+    """Predict offsets from the task's effector, or from an observation that the actions track."""
     condition_width: int = 256
     """Width of the MLP between the observation features and the denoiser."""
     condition_layers: int = 4
     """Its depth. With 0, the features go straight to the denoiser."""
-    denoiser: Literal["compact", "unet"] = "compact"
-    """The compact UNet, or the paper's ConditionalUnet1D."""
+    denoiser: Literal["compact", "unet", "transformer"] = "compact"
+    """The compact UNet, or the paper's ConditionalUnet1D or transformer."""
+    transformer_width: int = 256
+    """The transformer's width."""
+    transformer_layers: int = 8
+    """Its depth."""
+    transformer_dropout: float = 0.1
+    """Its dropout."""
     widths: tuple[int, ...] = (64, 128)
     """The denoiser's width at each level."""
     kernel_size: int = 3
@@ -66,12 +80,18 @@ class Architecture:
 
     def __post_init__(self) -> None:
         require_range("keypoints", self.keypoints, int(self.encoder == "compact"), 512)
+        require_range("encoder_width", self.encoder_width, 2, MAX_WIDTH)
+        if self.image_size is not None:
+            require_range("image_size", self.image_size, 8, MAX_WIDTH)
+        require_range("colour_jitter", self.colour_jitter, 0, 1)
+        require_range("transformer_layers", self.transformer_layers, 1, 64)
+        require_range("transformer_dropout", self.transformer_dropout, 0, 0.9)
         require_range("crop_ratio", self.crop_ratio, 0.1, 1)
         require_range("locator_width", self.locator_width, 2, MAX_WIDTH)
         require_range("condition_width", self.condition_width, 1, MAX_WIDTH)
         require_range("condition_layers", self.condition_layers, 0, 32)
         require_range("The number of widths", len(self.widths), 1, 6)
-        for width in self.widths:
+        for width in (*self.widths, self.transformer_width):
             require_range("A width", width, 8, MAX_WIDTH)
             if width % 8:
                 raise SettingsError(f"A width is {width}. Use multiples of 8.")
@@ -111,6 +131,8 @@ class Environment:
 
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+    """The policy's feature -> a selection from the environment's observation."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +140,21 @@ class PolicyConfig:
     spec: Spec
     model: Architecture
     scene: PlanarScene | None = None
+    anchor: Anchor | None = None
+    rotations: tuple[Rotation, ...] = ()
     environment: Environment | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    """Each feature -> its selection from the training data."""
+    action_columns: str | None = None
     training: dict[str, Any] = field(default_factory=dict)
     """How and on what the policy was trained. For people to read: loading does not depend on it."""
+    trained_on: dict[str, int] = field(default_factory=dict)
+    """An episode's mark -> how many of its first steps training saw."""
+
+    def __post_init__(self) -> None:
+        sizes = {name: self.spec.observations[name].shape[0] for name in self.spec.vectors}
+        spans = [(each.feature, each.start, each.start + ROTATION_SIZES[each.kind]) for each in self.rotations]
+        spans += [(self.anchor.feature, self.anchor.start, self.anchor.stop)] if self.anchor else []
+        for name, start, stop in spans:
+            if not 0 <= start < stop <= (self.spec.action_size if name is None else sizes.get(name, 0)):
+                raise SettingsError(f"{name or 'The action'} has no entries {start} to {stop}. Check the spec.")

@@ -11,12 +11,13 @@ from diffusion_policy.diffusion.flow import EulerSampler, FlowMatching
 from diffusion_policy.diffusion.interface import Objective, Sampler
 from diffusion_policy.features.planar import frame_of
 from diffusion_policy.features.precision import full_precision
-from diffusion_policy.features.scaling import MinMax
 from diffusion_policy.models.compact_unet import CompactUnet
+from diffusion_policy.models.transformer import DiffusionTransformer
 from diffusion_policy.models.unet import ConditionalUnet1D
+from diffusion_policy.policy.actions import ActionScaler
 from diffusion_policy.policy.body import GOAL, POSE, BodyObserver, Locator
 from diffusion_policy.policy.config import PolicyConfig, SamplerName
-from diffusion_policy.policy.observers import PlainObserver, PlanarObserver, Tensors
+from diffusion_policy.policy.observers import PlainObserver, PlanarObserver, Tensors, input_size
 
 
 class Conditioner(nn.Sequential):
@@ -33,11 +34,16 @@ class PolicyNetwork(nn.Module):
         super().__init__()
         self.config = config
         spec, model, scene = config.spec, config.model, config.scene
+        scaler = ActionScaler(config)
+        self.sample_size = scaler.six_d.size
+        """The width of the noise: the action's, with each rotation as six numbers."""
         self.observer: BodyObserver | PlanarObserver | PlainObserver
         self.locator: Locator | None = None
         if scene and model.body_frame:
             self.observer = BodyObserver(scene, spec.obs_horizon)
-            self.locator = Locator(scene, model.locator_width) if spec.images else None
+            self.locator = (
+                Locator(scene, model.locator_width, input_size(config, spec.images[0])) if spec.images else None
+            )
         else:
             self.observer = PlanarObserver(config, scene) if scene and model.relative_points else PlainObserver(config)
 
@@ -46,17 +52,33 @@ class PolicyNetwork(nn.Module):
             layers += [nn.Linear(size, model.condition_width), nn.SiLU()]
             size = model.condition_width
         self.conditioner = Conditioner(*layers[:-1])
-        self.denoiser = (
-            CompactUnet(spec.action_size, size, model.widths, model.kernel_size, model.time_size, model.token_steps)
-            if model.denoiser == "compact"
-            else ConditionalUnet1D(spec.action_size, size, model.time_size, model.widths, model.kernel_size)
-        )
+        self.denoiser = self._make_denoiser(size)
 
         self.reach = scene.reach if scene and model.relative_actions else None
-        self.action_scaler = MinMax(spec.action_size)
+        self.action_scaler = scaler
         for name, limit in [("action_low", spec.action_low), ("action_high", spec.action_high)]:
             self.register_buffer(name, None if limit is None else torch.tensor(limit).float(), persistent=False)
         self.objective = self._make_objective()
+
+    def _make_denoiser(self, condition_size: int) -> nn.Module:
+        spec, model, size = self.config.spec, self.config.model, self.sample_size
+        if model.denoiser == "compact":
+            return CompactUnet(
+                size, condition_size, model.widths, model.kernel_size, model.time_size, model.token_steps
+            )
+        if model.denoiser == "unet":
+            return ConditionalUnet1D(size, condition_size, model.time_size, model.widths, model.kernel_size)
+        # A token for each observed step, as in the paper, unless the steps have already been mixed.
+        observer = self.observer
+        stepwise = (
+            isinstance(observer, PlainObserver)
+            and observer.by_step
+            and not (model.condition_layers or observer.motion_scaler or observer.projection)
+        )
+        shape = (model.transformer_width, model.transformer_layers, model.transformer_dropout)
+        return DiffusionTransformer(
+            size, spec.pred_horizon, condition_size, spec.obs_horizon if stepwise else 1, *shape
+        )
 
     def _make_objective(self) -> Objective:
         model = self.config.model
@@ -64,7 +86,11 @@ class PolicyNetwork(nn.Module):
             return FlowMatching()
         from diffusion_policy.diffusion.gaussian import GaussianDiffusion  # diffusers takes a second to import
 
-        return GaussianDiffusion(model.diffusion_steps, predicts_noise=model.objective == "noise", clip=not self.reach)
+        return GaussianDiffusion(
+            model.diffusion_steps,
+            predicts_noise=model.objective == "noise",
+            clip=not (self.reach or self.config.anchor),
+        )
 
     def make_sampler(self, name: SamplerName | None = None, steps: int | None = None) -> Sampler:
         name, steps = self.config.model.sampling(name, steps)
@@ -75,13 +101,11 @@ class PolicyNetwork(nn.Module):
         assert isinstance(self.objective, GaussianDiffusion)
         return GaussianSampler(self.objective, steps, stochastic=name == "ddpm")
 
-    def fit_scaling(self, vectors: Mapping[str, np.ndarray], actions: np.ndarray) -> None:
-        """Take the ranges from the training rows, each (rows, size)."""
-        self.action_scaler.fit(actions)
+    def fit_scaling(self, rows: Mapping[str, np.ndarray], history: Tensors, actions: Tensor) -> None:
+        """From the observation vectors of the training rows, each (rows, size), and from windows that cover those."""
+        self.action_scaler.fit_windows(history, actions)
         if isinstance(self.observer, PlainObserver):
-            for name, scaler in zip(self.config.spec.vectors, self.observer.scalers, strict=True):
-                assert isinstance(scaler, MinMax)
-                scaler.fit(vectors[name])
+            self.observer.fit({name: torch.from_numpy(values) for name, values in rows.items()}, history)
 
     def _effector(self, history: Tensors) -> Tensor:
         return history[self.config.spec.vectors[0]][:, -1:, :2]
@@ -107,7 +131,11 @@ class PolicyNetwork(nn.Module):
         which then share one pass through the encoder.
         """
         condition, axes = self._observe(history)
-        clean = (actions - self._effector(history)) / self.reach if self.reach else self.action_scaler(actions)
+        clean = (
+            (actions - self._effector(history)) / self.reach
+            if self.reach
+            else self.action_scaler.encode(history, actions)
+        )
         if axes is not None:
             clean = (clean[:, :, None] * axes[:, None]).sum(-1)  # Not a matrix product, which autocast would round.
         draws = len(noise) // len(clean)
@@ -120,7 +148,9 @@ class PolicyNetwork(nn.Module):
         sample = sampler(self.denoiser, condition, noise)
         if axes is not None:
             sample = sample @ axes
-        actions = sample * self.reach + self._effector(history) if self.reach else self.action_scaler.inverse(sample)
+        actions = (
+            sample * self.reach + self._effector(history) if self.reach else self.action_scaler.decode(history, sample)
+        )
         if self.action_low is None:
             return actions
         # The product keeps an infinity from being clamped into a plausible action: it becomes NaN and is caught.

@@ -40,7 +40,7 @@ class TorchPolicy(Policy):
         self.sampler, self.sampling_steps = self.config.model.sampling(sampler, sampling_steps)
         self._sample = network.make_sampler(self.sampler, self.sampling_steps)
         model = self.config.model
-        small = model.denoiser == "compact" and model.encoder != "resnet18"
+        small = model.denoiser == "compact" and model.encoder in ("compact", "none")
         self._traces = small and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
         self._traced: Forward | None = None
 
@@ -58,14 +58,19 @@ class TorchPolicy(Policy):
         arrays = conform(spec, history, history=True)
         if self.config.model.latest_frame_only:
             arrays.update({name: arrays[name][:, -1:] for name in spec.images})
-        batch = len(next(iter(arrays.values())))
-        noise = draw_noise(seed, batch, (self._sample.draws, spec.pred_horizon, spec.action_size))
+        # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
+        return self.predict_tensors({name: torch.from_numpy(array.copy()) for name, array in arrays.items()}, seed)
+
+    def predict_tensors(self, history: Tensors, seed: Seed) -> np.ndarray:
+        """`predict` without its checks, for training: frames may already be resized."""
+        spec, batch = self.spec, len(next(iter(history.values())))
+        noise = self._noise(seed, batch)
         chunks = np.empty((batch, spec.action_horizon, spec.action_size), np.float32)
         block = IMAGE_BLOCK_ROWS if spec.images else VECTOR_BLOCK_ROWS
         for start in range(0, batch, block):
             rows = slice(start, start + block)
-            tensors = {name: self._tensor(array[rows]) for name, array in arrays.items()}
-            chunks[rows] = self._forward(tensors, self._tensor(noise[rows])).cpu().numpy()[:, spec.executed]
+            tensors = {name: move(values[rows], self.device) for name, values in history.items()}
+            chunks[rows] = self._forward(tensors, noise[rows]).cpu().numpy()[:, spec.executed]
         if not np.isfinite(chunks).all():
             raise NonFiniteError(
                 "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
@@ -75,12 +80,11 @@ class TorchPolicy(Policy):
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
         """How `predict` gets there: (sampling_steps + 1, batch, pred_horizon, action size), from noise to actions."""
-        spec = self.spec
-        tensors = {name: self._tensor(array) for name, array in conform(spec, history, history=True).items()}
-        batch = len(next(iter(tensors.values())))
-        noise = draw_noise(seed, batch, (self._sample.draws, spec.pred_horizon, spec.action_size))
+        arrays = conform(self.spec, history, history=True)
+        tensors = {name: move(torch.from_numpy(array.copy()), self.device) for name, array in arrays.items()}
         with torch.inference_mode():
-            return self.network(tensors, self._tensor(noise), Recording(self._sample)).cpu().numpy()
+            noise = self._noise(seed, len(next(iter(tensors.values()))))
+            return self.network(tensors, noise, Recording(self._sample)).cpu().numpy()
 
     def _forward(self, history: Tensors, noise: torch.Tensor) -> torch.Tensor:
         single = self._traces and len(noise) == 1
@@ -91,6 +95,6 @@ class TorchPolicy(Policy):
                 return self._traced(history, noise)
             return self.network(history, noise, self._sample)
 
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
-        return move(torch.from_numpy(array.copy()), self.device)
+    def _noise(self, seed: Seed, batch: int) -> torch.Tensor:
+        shape = (self._sample.draws, self.spec.pred_horizon, self.network.sample_size)
+        return move(torch.from_numpy(draw_noise(seed, batch, shape)), self.device)

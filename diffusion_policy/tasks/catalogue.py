@@ -7,34 +7,70 @@ from typing import Any
 
 import pusht_data
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import CheckpointError, SettingsError
+from diffusion_policy.errors import CheckpointError, DataError, SettingsError
 from diffusion_policy.policy.checkpoint import find_checkpoint, load_checkpoint
+from diffusion_policy.policy.config import Environment, PolicyConfig
 from diffusion_policy.policy.devices import pick_device
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks import pusht
-from diffusion_policy.tasks.task import Task
+from diffusion_policy.tasks.gym_task import GymTask
+from diffusion_policy.tasks.layouts import default_action, view_of
+from diffusion_policy.tasks.pusht_layout import looks_like_pusht, pusht_data_layout
+from diffusion_policy.tasks.task import Layout, Task
 
 log = logging.getLogger(__name__)
 
 
-def make_task(env: str, kwargs: dict[str, Any]) -> Task:
-    if env not in pusht.IDS:
-        raise SettingsError(f"There is no environment {env!r}. Use --env pusht, or train with --env none.")
-    return pusht.PushT(kwargs)
+def make_task(env: str, kwargs: dict[str, Any], keys: dict[str, str] | None = None) -> Task:
+    if env in pusht.IDS:
+        return pusht.PushT(kwargs, keys)
+    if env == "none":
+        raise SettingsError("Rollouts need an environment. Name one with --env, or evaluate with --data.")
+    return GymTask(Environment(env, kwargs, keys or {}))
 
 
-def task_for_data(source: EpisodeSource, env: str | None, kwargs: dict[str, Any]) -> Task | None:
+def same_environment(one: str, other: object) -> bool:
+    return one == other or (one in pusht.IDS and other in pusht.IDS)
+
+
+def task_for_data(
+    source: EpisodeSource, env: str | None, kwargs: dict[str, Any], keys: dict[str, str] | None = None
+) -> Task | None:
     """The task that `env` names or, if it is None, the one that the data's layout suggests."""
-    if env is None and pusht.looks_like_pusht(source):
+    if env is None and looks_like_pusht(source):
         log.info("Recognised Push-T by the data's layout. If it is something else, pass --env none.")
         env = "pusht"
     if env is None or env == "none":
-        if kwargs:
-            raise SettingsError("--env-kwargs needs an environment, and there is none. Add --env, or leave them out.")
+        if kwargs or keys:
+            raise SettingsError(
+                "--env-kwargs and --env-keys need an environment, and there is none. Add --env, or leave them out."
+            )
         log.info("There is no task, so no rollouts: the held-out action error is the guide.")
         return None
-    recorded = source.attributes.get("env_kwargs")
-    return make_task(env, {**(recorded if isinstance(recorded, dict) else {}), **kwargs})
+    recorded = source.attributes.get("env_kwargs") if env in pusht.IDS else None
+    return make_task(env, {**(recorded if isinstance(recorded, dict) else {}), **kwargs}, keys)
+
+
+def layout_for_policy(config: PolicyConfig, source: EpisodeSource) -> Layout:
+    """Where a trained policy's features lie in a dataset."""
+    spec = config.spec
+    if config.scene or (config.action_columns is None and config.environment and config.environment.id in pusht.IDS):
+        layout = pusht_data_layout(source, images=bool(spec.images))
+    else:
+        views = {name: view_of(source, config.columns.get(name, name)) for name in spec.observations}
+        layout = Layout(views, view_of(source, config.action_columns or default_action(source)))
+    wanted = [*spec.observations.values(), spec.action]
+    for feature, view in zip(wanted, [*layout.observations.values(), layout.action], strict=True):
+        if view.feature.shape != feature.shape:
+            raise DataError(
+                f"{str(view.selection)!r} in {source.path} has shape {view.feature.shape}, and the policy was trained on "
+                f"{feature.shape}. Use data that was recorded like its training data."
+            )
+    return layout
+
+
+def is_bundled_policy(name: str) -> bool:
+    return name in pusht_data.POLICIES
 
 
 def load(policy: str | os.PathLike[str], *, device: str = "auto") -> TorchPolicy:

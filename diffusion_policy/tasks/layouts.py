@@ -1,45 +1,82 @@
-"""Reading a dataset's layout when no task describes it."""
+"""Which columns are observed, and which are the action, when no task says so or the user does."""
 
 import logging
+from collections.abc import Sequence
 
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import DataError
+from diffusion_policy.errors import DataError, SettingsError
+from diffusion_policy.selection import listing, select
 from diffusion_policy.spec import Feature
 from diffusion_policy.tasks.task import Layout, View
 
 log = logging.getLogger(__name__)
 
-ACTION_NAMES = ("action", "actions")
-
 
 def describe_columns(source: EpisodeSource) -> str:
-    return ", ".join(f"{name} {column.shape}" for name, column in source.columns.items())
+    return listing({name: column.shape for name, column in source.columns.items()})
 
 
-def action_column(source: EpisodeSource) -> str:
-    for name in ACTION_NAMES:
-        if name in source.columns and source.columns[name].kind == "vector":
-            return name
-    raise DataError(
-        f"{source.path} has no vector column 'action', only {describe_columns(source)}. "
-        "Store the actions as data/action, one row a step."
+def view_of(source: EpisodeSource, text: str) -> View:
+    """The feature that a selection, such as `state[0:2]`, makes of the data."""
+    selection = select(text, {name: column.shape for name, column in source.columns.items()}, str(source.path))
+    columns = [source.columns[part.key] for part in selection.parts]
+    if any(column.kind == "other" for column in columns):
+        raise DataError(f"{text!r} in {source.path} is neither an RGB image nor a vector. Choose another column.")
+    names = [
+        name
+        for part, column in zip(selection.parts, columns, strict=True)
+        for name in (column.names or ())[part.entries]
+    ]
+    if columns[0].kind == "image":
+        return View(selection, Feature("image", selection.shape))
+    return View(
+        selection, Feature("vector", selection.shape, tuple(names) if len(names) == selection.shape[0] else None)
     )
 
 
-def generic_layout(source: EpisodeSource, *, images: bool) -> Layout:
-    """Observe every vector column and, with `images`, every image column."""
-    action = action_column(source)
-    views = {
-        name: View(name, Feature(column.kind, column.shape))
-        for name, column in sorted(source.columns.items())
-        if column.kind != "other" and (images or column.kind == "vector")
+def default_action(source: EpisodeSource) -> str:
+    """The selection that is the action by the format's own rules or by its name."""
+    keys = source.action_keys
+    if keys and not {"action", "actions"} <= set(keys):
+        return "+".join(keys)
+    vectors = {name: column.shape for name, column in source.columns.items() if column.kind == "vector"}
+    candidates = {
+        name: shape for name, shape in vectors.items() if name in keys or not (keys or name in source.bookkeeping)
     }
-    action_view = views.pop(action)
+    problem = "has an ambiguous action" if keys else "has no vector column 'action'"
+    raise DataError(f"{source.path} {problem}. Choose it with --action, from {listing(candidates or vectors)}.")
+
+
+def chosen_layout(source: EpisodeSource, observe: Sequence[str], action: Sequence[str], *, images: bool) -> Layout:
+    """Without `observe`: every vector and, with `images`, every camera, apart from the action and the bookkeeping."""
+    action_view = view_of(source, "+".join(action) or default_action(source))
+    if action_view.feature.kind != "vector":
+        raise SettingsError(f"The action {str(action_view.selection)!r} is an image. Give --action a vector.")
+    taken = {part.key for part in action_view.selection.parts} | set(source.action_keys) | source.bookkeeping
+    kinds = ("vector", "image") if images else ("vector",)
+    usable = [name for name, column in sorted(source.columns.items()) if column.kind in kinds and name not in taken]
+    views: dict[str, View] = {}
+    for word in observe or usable:
+        name, _, text = word.partition("=") if "=" in word and word not in source.columns else (word, "", word)
+        if not name or name in views:
+            raise SettingsError(f"{word!r} has no name, or one that is taken. Write each as NAME=COLUMN, once.")
+        views[name] = view_of(source, text)
+        if views[name].feature.kind not in kinds:
+            raise SettingsError(f"{text!r} is a camera, and this preset has no encoder. Use --preset camera or fast.")
     if not views:
-        wanted = "image or vector" if images else "vector"
         raise DataError(
-            f"{source.path} has no {wanted} column to observe, only {describe_columns(source)}. Add one under data/."
+            f"{source.path} has no {' or '.join(kinds[::-1])} column to observe, only {describe_columns(source)}. "
+            "Choose one with --observe, or add one."
         )
-    if ignored := sorted(source.columns.keys() - views.keys() - {action}):
-        log.info("Ignoring %s.", ", ".join(ignored))
     return Layout(views, action_view)
+
+
+def describe_layout(source: EpisodeSource, layout: Layout) -> str:
+    def described(name: str, view: View) -> str:
+        origin = "" if str(view.selection) == name else f" = {view.selection}"
+        return f"{name}{origin} {view.feature.shape}"
+
+    views = [*layout.observations.values(), layout.action]
+    ignored = sorted(source.columns.keys() - {part.key for view in views for part in view.selection.parts})
+    observed = ", ".join(described(name, view) for name, view in layout.observations.items())
+    return f"Observing {observed}. Predicting {described('action', layout.action)}. Ignoring {', '.join(ignored) or 'nothing'}."

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.tasks.task import Step
 from pusht_sim import PushTEnv, geometry
 
 
@@ -29,12 +30,16 @@ class ReferenceSimulator:
             observation["image"] = np.stack([self._envs[row].render() for row in rows])
         return observation
 
-    def step(self, rows: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         steps = [self._envs[row].step(action) for row, action in zip(rows, actions, strict=True)]
-        return np.array([step[1] for step in steps]), np.array([step[2] for step in steps])
+        succeeded = np.array([step[2] for step in steps])
+        return Step(np.array([step[1] for step in steps]), succeeded, succeeded)
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._envs[row].state for row in rows])
+
+    def close(self) -> None:
+        self._envs = []
 
 
 class FastSimulator:
@@ -54,9 +59,13 @@ class FastSimulator:
         observation = {"state": state, "agent_pos": state[:, :2]}
         return {**observation, "image": self._batch.draw(rows)} if self._draws else observation
 
-    def step(self, rows: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         coverage = self._batch.step(rows, actions)
-        return np.minimum(coverage / geometry.SUCCESS_COVERAGE, 1), coverage > geometry.SUCCESS_COVERAGE
+        succeeded = coverage > geometry.SUCCESS_COVERAGE
+        return Step(np.minimum(coverage / geometry.SUCCESS_COVERAGE, 1), succeeded, succeeded)
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return self._batch.states(rows)
+
+    def close(self) -> None:
+        """It holds nothing but arrays."""

@@ -1,8 +1,8 @@
 """What training and evaluation ask of a task. Training also works without one."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.features.scene import PlanarScene
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.selection import Selection
 from diffusion_policy.spec import Feature, Spec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import Tensor
+
+    from diffusion_policy.tasks.keys import Mapped
 
 SimulatorName = Literal["reference", "fast"]
 Symmetry = Callable[["dict[str, Tensor]", "Tensor"], "tuple[dict[str, Tensor], Tensor]"]
@@ -23,14 +26,13 @@ Symmetry = Callable[["dict[str, Tensor]", "Tensor"], "tuple[dict[str, Tensor], T
 
 @dataclass(frozen=True)
 class View:
-    """A feature, and the dataset column that it comes from. A vector is the column's entries from `start`."""
+    """A feature, and the part of a dataset that it comes from."""
 
-    column: str
+    selection: Selection
     feature: Feature
-    start: int = 0
 
     def read(self, source: EpisodeSource) -> np.ndarray:
-        return np.ascontiguousarray(source.read_all(self.column)[:, self.start : self.start + self.feature.shape[0]])
+        return self.selection.take(source.read_all)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Layout:
     action: View
     body_pose: View | None = None
     """The pose of the scene's body, where the data holds it. Only training reads it."""
+    planar: bool = False
+    """Whether these are the features that the task's scene and symmetry speak of."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,14 @@ class Published:
     cost: str
 
 
+class Step(NamedTuple):
+    """One entry for each episode that was stepped."""
+
+    rewards: np.ndarray
+    succeeded: np.ndarray
+    ended: np.ndarray
+
+
 class Simulator(Protocol):
     """Episodes that run side by side. `rows` picks some of them; none is ever reset on its own."""
 
@@ -59,13 +71,13 @@ class Simulator(Protocol):
         """name -> (rows, ...)."""
         ...
 
-    def step(self, rows: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rewards, and whether each episode has now succeeded."""
-        ...
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step: ...
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         """(rows, ...): what the task needs to draw each episode later."""
         ...
+
+    def close(self) -> None: ...
 
 
 class Task(Protocol):
@@ -74,15 +86,16 @@ class Task(Protocol):
     scene: PlanarScene | None
     symmetry: Symmetry | None
     max_steps: int
-    control_hz: float
-    action_low: tuple[float, ...]
-    action_high: tuple[float, ...]
+    most_side_by_side: int
+    control_hz: float | None
+    action_low: tuple[float, ...] | None
+    action_high: tuple[float, ...] | None
 
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
         """Which column is which observation, for a policy with or without a camera."""
         ...
 
-    def simulator(self, spec: Spec, name: SimulatorName | None) -> Simulator:
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> "Mapped":
         """With None, the fastest one that can serve."""
         ...
 
@@ -90,22 +103,20 @@ class Task(Protocol):
         """Every setting that a result depends on, defaults included."""
         ...
 
+    def success(self) -> str | None:
+        """What counts as success, or None if the episodes so far had no way of telling."""
+        ...
+
     def published(self, spec: Spec) -> list[Published]:
         """Other people's results for this environment as it is set up, and for this kind of observation."""
         ...
 
-    def draw(self, snapshot: np.ndarray, plan: np.ndarray) -> np.ndarray:
-        """A video frame, uint8 (height, width, 3), that shows the actions (steps, size) to come."""
+    def film(
+        self, seed: int, snapshots: np.ndarray, actions: np.ndarray, plans: Sequence[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        """A frame, uint8 (height, width, 3), for each snapshot. Its plan holds the actions (steps, size) to come."""
         ...
 
     def plot_starts(self, figure: "Figure", starts: np.ndarray, successes: np.ndarray) -> None:
-        """Show which of the first snapshots (episodes, ...) led to success."""
-        ...
-
-    def demonstrate(self, seeds: Sequence[int], saved: int) -> Generator[Arrays, None, None]:
-        """Let a person play these seeds, and yield each episode that they keep as dataset columns."""
-        ...
-
-    def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:
-        """An episode as dataset columns, from its snapshots (steps, ...) and the action taken after each."""
+        """Show which of the first snapshots (episodes, ...) led to success, or leave `figure` empty."""
         ...

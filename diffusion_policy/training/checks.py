@@ -8,6 +8,7 @@ import torch
 from diffusion_policy.evaluation.result import summarise
 from diffusion_policy.evaluation.rollout import roll_out
 from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
+from diffusion_policy.policy.observers import Tensors
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Task
@@ -33,23 +34,21 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
     if not len(data.held_out):
         return {}
     windows = data.held_out[torch.from_numpy(np.random.default_rng(0).permutation(len(data.held_out))[:most_windows])]
-    tensors, actions = data.gather(windows)
-    spec = policy.spec
-    history = {
-        name: tensor.cpu().expand(-1, spec.obs_horizon, *tensor.shape[2:]).numpy() for name, tensor in tensors.items()
-    }
-    recorded = actions[:, spec.executed].cpu().numpy()
+    spec, network = policy.spec, policy.network
+    history, actions = data.gather(windows)
+    recorded = network.action_scaler.canonical(actions)[:, spec.executed].cpu().numpy()
 
-    def error() -> float:
-        return float(np.abs(policy.predict(history, seed=0) - recorded).mean())
+    def error(shown: Tensors) -> float:
+        return float(np.abs(policy.predict_tensors(shown, seed=0) - recorded).mean())
 
-    errors = {"action_error": error()}
-    if (locator := policy.network.locator) and data.poses is not None:
+    errors = {"action_error": error(history)}
+    if (locator := network.locator) and data.poses is not None:
         poses = data.take(data.poses, windows[:, spec.obs_horizon - 1])
-        errors["locator_error"] = locator.error(tensors[spec.images[0]][:, -1], poses)
+        errors["locator_error"] = locator.error(history[spec.images[0]][:, -1], poses)
     if spec.images:
-        history.update({name: np.roll(history[name], 1, axis=0) for name in spec.images})
-        errors["action_error_shuffled_images"] = error()
+        errors["action_error_shuffled_images"] = error(
+            history | {name: history[name].roll(1, 0) for name in spec.images}
+        )
     return errors
 
 
@@ -59,17 +58,22 @@ def warm_up(task: Task, spec: Spec) -> None:
     simulator.reset(SELECTION_SEEDS[:1])
     simulator.observe(row)
     simulator.step(row, np.zeros((1, spec.action_size), np.float32))
+    simulator.close()
 
 
 def selection_rollouts(policy: TorchPolicy, task: Task, episodes: int, deadline: float) -> dict[str, object]:
     simulator = task.simulator(policy.spec, None)
     try:
-        rollouts = roll_out(policy, simulator, SELECTION_SEEDS[:episodes], task.max_steps, deadline=deadline)
+        rollouts = roll_out(
+            policy, simulator, SELECTION_SEEDS[:episodes], task.max_steps, min(128, task.most_side_by_side), deadline
+        )
         result = summarise([rollout.episode for rollout in rollouts], {})
     except TimeoutError:
         log.info("The rollouts did not fit in the time budget. Use fewer --rollouts or more --minutes.")
         return {}
-    names = ("score", "score_interval", "success_rate", "success_interval")
+    finally:
+        simulator.close()
+    names = ("score", "score_interval", "success_rate", "success_interval", "mean_total_reward")
     return {"episodes": episodes, **{name: getattr(result, name) for name in names}}
 
 

@@ -33,7 +33,8 @@ def plot_curves(records: list[dict[str, Any]], path: Path) -> None:
         if "loss" in series:
             axes.set_yscale("log")
         else:
-            axes.set_ylim(0, 1.03 if "score" in series else 1.05 * axes.get_ylim()[1])
+            values = [record[key] for record in records for key in series if key in record]
+            axes.set_ylim(min(0, 1.1 * min(values)), 1.05 * max(*values, "score" in series, 1e-9))
         axes.set(title=title, xlabel="updates")
         axes.grid(alpha=0.3)
         axes.legend()

@@ -1,75 +1,38 @@
-"""A dataset in memory, split into training and held-out windows, from which whole batches are gathered."""
+"""A dataset, split into training and held-out windows, from which whole batches are gathered."""
 
 import hashlib
 import logging
 import math
-from dataclasses import dataclass
+import time
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from diffusion_policy.datasets.identity import episode_mark, episode_spans
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.statistics import constant_dimensions, get_data_stats
-from diffusion_policy.datasets.windows import window_rows
 from diffusion_policy.errors import DataError
+from diffusion_policy.features.images import shrunk_size
 from diffusion_policy.policy.body import GOAL, POSE
 from diffusion_policy.policy.devices import move
 from diffusion_policy.policy.observers import Tensors
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Layout, View
+from diffusion_policy.training.frames import FrameFile, load_frames
 from diffusion_policy.training.settings import Settings
+from diffusion_policy.training.split import rows_of, shortest_stretch, split_episodes, windows_of
 
 log = logging.getLogger(__name__)
 
-FEW_EPISODES = 10
-HELD_OUT_TAIL = 0.1
-"""With few episodes, at least this share of each one's end is held out."""
 DEVICE_SHARE = 0.5
 """Data is held on a GPU if it takes less than this share of the free memory."""
 NEAR_GOAL_SHARE = 0.3
 NEAR_GOAL_STEPS = (4, 64)
 
 
-@dataclass(frozen=True)
-class Split:
-    """Stretches of consecutive rows, (count, 2) of start and stop. No window crosses from one to another."""
-
-    training: np.ndarray
-    held_out: np.ndarray
-
-
-def _shortest_stretch(settings: Settings) -> int:
-    """The fewest steps that give a window, once they are padded."""
-    return max(1, settings.pred_horizon - settings.obs_horizon - settings.action_horizon + 2)
-
-
-def split_episodes(episode_ends: np.ndarray, settings: Settings) -> Split:
-    """The same for every training seed, so that held-out errors compare across runs."""
-    episodes = np.stack([np.concatenate([[0], episode_ends[:-1]]), episode_ends], axis=1)
-    episodes = episodes[np.random.default_rng(0).permutation(len(episodes))]
-    if settings.holdout and len(episodes) < FEW_EPISODES:
-        starts, stops = episodes.T
-        tails = np.floor((stops - starts) * max(settings.holdout, HELD_OUT_TAIL)).astype(np.int64)
-        cuts = stops - np.maximum(tails, _shortest_stretch(settings))
-        # An episode too short to spare a window is trained on whole.
-        cuts = np.where(cuts - starts >= settings.pred_horizon, cuts, stops)
-        training, held_out = np.stack([starts, cuts], 1), np.stack([cuts, stops], 1)[cuts < stops]
-    else:
-        count = max(1, round(settings.holdout * len(episodes))) if settings.holdout else 0
-        held_out, training = episodes[:count], episodes[count:]
-    return Split(training[: settings.max_episodes], held_out)
-
-
-def _rows(stretches: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.empty(0, np.int64), *(np.arange(start, stop) for start, stop in stretches)])
-
-
-def _windows(stretches: np.ndarray, spec: Spec) -> np.ndarray:
-    if not len(stretches):
-        return np.empty((0, spec.pred_horizon), np.int64)
-    ends = np.cumsum(stretches[:, 1] - stretches[:, 0])
-    return _rows(stretches)[window_rows(ends, spec.pred_horizon, spec.obs_horizon - 1, spec.action_horizon - 1)]
+def _take(column: Tensor | FrameFile, rows: Tensor) -> Tensor:
+    return column.index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 class TrainingData:
@@ -81,11 +44,11 @@ class TrainingData:
         self.spec, self.device = spec, device
         self.episodes, self.steps = len(source.episode_ends), source.steps
         self.frames = 1 if settings.latest_frame_only else spec.obs_horizon
-        self.split = split_episodes(source.episode_ends, settings)
-        self.training = torch.from_numpy(_windows(self.split.training, spec))
-        self.held_out = torch.from_numpy(_windows(self.split.held_out, spec))
+        self.split = split_episodes(source.episode_ends, settings, source.validation_episodes)
+        self.training = torch.from_numpy(windows_of(self.split.training, spec))
+        self.held_out = torch.from_numpy(windows_of(self.split.held_out, spec))
         if not len(self.training):
-            shortest = _shortest_stretch(settings)
+            shortest = shortest_stretch(settings)
             raise DataError(
                 f"No training episode of {source.path} has the {shortest} steps that one window needs. "
                 "Record longer episodes, or lower --pred-horizon."
@@ -98,10 +61,24 @@ class TrainingData:
 
         # Vectors first: they are quick to read, and most of what can be wrong shows in them.
         self.actions = read(layout.action)
-        self.columns = {name: read(layout.observations[name]) for name in spec.vectors + spec.images}
+        self.columns: dict[str, Tensor | FrameFile] = {name: read(layout.observations[name]) for name in spec.vectors}
+        sizes = {name: shrunk_size(spec.observations[name].shape, settings.image_size) for name in spec.images}
+        self.streams = 3 * self.steps * sum(map(math.prod, sizes.values())) > 1e9 * settings.frames_in_memory_gb
+        for name, size in sizes.items():
+            key = layout.observations[name].selection.parts[0].key
+            self.columns[name] = load_frames(source, key, size, in_memory=not self.streams)
+        if self.streams:
+            log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
+        self.waited_s = 0.0
+        """The time spent gathering batches."""
+        ends = dict(episode_spans(source.episode_ends).tolist())
+        self.trained_on = {
+            episode_mark(self.actions[start : ends[start]].numpy()): stop - start
+            for start, stop in self.split.training.tolist()
+        }
         self.poses = read(layout.body_pose) if settings.body_frame and layout.body_pose else None
         self.fingerprint = self._fingerprint(source.episode_ends)
-        self.training_rows = torch.from_numpy(_rows(self.split.training))
+        self.training_rows = torch.from_numpy(rows_of(self.split.training))
         self._last_rows = torch.zeros(self.steps, dtype=torch.int64)
         for start, stop in self.split.training:
             self._last_rows[start:stop] = stop - 1
@@ -109,12 +86,13 @@ class TrainingData:
 
     def hold_on_device(self) -> None:
         """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""
-        size = sum(column.nbytes for column in self.columns.values())
+        held = {name: column for name, column in self.columns.items() if isinstance(column, Tensor)}
+        size = sum(column.nbytes for column in held.values())
         fits = self.device.type != "cuda" or size < DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
-        if not fits or self.device.type == "mps":
+        if not fits or self.streams or self.device.type == "mps":
             return
         self.home = self.device
-        self.columns = {name: column.to(self.home) for name, column in self.columns.items()}
+        self.columns = {name: column.to(self.home) for name, column in held.items()}
         self.poses = None if self.poses is None else self.poses.to(self.home)
         for name in ("actions", "training", "held_out", "training_rows", "_last_rows"):
             setattr(self, name, getattr(self, name).to(self.home))
@@ -123,21 +101,40 @@ class TrainingData:
         """Tells a resumed run whether its data has changed. Of the images, it covers a few hundred frames."""
         digest = hashlib.sha256(episode_ends.tobytes())
         for column in [self.actions, *self.columns.values(), *([] if self.poses is None else [self.poses])]:
-            digest.update(column[:: math.ceil(len(column) / 256) if column.ndim > 2 else 1].numpy().tobytes())
+            rows = torch.arange(0, len(column), math.ceil(len(column) / 256) if column.ndim > 2 else 1)
+            digest.update(column.index_select(0, rows).numpy().tobytes())
         return digest.hexdigest()
 
     def training_vectors(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The observation vectors and the actions of the training rows, with a warning for any constant dimension."""
-        rows = _rows(self.split.training)
-        vectors = {name: self.columns[name].numpy()[rows] for name in self.spec.vectors}
-        actions = self.actions.numpy()[rows]
+        vectors = {name: self.columns[name].index_select(0, self.training_rows).numpy() for name in self.spec.vectors}
+        actions = self.actions[self.training_rows].numpy()
         for name, values in [*vectors.items(), ("action", actions)]:
             if constant := constant_dimensions(get_data_stats(values)):
                 log.warning("%s is constant in dimensions %s, so these are scaled to 0.", name, constant)
         return vectors, actions
 
-    def take(self, column: Tensor, rows: Tensor) -> Tensor:
-        return move(column.index_select(0, rows.flatten()).unflatten(0, rows.shape), self.device)
+    def sample_windows(self) -> tuple[Tensors, Tensor]:
+        """The vectors and the actions, on the CPU, of windows that together cover every training window's rows."""
+        firsts, stride = self.training[:, self.spec.obs_horizon - 1], self.spec.action_horizon
+        breaks = torch.cat([firsts.diff() != 1, torch.tensor([True])])  # The last window of each stretch.
+        windows = self.training[breaks | breaks.roll(1) | (firsts % stride == 0)]
+        observed = windows[:, : self.spec.obs_horizon]
+        return {name: _take(self.columns[name], observed) for name in self.spec.vectors}, self.actions[windows]
+
+    def take(self, column: Tensor | FrameFile, rows: Tensor) -> Tensor:
+        began = time.perf_counter()
+        taken = move(_take(column, rows), self.device)
+        self.waited_s += time.perf_counter() - began
+        return taken
+
+    def prefetch(self, rows: Tensor) -> None:
+        """Start reading the frames of a later batch."""
+        began = time.perf_counter()
+        for column in self.columns.values():
+            if isinstance(column, FrameFile):
+                column.prefetch(rows.flatten())
+        self.waited_s += time.perf_counter() - began
 
     def gather(self, windows: Tensor, *, images: bool = True) -> tuple[Tensors, Tensor]:
         """The history and the actions (batch, pred_horizon, size) of `windows` (batch, pred_horizon), on the device."""
@@ -166,20 +163,3 @@ class TrainingData:
             poses[GOAL] = self.take(self.poses, goal)
         history, actions = self.gather(windows, images=False)
         return history | poses, actions
-
-
-class BatchOrder:
-    """Shuffled passes over `count` windows. A batch depends only on the seed and the step, so it needs no saving."""
-
-    def __init__(self, count: int, batch_size: int, seed: int, device: torch.device | str = "cpu") -> None:
-        self.count, self.batch_size, self.seed, self.device = count, batch_size, seed, torch.device(device)
-        self._epoch, self._order = -1, torch.empty(0)
-
-    def __call__(self, step: int) -> Tensor:
-        start, stop, parts = step * self.batch_size, (step + 1) * self.batch_size, []
-        for epoch in range(start // self.count, (stop - 1) // self.count + 1):
-            if epoch != self._epoch:
-                order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
-                self._epoch, self._order = epoch, move(torch.from_numpy(order), self.device)
-            parts.append(self._order[max(start - epoch * self.count, 0) : stop - epoch * self.count])
-        return torch.cat(parts)

@@ -9,17 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from diffusion_policy.errors import CheckpointError
+from diffusion_policy.models.norms import SharedBatchNorm
 from diffusion_policy.policy.body import POSE
 from diffusion_policy.policy.checkpoint import load_weights
 from diffusion_policy.policy.devices import has_bfloat16
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.policy.observers import Tensors
 from diffusion_policy.tasks.task import Symmetry
-from diffusion_policy.training.data import BatchOrder, TrainingData
+from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.ema import Average, ema_rate
 from diffusion_policy.training.optimisation import Descent
 from diffusion_policy.training.parallel import side_by_side
 from diffusion_policy.training.settings import Settings
+from diffusion_policy.training.split import BatchOrder
+from diffusion_policy.training.team import Team
 
 LOCATOR_RATE_GAIN = 1.7
 POSE_JITTER = 0.5
@@ -28,15 +31,23 @@ POSE_JITTER = 0.5
 
 class Learner:
     def __init__(
-        self, network: PolicyNetwork, data: TrainingData, settings: Settings, symmetry: Symmetry | None
+        self, network: PolicyNetwork, data: TrainingData, settings: Settings, symmetry: Symmetry | None, team: Team
     ) -> None:
         self.network, self.data, self.settings = network.train(), data, settings
+        self.team = team
+        self._my_windows = team.share(settings.batch_size, "--batch-size")
+        self._my_frames = team.share(settings.locator_batch_size if network.locator else 0, "--locator-batch-size")
+        for module in network.modules():
+            if isinstance(module, SharedBatchNorm):
+                module.shared = team.size > 1
         self.symmetry = symmetry if settings.symmetry else None
         self.mixed = has_bfloat16(data.device) if settings.precision == "auto" else settings.precision == "bfloat16"
         self.average = Average(network)
         dtype = torch.bfloat16 if self.mixed else torch.float32
         planner = nn.ModuleList(module for module in network.children() if module is not network.locator)
-        self._descents = [Descent(part, settings, dtype) for part in (planner, network.locator) if part is not None]
+        self._descents = [
+            Descent(part, settings, dtype, team) for part in (planner, network.locator) if part is not None
+        ]
         self.optimizers = [optimizer for descent in self._descents for optimizer in descent.optimizers]
         self._windows = BatchOrder(len(data.training), settings.batch_size, settings.seed, data.home)
         self._frames = BatchOrder(len(data.training_rows), settings.locator_batch_size, settings.seed, data.home)
@@ -48,32 +59,41 @@ class Learner:
         if self.network.locator:
             jobs["locator_loss"] = partial(self._update_locator, step, LOCATOR_RATE_GAIN * rate)
         average = partial(self.average.update, ema_rate(step, self.settings.ema_steps, self.settings.ema_power))
-        return side_by_side(jobs, average, self.data.device)
+        return side_by_side(jobs, average, self.data.device.type == "cpu" and self.team.size == 1)
 
     def _update_planner(self, step: int, rate: float) -> Tensor:
-        settings, data = self.settings, self.data
+        """Every process draws the whole batch's random numbers, and keeps those of its own rows."""
+        settings, data, mine = self.settings, self.data, self._my_windows
         windows = data.training[self._windows(step)]
         if settings.body_frame:
             history, actions = data.gather_with_poses(windows, hindsight=settings.hindsight)
+            if self.network.locator and self.network.reach:
+                jitter = POSE_JITTER * torch.randn_like(history[POSE])
+                jitter[:, 2] /= self.network.reach
+                history[POSE] += jitter
+            history, actions = {name: values[mine] for name, values in history.items()}, actions[mine]
         else:
-            history, actions = data.gather(windows)
-        self._mirror_half(history, actions)
-        if self.network.locator and self.network.reach:
-            jitter = POSE_JITTER * torch.randn_like(history[POSE])
-            jitter[:, 2] /= self.network.reach
-            history[POSE] += jitter
-        noise = torch.randn((settings.noise_draws * len(actions), *actions.shape[1:]), device=data.device)
-        level = torch.rand(len(noise), device=data.device)
+            history, actions = data.gather(windows[mine])
+            if data.streams:
+                data.prefetch(data.training[self._windows(step + 1)[mine], : data.spec.obs_horizon][:, -data.frames :])
+        self._mirror(history, actions, settings.batch_size // 2 - mine.start)
+        shape = (settings.noise_draws, settings.batch_size, data.spec.pred_horizon, self.network.sample_size)
+        noise = torch.randn(shape, device=data.device)[:, mine].flatten(0, 1)
+        level = torch.rand(shape[:2], device=data.device)[:, mine].flatten()
+        if self.team.size > 1:
+            self._seed(step, 2 + self.team.rank)  # For crops, colours and dropout.
         with self._autocast():
             loss = self.network.loss(history, actions, noise, level)
         return self._descents[0].step(loss, rate)
 
     def _update_locator(self, step: int, rate: float) -> Tensor:
-        data, locator = self.data, self.network.locator
+        data, locator, mine = self.data, self.network.locator, self._my_frames
         assert locator is not None and data.poses is not None
-        rows, camera = data.training_rows[self._frames(step)], data.spec.images[0]
+        rows, camera = data.training_rows[self._frames(step)[mine]], data.spec.images[0]
         batch = {camera: data.take(data.columns[camera], rows), POSE: data.take(data.poses, rows)}
-        self._mirror_half(batch, data.take(data.actions, rows))
+        if data.streams:
+            data.prefetch(data.training_rows[self._frames(step + 1)[mine]])
+        self._mirror(batch, data.take(data.actions, rows), self.settings.locator_batch_size // 2 - mine.start)
         with self._autocast():
             loss = locator.loss(batch[camera], batch[POSE])
         return self._descents[1].step(loss, rate)
@@ -81,16 +101,16 @@ class Learner:
     def _autocast(self) -> AbstractContextManager:
         return torch.autocast(self.data.device.type, torch.bfloat16) if self.mixed else nullcontext()
 
-    def _mirror_half(self, history: Tensors, actions: Tensor) -> None:
-        if self.symmetry:
-            half = len(actions) // 2
+    def _mirror(self, history: Tensors, actions: Tensor, half: int) -> None:
+        """In place, those rows that belong to the whole batch's first half."""
+        if self.symmetry and half > 0:
             mirrored, actions[:half] = self.symmetry({name: x[:half] for name, x in history.items()}, actions[:half])
             for name, values in mirrored.items():
                 history[name][:half] = values
 
-    def _seed(self, step: int) -> None:
+    def _seed(self, step: int, stream: int = 1) -> None:
         """An update's random numbers depend only on the seed and the step, so resuming needs no generator state."""
-        seed = int(np.random.SeedSequence([self.settings.seed, step, 1]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self.settings.seed, step, stream]).generate_state(1)[0])
         if self.data.device.type == "cpu":
             torch.default_generator.manual_seed(seed)
         else:

@@ -16,6 +16,7 @@ from diffusion_policy.policy.checkpoint import WEIGHTS_FILE, save_checkpoint
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.terminal import progress_bar
+from diffusion_policy.training.board import Board
 from diffusion_policy.training.checks import describe, held_out_errors, quick_to_sample, selection_rollouts, warm_up
 from diffusion_policy.training.curves import plot_curves
 from diffusion_policy.training.interrupts import deferred_interrupts
@@ -44,16 +45,23 @@ class Loop:
         self._budget_s = 60 * (settings.minutes or math.inf)
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         self._latest: dict[str, Any] = {key: value for record in self.records for key, value in record.items()}
-        self._rate = 0.0
+        self._rate, self._began = 0.0, time.monotonic()
+        self._board = Board(folder.path, self.position.step) if settings.tensorboard and learner.team.leads else None
         self._save_at_s = self.position.elapsed_s
 
     def run(self, *, progress: bool) -> None:
         position, settings = self.position, self.settings
+        team = self.learner.team
+        team.require_same(position.step, "how far the run has come", "Give every machine the same run folder.")
+        if not team.leads:
+            self._follow()
+            return
         if self.task and settings.rollouts and not position.finished:
             warm_up(self.task, self.learner.data.spec)
         with deferred_interrupts() as interrupted, progress_bar("Training", 1.0, enabled=progress) as bar:
             while not position.finished and ((spent := self._spent()) < 1 or position.step == 0):
                 self._rate = learning_rate(settings, position.step, min(spent, 0.999999))
+                team.leaders(True, self._rate)
                 for name, loss in self.learner.update(position.step, self._rate).items():
                     self._losses[name].append(loss)
                 position.step += 1
@@ -65,10 +73,12 @@ class Loop:
                 if interrupted.is_set():
                     self._save()
                     log.warning("Stopped at update %d. The policy is usable, and --resume goes on.", position.step)
+                    team.leaders(False, 0)
                     raise KeyboardInterrupt
                 if self._elapsed_s() >= self._save_at_s:
                     self._save()
                 bar(spent, self._note())
+            team.leaders(False, 0)
             if not position.finished:
                 self._save()  # Rollouts can take a while, and a kill during them should not cost updates.
                 self._check(final=True)
@@ -76,6 +86,15 @@ class Loop:
             self._save()
             bar(1.0, self._note())
         plot_curves(self.records, self.folder.curves_file)
+        if self._board:
+            self._board.close()
+
+    def _follow(self) -> None:
+        """Update whenever the leader does, at its learning rate."""
+        with deferred_interrupts():
+            while (order := self.learner.team.leaders(False, 0))[0]:
+                self.learner.update(self.position.step, order[1])
+                self.position.step += 1
 
     def _restore(self) -> tuple[Position, list[dict[str, Any]]]:
         folder = self.folder
@@ -119,6 +138,8 @@ class Loop:
             self.records.append({"step": self.position.step})
         self.records[-1] |= {"elapsed_s": round(self._elapsed_s(), 2), **figures}
         self._latest |= figures
+        if self._board:
+            self._board.add(self.position.step, figures)
 
     def _log_losses(self) -> None:
         if not self._losses:
@@ -127,6 +148,8 @@ class Loop:
         self._losses.clear()
         self._require_finite(means.values(), "loss")
         self._record({**{name: mean.item() for name, mean in means.items()}, "learning_rate": self._rate})
+        if self.learner.data.streams:
+            self._record({"data_wait_share": self.learner.data.waited_s / (time.monotonic() - self._began)})
 
     def _require_finite(self, tensors: Iterable[Tensor], what: str) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):

@@ -1,14 +1,18 @@
 """Learning rates, and the optimisers of a set of weights."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from diffusion_policy.training.muon import Muon
 from diffusion_policy.training.settings import Settings
+from diffusion_policy.training.team import Team
 
 DECAY_SHARE = 0.7
+PRETRAINED_GAIN = 0.05
+"""Pretrained layers learn at this share of the rate."""
 
 
 def learning_rate(settings: Settings, step: int, progress: float) -> float:
@@ -25,34 +29,34 @@ def learning_rate(settings: Settings, step: int, progress: float) -> float:
 class Descent:
     """Trains the weights of `modules` on a loss of their own."""
 
-    def __init__(self, modules: nn.Module, settings: Settings, dtype: torch.dtype) -> None:
-        self.parameters, self.max_grad_norm = list(modules.parameters()), settings.max_grad_norm
-        rate, decay, betas = settings.learning_rate, settings.weight_decay, settings.betas
-        self.optimizers: list[torch.optim.Optimizer]
-        if settings.optimizer == "adamw":
-            fused = self.parameters[0].is_cuda
-            self.optimizers = [torch.optim.AdamW(self.parameters, rate, betas, weight_decay=decay, fused=fused)]
-            return
-        outer = {
-            parameter
-            for module in modules.modules()
-            for layer in getattr(module, "outer_layers", list)()
-            for parameter in layer.parameters()
-        }
-        hidden = {parameter: None for parameter in self.parameters if parameter.ndim > 1 and parameter not in outer}
-        rest = [parameter for parameter in self.parameters if parameter not in hidden]
-        self.optimizers = [
-            Muon(hidden, rate, decay, dtype, settings.muon_steps),
-            torch.optim.AdamW(rest, rate, betas, weight_decay=0, fused=True),
-        ]
+    def __init__(self, modules: nn.Module, settings: Settings, dtype: torch.dtype, team: Team) -> None:
+        self.parameters, self.max_grad_norm, self.team = list(modules.parameters()), settings.max_grad_norm, team
+        rate, decay, muon = settings.learning_rate, settings.weight_decay, settings.optimizer == "muon"
+
+        def declared(method: str) -> set[nn.Parameter]:
+            layers = (layer for module in modules.modules() for layer in getattr(module, method, list)())
+            return {parameter for layer in layers for parameter in layer.parameters()}
+
+        slow, outer = declared("pretrained_layers"), declared("outer_layers")
+        fresh = [parameter for parameter in self.parameters if parameter not in slow]
+        hidden = {parameter: None for parameter in fresh if muon and parameter.ndim > 1 and parameter not in outer}
+        groups: list[dict[str, Any]] = [{"params": [parameter for parameter in fresh if parameter not in hidden]}]
+        if slow:
+            groups.append(
+                {"params": [parameter for parameter in self.parameters if parameter in slow], "gain": PRETRAINED_GAIN}
+            )
+        fused = muon or self.parameters[0].is_cuda  # The published recipes stay unfused on a CPU.
+        adamw = torch.optim.AdamW(groups, rate, settings.betas, weight_decay=0 if muon else decay, fused=fused)
+        self.optimizers = [Muon(hidden, rate, decay, dtype, settings.muon_steps), adamw] if muon else [adamw]
 
     def step(self, loss: Tensor, rate: float) -> Tensor:
         loss.backward()
+        self.team.average([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         if self.max_grad_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("gain", 1)
             optimizer.step()
             optimizer.zero_grad()
         return loss.detach()

@@ -1,14 +1,16 @@
 """Named recipes. They all go through the same loop."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.training.settings import BUDGETS, Settings
+from diffusion_policy.training.settings import BUDGETS, Settings, with_changes
 
 _FAST = Settings(
     minutes=3,
     body_frame=True,
+    image_size=128,
     condition_width=128,
     widths=(64, 64),
     token_steps=8,
@@ -31,9 +33,27 @@ _BEST = replace(
     rollouts=128,
 )
 
+# For real scenes. Each window passes through a ResNet, so several noise draws share that pass.
+_CAMERA = Settings(
+    preset="camera",
+    minutes=30,
+    encoder="pretrained",
+    image_size=128,
+    crop_ratio=0.9,
+    colour_jitter=0.3,
+    keypoints=32,
+    motion=True,
+    batch_size=32,
+    noise_draws=4,
+    muon_steps=3,
+    holdout_windows=128,
+    rollouts=16,
+)
+
 # The tutorial's pipeline with small networks, and the optimiser and the mirror that make up for their size.
 _CLASSIC = Settings(
     preset="classic",
+    image_size=128,
     minutes=30,
     relative_actions=False,
     denoiser="unet",
@@ -87,7 +107,7 @@ _PAPER = replace(
     holdout=0.02,
 )
 
-PRESETS = {settings.preset: settings for settings in (_FAST, _STATE, _BEST, _CLASSIC, _NOTEBOOK, _PAPER)}
+PRESETS = {settings.preset: settings for settings in (_FAST, _STATE, _BEST, _CAMERA, _CLASSIC, _NOTEBOOK, _PAPER)}
 
 
 def end_to_end(settings: Settings, chosen: Collection[str]) -> Settings:
@@ -96,18 +116,27 @@ def end_to_end(settings: Settings, chosen: Collection[str]) -> Settings:
     Without a recorded pose every window passes through the encoder, so batches shrink. And an unknown robot's action
     may be too large to fold eight of into one token.
     """
-    names = ("condition_width", "widths", "token_steps", "kernel_size", "sampling_steps", "learning_rate", "muon_steps")
-    recipe = {name: getattr(Settings, name) for name in names}
-    if settings.encoder == "none":
-        recipe |= {"batch_size": 256, "noise_draws": 1}
-    else:
-        recipe |= {"batch_size": Settings.batch_size, "noise_draws": Settings.noise_draws}
+    recipe: dict[str, Any] = {"token_steps": 4, "kernel_size": 3, "sampling_steps": 4, "motion": True}
+    recipe |= {"batch_size": 256, "learning_rate": 6e-3}
+    if settings.objective != "flow":
+        del recipe["sampling_steps"]
+    if settings.encoder != "none":
+        recipe |= {"batch_size": 64, "noise_draws": 4, "encoder_width": 48}
         if settings.minutes and not any(name in chosen for name in BUDGETS):
             recipe["minutes"] = max(settings.minutes, 10)
     return replace(settings, body_frame=False, **{name: recipe[name] for name in recipe if name not in chosen})
 
 
 def preset_settings(name: str) -> Settings:
-    if name not in PRESETS:
+    if name not in list(PRESETS):
         raise SettingsError(f"There is no preset {name!r}. Use one of {', '.join(PRESETS)}.")
     return PRESETS[name]
+
+
+def from_preset(changes: Mapping[str, Any]) -> Settings:
+    """The preset that `changes` name, or `fast`, with them laid over it. Any budget replaces the preset's."""
+    settings = preset_settings(changes.get("preset", "fast"))
+    if changes.get("objective", settings.objective) != settings.objective:
+        settings = replace(settings, sampling_steps=None)  # The preset's count suits its own objective.
+    given = {name: value for name, value in changes.items() if name not in BUDGETS or value is not None}
+    return with_changes(settings, dict.fromkeys(BUDGETS) | given if given.keys() & BUDGETS else given)

@@ -1,21 +1,40 @@
 """Fitting a preset to the data. What the user set stays as it is."""
 
 import logging
-from collections.abc import Collection
-from dataclasses import replace
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
 
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.features.scene import ROTATION_SIZES, Anchor, Rotation
+from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.selection import select
+from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Layout, Task
-from diffusion_policy.training.presets import PRESETS, end_to_end
+from diffusion_policy.training.presets import PRESETS, end_to_end, from_preset
 from diffusion_policy.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
-KEYPOINT_SETTINGS = ("keypoints", "latest_frame_only", "signed_images", "relative_points")
+KEYPOINT_SETTINGS = ("keypoints", "encoder_width", "latest_frame_only", "signed_images", "relative_points")
+TRACKING = 0.6
+"""An action tracks an observation if, in each dimension, their difference varies less than this share of the action."""
+FINE_TUNING_RATE = 0.3
 
 
-def fit_recipe(settings: Settings, chosen: Collection[str], layout: Layout, task: Task | None) -> Settings:
-    return _linked_in_time(_fit_frame(settings, chosen, layout, task), chosen)
+def fit_recipe(settings: Settings, changes: Mapping[str, Any], layout: Layout, task: Task | None) -> Settings:
+    cameras = any(view.feature.kind == "image" for view in layout.observations.values())
+    if cameras and "preset" not in changes and not (task and task.scene):
+        log.info("Choosing the camera preset, for cameras in an unknown scene. --preset fast is far quicker.")
+        settings = from_preset({**changes, "preset": "camera"})
+    if not cameras and "encoder" not in changes:
+        settings = replace(settings, encoder="none")
+    settings = _fit_frame(settings, changes, layout, task)
+    settings = _wide_enough(settings, changes, layout.action.feature.shape[0] + 3 * len(settings.rotations))
+    return _linked_in_time(settings, changes)
 
 
 def _fit_frame(settings: Settings, chosen: Collection[str], layout: Layout, task: Task | None) -> Settings:
@@ -25,9 +44,12 @@ def _fit_frame(settings: Settings, chosen: Collection[str], layout: Layout, task
     obstacles = {
         "it is turned off": not settings.body_frame,
         "no task declares a body": not (task and task.scene),
+        "the features are not the task's own": not layout.planar or bool(settings.relative_to or settings.rotations),
         "the data does not hold the body's pose": not layout.body_pose,
         "it needs relative actions": not settings.relative_actions,
-        "it takes no crop and no ResNet": settings.encoder not in ("compact", "none") or settings.crop_ratio < 1,
+        "it takes no crop, jitter or ResNet": settings.encoder not in ("compact", "none")
+        or settings.crop_ratio < 1
+        or settings.colour_jitter > 0,
     }
     obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
     if obstacle is None:
@@ -47,10 +69,91 @@ def _fit_frame(settings: Settings, chosen: Collection[str], layout: Layout, task
 def _linked_in_time(settings: Settings, chosen: Collection[str]) -> Settings:
     """With a kernel of 1, the compact UNet relates only the steps that share its deepest token."""
     reach = settings.token_steps * 2 ** (len(settings.widths) - 1)
-    if settings.kernel_size > 1 or (settings.denoiser == "compact" and settings.pred_horizon <= reach):
+    if (
+        settings.kernel_size > 1
+        or settings.denoiser == "transformer"
+        or (settings.denoiser == "compact" and settings.pred_horizon <= reach)
+    ):
         return settings
     if "kernel_size" in chosen:
         raise SettingsError(
             f"With a kernel size of 1 this denoiser cannot relate all {settings.pred_horizon} predicted steps. Use 3."
         )
     return replace(settings, kernel_size=3)
+
+
+def _wide_enough(settings: Settings, changes: Mapping[str, Any], action_size: int) -> Settings:
+    """The noise has to pass through the compact UNet whole, so a token must be wider than the actions in it."""
+    needed = 8 * math.ceil(1.5 * action_size / 8)
+    if settings.denoiser != "compact" or changes.keys() & {"widths", "token_steps"}:
+        return settings
+    if 1.5 * action_size * settings.token_steps <= settings.widths[0]:
+        return settings
+    return replace(settings, token_steps=1, widths=tuple(max(width, needed) for width in settings.widths))
+
+
+def inherit(parent: PolicyConfig, changes: Mapping[str, Any]) -> Settings:
+    """The settings for fine-tuning: the parent's networks, horizons and preset, at a lower learning rate."""
+    trained = parent.training.get("settings")
+    preset = trained.get("preset") if isinstance(trained, dict) else "notebook"
+    settings = from_preset({"preset": preset if preset in list(PRESETS) else "fast", **changes})
+    fixed = asdict(parent.model) | {
+        name: getattr(parent.spec, name) for name in ("obs_horizon", "pred_horizon", "action_horizon")
+    }
+    for name in sorted(changes.keys() & {*fixed, "relative_to", "rotations", "observe", "action"}):
+        if name not in fixed or getattr(settings, name) != fixed[name]:
+            raise SettingsError(f"The policy in --init decides {name}. Leave it out, or train without --init.")
+    if settings.body_frame and not parent.model.body_frame:
+        settings = end_to_end(replace(settings, encoder=parent.model.encoder), changes)
+    rate = changes.get("learning_rate", FINE_TUNING_RATE * settings.learning_rate)
+    return replace(settings, **fixed, learning_rate=rate)
+
+
+def find_rotations(words: tuple[str, ...], spec: Spec) -> tuple[Rotation, ...]:
+    """Each word is like `action[3:7]=xyzw` or `eef_quat=wxyz`."""
+    shapes = {name: spec.observations[name].shape for name in spec.vectors} | {"action": spec.action.shape}
+    rotations, covered = [], set()
+    for word in words:
+        text, _, kind = word.rpartition("=")
+        if kind not in ROTATION_SIZES:
+            raise SettingsError(
+                f"Cannot read the rotation {word!r}. Write it like 'action[3:7]=xyzw', with one of {', '.join(ROTATION_SIZES)}."
+            )
+        selection = select(text, shapes, "The policy")
+        part, size = selection.parts[0], ROTATION_SIZES[kind]
+        start = part.entries.start or 0
+        entries = {(part.key, index) for index in range(start, start + size)}
+        if len(selection.parts) > 1 or selection.shape != (size,) or entries & covered:
+            raise SettingsError(f"{word!r} must name {size} consecutive numbers that are in no other rotation.")
+        covered |= entries
+        rotations.append(Rotation(None if part.key == "action" else part.key, start, kind))  # type: ignore[arg-type]
+    return tuple(rotations)
+
+
+def find_anchor(
+    settings: Settings, spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray
+) -> Anchor | None:
+    """The observation that actions are offsets from: the one that is named, or else the one that they track."""
+    if settings.relative_to is not None:
+        selection = select(
+            settings.relative_to, {name: spec.observations[name].shape for name in spec.vectors}, "The policy"
+        )
+        if len(selection.parts) > 1 or selection.shape[0] > spec.action_size:
+            raise SettingsError(
+                f"--relative-to must be one observation or a slice of it, of at most the action's {spec.action_size} numbers."
+            )
+        start = selection.parts[0].entries.start or 0
+        return Anchor(selection.parts[0].key, start, start + selection.shape[0])
+    spread = actions.std(0)
+    varying = spread > 1e-6 * np.maximum(1, np.abs(actions).max(0))
+    misfits = {
+        name: ((actions - values[:, : spec.action_size]).std(0)[varying] / spread[varying]).max()
+        for name, values in vectors.items()
+        if values.shape[1] >= spec.action_size and varying.any() and settings.relative_actions
+    }
+    if not misfits or misfits[name := min(misfits, key=misfits.__getitem__)] > TRACKING:
+        return None
+    log.info(
+        "The action tracks %s, so the policy predicts offsets from it. --no-relative-actions turns that off.", name
+    )
+    return Anchor(name, 0, spec.action_size)

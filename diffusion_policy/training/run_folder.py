@@ -62,6 +62,8 @@ class RunFolder:
 
     def read_settings(self) -> tuple[Settings, str]:
         content = read_versioned_json(self.settings_file, FORMAT_VERSION)
+        if isinstance(content.get("data"), str):
+            content["data"] = [content["data"]]
         try:
             return msgspec.convert(content, Settings), str(content.get("data_fingerprint"))
         except msgspec.ValidationError as error:

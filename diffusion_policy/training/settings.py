@@ -1,6 +1,7 @@
 """Everything that can be set about a training run. Each field is a flag of `train` and a keyword of `train()`."""
 
 import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, Literal
@@ -14,6 +15,8 @@ from diffusion_policy.policy.config import Architecture, require_range
 from diffusion_policy.spec import check_horizons
 
 BUDGETS = ("steps", "minutes", "epochs")
+LISTS = ("data", "observe", "action", "rotations")
+"""A single word may stand for a list of one."""
 MAX_BATCH = 65_536
 
 
@@ -21,10 +24,24 @@ MAX_BATCH = 65_536
 class Settings(Architecture):
     preset: str = "fast"
     """The recipe that the other settings start from."""
-    data: str = "pusht-bundled"
-    """A replay-buffer zarr, pusht-bundled (our own policy's rollouts) or pusht-human (downloaded once)."""
+    data: tuple[str, ...] = ("pusht-bundled",)
+    """One or more datasets: a zarr, a LeRobot folder or Hub id, an HDF5 file, pusht-bundled or pusht-human."""
+    observe: tuple[str, ...] = ()
+    """What the policy sees, such as: img 'state[0:2]' arm=joints+gripper. By default every camera and vector."""
+    action: tuple[str, ...] = ()
+    """The columns or slices that, joined, are the action. By default the dataset's own."""
+    relative_to: str | None = None
+    """Predict the action's leading numbers as offsets from this observation, or from a slice of it."""
+    rotations: tuple[str, ...] = ()
+    """Learn these as 6-D rotations, such as: 'action[3:7]=xyzw' eef_quat=wxyz 'action[3:6]=axis-angle'."""
+    init: str | None = None
+    """Fine-tune this policy, keeping its networks and its scaling."""
+    encoder_weights: str = "timm/resnet18.a1_in1k"
+    """The pretrained encoder: a Hugging Face model or a local file."""
     env: str | None = None
-    """pusht, or none for no task. By default Push-T data is recognised by its layout."""
+    """pusht, a Gymnasium id, or none. By default Push-T data is recognised by its layout."""
+    env_keys: dict[str, str] = field(default_factory=dict)
+    """Where each feature is in the environment's observation."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, as JSON."""
     seed: int = 0
@@ -87,7 +104,11 @@ class Settings(Architecture):
     """How many times in the run to measure the policy."""
     save_every_s: float = 20.0
     """Seconds between saves. A model that is slow to write is saved less often."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, in the run folder."""
 
+    frames_in_memory_gb: float = 1.5
+    """Frames that take more than this, once resized, stream from a cache on disk."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -98,6 +119,7 @@ class Settings(Architecture):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)
+        require_range("The number of datasets", len(self.data), 1, 1000)
         limits: dict[str, tuple[float, ...]] = {
             "seed": (0, REPORTING_SEEDS.stop - 1),
             "steps": (1,),
@@ -119,6 +141,7 @@ class Settings(Architecture):
             "rollouts": (0, len(SELECTION_SEEDS)),
             "checks": (1, 1000),
             "save_every_s": (0,),
+            "frames_in_memory_gb": (0,),
             "threads": (1, 1024),
         }
         for name, limit in limits.items():
@@ -131,13 +154,17 @@ class Settings(Architecture):
         return Architecture(**{entry.name: getattr(self, entry.name) for entry in fields(Architecture)})
 
 
-def with_changes(settings: Settings, changes: dict[str, Any]) -> Settings:
-    """`settings` with some fields replaced, checked by name, type and range."""
-    names = [entry.name for entry in fields(Settings)]
+def require_known(changes: Iterable[str], names: list[str], where: str = "") -> None:
     for name in changes:
         if name not in names:
             nearest = get_close_matches(name, names, 1, cutoff=0)[0]
-            raise SettingsError(f"There is no setting {name!r}. The nearest is {nearest!r}.")
+            raise SettingsError(f"There is no setting {name!r}{where}. The nearest is {nearest!r}.")
+
+
+def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """`settings` with some fields replaced, checked by name, type and range."""
+    require_known(changes, [entry.name for entry in fields(Settings)])
+    changes = {name: [value] if name in LISTS and isinstance(value, str) else value for name, value in changes.items()}
     try:
         plain = msgspec.to_builtins({**msgspec.to_builtins(settings), **changes}, enc_hook=_from_numpy)
         # Through JSON, so that settings equal their stored selves: a tuple in env_kwargs comes back as a list.

@@ -1,7 +1,8 @@
-"""From settings to an untrained learner: reading the data, and fitting the recipe to it."""
+"""From settings to an untrained learner."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -10,86 +11,148 @@ from typing import Any
 import msgspec
 import torch
 
+from diffusion_policy.datasets.joined import JoinedSource
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.errors import DataError
 from diffusion_policy.policy.config import Architecture, PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.catalogue import task_for_data
-from diffusion_policy.tasks.layouts import generic_layout
+from diffusion_policy.tasks.catalogue import layout_for_policy, load, make_task, task_for_data
+from diffusion_policy.tasks.layouts import chosen_layout, describe_layout
 from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.tasks.task import Layout, Task
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.learner import Learner
-from diffusion_policy.training.recipe import fit_recipe
+from diffusion_policy.training.pretrained import load_pretrained
+from diffusion_policy.training.recipe import find_anchor, find_rotations, fit_recipe, inherit
 from diffusion_policy.training.settings import Settings
+from diffusion_policy.training.team import Team
 
 log = logging.getLogger(__name__)
 
 
 def prepare(
-    settings: Settings, device: torch.device, chosen: Collection[str] | None = None
+    settings: Settings, team: Team, changes: Mapping[str, Any] | None = None, saved: Path | None = None
 ) -> tuple[Learner, Task | None]:
-    """Nothing is written. `chosen` names what the user set for a new run; without it, `settings` are final."""
-    with open_data(settings.data) as source:
-        task = task_for_data(source, settings.env, settings.env_kwargs)
-        images = settings.encoder != "none"
-        layout = task.layout(source, images=images) if task else generic_layout(source, images=images)
-        if chosen is not None:
-            settings = fit_recipe(settings, chosen, layout, task)
-        spec = make_spec(layout, task, settings)
-        data = TrainingData(source, layout, spec, settings, device)
+    """Nothing is written but the frame cache.
+
+    `changes` are what the user set for a new run; without them, `settings` are final. `saved` is a resumed run's own
+    checkpoint, which stands in for any policy or encoder that the run began with.
+    """
+    start = saved or settings.init
+    network = load(start, device="cpu").network if start else None
+    if network and changes is not None:
+        settings = inherit(network.config, changes)
+    with _opened(settings.data) as source:
+        task = _task(source, settings, network.config if network else None)
+        layout = _layout(source, settings, task, network.config if network else None)
+        if changes is not None and not network:
+            settings = fit_recipe(settings, changes, layout, task)
+        spec = network.config.spec if network else make_spec(layout, task, settings, source.fps)
+        log.info(describe_layout(source, layout))
+        if task and settings.rollouts:
+            task.simulator(spec, None).close()  # A mismatch should show before the data is read.
+        rotations = find_rotations(settings.rotations, spec)
+        data = TrainingData(source, layout, spec, settings, team.device)
         origin = source.attributes.get("source")
 
-    uses_scene = settings.relative_points or settings.relative_actions
-    config = PolicyConfig(
-        spec=spec,
-        model=settings.architecture(),
-        scene=task.scene if task and uses_scene else None,
-        environment=task.environment if task else None,
-        training=_provenance(settings, data, origin),
-    )
     torch.manual_seed(settings.seed)
-    network = PolicyNetwork(config)
-    network.fit_scaling(*data.training_vectors())
+    if network is None:
+        vectors, actions = data.training_vectors()
+        planar = layout.planar and settings.relative_to is None and not rotations
+        scene = task.scene if task and planar and (settings.relative_points or settings.relative_actions) else None
+        anchor = None if scene else find_anchor(settings, spec, vectors, actions)
+        network = PolicyNetwork(
+            PolicyConfig(spec=spec, model=settings.architecture(), scene=scene, anchor=anchor, rotations=rotations)
+        )
+        network.fit_scaling(vectors, *data.sample_windows())
+        if settings.encoder == "pretrained":
+            load_pretrained(network, settings.encoder_weights)
+    if not saved:
+        network.config = replace(
+            network.config,
+            environment=task.environment if task else None,
+            columns={name: str(view.selection) for name, view in layout.observations.items()},
+            action_columns=str(layout.action.selection),
+            trained_on={
+                mark: max(steps, data.trained_on.get(mark, 0))
+                for mark, steps in (data.trained_on | network.config.trained_on).items()
+            },
+            training=_provenance(settings, data, origin),
+        )
     data.hold_on_device()
-    learner = Learner(network.to(device), data, settings, task.symmetry if task else None)
-
-    observed = ", ".join(f"{name} {feature.shape}" for name, feature in spec.observations.items())
+    learner = Learner(network.to(team.device), data, settings, task.symmetry if task and layout.planar else None, team)
     log.info(
         f"{data.episodes:,} episodes, {data.steps:,} steps: {len(data.training):,} windows to train on and "
-        f"{len(data.held_out):,} held out. Observing {observed}; the action has size {spec.action_size}."
+        f"{len(data.held_out):,} held out."
     )
     log.info(
         f"Preset {settings.preset}: {sum(weights.numel() for weights in network.parameters()):,} parameters on "
-        f"{device}, in {'bfloat16' if learner.mixed else 'float32'}."
+        f"{team.device}{f' in {team.size} processes' * (team.size > 1)}, in {'bfloat16' if learner.mixed else 'float32'}."
     )
     return learner, task
 
 
-def make_spec(layout: Layout, task: Task | None, settings: Settings) -> Spec:
-    spec = Spec(
+@contextmanager
+def _opened(names: tuple[str, ...]) -> Iterator[EpisodeSource]:
+    with ExitStack() as stack:
+        parts = [stack.enter_context(open_data(name)) for name in names]
+        if len(parts) == 1:
+            yield parts[0]
+            return
+        joined = JoinedSource(parts)
+        if joined.unshared:
+            log.warning("Not every dataset has %s, so these are left out.", ", ".join(joined.unshared))
+        yield joined
+
+
+def _task(source: EpisodeSource, settings: Settings, parent: PolicyConfig | None) -> Task | None:
+    if parent is None or settings.env is not None:
+        return task_for_data(source, settings.env, settings.env_kwargs, settings.env_keys)
+    if (known := parent.environment) is None:
+        return None
+    return make_task(known.id, known.kwargs | settings.env_kwargs, known.keys | settings.env_keys)
+
+
+def _layout(source: EpisodeSource, settings: Settings, task: Task | None, parent: PolicyConfig | None) -> Layout:
+    if parent:
+        layout = layout_for_policy(parent, source)
+        if parent.model.body_frame and not layout.body_pose:
+            raise DataError(f"The policy learns from the body's pose, which {source.path} lacks. Train without --init.")
+        return layout
+    images = settings.encoder != "none"
+    if task and not (settings.observe or settings.action):
+        return task.layout(source, images=images)
+    return chosen_layout(source, settings.observe, settings.action, images=images)
+
+
+def make_spec(layout: Layout, task: Task | None, settings: Settings, fps: float | None = None) -> Spec:
+    limited = task and task.action_low and len(task.action_low) == layout.action.feature.shape[0]
+    return Spec(
         observations={name: view.feature for name, view in layout.observations.items()},
         action=layout.action.feature,
         obs_horizon=settings.obs_horizon,
         pred_horizon=settings.pred_horizon,
         action_horizon=settings.action_horizon,
+        control_hz=fps or (task.control_hz if task else None),
+        action_low=task.action_low if task and limited else None,
+        action_high=task.action_high if task and limited else None,
     )
-    if task is None:
-        return spec
-    return replace(spec, control_hz=task.control_hz, action_low=task.action_low, action_high=task.action_high)
 
 
 def _provenance(settings: Settings, data: TrainingData, origin: object) -> dict[str, Any]:
-    """Checkpoints get shared, so this names the dataset but not the folder that it lay in."""
-    elsewhere = {"data", "env", "env_kwargs", *(entry.name for entry in fields(Architecture))}
+    """Checkpoints get shared, so this names files but not the folders that they lay in."""
+    elsewhere = {"data", "env", "env_kwargs", "env_keys", *(entry.name for entry in fields(Architecture))}
+    stated = {name: value for name, value in msgspec.to_builtins(settings).items() if name not in elsewhere}
     return {
         "method": "imitation",
         "data": {
-            "name": Path(settings.data).name,
+            "name": " + ".join(Path(name).name for name in settings.data),
             "source": origin if isinstance(origin, str) else None,
             "episodes": data.episodes,
             "steps": data.steps,
             "fingerprint": data.fingerprint,
         },
-        "settings": {name: value for name, value in msgspec.to_builtins(settings).items() if name not in elsewhere},
+        "settings": stated | {name: stated[name] and Path(stated[name]).name for name in ("init", "encoder_weights")},
         "versions": {name: version(name) for name in ("diffusion-policy", "torch")},
     }

@@ -3,8 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,26 @@ from typing import Any
 import torch
 
 from diffusion_policy.errors import CheckpointError, DataError, SettingsError
-from diffusion_policy.policy.devices import pick_device
+from diffusion_policy.extras import require
+from diffusion_policy.policy.checkpoint import find_checkpoint
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
-from diffusion_policy.tasks.named_data import BUNDLED_DATA, HUMAN_DATA
+from diffusion_policy.tasks.catalogue import is_bundled_policy
+from diffusion_policy.tasks.gym_registry import import_typed
+from diffusion_policy.tasks.named_data import is_data_name
 from diffusion_policy.training.loop import Loop
-from diffusion_policy.training.presets import preset_settings
+from diffusion_policy.training.presets import from_preset
+from diffusion_policy.training.pretrained import is_hub_model
 from diffusion_policy.training.run_folder import RunFolder
 from diffusion_policy.training.settings import BUDGETS, Settings, with_changes
+from diffusion_policy.training.settings_file import read_settings_file
 from diffusion_policy.training.setup import prepare
+from diffusion_policy.training.team import Team
 
 log = logging.getLogger(__name__)
 
-FREE_ON_RESUME = ("data", "device", "threads", "save_every_s")
+PathLike = str | os.PathLike[str]
+FREE_ON_RESUME = ("data", "device", "threads", "save_every_s", "frames_in_memory_gb", "tensorboard")
 """A run may move to another machine. The data is checked by its content, wherever it now lies."""
 
 
@@ -38,69 +45,92 @@ class Run:
 
 
 def train(
-    data: str | os.PathLike[str] | None = None,
+    data: PathLike | Sequence[PathLike] | None = None,
     *,
     preset: str | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
     resume: bool = False,
+    config: PathLike | None = None,
     progress: bool = True,
     **changes: Any,
 ) -> Run:
-    """Train a policy on `data` (by default `pusht-bundled`) with `preset` (by default `fast`).
+    """Train a policy on one or more datasets (by default `pusht-bundled`) with `preset` (by default `fast`, or `camera`
+    for cameras in an unknown scene).
 
-    `changes` are the other flags of `diffusion-policy train`, such as `minutes=5`, `steps=2000` or `seed=1`. The run
-    goes into `out`, which must be new or empty, or into a new folder under `runs`. With `resume`, the run in `out`
-    goes on with its own settings.
+    `changes` are the other flags of `diffusion-policy train`, such as `minutes=5`, `steps=2000` or `seed=1`. They win
+    over those in the TOML file `config`. The run goes into `out`, which must be new or empty, or into a new folder
+    under `runs`. With `resume`, the run in `out` goes on with its own settings.
     """
     started = time.monotonic()
-    if data is not None:
-        named = data in (BUNDLED_DATA, HUMAN_DATA)
-        changes["data"] = data if named else str(Path(data).expanduser().absolute())
-    if preset is not None:
-        changes["preset"] = preset
-    folder, settings, fingerprint = _plan(None if out is None else Path(out).expanduser(), resume, changes)
+    import_typed(changes.get("env"))
+    changes |= {name: value for name, value in [("data", data), ("preset", preset)] if value is not None}
+    if config is not None:
+        written = read_settings_file(Path(config).expanduser())
+        written_out, written_resume = written.pop("out", None), written.pop("resume", False)
+        out, resume, budgeted = out or written_out, resume or written_resume, changes.keys() & BUDGETS
+        changes = {name: value for name, value in written.items() if not (budgeted and name in BUDGETS)} | changes
+    changes = _with_absolute_paths(changes)
+    folder = None if out is None else RunFolder(Path(out).expanduser())
+    settings, fingerprint = _plan(folder, resume, changes)
+    if settings.tensorboard:
+        require("tensorboard", "tensorboard")
 
-    device = pick_device(settings.device)
-    with _torch_state(settings.threads, device):
-        learner, task = prepare(settings, device, changes.keys() if fingerprint is None else None)
+    team = Team.join(settings.device)
+    with _process_state(settings.threads, team):
+        saved = find_checkpoint(folder.path) if folder and fingerprint else None
+        learner, task = prepare(settings, team, None if fingerprint else changes, saved)
+        folder = folder or RunFolder(numbered_folder(Path("runs"), learner.settings.preset))
         if fingerprint not in (None, learner.data.fingerprint):
             raise DataError(
-                f"{settings.data} is not the data that the run in {folder.path} began with. "
+                f"{', '.join(settings.data)} is not the data that the run in {folder.path} began with. "
                 "Point --data at the original, or start a new run."
             )
-        with folder.locked():
-            if fingerprint is None:
-                require_unused(folder.path)  # Again: another run may have taken it while the data was loading.
-            folder.write_settings(learner.settings, learner.data.fingerprint)
+        team.require_same(int(learner.data.fingerprint[:12], 16), "their data", "Give every machine the same dataset.")
+        with folder.locked() if team.leads else nullcontext():
+            if team.leads:
+                if fingerprint is None:
+                    require_unused(folder.path)  # Again: another run may have taken it while the data was loading.
+                folder.write_settings(learner.settings, learner.data.fingerprint)
             loop = Loop(learner, task, folder, started)
             loop.run(progress=progress)
-    return Run(
-        TorchPolicy(learner.average.network, folder=folder.checkpoint), folder.path, loop.position.step, loop.records
-    )
+    policy = TorchPolicy(learner.average.network, folder=folder.checkpoint)
+    return Run(policy, folder.path, loop.position.step, loop.records)
 
 
-def _plan(out: Path | None, resume: bool, changes: dict[str, Any]) -> tuple[RunFolder, Settings, str | None]:
-    """Where the run goes, its settings and, if it has already begun, the fingerprint of its data."""
+def _with_absolute_paths(changes: dict[str, Any]) -> dict[str, Any]:
+    """So that the run resumes from any folder. Names of bundled or hosted things stay names."""
+
+    def absolute(path: object, is_name: Callable[[str], bool]) -> object:
+        if not isinstance(path, str | os.PathLike) or (isinstance(path, str) and is_name(path)):
+            return path
+        return str(Path(path).expanduser().absolute())
+
+    rules = {"init": is_bundled_policy, "encoder_weights": is_hub_model}
+    changes = changes | {name: absolute(changes[name], rule) for name, rule in rules.items() if name in changes}
+    if "data" in changes:
+        paths = changes["data"] if isinstance(changes["data"], list | tuple) else [changes["data"]]
+        changes["data"] = [absolute(path, is_data_name) for path in paths]
+    return changes
+
+
+def _plan(folder: RunFolder | None, resume: bool, changes: dict[str, Any]) -> tuple[Settings, str | None]:
+    """The run's settings and, if it has already begun, the fingerprint of its data."""
     if resume:
-        if out is None:
+        if folder is None:
             raise SettingsError("--resume needs the run's folder. Give it with --out.")
-        folder = RunFolder(out)
         if folder.settings_file.exists():
             stored, fingerprint = folder.read_settings()
-            return folder, _resumed_settings(stored, changes), fingerprint
+            return _resumed_settings(stored, changes), fingerprint
         # A run that was killed while loading left nothing. The same command with --resume starts it again.
         if not changes.keys() & {"data", "preset", *BUDGETS}:
-            raise CheckpointError(f"{out} holds no run to resume. Check --out, or repeat the command that began it.")
-        log.info("%s holds no run yet, so one starts now.", out)
-
-    settings = preset_settings(changes.get("preset", "fast"))
-    if changes.get("objective", settings.objective) != settings.objective:
-        settings = with_changes(settings, {"sampling_steps": None})  # The preset's count suits its own objective.
-    given = {name: value for name, value in changes.items() if name not in BUDGETS or value is not None}
-    settings = with_changes(settings, dict.fromkeys(BUDGETS) | given if given.keys() & BUDGETS else given)
-    out = out or numbered_folder(Path("runs"), settings.preset)
-    require_unused(out, "Choose another with --out, or add --resume to go on with a run that is there.")
-    return RunFolder(out), settings, None
+            raise CheckpointError(
+                f"{folder.path} holds no run to resume. Check --out, or repeat the command that began it."
+            )
+        log.info("%s holds no run yet, so one starts now.", folder.path)
+    settings = from_preset(changes)
+    if folder:
+        require_unused(folder.path, "Choose another with --out, or add --resume to go on with a run that is there.")
+    return settings, None
 
 
 def _resumed_settings(stored: Settings, changes: dict[str, Any]) -> Settings:
@@ -115,12 +145,15 @@ def _resumed_settings(stored: Settings, changes: dict[str, Any]) -> Settings:
 
 
 @contextmanager
-def _torch_state(threads: int | None, device: torch.device) -> Iterator[None]:
-    """Set the thread count, and afterwards put it and the caller's random numbers back."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
+def _process_state(threads: int | None, team: Team) -> Iterator[None]:
+    """Set the thread count and silence a follower. Afterwards, put those and the caller's random numbers back."""
+    logger = logging.getLogger("diffusion_policy")
+    threads_before, level = torch.get_num_threads(), logger.level
+    torch.set_num_threads(threads or threads_before)
+    logger.setLevel(level if team.leads else logging.ERROR)
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+        with torch.random.fork_rng(devices=[team.device] if team.device.type == "cuda" else []), torch.enable_grad():
             yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads_before)
+        logger.setLevel(level)

@@ -1,8 +1,5 @@
 """Checkpoints of the authors' two notebooks: bare state dicts, without statistics or settings."""
 
-import pickle
-import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diffusion_policy.errors import CheckpointError
-from diffusion_policy.policy.checkpoint import load_weights, save_checkpoint
+from diffusion_policy.policy.checkpoint import load_weights, read_state_dict, save_checkpoint
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.storage import require_unused
@@ -31,12 +28,12 @@ def import_checkpoint(file: Path, data: str, out: Path, **unstored: int) -> Poli
     `unstored` are the settings that the shapes do not give away: horizons and the number of diffusion steps.
     """
     require_unused(out)
-    tensors = _read_state_dict(file)
+    tensors = read_state_dict(file, _REMEDY)
     images = any(key.startswith(ENCODER) for key in tensors)
     tensors = {_our_key(key, images): value for key, value in tensors.items()}
     settings = with_changes(PRESETS["notebook"], _sizes(tensors, images, file) | unstored)
     with open_data(data) as source:
-        task = task_for_data(source, "pusht", {})
+        task = task_for_data(source, "pusht", {}, {})
         assert task is not None
         layout = task.layout(source, images=images)
         spec = make_spec(layout, task, settings)
@@ -47,34 +44,11 @@ def import_checkpoint(file: Path, data: str, out: Path, **unstored: int) -> Poli
     config = PolicyConfig(spec=spec, model=settings.architecture(), environment=task.environment, training=training)
     with torch.random.fork_rng(devices=[]):
         network = PolicyNetwork(config)
-    network.fit_scaling(vectors, actions)
+    network.fit_scaling(vectors, {}, torch.from_numpy(actions)[None])
     scaling = {key: value for key, value in network.state_dict().items() if "scaler" in key}
     load_weights(network, tensors | scaling, file, _REMEDY)
     save_checkpoint(out, network, config)
     return config
-
-
-def _read_state_dict(file: Path) -> dict[str, Tensor]:
-    if not file.is_file():
-        raise CheckpointError(f"There is no file {file}. {_REMEDY}")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of pickle protocols: the outcome below says all that matters.
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(
-            f"{file} is not a file of tensors alone. Anything else could run code, so it is not loaded. {_REMEDY}"
-        ) from error
-    except Exception as error:  # A damaged archive fails with one of many classes.
-        raise CheckpointError(f"{file} is truncated, damaged or not saved by torch. {_REMEDY}") from error
-
-    def weights(key: object, value: object) -> bool:
-        dense = isinstance(value, Tensor) and value.layout == torch.strided and value.is_floating_point()
-        return dense and isinstance(key, str)
-
-    if not isinstance(content, Mapping) or not all(weights(*item) for item in content.items()):
-        raise CheckpointError(f"{file} holds something other than named floating-point tensors. {_REMEDY}")
-    return dict(content)
 
 
 def _our_key(key: str, images: bool) -> str:

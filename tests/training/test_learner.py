@@ -7,12 +7,15 @@ import torch
 from diffusion_policy.policy.body import GOAL, POSE
 from diffusion_policy.training.presets import PRESETS
 from diffusion_policy.training.setup import prepare
+from diffusion_policy.training.team import Team
 
 
 def test_a_hindsight_goal_is_a_later_pose_of_the_same_episode(write_demos):
     rows = np.arange(300, dtype=np.float32).reshape(3, 100, 1)  # Every number of a row is the row's index.
     data = write_demos([{"state": episode.repeat(5, 1), "action": episode.repeat(2, 1)} for episode in rows])
-    learner, _ = prepare(replace(PRESETS["state"], data=str(data), env="pusht", holdout=0.1), torch.device("cpu"))
+    learner, _ = prepare(
+        replace(PRESETS["state"], data=(str(data),), env="pusht", holdout=0.1), Team(torch.device("cpu"))
+    )
     history, actions = learner.data.gather_with_poses(learner.data.training, hindsight=True)
     now, goal = history[POSE][:, 0], history[GOAL][:, 0]
     last = now // 100 * 100 + 89  # The last ten rows are held out.
@@ -35,7 +38,7 @@ def test_an_update_never_reads_a_value_back_from_its_device(pusht_zarr, monkeypa
     """A meta tensor has no values, so what would make a GPU wait raises instead."""
     adamw = torch.optim.AdamW
     monkeypatch.setattr(torch.optim, "AdamW", lambda *args, fused, **options: adamw(*args, **options))
-    settings = replace(PRESETS[preset], data=str(pusht_zarr), batch_size=4, **changes)
-    learner, _ = prepare(settings, torch.device("meta"))
+    settings = replace(PRESETS[preset], data=(str(pusht_zarr),), batch_size=4, **changes)
+    learner, _ = prepare(settings, Team(torch.device("meta")))
     assert all(column.is_meta for column in learner.data.columns.values())
     assert all(loss.is_meta for loss in learner.update(0, 1e-3).values())

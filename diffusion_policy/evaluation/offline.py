@@ -1,0 +1,162 @@
+"""Judging a policy without a simulator, by how near it comes to recorded actions that it was not trained on."""
+
+import logging
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from diffusion_policy.datasets.identity import episode_mark, episode_spans
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.errors import DataError
+from diffusion_policy.evaluation.result import FORMAT_VERSION, RESULT_FILE
+from diffusion_policy.policy.config import SamplerName, require_range
+from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.storage import make_folder, require_unused, write_json
+from diffusion_policy.tasks.catalogue import layout_for_policy, load
+from diffusion_policy.tasks.named_data import open_data
+from diffusion_policy.terminal import progress_bar
+
+log = logging.getLogger(__name__)
+
+BLOCK_WINDOWS = 32
+PLOTTED_STRETCHES, PLOTTED_CHUNKS = 2, 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataResult:
+    """Errors are means of absolute differences over the executed actions, in the actions' own units."""
+
+    action_error: float
+    repeat_last_action_error: float
+    shuffled_camera_errors: dict[str, float]
+    """The error when that camera shows another window's frames."""
+    errors_by_dimension: list[float]
+    repeat_errors_by_dimension: list[float]
+    held_out: bool
+    """Whether training is known not to have seen these windows."""
+    windows: int
+
+    def __str__(self) -> str:
+        lines = [
+            f"{'Held-out action' if self.held_out else 'Action'} error over {self.windows} windows: {self.action_error:.4g}",
+            f"Repeating the last action: {self.repeat_last_action_error:.4g}",
+        ]
+        return "\n".join(
+            lines + [f"With {name} shuffled: {error:.4g}" for name, error in self.shuffled_camera_errors.items()]
+        )
+
+
+def evaluate_on_data(
+    policy: TorchPolicy | str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    windows: int = 256,
+    sampler: SamplerName | None = None,
+    sampling_steps: int | None = None,
+    device: str = "auto",
+    progress: bool = True,
+) -> DataResult:
+    """Measure up to `windows` windows. With `out`, write `eval.json`, `actions.png` and `report.html` there."""
+    require_range("windows", windows, 2, 1_000_000)
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
+        require_unused(folder)
+    label = "Policy" if isinstance(policy, TorchPolicy) else os.fspath(policy)
+    policy = (policy if isinstance(policy, TorchPolicy) else load(policy, device=device)).with_sampler(
+        sampler, sampling_steps
+    )
+    with open_data(data) as source:
+        replay = _Replay(policy, source)
+        result = replay.measure(windows, progress)
+        if folder:
+            from diffusion_policy.evaluation.offline_report import write_data_report
+
+            make_folder(folder)
+            protocol = {
+                "policy": label,
+                "data": source.path.name,
+                "sampler": policy.sampler,
+                "sampling_steps": policy.sampling_steps,
+            }
+            write_json(folder / RESULT_FILE, {"format_version": FORMAT_VERSION, **asdict(result), "protocol": protocol})
+            write_data_report(folder, result, protocol, policy, replay.traces())
+    return result
+
+
+class _Replay:
+    """A window is known by its row `now`, at which the policy plans."""
+
+    def __init__(self, policy: TorchPolicy, source: EpisodeSource) -> None:
+        self.policy, self.source, self.spec = policy, source, policy.spec
+        self.layout = layout_for_policy(policy.config, source)
+        self.vectors = {name: self.layout.observations[name].read(source) for name in self.spec.vectors}
+        raw, spans = self.layout.action.read(source), episode_spans(source.episode_ends)
+        self.actions = policy.network.action_scaler.canonical(torch.from_numpy(raw)).numpy()
+        self.episode_start = np.repeat(spans[:, 0], spans[:, 1] - spans[:, 0])
+        trained_on = policy.config.trained_on
+        unseen = spans + [(trained_on.get(episode_mark(raw[start:stop]), 0), 0) for start, stop in spans]
+        self.stretches = self._moments(unseen)
+        self.held_out = bool(self.stretches and trained_on)
+        self.stretches = self.stretches or self._moments(spans)
+        if not self.stretches:
+            raise DataError(
+                f"No episode of {source.path} has more than {self.spec.action_horizon} steps. Use longer ones."
+            )
+        if not self.held_out:
+            log.warning("The policy may have been trained on these episodes, so its error on new ones may be higher.")
+
+    def _moments(self, spans: np.ndarray) -> list[range]:
+        """The rows that have an action before them and a whole chunk after."""
+        moments = (range(start + 1, stop - self.spec.action_horizon + 1) for start, stop in spans.tolist())
+        return [rows for rows in moments if rows]
+
+    def _history(self, now: np.ndarray) -> Arrays:
+        rows = np.maximum(now[:, None] + np.arange(1 - self.spec.obs_horizon, 1), self.episode_start[now, None])
+        history = {name: values[rows] for name, values in self.vectors.items()}
+        for name in self.spec.images:
+            key = self.layout.observations[name].selection.parts[0].key
+            history[name] = np.stack([self.source.read(key, each[0], each[-1] + 1)[each - each[0]] for each in rows])
+        return history
+
+    def measure(self, most: int, progress: bool) -> DataResult:
+        moments = np.random.default_rng(0).permutation(np.concatenate(self.stretches))[:most]
+        errors: dict[str | None, list[np.ndarray]] = {name: [] for name in (None, *self.spec.images)}
+        repeated = []
+        with progress_bar("Evaluating", len(moments), enabled=progress) as bar:
+            for block in np.array_split(moments, -(-len(moments) // BLOCK_WINDOWS)):
+                now = np.sort(block)  # Video is quicker to read in order.
+                history, recorded = self._history(now), self.actions[now[:, None] + np.arange(self.spec.action_horizon)]
+                repeated.append(np.abs(self.actions[now - 1, None] - recorded).mean(1))
+                order = np.searchsorted(now, block)
+                others = np.roll(order, 1)[np.argsort(order)]
+                for name, found in errors.items():
+                    shown = history if name is None else history | {name: history[name][others]}
+                    found.append(np.abs(self.policy.predict(shown, seed=now) - recorded).mean(1))
+                bar(sum(map(len, repeated)), "")
+        means = {name: np.concatenate(found).mean(0, dtype=float) for name, found in errors.items()}
+        baseline = np.concatenate(repeated).mean(0, dtype=float)
+        return DataResult(
+            action_error=float(means[None].mean()),
+            repeat_last_action_error=float(baseline.mean()),
+            shuffled_camera_errors={name: float(means[name].mean()) for name in self.spec.images},
+            errors_by_dimension=means[None].tolist(),
+            repeat_errors_by_dimension=baseline.tolist(),
+            held_out=self.held_out,
+            windows=len(moments),
+        )
+
+    def traces(self) -> list[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """For a few stretches: a title, and the steps (chunks, horizon) with their recorded and predicted actions."""
+        traces = []
+        for stretch in self.stretches[:PLOTTED_STRETCHES]:
+            now = np.array(stretch[:: self.spec.action_horizon][:PLOTTED_CHUNKS])
+            rows = now[:, None] + np.arange(self.spec.action_horizon)
+            title = f"episode {np.searchsorted(self.source.episode_ends, now[0], side='right')}"
+            predicted = self.policy.predict(self._history(now), seed=now)
+            traces.append((title, rows - self.episode_start[now[0]], self.actions[rows], predicted))
+        return traces

@@ -1,0 +1,49 @@
+"""`report.html`: one file, with its pictures and videos inside."""
+
+import base64
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from diffusion_policy.policy.checkpoint import CURVES_FILE, RUN_CHECKPOINT
+from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.storage import write_bytes
+
+REPORT_FILE = "report.html"
+
+
+def write_page(folder: Path, template: str, policy: Policy, protocol: dict[str, Any], **content: Any) -> None:
+    home = policy.folder if isinstance(policy, TorchPolicy) else None
+    if home and home.name == RUN_CHECKPOINT:
+        home = home.parent
+    curves = home / CURVES_FILE if home else None
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"embedded": _embedded, "plain": _plain, "percent": "{:.1%}".format}
+    page = environment.get_template(template).render(
+        name=protocol["policy"] or (home.name if home else "Policy"),
+        protocol=protocol,
+        curves=curves.read_bytes() if curves and curves.is_file() else None,
+        training=policy.config.training if isinstance(policy, TorchPolicy) else {},
+        **content,
+    )
+    write_bytes(folder / REPORT_FILE, page.encode(errors="replace"))
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=110)
+    return buffer.getvalue()
+
+
+def _embedded(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _plain(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,57 @@
+"""Making a Gymnasium environment by its id. A name that comes from a file never imports arbitrary code."""
+
+import importlib
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from diffusion_policy.errors import SettingsError
+
+
+def _module_of(env_id: str) -> str | None:
+    """The module that registers `module:Name-v0`, or by convention `namespace/Name-v0`."""
+    if ":" in env_id:
+        return env_id.partition(":")[0]
+    return env_id.partition("/")[0] if "/" in env_id and env_id not in gymnasium.registry else None
+
+
+def import_typed(env_id: str | None) -> None:
+    """Import the module behind an id that the caller gave directly. It may lie in the current folder."""
+    if not isinstance(env_id, str) or (module := _module_of(env_id)) is None:
+        return
+    sys.path.append(str(Path.cwd()))
+    try:
+        importlib.import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot import {module!r} for the environment {env_id!r} ({error}). Install it."
+        ) from error
+    finally:
+        sys.path.pop()
+
+
+def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+    if (module := _module_of(env_id)) is not None and module not in sys.modules:
+        if not _is_gymnasium_package(module):
+            raise SettingsError(
+                f"The environment {env_id!r} needs the module {module!r}, and a file may not choose what is imported. "
+                "If you trust that module, install it and give the same id with --env."
+            )
+        import_typed(env_id)
+    try:
+        return gymnasium.make(env_id.rpartition(":")[2], **{"disable_env_checker": True, **kwargs})
+    except gymnasium.error.UnregisteredEnv as error:
+        raise SettingsError(
+            f"There is no environment {env_id!r}: {error} Use a Gymnasium id, pusht or none."
+        ) from error
+    except Exception as error:  # An environment's constructor may raise anything.
+        raise SettingsError(f"Cannot make {env_id!r} ({error!r}). Check its install and --env-kwargs.") from error
+
+
+def _is_gymnasium_package(module: str) -> bool:
+    owners = metadata.packages_distributions().get(module, [])
+    return any(re.match(r"gymnasium\b", need) for owner in owners for need in metadata.requires(owner) or [])

@@ -1,0 +1,62 @@
+"""Feeding a policy from an environment that has other names for things."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.selection import Selection, Shapes, listing, select
+from diffusion_policy.spec import Spec
+from diffusion_policy.tasks.task import Simulator, Step
+
+OWNER = "The environment's observation"
+
+
+def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> dict[str, Selection]:
+    """Where each feature comes from: as `keys` says, or by its own name, or else the one array of its shape."""
+    if unknown := sorted(keys.keys() - spec.observations.keys()):
+        raise SettingsError(f"--env-keys names {unknown[0]!r}, but the policy observes {', '.join(spec.observations)}.")
+    wanted = {name: feature.shape for name, feature in spec.observations.items()}
+    matches = {name: select(text, offered, OWNER) for name, text in keys.items()}
+    for name in wanted.keys() - keys.keys():
+        with suppress(SettingsError):
+            matches[name] = select(name, offered, OWNER)
+    used = {part.key for selection in matches.values() for part in selection.parts}
+    unmatched = {name: shape for name, shape in wanted.items() if name not in matches}
+    for name, shape in unmatched.items():
+        fitting = [key for key in offered if offered[key] == shape and key not in used]
+        if len(fitting) == 1 == list(unmatched.values()).count(shape):
+            matches[name] = select(fitting[0], offered, OWNER)
+    for name, shape in wanted.items():
+        if name not in matches or matches[name].shape != shape:
+            raise SettingsError(
+                f"The policy observes {name!r} {shape}, and the environment offers {listing(offered)}. Say where it "
+                f"""comes from, in the same shape, with --env-keys '{{"{name}": "KEY"}}'."""
+            )
+    return {name: matches[name] for name in wanted}
+
+
+class Mapped:
+    """A simulator whose observations have the policy's names."""
+
+    def __init__(self, simulator: Simulator, matches: dict[str, Selection]) -> None:
+        self._simulator, self._matches = simulator, matches
+        self.keys = {name: str(selection) for name, selection in matches.items()}
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._simulator.reset(seeds)
+
+    def observe(self, rows: np.ndarray) -> Arrays:
+        offered = self._simulator.observe(rows)
+        return {name: selection.take(offered.__getitem__) for name, selection in self._matches.items()}
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
+        return self._simulator.step(rows, actions)
+
+    def snapshot(self, rows: np.ndarray) -> np.ndarray:
+        return self._simulator.snapshot(rows)
+
+    def close(self) -> None:
+        self._simulator.close()

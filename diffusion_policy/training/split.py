@@ -1,0 +1,78 @@
+"""Which rows are trained on and which are held out, their windows, and the order of batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.datasets.windows import window_rows
+from diffusion_policy.policy.devices import move
+from diffusion_policy.spec import Spec
+from diffusion_policy.training.settings import Settings
+
+FEW_EPISODES = 10
+HELD_OUT_TAIL = 0.1
+"""With few episodes, at least this share of each one's end is held out."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Stretches of consecutive rows, (count, 2) of start and stop. No window crosses from one to another."""
+
+    training: np.ndarray
+    held_out: np.ndarray
+
+
+def shortest_stretch(settings: Settings) -> int:
+    """The fewest steps that give a window, once they are padded."""
+    return max(1, settings.pred_horizon - settings.obs_horizon - settings.action_horizon + 2)
+
+
+def split_episodes(episode_ends: np.ndarray, settings: Settings, validation: Sequence[int] | None = None) -> Split:
+    """The same for every training seed, so that held-out errors compare across runs. The data's own choice wins."""
+    order = np.random.default_rng(0).permutation(len(episode_ends))
+    episodes, marked = episode_spans(episode_ends)[order], np.isin(order, validation or [])
+    if settings.holdout and 0 < marked.sum() < len(marked):
+        training, held_out = episodes[~marked], episodes[marked]
+    elif settings.holdout and len(episodes) < FEW_EPISODES:
+        starts, stops = episodes.T
+        tails = np.floor((stops - starts) * max(settings.holdout, HELD_OUT_TAIL)).astype(np.int64)
+        cuts = stops - np.maximum(tails, shortest_stretch(settings))
+        # An episode too short to spare a window is trained on whole.
+        cuts = np.where(cuts - starts >= settings.pred_horizon, cuts, stops)
+        training, held_out = np.stack([starts, cuts], 1), np.stack([cuts, stops], 1)[cuts < stops]
+    else:
+        count = max(1, round(settings.holdout * len(episodes))) if settings.holdout else 0
+        held_out, training = episodes[:count], episodes[count:]
+    return Split(training[: settings.max_episodes], held_out)
+
+
+def rows_of(stretches: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *(np.arange(start, stop) for start, stop in stretches)])
+
+
+def windows_of(stretches: np.ndarray, spec: Spec) -> np.ndarray:
+    if not len(stretches):
+        return np.empty((0, spec.pred_horizon), np.int64)
+    ends = np.cumsum(stretches[:, 1] - stretches[:, 0])
+    return rows_of(stretches)[window_rows(ends, spec.pred_horizon, spec.obs_horizon - 1, spec.action_horizon - 1)]
+
+
+class BatchOrder:
+    """Shuffled passes over `count` windows. A batch depends only on the seed and the step, so it needs no saving."""
+
+    def __init__(self, count: int, batch_size: int, seed: int, device: torch.device | str = "cpu") -> None:
+        self.count, self.batch_size, self.seed, self.device = count, batch_size, seed, torch.device(device)
+        self._epoch, self._order = -1, torch.empty(0)
+
+    def __call__(self, step: int) -> Tensor:
+        start, stop, parts = step * self.batch_size, (step + 1) * self.batch_size, []
+        for epoch in range(start // self.count, (stop - 1) // self.count + 1):
+            if epoch != self._epoch:
+                order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
+                self._epoch, self._order = epoch, move(torch.from_numpy(order), self.device)
+            parts.append(self._order[max(start - epoch * self.count, 0) : stop - epoch * self.count])
+        return torch.cat(parts)
