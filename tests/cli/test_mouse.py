@@ -24,7 +24,8 @@ def screen():
         pytest.skip("needs Xvfb and xdotool")
     words = ["Xvfb", "-displayfd", "1", "-noreset", "-nolisten", "tcp", "-screen", "0", "800x800x24"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
-        yield HEADLESS | {"DISPLAY": f":{server.stdout.readline().strip()}", "SDL_VIDEODRIVER": "x11"}
+        # In a UTF-8 locale SDL encodes the title in a way that xdotool cannot search.
+        yield HEADLESS | {"DISPLAY": f":{server.stdout.readline().strip()}", "SDL_VIDEODRIVER": "x11", "LC_ALL": "C"}
         server.terminate()
 
 

@@ -62,7 +62,7 @@ def test_a_stop_after_any_file_keeps_the_earlier_episodes_and_the_next_append_he
         assert_holds(path, kept + [lost] * committed)
         append_episode(path, later, LABEL)
         assert_holds(path, kept + [lost] * committed + [later])
-        assert len(zarr.open_group(path, mode="r")["data/img"]) == 15 + 12 * committed
+        assert zarr.open_group(path, mode="r")["data/img"].shape[0] == 15 + 12 * committed
         if committed:
             break
     assert allowed >= 8

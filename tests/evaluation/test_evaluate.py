@@ -8,6 +8,7 @@ import pytest
 from diffusion_policy import UserError, evaluate
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS, REPORTING_SEEDS, SELECTION_SEEDS
 from pusht_sim import PushTEnv
+from pusht_sim.geometry import to_world
 
 pytestmark = pytest.mark.usefixtures("short_episodes")
 
@@ -53,7 +54,7 @@ def test_videos_are_h264_and_show_every_step(state_run, tmp_path, short_episodes
         frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(stream)]
     assert len(frames) == short_episodes + 10  # The last scene is held for a second.
     env = PushTEnv(legacy=True, render_size=512)
-    x, y = env.reset(seed=50_000)[0][:2].astype(int)
+    x, y = np.int64(to_world([(0, 15)], env.reset(seed=50_000)[0][2:])[0])  # In the block, clear of the plan.
     assert frames[0].shape == (512, 512, 3)
     assert np.abs(frames[0] - env.render().astype(float)).mean() < 4
     np.testing.assert_allclose(frames[0][y, x].astype(int), env.render()[y, x].astype(int), atol=20)
