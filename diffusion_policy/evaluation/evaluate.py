@@ -110,7 +110,8 @@ def task_for_policy(
     remembered = policy.config.environment if isinstance(policy, TorchPolicy) else None
     if env is None and remembered is None:
         raise SettingsError(
-            "The policy has no environment to run in: it was trained without one. Name one with --env, or measure it on recorded episodes with --data."
+            "The policy has no environment to run in: it was trained without one. Name one with --env, or "
+            "measure it on recorded episodes with --data."
         )
     if remembered is None or not same_environment(remembered.id, env or remembered.id):
         remembered = Environment(env or "")

@@ -42,7 +42,8 @@ class DataResult:
 
     def __str__(self) -> str:
         lines = [
-            f"{'Held-out action' if self.held_out else 'Action'} error over {self.windows} windows: {self.action_error:.4g}",
+            f"{'Held-out action' if self.held_out else 'Action'} error over {self.windows} windows: "
+            f"{self.action_error:.4g}",
             f"Repeating the last action: {self.repeat_last_action_error:.4g}",
         ]
         return "\n".join(

@@ -27,7 +27,8 @@ def input_size(config: PolicyConfig, name: str) -> tuple[int, int]:
     height, width = size = shrunk_size(config.spec.observations[name].shape, config.model.image_size)
     if round(min(size) * config.model.crop_ratio) < SMALLEST_SIDE:
         raise SettingsError(
-            f"{name!r} is read at {width} x {height} pixels, which at a crop ratio of {config.model.crop_ratio:g} leaves "
+            f"{name!r} is read at {width} x {height} pixels, which at a crop ratio of "
+            f"{config.model.crop_ratio:g} leaves "
             f"a side under {SMALLEST_SIDE}. Use larger frames, or raise --crop-ratio or --image-size."
         )
     return size

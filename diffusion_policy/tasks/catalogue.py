@@ -63,7 +63,8 @@ def layout_for_policy(config: PolicyConfig, source: EpisodeSource) -> Layout:
     for feature, view in zip(wanted, [*layout.observations.values(), layout.action], strict=True):
         if view.feature.shape != feature.shape:
             raise DataError(
-                f"{str(view.selection)!r} in {source.path} has shape {view.feature.shape}, and the policy was trained on "
+                f"{str(view.selection)!r} in {source.path} has shape {view.feature.shape}, and the policy was "
+                "trained on "
                 f"{feature.shape}. Use data that was recorded like its training data."
             )
     return layout

@@ -64,7 +64,8 @@ def load_frames(source: EpisodeSource, key: str, size: tuple[int, int], *, in_me
         frames = FrameFile(path, shape)
     except (OSError, OutputError) as error:
         raise OutputError(
-            f"Cannot cache the frames of {key!r} in {path.parent} ({error}). Set DIFFUSION_POLICY_CACHE to another folder."
+            f"Cannot cache the frames of {key!r} in {path.parent} ({error}). Set DIFFUSION_POLICY_CACHE to "
+            "another folder."
         ) from error
     return frames.index_select(0, torch.arange(len(frames))) if in_memory else frames
 

@@ -117,7 +117,8 @@ def find_rotations(words: tuple[str, ...], spec: Spec) -> tuple[Rotation, ...]:
         text, _, kind = word.rpartition("=")
         if kind not in ROTATION_SIZES:
             raise SettingsError(
-                f"Cannot read the rotation {word!r}. Write it like 'action[3:7]=xyzw', with one of {', '.join(ROTATION_SIZES)}."
+                f"Cannot read the rotation {word!r}. Write it like 'action[3:7]=xyzw', with one of "
+                f"{', '.join(ROTATION_SIZES)}."
             )
         selection = select(text, shapes, "The policy")
         part, size = selection.parts[0], ROTATION_SIZES[kind]
@@ -140,7 +141,8 @@ def find_anchor(
         )
         if len(selection.parts) > 1 or selection.shape[0] > spec.action_size:
             raise SettingsError(
-                f"--relative-to must be one observation or a slice of it, of at most the action's {spec.action_size} numbers."
+                f"--relative-to must be one observation or a slice of it, of at most the action's "
+                f"{spec.action_size} numbers."
             )
         start = selection.parts[0].entries.start or 0
         return Anchor(selection.parts[0].key, start, start + selection.shape[0])

@@ -88,7 +88,8 @@ def prepare(
     )
     log.info(
         f"Preset {settings.preset}: {sum(weights.numel() for weights in network.parameters()):,} parameters on "
-        f"{team.device}{f' in {team.size} processes' * (team.size > 1)}, in {'bfloat16' if learner.mixed else 'float32'}."
+        f"{team.device}{f' in {team.size} processes' * (team.size > 1)}, in "
+        f"{'bfloat16' if learner.mixed else 'float32'}."
     )
     return learner, task
 

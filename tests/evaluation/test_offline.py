@@ -1,0 +1,58 @@
+import json
+
+import numpy as np
+import pytest
+
+from diffusion_policy import evaluate_on_data
+
+
+def ramps(count, seed):
+    """The action rises by 1 a step, from a level that only the camera shows."""
+    generator, episodes = np.random.default_rng(seed), []
+    for _ in range(count):
+        level = generator.uniform(0, 100)
+        frames = np.zeros((20, 32, 32, 3), np.uint8)
+        frames[:, :, int(level * 0.28) : int(level * 0.28) + 4] = 255
+        steps = np.arange(20, dtype=np.float32)[:, None]
+        episodes.append(
+            {"useful": frames, "blank": np.zeros_like(frames), "clock": steps, "action": steps + np.float32(level)}
+        )
+    return episodes
+
+
+@pytest.fixture(scope="module")
+def ramp_run(train_tiny, write_demos):
+    sizes = {"widths": (16, 16), "condition_width": 32, "encoder_width": 16, "batch_size": 32, "holdout": 0.2}
+    return train_tiny(write_demos(ramps(40, 0)), steps=200, relative_actions=False, **sizes)
+
+
+def test_new_data_gives_the_error_its_baseline_and_each_cameras_worth(ramp_run, write_demos, command, tmp_path):
+    done = command("eval", ramp_run.out, "--data", write_demos(ramps(8, 1)), "--out", "scores")
+    result = json.loads((tmp_path / "scores/eval.json").read_text())
+    assert done.status == 0 and "Held-out action error" in done.out
+    assert (result["windows"], result["repeat_last_action_error"]) == (
+        8 * 12,
+        pytest.approx(4.5),
+    )  # The mean of 1 to 8.
+    assert result["shuffled_camera_errors"]["blank"] == result["action_error"]
+    assert result["shuffled_camera_errors"]["useful"] > 2 * result["action_error"]
+    assert (tmp_path / "scores/actions.png").is_file() and "With useful shuffled" in (
+        tmp_path / "scores/report.html"
+    ).read_text()
+
+
+def test_training_episodes_are_recognised_in_any_order_and_left_out(ramp_run, write_demos):
+    result = evaluate_on_data(ramp_run.policy, write_demos(ramps(40, 0)[::-1] + ramps(1, 1)), progress=False)
+    assert (result.held_out, result.windows) == (True, (8 + 1) * 12)
+
+
+def test_data_that_was_all_trained_on_is_not_called_held_out(train_tiny, write_demos, caplog):
+    data = write_demos(ramps(2, 0))
+    result = evaluate_on_data(train_tiny(data, preset="state", holdout=0).policy, data, progress=False)
+    assert not result.held_out and "Held-out" not in str(result) and "may have been trained" in caplog.text
+
+
+def test_flags_for_rollouts_do_not_go_with_data(command, ramp_run, pusht_zarr):
+    for words, cause in [(["--episodes", 5], "--episodes has no effect"), ([], "has no 'blank'")]:
+        done = command("eval", ramp_run.out, "--data", pusht_zarr, *words)
+        assert done.status == 2 and cause in done.err
