@@ -79,4 +79,5 @@ def describe_layout(source: EpisodeSource, layout: Layout) -> str:
     views = [*layout.observations.values(), layout.action]
     ignored = sorted(source.columns.keys() - {part.key for view in views for part in view.selection.parts})
     observed = ", ".join(described(name, view) for name, view in layout.observations.items())
-    return f"Observing {observed}. Predicting {described('action', layout.action)}. Ignoring {', '.join(ignored) or 'nothing'}."
+    action = described("action", layout.action)
+    return f"Observing {observed}. Predicting {action}. Ignoring {', '.join(ignored) or 'nothing'}."
