@@ -62,7 +62,8 @@ def _append(path: Path, episode: Mapping[str, np.ndarray]) -> None:
         columns = episode_columns(episode, count, source.columns)
     additions = {f"data/{key}": (steps, rows) for key, rows in columns.items()}
     additions[ENDS] = count, np.array([steps + len(next(iter(columns.values())))], np.int64)
-    chunks, headers = {}, {}
+    chunks: dict[str, bytes] = {}
+    headers: dict[str, bytes] = {}
     for name, (length, rows) in additions.items():  # All in memory first, so that a refusal changes nothing.
         stored = StoredArray(FolderFiles(path), f"{name}/", _own_header(path, name))
         tail = stored.read(slice(length - length % stored.chunk_rows, length))

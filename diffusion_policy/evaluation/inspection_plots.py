@@ -46,7 +46,7 @@ def _lengths(source: EpisodeSource) -> Figure:
     axes = figure.subplots()
     axes.hist(np.diff(source.episode_ends, prepend=0), bins=30)
     axes.set(title="Episode lengths", xlabel="steps", ylabel="episodes")
-    axes.yaxis.get_major_locator().set_params(integer=True)
+    axes.locator_params(axis="y", integer=True)
     return figure
 
 

@@ -48,5 +48,5 @@ def plot_starts(figure: "Figure", goal: Pose, starts: np.ndarray, successes: np.
     turns.hist(groups, range(-180, 181, 45), stacked=True, rwidth=0.9, color=colours, label=["failed", "succeeded"])
     turns.set(title="Its angle from the goal's", xlabel="degrees", ylabel="episodes", xticks=range(-180, 181, 90))
     turns.margins(y=0.2)
-    turns.yaxis.get_major_locator().set_params(integer=True)
+    turns.locator_params(axis="y", integer=True)
     turns.legend(ncols=2, loc="upper center")
