@@ -10,6 +10,7 @@ from typing import Any
 from diffusion_policy.errors import CheckpointError, OutputError
 
 PARTIAL_SUFFIX = ".partial"
+CACHE_VARIABLE = "DIFFUSION_POLICY_CACHE"
 LOCK_FILE = ".lock"
 
 
@@ -80,7 +81,7 @@ def cache_folder() -> Path:
     """For downloads and decoded frames. Anything in it can be deleted between runs."""
     import pooch
 
-    return Path(os.environ.get("DIFFUSION_POLICY_CACHE") or pooch.os_cache("diffusion-policy")).expanduser()
+    return Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("diffusion-policy")).expanduser()
 
 
 def numbered_folder(parent: Path, stem: str) -> Path:

@@ -15,11 +15,10 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from diffusion_policy.datasets.formats import open_source
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
-from diffusion_policy.storage import PARTIAL_SUFFIX
+from diffusion_policy.storage import CACHE_VARIABLE, PARTIAL_SUFFIX, cache_folder
 
 logger = logging.getLogger(__name__)
 
-CACHE_VARIABLE = "DIFFUSION_POLICY_CACHE"
 TIMEOUT_SECONDS = 30
 CHUNK_BYTES = 2**16
 
@@ -29,7 +28,7 @@ def fetch_zarr(url: str, name: str, verify: Callable[[EpisodeSource], None], cac
 
     `verify` raises a DataError if the arrays are not the expected ones. Only a download that passes gets its name.
     """
-    folder = Path(cache or os.environ.get(CACHE_VARIABLE) or pooch.os_cache("diffusion-policy")).expanduser()
+    folder = cache.expanduser() if cache else cache_folder()
     path = folder / name
     try:
         if path.exists():
