@@ -113,7 +113,8 @@ class _Replay:
 
     def _moments(self, spans: np.ndarray) -> list[range]:
         """The rows that have an action before them and a whole chunk after."""
-        moments = (range(start + 1, stop - self.spec.action_horizon + 1) for start, stop in spans.tolist())
+        firsts = np.maximum(spans[:, 0], self.episode_start[spans[:, 1] - 1] + 1)
+        moments = map(range, firsts.tolist(), (spans[:, 1] - self.spec.action_horizon + 1).tolist())
         return [rows for rows in moments if rows]
 
     def _history(self, now: np.ndarray) -> Arrays:

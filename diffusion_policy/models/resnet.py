@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from diffusion_policy.models.keypoints import SpatialSoftmax
 from diffusion_policy.models.norms import FrozenBatchNorm
 
 CHANNELS_PER_GROUP = 16
+STRIDE = 32
 
 
 def _group_norm(channels: int) -> nn.GroupNorm:
@@ -40,7 +42,7 @@ class ResNet18(nn.Module):
     def __init__(self, keypoints: int = 0, *, pretrained: bool = False) -> None:
         super().__init__()
         norm = FrozenBatchNorm if pretrained else _group_norm
-        self.pretrained = pretrained
+        self.keypoints, self.pretrained = keypoints, pretrained
         self.conv1, self.bn1 = _convolution(3, 64, 7, 2), norm(64)
         self.maxpool = nn.MaxPool2d(3, 2, padding=1)
         self.layer1, self.layer2, self.layer3, self.layer4 = (
@@ -55,6 +57,9 @@ class ResNet18(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.keypoints and (side := int(min(images.shape[2:]))) <= STRIDE:
+            # The last map would have a single row or column, where a keypoint has nowhere to move.
+            images = functional.interpolate(images, scale_factor=-(-2 * STRIDE // side), mode="bilinear")
         maps = self.maxpool(self.bn1(self.conv1(images)).relu())
         return self.head(self.layer4(self.layer3(self.layer2(self.layer1(maps)))))
 

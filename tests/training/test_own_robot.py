@@ -124,7 +124,7 @@ def test_training_and_the_policy_resize_alike(train_tiny, arm_zarr, arm_history)
 @pytest.fixture(scope="module")
 def imagenet_file(tmp_path_factory):
     stored = {
-        key: torch.rand_like(value) / 20 if value.is_floating_point() else value
+        key: value + torch.rand_like(value) / 1000 if value.is_floating_point() else value
         for key, value in ResNet18(pretrained=True).state_dict().items()
     }
     path = tmp_path_factory.mktemp("weights") / "resnet.safetensors"
@@ -136,7 +136,7 @@ def test_unknown_cameras_get_the_pretrained_preset_and_need_its_file_only_once(
     train_tiny, arm_zarr, imagenet_file, tmp_path
 ):
     file = shutil.copy(imagenet_file, tmp_path)
-    run = train_tiny(arm_zarr, preset=None, observe=["wrist", "joints"], encoder_weights=file, steps=1)
+    run = train_tiny(arm_zarr, preset=None, observe=["wrist", "joints"], encoder_weights=file)
     stored, encoder = safetensors.torch.load_file(file), run.policy.network.observer.cameras[0].encoder
     assert run.policy.config.training["settings"]["preset"] == "camera"
     assert torch.equal(encoder.layer3[0].bn1.running_var, stored["layer3.0.bn1.running_var"])
@@ -144,7 +144,7 @@ def test_unknown_cameras_get_the_pretrained_preset_and_need_its_file_only_once(
     assert str(tmp_path) not in (run.out / "checkpoint/config.json").read_text()
     del stored
     (tmp_path / imagenet_file.name).unlink()
-    assert diffusion_policy.train(out=run.out, resume=True, progress=False).steps == 1
+    assert diffusion_policy.train(out=run.out, resume=True, progress=False).steps == 3
 
 
 def test_an_encoder_that_cannot_be_had_names_the_flag_for_training_from_scratch(train_tiny, arm_zarr, tmp_path):
