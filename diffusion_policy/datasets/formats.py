@@ -3,10 +3,18 @@
 import os
 from pathlib import Path
 
+from diffusion_policy.datasets.hdf5_source import Hdf5Source, is_hdf5
+from diffusion_policy.datasets.lerobot_source import LeRobotSource, is_lerobot
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.zarr_source import ZarrSource
+from diffusion_policy.errors import DataError
 
 
 def open_source(path: str | os.PathLike[str]) -> EpisodeSource:
     """Open a dataset for reading. Close it afterwards, or use it in a `with` block."""
-    return ZarrSource(Path(path).expanduser())
+    path = Path(path).expanduser()
+    try:
+        reader = LeRobotSource if is_lerobot(path) else Hdf5Source if is_hdf5(path) else ZarrSource
+        return reader(path)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error

@@ -26,14 +26,14 @@ def white_level(samples: Iterable[np.ndarray]) -> int:
     return 255 if any((sample[np.isfinite(sample)] > 1 + OVERSHOOT).any() for sample in samples) else 1
 
 
-def to_bytes(frames: np.ndarray, white: int, label: str) -> np.ndarray:
+def to_bytes(frames: np.ndarray, white: int, label: str, forms: str = "as uint8, as 0..255 or as 0..1") -> np.ndarray:
     """Finite frames in 0..`white`, channels first or last, as uint8 (rows, H, W, 3). May overwrite `frames`."""
     if frames.dtype != np.uint8 and frames.size:
         low, high = float(frames.min()), float(frames.max())
         if low < -OVERSHOOT * white or high > (1 + OVERSHOOT) * white:
             raise DataError(
                 f"The images of {label} have values from {low:g} to {high:g}, outside their range of 0 to {white}. "
-                "Store every frame as uint8, as 0..255 or as 0..1, without further normalising."
+                f"Store every frame {forms}, without further normalising."
             )
         frames = frames.astype(np.float32, copy=False)
         if white != 255:

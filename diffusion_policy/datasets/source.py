@@ -1,21 +1,31 @@
 """What a reader of any format provides, and the checks that all formats share."""
 
+import logging
 import math
 import os
 import sys
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from diffusion_policy.datasets import pixels, roles
+from diffusion_policy.datasets.signature import signature
 from diffusion_policy.errors import DataError
 
+logger = logging.getLogger(__name__)
+
 MAX_STEPS = 100_000_000
+MAX_ROW_VALUES = 2**27
 BLOCK_BYTES = 8 * 2**20
+RANGE_SAMPLES = 16
+COPY_AGAIN = "Copy or download the dataset again."
 
 
 @dataclass(frozen=True)
@@ -24,32 +34,65 @@ class Column:
 
     kind: Literal["image", "vector", "other"]
     shape: tuple[int, ...]
+    names: tuple[str, ...] | None = None
+    """Of a vector's dimensions, where the dataset gives them."""
 
 
 class EpisodeSource(ABC):
     """Episodes laid end to end, read by key and by rows. A format implements `_read`."""
 
+    _reading_threads = 2
+
     def __init__(
-        self, path: Path, columns: Mapping[str, Column], episode_ends: np.ndarray, attributes: Mapping[str, Any]
+        self,
+        path: Path,
+        columns: Mapping[str, Column],
+        episode_ends: np.ndarray,
+        attributes: Mapping[str, Any],
+        *,
+        fps: float | None = None,
+        warnings: Iterable[str] = (),
+        action_keys: Iterable[str] | None = None,
+        bookkeeping: Iterable[str] | None = None,
+        validation_episodes: Iterable[int] | None = None,
     ) -> None:
+        """Where the format does not declare `action_keys` or `bookkeeping`, the columns' names decide."""
         self.path = path
         self.columns = columns
         self.episode_ends = checked_episode_ends(episode_ends, path)
         self.attributes = attributes
         self.steps = int(self.episode_ends[-1])
+        self.fps = valid_fps(fps)
+        vectors = [key for key, column in columns.items() if column.kind == "vector"]
+        self.action_keys = roles.action_keys(vectors) if action_keys is None else tuple(action_keys)
+        """The action, or its parts in order. Empty if unclear; both names if there are `action` and `actions`."""
+        unobserved = roles.bookkeeping(columns, self.action_keys) if bookkeeping is None else bookkeeping
+        self.bookkeeping = frozenset(unobserved).intersection(columns)
+        """Columns that are not observed by default."""
+        self.validation_episodes = tuple(sorted(set(validation_episodes or ()))) or None
+        self.warnings = [_printable(text) for text in warnings]
+        """What was left out or overruled on opening."""
+        for text in self.warnings:
+            logger.warning("%s", text)
+        self._white_levels: dict[str, int] = {}
+        self._sampling = threading.Lock()
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop`, exclusive: images as uint8 (rows, H, W, 3) in RGB, vectors as float32 (rows, n)."""
-        column = self._column(key)
-        if not 0 <= start <= stop <= self.steps:
-            raise IndexError(f"Rows {start} to {stop} are not within the {self.steps} steps of {self.path}.")
-        self._require_room(key, stop - start)
-        rows = self._read(key, int(start), int(stop))
+        column, rows = self._column(key), self.read_stored(key, start, stop)
         if column.kind == "vector":
             with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and is reported below
                 rows = rows.astype(np.float32, copy=False).reshape(stop - start, *column.shape)
         self._require_finite(key, rows, start)
         return rows
+
+    def read_stored(self, key: str, start: int, stop: int) -> np.ndarray:
+        """As `read`, but all except images keep their stored type and shape, and any NaN."""
+        self._column(key)
+        if not 0 <= start <= stop <= self.steps:
+            raise IndexError(f"Rows {start} to {stop} are not within the {self.steps} steps of {self.path}.")
+        self._require_room(key, stop - start)
+        return self._read(key, int(start), int(stop))
 
     def read_all(self, key: str) -> np.ndarray:
         """A whole column, (steps, *shape), converted block by block so that only the result is ever held whole."""
@@ -61,7 +104,7 @@ class EpisodeSource(ABC):
             whole[slice(*block)] = self.read(key, *block)
 
         # Decompression and conversion both release the interpreter lock; each further thread would hold another block.
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(self._reading_threads) as pool:
             list(pool.map(fill, self.blocks(key)))
         return whole
 
@@ -70,6 +113,14 @@ class EpisodeSource(ABC):
         row_bytes, together = max(self._row_bytes(key), 1), self._rows_stored_together(key)
         rows = together * max(BLOCK_BYTES // (row_bytes * together), 1)
         return ((start, min(start + rows, self.steps)) for start in range(0, self.steps, rows))
+
+    def holds_numbers(self, key: str) -> bool:
+        """False for text, objects and empty rows, which are listed but are of no use to read."""
+        return 0 not in self._column(key).shape
+
+    def signature(self) -> str:
+        """Changes when the dataset is moved or any of its files is written. Reads none of them."""
+        return signature(self.path)
 
     @abstractmethod
     def close(self) -> None:
@@ -87,6 +138,33 @@ class EpisodeSource(ABC):
 
     def _rows_stored_together(self, key: str) -> int:
         return 1
+
+    def _by_episode(self, start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
+        """For each episode among these rows: its number, the first of its steps, and where in the rows they go."""
+        row, episode = start, int(np.searchsorted(self.episode_ends, start, side="right"))
+        while row < stop:
+            first, end = int(self.episode_ends[episode - 1]) if episode else 0, int(self.episode_ends[episode])
+            yield episode, row - first, slice(row - start, min(end, stop) - start)
+            row, episode = end, episode + 1
+
+    def _with_images_as_bytes(
+        self, key: str, start: int, stop: int, read_rows: Callable[[str, int, int], np.ndarray]
+    ) -> np.ndarray:
+        """`_read` for a format whose `read_rows` may give images as floats, or with the channels first."""
+        rows, white = read_rows(key, start, stop), 255
+        if self.columns[key].kind != "image":
+            return rows
+        self._require_finite(key, rows, start)
+        if rows.dtype.kind == "f":
+            # Decided once, from frames all along the column, so that a dark stretch is scaled like the rest.
+            with self._sampling:
+                if key not in self._white_levels:
+                    size = self._rows_stored_together(key)
+                    starts = np.unique(np.linspace(0, self.steps - 1, RANGE_SAMPLES).astype(int) // size * size)
+                    samples = (read_rows(key, row, min(row + size, self.steps)) for row in starts.tolist())
+                    self._white_levels[key] = pixels.white_level(samples)
+            white = self._white_levels[key]
+        return pixels.to_bytes(rows, white, f"'{key}' in {self.path}")
 
     def _dtype(self, key: str) -> np.dtype:
         kind = self._column(key).kind
@@ -117,6 +195,32 @@ class EpisodeSource(ABC):
         )
 
 
+def column_for(dtype: np.dtype | None, shape: tuple[int, ...]) -> Column:
+    """What rows of this stored shape are. `dtype` is None for anything but numbers."""
+    if dtype is None or 0 in shape:
+        return Column("other", shape)
+    if len(shape) <= 1:
+        return Column("vector", shape or (1,))
+    if dtype.kind != "b" and (image := pixels.image_shape(shape)):
+        return Column("image", image)
+    return Column("other", shape)
+
+
+def valid_fps(value: object) -> float | None:
+    """`value` if it can be a number of steps a second."""
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) and 0 < value < 1e6 else None
+
+
+def some(items: Sequence[object], most: int = 5) -> str:
+    """The first few, for a message."""
+    return f"{list(items[:most])}" + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
+def _printable(text: str) -> str:
+    """Names come from the file, and must not drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def checked_episode_ends(ends: np.ndarray, path: Path) -> np.ndarray:
     """`ends` as int64 (episodes,), or a DataError that says what is wrong with them."""
     if ends.size == 0:
@@ -144,6 +248,13 @@ def memory_bytes() -> int:
     if sys.platform == "win32":
         return 2**40
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def require_plausible_row(shape: tuple[int, ...], what: str) -> None:
+    if math.prod(shape) > MAX_ROW_VALUES:
+        raise DataError(
+            f"{what} claims shape {shape}, past the limit of {MAX_ROW_VALUES:,} values a step. {COPY_AGAIN}"
+        )
 
 
 def require_memory(size_bytes: int, what: str) -> None:

@@ -23,6 +23,8 @@ from diffusion_policy.storage import PARTIAL_SUFFIX
 THREADS = 2
 
 Put = Callable[[str, bytes], None]
+Files = Iterator[tuple[str, bytes | np.ndarray]]
+"""The name of each file, with a header's bytes or a chunk's rows."""
 
 
 def write_episodes(
@@ -32,28 +34,37 @@ def write_episodes(
 
     Each episode maps the same keys to arrays (steps, ...). `attributes` become the root group's and must suit JSON.
     """
-    path = Path(path).expanduser()
+    _write(Path(path).expanduser(), _episode_files(episodes), attributes)
+
+
+def write_columns(
+    path: Path, columns: Mapping[str, Iterable[np.ndarray]], episode_ends: np.ndarray, attributes: Mapping[str, Any]
+) -> None:
+    """As `write_episodes`, from each column's rows in blocks of any size, so that no episode is ever held whole."""
+    _write(path, _column_files(columns, episode_ends), attributes)
+
+
+def _write(path: Path, files: Files, attributes: Mapping[str, Any]) -> None:
     try:
         root_attributes = to_json(dict(attributes))
     except (TypeError, ValueError) as error:
         raise DataError(f"The attributes cannot be saved ({error}). Use plain numbers, text and lists.") from error
     try:
-        _require_absent(path)
+        require_absent(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL_SUFFIX, dir=path.parent) as scratch:
             partial = Path(scratch, path.name)
             with (_zip if path.suffix.lower() == ".zip" else _folder)(partial) as put:
                 put(".zattrs", root_attributes)
-                for name, content in _compressed(_files(episodes)):
+                for name, content in _compressed(files):
                     put(name, content)
-            _require_absent(path)  # recording may have taken an hour
+            require_absent(path)  # recording may have taken an hour
             partial.rename(path)
     except OSError as error:
         raise OutputError(f"Cannot write {path}: {error.strerror or error}. Check space and permissions.") from error
 
 
-def _files(episodes: Iterable[Mapping[str, np.ndarray]]) -> Iterator[tuple[str, bytes | np.ndarray]]:
-    """The name of each file, with a header's bytes or a chunk's rows."""
+def _episode_files(episodes: Iterable[Mapping[str, np.ndarray]]) -> Files:
     arrays: dict[str, GrowingArray] = {}
     lengths = []
     for number, episode in enumerate(episodes):
@@ -64,17 +75,32 @@ def _files(episodes: Iterable[Mapping[str, np.ndarray]]) -> Iterator[tuple[str, 
         lengths.append(len(next(iter(columns.values()))))
     if not lengths:
         raise DataError("There are no episodes to write. Record at least one.")
-    ends = np.cumsum(lengths, dtype=np.int64)
+    for array in arrays.values():
+        yield from array.finish()
+    yield from _closing_files(arrays, np.cumsum(lengths, dtype=np.int64))
+
+
+def _column_files(columns: Mapping[str, Iterable[np.ndarray]], ends: np.ndarray) -> Files:
+    for key, blocks in columns.items():
+        array = None
+        for rows in blocks:
+            array = array or GrowingArray(f"data/{key}", rows)
+            yield from array.append(rows, 0)
+        if array:
+            yield from array.finish()
+    yield from _closing_files(columns, ends)
+
+
+def _closing_files(keys: Iterable[str], ends: np.ndarray) -> Files:
     meta = GrowingArray("meta/episode_ends", ends)
     yield from meta.append(ends, 0)
-    everything = [*arrays.values(), meta]
-    for array in everything:
-        yield from array.finish()
-    for group in sorted({parent for array in everything for parent in PurePosixPath(array.name).parents}):
+    yield from meta.finish()
+    names = [meta.name, *(f"data/{key}" for key in keys)]
+    for group in sorted({parent for name in names for parent in PurePosixPath(name).parents}):
         yield str(group / ".zgroup"), to_json({"zarr_format": 2})
 
 
-def _compressed(files: Iterable[tuple[str, bytes | np.ndarray]]) -> Iterator[tuple[str, bytes]]:
+def _compressed(files: Files) -> Iterator[tuple[str, bytes]]:
     """Compresses a few chunks at once, and keeps their order."""
     pending: deque[tuple[str, Future[bytes]]] = deque()
     with ThreadPoolExecutor(THREADS) as pool:
@@ -109,6 +135,6 @@ def _folder(path: Path) -> Iterator[Put]:
     yield put
 
 
-def _require_absent(path: Path) -> None:
+def require_absent(path: Path) -> None:
     if os.path.lexists(path):
         raise OutputError(f"{path} already exists, and nothing is overwritten. Choose another path, or remove it.")

@@ -15,8 +15,9 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.core.sync import sync
 from zarr.storage import StorePath, WrapperStore
 
-from diffusion_policy.datasets.source import require_memory
-from diffusion_policy.datasets.zarr_files import COPY_AGAIN, Files
+from diffusion_policy.datasets.source import COPY_AGAIN, require_memory
+from diffusion_policy.datasets.zarr_files import Files
+from diffusion_policy.datasets.zarr_images import DECODERS, PictureCodec
 from diffusion_policy.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -95,19 +96,27 @@ class StoredArray:
             raise DataError(f"{self.label} is pickled, and unpickling can run code. Save it as an array of numbers.")
         if self.dtype is None:
             raise DataError(f"{self.label} holds objects or text, which are never decoded. Save it as numbers.")
-        if unknown := [name for name in self._codecs if name not in SAFE_CODECS]:
+        codecs = self._codecs[:-1] if self._picture_codec() else self._codecs
+        if unknown := [name for name in codecs if name not in SAFE_CODECS]:
             raise DataError(
                 f"{self.label} uses the unknown codec '{unknown[0]}'. Save it again with blosc, zstd or gzip."
             )
 
+    def _picture_codec(self) -> str | None:
+        compressor = self._header.get("compressor") if self._header["zarr_format"] == 2 else None
+        name = compressor.get("id") if isinstance(compressor, dict) else None
+        return name if name in DECODERS and self._codecs[-1] == name else None
+
     def _build(self) -> zarr.Array:
-        store = self._files.store
+        store, header = self._files.store, dict(self._header)
+        if (name := self._picture_codec()) and self.dtype is not None:
+            header["compressor"] = PictureCodec(name, math.prod(self._file_shape) * self.dtype.itemsize)
         if self._codecs[-1:] == ["blosc"] and "sharding_indexed" not in self._codecs:
             store = _WholeBloscChunks(store)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # advice on portability, meant for whoever wrote the file
-                return zarr.Array.from_dict(StorePath(store, self._folder), dict(self._header))
+                return zarr.Array.from_dict(StorePath(store, self._folder), header)
         except Exception as error:
             raise DataError(f"The header of {self.label} is damaged ({error!r}). {COPY_AGAIN}") from error
 

@@ -28,12 +28,16 @@ def episode_columns(episode: Mapping[str, np.ndarray], number: int, keys: Collec
     return columns
 
 
+def require_array_name(name: str) -> None:
+    if any(not part or part.startswith(".") or "\\" in part or "\0" in part for part in name.split("/")):
+        raise DataError(f"'{name}' cannot name an array. Use a key such as 'action' or 'obs/wrist'.")
+
+
 class GrowingArray:
     """Cuts a growing array into chunks along time. The first episode sets its type and its row shape."""
 
     def __init__(self, name: str, first: np.ndarray) -> None:
-        if any(not part or part.startswith(".") or "\\" in part for part in name.split("/")):
-            raise DataError(f"'{name}' cannot name an array. Use a key such as 'action' or 'obs/wrist'.")
+        require_array_name(name)
         if first.dtype.kind not in "biuf" or not first.size:
             raise DataError(f"'{name}' holds {first.dtype} of shape {first.shape}. Only numbers can be written.")
         self.name, self._given_shape = name, first.shape[1:]

@@ -12,6 +12,7 @@ from zarr.abc.store import Store
 from zarr.core.sync import sync
 from zarr.storage import LocalStore, ZipStore
 
+from diffusion_policy.datasets.source import COPY_AGAIN
 from diffusion_policy.errors import DataError
 
 MAX_WRAPPING_FOLDERS = 2
@@ -19,7 +20,7 @@ MAX_HEADER_BYTES = 16 * 2**20
 APPENDING = ".appending"
 """While this file is there, rows past the last episode's end belong to one that is not yet committed."""
 LAYOUT = "a replay-buffer zarr: a folder or zip with arrays under data/ and the episode ends in meta/episode_ends"
-COPY_AGAIN = "Copy or download the dataset again."
+ANY_FORMAT = f"a LeRobot folder, a robomimic HDF5 file, or {LAYOUT}"
 
 
 class Files(ABC):
@@ -84,7 +85,7 @@ class ZipFiles(Files):
             with path.open("rb") as file:
                 if file.read(2) == b"PK":
                     raise DataError(f"The zip {path} is truncated or corrupt. {COPY_AGAIN}") from error
-            raise DataError(f"{path} is not a zarr: it is neither a folder nor a zip. Pass {LAYOUT}.") from error
+            raise DataError(f"{path} is not a zarr: it is neither a folder nor a zip. Pass {ANY_FORMAT}.") from error
         self.store = sync(ZipStore.open(path, mode="r"))
         self._entries: dict[str, set[str]] = defaultdict(set)
         for name in self._zip.namelist():
@@ -113,7 +114,7 @@ def open_files(path: Path) -> Files:
         return FolderFiles(path)
     if path.is_file():
         return ZipFiles(path)
-    raise DataError(f"The dataset {path} does not exist. Check the path: it should name {LAYOUT}.")
+    raise DataError(f"The dataset {path} does not exist. Check the path: it should name {ANY_FORMAT}.")
 
 
 def find_root(files: Files) -> str:
@@ -128,7 +129,7 @@ def find_root(files: Files) -> str:
             remedy = "Unzip it and pass" if isinstance(files, ZipFiles) else "Pass"
             raise DataError(f"{files.path} holds several zarrs: {names}. {remedy} the path of one of them.")
         folders = [child for folder in folders for child in files.subfolders(folder)]
-    raise DataError(f"{files.path} is not a zarr, and none lies within two folders of it. Pass {LAYOUT}.")
+    raise DataError(f"{files.path} is not a zarr, and none lies within two folders of it. Pass {ANY_FORMAT}.")
 
 
 def _is_zarr(files: Files, folder: str) -> bool:

@@ -1,6 +1,5 @@
 """The replay-buffer zarr: arrays under `data/` that share their first axis, and `meta/episode_ends`."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets import pixels
-from diffusion_policy.datasets.source import MAX_STEPS, Column, EpisodeSource
+from diffusion_policy.datasets.source import MAX_STEPS, EpisodeSource, column_for
 from diffusion_policy.datasets.zarr_array import StoredArray, read_header
+from diffusion_policy.datasets.zarr_attributes import from_attributes
 from diffusion_policy.datasets.zarr_files import APPENDING, LAYOUT, Files, find_root, open_files
 from diffusion_policy.errors import DataError
 
 MAX_GROUP_DEPTH = 4
-RANGE_SAMPLES = 16
 
 
 class ZarrSource(EpisodeSource):
@@ -34,35 +32,26 @@ class ZarrSource(EpisodeSource):
                 appending |= APPENDING in self._files.entries(root)
             except OSError as error:
                 raise DataError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
-            super().__init__(path, {key: _column(array) for key, array in self._arrays.items()}, ends, attributes)
+            columns = {key: column_for(array.dtype, array.shape[1:]) for key, array in self._arrays.items()}
+            columns, declared = from_attributes(attributes, columns, ends.size, path)
+            super().__init__(path, columns, ends, attributes, **declared)
             self._check_lengths(appending)
             on_failure.pop_all()
-        self._white_levels: dict[str, int] = {}
-        self._sampling = threading.Lock()
+
+    def holds_numbers(self, key: str) -> bool:
+        return self._arrays[key].dtype is not None and super().holds_numbers(key)
 
     def close(self) -> None:
         self._files.close()
 
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
-        array = self._arrays[key]
-        rows = array.read(slice(start, stop))
-        if self.columns[key].kind != "image":
-            return rows
-        self._require_finite(key, rows, start)
-        return pixels.to_bytes(rows, self._white_level(key) if rows.dtype.kind == "f" else 255, array.label)
+        return self._with_images_as_bytes(key, start, stop, self._read_rows)
+
+    def _read_rows(self, key: str, start: int, stop: int) -> np.ndarray:
+        return self._arrays[key].read(slice(start, stop))
 
     def _rows_stored_together(self, key: str) -> int:
         return self._arrays[key].chunk_rows
-
-    def _white_level(self, key: str) -> int:
-        """Decided once, from frames all along the array, so that a dark stretch is scaled like the rest."""
-        with self._sampling:
-            if key not in self._white_levels:
-                array = self._arrays[key]
-                size = array.chunk_rows
-                starts = np.unique(np.linspace(0, self.steps - 1, RANGE_SAMPLES).astype(int) // size * size).tolist()
-                self._white_levels[key] = pixels.white_level(array.read(slice(row, row + size)) for row in starts)
-            return self._white_levels[key]
 
     def _check_lengths(self, appending: bool) -> None:
         if not self._arrays:
@@ -116,14 +105,3 @@ def _attributes(files: Files, root: str) -> dict[str, Any]:
         attributes = files.json(f"{root}zarr.json").get("attributes")
         return attributes if isinstance(attributes, dict) else {}
     return files.json(f"{root}.zattrs") if ".zattrs" in entries else {}
-
-
-def _column(array: StoredArray) -> Column:
-    shape = array.shape[1:]
-    if array.dtype is None or 0 in shape:
-        return Column("other", shape)
-    if len(shape) <= 1:
-        return Column("vector", shape or (1,))
-    if array.dtype.kind != "b" and (image := pixels.image_shape(shape)):
-        return Column("image", image)
-    return Column("other", shape)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pusht_data
 from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.hub import download_dataset, is_hub_id
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
 
@@ -18,15 +19,17 @@ HUMAN_DIGEST = "f725260aa9c2b1622f2da198c87038400811f470e4ded4ff40351a4719b844c2
 
 
 def open_data(data: str | os.PathLike[str]) -> EpisodeSource:
-    """Open a dataset, `pusht-bundled` or `pusht-human` for reading. Close it afterwards, or use a `with` block."""
+    """Open a path, a Hub id, `pusht-bundled` or `pusht-human`. Close it afterwards, or use a `with` block."""
     return open_source(locate_data(data) if isinstance(data, str) else data)
 
 
 def locate_data(data: str) -> Path:
-    """The file or folder behind a dataset's name or path. The human demonstrations are downloaded the first time."""
+    """The file or folder behind a dataset's name or path. Hub ids and the human demonstrations are downloaded."""
     if data == BUNDLED_DATA:
         log.info("%s holds rollouts of our own policy. For the human demonstrations: --data %s", data, HUMAN_DATA)
         return pusht_data.DEMONSTRATIONS
+    if is_hub_id(data):
+        return download_dataset(data)
     if data != HUMAN_DATA:
         return Path(data).expanduser()
     from diffusion_policy.datasets.download import digest, fetch_zarr
