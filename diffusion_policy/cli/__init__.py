@@ -14,6 +14,7 @@ COMMANDS = {
     "compare": "Say whether two results differ by more than noise.",
     "inspect": "Describe a dataset, and warn of what would spoil training.",
     "record": "Record demonstrations with the mouse, or a policy's rollouts.",
+    "convert": "Copy a dataset of any format into a replay-buffer zarr.",
     "import-checkpoint": "Turn a checkpoint of the authors' notebooks into ours.",
 }
 
