@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from diffusion_policy.datasets.episode_writer import EpisodeWriter
     from diffusion_policy.datasets.statistics import get_data_stats, normalize_data, unnormalize_data
     from diffusion_policy.datasets.tutorial import PushTImageDataset
     from diffusion_policy.datasets.windows import create_sample_indices, sample_sequence
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ConditionalUnet1D",
     "Controller",
+    "EpisodeWriter",
     "Feature",
     "Policy",
     "PushTImageDataset",
@@ -40,6 +42,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "datasets.episode_writer": ("EpisodeWriter",),
     "datasets.statistics": ("get_data_stats", "normalize_data", "unnormalize_data"),
     "datasets.tutorial": ("PushTImageDataset",),
     "datasets.windows": ("create_sample_indices", "sample_sequence"),
