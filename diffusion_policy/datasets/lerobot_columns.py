@@ -4,6 +4,7 @@ import io
 import math
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -63,30 +64,30 @@ class TableColumn(StoredColumn):
         self._pictures = dtype is None
         with closing(ColumnCursor(first.table, key, 1)) as cursor:
             (piece,) = cursor.read(0, 1)
-            row = self._decode(piece, first.table)
-        self.shape, self.dtype = row.shape[1:], row.dtype if dtype is None else dtype
+        if dtype is None:
+            row = _picture(piece[0].as_py(), f"'{key}' in {first.table}")
+            self.shape, self.dtype = row.shape, row.dtype
+        else:  # An optional column may begin with nothing, which must not keep the others from being read.
+            self.shape = as_numbers(piece, first.table, key).shape[1:] if not piece.null_count else ()
+            self.dtype = dtype
 
     def _fill(self, episode: Episode, step: int, out: np.ndarray) -> None:
         if self._cursor is None or self._cursor.file != episode.table:
             self.close()
             batch_rows = min(max(BLOCK_BYTES // max(out[0].nbytes, 1), 1), 4096)
             self._cursor = ColumnCursor(episode.table, self.key, batch_rows)
-        start, done = episode.first_row + step, 0
+        start, done, file = episode.first_row + step, 0, episode.table
         for piece in self._cursor.read(start, start + len(out)):
-            rows = self._decode(piece, episode.table)
-            self._require_shape(rows.shape[1:], episode.table)
-            out[done : done + len(rows)] = rows.reshape(len(rows), *self.shape)
-            done += len(rows)
+            for rows in self._decoded(piece, file):
+                self._require_shape(rows.shape[1:], file)
+                out[done : done + len(rows)] = rows.reshape(len(rows), *self.shape)
+                done += len(rows)
 
-    def _decode(self, piece: Any, file: Path) -> np.ndarray:
-        if not self._pictures:
-            return as_numbers(piece, file, self.key)
-        pictures: list[np.ndarray] = []
-        for cell in piece.to_pylist():
-            pictures.append(_picture(cell.get("bytes") if isinstance(cell, dict) else cell, f"'{self.key}' in {file}"))
-            if hasattr(self, "shape"):
-                self._require_shape(pictures[-1].shape, file)
-        return np.stack(pictures)
+    def _decoded(self, piece: Any, file: Path) -> Iterator[np.ndarray]:
+        if self._pictures:
+            yield from (_picture(cell.as_py(), f"'{self.key}' in {file}")[None] for cell in piece)
+        else:
+            yield as_numbers(piece, file, self.key)
 
 
 class VideoColumn(StoredColumn):
@@ -123,8 +124,9 @@ class VideoColumn(StoredColumn):
         return cursor.fps if cursor.fps and cursor.frames == episode.length else self._fps
 
 
-def _picture(content: object, label: str) -> np.ndarray:
+def _picture(cell: object, label: str) -> np.ndarray:
     """Colour as uint8 (H, W, 3); grey and depth as stored, (H, W)."""
+    content = cell.get("bytes") if isinstance(cell, dict) else cell
     if not isinstance(content, bytes):
         raise DataError(f"A picture of {label} is not in the table. Save the dataset with its images embedded.")
     try:

@@ -47,7 +47,7 @@ def usable_episodes(meta: Meta) -> tuple[list[Episode], list[Footer], list[str]]
     if lost:
         videos = [file for key, (file, _) in lost[0].videos.items() if key in cameras and not present(file)]
         example = videos[0] if videos and lost[0].index in places else lost[0].table
-        fault = f"their files are missing, empty or only Git LFS pointers, such as {example}. {COPY_AGAIN}"
+        fault = f"their files are missing or only Git LFS pointers, such as {example}. {COPY_AGAIN}"
         if not episodes:
             raise DataError(f"{meta.root} has no usable episode: {fault}")
         warnings.append(f"Episodes {some([each.index for each in lost])} of {len(listed)} are left out: {fault}")
@@ -55,11 +55,11 @@ def usable_episodes(meta: Meta) -> tuple[list[Episode], list[Footer], list[str]]
         raise DataError(f"{meta.root} has no usable episode: meta/episodes lists none. {COPY_AGAIN}")
     if miscounted:
         warnings.append(
-            f"Episodes {some(miscounted)} of {meta.root} differ from their listed lengths. The tables count."
+            f"Episodes {some(miscounted)} of {meta.root} differ from their listed lengths, which are ignored."
         )
     found = {"total_episodes": len(episodes), "total_frames": sum(each.length for each in episodes)}
     warnings += [
-        f"{meta.file} says that {name} is {meta.info[name]!r}, but there are {count}. The files count."
+        f"{meta.file} says that {name} is {meta.info[name]!r}, but its files hold {count}."
         for name, count in found.items()
         if not lost and meta.info.get(name, count) != count
     ]

@@ -29,30 +29,18 @@ class LeRobotSource(EpisodeSource):
         meta = Meta(path)
         self._episodes, footers, warnings = usable_episodes(meta)
         self._stored: dict[str, StoredColumn] = {}
-        columns = {}
+        first, columns = self._episodes[0], {}
         for key in dict.fromkeys([*meta.features, *footers[0].dtypes]):
-            if key in meta.cameras and key in self._episodes[0].videos:
-                if _is_depth(meta.features[key]):
-                    warnings.append(f"'{key}' of {path} is a depth video, which is not decoded. It is left out.")
-                    continue
-                self._stored[key] = VideoColumn(key, self._episodes[0], meta.fps)
-            elif key in meta.cameras or key.startswith("__"):  # pandas leaves its index as __index_level_0__
+            feature = meta.features.get(key, {})
+            if (key in meta.cameras and key not in first.videos) or key.startswith("__"):
+                continue  # A camera that has had its warning, or the index that pandas leaves.
+            if fault := _fault(key, feature, footers):
+                warnings.append(f"'{key}' of {path} {fault}. It is left out.")
                 continue
-            elif lacking := sum(key not in footer.dtypes for footer in footers):
-                warnings.append(
-                    f"'{key}' is missing from {lacking} of the {len(footers)} tables of {path}. It is left out."
-                )
-                continue
-            elif (dtype := _common_dtype(key, footers)) is not None or meta.features.get(key, {}).get(
-                "dtype"
-            ) == "image":
-                try:
-                    self._stored[key] = TableColumn(key, self._episodes[0], dtype)
-                except DataError as error:
-                    if key == "action" or key.startswith(("action.", "observation.")):
-                        raise
-                    warnings.append(f"{error} Until then it is left out.")
-                    continue
+            if key in meta.cameras:
+                self._stored[key] = VideoColumn(key, first, meta.fps)
+            elif (dtype := _common_dtype(key, footers)) is not None or feature.get("dtype") == "image":
+                self._stored[key] = TableColumn(key, first, dtype)
             stored = self._stored.get(key)
             column = column_for(stored.dtype, stored.shape) if stored else Column("other", ())
             columns[key] = replace(column, names=meta.names(key, *column.shape)) if column.kind == "vector" else column
@@ -101,8 +89,9 @@ def _common_dtype(key: str, footers: list[Footer]) -> np.dtype | None:
     return None if any(dtype is None for dtype in dtypes) else np.result_type(*numeric)
 
 
-def _is_depth(feature: dict) -> bool:
-    infos = (feature.get("info"), feature.get("video_info"))
-    return any(
-        isinstance(info, dict) and (info.get("video.is_depth_map") or info.get("is_depth_map")) for info in infos
-    )
+def _fault(key: str, feature: dict, footers: list[Footer]) -> str | None:
+    if feature.get("dtype") != "video":
+        lacking = sum(key not in footer.dtypes for footer in footers)
+        return f"is missing from {lacking} of the {len(footers)} tables" if lacking else None
+    infos = [info for info in (feature.get("info"), feature.get("video_info")) if isinstance(info, dict)]
+    return "is a depth video, which is not decoded" if any(info.get("video.is_depth_map") for info in infos) else None

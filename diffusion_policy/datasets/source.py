@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -208,9 +207,10 @@ def column_for(dtype: np.dtype | None, shape: tuple[int, ...]) -> Column:
     return Column("other", shape)
 
 
-def valid_fps(value: object) -> float | None:
+def valid_fps(value: Any) -> float | None:
     """`value` if it can be a number of steps a second."""
-    return float(value) if isinstance(value, Real) and not isinstance(value, bool) and 0 < value < 1e6 else None
+    number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    return float(value) if number and 0 < value < 1e6 else None
 
 
 def some(items: Sequence[object], most: int = 5) -> str:
