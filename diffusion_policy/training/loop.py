@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 LOG_EVERY = 50
 CHECK_SHARE = 0.15
 """Under a budget in minutes, checks take at most about this share of it."""
+LOADING_SHARE, LOADING_S = 0.25, 10.0
+"""Loading counts up to the larger of these, so that a first download cannot leave no time to train."""
 SAVE_SHARE = 0.05
 """Saves take at most about this share of the time."""
 
@@ -42,6 +44,9 @@ class Loop:
         steps_an_epoch = math.ceil(len(learner.data.training) / settings.batch_size)
         self._budget_steps = min(settings.steps or math.inf, steps_an_epoch * (settings.epochs or math.inf))
         self._budget_s = 60 * (settings.minutes or math.inf)
+        if (excess_s := time.monotonic() - started - max(LOADING_SHARE * self._budget_s, LOADING_S)) > 0:
+            log.warning("Loading was slow, so %.0f seconds of it do not count against --minutes.", excess_s)
+            self._origin += excess_s
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         self._latest: dict[str, Any] = {key: value for record in self.records for key, value in record.items()}
         self._rate = 0.0

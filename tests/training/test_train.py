@@ -1,5 +1,7 @@
 import json
 import socket
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -161,3 +163,12 @@ def test_sizes_too_small_for_a_network_work_or_are_refused_at_once(train_tiny, w
         assert not list(tmp_path.iterdir())
     else:
         assert run.policy.controller().act({name: rows[0] for name, rows in episode.items()}).shape == (2,)
+
+
+def test_a_slow_load_leaves_time_to_train(train_tiny, pusht_zarr, monkeypatch, caplog):
+    monkeypatch.setattr("diffusion_policy.training.loop.LOADING_S", 0)
+    monkeypatch.setattr(
+        "diffusion_policy.training.train.time", SimpleNamespace(monotonic=lambda: time.monotonic() - 600)
+    )
+    run = train_tiny(pusht_zarr, preset="state", minutes=5, steps=5)
+    assert run.steps == 5 and "do not count against --minutes" in caplog.text
