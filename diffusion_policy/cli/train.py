@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from diffusion_policy.cli.parsing import JsonObject, parse
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.training.presets import PRESETS, preset_settings
-from diffusion_policy.training.settings import Settings
+from diffusion_policy.training.settings import LISTS, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,10 @@ def main(arguments: list[str]) -> None:
     options = parse(Options, "train", arguments, default=Options(**vars(preset)), description=description)
 
     # Only typed flags count as changes: a typed budget replaces the preset's, and a resumed run keeps its own.
-    typed = {word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"}
+    typed = [word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"]
+    for name in LISTS:
+        if typed.count(name) > 1:
+            raise SettingsError(f"--{name} is given twice, and only the last would count. Write --{name} A B.")
     changes = {entry.name: getattr(options, entry.name) for entry in fields(Settings) if entry.name in typed}
 
     from diffusion_policy.training.run_folder import RunFolder

@@ -39,7 +39,7 @@ def usable_demos(file: Any, path: Path) -> tuple[list[Demo], list[str], list[str
     # A column that most demos lack costs the column; one that a few lack costs those demos.
     votes = Counter((key, shape) for demo in recorded for key, shape in demo.shapes.items() if shape is not None)
     usual = {key: shape for (key, shape), count in votes.items() if 2 * count > len(recorded)}
-    needed = [key for key in usual if key.startswith("obs/") or roles.action_keys([key])]
+    needed = [key for key in usual if is_observation(key) or roles.action_keys([key])]
     whole = [demo for demo in recorded if all(demo.shapes.get(key) == usual[key] for key in needed)]
     keys = [key for key in sorted(usual) if all(demo.shapes.get(key) == usual[key] for demo in whole)]
     if not (whole and keys):
@@ -52,9 +52,14 @@ def usable_demos(file: Any, path: Path) -> tuple[list[Demo], list[str], list[str
     # robomimic asks for an empty or dummy `states` where there is no simulator.
     if uneven := sorted({key for demo in whole for key in demo.shapes} - {*keys, "states"}):
         warnings.append(f"{some(uneven)} of {path} are left out: they lack one row a step, of one shape, in some demo.")
-    if not any(key.startswith("obs/") for key in keys):
+    if not any(is_observation(key) for key in keys):
         warnings.append(f"{path} has no observations under obs/. robomimic's dataset_states_to_obs.py makes them.")
     return whole, keys, warnings
+
+
+def is_observation(key: str) -> bool:
+    """Isaac Lab may concatenate all of them into one dataset, `obs`."""
+    return key.partition("/")[0] == "obs"
 
 
 def validation_episodes(file: Any, demos: list[Demo]) -> tuple[int, ...] | None:
@@ -81,7 +86,7 @@ def control_rate(file: Any) -> float | None:
 
 def _describe(name: str, group: Any) -> Demo:
     found = {key: (dataset.shape, dataset.dtype) for key, dataset in datasets(group, _NOT_STEPS)}
-    pacers = roles.action_keys(found) or [key for key in found if key.startswith("obs/")]
+    pacers = roles.action_keys(found) or [key for key in found if is_observation(key)]
     length = found[pacers[0]][0][0] if pacers else 0
     shapes = {key: shape[1:] if shape[0] == length else None for key, (shape, _) in found.items()}
     return Demo(name, length, shapes, {key: dtype for key, (_, dtype) in found.items()})

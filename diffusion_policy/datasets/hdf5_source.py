@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets.hdf5_demos import control_rate, usable_demos, validation_episodes
+from diffusion_policy.datasets.hdf5_demos import control_rate, is_observation, usable_demos, validation_episodes
 from diffusion_policy.datasets.hdf5_tree import child
 from diffusion_policy.datasets.source import COPY_AGAIN, EpisodeSource, column_for, require_memory
 from diffusion_policy.errors import DataError, UserError
@@ -46,7 +46,7 @@ class Hdf5Source(EpisodeSource):
                 validation_episodes=validation_episodes(self._file, self._demos),
             )
             on_failure.pop_all()
-        self.bookkeeping |= {key for key in keys if not key.startswith("obs/") and key not in self.action_keys}
+        self.bookkeeping |= {key for key in keys if not is_observation(key) and key not in self.action_keys}
 
     def holds_numbers(self, key: str) -> bool:
         return self._dtypes[key] is not None and super().holds_numbers(key)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 import numpy as np
 
@@ -14,9 +15,13 @@ class JoinedSource(EpisodeSource):
 
     def __init__(self, parts: Sequence[EpisodeSource]) -> None:
         first, self._parts = parts[0], parts
-        columns = {key: column for key, column in first.columns.items() if all(key in part.columns for part in parts)}
-        for part in parts[1:]:
-            _require_compatible(first, part)
+        columns = {
+            key: column
+            for key, column in first.columns.items()
+            if all(key in part.columns and part.columns[key].shape == column.shape for part in parts)
+        }
+        for pair in combinations(parts, 2):
+            _require_compatible(*pair)
         self._starts = np.cumsum([0, *(part.steps for part in parts)]).tolist()
         ends = np.concatenate([part.episode_ends + start for part, start in zip(parts, self._starts, strict=False)])
         shared = {
@@ -62,7 +67,7 @@ class JoinedSource(EpisodeSource):
 
 def _require_compatible(first: EpisodeSource, other: EpisodeSource) -> None:
     pairs: dict[str, tuple[object, object]] = {}
-    for key in first.columns.keys() & other.columns.keys():
+    for key in (first.columns.keys() & other.columns.keys()) - first.bookkeeping:
         one, two = first.columns[key], other.columns[key]
         if "other" not in (one.kind, two.kind):
             pairs[f"the shape of {key!r}"] = one.shape, two.shape

@@ -75,8 +75,7 @@ def evaluate(
     import_typed(env)
     task = task_for_policy(policy, env, env_kwargs, env_keys)
     simulator = task.simulator(policy.spec, sim)
-    if renamed := [f"{name} from {key}" for name, key in simulator.keys.items() if name != key]:
-        log.info("Reading %s.", ", ".join(renamed))
+    simulator.announce()
     if folder:
         make_folder(folder)
 

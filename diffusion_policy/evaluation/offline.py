@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from diffusion_policy.datasets.identity import episode_mark, episode_spans
 from diffusion_policy.datasets.source import EpisodeSource
@@ -97,7 +96,7 @@ class _Replay:
         self.layout = layout_for_policy(policy.config, source)
         self.vectors = {name: self.layout.observations[name].read(source) for name in self.spec.vectors}
         raw, spans = self.layout.action.read(source), episode_spans(source.episode_ends)
-        self.actions = policy.network.action_scaler.canonical(torch.from_numpy(raw)).numpy()
+        self.actions, self._aligned = raw, policy.network.action_scaler.aligned
         self.episode_start = np.repeat(spans[:, 0], spans[:, 1] - spans[:, 0])
         trained_on = policy.config.trained_on
         unseen = spans + [(trained_on.get(episode_mark(raw[start:stop]), 0), 0) for start, stop in spans]
@@ -133,12 +132,13 @@ class _Replay:
             for block in np.array_split(moments, -(-len(moments) // BLOCK_WINDOWS)):
                 now = np.sort(block)  # Video is quicker to read in order.
                 history, recorded = self._history(now), self.actions[now[:, None] + np.arange(self.spec.action_horizon)]
-                repeated.append(np.abs(self.actions[now - 1, None] - recorded).mean(1))
+                repeated.append(np.abs(self._aligned(self.actions[now - 1, None], recorded) - recorded).mean(1))
                 order = np.searchsorted(now, block)
                 others = np.roll(order, 1)[np.argsort(order)]
                 for name, found in errors.items():
                     shown = history if name is None else history | {name: history[name][others]}
-                    found.append(np.abs(self.policy.predict(shown, seed=now) - recorded).mean(1))
+                    predicted = self._aligned(self.policy.predict(shown, seed=now), recorded)
+                    found.append(np.abs(predicted - recorded).mean(1))
                 bar(sum(map(len, repeated)), "")
         means = {name: np.concatenate(found).mean(0, dtype=float) for name, found in errors.items()}
         baseline = np.concatenate(repeated).mean(0, dtype=float)
@@ -159,6 +159,6 @@ class _Replay:
             now = np.array(stretch[:: self.spec.action_horizon][:PLOTTED_CHUNKS])
             rows = now[:, None] + np.arange(self.spec.action_horizon)
             title = f"episode {np.searchsorted(self.source.episode_ends, now[0], side='right')}"
-            predicted = self.policy.predict(self._history(now), seed=now)
+            predicted = self._aligned(self.policy.predict(self._history(now), seed=now), self.actions[rows])
             traces.append((title, rows - self.episode_start[now[0]], self.actions[rows], predicted))
         return traces

@@ -1,5 +1,6 @@
 """Rotations as the first two columns of their matrix (Zhou et al., 2019), which never jump as the rotation turns."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -38,6 +39,13 @@ def from_six(six: Tensor, kind: RotationKind) -> Tensor:
         return quaternion.roll(-1, -1) if kind == "xyzw" else quaternion
     sine = quaternion[..., 1:].norm(dim=-1, keepdim=True)
     return quaternion[..., 1:] * 2 * torch.atan2(sine, quaternion[..., :1]) / sine.clamp(min=1e-12)
+
+
+def nearest_form(rotation: Tensor, other: Tensor, kind: RotationKind) -> Tensor:
+    """Of the two ways to write `rotation`, the one nearer to `other`."""
+    twin = rotation - math.tau * functional.normalize(rotation, dim=-1) if kind == "axis-angle" else -rotation
+    nearer = (twin - other).norm(dim=-1, keepdim=True) < (rotation - other).norm(dim=-1, keepdim=True)
+    return torch.where(nearer, twin, rotation)
 
 
 class SixD:

@@ -1,9 +1,10 @@
 """Between raw actions and what a denoiser works on: offsets from an observation, 6-D rotations and scaling."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from diffusion_policy.features.rotations import SixD
+from diffusion_policy.features.rotations import SixD, nearest_form
 from diffusion_policy.features.scaling import MinMax
 from diffusion_policy.features.scene import ROTATION_SIZES
 from diffusion_policy.policy.config import PolicyConfig
@@ -19,7 +20,7 @@ class ActionScaler(MinMax):
         size, rotations = config.spec.action_size, [each for each in config.rotations if each.feature is None]
         six_d = SixD(size, rotations)
         super().__init__(six_d.size)
-        self.six_d, self.anchor = six_d, config.anchor
+        self.six_d, self.anchor, self.rotations = six_d, config.anchor, rotations
         mask = torch.ones(size)
         for rotation in rotations:  # The difference of two rotations' numbers is no rotation.
             mask[rotation.start : rotation.start + ROTATION_SIZES[rotation.kind]] = 0
@@ -42,6 +43,10 @@ class ActionScaler(MinMax):
     def decode(self, history: Tensors, sample: Tensor) -> Tensor:
         return self.six_d.shrink(self.inverse(sample)) + self._origin(history)
 
-    def canonical(self, actions: Tensor) -> Tensor:
-        """The same actions, with each rotation written as the policy would write it."""
-        return self.six_d.shrink(self.six_d.expand(actions))
+    def aligned(self, actions: np.ndarray, recorded: np.ndarray) -> np.ndarray:
+        """`actions` with each rotation in the form nearest to the recorded one, so that the two can be subtracted."""
+        values, others = torch.tensor(np.broadcast_to(actions, recorded.shape)), torch.tensor(recorded)
+        for rotation in self.rotations:
+            entries = (..., slice(rotation.start, rotation.start + ROTATION_SIZES[rotation.kind]))
+            values[entries] = nearest_form(values[entries], others[entries], rotation.kind)
+        return values.numpy()

@@ -1,9 +1,12 @@
 """Finding a task or a policy by its name."""
 
+import json
 import logging
 import os
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import pusht_data
 from diffusion_policy.datasets.source import EpisodeSource
@@ -15,18 +18,24 @@ from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks import pusht
 from diffusion_policy.tasks.gym_task import GymTask
 from diffusion_policy.tasks.layouts import default_action, view_of
-from diffusion_policy.tasks.pusht_layout import looks_like_pusht, pusht_data_layout
+from diffusion_policy.tasks.pusht_layout import ACTION_NAMES, looks_like_pusht, pusht_data_layout
 from diffusion_policy.tasks.task import Layout, Task
 
 log = logging.getLogger(__name__)
 
 
 def make_task(env: str, kwargs: dict[str, Any], keys: dict[str, str] | None = None) -> Task:
+    try:
+        plain = json.dumps(kwargs, allow_nan=False, default=lambda value: np.asarray(value, float).tolist())
+    except (TypeError, ValueError) as error:
+        raise SettingsError(
+            f"--env-kwargs cannot be stored ({error}). Use plain, finite values, such as 1e30."
+        ) from error
     if env in pusht.IDS:
         return pusht.PushT(kwargs, keys)
     if env == "none":
         raise SettingsError("Rollouts need an environment. Name one with --env, or evaluate with --data.")
-    return GymTask(Environment(env, kwargs, keys or {}))
+    return GymTask(Environment(env, json.loads(plain), keys or {}))
 
 
 def same_environment(one: str, other: object) -> bool:
@@ -47,25 +56,37 @@ def task_for_data(
             )
         log.info("There is no task, so no rollouts: the held-out action error is the guide.")
         return None
-    recorded = source.attributes.get("env_kwargs") if env in pusht.IDS else None
-    return make_task(env, {**(recorded if isinstance(recorded, dict) else {}), **kwargs}, keys)
+    return make_task(env, recorded_kwargs(source, env) | kwargs, keys)
+
+
+def recorded_kwargs(source: EpisodeSource, env: str) -> dict[str, Any]:
+    """The options, such as the goal, that Push-T data was recorded with."""
+    recorded = source.attributes.get("env_kwargs")
+    return recorded if env in pusht.IDS and isinstance(recorded, dict) else {}
 
 
 def layout_for_policy(config: PolicyConfig, source: EpisodeSource) -> Layout:
     """Where a trained policy's features lie in a dataset."""
     spec = config.spec
-    if config.scene or (config.action_columns is None and config.environment and config.environment.id in pusht.IDS):
+    names = ["image", "agent_pos"] if spec.images else ["state"]
+    on_pusht = config.environment is not None and config.environment.id in pusht.IDS
+    if config.scene or (on_pusht and list(spec.observations) == names and spec.action.names == ACTION_NAMES):
         layout = pusht_data_layout(source, images=bool(spec.images))
     else:
         views = {name: view_of(source, config.columns.get(name, name)) for name in spec.observations}
         layout = Layout(views, view_of(source, config.action_columns or default_action(source)))
-    wanted = [*spec.observations.values(), spec.action]
-    for feature, view in zip(wanted, [*layout.observations.values(), layout.action], strict=True):
-        if view.feature.shape != feature.shape:
+    pairs: dict[str, tuple[object, object]] = {}
+    for feature, view in zip(
+        [*spec.observations.values(), spec.action], [*layout.observations.values(), layout.action], strict=True
+    ):
+        pairs[f"the shape of {view.selection}"] = view.feature.shape, feature.shape
+        pairs[f"the order of {view.selection}"] = view.feature.names, feature.names
+    pairs["the frame rate"] = source.fps and round(source.fps, 1), spec.control_hz and round(spec.control_hz, 1)
+    for what, (found, trained) in pairs.items():
+        if found and trained and found != trained:
             raise DataError(
-                f"{str(view.selection)!r} in {source.path} has shape {view.feature.shape}, and the policy was "
-                "trained on "
-                f"{feature.shape}. Use data that was recorded like its training data."
+                f"In {source.path} {what} is {found}, and the policy was trained on {trained}. "
+                "Use data that was recorded like its training data."
             )
     return layout
 

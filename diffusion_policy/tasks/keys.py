@@ -1,5 +1,6 @@
 """Feeding a policy from an environment that has other names for things."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -11,10 +12,14 @@ from diffusion_policy.selection import Selection, Shapes, listing, select
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Simulator, Step
 
+log = logging.getLogger(__name__)
+
+Matches = tuple[dict[str, Selection], set[str]]
+"""Each feature's selection, and which features were matched by their shape alone."""
 OWNER = "The environment's observation"
 
 
-def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> dict[str, Selection]:
+def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
     """Where each feature comes from: as `keys` says, or by its own name, or else the one array of its shape."""
     if unknown := sorted(keys.keys() - spec.observations.keys()):
         raise SettingsError(f"--env-keys names {unknown[0]!r}, but the policy observes {', '.join(spec.observations)}.")
@@ -35,15 +40,22 @@ def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> dict[str
                 f"The policy observes {name!r} {shape}, and the environment offers {listing(offered)}. Say where it "
                 f"""comes from, in the same shape, with --env-keys '{{"{name}": "KEY"}}'."""
             )
-    return {name: matches[name] for name in wanted}
+    return {name: matches[name] for name in wanted}, set(unmatched)
 
 
 class Mapped:
     """A simulator whose observations have the policy's names."""
 
-    def __init__(self, simulator: Simulator, matches: dict[str, Selection]) -> None:
-        self._simulator, self._matches = simulator, matches
-        self.keys = {name: str(selection) for name, selection in matches.items()}
+    def __init__(self, simulator: Simulator, matches: Matches) -> None:
+        self._simulator, (self._matches, self._guessed) = simulator, matches
+        self.keys = {name: str(selection) for name, selection in self._matches.items()}
+
+    def announce(self) -> None:
+        for name, key in self.keys.items():
+            if name in self._guessed:
+                log.warning(
+                    "Reading %s from %s, the only array of its shape. If that is wrong, use --env-keys.", name, key
+                )
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._simulator.reset(seeds)

@@ -15,7 +15,8 @@ IMAGE_SIZE = 96
 _STATE = Feature("vector", (5,), ("pusher_x", "pusher_y", "block_x", "block_y", "block_angle"))
 _POSE = Feature("vector", (3,))
 _POSITION = Feature("vector", (2,), ("pusher_x", "pusher_y"))
-_ACTION = Feature("vector", (2,), ("target_x", "target_y"))
+ACTION_NAMES = ("target_x", "target_y")
+_ACTION = Feature("vector", (2,), ACTION_NAMES)
 
 
 def pusht_data_layout(source: EpisodeSource, *, images: bool) -> Layout:

@@ -36,10 +36,11 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
     windows = data.held_out[torch.from_numpy(np.random.default_rng(0).permutation(len(data.held_out))[:most_windows])]
     spec, network = policy.spec, policy.network
     history, actions = data.gather(windows)
-    recorded = network.action_scaler.canonical(actions)[:, spec.executed].cpu().numpy()
+    recorded = actions[:, spec.executed].cpu().numpy()
 
     def error(shown: Tensors) -> float:
-        return float(np.abs(policy.predict_tensors(shown, seed=0) - recorded).mean())
+        predicted = network.action_scaler.aligned(policy.predict_tensors(shown, seed=0), recorded)
+        return float(np.abs(predicted - recorded).mean())
 
     errors = {"action_error": error(history)}
     if (locator := network.locator) and data.poses is not None:

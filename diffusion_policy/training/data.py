@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import time
+from collections.abc import Container
 
 import numpy as np
 import torch
@@ -39,12 +40,25 @@ class TrainingData:
     """Columns as (steps, ...) tensors, images as bytes. A window is a row of indices into them."""
 
     def __init__(
-        self, source: EpisodeSource, layout: Layout, spec: Spec, settings: Settings, device: torch.device
+        self,
+        source: EpisodeSource,
+        layout: Layout,
+        spec: Spec,
+        settings: Settings,
+        device: torch.device,
+        seen: Container[str],
     ) -> None:
+        """`seen` has the marks of the episodes that a policy being fine-tuned was trained on."""
         self.spec, self.device = spec, device
         self.episodes, self.steps = len(source.episode_ends), source.steps
         self.frames = 1 if settings.latest_frame_only else spec.obs_horizon
-        self.split = split_episodes(source.episode_ends, settings, source.validation_episodes)
+        self.actions = torch.from_numpy(layout.action.read(source))
+        marks = {
+            start: episode_mark(self.actions[start:stop].numpy())
+            for start, stop in episode_spans(source.episode_ends).tolist()
+        }
+        known = [number for number, mark in enumerate(marks.values()) if mark in seen]
+        self.split = split_episodes(source.episode_ends, settings, source.validation_episodes, known)
         self.training = torch.from_numpy(windows_of(self.split.training, spec))
         self.held_out = torch.from_numpy(windows_of(self.split.held_out, spec))
         if not len(self.training):
@@ -60,22 +74,23 @@ class TrainingData:
             return torch.from_numpy(view.read(source))
 
         # Vectors first: they are quick to read, and most of what can be wrong shows in them.
-        self.actions = read(layout.action)
         self.columns: dict[str, Tensor | FrameFile] = {name: read(layout.observations[name]) for name in spec.vectors}
         sizes = {name: shrunk_size(spec.observations[name].shape, settings.image_size) for name in spec.images}
         self.streams = 3 * self.steps * sum(map(math.prod, sizes.values())) > 1e9 * settings.frames_in_memory_gb
         for name, size in sizes.items():
             key = layout.observations[name].selection.parts[0].key
             self.columns[name] = load_frames(source, key, size, in_memory=not self.streams)
+        # Decoders and resizing may round differently on another machine.
+        self._exact = [
+            name
+            for name in self.columns
+            if name not in sizes or (source.quick_to_read and sizes[name] == spec.observations[name].shape[:2])
+        ]
         if self.streams:
             log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
         self.waited_s = 0.0
         """The time spent gathering batches."""
-        ends = dict(episode_spans(source.episode_ends).tolist())
-        self.trained_on = {
-            episode_mark(self.actions[start : ends[start]].numpy()): stop - start
-            for start, stop in self.split.training.tolist()
-        }
+        self.trained_on = {marks[start]: stop - start for start, stop in self.split.training.tolist()}
         self.poses = read(layout.body_pose) if settings.body_frame and layout.body_pose else None
         self.fingerprint = self._fingerprint(source.episode_ends)
         self.training_rows = torch.from_numpy(rows_of(self.split.training))
@@ -98,9 +113,13 @@ class TrainingData:
             setattr(self, name, getattr(self, name).to(self.home))
 
     def _fingerprint(self, episode_ends: np.ndarray) -> str:
-        """Tells a resumed run whether its data has changed. Of the images, it covers a few hundred frames."""
+        """Tells a resumed run whether its data has changed. Of the images, it covers a few hundred at most."""
         digest = hashlib.sha256(episode_ends.tobytes())
-        for column in [self.actions, *self.columns.values(), *([] if self.poses is None else [self.poses])]:
+        for column in [
+            self.actions,
+            *map(self.columns.__getitem__, self._exact),
+            *([] if self.poses is None else [self.poses]),
+        ]:
             rows = torch.arange(0, len(column), math.ceil(len(column) / 256) if column.ndim > 2 else 1)
             digest.update(column.index_select(0, rows).numpy().tobytes())
         return digest.hexdigest()

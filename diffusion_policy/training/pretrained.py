@@ -4,6 +4,8 @@ import logging
 import re
 from pathlib import Path
 
+from torch import Tensor
+
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.models.resnet import ResNet18
 from diffusion_policy.policy.checkpoint import load_weights, read_state_dict
@@ -24,9 +26,12 @@ def is_hub_model(name: str) -> bool:
     )
 
 
-def load_pretrained(network: PolicyNetwork, name: str) -> None:
+def read_pretrained(name: str) -> tuple[dict[str, Tensor], Path]:
     file = _from_hub(name) if is_hub_model(name) else Path(name).expanduser()
-    stored = read_state_dict(file / HUB_FILE if file.is_dir() else file, REMEDY)
+    return read_state_dict(file / HUB_FILE if file.is_dir() else file, REMEDY), file
+
+
+def load_pretrained(network: PolicyNetwork, stored: dict[str, Tensor], file: Path) -> None:
     for encoder in network.modules():
         if isinstance(encoder, ResNet18):
             # Our head stands where the classifier was, and frozen statistics count no batches.

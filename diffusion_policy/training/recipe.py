@@ -6,13 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.features.scene import ROTATION_SIZES, Anchor, Rotation
 from diffusion_policy.policy.config import PolicyConfig
-from diffusion_policy.selection import select
-from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Layout, Task
 from diffusion_policy.training.presets import PRESETS, end_to_end, from_preset
 from diffusion_policy.training.settings import Settings
@@ -20,8 +15,6 @@ from diffusion_policy.training.settings import Settings
 log = logging.getLogger(__name__)
 
 KEYPOINT_SETTINGS = ("keypoints", "encoder_width", "latest_frame_only", "signed_images", "relative_points")
-TRACKING = 0.6
-"""An action tracks an observation if, in each dimension, their difference varies less than this share of the action."""
 FINE_TUNING_RATE = 0.3
 
 
@@ -32,6 +25,8 @@ def fit_recipe(settings: Settings, changes: Mapping[str, Any], layout: Layout, t
         settings = from_preset({**changes, "preset": "camera"})
     if not cameras and "encoder" not in changes:
         settings = replace(settings, encoder="none")
+    if "encoder_weights" in changes and settings.encoder != "pretrained":
+        raise SettingsError("--encoder-weights needs the pretrained encoder. Add --preset camera, or leave it out.")
     settings = _fit_frame(settings, changes, layout, task)
     settings = _wide_enough(settings, changes, layout.action.feature.shape[0] + 3 * len(settings.rotations))
     return _linked_in_time(settings, changes)
@@ -107,55 +102,3 @@ def inherit(parent: PolicyConfig, changes: Mapping[str, Any]) -> Settings:
         settings = end_to_end(replace(settings, encoder=parent.model.encoder), changes)
     rate = changes.get("learning_rate", FINE_TUNING_RATE * settings.learning_rate)
     return replace(settings, **fixed, learning_rate=rate)
-
-
-def find_rotations(words: tuple[str, ...], spec: Spec) -> tuple[Rotation, ...]:
-    """Each word is like `action[3:7]=xyzw` or `eef_quat=wxyz`."""
-    shapes = {name: spec.observations[name].shape for name in spec.vectors} | {"action": spec.action.shape}
-    rotations, covered = [], set()
-    for word in words:
-        text, _, kind = word.rpartition("=")
-        if kind not in ROTATION_SIZES:
-            raise SettingsError(
-                f"Cannot read the rotation {word!r}. Write it like 'action[3:7]=xyzw', with one of "
-                f"{', '.join(ROTATION_SIZES)}."
-            )
-        selection = select(text, shapes, "The policy")
-        part, size = selection.parts[0], ROTATION_SIZES[kind]
-        start = part.entries.start or 0
-        entries = {(part.key, index) for index in range(start, start + size)}
-        if len(selection.parts) > 1 or selection.shape != (size,) or entries & covered:
-            raise SettingsError(f"{word!r} must name {size} consecutive numbers that are in no other rotation.")
-        covered |= entries
-        rotations.append(Rotation(None if part.key == "action" else part.key, start, kind))  # type: ignore[arg-type]
-    return tuple(rotations)
-
-
-def find_anchor(
-    settings: Settings, spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray
-) -> Anchor | None:
-    """The observation that actions are offsets from: the one that is named, or else the one that they track."""
-    if settings.relative_to is not None:
-        selection = select(
-            settings.relative_to, {name: spec.observations[name].shape for name in spec.vectors}, "The policy"
-        )
-        if len(selection.parts) > 1 or selection.shape[0] > spec.action_size:
-            raise SettingsError(
-                f"--relative-to must be one observation or a slice of it, of at most the action's "
-                f"{spec.action_size} numbers."
-            )
-        start = selection.parts[0].entries.start or 0
-        return Anchor(selection.parts[0].key, start, start + selection.shape[0])
-    spread = actions.std(0)
-    varying = spread > 1e-6 * np.maximum(1, np.abs(actions).max(0))
-    misfits = {
-        name: ((actions - values[:, : spec.action_size]).std(0)[varying] / spread[varying]).max()
-        for name, values in vectors.items()
-        if values.shape[1] >= spec.action_size and varying.any() and settings.relative_actions
-    }
-    if not misfits or misfits[name := min(misfits, key=misfits.__getitem__)] > TRACKING:
-        return None
-    log.info(
-        "The action tracks %s, so the policy predicts offsets from it. --no-relative-actions turns that off.", name
-    )
-    return Anchor(name, 0, spec.action_size)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -17,14 +17,22 @@ from diffusion_policy.errors import DataError
 from diffusion_policy.policy.config import Architecture, PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.catalogue import layout_for_policy, load, make_task, task_for_data
+from diffusion_policy.tasks.catalogue import (
+    layout_for_policy,
+    load,
+    make_task,
+    recorded_kwargs,
+    same_environment,
+    task_for_data,
+)
 from diffusion_policy.tasks.layouts import chosen_layout, describe_layout
 from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.tasks.task import Layout, Task
 from diffusion_policy.training.data import TrainingData
+from diffusion_policy.training.geometry import find_rotations, named_anchor, tracked_anchor
 from diffusion_policy.training.learner import Learner
-from diffusion_policy.training.pretrained import load_pretrained
-from diffusion_policy.training.recipe import find_anchor, find_rotations, fit_recipe, inherit
+from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
+from diffusion_policy.training.recipe import fit_recipe, inherit
 from diffusion_policy.training.settings import Settings
 from diffusion_policy.training.team import Team
 
@@ -50,34 +58,43 @@ def prepare(
             settings = fit_recipe(settings, changes, layout, task)
         spec = network.config.spec if network else make_spec(layout, task, settings, source.fps)
         log.info(describe_layout(source, layout))
+        # Whatever else can be wrong should show before the frames are decoded.
         if task and settings.rollouts:
-            task.simulator(spec, None).close()  # A mismatch should show before the data is read.
-        rotations = find_rotations(settings.rotations, spec)
-        data = TrainingData(source, layout, spec, settings, team.device)
+            with closing(task.simulator(spec, None)) as simulator:
+                simulator.announce()
+        rotations, anchor = find_rotations(settings.rotations, spec), named_anchor(settings.relative_to, spec)
+        pretrained = (
+            read_pretrained(settings.encoder_weights) if settings.encoder == "pretrained" and not network else None
+        )
+        seen = network.config.trained_on if network and settings.init else {}
+        data = TrainingData(source, layout, spec, settings, team.device, seen)
         origin = source.attributes.get("source")
 
     torch.manual_seed(settings.seed)
     if network is None:
         vectors, actions = data.training_vectors()
-        planar = layout.planar and settings.relative_to is None and not rotations
+        planar = layout.planar and not (anchor or rotations)
         scene = task.scene if task and planar and (settings.relative_points or settings.relative_actions) else None
-        anchor = None if scene else find_anchor(settings, spec, vectors, actions)
+        if settings.relative_actions and not (scene or anchor):
+            anchor = tracked_anchor(vectors, actions)
         network = PolicyNetwork(
             PolicyConfig(spec=spec, model=settings.architecture(), scene=scene, anchor=anchor, rotations=rotations)
         )
         network.fit_scaling(vectors, *data.sample_windows())
-        if settings.encoder == "pretrained":
-            load_pretrained(network, settings.encoder_weights)
+        if pretrained:
+            load_pretrained(network, *pretrained)
+    elif network.config.scene and task and task.scene not in (None, network.config.scene):
+        weights, network = network.state_dict(), PolicyNetwork(replace(network.config, scene=task.scene))  # A new goal.
+        network.load_state_dict(weights)
     if not saved:
+        # If it is not known what the first policy saw, nothing is known to be unseen by this one.
+        marks = data.trained_on | seen if seen or not settings.init else {}
         network.config = replace(
             network.config,
             environment=task.environment if task else None,
             columns={name: str(view.selection) for name, view in layout.observations.items()},
             action_columns=str(layout.action.selection),
-            trained_on={
-                mark: max(steps, data.trained_on.get(mark, 0))
-                for mark, steps in (data.trained_on | network.config.trained_on).items()
-            },
+            trained_on={mark: max(steps, data.trained_on.get(mark, 0)) for mark, steps in marks.items()},
             training=_provenance(settings, data, origin),
         )
     data.hold_on_device()
@@ -108,11 +125,11 @@ def _opened(names: tuple[str, ...]) -> Iterator[EpisodeSource]:
 
 
 def _task(source: EpisodeSource, settings: Settings, parent: PolicyConfig | None) -> Task | None:
-    if parent is None or settings.env is not None:
-        return task_for_data(source, settings.env, settings.env_kwargs, settings.env_keys)
-    if (known := parent.environment) is None:
-        return None
-    return make_task(known.id, known.kwargs | settings.env_kwargs, known.keys | settings.env_keys)
+    known = parent.environment if parent else None
+    if known and same_environment(known.id, settings.env or known.id):
+        kwargs = known.kwargs | recorded_kwargs(source, known.id) | settings.env_kwargs
+        return make_task(known.id, kwargs, known.keys | settings.env_keys)
+    return task_for_data(source, settings.env or ("none" if parent else None), settings.env_kwargs, settings.env_keys)
 
 
 def _layout(source: EpisodeSource, settings: Settings, task: Task | None, parent: PolicyConfig | None) -> Layout:

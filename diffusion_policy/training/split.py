@@ -31,8 +31,13 @@ def shortest_stretch(settings: Settings) -> int:
     return max(1, settings.pred_horizon - settings.obs_horizon - settings.action_horizon + 2)
 
 
-def split_episodes(episode_ends: np.ndarray, settings: Settings, validation: Sequence[int] | None = None) -> Split:
-    """The same for every training seed, so that held-out errors compare across runs. The data's own choice wins."""
+def split_episodes(
+    episode_ends: np.ndarray, settings: Settings, validation: Sequence[int] | None = None, known: Sequence[int] = ()
+) -> Split:
+    """The same for every training seed, so that held-out errors compare across runs.
+
+    The data's own `validation` episodes win. The `known` ones, which a policy has already seen, are held out last.
+    """
     order = np.random.default_rng(0).permutation(len(episode_ends))
     episodes, marked = episode_spans(episode_ends)[order], np.isin(order, validation or [])
     if settings.holdout and 0 < marked.sum() < len(marked):
@@ -46,7 +51,8 @@ def split_episodes(episode_ends: np.ndarray, settings: Settings, validation: Seq
         training, held_out = np.stack([starts, cuts], 1), np.stack([cuts, stops], 1)[cuts < stops]
     else:
         count = max(1, round(settings.holdout * len(episodes))) if settings.holdout else 0
-        held_out, training = episodes[:count], episodes[count:]
+        picks = np.argsort(np.isin(order, known), kind="stable")[:count]
+        held_out, training = episodes[picks], np.delete(episodes, picks, axis=0)
     return Split(training[: settings.max_episodes], held_out)
 
 

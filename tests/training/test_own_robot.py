@@ -9,6 +9,10 @@ import torch
 import diffusion_policy
 from diffusion_policy import UserError
 from diffusion_policy.models.resnet import ResNet18
+from diffusion_policy.training.frames import load_frames
+from diffusion_policy.training.run_folder import RunFolder
+from diffusion_policy.training.setup import prepare
+from diffusion_policy.training.team import Team
 
 
 def weights(run):
@@ -60,16 +64,20 @@ def test_relative_actions_move_with_their_observation(train_tiny, write_demos):
     np.testing.assert_allclose(chunk.mean(1)[0], [503, -497, 7], atol=1.5)
 
 
-def test_a_quaternion_is_learnt_though_its_sign_flips(train_tiny, write_demos):
-    generator, turn = np.random.default_rng(0), np.float32([0.5, 0.5, -0.5, 0.5])
-    quaternions = generator.choice([-1, 1], (10, 20, 1)).astype(np.float32) * turn
-    noisy = quaternions + generator.normal(0, 0.01, quaternions.shape).astype(np.float32)
-    run = train_tiny(write_demos([{"q": each, "action": each} for each in noisy]), rotations=["q=xyzw", "action=xyzw"])
-    policy = diffusion_policy.load(run.out)
-    chunks = policy.predict({"q": np.stack([quaternions[0, :2], -quaternions[0, :2]])}, seed=[0, 0])
-    np.testing.assert_allclose(chunks[0], chunks[1], atol=1e-5)
+def test_half_turns_are_learnt_and_measured_though_their_signs_flip(train_tiny, write_demos):
+    generator, turns = np.random.default_rng(0), np.float32([[1, 0, 0, 0], [0, 0.6, 0.8, 0]])  # w is 0: pointing down.
+    quaternions = generator.choice([-1, 1], (20, 20, 1)) * turns[np.arange(20) % 2, None]
+    noisy = (quaternions + generator.normal(0, 0.01, quaternions.shape)).astype(np.float32)
+    data = write_demos([{"q": each, "action": each} for each in noisy])
+    settings = {"widths": (32, 32), "token_steps": 1, "batch_size": 32, "steps": 200}
+    run = train_tiny(data, rotations=["q=xyzw", "action=xyzw"], **settings)
+    chunks = diffusion_policy.load(run.out).predict(
+        {"q": np.vstack([turns, -turns])[:, None].repeat(2, 1)}, seed=[0] * 4
+    )
+    np.testing.assert_allclose(chunks[:2], chunks[2:], atol=1e-5)
     np.testing.assert_allclose(np.linalg.norm(chunks, axis=-1), 1, atol=1e-5)
-    assert (chunks @ turn).min() > 0.98 and run.metrics[-1]["action_error"] < 0.05
+    assert np.abs(chunks[:2] @ turns[..., None]).mean() > 0.97 and run.metrics[-1]["action_error"] < 0.1
+    assert diffusion_policy.evaluate_on_data(run.policy, data, progress=False).repeat_last_action_error < 0.05
 
 
 @pytest.mark.parametrize("denoiser", ["compact", "transformer"])
@@ -113,8 +121,6 @@ def test_streaming_gives_the_same_weights_and_decodes_once(train_tiny, write_dem
 
 
 def test_training_and_the_policy_resize_alike(train_tiny, arm_zarr, arm_history):
-    from diffusion_policy.training.frames import load_frames
-
     camera = train_tiny(arm_zarr, observe="front", image_size=20).policy.network.observer.cameras[0]
     with diffusion_policy.open_data(arm_zarr) as source:
         cached = load_frames(source, "front", (15, 20), in_memory=True)[4:6]
@@ -219,3 +225,29 @@ def test_a_bad_settings_file_is_refused(command, tmp_path, text, cause):
     (tmp_path / "a.toml").write_text(text)
     done = command("train", "--config", "a.toml")
     assert done.status == 2 and cause in done.err
+
+
+def test_fine_tuning_holds_out_new_episodes_and_follows_a_new_goal(train_tiny, write_demos, pusht_episodes):
+    parent = train_tiny(write_demos(pusht_episodes[:9]), preset="state", holdout=0)
+    child = train_tiny(write_demos(pusht_episodes, env_kwargs={"goal_pose": [200, 300, 1]}), init=parent.out)
+    assert child.policy.config.trained_on == parent.policy.config.trained_on
+    assert diffusion_policy.load(child.out).config.scene.goal == (200, 300, 1)
+
+
+def test_data_at_another_rate_is_refused(train_tiny, write_demos, arm_episodes):
+    unknown, slow, quick = (write_demos(arm_episodes[:2], **rate) for rate in ({}, {"fps": 10}, {"fps": 30}))
+    parent = train_tiny(slow, preset="state")
+    for data, changes in [([unknown, slow, quick], {}), (quick, {"init": parent.out})]:
+        with pytest.raises(UserError, match="frame rate"):
+            train_tiny(data, **changes)
+
+
+def test_a_resumed_run_keeps_the_mirror_of_a_policy_without_a_scene(train_tiny, pusht_zarr):
+    run = train_tiny(pusht_zarr, preset="state", relative_to="state[0:2]")
+    settings, _ = RunFolder(run.out).read_settings()
+    assert run.policy.config.scene is None
+    assert prepare(settings, Team(torch.device("cpu")), saved=run.out)[0].symmetry is not None
+
+
+def test_a_list_flag_given_twice_is_refused(command):
+    assert "Write --data A B" in command("train", "--data", "a", "--data", "b").err

@@ -51,8 +51,9 @@ def weights(out):
     return diffusion_policy.load(out, device="cpu").network.state_dict()
 
 
-def test_two_processes_make_the_update_that_one_makes(pusht_zarr, tiny_flags, command, tmp_path):
-    flags = ["--data", pusht_zarr, *tiny_flags, "--steps", 3, "--precision", "float32", "--noise-draws", 2]
+@pytest.mark.parametrize("frame", ["--body-frame", "--no-body-frame"])
+def test_two_processes_make_the_update_that_one_makes(pusht_zarr, tiny_flags, command, tmp_path, frame):
+    flags = ["--data", pusht_zarr, *tiny_flags, "--steps", 3, "--precision", "float32", "--noise-draws", 2, frame]
     output = finish(launch(*flags, "--out", tmp_path / "two"))
     assert "in 2 processes" in output and output.count("Trained for 3") == 1
     assert (
