@@ -64,7 +64,7 @@ class ReacherHold(gymnasium.Env):
         self._inner.close()
 
 
-gymnasium.register(ENV_ID, ReacherHold, max_episode_steps=STEPS)
+gymnasium.register(ENV_ID, lambda **options: ReacherHold(**options), max_episode_steps=STEPS)
 
 
 def demonstrator(observation: dict[str, np.ndarray]) -> np.ndarray:

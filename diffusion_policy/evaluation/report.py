@@ -49,7 +49,8 @@ def _distributions(result: Result) -> Figure:
     low, high = values.min(), values.max()
     scores.hist(
         values,
-        np.linspace(*([0, 1] if 0 <= low <= high <= 1 else [low - 1e-6, high + 1e-6]), 41),
+        40,
+        (0, 1) if 0 <= low <= high <= 1 else None,
         color="#4c86b6",
         log=True,
     )

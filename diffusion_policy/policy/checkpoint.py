@@ -101,7 +101,7 @@ def load_checkpoint(folder: Path) -> PolicyNetwork:
     return network
 
 
-def load_weights(network: PolicyNetwork, tensors: Mapping[str, Tensor], source: Path, remedy: str = _REMEDY) -> None:
+def load_weights(network: torch.nn.Module, tensors: Mapping[str, Tensor], source: Path, remedy: str = _REMEDY) -> None:
     expected = network.state_dict()
     for key in sorted(expected.keys() | tensors.keys()):
         if key not in tensors:

@@ -79,5 +79,5 @@ def _decode(source: EpisodeSource, key: str, shape: tuple[int, int, int, int], p
     with atomic_file(path) as partial, partial.open("wb") as file, progress_bar("Decoding", source.steps) as bar:
         for start, stop in source.blocks(key):
             frames = torch.from_numpy(source.read(key, start, stop).copy())
-            file.write(resize(frames, shape[1:3]).contiguous().numpy())
+            file.write(resize(frames, shape[1:3]).contiguous().numpy().data)
             bar(stop, f"{stop:,} of {source.steps:,} frames")

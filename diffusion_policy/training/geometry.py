@@ -19,7 +19,8 @@ TRACKING = 0.6
 def find_rotations(words: tuple[str, ...], spec: Spec) -> tuple[Rotation, ...]:
     """Each word is like `action[3:7]=xyzw` or `eef_quat=wxyz`."""
     shapes = {name: spec.observations[name].shape for name in spec.vectors} | {"action": spec.action.shape}
-    rotations, covered = [], set()
+    rotations = []
+    covered: set[tuple[str, int]] = set()
     for word in words:
         text, _, kind = word.rpartition("=")
         if kind not in ROTATION_SIZES:
