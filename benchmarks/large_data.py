@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 from pyarrow import parquet
-from timing import command
 
 from diffusion_policy.evaluation.video import write_video
+from timing import command
 
 CAMERAS = ("observation.images.front", "observation.images.wrist")
 EPISODES, LENGTH, FPS, SHAPE = 44, 250, 30, (480, 640, 3)
