@@ -50,7 +50,7 @@ def _distributions(result: Result) -> Figure:
     scores.hist(
         values,
         40,
-        (0, 1) if 0 <= low <= high <= 1 else None,
+        range=(0, 1) if 0 <= low <= high <= 1 else None,
         color="#4c86b6",
         log=True,
     )

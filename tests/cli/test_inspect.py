@@ -60,6 +60,7 @@ def test_short_episodes_and_an_unclear_action_are_warnings(command, write_demos)
     assert "a (2,), b (3,)" in summary["warnings"][0] and "Episodes [2] are shorter" in summary["warnings"][1]
 
 
+@pytest.mark.filterwarnings("ignore:Glyph")
 def test_pictures_show_the_frames_whatever_a_column_is_called(command, write_demos, tmp_path):
     name = "obs/$x_{$ \x1b[31m"
     data = [{name: each["cam"] * np.uint8([1, 0, 0]), "action": each["action"]} for each in episodes()]

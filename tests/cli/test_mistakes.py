@@ -79,7 +79,7 @@ def test_things_that_do_not_exist(refused, words, cause):
         ("--env cartpole", "no environment 'cartpole'"),
         ('--env-kwargs {"gravity":1}', "no option 'gravity'"),
         ('--env-kwargs {"goal_pose":[1,2]}', "goal_pose"),
-        ('--env none --env-kwargs {"legacy":true}', "needs an environment"),
+        ('--env none --env-kwargs {"legacy":true}', "need an environment"),
     ],
 )
 def test_bad_training_flags(refused, pusht_zarr, flags, cause):
@@ -123,7 +123,7 @@ def test_recording_keeps_off_the_seeds_that_are_scored(refused, state_run):
 def test_a_policy_for_another_task(refused, train_tiny, write_demos):
     run = train_tiny(write_demos([{"x": ROWS, "action": ROWS}]), steps=1)
     refused("no environment", "eval", run.out, "--out", "scores")
-    refused("Push-T offers", "eval", run.out, "--out", "scores", "--env", "pusht")
+    refused("Push-T takes 2", "eval", run.out, "--out", "scores", "--env", "pusht")
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 0.999])

@@ -57,6 +57,7 @@ def test_rollouts_equal_a_gymnasium_loop_at_any_batch_size(horizons):
                 "score": max(rewards),
                 "success": terminated,
                 "length": len(rewards),
+                "total_reward": pytest.approx(sum(rewards)),
             }
 
 
@@ -89,7 +90,7 @@ class Countdown:
 
     def step(self, rows, actions):
         self.left[rows] -= 1
-        return 0.5 - 0.01 * self.left[rows], self.left[rows] == 0
+        return 0.5 - 0.01 * self.left[rows], self.left[rows] == 0, self.left[rows] == 0
 
 
 def test_nothing_after_an_episodes_end_is_scored():

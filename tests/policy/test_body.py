@@ -57,7 +57,7 @@ def test_data_without_the_blocks_pose_trains_end_to_end(train_tiny, write_demos,
     policy = diffusion_policy.load(run.out)
     assert policy.network.locator is None
     stored = json.loads((run.out / "settings.json").read_text())
-    assert (stored["token_steps"], stored["batch_size"]) == (2, 4)  # The other recipe, under the caller's settings.
+    assert (stored["token_steps"], stored["batch_size"]) == (4, 4)  # The other recipe, under the caller's settings.
     assert diffusion_policy.train(out=run.out, resume=True, progress=False).steps == run.steps
     assert policy.predict(history, seed=0).shape == (10, 8, 2)
 

@@ -41,7 +41,7 @@ def test_held_out_episodes_reach_neither_the_statistics_nor_the_weights(train_ti
     changed = values.copy()
     changed[split_episodes(20 * np.arange(1, 11), Settings(holdout=0.2)).held_out[:, 0] // 20] += 1000
     first, second = (
-        train_tiny(write_demos([{"x": episode, "action": episode} for episode in data]), holdout=0.2)
+        train_tiny(write_demos([{"x": episode, "action": episode.round() * 2} for episode in data]), holdout=0.2)
         for data in (values, changed)
     )
     torch.testing.assert_close(first.policy.network.state_dict(), second.policy.network.state_dict(), atol=0, rtol=0)

@@ -8,7 +8,6 @@ import torch
 
 import diffusion_policy
 from diffusion_policy import UserError
-from diffusion_policy.models.resnet import ResNet18
 from diffusion_policy.training.frames import load_frames
 from diffusion_policy.training.run_folder import RunFolder
 from diffusion_policy.training.setup import prepare
@@ -125,17 +124,6 @@ def test_training_and_the_policy_resize_alike(train_tiny, arm_zarr, arm_history)
     with diffusion_policy.open_data(arm_zarr) as source:
         cached = load_frames(source, "front", (15, 20), in_memory=True)[4:6]
     assert torch.equal(camera(cached[None]), camera(torch.from_numpy(arm_history["front"][:1])))
-
-
-@pytest.fixture(scope="module")
-def imagenet_file(tmp_path_factory):
-    stored = {
-        key: value + torch.rand_like(value) / 1000 if value.is_floating_point() else value
-        for key, value in ResNet18(pretrained=True).state_dict().items()
-    }
-    path = tmp_path_factory.mktemp("weights") / "resnet.safetensors"
-    safetensors.torch.save_file(stored | {"fc.weight": torch.zeros(1000, 512)}, path)
-    return path
 
 
 def test_unknown_cameras_get_the_pretrained_preset_and_need_its_file_only_once(

@@ -28,8 +28,11 @@ def test_a_run_leaves_plain_files(image_run, files_in):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_trains_saves_loads_and_rolls_out(preset, train_tiny, pusht_zarr, history, short_episodes):
-    run = train_tiny(pusht_zarr, preset=preset, steps=1, batch_size=2, sampling_steps=2, holdout_windows=2)
+def test_every_preset_trains_saves_loads_and_rolls_out(
+    preset, train_tiny, pusht_zarr, history, short_episodes, request
+):
+    weights = {"encoder_weights": request.getfixturevalue("imagenet_file")} if preset == "camera" else {}
+    run = train_tiny(pusht_zarr, preset=preset, steps=1, batch_size=2, sampling_steps=2, holdout_windows=2, **weights)
     policy, row = diffusion_policy.load(run.out, device="cpu"), {name: values[:1] for name, values in history.items()}
     np.testing.assert_array_equal(policy.predict(row, seed=0), run.policy.predict(row, seed=0))
     assert diffusion_policy.evaluate(policy, 1, seed=50_000).mean_length == short_episodes
