@@ -21,6 +21,7 @@ import diffusion_policy
 
 ENV_ID = "ReacherHold-v0"
 UPPER_ARM, FOREARM, ELBOW_LIMIT = 0.1, 0.11, 3.0
+SLIP = 0.04
 STEPS, TOLERANCE = 50, 0.01
 """Success is being within a centimetre of the target at the last step."""
 
@@ -80,13 +81,15 @@ def demonstrator(observation: dict[str, np.ndarray]) -> np.ndarray:
 
 def demonstrate(seeds: range, writer: diffusion_policy.EpisodeWriter | None = None) -> float:
     """Play the seeds, recording them if there is a writer. Returns the share of successes."""
-    env, successes = gymnasium.make(ENV_ID), 0
+    env, slips, successes = gymnasium.make(ENV_ID), np.random.default_rng(0), 0
     for seed in seeds:
         observation, _ = env.reset(seed=seed)
         for _ in range(STEPS):
             action = demonstrator(observation)
             if writer:
                 writer.add({**observation, "action": action})
+                # Small slips let the demonstrations show how to recover from the policy's own.
+                action = np.clip(action + slips.normal(0, SLIP, 2), -1, 1)
             observation, _, _, _, info = env.step(action)
         successes += info["is_success"]
         if writer:
@@ -97,7 +100,7 @@ def demonstrate(seeds: range, writer: diffusion_policy.EpisodeWriter | None = No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("runs/reacher"), help="a new folder")
-    parser.add_argument("--demonstrations", type=int, default=300)
+    parser.add_argument("--demonstrations", type=int, default=800)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--episodes", type=int, default=500)
     arguments = parser.parse_args()
@@ -109,10 +112,10 @@ def main() -> None:
     data = arguments.out / "demos.zarr"
     with diffusion_policy.EpisodeWriter(data, fps=50, source="scripted") as writer:
         demonstrate(range(arguments.demonstrations), writer)
-    # Torques go stale sooner than position targets do, so the policy plans again after 4 steps, not 8.
-    run = diffusion_policy.train(
-        data, out=arguments.out / "run", env=ENV_ID, minutes=arguments.minutes, pred_horizon=8, action_horizon=4
-    )
+    # Torques go stale sooner than position targets do, so the policy plans again after 2 steps. The speeds are
+    # observed, so one step tells all, and a second would only tempt it to copy its last action.
+    horizons: dict[str, Any] = {"obs_horizon": 1, "pred_horizon": 8, "action_horizon": 2}
+    run = diffusion_policy.train(data, out=arguments.out / "run", env=ENV_ID, minutes=arguments.minutes, **horizons)
     result = diffusion_policy.evaluate(run.policy, arguments.episodes, out=arguments.out / "eval")
     first = result.episodes[0].seed
     print(f"Policy: {result}")

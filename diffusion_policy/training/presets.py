@@ -113,7 +113,8 @@ PRESETS = {settings.preset: settings for settings in (_FAST, _STATE, _BEST, _CAM
 def end_to_end(settings: Settings, chosen: Collection[str]) -> Settings:
     """What a body-frame preset becomes where there is no such frame. The settings named in `chosen` are kept.
 
-    Without a recorded pose every window passes through the encoder, so batches shrink. And an unknown robot's action
+    Without a recorded pose every window passes through the encoder, so batches shrink, and random crops keep it
+    from memorising frames. And an unknown robot's action
     may be too large to fold eight of into one token.
     """
     recipe: dict[str, Any] = {"token_steps": 4, "kernel_size": 3, "sampling_steps": 4, "motion": True}
@@ -121,7 +122,7 @@ def end_to_end(settings: Settings, chosen: Collection[str]) -> Settings:
     if settings.objective != "flow":
         del recipe["sampling_steps"]
     if settings.encoder != "none":
-        recipe |= {"batch_size": 64, "noise_draws": 4, "encoder_width": 48}
+        recipe |= {"batch_size": 64, "noise_draws": 4, "encoder_width": 48, "crop_ratio": 0.92}
         if settings.minutes and not any(name in chosen for name in BUDGETS):
             recipe["minutes"] = max(settings.minutes, 10)
     return replace(settings, body_frame=False, **{name: recipe[name] for name in recipe if name not in chosen})

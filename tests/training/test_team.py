@@ -53,7 +53,20 @@ def weights(out):
 
 @pytest.mark.parametrize("frame", ["--body-frame", "--no-body-frame"])
 def test_two_processes_make_the_update_that_one_makes(pusht_zarr, tiny_flags, command, tmp_path, frame):
-    flags = ["--data", pusht_zarr, *tiny_flags, "--steps", 3, "--precision", "float32", "--noise-draws", 2, frame]
+    flags = [
+        "--data",
+        pusht_zarr,
+        *tiny_flags,
+        "--steps",
+        3,
+        "--precision",
+        "float32",
+        "--noise-draws",
+        2,
+        "--crop-ratio",
+        1,
+        frame,
+    ]
     output = finish(launch(*flags, "--out", tmp_path / "two"))
     assert "in 2 processes" in output and output.count("Trained for 3") == 1
     assert (
