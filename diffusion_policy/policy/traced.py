@@ -1,7 +1,7 @@
 """One row through a small network, without Python between the operations.
 
 At batch 1 most of the time goes on dispatch. A TorchScript trace removes that in a fraction of a second, where
-`torch.compile` takes a minute and a C++ compiler. torch has deprecated tracing, so where it fails we stay eager.
+`torch.compile` needs a C++ compiler. torch has deprecated tracing, so where it fails we stay eager.
 """
 
 import logging
