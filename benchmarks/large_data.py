@@ -50,14 +50,14 @@ def make_dataset(root: Path) -> None:
 def main() -> None:
     print(f"{len(CAMERAS) * EPISODES * LENGTH * np.prod(SHAPE) / 1e9:.1f} GB when decoded; {STEPS} updates a run\n")
     print("| Flags | Whole command | Peak memory | Waiting for data |\n|---|---|---|---|")
-    runs = ["", "--frames-in-memory-gb 0", "--frames-in-memory-gb 0 --preset fast"]
+    runs = ["", "--frames-in-memory-gb 0 --preset fast"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["DIFFUSION_POLICY_CACHE"] = str(folder / "cache")
         make_dataset(folder / "data")
         for number, flags in enumerate(runs):
             out = folder / f"run-{number}"
-            if hasattr(os, "posix_fadvise"):  # So that frames come from the disk, not from the system's memory.
+            if hasattr(os, "posix_fadvise"):  # So that cached frames come from the disk, not from the system's memory.
                 for path in folder.glob("cache/frames/*.bytes"):
                     with path.open("rb") as file:
                         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -101,13 +101,12 @@ class TrainingData:
 
     def hold_on_device(self) -> None:
         """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""
-        held = {name: column for name, column in self.columns.items() if isinstance(column, Tensor)}
-        size = sum(column.nbytes for column in held.values())
+        size = sum(math.prod(column.shape) * (1 if column.ndim > 2 else 4) for column in self.columns.values())
         fits = self.device.type != "cuda" or size < DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
-        if not fits or self.streams or self.device.type == "mps":
+        if not fits or self.device.type in ("cpu", "mps"):
             return
-        self.home = self.device
-        self.columns = {name: column.to(self.home) for name, column in held.items()}
+        self.home, self.streams = self.device, False
+        self.columns = {name: column.to(self.home) for name, column in self.columns.items()}
         self.poses = None if self.poses is None else self.poses.to(self.home)
         for name in ("actions", "training", "held_out", "training_rows", "_last_rows"):
             setattr(self, name, getattr(self, name).to(self.home))

@@ -20,6 +20,8 @@ from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
+BLOCK_ROWS = 100
+
 
 class FrameFile:
     """Raw uint8 frames on disk. They are read, not mapped, so the process holds only the batch."""
@@ -40,6 +42,14 @@ class FrameFile:
             self._file.seek(row * self._row_bytes)
             if self._file.readinto(frame) != self._row_bytes:
                 raise OutputError(f"The cache file {self.path} was cut short. Delete it, and go on with --resume.")
+        return frames
+
+    def to(self, device: torch.device) -> Tensor:
+        """All frames on a device, copied a block at a time."""
+        frames = torch.empty(self.shape, dtype=torch.uint8, device=device)
+        for start in range(0, len(self), BLOCK_ROWS):
+            rows = torch.arange(start, min(start + BLOCK_ROWS, len(self)))
+            frames[start : start + BLOCK_ROWS].copy_(self.index_select(0, rows))
         return frames
 
     def prefetch(self, rows: Tensor) -> None:
@@ -67,7 +77,7 @@ def load_frames(source: EpisodeSource, key: str, size: tuple[int, int], *, in_me
             f"Cannot cache the frames of {key!r} in {path.parent} ({error}). Set DIFFUSION_POLICY_CACHE to "
             "another folder."
         ) from error
-    return frames.index_select(0, torch.arange(len(frames))) if in_memory else frames
+    return frames.to(torch.device("cpu")) if in_memory else frames
 
 
 def _decode(source: EpisodeSource, key: str, shape: tuple[int, int, int, int], path: Path) -> None:

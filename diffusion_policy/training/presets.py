@@ -48,6 +48,7 @@ _CAMERA = Settings(
     muon_steps=3,
     holdout_windows=128,
     rollouts=16,
+    frames_in_memory_gb=0.5,  # The ResNets need the room, and beside them streaming costs nothing.
 )
 
 # The tutorial's pipeline with small networks, and the optimiser and the mirror that make up for their size.

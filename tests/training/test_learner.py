@@ -33,7 +33,9 @@ def test_two_networks_side_by_side_learn_what_they_learn_in_turn(train_tiny, pus
     assert torch.get_num_threads() == threads
 
 
-@pytest.mark.parametrize(("preset", "changes"), [("fast", {}), ("fast", {"body_frame": False}), ("classic", {})])
+@pytest.mark.parametrize(
+    ("preset", "changes"), [("fast", {}), ("fast", {"body_frame": False, "frames_in_memory_gb": 0}), ("classic", {})]
+)
 def test_an_update_never_reads_a_value_back_from_its_device(pusht_zarr, monkeypatch, preset, changes):
     """A meta tensor has no values, so what would make a GPU wait raises instead."""
     adamw = torch.optim.AdamW
