@@ -65,7 +65,7 @@ def _distributions(result: Result) -> Figure:
         title="Lengths of successful episodes",
         xlabel="steps",
         ylabel="episodes finished",
-        xlim=(0, limit),
+        xlim=(0, 1.02 * limit),
         ylim=(-0.01, 1.02),
     )
     lengths.yaxis.set_major_formatter("{x:.0%}")
