@@ -1,0 +1,37 @@
+"""Files of format 1 keep opening. Never remake them: a new format gets a folder of its own."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import diffusion_policy
+from diffusion_policy.evaluation.result import read_result
+
+STORED = Path(__file__).with_name("format-1")
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "stored")
+
+
+def test_an_interrupted_run_resumes(stored, caplog):
+    caplog.set_level("INFO", "diffusion_policy")
+    run = diffusion_policy.train(stored / "demos.zarr", out=stored / "run", resume=True, progress=False)
+    assert run.steps == 4 and "Resuming from update 2" in caplog.text
+
+
+def test_a_recording_opens_and_goes_on(stored):
+    with diffusion_policy.EpisodeWriter(stored / "demos.zarr", fps=10, source="random numbers") as writer:
+        writer.add({"sensors": [0.0, 0.0, 0.0], "action": [2.0]})
+        writer.end_episode()
+    with diffusion_policy.open_data(stored / "demos.zarr") as source:
+        assert source.episode_ends.tolist() == [20, 44, 45]
+        assert source.read("action", 43, 45).ravel().tolist() == pytest.approx([23 / 24, 2])
+
+
+def test_a_result_opens():
+    result = read_result(STORED)
+    assert [episode.seed for episode in result.episodes] == [50_000, 50_001]
+    assert result.score == pytest.approx(sum(episode.score for episode in result.episodes) / 2)
