@@ -28,6 +28,7 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "inspect", arguments)
 
+    from diffusion_policy.datasets.source import printable
     from diffusion_policy.evaluation.inspection import inspect
     from diffusion_policy.tasks.named_data import open_data
 
@@ -44,8 +45,7 @@ def main(arguments: list[str]) -> None:
         print(json.dumps({**summary, "pictures": pictures}, indent=2))
         return
     lines = [*_describe(summary), f"pictures: {', '.join(pictures) or 'add --out DIR to get them'}"]
-    for line in lines:  # Names come from the file, and must not drive the terminal.
-        print("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line))
+    print("\n".join(map(printable, lines)))
 
 
 def _describe(summary: dict[str, Any]) -> list[str]:

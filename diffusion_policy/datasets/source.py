@@ -71,7 +71,7 @@ class EpisodeSource(ABC):
         self.bookkeeping = frozenset(unobserved).intersection(columns)
         """Columns that are not observed by default."""
         self.validation_episodes = tuple(sorted(set(validation_episodes or ()))) or None
-        self.warnings = [_printable(text) for text in warnings]
+        self.warnings = [printable(text) for text in warnings]
         """What was left out or overruled on opening."""
         for text in self.warnings:
             logger.warning("%s", text)
@@ -218,7 +218,7 @@ def some(items: Sequence[object], most: int = 5) -> str:
     return f"{list(items[:most])}" + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from the file, and must not drive the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.source import EpisodeSource, some
 from diffusion_policy.datasets.statistics import constant_dimensions
 from diffusion_policy.errors import DataError
 from diffusion_policy.spec import Spec
@@ -47,14 +47,17 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
             and name not in source.bookkeeping
             and (constant := constant_dimensions({"min": scan.low, "max": scan.high}))
         ):
-            warnings.append(f"{name!r} is constant in dimensions {_some(constant)}. Check that they were recorded.")
+            warnings.append(
+                f"{name!r} is constant in dimensions {some(constant, MOST_LISTED)}. Check that they were recorded."
+            )
     vectors = {name: scan for name, scan in scans.items() if source.columns[name].kind == "vector"}
     moving = {name: scan for name, scan in vectors.items() if name not in source.bookkeeping}
     for name in sorted(scans.keys() - vectors.keys()):
         warnings += _frozen(source, name, scans[name].repeats, moving)
     if len(short := np.flatnonzero(lengths < Spec.pred_horizon)):
+        listed = some(short.tolist(), MOST_LISTED)
         warnings.append(
-            f"Episodes {_some(short.tolist())} are shorter than a window of {Spec.pred_horizon} steps, so they give "
+            f"Episodes {listed} are shorter than a window of {Spec.pred_horizon} steps, so they give "
             "only padded windows, or none. Drop them, or lower --pred-horizon."
         )
     origin = source.attributes.get("source")
@@ -110,10 +113,5 @@ def _frozen(source: EpisodeSource, name: str, repeats: np.ndarray, vectors: dict
     episodes = np.unique(np.searchsorted(source.episode_ends, [start for start, _ in frozen], side="right"))
     return [
         f"{name!r} is frozen for up to {max(stop - start for start, stop in frozen)} steps in episodes "
-        f"{_some(episodes.tolist())}, while other columns change. Check the camera, or drop those episodes."
+        f"{some(episodes.tolist(), MOST_LISTED)}, while other columns change. Check the camera, or drop those episodes."
     ]
-
-
-def _some(numbers: list[int]) -> str:
-    more = f" and {len(numbers) - MOST_LISTED:,} more" if len(numbers) > MOST_LISTED else ""
-    return f"{numbers[:MOST_LISTED]}{more}"
