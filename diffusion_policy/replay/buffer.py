@@ -1,0 +1,189 @@
+"""A ring of items. What its kinds differ in is how they draw from it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from diffusion_policy.errors import CheckpointError, DataError, NonFiniteError, SettingsError
+from diffusion_policy.replay import saved
+from diffusion_policy.replay.arguments import HUGE, as_count, as_magnitudes, as_number, as_vector, require_below
+from diffusion_policy.replay.columns import Columns, allocate, as_batch
+
+
+class Sample(NamedTuple):
+    items: dict[str, np.ndarray]
+    """Copies, (count, ...) each."""
+    ids: np.ndarray
+    """int64 (count,), for `update`."""
+    weights: np.ndarray
+    """float32 (count,), at most 1. Multiply each item's loss by its weight."""
+
+
+class Buffer(ABC):
+    """Holds the latest `capacity` items. An item's id is the number of items that were added before it."""
+
+    _KIND: str
+
+    def __init__(self, capacity: int, *, seed: int | None = None) -> None:
+        self.capacity = as_count("capacity", capacity)
+        try:
+            self._generator = np.random.Generator(np.random.PCG64(seed))
+        except (TypeError, ValueError) as error:
+            raise SettingsError(f"seed is {seed!r}. Use None, or a whole number from 0 up.") from error
+        self._columns: Columns = {}
+        self._added = 0
+        self._largest_error: float | None = None
+
+    def __len__(self) -> int:
+        return min(self._added, self.capacity)
+
+    def add(self, items: Mapping[str, ArrayLike], errors: ArrayLike | None = None) -> np.ndarray:
+        """Store a batch, along axis 0, and return its ids. Without `errors` it gets the largest priority so far."""
+        batch = as_batch(items, self._columns)
+        count = len(next(iter(batch.values())))
+        if errors is None:
+            errors = np.full(count, 1.0 if self._largest_error is None else self._largest_error)
+        errors = as_magnitudes("errors", errors, count)
+        ids = np.arange(self._added, self._added + count, dtype=np.int64)
+        if count:
+            self._columns = self._columns or allocate(batch, self.capacity)
+            kept = slice(-self.capacity, None)  # A batch larger than the ring overwrites its own start.
+            slots = ids[kept] % self.capacity
+            for name, values in batch.items():
+                self._columns[name][slots] = values[kept]
+            self._added += count
+            self._note(ids[kept], errors[kept])
+        return ids
+
+    def sample(self, count: int, progress: float = 0.0) -> Sample:
+        """One draw from each of `count` equal slices of the probability, in the slices' order.
+
+        `progress`, from 0 to 1, takes beta from its start to 1.
+        """
+        count, progress = as_count("count", count), as_number("progress", progress)
+        if not self._added:
+            raise DataError("The buffer is empty, so nothing can be sampled. Add items first.")
+        shares = self._generator.random(count)
+        shares += np.arange(count)
+        shares /= count
+        slots, weights = self._draw(shares, progress)
+        items = {name: column.take(slots, axis=0) for name, column in self._columns.items()}
+        return Sample(items, self._ids_in(slots, self._added), weights)
+
+    def update(self, ids: ArrayLike, errors: ArrayLike) -> None:
+        """Set priorities from new errors, of either sign. Items that have since been overwritten are skipped."""
+        ids = as_vector("ids", ids, np.int64)
+        errors = as_magnitudes("errors", errors, len(ids))
+        require_below("item", ids, self._added, "Pass ids that this buffer's add or sample returned.")
+        if self._added > self.capacity:
+            present = ids >= self._added - self.capacity
+            ids, errors = ids[present], errors[present]
+        if len(ids):
+            self._note(ids, errors)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of everything that `restore` needs, as arrays of numbers."""
+        return {name: array.copy() for name, array in self._state().items()}
+
+    def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Become the buffer that gave `state`, which must have been of the same kind, capacity and settings."""
+        self._restore(state, "The state")
+
+    def save(self, path: str | os.PathLike) -> None:
+        saved.write_arrays(Path(path), self._state())
+
+    def load(self, path: str | os.PathLike) -> None:
+        """As `restore`, from a file that `save` wrote. After an error this buffer is as it was."""
+        self._restore(saved.read_arrays(Path(path)), path)
+
+    @abstractmethod
+    def _draw(self, shares: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
+        """The slots at these `shares` of the cumulative probability, and their weights."""
+
+    @abstractmethod
+    def _prioritize(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        """All of `ids` are present. Of one that repeats, the last error counts."""
+
+    @abstractmethod
+    def _priorities(self) -> np.ndarray:
+        """What to save: float64, one for each filled slot, or none at all."""
+
+    @abstractmethod
+    def _reset_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        """Start afresh from what `_priorities` gave."""
+
+    def _settings(self) -> dict[str, Any]:
+        return {"kind": self._KIND, "capacity": self.capacity}
+
+    def _note(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        self._largest_error = max(self._largest_error or 0.0, float(errors.max()))
+        self._prioritize(ids, errors)
+
+    def _ids_in(self, slots: np.ndarray, added: int) -> np.ndarray:
+        if added <= self.capacity:
+            return slots
+        next_slot = added % self.capacity
+        return slots + np.where(slots < next_slot, added - next_slot, added - next_slot - self.capacity)
+
+    def _state(self) -> dict[str, np.ndarray]:
+        header = {
+            "settings": self._settings(),
+            "columns": list(self._columns),
+            "added": self._added,
+            "largest_error": self._largest_error,
+            "generator": self._generator.bit_generator.state,
+        }
+        items = {f"{saved.ITEMS}{number}": column[: len(self)] for number, column in enumerate(self._columns.values())}
+        return {saved.HEADER: saved.encode_header(header), saved.PRIORITIES: self._priorities(), **items}
+
+    def _restore(self, state: Mapping[str, np.ndarray], source: object) -> None:
+        header = saved.decode_header(state, source)
+        if header.get("settings", self._settings()) != self._settings():
+            raise CheckpointError(
+                f"{source} is of a buffer with {header['settings']}, and this one has {self._settings()}. "
+                "Make the buffer as the saved one was made."
+            )
+        try:
+            added, largest, bits = header["added"], header["largest_error"], np.random.PCG64()
+            bits.state = header["generator"]
+            batch = {name: state[f"{saved.ITEMS}{number}"] for number, name in enumerate(header["columns"])}
+            batch = as_batch(batch, {}) if added else {}
+            filled = min(added, self.capacity)
+            if not isinstance(added, int) or any(len(values) != filled for values in batch.values()):
+                raise ValueError(f"its columns should have {filled} rows")
+            largest = None if largest is None else as_number("its largest error", largest, 0, HUGE)
+            priorities = as_magnitudes("priorities", state[saved.PRIORITIES], filled * (self._KIND != "uniform"))
+        except KeyError as error:
+            raise saved.damaged(source, f"it lacks {error}") from error
+        except (NonFiniteError, OverflowError, TypeError, ValueError) as error:
+            raise saved.damaged(source, "its parts do not fit together") from error
+        columns = allocate(batch, self.capacity)
+        for name, values in batch.items():
+            columns[name][:filled] = values
+        self._reset_priorities(self._ids_in(np.arange(filled, dtype=np.int64), added), priorities)
+        self._columns, self._added, self._largest_error = columns, added, largest
+        self._generator = np.random.Generator(bits)
+
+
+class UniformBuffer(Buffer):
+    """Every item is as likely as any other. Errors are checked, and change nothing."""
+
+    _KIND = "uniform"
+
+    def _draw(self, shares: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
+        slots = np.minimum((shares * len(self)).astype(np.int64), len(self) - 1)
+        return slots, np.ones(len(slots), np.float32)
+
+    def _prioritize(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        pass
+
+    def _priorities(self) -> np.ndarray:
+        return np.empty(0)
+
+    def _reset_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        pass
