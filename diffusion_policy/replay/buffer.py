@@ -63,9 +63,9 @@ class Buffer(ABC):
     def sample(self, count: int, progress: float = 0.0) -> Sample:
         """One draw from each of `count` equal slices of the probability, in the slices' order.
 
-        `progress`, from 0 to 1, takes beta from its start to 1.
+        `progress`, from 0 to 1, takes beta from its start to 1, where it then stays.
         """
-        count, progress = as_count("count", count), as_number("progress", progress)
+        count, progress = as_count("count", count), min(as_number("progress", progress, 0, np.inf), 1.0)
         if not self._added:
             raise DataError("The buffer is empty, so nothing can be sampled. Add items first.")
         shares = self._generator.random(count)

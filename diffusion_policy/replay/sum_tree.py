@@ -16,7 +16,8 @@ class SumTree:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = as_count("capacity", capacity)
-        widths, count = [], self.capacity
+        widths: list[int] = []
+        count = self.capacity
         while count > 1 or not widths:
             count = -(-count // FAN)
             widths.append(count * FAN)
