@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diffusion_policy.errors import CheckpointError
+from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.models.norms import SharedBatchNorm
 from diffusion_policy.policy.body import POSE
 from diffusion_policy.policy.checkpoint import load_weights
@@ -20,6 +20,7 @@ from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.ema import Average, ema_rate
 from diffusion_policy.training.optimisation import Descent
 from diffusion_policy.training.parallel import side_by_side
+from diffusion_policy.training.priorities import PrioritizedOrder
 from diffusion_policy.training.settings import Settings
 from diffusion_policy.training.split import BatchOrder
 from diffusion_policy.training.team import Team
@@ -35,6 +36,11 @@ class Learner:
     ) -> None:
         self.network, self.data, self.settings = network.train(), data, settings
         self.team = team
+        if settings.prioritized and team.size > 1:
+            raise SettingsError(
+                f"--prioritized keeps its priorities in one process, and {team.size} were launched. "
+                "Train in one process, or leave it out."
+            )
         self._my_windows = team.share(settings.batch_size, "--batch-size")
         self._my_frames = team.share(settings.locator_batch_size if network.locator else 0, "--locator-batch-size")
         for module in network.modules():
@@ -51,20 +57,29 @@ class Learner:
         self.optimizers = [optimizer for descent in self._descents for optimizer in descent.optimizers]
         self._windows = BatchOrder(len(data.training), settings.batch_size, settings.seed, data.home)
         self._frames = BatchOrder(len(data.training_rows), settings.locator_batch_size, settings.seed, data.home)
+        self.priorities = (
+            PrioritizedOrder(len(data.training), settings.batch_size, settings.seed, data.home)
+            if settings.prioritized
+            else None
+        )
 
-    def update(self, step: int, rate: float) -> dict[str, Tensor]:
-        """Update number `step` at learning rate `rate`. Returns its losses, still on the device."""
+    def update(self, step: int, rate: float, progress: float = 0.0) -> dict[str, Tensor]:
+        """Update number `step` at learning rate `rate`, with the share `progress` of the budget gone.
+
+        Returns its losses, still on the device.
+        """
         self._seed(step)
-        jobs = {"loss": partial(self._update_planner, step, rate)}
+        jobs = {"loss": partial(self._update_planner, step, rate, progress)}
         if self.network.locator:
             jobs["locator_loss"] = partial(self._update_locator, step, LOCATOR_RATE_GAIN * rate)
         average = partial(self.average.update, ema_rate(step, self.settings.ema_steps, self.settings.ema_power))
         return side_by_side(jobs, average, self.data.device.type == "cpu" and self.team.size == 1)
 
-    def _update_planner(self, step: int, rate: float) -> Tensor:
+    def _update_planner(self, step: int, rate: float, progress: float) -> Tensor:
         """Every process draws the whole batch's random numbers, and keeps those of its own rows."""
         settings, data, mine = self.settings, self.data, self._my_windows
-        windows = data.training[self._windows(step)]
+        numbers, upcoming = self.priorities.advance(step, progress) if self.priorities else (self._windows(step), None)
+        windows = data.training[numbers]
         if settings.body_frame:
             history, actions = data.gather_with_poses(windows, hindsight=settings.hindsight)
             if self.network.locator and self.network.reach:
@@ -75,7 +90,8 @@ class Learner:
         else:
             history, actions = data.gather(windows[mine])
             if data.streams:
-                data.prefetch(data.training[self._windows(step + 1)[mine], : data.spec.obs_horizon][:, -data.frames :])
+                upcoming = self._windows(step + 1) if upcoming is None else upcoming
+                data.prefetch(data.training[upcoming[mine], : data.spec.obs_horizon][:, -data.frames :])
         self._mirror(history, actions, settings.batch_size // 2 - mine.start)
         shape = (settings.noise_draws, settings.batch_size, data.spec.pred_horizon, self.network.sample_size)
         noise = torch.randn(shape, device=data.device)[:, mine].flatten(0, 1)
@@ -83,8 +99,8 @@ class Learner:
         if self.team.size > 1:
             self._seed(step, 2 + self.team.rank)  # For crops, colours and dropout.
         with self._autocast():
-            loss = self.network.loss(history, actions, noise, level)
-        return self._descents[0].step(loss, rate)
+            loss = self.network.loss(history, actions, noise, level, by_row=settings.prioritized)
+        return self._descents[0].step(self.priorities.weigh(loss) if self.priorities else loss, rate)
 
     def _update_locator(self, step: int, rate: float) -> Tensor:
         data, locator, mine = self.data, self.network.locator, self._my_frames
@@ -122,6 +138,8 @@ class Learner:
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer{number}/{index}/{key}": value for key, value in state.items()}
+        if self.priorities:
+            tensors |= {f"priorities/{key}": value for key, value in self.priorities.state().items()}
         return tensors
 
     def restore(self, tensors: dict[str, Tensor], source: Path) -> None:
@@ -130,6 +148,8 @@ class Learner:
 
         load_weights(self.network, part("live/"), source)
         load_weights(self.average.network, part("average/"), source)
+        if self.priorities:
+            self.priorities.restore(part("priorities/"), source)
         for number, optimizer in enumerate(self.optimizers):
             state: dict[int, dict[str, Tensor]] = {}
             for name, value in part(f"optimizer{number}/").items():

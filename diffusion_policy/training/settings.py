@@ -65,6 +65,8 @@ class Settings(Architecture):
     """Windows an update."""
     noise_draws: int = 2
     """Noise draws a window. They share one pass through the encoder."""
+    prioritized: bool = False
+    """Draw windows by their latest denoising loss, with importance weights, rather than in shuffled passes."""
     locator_batch_size: int = 48
     """Frames an update for the locator."""
     hindsight: bool = True
