@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from diffusion_policy.errors import UserError
     from diffusion_policy.evaluation.evaluate import evaluate
     from diffusion_policy.evaluation.offline import evaluate_on_data
+    from diffusion_policy.improve.practise import practise
     from diffusion_policy.models.unet import ConditionalUnet1D
     from diffusion_policy.runtime.controller import Controller
     from diffusion_policy.runtime.policy import Policy
@@ -38,6 +39,7 @@ __all__ = [
     "load",
     "normalize_data",
     "open_data",
+    "practise",
     "sample_sequence",
     "train",
     "unnormalize_data",
@@ -51,6 +53,7 @@ _MODULES = {
     "errors": ("UserError",),
     "evaluation.evaluate": ("evaluate",),
     "evaluation.offline": ("evaluate_on_data",),
+    "improve.practise": ("practise",),
     "models.unet": ("ConditionalUnet1D",),
     "runtime.controller": ("Controller",),
     "runtime.policy": ("Policy",),

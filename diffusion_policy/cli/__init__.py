@@ -11,6 +11,7 @@ from diffusion_policy.errors import SettingsError, UserError
 COMMANDS = {
     "train": "Train a policy on demonstrations.",
     "eval": "Score a policy in its environment, with videos.",
+    "improve": "Improve a policy by practice in its environment.",
     "compare": "Say whether two results differ by more than noise.",
     "inspect": "Describe a dataset, and warn of what would spoil training.",
     "record": "Record demonstrations with the mouse, or a policy's rollouts.",

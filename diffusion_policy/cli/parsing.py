@@ -32,3 +32,8 @@ JsonObject = Annotated[
 
 def parse(options: type[T], command: str, arguments: list[str], **settings: Any) -> T:
     return tyro.cli(options, prog=f"diffusion-policy {command}", args=arguments, **settings)
+
+
+def typed_flags(arguments: list[str]) -> list[str]:
+    """The names of the fields that these words set."""
+    return [word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"]

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from diffusion_policy.cli.parsing import JsonObject, parse
+from diffusion_policy.cli.parsing import JsonObject, parse, typed_flags
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.training.presets import PRESETS, preset_settings
 from diffusion_policy.training.settings import LISTS, Settings
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
     options = parse(Options, "train", arguments, default=Options(**vars(preset)), description=description)
 
     # Only typed flags count as changes: a typed budget replaces the preset's, and a resumed run keeps its own.
-    typed = [word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"]
+    typed = typed_flags(arguments)
     for name in LISTS:
         if typed.count(name) > 1:
             raise SettingsError(f"--{name} is given twice, and only the last would count. Write --{name} A B.")
@@ -50,5 +50,6 @@ def main(arguments: list[str]) -> None:
     if os.environ.get("RANK", "0") != "0":
         return
     print(f"Trained for {run.steps:,} updates. The checkpoint, metrics and curves are in {run.out}")
-    data = [] if run.policy.config.environment else ["--data", RunFolder(run.out).read_settings()[0].data[-1]]
+    settings, _ = RunFolder(run.out).read_settings(Settings, "train")
+    data = [] if run.policy.config.environment else ["--data", settings.data[-1]]
     print("Next:", shlex.join(["diffusion-policy", "eval", str(run.out), *data]))

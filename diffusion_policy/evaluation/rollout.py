@@ -34,6 +34,10 @@ class Rollout:
     """(length,)."""
     chunks: np.ndarray
     """(plans, action_horizon, action size). The last may have been cut short by the episode's end."""
+    terminated: bool = False
+    """Whether it ended by itself, and not for want of time."""
+    first_success: int | None = None
+    """The step at which it first succeeded."""
 
     def film(self, task: Task) -> Iterator[np.ndarray]:
         """The start and the scene after each step, with the actions of its chunk that are still to come."""
@@ -68,7 +72,7 @@ def _play(
     snapshots = np.repeat(first[:, None], max_steps + 1, axis=1)
     actions = np.zeros((count, max_steps + spec.action_horizon, spec.action_size), np.float32)
     rewards = np.zeros((count, max_steps))
-    lengths, successes = np.full(count, max_steps), np.zeros(count, bool)
+    lengths, first_successes, terminated = np.full(count, max_steps), np.full(count, max_steps), np.zeros(count, bool)
     seen: deque[tuple[np.ndarray, Arrays]] = deque(maxlen=spec.obs_horizon)
 
     for step in range(max_steps):
@@ -85,17 +89,20 @@ def _play(
             }
             chunks = policy.predict(history, seed=[plan_seed(seeds[row], plan) for row in rows.tolist()])
             actions[rows, step : step + spec.action_horizon] = chunks
-        rewards[rows, step], succeeded, ended = simulator.step(rows, actions[rows, step])
+        rewards[rows, step], succeeded, ended, terminated[rows] = simulator.step(rows, actions[rows, step])
         snapshots[rows, step + 1] = simulator.snapshot(rows)
-        lengths[rows[ended]], successes[rows[succeeded]] = step + 1, True
+        lengths[rows[ended]] = step + 1
+        first_successes[rows[succeeded]] = first_successes[rows[succeeded]].clip(max=step)
         rows = rows[~ended]
         if not len(rows):
             break
 
     for row, (seed, length) in enumerate(zip(seeds, lengths.tolist(), strict=True)):
         earned = rewards[row, :length].copy()
-        episode = Episode(seed, float(earned.max()), bool(successes[row]), length, float(earned.sum()))
+        success = int(first_successes[row]) if first_successes[row] < max_steps else None
+        episode = Episode(seed, float(earned.max()), success is not None, length, float(earned.sum()))
         # Copies, so that a rollout that is kept does not keep its whole batch alive.
         planned = actions[row, : length + -length % spec.action_horizon].copy()
         chunks = planned.reshape(-1, spec.action_horizon, spec.action_size)
-        yield Rollout(episode, snapshots[row, : length + 1].copy(), planned[:length], earned, chunks)
+        scenes = snapshots[row, : length + 1].copy()
+        yield Rollout(episode, scenes, planned[:length], earned, chunks, bool(terminated[row]), success)

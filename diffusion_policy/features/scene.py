@@ -44,3 +44,13 @@ class PlanarScene:
     goal: tuple[float, float, float]
     """The pose that the body should end in."""
     white_background: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contacts:
+    """The shapes that meet in a planar scene: a round effector, and a body made of boxes in its own frame."""
+
+    boxes: tuple[tuple[float, float, float, float], ...]
+    """Left, top, right and bottom."""
+    centre_of_gravity: tuple[float, float]
+    effector_radius: float

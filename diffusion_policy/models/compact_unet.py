@@ -57,11 +57,16 @@ class CompactUnet(nn.Module):
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.output.bias)
 
-    def forward(self, sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
-        """`sample` (batch, steps, action size) of any length, `time` (batch,) or (1,), `condition` (batch, size)."""
+    def forward(self, sample: Tensor, time: Tensor, condition: Tensor, repeats: int = 1) -> Tensor:
+        """`sample` (batch, steps, action size) of any length, `time` (batch,) or (1,), `condition` (batch, size).
+
+        `repeats` consecutive samples may share a row of `condition`, which is then modulated once.
+        """
         batch, steps, action_size = sample.shape
-        films = self.film(functional.silu(condition + self.time(time)))[:, None].split(self.film_sizes, -1)
-        stages = zip(self.blocks, films, strict=True)
+        film = self.film(functional.silu(condition + self.time(time)))[:, None]
+        if repeats > 1:
+            film = film.expand(-1, repeats, -1).reshape(batch, 1, -1)
+        stages = zip(self.blocks, film.split(self.film_sizes, -1), strict=True)
 
         def block(x: Tensor) -> Tensor:
             module, film = next(stages)

@@ -19,6 +19,8 @@ POSE, GOAL = "body_pose", "goal_pose"
 # the last pixels before a contact or the goal matter far more than the first hundred.
 EFFECTOR_SCALES = (1.4, 0.5)
 GOAL_SCALES = (2.1, 0.2)
+FINEST_GOAL_SCALE = 0.05
+"""A chooser also has to tell nearly there from there."""
 
 
 class Locator(nn.Module):
@@ -62,7 +64,7 @@ class BodyObserver(nn.Module):
 
     def __init__(self, scene: PlanarScene, obs_horizon: int) -> None:
         super().__init__()
-        self.centre, count = scene.size / 2, len(scene.body_points)
+        self.centre, self.reach, count = scene.size / 2, scene.reach, len(scene.body_points)
         self.register_buffer("points", homogeneous(scene.body_points), persistent=False)
         self.register_buffer("goal_points", self.points @ frame_of(torch.tensor(scene.goal)), persistent=False)
         lengths = [scene.reach * scales[form] for form in (1, 0) for scales in (EFFECTOR_SCALES, GOAL_SCALES)]
@@ -70,6 +72,7 @@ class BodyObserver(nn.Module):
         lengths += [self.centre] + [scene.stride] * (obs_horizon - 1)
         self.register_buffer("scales", 1 / torch.tensor(lengths)[:, None], persistent=False)
         self.saturated, self.size = 2 * count, 2 * len(lengths) + 4
+        self.detail_size = 2 * count + 2
 
     def forward(self, effector: Tensor, frame: Tensor, goal: Tensor | None = None) -> Tensor:
         """`effector` is (batch, obs_horizon, 2), `frame` (batch, 3, 2), and `goal` poses in place of the scene's."""
@@ -79,3 +82,9 @@ class BodyObserver(nn.Module):
         world = torch.cat([*offsets, *offsets, self.centre - frame[:, 2:], effector.diff(dim=1)], 1)
         seen, near = world @ axes.mT * self.scales, self.saturated
         return torch.cat([seen[:, :near].tanh(), seen[:, near:], axes], 1).flatten(1)
+
+    def details(self, effector: Tensor, frame: Tensor) -> Tensor:
+        """For a chooser: the error from the goal, magnified, and last the effector's place in the body's frame."""
+        error = (self.goal_points - self.points @ frame) / FINEST_GOAL_SCALE
+        seen = torch.cat([error, effector - frame[:, 2:]], 1) @ frame[:, :2].mT / self.reach
+        return torch.cat([seen[:, :-1].tanh(), seen[:, -1:]], 1).flatten(1)

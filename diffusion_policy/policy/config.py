@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.features.scene import ROTATION_SIZES, Anchor, PlanarScene, Rotation
+from diffusion_policy.features.scene import ROTATION_SIZES, Anchor, Contacts, PlanarScene, Rotation
 from diffusion_policy.spec import Spec
 
 SamplerName = Literal["euler", "ddpm", "ddim"]
@@ -125,6 +125,27 @@ class Architecture:
         return sampler, steps
 
 
+@dataclass(frozen=True, kw_only=True)
+class Choosing:
+    """How a policy that has practised proposes chunks, and the network that picks one."""
+
+    proposals: int = 8
+    jitter: float = 0.05
+    """The spread of each proposal's random shift, in the denoiser's units."""
+    width: int = 128
+    layers: int = 3
+    offset: float = 0.0
+    """How far a learned offset may move a proposal, in the same units."""
+    contacts: Contacts | None = None
+
+    def __post_init__(self) -> None:
+        require_range("proposals", self.proposals, 1, 64)
+        require_range("jitter", self.jitter, 0, 1)
+        require_range("width", self.width, 2, MAX_WIDTH)
+        require_range("layers", self.layers, 1, 16)
+        require_range("offset", self.offset, 0, 2)
+
+
 @dataclass(frozen=True)
 class Environment:
     """The environment that a policy was trained for, and the arguments to make it with."""
@@ -142,6 +163,7 @@ class PolicyConfig:
     scene: PlanarScene | None = None
     anchor: Anchor | None = None
     rotations: tuple[Rotation, ...] = ()
+    chooser: Choosing | None = None
     environment: Environment | None = None
     columns: dict[str, str] = field(default_factory=dict)
     """Each feature -> its selection from the training data."""

@@ -1,6 +1,9 @@
 """The whole policy as one module: raw observations and noise in, raw actions out."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +14,25 @@ from diffusion_policy.diffusion.flow import EulerSampler, FlowMatching
 from diffusion_policy.diffusion.interface import Objective, Sampler
 from diffusion_policy.features.planar import frame_of
 from diffusion_policy.features.precision import full_precision
+from diffusion_policy.models.chooser import Chooser, Scorer, pick
 from diffusion_policy.models.compact_unet import CompactUnet
 from diffusion_policy.models.transformer import DiffusionTransformer
 from diffusion_policy.models.unet import ConditionalUnet1D
 from diffusion_policy.policy.actions import ActionScaler
 from diffusion_policy.policy.body import GOAL, POSE, BodyObserver, Locator
-from diffusion_policy.policy.config import PolicyConfig, SamplerName
+from diffusion_policy.policy.config import Choosing, PolicyConfig, SamplerName
 from diffusion_policy.policy.observers import PlainObserver, PlanarObserver, Tensors, input_size
+
+JITTER_RAMP = (0.3, 1.5)
+"""A proposal's shift grows along the executed steps, so that its first action stays near the last one."""
+
+
+class Proposals(NamedTuple):
+    features: Tensor
+    """(batch, size): what a chooser knows of the observation."""
+    samples: Tensor
+    """(batch, proposals, pred_horizon, sample size), in the denoiser's units."""
+    frame: Tensor | None
 
 
 class Conditioner(nn.Sequential):
@@ -29,6 +44,7 @@ class Conditioner(nn.Sequential):
 class PolicyNetwork(nn.Module):
     action_low: Tensor | None
     action_high: Tensor | None
+    jitter_ramp: Tensor
 
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
@@ -59,6 +75,27 @@ class PolicyNetwork(nn.Module):
         for name, limit in [("action_low", spec.action_low), ("action_high", spec.action_high)]:
             self.register_buffer(name, None if limit is None else torch.tensor(limit).float(), persistent=False)
         self.objective = self._make_objective()
+        rows = (torch.arange(spec.pred_horizon) - spec.executed.start) / max(spec.action_horizon - 1, 1)
+        ramp = JITTER_RAMP[0] + (JITTER_RAMP[1] - JITTER_RAMP[0]) * rows.clamp(0, 1)
+        self.register_buffer("jitter_ramp", ramp[:, None], persistent=False)
+        self.chooser: Chooser | None = None
+        self.set_chooser(config.chooser)
+
+    @property
+    def feature_size(self) -> int:
+        """Of `Proposals.features`."""
+        return self.observer.size + (self.observer.detail_size if isinstance(self.observer, BodyObserver) else 0)
+
+    def set_chooser(self, choosing: Choosing | None) -> None:
+        """Put an untrained chooser, or none, in place of the present one."""
+        if choosing and not (isinstance(self.observer, BodyObserver) and self.reach):
+            choosing = replace(choosing, contacts=None)  # They need chunks in the body's frame.
+        self.config, self.chooser = replace(self.config, chooser=choosing), None
+        if choosing:
+            steps, size = shape = (self.config.spec.action_horizon, self.sample_size)
+            sizes = (self.feature_size, shape, choosing.width, choosing.layers)
+            scorer = partial(Scorer, *sizes, contacts=choosing.contacts, reach=self.reach or 1.0)
+            self.chooser = Chooser(scorer(), scorer(steps * size) if choosing.offset else None, choosing.offset)
 
     def _make_denoiser(self, condition_size: int) -> nn.Module:
         spec, model, size = self.config.spec, self.config.model, self.sample_size
@@ -101,6 +138,12 @@ class PolicyNetwork(nn.Module):
         assert isinstance(self.objective, GaussianDiffusion)
         return GaussianSampler(self.objective, steps, stochastic=name == "ddpm")
 
+    def noise_shape(self, sampler: Sampler) -> tuple[int, int, int]:
+        """Of the noise that one row takes. A proposal takes one more array than its sample does, for its shift."""
+        choosing = self.config.chooser
+        draws = choosing.proposals * (sampler.draws + 1) if choosing else sampler.draws
+        return draws, self.config.spec.pred_horizon, self.sample_size
+
     def fit_scaling(self, rows: Mapping[str, np.ndarray], history: Tensors, actions: Tensor) -> None:
         """From the observation vectors of the training rows, each (rows, size), and from windows that cover those."""
         self.action_scaler.fit_windows(history, actions)
@@ -111,9 +154,9 @@ class PolicyNetwork(nn.Module):
         return history[self.config.spec.vectors[0]][:, -1:, :2]
 
     def _observe(self, history: Tensors) -> tuple[Tensor, Tensor | None]:
-        """The condition and, if the plan is made in the body's frame, that frame's axes (batch, 2, 2)."""
+        """The observer's features and, if the plan is made in the body's frame, that frame (batch, 3, 2)."""
         if not isinstance(self.observer, BodyObserver):
-            return self.conditioner(self.observer(history)), None
+            return self.observer(history), None
         spec = self.config.spec
         vector = history[spec.vectors[0]]
         with full_precision(vector):
@@ -121,33 +164,67 @@ class PolicyNetwork(nn.Module):
                 frame = frame_of(history[POSE])
             else:
                 frame = self.locator(history[spec.images[0]][:, -1]) if self.locator else frame_of(vector[:, -1, 2:])
-            features = self.observer(vector[..., :2], frame, history.get(GOAL))
-        return self.conditioner(features), frame[:, :2]
+            return self.observer(vector[..., :2], frame, history.get(GOAL)), frame
 
-    def loss(self, history: Tensors, actions: Tensor, noise: Tensor, level: Tensor) -> Tensor:
-        """The denoising error on raw `actions` (batch, pred_horizon, size).
+    def loss(self, history: Tensors, actions: Tensor, noise: Tensor, level: Tensor, *, by_row: bool = False) -> Tensor:
+        """The denoising error on raw `actions` (batch, pred_horizon, size): its mean, or that of each row of `noise`.
 
         `noise` (draws * batch, pred_horizon, size) and `level` (draws * batch,) may hold several draws for each row,
         which then share one pass through the encoder.
         """
-        condition, axes = self._observe(history)
+        features, frame = self._observe(history)
+        condition = self.conditioner(features)
         clean = (
             (actions - self._effector(history)) / self.reach
             if self.reach
             else self.action_scaler.encode(history, actions)
         )
-        if axes is not None:
-            clean = (clean[:, :, None] * axes[:, None]).sum(-1)  # Not a matrix product, which autocast would round.
+        if frame is not None:  # Not a matrix product, which autocast would round.
+            clean = (clean[:, :, None] * frame[:, None, :2]).sum(-1)
         draws = len(noise) // len(clean)
         sample, time, target = self.objective.corrupt(clean.repeat(draws, 1, 1), noise, level)
-        return functional.mse_loss(self.denoiser(sample, time, condition.repeat(draws, 1)).float(), target)
+        output = self.denoiser(sample, time, condition.repeat(draws, 1)).float()
+        return (output - target).square().mean((1, 2)) if by_row else functional.mse_loss(output, target)
 
     def forward(self, history: Tensors, noise: Tensor, sampler: Sampler) -> Tensor:
-        """Raw actions (batch, pred_horizon, size) from `noise` (batch, sampler.draws, pred_horizon, size)."""
-        condition, axes = self._observe(history)
-        sample = sampler(self.denoiser, condition, noise)
-        if axes is not None:
-            sample = sample @ axes
+        """Raw actions (batch, pred_horizon, size) from `noise` (batch, *noise_shape(sampler))."""
+        if self.chooser is None:
+            features, frame = self._observe(history)
+            return self.decode(history, sampler(self.denoiser, self.conditioner(features), noise), frame)
+        features, samples, frame = self.propose(history, noise, sampler)
+        if self.chooser.nudger:
+            samples = self.shifted(samples, self.chooser.offsets(features, self.executed(samples)))
+        return self.decode(history, pick(samples, self.chooser(features, self.executed(samples)).argmax(-1)), frame)
+
+    def propose(self, history: Tensors, noise: Tensor, sampler: Sampler) -> Proposals:
+        choosing = self.config.chooser
+        assert choosing is not None
+        features, frame = self._observe(history)
+        condition, count = self.conditioner(features), choosing.proposals
+        noise = noise.unflatten(1, (count, -1))
+        if isinstance(self.denoiser, CompactUnet):
+            samples = sampler(partial(self.denoiser, repeats=count), condition, noise[:, :, :-1].flatten(0, 1))
+        else:
+            samples = sampler(self.denoiser, condition.repeat_interleave(count, 0), noise[:, :, :-1].flatten(0, 1))
+        samples = samples.unflatten(0, (-1, count)) + choosing.jitter * self.jitter_ramp * noise[:, :, -1, :1]
+        if isinstance(self.observer, BodyObserver):
+            features = torch.cat([features, self.observer.details(self._effector(history), frame)], -1)
+        return Proposals(features, samples, frame)
+
+    def executed(self, samples: Tensor) -> Tensor:
+        """The rows that will be carried out, which are all that a chooser sees."""
+        return samples[..., self.config.spec.executed, :]
+
+    def shifted(self, samples: Tensor, offsets: Tensor) -> Tensor:
+        """`offsets` belong to the executed rows. The rows before and after take the nearest one."""
+        spec = self.config.spec
+        rows = torch.arange(spec.pred_horizon, device=samples.device) - spec.executed.start
+        return samples + offsets.index_select(-2, rows.clamp(0, spec.action_horizon - 1))
+
+    def decode(self, history: Tensors, sample: Tensor, frame: Tensor | None) -> Tensor:
+        """From the denoiser's units to raw actions."""
+        if frame is not None:
+            sample = sample @ frame[:, :2]
         actions = (
             sample * self.reach + self._effector(history) if self.reach else self.action_scaler.decode(history, sample)
         )

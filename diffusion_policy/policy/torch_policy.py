@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from diffusion_policy.diffusion.interface import Recording
-from diffusion_policy.errors import NonFiniteError
+from diffusion_policy.errors import NonFiniteError, SettingsError
 from diffusion_policy.policy.config import PolicyConfig, SamplerName
 from diffusion_policy.policy.devices import move
 from diffusion_policy.policy.network import PolicyNetwork
@@ -38,7 +38,7 @@ class TorchPolicy(Policy):
         self.spec = self.config.spec
         self.device = next(network.parameters()).device
         self.sampler, self.sampling_steps = self.config.model.sampling(sampler, sampling_steps)
-        self._sample = network.make_sampler(self.sampler, self.sampling_steps)
+        self.sample = network.make_sampler(self.sampler, self.sampling_steps)
         model = self.config.model
         small = model.denoiser == "compact" and model.encoder in ("compact", "none")
         self._traces = small and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
@@ -54,15 +54,22 @@ class TorchPolicy(Policy):
         return TorchPolicy(self.network, sampler or self.sampler, sampling_steps, self.folder)
 
     def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
-        spec = self.spec
-        arrays = conform(spec, history, history=True)
+        return self.predict_tensors(self.tensors(history), seed)
+
+    def tensors(self, history: Mapping[str, ArrayLike]) -> Tensors:
+        """A checked history as the network takes it, on the CPU."""
+        arrays = conform(self.spec, history, history=True)
         if self.config.model.latest_frame_only:
-            arrays.update({name: arrays[name][:, -1:] for name in spec.images})
+            arrays.update({name: arrays[name][:, -1:] for name in self.spec.images})
         # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
-        return self.predict_tensors({name: torch.from_numpy(array.copy()) for name, array in arrays.items()}, seed)
+        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
 
     def predict_tensors(self, history: Tensors, seed: Seed) -> np.ndarray:
         """`predict` without its checks, for training: frames may already be resized."""
+        return self.in_blocks(history, seed, self._forward)
+
+    def in_blocks(self, history: Tensors, seed: Seed, forward: Forward) -> np.ndarray:
+        """The executed actions that `forward(history, noise)` gives, a bounded number of rows at a time."""
         spec, batch = self.spec, len(next(iter(history.values())))
         noise = self._noise(seed, batch)
         chunks = np.empty((batch, spec.action_horizon, spec.action_size), np.float32)
@@ -70,7 +77,7 @@ class TorchPolicy(Policy):
         for start in range(0, batch, block):
             rows = slice(start, start + block)
             tensors = {name: move(values[rows], self.device) for name, values in history.items()}
-            chunks[rows] = self._forward(tensors, noise[rows]).cpu().numpy()[:, spec.executed]
+            chunks[rows] = forward(tensors, noise[rows]).cpu().numpy()[:, spec.executed]
         if not np.isfinite(chunks).all():
             raise NonFiniteError(
                 "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
@@ -80,21 +87,21 @@ class TorchPolicy(Policy):
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
         """How `predict` gets there: (sampling_steps + 1, batch, pred_horizon, action size), from noise to actions."""
-        arrays = conform(self.spec, history, history=True)
-        tensors = {name: move(torch.from_numpy(array.copy()), self.device) for name, array in arrays.items()}
+        if self.network.chooser:
+            raise SettingsError("This policy picks among several samples. Use the policy that it was improved from.")
+        tensors = {name: move(values, self.device) for name, values in self.tensors(history).items()}
         with torch.inference_mode():
             noise = self._noise(seed, len(next(iter(tensors.values()))))
-            return self.network(tensors, noise, Recording(self._sample)).cpu().numpy()
+            return self.network(tensors, noise, Recording(self.sample)).cpu().numpy()
 
     def _forward(self, history: Tensors, noise: torch.Tensor) -> torch.Tensor:
         single = self._traces and len(noise) == 1
         if single and self._traced is None:
-            self._traced = trace(self.network, self._sample, history, noise)
+            self._traced = trace(self.network, self.sample, history, noise)
         with torch.inference_mode():
             if single and self._traced:
                 return self._traced(history, noise)
-            return self.network(history, noise, self._sample)
+            return self.network(history, noise, self.sample)
 
     def _noise(self, seed: Seed, batch: int) -> torch.Tensor:
-        shape = (self._sample.draws, self.spec.pred_horizon, self.network.sample_size)
-        return move(torch.from_numpy(draw_noise(seed, batch, shape)), self.device)
+        return move(torch.from_numpy(draw_noise(seed, batch, self.network.noise_shape(self.sample))), self.device)

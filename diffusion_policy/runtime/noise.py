@@ -28,3 +28,7 @@ def draw_noise(seed: Seed, batch: int, shape: tuple[int, ...]) -> np.ndarray:
 def plan_seed(episode_seed: int, plan: int) -> int:
     """The seed of an episode's `plan`-th chunk: different for every pair."""
     return (int(episode_seed) << 32) + plan
+
+
+def episode_seed(plan_seed: int) -> int:
+    return plan_seed >> 32

@@ -108,3 +108,7 @@ def load(policy: str | os.PathLike[str], *, device: str = "auto") -> TorchPolicy
     raise CheckpointError(
         f"{path} {problem}. Give a run folder, a checkpoint folder, or one of {', '.join(pusht_data.POLICIES)}."
     )
+
+
+def load_torch(policy: TorchPolicy | str | os.PathLike[str], *, device: str = "auto") -> TorchPolicy:
+    return policy if isinstance(policy, TorchPolicy) else load(policy, device=device)

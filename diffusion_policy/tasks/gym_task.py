@@ -12,14 +12,14 @@ from gymnasium import spaces
 from diffusion_policy.datasets.pixels import image_shape
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import OutputError, SettingsError
-from diffusion_policy.features.scene import PlanarScene
+from diffusion_policy.features.scene import Contacts, PlanarScene
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.gym_registry import make_env
 from diffusion_policy.tasks.keys import Mapped, match_keys
 from diffusion_policy.tasks.layouts import chosen_layout
-from diffusion_policy.tasks.task import Layout, Published, SimulatorName, Step, Symmetry
+from diffusion_policy.tasks.task import Layout, Published, Reward, SimulatorName, Step, Symmetry
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +33,8 @@ SUCCESS_KEYS = ("is_success", "success")
 class GymTask:
     scene: PlanarScene | None = None
     symmetry: Symmetry | None = None
+    contacts: Contacts | None = None
+    practice_reward: Reward = "env"
     most_side_by_side = 32
     """Each may hold a renderer and a large model."""
 
@@ -68,12 +70,13 @@ class GymTask:
             )
         return Mapped(_Episodes(self), match_keys(spec, self._offered, self.environment.keys))
 
-    def act(self, env: gymnasium.Env, action: np.ndarray) -> tuple[Any, float, bool, bool]:
-        """The observation, the reward, whether this step is a success, and whether it is the last."""
+    def act(self, env: gymnasium.Env, action: np.ndarray) -> tuple[Any, float, bool, bool, bool]:
+        """The observation, and then the fields of a `Step`."""
         allowed = action.clip(self._actions.low, self._actions.high).astype(self._actions.dtype)
         observation, reward, terminated, truncated, info = env.step(allowed)
         self._reports_success |= any(key in info for key in SUCCESS_KEYS)
-        return observation, float(reward), any(info.get(key) for key in SUCCESS_KEYS), bool(terminated or truncated)
+        succeeded = any(info.get(key) for key in SUCCESS_KEYS)
+        return observation, float(reward), succeeded, bool(terminated or truncated), bool(terminated)
 
     def protocol(self) -> dict[str, Any]:
         return dict(self.environment.kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.features.scene import PlanarScene
+from diffusion_policy.features.scene import Contacts, PlanarScene
 from diffusion_policy.policy.body import GOAL, POSE
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
@@ -19,7 +19,7 @@ from diffusion_policy.tasks import pusht_pictures
 from diffusion_policy.tasks.keys import Mapped, match_keys
 from diffusion_policy.tasks.pusht_layout import IMAGE_SIZE, pusht_data_layout
 from diffusion_policy.tasks.pusht_simulators import FastSimulator, ReferenceSimulator
-from diffusion_policy.tasks.task import Layout, Published, SimulatorName, Symmetry
+from diffusion_policy.tasks.task import Layout, Published, Reward, SimulatorName, Symmetry
 from pusht_sim import PushTEnv, drawing, geometry
 from pusht_sim.geometry import WORLD_SIZE
 
@@ -48,6 +48,8 @@ class PushT:
     name = "Push-T"
     max_steps = geometry.MAX_STEPS
     most_side_by_side = 4096
+    practice_reward: Reward = "success"
+    """Its own reward is paid at every step and stops at success, so it would teach the policy never to finish."""
     control_hz: float | None = float(geometry.CONTROL_HZ)
     action_low: tuple[float, ...] | None = (0.0, 0.0)
     action_high: tuple[float, ...] | None = (float(WORLD_SIZE), float(WORLD_SIZE))
@@ -73,6 +75,9 @@ class PushT:
             body_points=((-60.0, 0.0), (60.0, 0.0), (0.0, 30.0), (0.0, 120.0)),
             goal=(x, y, angle),
             white_background=True,
+        )
+        self.contacts: Contacts | None = Contacts(
+            boxes=geometry.BLOCK_BOXES, centre_of_gravity=env.block_cog, effector_radius=float(geometry.PUSHER_RADIUS)
         )
         on_diagonal = abs(x + y - WORLD_SIZE) < 1e-3 and abs(math.sin(angle - math.pi / 4)) < 1e-3
         self.symmetry: Symmetry | None = mirror if on_diagonal and env.block_cog[0] == 0 else None

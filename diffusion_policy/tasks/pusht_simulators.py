@@ -33,7 +33,7 @@ class ReferenceSimulator:
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         steps = [self._envs[row].step(action) for row, action in zip(rows, actions, strict=True)]
         succeeded = np.array([step[2] for step in steps])
-        return Step(np.array([step[1] for step in steps]), succeeded, succeeded)
+        return Step(np.array([step[1] for step in steps]), succeeded, succeeded, succeeded)
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._envs[row].state for row in rows])
@@ -62,7 +62,7 @@ class FastSimulator:
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         coverage = self._batch.step(rows, actions)
         succeeded = coverage > geometry.SUCCESS_COVERAGE
-        return Step(np.minimum(coverage / geometry.SUCCESS_COVERAGE, 1), succeeded, succeeded)
+        return Step(np.minimum(coverage / geometry.SUCCESS_COVERAGE, 1), succeeded, succeeded, succeeded)
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return self._batch.states(rows)

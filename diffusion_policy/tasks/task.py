@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.features.scene import PlanarScene
+from diffusion_policy.features.scene import Contacts, PlanarScene
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.selection import Selection
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from diffusion_policy.tasks.keys import Mapped
 
 SimulatorName = Literal["reference", "fast"]
+Reward = Literal["success", "env"]
 Symmetry = Callable[["dict[str, Tensor]", "Tensor"], "tuple[dict[str, Tensor], Tensor]"]
 """Maps a batch of raw (history, actions) to another that is just as valid a demonstration."""
 
@@ -60,6 +61,8 @@ class Step(NamedTuple):
     rewards: np.ndarray
     succeeded: np.ndarray
     ended: np.ndarray
+    terminated: np.ndarray
+    """Ended with nothing more to earn, unlike a time-out."""
 
 
 class Simulator(Protocol):
@@ -85,6 +88,8 @@ class Task(Protocol):
     environment: Environment
     scene: PlanarScene | None
     symmetry: Symmetry | None
+    contacts: Contacts | None
+    practice_reward: Reward
     max_steps: int
     most_side_by_side: int
     control_hz: float | None

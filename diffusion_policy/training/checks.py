@@ -74,7 +74,7 @@ def selection_rollouts(policy: TorchPolicy, task: Task, episodes: int, deadline:
         return {}
     finally:
         simulator.close()
-    names = ("score", "score_interval", "success_rate", "success_interval", "mean_total_reward")
+    names = ("score", "score_interval", "success_rate", "success_interval", "mean_length", "mean_total_reward")
     return {"episodes": episodes, **{name: getattr(result, name) for name in names}}
 
 

@@ -1,5 +1,6 @@
 """A picture of a run's metrics."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,22 +8,37 @@ from matplotlib.figure import Figure
 
 from diffusion_policy.storage import atomic_file
 
-_PANELS = {
+Panels = dict[str, dict[str, str]]
+"""A title -> the metrics under it, each with its label."""
+IMITATION_PANELS = {
     "Training loss": {"loss": "denoising", "locator_loss": "locator"},
     "Held-out action error": {"action_error": "as recorded", "action_error_shuffled_images": "images shuffled"},
     "Rollouts on selection seeds, with 95% intervals": {"score": "score", "success_rate": "success"},
 }
+PRACTICE_PANELS = {
+    "Success": {"practice_success": "in practice, exploring", "success_rate": "on selection seeds, 95% interval"},
+    "Episode length, in steps": {"practice_length": "in practice", "mean_length": "on selection seeds"},
+    "The environment's total reward": {
+        "practice_total_reward": "in practice",
+        "mean_total_reward": "on selection seeds",
+    },
+    "Value loss": {"loss": "squared error"},
+    "Predicted value": {"value": "mean over a batch"},
+    "Policy lag, in updates": {"policy_lag": "from sending weights to getting episodes"},
+}
+COLUMNS = 3
 _INTERVALS = {"score": "score_interval", "success_rate": "success_interval"}
 
 
-def plot_curves(records: list[dict[str, Any]], path: Path) -> None:
+def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels = IMITATION_PANELS) -> None:
     present = {key for record in records for key in record}
-    panels = {title: series for title, series in _PANELS.items() if present & series.keys()}
+    panels = {title: series for title, series in wanted.items() if present & series.keys()}
     if not panels:
         return
-    figure = Figure(figsize=(4.6 * len(panels), 3.6), layout="constrained")
-    rows = figure.subplots(1, len(panels), sharex=True, squeeze=False)
-    for axes, (title, series) in zip(rows[0], panels.items(), strict=True):
+    rows, columns = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
+    figure = Figure(figsize=(4.6 * columns, 3.6 * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, sharex=True, squeeze=False)
+    for axes, (title, series) in zip(grid.flat, panels.items(), strict=False):
         for key, label in series.items():
             if points := [record for record in records if key in record]:
                 steps = [point["step"] for point in points]
@@ -34,7 +50,7 @@ def plot_curves(records: list[dict[str, Any]], path: Path) -> None:
             axes.set_yscale("log")
         else:
             values = [record[key] for record in records for key in series if key in record]
-            axes.set_ylim(min(0, 1.1 * min(values)), 1.05 * max(*values, "score" in series, 1e-9))
+            axes.set_ylim(min(0, 1.1 * min(values)), 1.05 * max(*values, "success_rate" in series, 1e-9))
         axes.set(title=title, xlabel="updates")
         axes.grid(alpha=0.3)
         axes.legend()

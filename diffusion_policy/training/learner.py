@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diffusion_policy.errors import CheckpointError, SettingsError
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.norms import SharedBatchNorm
 from diffusion_policy.policy.body import POSE
-from diffusion_policy.policy.checkpoint import load_weights
 from diffusion_policy.policy.devices import has_bfloat16
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.policy.observers import Tensors
@@ -23,6 +22,7 @@ from diffusion_policy.training.parallel import side_by_side
 from diffusion_policy.training.priorities import PrioritizedOrder
 from diffusion_policy.training.settings import Settings
 from diffusion_policy.training.split import BatchOrder
+from diffusion_policy.training.state import gather_state, part_of, restore_state
 from diffusion_policy.training.team import Team
 
 LOCATOR_RATE_GAIN = 1.7
@@ -133,28 +133,12 @@ class Learner:
             torch.manual_seed(seed)
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {f"live/{key}": value for key, value in self.network.state_dict().items()}
-        tensors |= {f"average/{key}": value for key, value in self.average.network.state_dict().items()}
-        for number, optimizer in enumerate(self.optimizers):
-            for index, state in optimizer.state_dict()["state"].items():
-                tensors |= {f"optimizer{number}/{index}/{key}": value for key, value in state.items()}
+        tensors = gather_state({"live": self.network, "average": self.average.network}, self.optimizers)
         if self.priorities:
             tensors |= {f"priorities/{key}": value for key, value in self.priorities.state().items()}
         return tensors
 
     def restore(self, tensors: dict[str, Tensor], source: Path) -> None:
-        def part(prefix: str) -> dict[str, Tensor]:
-            return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-
-        load_weights(self.network, part("live/"), source)
-        load_weights(self.average.network, part("average/"), source)
+        restore_state({"live": self.network, "average": self.average.network}, self.optimizers, tensors, source)
         if self.priorities:
-            self.priorities.restore(part("priorities/"), source)
-        for number, optimizer in enumerate(self.optimizers):
-            state: dict[int, dict[str, Tensor]] = {}
-            for name, value in part(f"optimizer{number}/").items():
-                index, key = name.split("/")
-                state.setdefault(int(index), {})[key] = value
-            if not state:
-                raise CheckpointError(f"{source} lacks the optimiser's state, so it cannot resume. Start a new run.")
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+            self.priorities.restore(part_of(tensors, "priorities"), source)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.training.settings import BUDGETS, Settings, with_changes
+from diffusion_policy.training.changes import with_changes
+from diffusion_policy.training.settings import BUDGETS, Settings
 
 _FAST = Settings(
     minutes=3,

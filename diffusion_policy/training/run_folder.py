@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -14,9 +14,9 @@ from torch import Tensor
 from diffusion_policy.errors import CheckpointError, OutputError
 from diffusion_policy.policy.checkpoint import CURVES_FILE, RUN_CHECKPOINT, read_tensors, write_tensors
 from diffusion_policy.storage import LOCK_FILE, make_folder, read_versioned_json, write_bytes, write_json
-from diffusion_policy.training.settings import Settings
 
 FORMAT_VERSION = 1
+T = TypeVar("T")
 
 
 @dataclass
@@ -56,16 +56,19 @@ class RunFolder:
         finally:
             lock.release()
 
-    def write_settings(self, settings: Settings, data_fingerprint: str) -> None:
-        content = {"format_version": FORMAT_VERSION, "data_fingerprint": data_fingerprint}
+    def write_settings(self, settings: object, command: str, data_fingerprint: str | None = None) -> None:
+        content = {"format_version": FORMAT_VERSION, "command": command, "data_fingerprint": data_fingerprint}
         write_json(self.settings_file, content | msgspec.to_builtins(settings))
 
-    def read_settings(self) -> tuple[Settings, str]:
+    def read_settings(self, kind: type[T], command: str) -> tuple[T, str | None]:
+        """The settings and the data's fingerprint, if `command` is what made this run."""
         content = read_versioned_json(self.settings_file, FORMAT_VERSION)
+        if (maker := content.get("command", "train")) != command:
+            raise CheckpointError(f"{self.path} is not a run of {command}. Resume it with: diffusion-policy {maker}")
         if isinstance(content.get("data"), str):
             content["data"] = [content["data"]]
         try:
-            return msgspec.convert(content, Settings), str(content.get("data_fingerprint"))
+            return msgspec.convert(content, kind), content.get("data_fingerprint")
         except msgspec.ValidationError as error:
             raise CheckpointError(f"{self.settings_file} is not valid ({error}). Undo the edit to resume.") from error
 

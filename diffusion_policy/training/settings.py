@@ -1,15 +1,8 @@
 """Everything that can be set about a training run. Each field is a flag of `train` and a keyword of `train()`."""
 
-import json
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
 from typing import Any, Literal
 
-import msgspec
-import numpy as np
-
-from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
 from diffusion_policy.policy.config import Architecture, require_range
 from diffusion_policy.spec import check_horizons
@@ -154,30 +147,3 @@ class Settings(Architecture):
 
     def architecture(self) -> Architecture:
         return Architecture(**{entry.name: getattr(self, entry.name) for entry in fields(Architecture)})
-
-
-def require_known(changes: Iterable[str], names: list[str], where: str = "") -> None:
-    for name in changes:
-        if name not in names:
-            nearest = get_close_matches(name, names, 1, cutoff=0)[0]
-            raise SettingsError(f"There is no setting {name!r}{where}. The nearest is {nearest!r}.")
-
-
-def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    """`settings` with some fields replaced, checked by name, type and range."""
-    require_known(changes, [entry.name for entry in fields(Settings)])
-    changes = {name: [value] if name in LISTS and isinstance(value, str) else value for name, value in changes.items()}
-    try:
-        plain = msgspec.to_builtins({**msgspec.to_builtins(settings), **changes}, enc_hook=_from_numpy)
-        # Through JSON, so that settings equal their stored selves: a tuple in env_kwargs comes back as a list.
-        return msgspec.convert(json.loads(json.dumps(plain)), Settings)
-    except (msgspec.ValidationError, TypeError) as error:
-        if isinstance(error.__cause__, SettingsError):
-            raise error.__cause__ from None
-        raise SettingsError(f"A setting has the wrong type: {str(error).replace('$.', '')}.") from error
-
-
-def _from_numpy(value: object) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise TypeError(f"a {type(value).__name__} is not a plain value")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.training.settings import Settings, require_known
+from diffusion_policy.training.changes import require_known
+from diffusion_policy.training.settings import Settings
 
 MAX_BYTES = 2**20
 NAMES = [*(entry.name for entry in fields(Settings)), "out", "resume"]

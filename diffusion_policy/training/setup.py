@@ -49,6 +49,9 @@ def prepare(
     """
     start = saved or settings.init
     network = load(start, device="cpu").network if start else None
+    if network and network.chooser:
+        log.warning("Fine-tuning changes the proposals, so the chooser is left out. Run improve again afterwards.")
+        network.set_chooser(None)
     if network and changes is not None:
         settings = inherit(network.config, changes)
     with _opened(settings.data) as source:

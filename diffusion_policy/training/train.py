@@ -19,11 +19,12 @@ from diffusion_policy.storage import numbered_folder, require_unused
 from diffusion_policy.tasks.catalogue import is_bundled_policy
 from diffusion_policy.tasks.gym_registry import import_typed
 from diffusion_policy.tasks.named_data import is_data_name
+from diffusion_policy.training.changes import resumed_settings
 from diffusion_policy.training.loop import Loop
 from diffusion_policy.training.presets import from_preset
 from diffusion_policy.training.pretrained import is_hub_model
 from diffusion_policy.training.run_folder import RunFolder
-from diffusion_policy.training.settings import BUDGETS, Settings, with_changes
+from diffusion_policy.training.settings import BUDGETS, Settings
 from diffusion_policy.training.settings_file import read_settings_file
 from diffusion_policy.training.setup import prepare
 from diffusion_policy.training.team import Team
@@ -76,7 +77,7 @@ def train(
         require("tensorboard", "tensorboard")
 
     team = Team.join(settings.device)
-    with _process_state(settings.threads, team):
+    with torch_state(settings.threads, team.device), _silent_if_following(team):
         saved = find_checkpoint(folder.path) if folder and fingerprint else None
         learner, task = prepare(settings, team, None if fingerprint else changes, saved)
         folder = folder or RunFolder(numbered_folder(Path("runs"), learner.settings.preset))
@@ -90,11 +91,11 @@ def train(
             if team.leads:
                 if fingerprint is None:
                     require_unused(folder.path)  # Again: another run may have taken it while the data was loading.
-                folder.write_settings(learner.settings, learner.data.fingerprint)
+                folder.write_settings(learner.settings, "train", learner.data.fingerprint)
             loop = Loop(learner, task, folder, started)
             loop.run(progress=progress)
     policy = TorchPolicy(learner.average.network, folder=folder.checkpoint)
-    return Run(policy, folder.path, loop.position.step, loop.records)
+    return Run(policy, folder.path, loop.position.step, loop.journal.records)
 
 
 def _with_absolute_paths(changes: dict[str, Any]) -> dict[str, Any]:
@@ -119,8 +120,8 @@ def _plan(folder: RunFolder | None, resume: bool, changes: dict[str, Any]) -> tu
         if folder is None:
             raise SettingsError("--resume needs the run's folder. Give it with --out.")
         if folder.settings_file.exists():
-            stored, fingerprint = folder.read_settings()
-            return _resumed_settings(stored, changes), fingerprint
+            stored, fingerprint = folder.read_settings(Settings, "train")
+            return resumed_settings(stored, changes, FREE_ON_RESUME), str(fingerprint)
         # A run that was killed while loading left nothing. The same command with --resume starts it again.
         if not changes.keys() & {"data", "preset", *BUDGETS}:
             raise CheckpointError(
@@ -133,27 +134,24 @@ def _plan(folder: RunFolder | None, resume: bool, changes: dict[str, Any]) -> tu
     return settings, None
 
 
-def _resumed_settings(stored: Settings, changes: dict[str, Any]) -> Settings:
-    settings = with_changes(stored, changes)
-    for name in changes:
-        if name not in FREE_ON_RESUME and getattr(settings, name) != getattr(stored, name):
-            raise SettingsError(
-                f"The run began with {name}={getattr(stored, name)!r}, and resuming cannot change that to "
-                f"{getattr(settings, name)!r}. Leave it out, or start a new run."
-            )
-    return settings
+@contextmanager
+def torch_state(threads: int | None, device: torch.device) -> Iterator[None]:
+    """Set the thread count. Afterwards, put that and the caller's random numbers back."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextmanager
-def _process_state(threads: int | None, team: Team) -> Iterator[None]:
-    """Set the thread count and silence a follower. Afterwards, put those and the caller's random numbers back."""
+def _silent_if_following(team: Team) -> Iterator[None]:
     logger = logging.getLogger("diffusion_policy")
-    threads_before, level = torch.get_num_threads(), logger.level
-    torch.set_num_threads(threads or threads_before)
+    level = logger.level
     logger.setLevel(level if team.leads else logging.ERROR)
     try:
-        with torch.random.fork_rng(devices=[team.device] if team.device.type == "cuda" else []), torch.enable_grad():
-            yield
+        yield
     finally:
-        torch.set_num_threads(threads_before)
         logger.setLevel(level)

@@ -13,8 +13,8 @@ from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.storage import require_unused
 from diffusion_policy.tasks.catalogue import task_for_data
 from diffusion_policy.tasks.named_data import open_data
+from diffusion_policy.training.changes import with_changes
 from diffusion_policy.training.presets import PRESETS
-from diffusion_policy.training.settings import with_changes
 from diffusion_policy.training.setup import make_spec
 
 ENCODER, DENOISER = "vision_encoder.", "noise_pred_net."

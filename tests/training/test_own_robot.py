@@ -10,6 +10,7 @@ import diffusion_policy
 from diffusion_policy import UserError
 from diffusion_policy.training.frames import load_frames
 from diffusion_policy.training.run_folder import RunFolder
+from diffusion_policy.training.settings import Settings
 from diffusion_policy.training.setup import prepare
 from diffusion_policy.training.team import Team
 
@@ -232,7 +233,7 @@ def test_data_at_another_rate_is_refused(train_tiny, write_demos, arm_episodes):
 
 def test_a_resumed_run_keeps_the_mirror_of_a_policy_without_a_scene(train_tiny, pusht_zarr):
     run = train_tiny(pusht_zarr, preset="state", relative_to="state[0:2]")
-    settings, _ = RunFolder(run.out).read_settings()
+    settings, _ = RunFolder(run.out).read_settings(Settings, "train")
     assert run.policy.config.scene is None
     assert prepare(settings, Team(torch.device("cpu")), saved=run.out)[0].symmetry is not None
 

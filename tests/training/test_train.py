@@ -169,7 +169,7 @@ def test_sizes_too_small_for_a_network_work_or_are_refused_at_once(train_tiny, w
 
 
 def test_a_slow_load_leaves_time_to_train(train_tiny, pusht_zarr, monkeypatch, caplog):
-    monkeypatch.setattr("diffusion_policy.training.loop.LOADING_S", 0)
+    monkeypatch.setattr("diffusion_policy.training.journal.LOADING_S", 0)
     monkeypatch.setattr(
         "diffusion_policy.training.train.time", SimpleNamespace(monotonic=lambda: time.monotonic() - 600)
     )

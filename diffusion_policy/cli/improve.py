@@ -1,0 +1,44 @@
+"""`diffusion-policy improve`."""
+
+import shlex
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from diffusion_policy.cli.parsing import JsonObject, parse, typed_flags
+from diffusion_policy.improve.settings import Practice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Practice):
+    """Improve a policy by practice: it stays frozen and proposes chunks, and a small chooser learns to pick one."""
+
+    policy: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")] = None
+    """A run folder, a checkpoint folder or a bundled name."""
+    out: Path | None = None
+    """The run folder, new or empty. By default a new one under runs."""
+    resume: bool = False
+    """Go on with the run in --out. It needs no other flag."""
+    env_kwargs: JsonObject = field(default_factory=dict)
+    """Arguments of the environment as JSON, laid over those of training."""
+    env_keys: JsonObject = field(default_factory=dict)
+    """Where each feature is in the environment's observation, as JSON: {"img": "pixels"}."""
+
+    def __post_init__(self) -> None:
+        """Checked later, once the flags have been laid over those of a resumed run."""
+
+
+def main(arguments: list[str]) -> None:
+    options, typed = parse(Options, "improve", arguments), typed_flags(arguments)
+    changes = {entry.name: getattr(options, entry.name) for entry in fields(Practice) if entry.name in typed}
+
+    from diffusion_policy.improve.practise import practise
+
+    run = practise(options.policy, out=options.out, resume=options.resume, **changes)
+    played = run.policy.config.training["practice_episodes"]
+    print(
+        f"Practised {played:,} episodes in {run.steps:,} updates. The checkpoint, metrics and curves are in {run.out}"
+    )
+    print("Next:", shlex.join(["diffusion-policy", "eval", str(run.out)]))

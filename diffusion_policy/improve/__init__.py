@@ -1,0 +1,1 @@
+"""Practice in a simulator: the policy stays frozen and proposes chunks, and a small chooser learns to pick one."""

@@ -1,0 +1,40 @@
+"""An actor: it plays rounds of episodes with the last weights that it was given. Ray or not, this is what runs."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from diffusion_policy.improve.apex import first_errors
+from diffusion_policy.improve.experience import Experience
+from diffusion_policy.improve.exploration import EpsilonGreedy, NoisyOffsets, exploration_rate, softmax_draw
+from diffusion_policy.improve.runner import Runner
+from diffusion_policy.improve.settings import Practice
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of the chooser."""
+
+    arrays: dict[str, np.ndarray]
+    version: int
+
+
+class Actor:
+    def __init__(self, runner: Runner, settings: Practice, index: int, count: int, life: tuple[int, ...]) -> None:
+        """`life` sets a replacement, or an actor of a resumed run, apart from the one before it."""
+        self._runner, self._settings, self._index = runner, settings, index
+        self._epsilon = exploration_rate(index, count)
+        self._random = np.random.default_rng([settings.seed, index, *life])
+
+    def play(self, weights: Weights) -> Experience:
+        chooser, algo = self._runner.policy.network.chooser, self._settings.algo
+        assert chooser is not None
+        chooser.load_state_dict({name: torch.tensor(array) for name, array in weights.arrays.items()})
+        if algo == "impala":
+            experience = self._runner.play(softmax_draw, self._random)
+        else:
+            explore = (NoisyOffsets if algo == "apex-ddpg" else EpsilonGreedy)(self._epsilon)
+            experience = self._runner.play(explore, self._random)
+            experience.first_errors = first_errors(experience, self._settings)
+        return replace(experience, version=weights.version, actor=self._index)

@@ -1,0 +1,58 @@
+"""What actors send to the learner."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from diffusion_policy.evaluation.rollout import Episode
+
+Columns = dict[str, np.ndarray]
+
+
+@dataclass
+class Experience:
+    """Whole episodes. A decision is one choice of a chunk, and the columns hold each episode's in turn.
+
+    The last decision of an episode that ran out of time is only a state to bootstrap from.
+    """
+
+    columns: Columns
+    """`features`, `chunks` (decisions, proposals, steps, size), `reward`, and what the exploration adds."""
+    lengths: np.ndarray
+    """(episodes,), in decisions."""
+    terminated: np.ndarray
+    episodes: list[Episode] = field(default_factory=list)
+    version: int = 0
+    """The learner's update count when it sent the weights that played."""
+    first_errors: np.ndarray | None = None
+    """For Ape-X: the actor's own TD error for each transition."""
+    actor: int = 0
+    node: str = ""
+    dropped: int = 0
+    """Rounds that the actor has thrown away since it last delivered one, because its queue was full."""
+
+    @property
+    def decisions(self) -> int:
+        return len(self.columns["reward"])
+
+    @property
+    def size_bytes(self) -> int:
+        extra = 0 if self.first_errors is None else self.first_errors.nbytes
+        return extra + sum(column.nbytes for column in self.columns.values())
+
+
+def step_mask(lengths: np.ndarray, longest: int | None = None) -> np.ndarray:
+    """(episodes, time): which places hold a decision."""
+    return np.arange(longest or lengths.max()) < lengths[:, None]
+
+
+def padded(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """(decisions, ...) as (episodes, time, ...), with zeros after each episode."""
+    table = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)
+    table[mask] = values
+    return table
+
+
+def learnable(lengths: np.ndarray, terminated: np.ndarray, longest: int | None = None) -> np.ndarray:
+    """(episodes, time): the decisions that have a target."""
+    return step_mask(lengths - ~terminated, longest or int(lengths.max()))

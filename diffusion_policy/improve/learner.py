@@ -1,0 +1,94 @@
+"""What the learners share: the weights with their average, the optimiser, and when to wait for new experience."""
+
+import copy
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.improve.experience import Columns, Experience
+from diffusion_policy.improve.settings import Practice
+from diffusion_policy.models.chooser import Chooser
+from diffusion_policy.replay import Buffer, ProportionalBuffer, RankBuffer, UniformBuffer
+from diffusion_policy.training.state import gather_state, restore_state
+
+MAX_GRAD_NORM = 1.0
+FINAL_RATE_SHARE = 0.1
+
+
+class Networks(nn.Module):
+    """The chooser, and a `helper` that only training uses: a value function or a mixer."""
+
+    def __init__(self, chooser: Chooser, helper: nn.Module | None = None) -> None:
+        super().__init__()
+        self.chooser, self.helper = chooser, helper or nn.Identity()
+
+
+class Learner(ABC):
+    default_reuse = 4.0
+    hoards = True
+    """Whether it takes all that actors play. Otherwise it takes a round only when it has used up the last."""
+
+    def __init__(self, networks: Networks, settings: Practice) -> None:
+        self.settings, self.device = settings, next(networks.parameters()).device
+        self.live = copy.deepcopy(networks).requires_grad_(True)
+        self.average = copy.deepcopy(networks).requires_grad_(False)
+        self._parameters, self._averaged = list(self.live.parameters()), list(self.average.parameters())
+        self.optimizer = torch.optim.AdamW(self._parameters, settings.learning_rate, (0.9, 0.99), fused=True)
+        self.reuse = settings.reuse or self.default_reuse
+        self._credit = 0.0
+
+    @property
+    def acting(self) -> Chooser:
+        """The weights that actors play with."""
+        return self.average.chooser
+
+    @property
+    def hungry(self) -> bool:
+        """Whether the next update has to wait for more experience."""
+        return self._credit <= 0
+
+    def absorb(self, experience: Experience) -> None:
+        # Capped, so that a learner that fell behind does not later go over old decisions without end.
+        limit = self.reuse * self.settings.capacity
+        self._credit = min(self._credit + self.reuse * self.store(experience), limit)
+
+    def update(self, progress: float) -> dict[str, Tensor]:
+        """`progress` is the share of the budget that is spent. Returns figures for the metrics."""
+        loss, used, figures = self.loss(progress)
+        self._credit -= used
+        self.optimizer.param_groups[0]["lr"] = self.learning_rate(progress)
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRAD_NORM, foreach=self.device.type != "mps")
+        self.optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(self._averaged, self._parameters, self.settings.average_rate)
+        return {name: value.detach() for name, value in figures.items()}
+
+    def learning_rate(self, progress: float) -> float:
+        return self.settings.learning_rate * min(1, FINAL_RATE_SHARE + 2 * (1 - FINAL_RATE_SHARE) * (1 - progress))
+
+    @abstractmethod
+    def store(self, experience: Experience) -> int:
+        """Keep it for later updates. Returns how many decisions it adds."""
+
+    @abstractmethod
+    def loss(self, progress: float) -> tuple[Tensor, int, dict[str, Tensor]]:
+        """What to minimise, how many decisions went into it, and figures for the metrics."""
+
+    def tensors(self, columns: Columns) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(values).to(self.device) for name, values in columns.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        """The replay is left out: it is hundreds of times larger, and actors refill it in seconds."""
+        return gather_state({"live": self.live, "average": self.average}, [self.optimizer])
+
+    def restore(self, tensors: dict[str, Tensor], source: Path) -> None:
+        restore_state({"live": self.live, "average": self.average}, [self.optimizer], tensors, source)
+
+
+def make_buffer(settings: Practice, capacity: int) -> Buffer:
+    kinds = {"uniform": UniformBuffer, "proportional": ProportionalBuffer, "rank": RankBuffer}
+    return kinds[settings.replay](capacity, seed=settings.seed)

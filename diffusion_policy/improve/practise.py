@@ -1,0 +1,138 @@
+"""Setting up practice: from a policy and changes to a run."""
+
+import copy
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from diffusion_policy.errors import CheckpointError, SettingsError
+from diffusion_policy.evaluation.evaluate import task_for_policy
+from diffusion_policy.extras import require
+from diffusion_policy.improve.loop import PracticeLoop
+from diffusion_policy.improve.pool import LocalPool, Pool
+from diffusion_policy.improve.ray_pool import RayPool
+from diffusion_policy.improve.ray_session import import_ray, ray_session
+from diffusion_policy.improve.runner import Runner
+from diffusion_policy.improve.settings import DEFAULT_MINUTES, Practice
+from diffusion_policy.improve.setup import give_chooser, make_learner, note_provenance, with_rewards
+from diffusion_policy.policy.checkpoint import find_checkpoint
+from diffusion_policy.policy.devices import pick_device
+from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.storage import numbered_folder, require_unused
+from diffusion_policy.tasks.catalogue import load_torch
+from diffusion_policy.tasks.gym_registry import import_typed
+from diffusion_policy.tasks.task import Task
+from diffusion_policy.training.board import Board
+from diffusion_policy.training.changes import resumed_settings, with_changes
+from diffusion_policy.training.journal import Journal
+from diffusion_policy.training.run_folder import RunFolder
+from diffusion_policy.training.train import Run, torch_state
+
+FREE_ON_RESUME = ("actors", "address", "device", "threads", "save_every_s", "tensorboard")
+"""A run may move to another machine."""
+
+
+def practise(
+    policy: TorchPolicy | str | os.PathLike[str] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    progress: bool = True,
+    **changes: Any,
+) -> Run:
+    """Improve `policy` by practice in its environment. The policy given is not changed.
+
+    `changes` are the other flags of `diffusion-policy improve`, such as `algo="impala"`, `minutes=5` or `actors=4`.
+    The run goes into `out`, which must be new or empty, or into a new folder under `runs`. With `resume`, the run in
+    `out` goes on with its own settings.
+    """
+    started = time.monotonic()
+    import_typed(changes.get("env"))
+    folder = None if out is None else RunFolder(Path(out).expanduser())
+    settings, begun = _plan(folder, resume, policy is not None, changes)
+    if settings.tensorboard:
+        require("tensorboard", "tensorboard")
+    if settings.actors:
+        import_ray(settings.address)
+    folder = folder or RunFolder(numbered_folder(Path("runs"), settings.algo))
+    saved = find_checkpoint(folder.checkpoint) if begun else None
+    if (start := saved or policy) is None:
+        raise CheckpointError(f"{folder.path} was stopped before its first save. Repeat the command that began it.")
+
+    device = pick_device(settings.device)
+    cores_left = torch.get_num_threads() - (0 if settings.address else settings.actors)
+    with torch_state(settings.threads or max(cores_left, 1), device):
+        torch.manual_seed(settings.seed)
+        source = TorchPolicy(copy.deepcopy(load_torch(start, device="cpu").network).cpu())
+        task = task_for_policy(source, settings.env, settings.env_kwargs, settings.env_keys)
+        network = source.network.requires_grad_(False)
+        with closing(task.simulator(source.spec, None)) as simulator:
+            simulator.announce()
+        if not saved:
+            give_chooser(network, task, settings)
+        network.to(device)
+        settings = with_rewards(settings, network, task)
+        if not saved:
+            note_provenance(network, task, settings)
+        with folder.locked():
+            if not begun:
+                require_unused(folder.path)  # Again: another run may have taken it meanwhile.
+            return _run(network, task, settings, folder, started, progress)
+
+
+def _run(
+    network: PolicyNetwork, task: Task, settings: Practice, folder: RunFolder, started: float, progress: bool
+) -> Run:
+    learner = make_learner(network, settings)
+    journal = Journal(
+        folder, learner.restore, started, steps=settings.steps, minutes=settings.minutes, checks=settings.checks
+    )
+    loop = PracticeLoop(learner, network, task, journal)
+    if not journal.position.finished:
+        with _pool(network, task, settings, journal.position.step) as pool:
+            # Only now, so that a cluster that cannot be reached leaves the folder free for the next attempt.
+            folder.write_settings(replace(settings, address=None), "improve")
+            journal.board = Board(folder.path, journal.position.step) if settings.tensorboard else None
+            loop.run(pool, progress=progress)
+    policy = loop.finish()
+    if journal.board:
+        journal.board.close()
+    return Run(policy, folder.path, journal.position.step, journal.records)
+
+
+@contextmanager
+def _pool(network: PolicyNetwork, task: Task, settings: Practice, step: int) -> Iterator[Pool]:
+    if settings.actors:
+        with (
+            ray_session(settings.address, settings.actors) as ray,
+            closing(RayPool(ray, network, settings, step)) as pool,
+        ):
+            yield pool
+    else:
+        with closing(Runner(network, task, settings)) as runner:
+            yield LocalPool(runner, settings, step)
+
+
+def _plan(folder: RunFolder | None, resume: bool, has_policy: bool, changes: dict[str, Any]) -> tuple[Practice, bool]:
+    """The run's settings, and whether it has already begun."""
+    if resume and folder is None:
+        raise SettingsError("--resume needs the run's folder. Give it with --out.")
+    if resume and folder and folder.settings_file.exists():
+        return resumed_settings(folder.read_settings(Practice, "improve")[0], changes, FREE_ON_RESUME), True
+    if not has_policy:
+        if resume and folder:
+            raise CheckpointError(
+                f"{folder.path} holds no run to resume. Check --out, or repeat the command that began it."
+            )
+        raise SettingsError("Name the policy to improve: a run folder, a checkpoint folder or a bundled name.")
+    if folder:
+        require_unused(folder.path, "Choose another with --out, or add --resume to go on with a run that is there.")
+    settings = with_changes(Practice(), changes)
+    return (settings if settings.steps or settings.minutes else replace(settings, minutes=DEFAULT_MINUTES)), False

@@ -1,0 +1,161 @@
+"""Actors as Ray processes. They play without pause into bounded queues, and one that dies is replaced."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from diffusion_policy.errors import SettingsError, UserError
+from diffusion_policy.improve.actor import Actor, Weights
+from diffusion_policy.improve.experience import Experience
+from diffusion_policy.improve.runner import Runner
+from diffusion_policy.improve.settings import Practice
+from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.tasks.catalogue import make_task
+from diffusion_policy.tasks.gym_registry import import_typed
+
+log = logging.getLogger(__name__)
+
+QUEUE_ROUNDS = 2
+"""An actor keeps this many rounds for the learner. A newer one pushes out the oldest."""
+WAIT_S = 0.5
+MOST_DEATHS = 3
+"""In a row, without a round delivered between them."""
+SILENCE_S = 120.0
+
+
+@dataclass(frozen=True)
+class Kit:
+    """All that an actor needs, since its machine shares no files with the learner's."""
+
+    config: PolicyConfig
+    arrays: dict[str, np.ndarray]
+    settings: Practice
+    registration: Any
+    """Gymnasium's entry for the environment, which the learner's script may have made."""
+
+
+class Worker:
+    """Lives in Ray's process: one thread plays, while Ray's own answers the learner."""
+
+    def __init__(self, kit: Kit, index: int, life: tuple[int, ...]) -> None:
+        self._rounds: deque[Experience] = deque(maxlen=QUEUE_ROUNDS)
+        self._changed = threading.Condition()
+        self._dropped = 0
+        self._failure: Exception | None = None
+        self._weights: Weights | None = None
+        self._thread = threading.Thread(target=self._play, args=(kit, index, life), daemon=True)
+
+    def exchange(self, weights: Weights) -> Experience | Exception:
+        """Take newer weights, and hand over the oldest round as soon as there is one."""
+        import ray
+
+        first, self._weights = self._weights is None, weights
+        if first:
+            self._thread.start()
+        with self._changed:
+            self._changed.wait_for(lambda: self._rounds or self._failure)
+            if self._failure:
+                return self._failure
+            dropped, self._dropped = self._dropped, 0
+            return replace(self._rounds.popleft(), dropped=dropped, node=ray.get_runtime_context().get_node_id())
+
+    def _play(self, kit: Kit, index: int, life: tuple[int, ...]) -> None:
+        try:
+            actor = Actor(_runner(kit), kit.settings, index, kit.settings.actors, life)
+            while self._weights:
+                experience = actor.play(self._weights)
+                with self._changed:
+                    self._dropped += len(self._rounds) == QUEUE_ROUNDS
+                    self._rounds.append(experience)
+                    self._changed.notify()
+        except Exception as error:  # The learner decides what follows.
+            with self._changed:
+                self._failure = error if isinstance(error, UserError) else RuntimeError(repr(error))
+                self._changed.notify()
+
+
+def _runner(kit: Kit) -> Runner:
+    torch.set_num_threads(1)
+    environment = kit.config.environment
+    assert environment is not None
+    if kit.registration:
+        gymnasium.registry[kit.registration.id] = kit.registration
+    import_typed(environment.id)  # The learner has made this environment, so its module is one that the user trusts.
+    network = PolicyNetwork(kit.config)
+    network.load_state_dict({name: torch.tensor(array) for name, array in kit.arrays.items()})
+    return Runner(network, make_task(environment.id, environment.kwargs, environment.keys), kit.settings)
+
+
+class RayPool:
+    def __init__(self, ray: ModuleType, network: PolicyNetwork, settings: Practice, step: int) -> None:
+        if (cpus := ray.cluster_resources().get("CPU", 0)) < settings.actors:
+            log.warning("The cluster has %d CPUs, so some of the %d actors wait for more.", cpus, settings.actors)
+        config = network.config
+        arrays = {name: value.cpu().numpy() for name, value in network.state_dict().items()}
+        registration = gymnasium.registry.get(config.environment.id) if config.environment else None
+        self._ray, self._kit, self._step = ray, ray.put(Kit(config, arrays, settings, registration)), step
+        self._kind = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
+        self.replaced = 0
+        self._workers = [self._start(index) for index in range(settings.actors)]
+        self._deaths = [0] * settings.actors
+        self._asked: dict[Any, int] = {}
+        """At most one open request an actor, oldest first."""
+        self._heard_at = time.monotonic()
+
+    def _start(self, index: int) -> Any:
+        return self._kind.remote(self._kit, index, (self._step, self.replaced))
+
+    def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
+        self._ask(weights)
+        ready, _ = self._ray.wait(list(self._asked), timeout=WAIT_S * wait)
+        rounds = [experience for request in ready if (experience := self._receive(request))]
+        self._ask(weights)
+        if rounds or not wait:
+            self._heard_at = time.monotonic()
+        elif time.monotonic() > self._heard_at + SILENCE_S:
+            log.warning("No actor has delivered for %d seconds. Check that the cluster has free CPUs.", SILENCE_S)
+            self._heard_at = time.monotonic()
+        return rounds
+
+    def _ask(self, weights: Callable[[], Weights]) -> None:
+        for index in set(range(len(self._workers))) - set(self._asked.values()):
+            self._asked[self._workers[index].exchange.remote(weights())] = index
+
+    def _receive(self, request: Any) -> Experience | None:
+        index = self._asked.pop(request)
+        try:
+            answer = self._ray.get(request)
+        except self._ray.exceptions.RayError as error:
+            answer = error
+        if isinstance(answer, Experience):
+            self._deaths[index] = 0
+            # Copies, because Ray's arrays are read-only and pin their place in its store.
+            return replace(answer, columns={name: values.copy() for name, values in answer.columns.items()})
+        if isinstance(answer, UserError):
+            raise answer
+        self._deaths[index] += 1
+        if self._deaths[index] >= MOST_DEATHS:
+            cause = str(answer).strip().splitlines()[-1]
+            raise SettingsError(
+                f"Actor {index} died {MOST_DEATHS} times in a row ({cause}). Every node needs this package and the "
+                "environment installed, and enough memory. With --actors 0 the error shows in full."
+            )
+        log.warning("Actor %d died, and a new one takes its place.", index)
+        self._ray.kill(self._workers[index])
+        self.replaced += 1
+        self._workers[index] = self._start(index)
+        return None
+
+    def close(self) -> None:
+        for worker in self._workers:
+            self._ray.kill(worker)

@@ -1,0 +1,48 @@
+"""Figures about the experience that reached the learner."""
+
+import time
+from statistics import fmean
+from typing import Any
+
+from diffusion_policy.improve.experience import Experience
+
+
+class Tally:
+    def __init__(self, latest: dict[str, Any]) -> None:
+        """Counts go on from the `latest` metrics of a resumed run."""
+        self._counts = {name: latest.get(name, 0) for name in ("practice_episodes", "decisions", "dropped_rounds")}
+        self._rounds: list[tuple[Experience, int]] = []
+        self._bytes = self._decisions = 0
+        self._since = time.monotonic()
+        self.waited_s = 0.0
+        """Time in which the learner had nothing to learn from."""
+
+    def add(self, experience: Experience, step: int) -> None:
+        self._counts["practice_episodes"] += len(experience.episodes)
+        self._counts["decisions"] += experience.decisions
+        self._counts["dropped_rounds"] += experience.dropped
+        self._bytes, self._decisions = self._bytes + experience.size_bytes, self._decisions + experience.decisions
+        self._rounds.append((experience, step - experience.version))
+
+    def take(self) -> dict[str, Any]:
+        """Totals, and means since the last call that had any rounds."""
+        if not self._rounds:
+            return {}
+        seconds = max(time.monotonic() - self._since, 1e-9)
+        episodes = [episode for experience, _ in self._rounds for episode in experience.episodes]
+        figures = {
+            **self._counts,
+            "practice_success": fmean(episode.success for episode in episodes),
+            "practice_length": fmean(episode.length for episode in episodes),
+            "practice_total_reward": fmean(episode.total_reward for episode in episodes),
+            "policy_lag": fmean(lag for _, lag in self._rounds),
+            "decisions_per_s": self._decisions / seconds,
+            "bytes_per_s": self._bytes / seconds,
+            "wait_share": self.waited_s / seconds,
+            "actors_heard": len({experience.actor for experience, _ in self._rounds}),
+            "nodes_heard": len({experience.node for experience, _ in self._rounds}),
+        }
+        self._rounds.clear()
+        self._bytes = self._decisions = 0
+        self._since, self.waited_s = time.monotonic(), 0.0
+        return figures
