@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 DP := $(BIN)/diffusion-policy
 
-.PHONY: quickstart install test format bench pusht-image pusht-state pusht-bundled
+.PHONY: quickstart install test format bench pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-bundled
 
 quickstart: $(VENV)/.core
 	@out=runs/quickstart; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/quickstart-$$n; done; \
@@ -54,7 +54,7 @@ $(VENV)/.all: $(VENV)/.core
 	$(PIP) -e '.[all,dev]'
 	touch $@
 
-# These three remake the bundled files: see data/pusht_data/README.md.
+# These remake the bundled files: see data/pusht_data/README.md.
 DATA ?= pusht-human
 
 pusht-image: $(VENV)/.core
@@ -65,6 +65,12 @@ pusht-state: $(VENV)/.core
 	$(DP) train --data "$(DATA)" --preset state --out runs/$@
 	$(BIN)/python data/bundle.py runs/$@ $@
 
+pusht-image-improved: MINUTES = 15
+pusht-state-improved: MINUTES = 10
+pusht-image-improved pusht-state-improved: $(VENV)/.core
+	$(DP) improve $(@:-improved=) --minutes $(MINUTES) --threads 1 --out runs/$@
+	$(BIN)/python data/bundle.py runs/$@ $@
+
 pusht-bundled: $(VENV)/.core
-	$(DP) record --policy pusht-state --episodes 200 --only-successes --out runs/$@.zarr.zip
+	$(DP) record --policy pusht-state-improved --episodes 200 --only-successes --out runs/$@.zarr.zip
 	mv runs/$@.zarr.zip data/pusht_data/

@@ -4,5 +4,6 @@ from pathlib import Path
 
 _FOLDER = Path(__file__).parent
 
-POLICIES = {name: _FOLDER / "policies" / name for name in ("pusht-image", "pusht-state")}
+_NAMES = ("pusht-image", "pusht-state", "pusht-image-improved", "pusht-state-improved")
+POLICIES = {name: _FOLDER / "policies" / name for name in _NAMES}
 DEMONSTRATIONS = _FOLDER / "pusht-bundled.zarr.zip"

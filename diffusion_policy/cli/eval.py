@@ -18,7 +18,7 @@ class Options:
     """Score a policy in its environment, with 95% intervals and videos, or against recorded actions."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a checkpoint folder, or a bundled policy: pusht-image or pusht-state."""
+    """A run folder, a checkpoint folder, or a bundled policy such as pusht-image."""
     episodes: int = 100
     """How many seeds to play, once each."""
     seed: int = REPORTING_SEEDS.start

@@ -140,4 +140,5 @@ def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
     }
     if isinstance(policy, TorchPolicy):
         protocol |= {"sampler": policy.sampler, "sampling_steps": policy.sampling_steps, "device": policy.device.type}
+        protocol["after_practice"] = policy.config.chooser is not None
     return protocol

@@ -34,7 +34,8 @@ class Learner(ABC):
         self.settings, self.device = settings, next(networks.parameters()).device
         self.live = copy.deepcopy(networks).requires_grad_(True)
         self.average = copy.deepcopy(networks).requires_grad_(False)
-        self._parameters, self._averaged = list(self.live.parameters()), list(self.average.parameters())
+        self._parameters: list[Tensor] = list(self.live.parameters())
+        self._averaged: list[Tensor] = list(self.average.parameters())
         self.optimizer = torch.optim.AdamW(self._parameters, settings.learning_rate, (0.9, 0.99), fused=True)
         self.reuse = settings.reuse or self.default_reuse
         self._credit = 0.0

@@ -59,7 +59,6 @@ class PracticeLoop:
             self._check()
             self.position.finished = True
         self._save()
-        plot_curves(self.journal.records, self.journal.folder.curves_file, PRACTICE_PANELS)
         return self._policy()
 
     def _collect(self, pool: Pool) -> None:

@@ -3,10 +3,12 @@
 import logging
 import os
 import socket
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import ModuleType
 
 from diffusion_policy.errors import SettingsError
@@ -57,16 +59,21 @@ def ray_session(address: str | None, cpus: int) -> Iterator[ModuleType]:
     else:
         _require_reachable(address)
         log.info("Joining the Ray cluster at %s. The policy is sent to its nodes.", address)
-    try:
+    psutil = require("psutil", "ray")
+    children = set(psutil.Process().children())
+    with ExitStack() as stack:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)
                 ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            ray.shutdown()
             raise SettingsError(f"Ray did not start ({error}). Put that right, or use --actors 0.") from error
+        if started := [str(child.pid) for child in set(psutil.Process().children()) - children]:
+            reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), *started]
+            stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE))
+        stack.callback(ray.shutdown)
         yield ray
-    finally:
-        ray.shutdown()
 
 
 def _require_reachable(address: str) -> None:

@@ -207,7 +207,7 @@ class PolicyNetwork(nn.Module):
         else:
             samples = sampler(self.denoiser, condition.repeat_interleave(count, 0), noise[:, :, :-1].flatten(0, 1))
         samples = samples.unflatten(0, (-1, count)) + choosing.jitter * self.jitter_ramp * noise[:, :, -1, :1]
-        if isinstance(self.observer, BodyObserver):
+        if isinstance(self.observer, BodyObserver) and frame is not None:
             features = torch.cat([features, self.observer.details(self._effector(history), frame)], -1)
         return Proposals(features, samples, frame)
 

@@ -1,6 +1,7 @@
 """Measuring the policy while it trains: on held-out windows, and in rollouts on selection seeds."""
 
 import logging
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,7 +63,7 @@ def warm_up(task: Task, spec: Spec) -> None:
     simulator.close()
 
 
-def selection_rollouts(policy: TorchPolicy, task: Task, episodes: int, deadline: float) -> dict[str, object]:
+def selection_rollouts(policy: TorchPolicy, task: Task, episodes: int, deadline: float) -> dict[str, Any]:
     simulator = task.simulator(policy.spec, None)
     try:
         rollouts = roll_out(

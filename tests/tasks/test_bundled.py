@@ -24,6 +24,18 @@ def test_a_bundled_policy_imitates_the_human_demonstrations_well(name, observed)
     assert diffusion_policy.evaluate(policy, 8, seed=50_000, progress=False).score > 0.8
 
 
+@pytest.mark.parametrize("name", ["pusht-image", "pusht-state"])
+def test_an_improved_policy_is_its_start_and_a_chooser_and_finishes_sooner(name):
+    start, improved = diffusion_policy.load(name), diffusion_policy.load(f"{name}-improved")
+    weights = improved.network.state_dict()
+    assert all(weights[key].equal(value) for key, value in start.network.state_dict().items())
+    assert improved.spec == start.spec and improved.config.training["method"] == "practice"
+    before, after = (
+        diffusion_policy.evaluate(each, 64, seed=50_000, sim="fast", progress=False) for each in (start, improved)
+    )
+    assert after.success_rate > 0.95 and after.mean_length < before.mean_length - 15
+
+
 def test_the_bundled_demonstrations_are_labelled_rollouts_that_reach_the_goal():
     with open_source(pusht_data.DEMONSTRATIONS) as source:
         assert source.attributes["source"] == "policy rollouts"
