@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 DP := $(BIN)/diffusion-policy
 
-.PHONY: quickstart install test format bench pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-bundled
+.PHONY: quickstart install test format bench bench-deploy pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-bundled
 
 quickstart: $(VENV)/.core
 	@out=runs/quickstart; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/quickstart-$$n; done; \
@@ -18,7 +18,7 @@ quickstart: $(VENV)/.core
 
 install: $(VENV)/.all
 
-test: $(VENV)/.all
+test: $(VENV)/.all .venv-openpi/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -34,8 +34,12 @@ LEROBOT ?=
 bench: $(VENV)/.core .venv-gym-pusht/.ready $(if $(LEROBOT),.venv-lerobot/.ready)
 	$(BIN)/python benchmarks/run.py --gym-pusht .venv-gym-pusht/bin/python $(if $(LEROBOT),--lerobot .venv-lerobot/bin/python)
 
+bench-deploy: $(VENV)/.all .venv-openpi/.ready
+	$(BIN)/python benchmarks/deploy.py
+
 # Each peer has an environment of its own, because their pins clash with ours.
 PEER_gym-pusht := gym-pusht==0.1.8 pymunk==6.11.1
+PEER_openpi := openpi-client==0.1.2 typing_extensions
 PEER_lerobot := lerobot==0.4.4
 .venv-%/.ready:
 	$(PYTHON) -m venv $(@D)

@@ -17,7 +17,7 @@ from diffusion_policy.improve.ray_session import LOOPBACK, OBJECT_STORE_BYTES, i
 from diffusion_policy.improve.runner import Runner
 from diffusion_policy.improve.settings import Algorithm, Practice
 from diffusion_policy.improve.setup import give_chooser, make_learner
-from diffusion_policy.tasks.catalogue import load_torch
+from diffusion_policy.tasks.loading import load_torch
 
 
 @contextmanager

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from diffusion_policy.datasets.statistics import get_data_stats, normalize_data, unnormalize_data
     from diffusion_policy.datasets.tutorial import PushTImageDataset
     from diffusion_policy.datasets.windows import create_sample_indices, sample_sequence
+    from diffusion_policy.deploy.export import export
+    from diffusion_policy.deploy.server import PolicyServer
     from diffusion_policy.errors import UserError
     from diffusion_policy.evaluation.evaluate import evaluate
     from diffusion_policy.evaluation.offline import evaluate_on_data
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from diffusion_policy.runtime.controller import Controller
     from diffusion_policy.runtime.policy import Policy
     from diffusion_policy.spec import Feature, Spec
-    from diffusion_policy.tasks.catalogue import load
+    from diffusion_policy.tasks.loading import load
     from diffusion_policy.tasks.named_data import open_data
     from diffusion_policy.training.train import train
 
@@ -29,12 +31,14 @@ __all__ = [
     "EpisodeWriter",
     "Feature",
     "Policy",
+    "PolicyServer",
     "PushTImageDataset",
     "Spec",
     "UserError",
     "create_sample_indices",
     "evaluate",
     "evaluate_on_data",
+    "export",
     "get_data_stats",
     "load",
     "normalize_data",
@@ -50,6 +54,8 @@ _MODULES = {
     "datasets.statistics": ("get_data_stats", "normalize_data", "unnormalize_data"),
     "datasets.tutorial": ("PushTImageDataset",),
     "datasets.windows": ("create_sample_indices", "sample_sequence"),
+    "deploy.export": ("export",),
+    "deploy.server": ("PolicyServer",),
     "errors": ("UserError",),
     "evaluation.evaluate": ("evaluate",),
     "evaluation.offline": ("evaluate_on_data",),
@@ -58,7 +64,7 @@ _MODULES = {
     "runtime.controller": ("Controller",),
     "runtime.policy": ("Policy",),
     "spec": ("Feature", "Spec"),
-    "tasks.catalogue": ("load",),
+    "tasks.loading": ("load",),
     "tasks.named_data": ("open_data",),
     "training.train": ("train",),
 }

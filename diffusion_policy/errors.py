@@ -27,3 +27,15 @@ class OutputError(UserError):
 
 class NonFiniteError(UserError, ArithmeticError):
     """A loss or an action came out as NaN or infinity."""
+
+
+class MessageError(UserError, ValueError):
+    """A message between a policy server and a client is not well formed."""
+
+
+class RemoteError(UserError, ConnectionError):
+    """A policy server cannot be reached, or refuses."""
+
+
+class LatePlanError(UserError, TimeoutError):
+    """A controller has no action left, and the next plan has not arrived."""

@@ -1,7 +1,7 @@
 """What a policy observes and does: named features and horizons."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from diffusion_policy.errors import SettingsError
 
@@ -65,6 +65,25 @@ class Spec:
         return [name for name, feature in self.observations.items() if feature.kind == "vector"]
 
     @property
+    def full_horizon(self) -> int:
+        """The predicted actions from the latest observation on."""
+        return self.pred_horizon - self.obs_horizon + 1
+
+    @property
     def executed(self) -> slice:
         """The rows of a prediction to carry out. The earlier rows belong to the older observations."""
         return slice(self.obs_horizon - 1, self.obs_horizon - 1 + self.action_horizon)
+
+    def to_plain(self) -> dict[str, Any]:
+        """For JSON or msgpack."""
+        return asdict(self)
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Spec":
+        """Raises KeyError, TypeError or ValueError for anything that `to_plain` did not make."""
+
+        def tupled(fields: dict[str, Any]) -> dict[str, Any]:
+            return {key: tuple(value) if isinstance(value, list) else value for key, value in dict(fields).items()}
+
+        observations = {name: Feature(**tupled(each)) for name, each in dict(plain["observations"]).items()}
+        return cls(**tupled(plain) | {"observations": observations, "action": Feature(**tupled(plain["action"]))})

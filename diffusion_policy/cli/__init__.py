@@ -12,6 +12,8 @@ COMMANDS = {
     "train": "Train a policy on demonstrations.",
     "eval": "Score a policy in its environment, with videos.",
     "improve": "Improve a policy by practice in its environment.",
+    "export": "Write a policy as ONNX, to run without torch.",
+    "serve": "Serve a policy over a WebSocket, in openpi's protocol.",
     "compare": "Say whether two results differ by more than noise.",
     "inspect": "Describe a dataset, and warn of what would spoil training.",
     "record": "Record demonstrations with the mouse, or a policy's rollouts.",

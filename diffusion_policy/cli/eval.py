@@ -18,7 +18,7 @@ class Options:
     """Score a policy in its environment, with 95% intervals and videos, or against recorded actions."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a checkpoint folder, or a bundled policy such as pusht-image."""
+    """A run folder, a checkpoint folder, an ONNX export, ws://HOST:PORT, or a bundled policy such as pusht-image."""
     episodes: int = 100
     """How many seeds to play, once each."""
     seed: int = REPORTING_SEEDS.start
@@ -43,6 +43,14 @@ class Options:
     """By default, the policy's own. Flow policies use euler; the others take ddpm or ddim."""
     sampling_steps: int | None = None
     """Denoising steps a chunk."""
+    latency: int = 0
+    """Each plan arrives this many steps after its observation, while the old chunk goes on."""
+    skip_stale: bool = False
+    """Drop the actions that the latency has made stale."""
+    blend: int = 0
+    """Fade from the old chunk to the new one over up to this many steps."""
+    candidates: int = 1
+    """Draw this many chunks, and keep the one nearest to what is left of the old one."""
     batch_size: int = 128
     """Episodes that run side by side. It changes neither their starts nor their noise."""
     device: str = "auto"
@@ -59,7 +67,9 @@ def main(arguments: list[str]) -> None:
     path = Path(options.policy)
     in_run = RunFolder(path).settings_file.is_file()
     out = options.out or (
-        numbered_folder(path, "eval") if in_run else numbered_folder(Path("runs"), f"eval-{path.name}")
+        numbered_folder(path, "eval")
+        if in_run
+        else numbered_folder(Path("runs"), f"eval-{path.name}".replace(":", "-"))
     )
     flags = vars(replace(options, out=out))
     data, windows = flags.pop("data"), flags.pop("windows")
@@ -77,6 +87,10 @@ def main(arguments: list[str]) -> None:
         f"{options.policy}: {result}"
         + f", total reward {result.mean_total_reward:.4g}" * (result.protocol["env"] != "pusht")
     )
+    if result.smoothness.jump is not None and result.smoothness.step is not None:
+        print(
+            f"Actions jump by {result.smoothness.jump:.3g} between chunks, and {result.smoothness.step:.3g} within one."
+        )
     print(f"Results: {out / 'eval.json'}")
     print(f"Report: {out / 'report.html'}")
     if result.videos:

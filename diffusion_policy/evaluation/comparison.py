@@ -53,6 +53,10 @@ def compare(a: Result, b: Result) -> Comparison:
         notes.append(f"Episodes that only one of the two played are left out: {unpaired}.")
     if a.protocol.get("simulator") != b.protocol.get("simulator"):
         notes.append("The two were played in different simulators.")
+    if a.protocol.get("latency", 0) != b.protocol.get("latency", 0):
+        notes.append("The two were played with different latencies.")
+    if a.protocol.get("after_practice", False) != b.protocol.get("after_practice", False):
+        notes.append("One of the two has practised, and the other is imitation alone.")
     score = _difference(scores, sign_flip_p_value(scores[1] - scores[0]))
     return Comparison(len(seeds), score, _difference(successes, mcnemar_p_value(only_a, only_b)), only_a, only_b, notes)
 

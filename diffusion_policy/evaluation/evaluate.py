@@ -2,25 +2,29 @@
 
 import logging
 import os
-from contextlib import closing
-from dataclasses import replace
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from diffusion_policy.errors import SettingsError
+from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.evaluation.highlights import Highlights
 from diffusion_policy.evaluation.result import Result, summarise, write_result
-from diffusion_policy.evaluation.rollout import Episode, roll_out
+from diffusion_policy.evaluation.rollout import Episode, Timing, roll_out
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
+from diffusion_policy.evaluation.smoothness import SmoothnessMeter
 from diffusion_policy.policy.config import Environment, SamplerName, require_range
 from diffusion_policy.policy.torch_policy import TorchPolicy
-from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.runtime.splicing import Splicing
 from diffusion_policy.storage import make_folder, require_unused
-from diffusion_policy.tasks.catalogue import load, make_task, same_environment
+from diffusion_policy.tasks.catalogue import make_task, same_environment
 from diffusion_policy.tasks.gym_registry import import_typed
+from diffusion_policy.tasks.loading import load
 from diffusion_policy.tasks.task import SimulatorName, Task
 from diffusion_policy.terminal import progress_bar
 
@@ -43,6 +47,10 @@ def evaluate(
     env_keys: dict[str, str] | None = None,
     sampler: SamplerName | None = None,
     sampling_steps: int | None = None,
+    latency: int = 0,
+    skip_stale: bool = False,
+    blend: int = 0,
+    candidates: int = 1,
     batch_size: int = 128,
     device: str = "auto",
     progress: bool = True,
@@ -51,7 +59,8 @@ def evaluate(
 
     With `out`, a new or empty folder, write `eval.json` there, then `videos` videos of the best and the worst episodes
     (4 by default), and `report.html`. `env` and its options default to what the policy was trained for. `device`
-    applies to a policy given by name or path.
+    applies to a policy given by name or path. With `latency`, each plan arrives that many steps after its observation;
+    `skip_stale`, `blend` and `candidates` make up for that as they do in a `Controller`.
     """
     require_range("episodes", episodes, 1, MAX_EPISODES)
     require_range("seed", seed, 0, REPORTING_SEEDS.stop - episodes)
@@ -65,9 +74,15 @@ def evaluate(
     elif videos:
         raise SettingsError("Videos need a folder to go into. Pass out=...")
 
+    timing = Timing(latency, Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates))
+
     label = os.fspath(policy) if isinstance(policy, str | os.PathLike) else None
+    connection: AbstractContextManager = nullcontext()
     if isinstance(policy, str | os.PathLike):
-        policy = load(policy, device=device)
+        opened = load(policy, device=device)
+        connection = opened if isinstance(opened, AbstractContextManager) else connection
+    policy = opened if isinstance(policy, str | os.PathLike) else policy
+    timing.interval(policy.spec)
     if isinstance(policy, TorchPolicy):
         policy = policy.with_sampler(sampler, sampling_steps)
     elif sampler or sampling_steps:
@@ -80,16 +95,18 @@ def evaluate(
         make_folder(folder)
 
     played: list[Episode] = []
-    highlights = Highlights(videos)
+    highlights, smoothness, seeds = Highlights(videos), SmoothnessMeter(), range(seed, seed + episodes)
     batch_size = min(batch_size, task.most_side_by_side)
-    with closing(simulator), progress_bar("Evaluating", episodes, enabled=progress) as bar:
-        for rollout in roll_out(policy, simulator, range(seed, seed + episodes), task.max_steps, batch_size):
+    with connection, closing(simulator), progress_bar("Evaluating", episodes, enabled=progress) as bar:
+        for rollout in roll_out(policy, simulator, seeds, task.max_steps, batch_size, timing=timing):
             played.append(rollout.episode)
             highlights.add(rollout)
+            smoothness.add(rollout)
             bar(len(played), f"{len(played)} of {episodes} episodes")
 
     protocol = {"policy": label, "simulator": sim, "first_seed": seed, "episodes": episodes, **_protocol(policy, task)}
-    result = summarise(played, protocol | {"env_keys": simulator.keys})
+    protocol |= {"env_keys": simulator.keys, "latency": latency, **asdict(timing.splicing)}
+    result = replace(summarise(played, protocol), smoothness=smoothness.result())
     if task.success() is None:
         log.warning("%s gives no is_success in its info, so success reads 0. Go by the total reward.", task.name)
     if folder is None:
@@ -106,7 +123,11 @@ def evaluate(
 def task_for_policy(
     policy: Policy, env: str | None, env_kwargs: dict[str, Any] | None, env_keys: dict[str, str] | None = None
 ) -> Task:
-    remembered = policy.config.environment if isinstance(policy, TorchPolicy) else None
+    try:
+        remembered = msgspec.convert(about(policy).get("environment"), Environment | None)
+        goal = msgspec.convert(about(policy).get("goal"), tuple[float, float, float] | None)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"The policy's environment is not valid ({error}). Export it again.") from error
     if env is None and remembered is None:
         raise SettingsError(
             "The policy has no environment to run in: it was trained without one. Name one with --env, or "
@@ -117,11 +138,8 @@ def task_for_policy(
     if not all(isinstance(key, str) for key in (env_keys or {}).values()):
         raise SettingsError("""--env-keys maps names to text, as in '{"img": "pixels"}'.""")
     task = make_task(remembered.id, remembered.kwargs | (env_kwargs or {}), remembered.keys | (env_keys or {}))
-    scene = policy.config.scene if isinstance(policy, TorchPolicy) else None
-    if scene and task.scene and not np.allclose(scene.goal, task.scene.goal, rtol=0, atol=1e-2):
-        log.warning(
-            "The policy aims at the goal that it was trained for, (%g, %g, %.3g), not at this one.", *scene.goal
-        )
+    if goal and task.scene and not np.allclose(goal, task.scene.goal, rtol=0, atol=1e-2):
+        log.warning("The policy aims at the goal that it was trained for, (%g, %g, %.3g), not at this one.", *goal)
     return task
 
 
@@ -138,7 +156,6 @@ def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
         "intervals": "95%: percentile bootstrap for score, Wilson for success",
         "versions": {name: version(name) for name in ("diffusion-policy", "torch", "pymunk", "numpy")},
     }
-    if isinstance(policy, TorchPolicy):
-        protocol |= {"sampler": policy.sampler, "sampling_steps": policy.sampling_steps, "device": policy.device.type}
-        protocol["after_practice"] = policy.config.chooser is not None
-    return protocol
+    told = ("backend", "sampler", "sampling_steps", "after_practice")
+    protocol |= {name: value for name, value in about(policy).items() if name in told}
+    return protocol | ({"device": policy.device.type} if isinstance(policy, TorchPolicy) else {})

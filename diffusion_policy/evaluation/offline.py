@@ -15,7 +15,8 @@ from diffusion_policy.policy.config import SamplerName, require_range
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import make_folder, require_unused, write_json
-from diffusion_policy.tasks.catalogue import layout_for_policy, load
+from diffusion_policy.tasks.catalogue import layout_for_policy
+from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.terminal import progress_bar
 
@@ -66,10 +67,8 @@ def evaluate_on_data(
     folder = None if out is None else Path(out).expanduser()
     if folder:
         require_unused(folder)
-    label = "Policy" if isinstance(policy, TorchPolicy) else os.fspath(policy)
-    policy = (policy if isinstance(policy, TorchPolicy) else load(policy, device=device)).with_sampler(
-        sampler, sampling_steps
-    )
+    label = os.fspath(policy) if isinstance(policy, str | os.PathLike) else "Policy"
+    policy = load_torch(policy, device=device).with_sampler(sampler, sampling_steps)
     with open_data(data) as source:
         replay = _Replay(policy, source)
         result = replay.measure(windows, progress)

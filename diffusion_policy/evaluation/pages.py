@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from diffusion_policy.policy.checkpoint import CURVES_FILE, RUN_CHECKPOINT
 from diffusion_policy.policy.torch_policy import TorchPolicy
-from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.storage import write_bytes
 
 REPORT_FILE = "report.html"
@@ -29,7 +29,7 @@ def write_page(folder: Path, template: str, policy: Policy, protocol: dict[str, 
         name=protocol["policy"] or (home.name if home else "Policy"),
         protocol=protocol,
         curves=curves.read_bytes() if curves and curves.is_file() else None,
-        training=policy.config.training if isinstance(policy, TorchPolicy) else {},
+        training=about(policy).get("training", {}),
         **content,
     )
     write_bytes(folder / REPORT_FILE, page.encode(errors="replace"))

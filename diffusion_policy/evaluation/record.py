@@ -16,7 +16,7 @@ from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.policy.config import require_range
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import require_writable
-from diffusion_policy.tasks.catalogue import load
+from diffusion_policy.tasks.loading import load
 from diffusion_policy.tasks.pusht import PushT
 from diffusion_policy.terminal import progress_bar
 

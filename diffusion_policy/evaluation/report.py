@@ -9,8 +9,7 @@ from diffusion_policy.evaluation.highlights import Film
 from diffusion_policy.evaluation.pages import png, write_page
 from diffusion_policy.evaluation.result import Result
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
-from diffusion_policy.policy.torch_policy import TorchPolicy
-from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.tasks.task import Task
 
 FILMS_A_GROUP = 3
@@ -27,6 +26,7 @@ def write_report(
         "Worst": [film for film in films[::-1] if not film.among_best][:FILMS_A_GROUP],
     }
     benchmark = protocol["simulator"] == "reference" and protocol["first_seed"] == REPORTING_SEEDS.start
+    benchmark &= (protocol["latency"], protocol["blend"], protocol["candidates"]) == (0, 0, 1)
     write_page(
         folder,
         "rollouts.html.jinja",
@@ -35,7 +35,7 @@ def write_report(
         task=task.name,
         result=result,
         published=task.published(policy.spec) if benchmark else [],
-        learned_poses=isinstance(policy, TorchPolicy) and policy.network.locator is not None,
+        learned_poses=about(policy).get("learned_poses"),
         distributions=png(_distributions(result)),
         start_map=png(start_map) if start_map.axes else None,
         films=[(title, film, film.path.read_bytes()) for title, group in groups.items() for film in group],

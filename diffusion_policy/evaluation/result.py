@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,6 +11,7 @@ import msgspec
 
 from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.rollout import Episode
+from diffusion_policy.evaluation.smoothness import Smoothness
 from diffusion_policy.evaluation.statistics import bootstrap_interval, wilson_interval
 from diffusion_policy.storage import read_versioned_json, write_json
 
@@ -28,6 +29,7 @@ class Result:
     success_interval: tuple[float, float]
     mean_length: float
     mean_total_reward: float = 0.0
+    smoothness: Smoothness = field(default_factory=Smoothness)
     protocol: dict[str, Any]
     episodes: tuple[Episode, ...]
     out: Path | None = None

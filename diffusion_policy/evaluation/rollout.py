@@ -3,13 +3,16 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.runtime.noise import plan_seed
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.runtime.splicing import Splicing, replan_interval
+from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Simulator, Task
 
 
@@ -28,22 +31,45 @@ class Rollout:
     episode: Episode
     snapshots: np.ndarray
     """(length + 1, ...): the start, and the scene after each step."""
-    actions: np.ndarray
-    """(length, action size)."""
+    planned: np.ndarray
+    """(steps, action size): the actions, and after them what the episode's end cut from the last chunk."""
     rewards: np.ndarray
     """(length,)."""
-    chunks: np.ndarray
-    """(plans, action_horizon, action size). The last may have been cut short by the episode's end."""
-    terminated: bool = False
+    switches: np.ndarray
+    """The steps at which a new chunk took over, from 0 on."""
+    terminated: bool
     """Whether it ended by itself, and not for want of time."""
-    first_success: int | None = None
+    first_success: int | None
     """The step at which it first succeeded."""
+
+    @property
+    def actions(self) -> np.ndarray:
+        return self.planned[: self.episode.length]
 
     def film(self, task: Task) -> Iterator[np.ndarray]:
         """The start and the scene after each step, with the actions of its chunk that are still to come."""
-        moments = (divmod(step, self.chunks.shape[1]) for step in range(self.episode.length))
-        plans = [self.chunks[plan, done:] for plan, done in moments] + [self.actions[:0]]
-        return task.film(self.episode.seed, self.snapshots, self.actions, plans)
+        spans = zip(self.switches, [*self.switches[1:], len(self.planned)], strict=True)
+        plans = [self.planned[step:end] for start, end in spans for step in range(start, end)]
+        return task.film(self.episode.seed, self.snapshots, self.actions, [*plans[: self.episode.length], plans[0][:0]])
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Plans that take time, as under a controller that plans in the background."""
+
+    latency: int = 0
+    """Steps from an observation to its plan. An episode starts when its first plan is there."""
+    splicing: Splicing = field(default_factory=Splicing)
+
+    def interval(self, spec: Spec) -> int:
+        """Steps between plans."""
+        interval = replan_interval(spec) if self.latency else spec.action_horizon
+        if not 0 <= self.latency <= (most := replan_interval(spec) - 1):
+            raise SettingsError(
+                f"--latency is {self.latency}, and this policy's chunks cover 0 to {most} steps of it. For more, train "
+                "with a longer --pred-horizon and --action-horizon."
+            )
+        return interval
 
 
 def roll_out(
@@ -53,32 +79,35 @@ def roll_out(
     max_steps: int,
     batch_size: int = 128,
     deadline: float = float("inf"),
+    timing: Timing | None = None,
 ) -> Iterator[Rollout]:
     """Play each seed once, in order. The seed fixes the start and the noise, whatever the batch.
 
     Raises `TimeoutError` once `time.monotonic()` has passed `deadline`.
     """
     for start in range(0, len(seeds), batch_size):
-        yield from _play(policy, simulator, seeds[start : start + batch_size], max_steps, deadline)
+        yield from _play(policy, simulator, seeds[start : start + batch_size], max_steps, deadline, timing or Timing())
 
 
 def _play(
-    policy: Policy, simulator: Simulator, seeds: Sequence[int], max_steps: int, deadline: float
+    policy: Policy, simulator: Simulator, seeds: Sequence[int], max_steps: int, deadline: float, timing: Timing
 ) -> Iterator[Rollout]:
-    spec, count = policy.spec, len(seeds)
+    spec, count, interval = policy.spec, len(seeds), timing.interval(policy.spec)
     simulator.reset(seeds)
     rows = np.arange(count)  # The episodes that are still running.
     first = simulator.snapshot(rows)
     snapshots = np.repeat(first[:, None], max_steps + 1, axis=1)
-    actions = np.zeros((count, max_steps + spec.action_horizon, spec.action_size), np.float32)
+    actions = np.zeros((count, max_steps + spec.full_horizon, spec.action_size), np.float32)
     rewards = np.zeros((count, max_steps))
     lengths, first_successes, terminated = np.full(count, max_steps), np.full(count, max_steps), np.zeros(count, bool)
     seen: deque[tuple[np.ndarray, Arrays]] = deque(maxlen=spec.obs_horizon)
+    switches: list[int] = []
+    planned_to = 0
 
     for step in range(max_steps):
-        plan, offset = divmod(step, spec.action_horizon)
+        plan, offset = divmod(step, interval)
         # Observe only the steps that the next plan will read. The first observation also pads the history.
-        if -step % spec.action_horizon < spec.obs_horizon:
+        if -step % interval < spec.obs_horizon:
             seen.extend([(rows, simulator.observe(rows))] * (1 if step else spec.obs_horizon))
         if offset == 0:
             if time.monotonic() > deadline:
@@ -87,8 +116,13 @@ def _play(
                 name: np.stack([arrays[name][np.searchsorted(then, rows)] for then, arrays in seen], axis=1)
                 for name in spec.observations
             }
-            chunks = policy.predict(history, seed=[plan_seed(seeds[row], plan) for row in rows.tolist()])
-            actions[rows, step : step + spec.action_horizon] = chunks
+            plan_seeds, old = [plan_seed(seeds[row], plan) for row in rows.tolist()], actions[rows, step:planned_to]
+            asked, chunks = rows, timing.splicing.plan(policy, history, plan_seeds, old, delayed=timing.latency > 0)
+        if offset == (timing.latency if plan else 0):
+            joined = timing.splicing.join(np.asarray(chunks, np.float32), actions[asked, step:planned_to], offset)
+            planned_to = step + joined.shape[1]
+            actions[asked, step:planned_to] = joined
+            switches.append(step)
         rewards[rows, step], succeeded, ended, terminated[rows] = simulator.step(rows, actions[rows, step])
         snapshots[rows, step + 1] = simulator.snapshot(rows)
         lengths[rows[ended]] = step + 1
@@ -98,11 +132,10 @@ def _play(
             break
 
     for row, (seed, length) in enumerate(zip(seeds, lengths.tolist(), strict=True)):
-        earned = rewards[row, :length].copy()
+        # Copies, so that a rollout that is kept does not keep its whole batch alive.
+        earned, scenes = rewards[row, :length].copy(), snapshots[row, : length + 1].copy()
         success = int(first_successes[row]) if first_successes[row] < max_steps else None
         episode = Episode(seed, float(earned.max()), success is not None, length, float(earned.sum()))
-        # Copies, so that a rollout that is kept does not keep its whole batch alive.
-        planned = actions[row, : length + -length % spec.action_horizon].copy()
-        chunks = planned.reshape(-1, spec.action_horizon, spec.action_size)
-        scenes = snapshots[row, : length + 1].copy()
-        yield Rollout(episode, scenes, planned[:length], earned, chunks, bool(terminated[row]), success)
+        own = np.array([switch for switch in switches if switch < length])
+        planned = actions[row, : max(own[-1] + interval, length)].copy()
+        yield Rollout(episode, scenes, planned, earned, own, bool(terminated[row]), success)

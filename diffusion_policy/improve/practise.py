@@ -26,8 +26,8 @@ from diffusion_policy.policy.devices import pick_device
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
-from diffusion_policy.tasks.catalogue import load_torch
 from diffusion_policy.tasks.gym_registry import import_typed
+from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.board import Board
 from diffusion_policy.training.changes import resumed_settings, with_changes

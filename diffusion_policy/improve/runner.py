@@ -36,14 +36,14 @@ class Runner:
         columns["reward"] = np.concatenate([self._rewards(rollout) for rollout in rollouts])
         if not np.isfinite(columns["reward"]).all():
             raise NonFiniteError(f"{self._task.name} gave a reward that is NaN or infinite. Check the environment.")
-        lengths = np.array([len(rollout.chunks) for rollout in rollouts])
+        lengths = np.array([len(rollout.switches) for rollout in rollouts])
         # An episode of one chunk has no later state to bootstrap from.
         terminated = np.array([rollout.terminated for rollout in rollouts]) | (lengths == 1)
         return Experience(columns, lengths, terminated, [rollout.episode for rollout in rollouts])
 
     def _rewards(self, rollout: Rollout) -> np.ndarray:
         """One a chunk."""
-        by_step = np.zeros(rollout.chunks.shape[:2], np.float32)
+        by_step = np.zeros((len(rollout.switches), self.policy.spec.action_horizon), np.float32)
         if self._settings.reward == "env":
             by_step.flat[: len(rollout.rewards)] = rollout.rewards
         elif rollout.first_success is not None:
@@ -63,7 +63,7 @@ class _Explorer(Policy):
         self._episodes: list[int] = []
 
     @torch.inference_mode()
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
+    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
         assert isinstance(seed, list)
         self._episodes += map(episode_seed, seed)
         # Noise comes from the actor's own stream, so that a start that comes up again meets new proposals.

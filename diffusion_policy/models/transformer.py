@@ -39,7 +39,7 @@ class DiffusionTransformer(nn.Module):
 
     def forward(self, sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
         """`sample` (batch, horizon, action size), `time` (batch,) or (1,), `condition` (batch, size)."""
-        moment = self.time(time).expand(len(sample), -1)[:, None]
+        moment = self.time(time).expand(sample.shape[0], -1)[:, None]
         observed = self.observed(condition.unflatten(1, (self.tokens, -1)))
         memory = self.encoder(torch.cat([moment, observed], 1) + self.memory_places.weight)
         x = self.input(sample) + self.places.weight

@@ -144,7 +144,7 @@ class PlanarObserver(nn.Module):
     def forward(self, history: Tensors) -> Tensor:
         vector, half = history[self.spec.vectors[0]], self.scene.size / 2
         if self.camera:
-            points = self.camera(history[self.spec.images[0]]).reshape(len(vector), -1, 2)
+            points = self.camera(history[self.spec.images[0]]).flatten(1).unflatten(1, (-1, 2))
         else:
             with full_precision(vector):
                 points = self.body_points @ frame_of(vector[:, -1, 2:]) / half - 1

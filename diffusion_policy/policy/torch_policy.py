@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from diffusion_policy.diffusion.interface import Recording
-from diffusion_policy.errors import NonFiniteError, SettingsError
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import PolicyConfig, SamplerName
 from diffusion_policy.policy.devices import move
 from diffusion_policy.policy.network import PolicyNetwork
@@ -16,10 +18,8 @@ from diffusion_policy.policy.observers import Tensors
 from diffusion_policy.policy.traced import Forward, trace
 from diffusion_policy.runtime.noise import Seed, draw_noise
 from diffusion_policy.runtime.observations import conform
-from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.runtime.policy import Policy, blocks, checked
 
-IMAGE_BLOCK_ROWS, VECTOR_BLOCK_ROWS = 64, 1024
-"""Larger batches go through in blocks: memory stays bounded, and on a CPU the activations stay in cache."""
 MOST_TRACED_STEPS = 10
 
 
@@ -47,14 +47,28 @@ class TorchPolicy(Policy):
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_traced": None}  # A trace cannot be sent to another process, but it can be made again.
 
+    @property
+    def about(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "backend": "torch",
+            "environment": msgspec.to_builtins(config.environment),
+            "goal": config.scene and list(config.scene.goal),
+            "sampler": self.sampler,
+            "sampling_steps": self.sampling_steps,
+            "after_practice": config.chooser is not None,
+            "learned_poses": self.network.locator is not None,
+            "training": config.training,
+        }
+
     def with_sampler(self, sampler: SamplerName | None = None, sampling_steps: int | None = None) -> "TorchPolicy":
         """The same weights, sampled another way."""
         if sampling_steps is None and sampler in (None, self.sampler):
             return self
         return TorchPolicy(self.network, sampler or self.sampler, sampling_steps, self.folder)
 
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
-        return self.predict_tensors(self.tensors(history), seed)
+    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
+        return self.in_blocks(self.tensors(history), seed, self._forward, full=full)
 
     def tensors(self, history: Mapping[str, ArrayLike]) -> Tensors:
         """A checked history as the network takes it, on the CPU."""
@@ -68,22 +82,15 @@ class TorchPolicy(Policy):
         """`predict` without its checks, for training: frames may already be resized."""
         return self.in_blocks(history, seed, self._forward)
 
-    def in_blocks(self, history: Tensors, seed: Seed, forward: Forward) -> np.ndarray:
-        """The executed actions that `forward(history, noise)` gives, a bounded number of rows at a time."""
+    def in_blocks(self, history: Tensors, seed: Seed, forward: Forward, *, full: bool = False) -> np.ndarray:
+        """The chunks that `forward(history, noise)` gives, a bounded number of rows at a time."""
         spec, batch = self.spec, len(next(iter(history.values())))
         noise = self._noise(seed, batch)
-        chunks = np.empty((batch, spec.action_horizon, spec.action_size), np.float32)
-        block = IMAGE_BLOCK_ROWS if spec.images else VECTOR_BLOCK_ROWS
-        for start in range(0, batch, block):
-            rows = slice(start, start + block)
+        chunks = np.empty((batch, spec.full_horizon, spec.action_size), np.float32)
+        for rows in blocks(spec, batch):
             tensors = {name: move(values[rows], self.device) for name, values in history.items()}
-            chunks[rows] = forward(tensors, noise[rows]).cpu().numpy()[:, spec.executed]
-        if not np.isfinite(chunks).all():
-            raise NonFiniteError(
-                "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
-                "the units of the training data, and that training did not diverge."
-            )
-        return chunks
+            chunks[rows] = forward(tensors, noise[rows]).cpu().numpy()[:, spec.executed.start :]
+        return checked(spec, chunks, full=full)
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
         """How `predict` gets there: (sampling_steps + 1, batch, pred_horizon, action size), from noise to actions."""

@@ -1,46 +1,156 @@
 """The state around a policy: its history, the chunk being executed and the noise seed."""
 
+import logging
 from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from diffusion_policy.errors import LatePlanError, NonFiniteError, SettingsError
+from diffusion_policy.runtime.limits import Limits, as_action
 from diffusion_policy.runtime.noise import plan_seed
 from diffusion_policy.runtime.observations import Arrays, conform
+from diffusion_policy.runtime.splicing import Splicing, replan_interval
 
 if TYPE_CHECKING:
     from diffusion_policy.runtime.policy import Policy
 
+log = logging.getLogger(__name__)
+
 
 class Controller:
-    """One observation in, one action out. With an episode's seed it draws the noise that evaluation draws for it."""
+    """One observation in, one action out. With an episode's seed it draws the noise that evaluation draws for it.
 
-    def __init__(self, policy: "Policy", seed: int | None = None) -> None:
-        self.policy = policy
-        self._seed = seed
-        self._history: deque[Arrays] = deque(maxlen=policy.spec.obs_horizon)
-        self._chunk: deque[np.ndarray] = deque()
-        self._plans = 0
+    Args:
+        background: Plan in another thread while the old chunk goes on. Only an episode's first plan is waited for.
+        skip_stale: Drop the actions whose time passed while they were being planned.
+        blend: Fade from the old chunk to the new one over up to this many steps.
+        candidates: Draw this many chunks, and keep the one nearest to what is left of the old one.
+        limits: Clamp actions to (low, high), or with True to the limits of the spec.
+        max_step: The most that an action may differ from the one before, for all entries or for each.
+        on_late: When a plan fails or the actions run out: "raise", or "hold" until a plan arrives.
+        hold_action: What holding sends. By default the last action, which suits positions; for velocities give 0.
+    """
 
-    def reset(self, seed: int | None = None) -> None:
-        """Start an episode: forget the history and the chunk, and restart the noise, from `seed` if one is given."""
+    def __init__(
+        self,
+        policy: "Policy",
+        seed: int | None = None,
+        *,
+        background: bool = False,
+        skip_stale: bool = False,
+        blend: int = 0,
+        candidates: int = 1,
+        limits: tuple[ArrayLike, ArrayLike] | bool = False,
+        max_step: ArrayLike | None = None,
+        on_late: Literal["raise", "hold"] = "raise",
+        hold_action: ArrayLike | None = None,
+    ) -> None:
+        if on_late not in ("raise", "hold"):
+            raise SettingsError(f"on_late is {on_late!r}. Use 'raise' or 'hold'.")
+        spec = policy.spec
+        self.policy, self._seed, self._holds = policy, seed, on_late == "hold"
+        self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
+        self._limit = Limits(spec, limits, max_step)
+        self._hold_action = None if hold_action is None else as_action("hold_action", hold_action, spec)
+        self._interval = replan_interval(spec) if background else spec.action_horizon
+        self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
+        self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)
+        self._pending: Future[np.ndarray] | None = None
+        self.reset()
+
+    def reset(self, seed: int | None = None, *, last_action: ArrayLike | None = None) -> None:
+        """Start an episode: forget the history and the chunk, and restart the noise, from `seed` if one is given.
+
+        `last_action` is where the robot stands, so that `max_step` and holding also cover the first action.
+        """
+        spec = self.policy.spec
+        self._last = None if last_action is None else as_action("last_action", last_action, spec)
         if seed is not None:
             self._seed = seed
         self._history.clear()
-        self._chunk.clear()
-        self._plans = 0
+        self._actions = np.empty((1, 0, spec.action_size), np.float32)
+        self._pending, self._plans, self._age = None, 0, self._interval
+        self._failing = False
+        self.holding = False
+        """Whether the last action only held position."""
+        self.delay = 0
+        """How many steps the chunk being executed took to arrive."""
 
     def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
-        """The next action, (action size,). Call it at every control step: it plans when the chunk has run out."""
-        spec = self.policy.spec
+        """The next action, (action size,). Call it at every control step."""
+        spec, first = self.policy.spec, not self._history
         # Copied, because camera drivers write each frame into the same buffer.
         step = {name: array.copy() for name, array in conform(spec, observation, history=False).items()}
-        self._history.extend([step] * (1 if self._history else spec.obs_horizon))
-        if not self._chunk:
-            history = {name: np.stack([past[name] for past in self._history])[None] for name in step}
-            seed = None if self._seed is None else plan_seed(self._seed, self._plans)
-            self._chunk.extend(self.policy.predict(history, seed=seed)[0])
-            self._plans += 1
-        return self._chunk.popleft()
+        self._history.extend([step] * (spec.obs_horizon if first else 1))
+        try:
+            self._receive()
+            if self._pending is None and (self._age >= self._interval or not self._actions.shape[1]):
+                self._request(waited_for=first or self._last is None)
+                self._receive()
+            self._last = self._limit(self._next_action(), self._last)
+        finally:  # Time passes even if this step gives no action.
+            self._actions, self._age = self._actions[:, 1:], self._age + 1
+        return self._last.copy()
+
+    def close(self) -> None:
+        """End the planning thread. This also happens when the controller is dropped."""
+        if self._planner:
+            self._planner.shutdown(wait=False, cancel_futures=True)
+
+    def _request(self, *, waited_for: bool) -> None:
+        history = {name: np.stack([past[name] for past in self._history])[None] for name in self._history[0]}
+        seeds = None if self._seed is None else [plan_seed(self._seed, self._plans)]
+        job = partial(self._splicing.plan, self.policy, history, seeds, self._actions, delayed=bool(self._planner))
+        self._age = 0
+        if self._planner:
+            self._pending = self._planner.submit(job)
+            wait([self._pending], None if waited_for else 0)
+            return
+        future: Future[np.ndarray] = Future()
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+        self._pending = future
+
+    def _receive(self) -> None:
+        if self._pending is None or not self._pending.done():
+            return
+        future, self._pending = self._pending, None
+        try:
+            chunk = future.result()
+            if not np.isfinite(chunk).all():
+                raise NonFiniteError("The policy produced NaN or infinity, so no action is returned. Check the policy.")
+        except Exception as error:
+            self._age = self._interval  # Ask again at once.
+            if not self._holds or self._held() is None:
+                raise
+            if not self._failing:
+                log.warning("A plan failed, so the old one runs out and the robot then holds. %s", error)
+            self._failing = True
+            return
+        old = self._actions
+        if self.holding and self._last is not None:  # Fade in from where the robot stands.
+            old = np.broadcast_to(self._last, chunk.shape)
+        self._actions = self._splicing.join(np.asarray(chunk, np.float32), old, self._age)
+        self.delay, self._failing, self._plans = self._age, False, self._plans + 1
+
+    def _held(self) -> np.ndarray | None:
+        return self._last if self._hold_action is None else self._hold_action
+
+    def _next_action(self) -> np.ndarray:
+        if self._actions.shape[1]:
+            self.holding = False
+            return self._actions[0, 0]
+        if not self._holds or (held := self._held()) is None:
+            raise LatePlanError(
+                "The actions ran out before the next plan arrived. Lower the control rate, plan on a faster machine "
+                "or with a longer --pred-horizon, or use on_late='hold'."
+            )
+        self.holding = True
+        return held

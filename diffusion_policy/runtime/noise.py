@@ -1,5 +1,6 @@
 """Sampling noise, drawn with NumPy so that it is the same on every device and backend."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,19 +10,30 @@ from diffusion_policy.errors import SettingsError
 Seed = int | Sequence[int] | np.ndarray | None
 
 
+def whole_seeds(seed: Seed, batch: int) -> int | list[int] | None:
+    """`seed` as plain numbers: none, one, or one a row."""
+    if seed is None:
+        return None
+    try:
+        each = isinstance(seed, Sequence) or np.ndim(seed) > 0
+        seeds = [operator.index(number) for number in (seed if each else [seed])]  # type: ignore[arg-type, union-attr]
+        if min(seeds, default=0) < 0:
+            raise ValueError
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"Cannot use seed {seed!r:.100}. Seeds are whole numbers from 0 up.") from error
+    if each and len(seeds) != batch:
+        raise SettingsError(f"Got {len(seeds)} seeds for a batch of {batch}. Give one seed, or one a row.")
+    return seeds if each else seeds[0]
+
+
 def draw_noise(seed: Seed, batch: int, shape: tuple[int, ...]) -> np.ndarray:
     """Standard normal noise, (batch, *shape). One seed serves the rows in turn; a seed a row keeps them independent."""
-    try:
-        if seed is None or np.ndim(seed) == 0:
-            return np.random.default_rng(seed).standard_normal((batch, *shape), dtype=np.float32)
-        generators = [np.random.default_rng(row_seed) for row_seed in seed]  # type: ignore[union-attr]
-    except (TypeError, ValueError) as error:
-        raise SettingsError(f"Cannot use seed {seed!r}. Seeds are whole numbers from 0 up.") from error
-    if len(generators) != batch:
-        raise SettingsError(f"Got {len(generators)} seeds for a batch of {batch}. Give one seed, or one a row.")
+    seeds = whole_seeds(seed, batch)
+    if not isinstance(seeds, list):
+        return np.random.default_rng(seeds).standard_normal((batch, *shape), dtype=np.float32)
     noise = np.empty((batch, *shape), np.float32)
-    for row, generator in zip(noise, generators, strict=True):
-        generator.standard_normal(dtype=np.float32, out=row)
+    for row, row_seed in zip(noise, seeds, strict=True):
+        np.random.default_rng(row_seed).standard_normal(dtype=np.float32, out=row)
     return noise
 
 
@@ -32,3 +44,8 @@ def plan_seed(episode_seed: int, plan: int) -> int:
 
 def episode_seed(plan_seed: int) -> int:
     return plan_seed >> 32
+
+
+def derived_seed(seed: int, index: int) -> int:
+    """`seed` itself for index 0, and otherwise an unrelated one of 64 bits, which is what a message can hold."""
+    return (seed + index * 0x9E3779B97F4A7C15) % 2**64 if index else seed

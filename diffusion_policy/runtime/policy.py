@@ -1,14 +1,17 @@
 """What every policy offers, wherever it runs."""
 
-from collections.abc import Mapping
-from typing import Protocol, runtime_checkable
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from diffusion_policy.errors import NonFiniteError
 from diffusion_policy.runtime.controller import Controller
 from diffusion_policy.runtime.noise import Seed
 from diffusion_policy.spec import Spec
+
+IMAGE_BLOCK_ROWS, VECTOR_BLOCK_ROWS = 64, 1024
 
 
 @runtime_checkable
@@ -17,13 +20,35 @@ class Policy(Protocol):
 
     spec: Spec
 
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
+    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
         """Turn name -> (batch, obs_horizon, ...), oldest step first, into (batch, action_horizon, action size).
 
-        Images are uint8, or floats in [0, 1], with channels last or first. `seed` is one number or one a row.
+        Images are uint8, or floats in [0, 1], with channels last or first. `seed` is one number or one a row. With
+        `full`, the chunk goes on to the end of the prediction: `spec.full_horizon` steps.
         """
         ...
 
-    def controller(self, seed: int | None = None) -> Controller:
-        """A controller that feeds this policy one observation at a time."""
-        return Controller(self, seed)
+    def controller(self, seed: int | None = None, **options: Any) -> Controller:
+        """A controller that feeds this policy one observation at a time. `options` are those of `Controller`."""
+        return Controller(self, seed, **options)
+
+
+def about(policy: Policy) -> dict[str, Any]:
+    """Plain facts that our own policies carry, such as their `environment`, their `sampler` and their `training`."""
+    return getattr(policy, "about", {})
+
+
+def blocks(spec: Spec, batch: int) -> Iterator[slice]:
+    """Large batches go through in parts: memory stays bounded, and on a CPU the activations stay in cache."""
+    size = IMAGE_BLOCK_ROWS if spec.images else VECTOR_BLOCK_ROWS
+    return (slice(start, start + size) for start in range(0, batch, size))
+
+
+def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:
+    """What `predict` returns, from chunks that reach to the end of the prediction."""
+    if not np.isfinite(chunks).all():
+        raise NonFiniteError(
+            "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
+            "the units of the training data, and that training did not diverge."
+        )
+    return chunks if full else np.ascontiguousarray(chunks[:, : spec.action_horizon])

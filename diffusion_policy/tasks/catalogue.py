@@ -1,20 +1,14 @@
-"""Finding a task or a policy by its name."""
+"""Finding a task by its name, or by the look of a dataset."""
 
 import json
 import logging
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import pusht_data
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import CheckpointError, DataError, SettingsError
-from diffusion_policy.policy.checkpoint import find_checkpoint, load_checkpoint
+from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.policy.config import Environment, PolicyConfig
-from diffusion_policy.policy.devices import pick_device
-from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks import pusht
 from diffusion_policy.tasks.gym_task import GymTask
 from diffusion_policy.tasks.layouts import default_action, view_of
@@ -89,26 +83,3 @@ def layout_for_policy(config: PolicyConfig, source: EpisodeSource) -> Layout:
                 "Use data that was recorded like its training data."
             )
     return layout
-
-
-def is_bundled_policy(name: str) -> bool:
-    return name in pusht_data.POLICIES
-
-
-def load(policy: str | os.PathLike[str], *, device: str = "auto") -> TorchPolicy:
-    """Open a bundled policy by its name, a run folder or a checkpoint folder.
-
-    A bundled name wins over a folder of the same name: write `./pusht-image` for the folder.
-    """
-    path = pusht_data.POLICIES.get(policy) if isinstance(policy, str) else None
-    path = path or Path(policy).expanduser()
-    if folder := find_checkpoint(path):
-        return TorchPolicy(load_checkpoint(folder).to(pick_device(device)), folder=folder)
-    problem = "holds no checkpoint (no config.json)" if path.exists() else "does not exist"
-    raise CheckpointError(
-        f"{path} {problem}. Give a run folder, a checkpoint folder, or one of {', '.join(pusht_data.POLICIES)}."
-    )
-
-
-def load_torch(policy: TorchPolicy | str | os.PathLike[str], *, device: str = "auto") -> TorchPolicy:
-    return policy if isinstance(policy, TorchPolicy) else load(policy, device=device)

@@ -19,13 +19,13 @@ from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.catalogue import (
     layout_for_policy,
-    load,
     make_task,
     recorded_kwargs,
     same_environment,
     task_for_data,
 )
 from diffusion_policy.tasks.layouts import chosen_layout, describe_layout
+from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.tasks.task import Layout, Task
 from diffusion_policy.training.data import TrainingData
@@ -48,7 +48,7 @@ def prepare(
     checkpoint, which stands in for any policy or encoder that the run began with.
     """
     start = saved or settings.init
-    network = load(start, device="cpu").network if start else None
+    network = load_torch(start, device="cpu").network if start else None
     if network and network.chooser:
         log.warning("Fine-tuning changes the proposals, so the chooser is left out. Run improve again afterwards.")
         network.set_chooser(None)

@@ -16,8 +16,8 @@ from diffusion_policy.extras import require
 from diffusion_policy.policy.checkpoint import find_checkpoint
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
-from diffusion_policy.tasks.catalogue import is_bundled_policy
 from diffusion_policy.tasks.gym_registry import import_typed
+from diffusion_policy.tasks.loading import is_bundled_policy
 from diffusion_policy.tasks.named_data import is_data_name
 from diffusion_policy.training.changes import resumed_settings
 from diffusion_policy.training.loop import Loop

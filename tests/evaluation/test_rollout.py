@@ -1,11 +1,13 @@
 import weakref
+from dataclasses import astuple
 
 import gymnasium
 import numpy as np
 import pytest
 
 from diffusion_policy import Feature, Policy, Spec, evaluate
-from diffusion_policy.evaluation.rollout import roll_out
+from diffusion_policy.evaluation.rollout import Episode, Rollout, roll_out
+from diffusion_policy.evaluation.smoothness import SmoothnessMeter
 from diffusion_policy.runtime.noise import draw_noise
 from diffusion_policy.tasks.catalogue import make_task
 from pusht_sim import PushTEnv
@@ -117,3 +119,10 @@ def test_memory_does_not_grow_with_the_number_of_episodes(monkeypatch, short_epi
     monkeypatch.setattr("diffusion_policy.evaluation.evaluate.roll_out", watched)
     evaluate(Chaser(), 12, seed=SEEDS[0], env="pusht", batch_size=2, progress=False)
     assert len(most) == 12 and max(most) <= 4
+
+
+def test_smoothness_tells_joins_from_steps():
+    planned = np.array([[0.0, 0], [3, 4], [6, 8], [6, 28], [9, 32], [99, 99]])
+    meter = SmoothnessMeter()
+    meter.add(Rollout(Episode(0, 0, False, 5), None, planned, None, np.array([0, 3]), False, None))
+    assert astuple(meter.result()) == pytest.approx((20, 5, 2 * np.hypot(3, 16) / 3))

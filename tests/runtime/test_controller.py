@@ -17,7 +17,7 @@ class Spy(Policy):
 
     def predict(self, history, seed=None):
         self.histories.append(history)
-        self.seeds.append(seed)
+        self.seeds.append(seed and seed[0])
         return 10 * history["x"][:, -1:] + np.arange(self.spec.action_horizon)[:, None]
 
     def saw(self, name):

@@ -1,0 +1,69 @@
+"""Whether an exported graph does what torch does."""
+
+from contextlib import closing, suppress
+
+import cv2
+import numpy as np
+
+from diffusion_policy.errors import OutputError, UserError
+from diffusion_policy.evaluation.evaluate import task_for_policy
+from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
+from diffusion_policy.policy.observers import PlainObserver
+from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.observations import Arrays, conform
+from diffusion_policy.runtime.policy import Policy
+
+ROWS = 16
+TOLERANCE = 1e-3
+"""As a share of the action range."""
+
+
+def sample_history(policy: TorchPolicy) -> Arrays:
+    """Starts of the policy's environment or, where there is none, made-up observations of a plausible size."""
+    spec = policy.spec
+    with suppress(UserError), closing(task_for_policy(policy, None, None).simulator(spec, "reference")) as simulator:
+        simulator.reset(SELECTION_SEEDS[:ROWS])
+        seen = simulator.observe(np.arange(ROWS))
+        history = {name: values[:, None].repeat(spec.obs_horizon, 1) for name, values in seen.items()}
+        return _in_motion(conform(spec, history, history=True))
+    random, history, observer = np.random.default_rng(0), {}, policy.network.observer
+    for name in spec.images:
+        height, width, _ = spec.observations[name].shape
+        blotches = random.integers(0, 256, (ROWS * spec.obs_horizon, 12, 12, 3), np.uint8)
+        frames = np.stack([cv2.resize(each, (width, height)) for each in blotches])
+        history[name] = frames.reshape(ROWS, spec.obs_horizon, height, width, 3)
+    for index, name in enumerate(spec.vectors):
+        values = random.uniform(-1, 1, (ROWS, 1, *spec.observations[name].shape)).repeat(spec.obs_horizon, 1)
+        if policy.config.scene:
+            values = (values + 1) * policy.config.scene.size / 2
+        elif isinstance(observer, PlainObserver) and observer.six_d[index].size == values.shape[-1]:
+            centre, half_range = (buffer.numpy() for buffer in observer.scalers[index].buffers())
+            values = centre + half_range * values
+        history[name] = values
+    return _in_motion(conform(spec, history, history=True))
+
+
+def _in_motion(history: Arrays) -> Arrays:
+    """Older steps are made to differ from the latest, or a graph that mixed them up would pass."""
+    for values in history.values():
+        other = np.roll(values[:, :-1], 1, 0)
+        values[:, :-1] = other if values.dtype == np.uint8 else 0.98 * values[:, :-1] + 0.02 * other
+    return history
+
+
+def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> float:
+    """As a share of the action limits or, without those, of how far the sampled actions range."""
+    spec = source.spec
+    expected, found = (policy.predict(history, seed=range(ROWS), full=True) for policy in (source, exported))
+    span = np.ptp(expected, (0, 1))
+    if spec.action_low and spec.action_high:
+        span = np.subtract(spec.action_high, spec.action_low)
+    errors = np.sort((np.abs(found - expected) / np.maximum(span, 1e-3 * np.abs(expected).max() + 1e-12)).max((1, 2)))
+    # Rounding may tip a chooser between two proposals that it values alike. That is allowed in one row.
+    error = float(errors[-2 if source.config.chooser and errors[-1] > TOLERANCE else -1])
+    if not error <= TOLERANCE:
+        raise OutputError(
+            f"The graph differs from torch by {error:.2g} of the action range, so nothing was written. Install the "
+            "versions of torch, onnxscript and onnxruntime in constraints.txt, or use `serve` instead."
+        )
+    return error

@@ -1,0 +1,67 @@
+"""What a policy server says: its metadata, and the answer to one request."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from diffusion_policy.errors import MessageError, ObservationError, UserError
+from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.observations import conform
+from diffusion_policy.runtime.policy import Policy, about
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH = 64
+
+
+def metadata(policy: Policy, max_message_bytes: int) -> bytes:
+    facts = about(policy)
+    # Of its training, only what a report has to say. The rest names the owner's data.
+    training = {key: value for key, value in facts.get("training", {}).items() if key in ("method", "minutes")}
+    return wire.pack(
+        {
+            "protocol_version": wire.PROTOCOL_VERSION,
+            "spec": policy.spec.to_plain(),
+            "about": facts | {"training": training},
+            "max_batch": MAX_BATCH,
+            "max_message_bytes": max_message_bytes,
+        }
+    )
+
+
+def answer(policy: Policy, data: bytes | str) -> bytes | str:
+    """A packed reply or, as the protocol has it, an error as text."""
+    try:
+        return wire.pack(_reply(policy, wire.unpack(data)))
+    except UserError as error:
+        return str(error)[:2000]
+    except Exception:  # One request must not end the server, and its details are not for the client.
+        log.exception("The policy failed on a request.")
+        return "The policy failed on this request. The server's log has the cause."
+
+
+def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
+    spec = policy.spec
+    seed, full, batch = (wire.as_numbers(key, request.get(key)) for key in (wire.SEED, wire.FULL, wire.BATCH))
+    if batch is not None and (type(batch) is not int or not 1 <= batch <= MAX_BATCH):
+        raise MessageError(f"{wire.BATCH} is the number of rows in a request. Use 1 to {MAX_BATCH}, or leave it out.")
+    if not isinstance(full, bool | None):
+        raise MessageError(f"{wire.FULL} says whether to send the whole prediction. Use true or false.")
+    history = {}
+    for name, feature in spec.observations.items():
+        if name not in request:
+            raise ObservationError(f"The request has no {name!r}. The policy needs {list(spec.observations)}.")
+        values = wire.as_numbers(name, request[name])
+        if not isinstance(values, np.ndarray):
+            raise ObservationError(f"{name!r} is a {type(values).__name__}. Send a NumPy array.")
+        leading = (spec.obs_horizon,) if batch is None else (batch, spec.obs_horizon)
+        if values.shape not in [(*leading, *feature.shape), (*leading, feature.shape[-1], *feature.shape[:-1])]:
+            raise ObservationError(
+                f"{name!r} has shape {values.shape}. The policy needs {(*leading, *feature.shape)}: the last "
+                f"{spec.obs_horizon} observations, stacked with the oldest first."
+            )
+        history[name] = values[None] if batch is None else values
+    options: dict[str, Any] = {"full": True} if full else {}
+    chunks = policy.predict(conform(spec, history, history=True), seed=seed, **options)
+    return {"actions": chunks[0] if batch is None else chunks}

@@ -1,0 +1,147 @@
+"""A policy server that speaks the openpi protocol."""
+
+import asyncio
+import hmac
+import ipaddress
+import logging
+import math
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+
+from diffusion_policy.deploy import requests
+from diffusion_policy.errors import NonFiniteError, SettingsError
+from diffusion_policy.extras import require
+from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.spec import Spec
+from diffusion_policy.tasks.loading import Source, load
+
+log = logging.getLogger(__name__)
+
+MOST_CLIENTS = 64
+LEAST_MESSAGE_BYTES = 4 * 2**20
+
+websockets = require("websockets.asyncio.server", "serve")
+exceptions = require("websockets.exceptions", "serve")
+
+
+def _request_bytes(spec: Spec, image_bytes: int, vector_bytes: int) -> int:
+    """Of one request, at these sizes for a number."""
+    sizes = {"image": image_bytes, "vector": vector_bytes}
+    return 4096 + spec.obs_horizon * sum(
+        sizes[each.kind] * math.prod(each.shape) for each in spec.observations.values()
+    )
+
+
+class PolicyServer:
+    """Listens from the moment that it is made until `close`, in a thread of its own. Requests take turns.
+
+    With port 0 the system picks a free one, which `url` then shows. `api_key` is by default DIFFUSION_POLICY_API_KEY.
+    Messages may by default take 4 MB, or what one request with float32 images needs.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | Source,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        *,
+        api_key: str | None = None,
+        max_message_mb: float | None = None,
+    ) -> None:
+        if not 0 <= port < 2**16 or not host:
+            raise SettingsError(f"Cannot listen on {host!r}, port {port}. Give a host, and a port from 0 to 65535.")
+        self._key = wire.checked_key(os.environ.get(wire.KEY_VARIABLE) if api_key is None else api_key)
+        self._policy: Policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
+        spec = self._policy.spec
+        self._most_bytes = max(LEAST_MESSAGE_BYTES, _request_bytes(spec, 4, 8))
+        if max_message_mb is not None:
+            if not (least := _request_bytes(spec, 1, 4) / 2**20) <= max_message_mb <= 1024:
+                raise SettingsError(f"--max-message-mb is {max_message_mb:g}. Use {least + 0.005:.2f} to 1024.")
+            self._most_bytes = int(max_message_mb * 2**20)
+        self._metadata = requests.metadata(self._policy, self._most_bytes)
+        self._clients = 0
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="policy")
+        self._worker.submit(self._warm_up).result()
+        listening: Future[str] = Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._listen(host, port, listening)), daemon=True)
+        self._thread.start()
+        self.url = listening.result()
+
+    def wait(self) -> None:
+        """Until another thread closes the server, or Ctrl-C."""
+        while self._thread.is_alive():
+            self._thread.join(1)
+
+    def close(self) -> None:
+        with suppress(RuntimeError):  # It is already closed.
+            self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+        self._worker.shutdown()
+
+    def __enter__(self) -> "PolicyServer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _warm_up(self) -> None:
+        """A first prediction may trace the network, which no robot should have to wait for."""
+        spec = self._policy.spec
+        history = {name: np.zeros((1, spec.obs_horizon, *each.shape)) for name, each in spec.observations.items()}
+        with suppress(NonFiniteError):
+            self._policy.predict(history, seed=0)
+
+    async def _listen(self, host: str, port: int, listening: Future[str]) -> None:
+        self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        quiet = logging.Logger("websockets", logging.CRITICAL)  # It would print a traceback for each stray connection.
+        options = {"compression": None, "max_size": self._most_bytes, "max_queue": 1, "close_timeout": 2}
+        try:
+            server = await websockets.serve(
+                self._talk, host, port, process_request=self._admit, logger=quiet, **options
+            )
+        except (OSError, UnicodeError) as error:
+            problem = f"Cannot listen on {host}, port {port} ({error}). Choose another --port, or check --host."
+            listening.set_exception(SettingsError(problem))
+            return
+        addresses = [socket.getsockname() for socket in server.sockets]
+        if not self._key and not all(ipaddress.ip_address(address[0]).is_loopback for address in addresses):
+            log.warning(
+                "Anyone who can reach this machine can use the policy. Set %s to need a key.", wire.KEY_VARIABLE
+            )
+        listening.set_result(f"ws://{f'[{host}]' if ':' in host else host}:{addresses[0][1]}")
+        async with server:
+            await self._stop.wait()
+
+    def _admit(self, connection: Any, request: Any) -> Any:
+        """None lets the client in."""
+        if request.path == "/healthz":
+            return connection.respond(HTTPStatus.OK, "OK\n")
+        if "Origin" in request.headers:  # Any page in a browser could otherwise reach a server on loopback.
+            return connection.respond(HTTPStatus.FORBIDDEN, "Web pages may not connect. Send no Origin header.\n")
+        sent = ",".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._key and not hmac.compare_digest(sent, f"Api-Key {self._key}".encode()):
+            remedy = f"Pass api_key, or set {wire.KEY_VARIABLE}."
+            return connection.respond(HTTPStatus.UNAUTHORIZED, f"The API key is missing or wrong. {remedy}\n")
+        if self._clients >= MOST_CLIENTS:
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{MOST_CLIENTS} clients are in. Try later.\n")
+        return None
+
+    async def _talk(self, connection: Any) -> None:
+        self._clients += 1
+        try:
+            await connection.send(self._metadata)
+            async for data in connection:
+                await connection.send(
+                    await self._loop.run_in_executor(self._worker, requests.answer, self._policy, data)
+                )
+        except exceptions.ConnectionClosed as closed:
+            log.debug("A client is gone: %s", closed)
+        finally:
+            self._clients -= 1

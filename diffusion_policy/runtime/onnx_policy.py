@@ -1,0 +1,69 @@
+"""A policy that `export` wrote. It needs NumPy and onnxruntime, and nothing else."""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from diffusion_policy.errors import CheckpointError
+from diffusion_policy.extras import require
+from diffusion_policy.runtime.noise import Seed, draw_noise
+from diffusion_policy.runtime.observations import conform
+from diffusion_policy.runtime.policy import Policy, blocks, checked
+from diffusion_policy.spec import Spec
+from diffusion_policy.storage import read_versioned_json
+
+FORMAT_VERSION = 1
+GRAPH_FILE, DESCRIPTION_FILE = "policy.onnx", "policy.json"
+NOISE, ACTIONS = "noise", "actions"
+_REMEDY = "Copy the whole folder again, or export it again."
+
+
+def input_name(feature: str) -> str:
+    return f"observation/{feature}"
+
+
+def find_export(path: Path) -> Path | None:
+    """The folder of an exported policy that `path` is, or is a file of."""
+    folder = path.parent if path.name in (GRAPH_FILE, DESCRIPTION_FILE) else path
+    return folder if (folder / DESCRIPTION_FILE).is_file() or (folder / GRAPH_FILE).is_file() else None
+
+
+class OnnxPolicy(Policy):
+    def __init__(self, graph: bytes, description: dict[str, Any], threads: int | None = None) -> None:
+        """From bytes, so that a graph cannot name other files to read."""
+        onnxruntime = require("onnxruntime", "onnx")
+        self.spec, self.about = Spec.from_plain(description["spec"]), dict(description["about"])
+        self._noise_shape = tuple(map(int, description["noise_shape"]))
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads or 0, 3
+        # Threads that spin between plans would take the cores from the robot's own loop.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._inputs = {entry.name for entry in self._session.get_inputs()}
+
+    @classmethod
+    def open(cls, folder: Path, threads: int | None = None) -> "OnnxPolicy":
+        require("onnxruntime", "onnx")
+        description = read_versioned_json(folder / DESCRIPTION_FILE, FORMAT_VERSION)
+        try:
+            graph = (folder / GRAPH_FILE).read_bytes()
+            if zlib.crc32(graph) != description["graph_crc32"]:
+                raise ValueError(f"{GRAPH_FILE} is not the file that {DESCRIPTION_FILE} was written for")
+            return cls(graph, description, threads)
+        except Exception as error:  # onnxruntime's errors share no base class of their own.
+            raise CheckpointError(f"The export in {folder} is incomplete or damaged ({error}). {_REMEDY}") from error
+
+    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
+        spec = self.spec
+        arrays = {input_name(name): array for name, array in conform(spec, history, history=True).items()}
+        batch = len(next(iter(arrays.values())))
+        arrays[NOISE] = draw_noise(seed, batch, self._noise_shape)
+        chunks = np.empty((batch, spec.full_horizon, spec.action_size), np.float32)
+        for rows in blocks(spec, batch):
+            feed = {name: np.ascontiguousarray(arrays[name][rows]) for name in self._inputs}
+            chunks[rows] = self._session.run([ACTIONS], feed)[0]
+        return checked(spec, chunks, full=full)

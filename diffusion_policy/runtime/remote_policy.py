@@ -1,0 +1,119 @@
+"""A policy on the other side of a WebSocket. It needs NumPy, websockets and msgpack."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from diffusion_policy.errors import MessageError, RemoteError, SettingsError
+from diffusion_policy.extras import require
+from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.noise import Seed, derived_seed, whole_seeds
+from diffusion_policy.runtime.observations import conform
+from diffusion_policy.runtime.policy import Policy, checked
+from diffusion_policy.spec import Spec
+
+MOST_REPLY_BYTES = 2**26
+ENVELOPE_BYTES = 4096
+"""Of a request, for everything but the arrays' own bytes."""
+
+client = require("websockets.sync.client", "serve")
+exceptions = require("websockets.exceptions", "serve")
+
+
+class RemotePolicy(Policy):
+    """After a failure, the next prediction connects again. Threads may share it, and then take turns."""
+
+    def __init__(self, url: str, api_key: str | None = None, timeout_s: float = 30.0) -> None:
+        self.url, self._timeout_s = url, timeout_s
+        self._key = wire.checked_key(api_key or os.environ.get(wire.KEY_VARIABLE))
+        self._lock = threading.Lock()
+        self._connection: Any = None
+        self._metadata = metadata = self._connect()
+        try:
+            if metadata["protocol_version"] > wire.PROTOCOL_VERSION:
+                raise ValueError("it is a newer release")
+            self.spec, self.about = Spec.from_plain(metadata["spec"]), dict(metadata["about"])
+            self._most_rows, self._most_bytes = int(metadata["max_batch"]), int(metadata["max_message_bytes"])
+        except (KeyError, TypeError, ValueError) as error:
+            self.close()
+            raise RemoteError(
+                f"{url} does not describe its policy as this release expects ({error}). Start it with "
+                "`diffusion-policy serve`, and upgrade this side if that one is newer."
+            ) from error
+
+    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
+        arrays = conform(self.spec, history, history=True)
+        batch = len(next(iter(arrays.values())))
+        seeds = whole_seeds(seed, batch)
+        row_bytes = sum(array[:1].nbytes for array in arrays.values()) + 16
+        block = min(max((self._most_bytes - ENVELOPE_BYTES) // row_bytes, 1), self._most_rows)
+        chunks = np.empty((batch, self.spec.full_horizon, self.spec.action_size), np.float32)
+        for start in range(0, batch, block):
+            rows = slice(start, start + block)
+            request: dict[str, Any] = {name: array[rows] for name, array in arrays.items()}
+            own = seeds[rows] if isinstance(seeds, list) else seeds if seeds is None else derived_seed(seeds, start)
+            request |= {wire.BATCH: len(chunks[rows]), wire.SEED: own, wire.FULL: True}
+            actions = wire.as_numbers("actions", self._exchange(request).get("actions"))
+            if not isinstance(actions, np.ndarray) or actions.shape != chunks[rows].shape:
+                raise RemoteError(f"{self.url} answered without the actions that its spec promises. Check the server.")
+            chunks[rows] = actions
+        return checked(self.spec, chunks, full=full)
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def __enter__(self) -> "RemotePolicy":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _connect(self) -> dict[str, Any]:
+        headers = {"Authorization": f"Api-Key {self._key}"} if self._key else None
+        options = {"compression": None, "proxy": None, "max_size": MOST_REPLY_BYTES, "close_timeout": 1}
+        try:
+            self._connection = client.connect(
+                self.url, additional_headers=headers, open_timeout=self._timeout_s, **options
+            ).__enter__()
+            return wire.unpack(self._connection.recv(self._timeout_s))
+        except exceptions.InvalidStatus as error:
+            reason = _printable(bytes(error.response.body or b"").decode(errors="replace"))
+            raise RemoteError(f"{self.url} refused with HTTP {error.response.status_code}. {reason}") from error
+        except (OSError, ValueError, exceptions.WebSocketException) as error:
+            self.close()
+            if isinstance(error, exceptions.InvalidURI):
+                raise SettingsError(f"{self.url!r} is not a server's address. Write ws://HOST:PORT.") from error
+            raise RemoteError(
+                f"No policy answers at {self.url} ({error}). Check the address, and that `diffusion-policy serve` runs."
+            ) from error
+
+    def _exchange(self, request: dict[str, Any]) -> dict[str, Any]:
+        with self._lock:
+            if self._connection is None and self._connect().get("spec") != self._metadata["spec"]:
+                self.close()
+                raise RemoteError(f"{self.url} now serves a policy with another spec. Load it again.")
+            try:
+                self._connection.send(wire.pack(request))
+                reply = self._connection.recv(self._timeout_s)
+            except BaseException as error:
+                self.close()  # A reply that came after all would be taken for the next request's.
+                if not isinstance(error, OSError | exceptions.WebSocketException):
+                    raise
+                cause = f"no reply in {self._timeout_s:g} s" if isinstance(error, TimeoutError) else error
+                raise RemoteError(f"Lost {self.url} ({cause}). Check the server and the network.") from error
+        if isinstance(reply, str):
+            raise RemoteError(f"{self.url} refused the request. {_printable(reply)}")
+        try:
+            return wire.unpack(reply)
+        except MessageError as error:
+            raise RemoteError(f"{self.url} sent a reply that cannot be read. Check the server.") from error
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text[:500]).strip()

@@ -1,0 +1,69 @@
+"""Joining a new chunk to the one being executed. The controller and the rollout loop both do it through here."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.runtime.noise import Seed, derived_seed
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.spec import MAX_HORIZON, Spec
+
+if TYPE_CHECKING:
+    from diffusion_policy.runtime.policy import Policy
+
+MOST_CANDIDATES = 64
+
+
+def replan_interval(spec: Spec) -> int:
+    """Steps between plans that take time. A chunk has to last until its successor has arrived."""
+    return min(spec.action_horizon, (spec.full_horizon + 1) // 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Splicing:
+    skip_stale: bool = False
+    """Drop the actions whose time passed while they were being planned."""
+    blend: int = 0
+    """Fade from the old chunk to the new one over up to this many steps."""
+    candidates: int = 1
+    """Draw this many chunks, and keep the one nearest to what is left of the old one."""
+
+    def __post_init__(self) -> None:
+        for name, low, high in [("blend", 0, MAX_HORIZON), ("candidates", 1, MOST_CANDIDATES)]:
+            if not isinstance(value := getattr(self, name), int | np.integer) or not low <= value <= high:
+                raise SettingsError(f"{name} is {value!r}. Use a whole number from {low} to {high}.")
+
+    def plan(
+        self, policy: "Policy", history: Arrays, seeds: list[int] | None, old: np.ndarray, *, delayed: bool
+    ) -> np.ndarray:
+        """Chunks (batch, steps, size) that start now. `old` has the actions that were planned from now on.
+
+        Where chunks overlap, they run past the action horizon.
+        """
+        options: dict[str, Any] = {"full": True} if delayed or self.blend or self.candidates > 1 else {}
+        count = self.candidates if old.shape[1] else 1
+        if count == 1:
+            return policy.predict(history, seed=seeds, **options)
+        repeated = {name: values.repeat(count, 0) for name, values in history.items()}
+        each: Seed = seeds and [derived_seed(seed, index) for seed in seeds for index in range(count)]
+        chunks = policy.predict(repeated, seed=each, **options)
+        return nearest(chunks.reshape(len(old), count, *chunks.shape[1:]), old)
+
+    def join(self, chunks: np.ndarray, old: np.ndarray, delay: int) -> np.ndarray:
+        """What to do from now on, given `chunks` asked for `delay` steps ago and the `old` actions to come."""
+        chunks = chunks[:, delay if self.skip_stale else 0 :].copy()
+        steps = min(self.blend, old.shape[1], chunks.shape[1])
+        share_of_old = np.linspace(1, 0, steps + 2, dtype=np.float32)[1:-1, None]
+        chunks[:, :steps] += share_of_old * (old[:, :steps] - chunks[:, :steps])
+        return chunks
+
+
+def nearest(candidates: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Of (batch, count, steps, size), the chunk that differs least from `old` where they overlap."""
+    steps = min(old.shape[1], candidates.shape[2])
+    # Each number of the action counts by its own spread, since they may be in different units.
+    spread = candidates.std((1, 2), keepdims=True) + 1e-9
+    distances = np.square((candidates[:, :, :steps] - old[:, None, :steps]) / spread).sum((2, 3))
+    return candidates[np.arange(len(old)), distances.argmin(1)]

@@ -1,0 +1,79 @@
+"""The messages of the openpi protocol: msgpack maps, in which a NumPy array is a map of its bytes, type and shape."""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from diffusion_policy.errors import MessageError, SettingsError
+from diffusion_policy.extras import require
+
+PROTOCOL_VERSION = 1
+"""Of what we add to openpi's: the metadata, and the three keys below."""
+SEED, FULL, BATCH = "_seed", "_full", "_batch"
+KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"
+MOST_ENTRIES = 65_536
+"""In one list or map. Unpacked, an entry takes many times its bytes."""
+_NUMBERS = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
+
+msgpack = require("msgpack", "serve")
+
+
+def pack(message: dict[str, Any]) -> bytes:
+    return msgpack.packb(message, default=_from_numpy)
+
+
+def unpack(data: bytes | str) -> dict[str, Any]:
+    """Arrays stay maps until `as_numbers` is asked for them, so an entry that nobody reads cannot do any harm."""
+    if isinstance(data, str):
+        raise MessageError("The message is text. Send a binary frame with a msgpack map.")
+    containers = 0
+
+    def counted(container: Any) -> Any:
+        nonlocal containers
+        containers += 1 + len(container) // 16
+        if containers > MOST_ENTRIES:
+            raise ValueError("it has too many entries; send arrays, not lists")
+        return container
+
+    try:
+        limits = {"max_array_len": MOST_ENTRIES, "max_map_len": MOST_ENTRIES}
+        message = msgpack.unpackb(data, list_hook=counted, object_hook=counted, **limits)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        cause = str(error)[:200] or type(error).__name__
+        raise MessageError(f"The message is not valid msgpack ({cause}). Send one packed map.") from error
+    if not isinstance(message, dict):
+        raise MessageError(f"The message is a {type(message).__name__}. Send a map from names to arrays.")
+    return message
+
+
+def as_numbers(name: str, value: Any) -> Any:
+    """A packed array or scalar as such. Anything else stays as it is."""
+    if not isinstance(value, dict):
+        return value
+    if b"__npgeneric__" in value:
+        return value.get(b"data")
+    dtype, shape, data = (value.get(key) for key in (b"dtype", b"shape", b"data"))
+    if b"__ndarray__" not in value or not isinstance(data, bytes) or not isinstance(shape, list):
+        raise MessageError(f"{name!r} is a map, but not a packed array. Send a NumPy array.")
+    if not isinstance(dtype, str) or not _NUMBERS.fullmatch(dtype):
+        raise MessageError(f"{name!r} has dtype {str(dtype)[:40]!r}. Send an array of numbers.")
+    sides = len(shape) <= 8 and all(type(side) is int and 0 <= side < 2**31 for side in shape)
+    if not sides or not data or math.prod(shape) * np.dtype(dtype).itemsize != len(data):
+        raise MessageError(f"{name!r} has {len(data)} bytes, which do not make its shape. Send the whole array.")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _from_numpy(value: object) -> Any:
+    if isinstance(value, np.ndarray):
+        return {b"__ndarray__": True, b"data": value.tobytes(), b"dtype": value.dtype.str, b"shape": value.shape}
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
+def checked_key(key: str | None) -> str | None:
+    if key is not None and not re.fullmatch(r"[!-~]{1,512}", key):
+        raise SettingsError("The API key is empty, too long, or has spaces or other than ASCII. Choose another.")
+    return key

@@ -1,0 +1,75 @@
+"""Opening a policy of any kind. Only a checkpoint makes this import torch."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pusht_data
+from diffusion_policy.errors import CheckpointError, SettingsError
+from diffusion_policy.extras import require
+from diffusion_policy.runtime.onnx_policy import OnnxPolicy, find_export
+from diffusion_policy.runtime.policy import Policy
+
+if TYPE_CHECKING:
+    from diffusion_policy.policy.torch_policy import TorchPolicy
+
+Source = str | os.PathLike[str]
+
+
+def is_bundled_policy(name: str) -> bool:
+    return name in pusht_data.POLICIES
+
+
+def _is_url(policy: object) -> bool:
+    return isinstance(policy, str) and policy.startswith(("ws://", "wss://"))
+
+
+def _path_of(policy: Source) -> Path:
+    return (pusht_data.POLICIES.get(policy) if isinstance(policy, str) else None) or Path(policy).expanduser()
+
+
+def load(
+    policy: Source,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    api_key: str | None = None,
+    timeout_s: float = 30.0,
+) -> Any:
+    """Open a `Policy`: a bundled name, a run folder, a checkpoint folder, an ONNX export, or a server at `ws://...`.
+
+    A bundled name wins over a folder of the same name: write `./pusht-image` for the folder. `device` is for a
+    checkpoint, `threads` for an export, and `api_key` (by default DIFFUSION_POLICY_API_KEY) and `timeout_s` for a
+    server.
+    """
+    if _is_url(policy):
+        from diffusion_policy.runtime.remote_policy import RemotePolicy
+
+        return RemotePolicy(str(policy), api_key, timeout_s)
+    if folder := find_export(_path_of(policy)):
+        if device not in ("auto", "cpu"):
+            raise SettingsError(f"An exported policy runs on the CPU, not on {device}. Leave out --device.")
+        return OnnxPolicy.open(folder, threads)
+    return load_torch(policy, device=device)
+
+
+def load_torch(policy: Policy | Source, *, device: str = "auto") -> "TorchPolicy":
+    """For work that needs the network itself."""
+    path = _path_of(policy) if isinstance(policy, str | os.PathLike) and not _is_url(policy) else None
+    names = ", ".join(pusht_data.POLICIES)
+    if path and not path.exists():
+        raise CheckpointError(f"{path} does not exist. Give a run folder, a checkpoint folder, or one of {names}.")
+    require("torch", "all")
+    from diffusion_policy.policy.checkpoint import find_checkpoint, load_checkpoint
+    from diffusion_policy.policy.devices import pick_device
+    from diffusion_policy.policy.torch_policy import TorchPolicy
+
+    if isinstance(policy, TorchPolicy):
+        return policy
+    if path and (folder := find_checkpoint(path)):
+        return TorchPolicy(load_checkpoint(folder).to(pick_device(device)), folder=folder)
+    if path is None or find_export(path):
+        raise CheckpointError("This needs a checkpoint, not an export or a server. Give the run that it came from.")
+    raise CheckpointError(
+        f"{path} holds no checkpoint (no config.json). Give a run folder, a checkpoint folder, or one of {names}."
+    )
