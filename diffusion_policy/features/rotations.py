@@ -33,7 +33,9 @@ def from_six(six: Tensor, kind: RotationKind) -> Tensor:
     ]
     largest = torch.stack([row[index] for index, row in enumerate(rows)], -1).argmax(-1)
     products = torch.stack([torch.stack(row, -1) for row in rows], -2)
-    quaternion = functional.normalize(products.take_along_dim(largest[..., None, None], -2)[..., 0, :], dim=-1)
+    # Not take_along_dim, which an export ties to one batch size.
+    row = products.gather(-2, largest[..., None, None].expand(*largest.shape, 1, 4))[..., 0, :]
+    quaternion = functional.normalize(row, dim=-1)
     quaternion = torch.where(quaternion[..., :1] < 0, -quaternion, quaternion)
     if kind != "axis-angle":
         return quaternion.roll(-1, -1) if kind == "xyzw" else quaternion
