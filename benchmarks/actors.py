@@ -16,7 +16,7 @@ from diffusion_policy.improve.actor import Actor, Weights
 from diffusion_policy.improve.ray_session import LOOPBACK, OBJECT_STORE_BYTES, import_ray
 from diffusion_policy.improve.runner import Runner
 from diffusion_policy.improve.settings import Algorithm, Practice
-from diffusion_policy.improve.setup import give_chooser, make_learner
+from diffusion_policy.improve.setup import first_round, give_chooser, make_learner
 from diffusion_policy.tasks.loading import load_torch
 
 
@@ -40,7 +40,7 @@ def one_core_each(name: str, algo: Algorithm) -> None:
     policy, settings = load_torch(name, device="cpu"), Practice(algo=algo, reward="success")
     task = task_for_policy(policy, None, None)
     give_chooser(policy.network, task, settings)
-    learner = make_learner(policy.network, settings)
+    learner = make_learner(policy.network, task, settings, first_round(policy.network, task, settings))
     actor = Actor(Runner(policy.network, task, settings), settings, 0, 1, ())
     weights = Weights({key: value.numpy() for key, value in learner.acting.state_dict().items()}, 0)
     actor.play(weights)

@@ -65,7 +65,8 @@ def drive(peer: Path, url: str, episodes: int) -> list[Episode]:
     env = PushTEnv(legacy=True, render_action=False)
     for seed in REPORTING_SEEDS[:episodes]:
         broker.reset()
-        state, rewards, done = env.reset(seed=seed)[0], [], False
+        rewards: list[float] = []
+        state, done = env.reset(seed=seed)[0], False
         seen = deque([(env.render(), state[:2])] * 2, maxlen=2)
         while not done and len(rewards) < 300:
             image, position = map(np.stack, zip(*seen, strict=True))

@@ -48,6 +48,10 @@ class Spec:
     control_hz: float | None = None
     action_low: tuple[float, ...] | None = None
     action_high: tuple[float, ...] | None = None
+    agents: tuple[str, ...] = ()
+    """Of a team. Each runs the policy by itself, and the observations and the action are those of one."""
+    memory_size: int = 0
+    """How many numbers a recurrent policy carries from one plan to the next."""
 
     def __post_init__(self) -> None:
         check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)
@@ -86,4 +90,6 @@ class Spec:
             return {key: tuple(value) if isinstance(value, list) else value for key, value in dict(fields).items()}
 
         observations = {name: Feature(**tupled(each)) for name, each in dict(plain["observations"]).items()}
-        return cls(**tupled(plain) | {"observations": observations, "action": Feature(**tupled(plain["action"]))})
+        fields = tupled(plain)
+        fields.update(observations=observations, action=Feature(**tupled(plain["action"])))
+        return cls(**fields)

@@ -30,7 +30,7 @@ class Options:
     sim: Literal["reference", "fast"] = "reference"
     """The reference simulator, for figures that you report, or the compiled one."""
     env: str | None = None
-    """pusht or a Gymnasium id. By default, the environment that the policy was trained for."""
+    """pusht, pusht-pair, a Gymnasium id or pettingzoo:MODULE. By default, the policy's own."""
     env_kwargs: JsonObject = field(default_factory=dict)
     """Arguments of the environment as JSON, laid over those of training."""
     env_keys: JsonObject = field(default_factory=dict)

@@ -23,6 +23,8 @@ from diffusion_policy.runtime.onnx_policy import (
     DESCRIPTION_FILE,
     FORMAT_VERSION,
     GRAPH_FILE,
+    MEMORY,
+    NEXT_MEMORY,
     NOISE,
     OnnxPolicy,
     input_name,
@@ -51,10 +53,12 @@ class _Whole(nn.Module):
         super().__init__()
         self.network, self.sampler, self.spec = policy.network, policy.sample, policy.spec
 
-    def forward(self, inputs: list[Tensor]) -> Tensor:
-        *observations, noise = inputs
-        history = dict(zip(self.spec.observations, observations, strict=True))
-        return self.network(history, noise, self.sampler)[:, self.spec.executed.start :]
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        """From the observations, the noise and any memory, to the actions and any memory."""
+        count = len(self.spec.observations)
+        history = dict(zip(self.spec.observations, inputs[:count], strict=True))
+        actions, memory = self.network.act(history, inputs[count], self.sampler, *inputs[count + 1 :])
+        return [actions[:, self.spec.executed.start :], *([] if memory is None else [memory])]
 
 
 def export(
@@ -101,13 +105,14 @@ def export(
 
 
 def _graph(policy: TorchPolicy, inputs: list[Tensor]) -> bytes:
-    batch = torch.export.Dim("batch")
+    batch, recurrent = torch.export.Dim("batch"), bool(policy.spec.memory_size)
+    inputs = inputs + [torch.zeros(2, policy.spec.memory_size)] * recurrent
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
             _Whole(policy).eval(),
             (inputs,),
-            input_names=[*map(input_name, policy.spec.observations), NOISE],
-            output_names=[ACTIONS],
+            input_names=[*map(input_name, policy.spec.observations), NOISE] + [MEMORY] * recurrent,
+            output_names=[ACTIONS] + [NEXT_MEMORY] * recurrent,
             dynamic_shapes=([{0: batch}] * len(inputs),),
             opset_version=OPSET,
             dynamo=True,

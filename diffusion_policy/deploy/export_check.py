@@ -24,6 +24,8 @@ def sample_history(policy: TorchPolicy) -> Arrays:
     with suppress(UserError), closing(task_for_policy(policy, None, None).simulator(spec, "reference")) as simulator:
         simulator.reset(SELECTION_SEEDS[:ROWS])
         seen = simulator.observe(np.arange(ROWS))
+        if simulator.agents > 1:
+            seen = {name: values[:, 0] for name, values in seen.items()}
         history = {name: values[:, None].repeat(spec.obs_horizon, 1) for name, values in seen.items()}
         return _in_motion(conform(spec, history, history=True))
     random, history, observer = np.random.default_rng(0), {}, policy.network.observer
@@ -36,7 +38,11 @@ def sample_history(policy: TorchPolicy) -> Arrays:
         values = random.uniform(-1, 1, (ROWS, 1, *spec.observations[name].shape)).repeat(spec.obs_horizon, 1)
         if policy.config.scene:
             values = (values + 1) * policy.config.scene.size / 2
-        elif isinstance(observer, PlainObserver) and observer.six_d[index].size == values.shape[-1]:
+        elif (
+            isinstance(observer, PlainObserver)
+            and index < len(observer.six_d)
+            and observer.six_d[index].size == values.shape[-1]
+        ):
             centre, half_range = (buffer.numpy() for buffer in observer.scalers[index].buffers())
             values = centre + half_range * values
         history[name] = values
@@ -51,10 +57,18 @@ def _in_motion(history: Arrays) -> Arrays:
     return history
 
 
+def _second_plan(policy: Policy, history: Arrays) -> np.ndarray:
+    """For a recurrent policy, that also checks what it remembered of the first."""
+    memory = np.zeros((ROWS, policy.spec.memory_size), np.float32)
+    if memory.size:
+        policy.predict(history, seed=0, memory=memory)
+    return policy.predict(history, seed=range(ROWS), full=True, memory=memory)
+
+
 def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> float:
     """As a share of the action limits or, without those, of how far the sampled actions range."""
     spec = source.spec
-    expected, found = (policy.predict(history, seed=range(ROWS), full=True) for policy in (source, exported))
+    expected, found = (_second_plan(policy, history) for policy in (source, exported))
     span = np.ptp(expected, (0, 1))
     if spec.action_low and spec.action_high:
         span = np.subtract(spec.action_high, spec.action_low)

@@ -63,5 +63,14 @@ def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
             )
         history[name] = values[None] if batch is None else values
     options: dict[str, Any] = {"full": True} if full else {}
-    chunks = policy.predict(conform(spec, history, history=True), seed=seed, **options)
-    return {"actions": chunks[0] if batch is None else chunks}
+    reply = {}
+    if spec.memory_size:
+        memory = wire.as_numbers(wire.MEMORY, request.get(wire.MEMORY))
+        if not isinstance(memory, np.ndarray):
+            raise MessageError(
+                f"This policy is recurrent. Send {wire.MEMORY}: {spec.memory_size} zeros at an episode's start, and "
+                "then the `memory` of the last reply."
+            )
+        reply["memory"] = options["memory"] = np.array(memory[None] if batch is None else memory, np.float32)
+    reply["actions"] = policy.predict(conform(spec, history, history=True), seed=seed, **options)
+    return {key: values[0] if batch is None else values for key, values in reply.items()}

@@ -89,6 +89,8 @@ def evaluate(
         raise SettingsError("This policy's sampler cannot be changed. Leave out sampler and sampling_steps.")
     import_typed(env)
     task = task_for_policy(policy, env, env_kwargs, env_keys)
+    if task.agents and candidates > 1:
+        raise SettingsError("--candidates is not simulated for a team. Leave it out.")
     simulator = task.simulator(policy.spec, sim)
     simulator.announce()
     if folder:
@@ -137,7 +139,9 @@ def task_for_policy(
         remembered = Environment(env or "")
     if not all(isinstance(key, str) for key in (env_keys or {}).values()):
         raise SettingsError("""--env-keys maps names to text, as in '{"img": "pixels"}'.""")
-    task = make_task(remembered.id, remembered.kwargs | (env_kwargs or {}), remembered.keys | (env_keys or {}))
+    task = make_task(env or remembered.id, remembered.kwargs | (env_kwargs or {}), remembered.keys | (env_keys or {}))
+    if policy.spec.agents and not task.agents:
+        raise SettingsError(f"The policy is a team, and {task.name} has one agent. Leave out --env.")
     if goal and task.scene and not np.allclose(goal, task.scene.goal, rtol=0, atol=1e-2):
         log.warning("The policy aims at the goal that it was trained for, (%g, %g, %.3g), not at this one.", *goal)
     return task
@@ -148,6 +152,7 @@ def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
         "env": task.environment.id,
         "env_kwargs": task.protocol(),
         "max_steps": task.max_steps,
+        "agents": list(task.agents),
         "observations": list(policy.spec.observations),
         "obs_horizon": policy.spec.obs_horizon,
         "action_horizon": policy.spec.action_horizon,

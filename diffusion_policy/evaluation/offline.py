@@ -9,7 +9,7 @@ import numpy as np
 
 from diffusion_policy.datasets.identity import episode_mark, episode_spans
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import DataError
+from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.evaluation.result import FORMAT_VERSION, RESULT_FILE
 from diffusion_policy.policy.config import SamplerName, require_range
 from diffusion_policy.policy.torch_policy import TorchPolicy
@@ -69,6 +69,8 @@ def evaluate_on_data(
         require_unused(folder)
     label = os.fspath(policy) if isinstance(policy, str | os.PathLike) else "Policy"
     policy = load_torch(policy, device=device).with_sampler(sampler, sampling_steps)
+    if policy.spec.agents:
+        raise SettingsError("A team is judged in its environment, not on one agent's data. Leave out --data.")
     with open_data(data) as source:
         replay = _Replay(policy, source)
         result = replay.measure(windows, progress)

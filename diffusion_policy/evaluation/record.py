@@ -58,8 +58,10 @@ def record_rollouts(
     require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - episodes)
     policy = load(policy_name)
     task = task_for_policy(policy, None, env_kwargs)
-    if not isinstance(task, PushT):
-        raise SettingsError(f"record knows only Push-T, and this policy is for {task.name}. Use EpisodeWriter.")
+    if not isinstance(task, PushT) or task.agents:
+        raise SettingsError(
+            f"record knows only Push-T with one pusher, and this policy is for {task.name}. Use EpisodeWriter."
+        )
     seeds = range(seed, min(seed + episodes * (ATTEMPTS_PER_EPISODE if only_successes else 1), RECORDING_SEEDS.stop))
 
     def demonstrations() -> Iterator[Arrays]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.evaluation.together import Together
 from diffusion_policy.runtime.noise import plan_seed
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
@@ -85,8 +86,11 @@ def roll_out(
 
     Raises `TimeoutError` once `time.monotonic()` has passed `deadline`.
     """
+    timing = timing or Timing()
+    if (agents := getattr(simulator, "agents", 1)) > 1:
+        policy = Together(policy, agents)
     for start in range(0, len(seeds), batch_size):
-        yield from _play(policy, simulator, seeds[start : start + batch_size], max_steps, deadline, timing or Timing())
+        yield from _play(policy, simulator, seeds[start : start + batch_size], max_steps, deadline, timing)
 
 
 def _play(
@@ -102,7 +106,7 @@ def _play(
     lengths, first_successes, terminated = np.full(count, max_steps), np.full(count, max_steps), np.zeros(count, bool)
     seen: deque[tuple[np.ndarray, Arrays]] = deque(maxlen=spec.obs_horizon)
     switches: list[int] = []
-    planned_to = 0
+    planned_to, memory = 0, np.zeros((count, spec.memory_size), np.float32)
 
     for step in range(max_steps):
         plan, offset = divmod(step, interval)
@@ -117,9 +121,10 @@ def _play(
                 for name in spec.observations
             }
             plan_seeds, old = [plan_seed(seeds[row], plan) for row in rows.tolist()], actions[rows, step:planned_to]
-            asked, chunks = rows, timing.splicing.plan(policy, history, plan_seeds, old, delayed=timing.latency > 0)
+            asked, delayed = rows, timing.latency > 0
+            chunks, memory[rows] = timing.splicing.plan(policy, history, plan_seeds, old, memory[rows], delayed=delayed)
         if offset == (timing.latency if plan else 0):
-            joined = timing.splicing.join(np.asarray(chunks, np.float32), actions[asked, step:planned_to], offset)
+            joined = timing.splicing.join(chunks, actions[asked, step:planned_to], offset)
             planned_to = step + joined.shape[1]
             actions[asked, step:planned_to] = joined
             switches.append(step)

@@ -7,7 +7,13 @@ import torch
 
 from diffusion_policy.improve.apex import first_errors
 from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.exploration import EpsilonGreedy, NoisyOffsets, exploration_rate, softmax_draw
+from diffusion_policy.improve.exploration import (
+    EpsilonGreedy,
+    NoisyOffsets,
+    exploration_rate,
+    softmax_draw,
+    team_exploration_rate,
+)
 from diffusion_policy.improve.runner import Runner
 from diffusion_policy.improve.settings import Practice
 
@@ -18,6 +24,8 @@ class Weights:
 
     arrays: dict[str, np.ndarray]
     version: int
+    progress: float = 0.0
+    """The share of the budget that is spent."""
 
 
 class Actor:
@@ -33,6 +41,9 @@ class Actor:
         chooser.load_state_dict({name: torch.tensor(array) for name, array in weights.arrays.items()})
         if algo == "impala":
             experience = self._runner.play(softmax_draw, self._random)
+        elif self._settings.for_teams:
+            epsilon = team_exploration_rate(self._settings.first_epsilon or 0, weights.progress)
+            experience = self._runner.play(EpsilonGreedy(epsilon), self._random)
         else:
             explore = (NoisyOffsets if algo == "apex-ddpg" else EpsilonGreedy)(self._epsilon)
             experience = self._runner.play(explore, self._random)

@@ -17,7 +17,10 @@ class Experience:
     """
 
     columns: Columns
-    """`features`, `chunks` (decisions, proposals, steps, size), `reward`, and what the exploration adds."""
+    """`features`, `chunks` (decisions, proposals, steps, size), `reward`, and what the exploration adds.
+
+    A team's have an agent axis after the first, apart from `reward` and the global `state`.
+    """
     lengths: np.ndarray
     """(episodes,), in decisions."""
     terminated: np.ndarray

@@ -11,7 +11,7 @@ from diffusion_policy.models.chooser import Chooser, pick
 
 class Exploration(Protocol):
     def __call__(self, chooser: Chooser, seen: dict[str, Tensor], random: np.random.Generator) -> dict[str, Tensor]:
-        """From `features` and `chunks`, the `choice`, any `offset` for it, and whatever else its learner needs."""
+        """From `features`, `chunks` and any `available`: the `choice`, any `offset`, and what its learner needs."""
         ...
 
 
@@ -20,19 +20,25 @@ def exploration_rate(actor: int, actors: int) -> float:
     return 0.4 ** (1 + 7 * actor / (actors - 1)) if actors > 1 else 0.1
 
 
+def team_exploration_rate(first: float, progress: float) -> float:
+    """A barely trained chooser may hold nearly always, so it starts high. It is 0.1 by 15% of the budget, then 0.03."""
+    return float(np.interp(progress, [0, 0.15, 1], [first, min(first, 0.1), min(first, 0.03)]))
+
+
 class EpsilonGreedy:
     def __init__(self, epsilon: float) -> None:
         self.epsilon = epsilon
 
     def __call__(self, chooser: Chooser, seen: dict[str, Tensor], random: np.random.Generator) -> dict[str, Tensor]:
         values = chooser(seen["features"], seen["chunks"])
-        choice = self.choose(values, random)
+        choice = self.choose(values, random, seen.get("available"))
         return {"choice": choice, "value": pick(values, choice), "best_value": values.amax(-1)}
 
-    def choose(self, values: Tensor, random: np.random.Generator) -> Tensor:
+    def choose(self, values: Tensor, random: np.random.Generator, available: Tensor | None = None) -> Tensor:
         explores = torch.from_numpy(random.random((*values.shape[:-1], 1)) < self.epsilon).to(values.device)
         lottery = torch.from_numpy(random.random(values.shape, np.float32)).to(values.device)
-        return torch.where(explores, lottery, values).argmax(-1)
+        scores = torch.where(explores, lottery, values)
+        return (scores if available is None else scores.masked_fill(~available, -torch.inf)).argmax(-1)
 
 
 class NoisyOffsets(EpsilonGreedy):

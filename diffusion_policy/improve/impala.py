@@ -85,5 +85,5 @@ class Impala(Learner):
         ratios = np.where(learnable(episodes.lengths, episodes.terminated), padded(log_ratios, mask), -np.inf)
         rewards, discounts = padded(episodes.columns["reward"], mask), np.full(mask.shape, self.settings.discount)
         table, nothing = padded(values, mask), np.zeros(len(mask))
-        targets, advantages = v_trace(ratios, rewards, table, nothing, discounts, c_max=self.settings.trace)
+        targets, advantages = v_trace(ratios, rewards, table, nothing, discounts, c_max=self.settings.trace_in_force())
         return {"target": targets[mask], "advantage": advantages[mask]}

@@ -72,7 +72,7 @@ class PracticeLoop:
 
     def _weights(self) -> Weights:
         arrays = {name: value.cpu().numpy().copy() for name, value in self.learner.acting.state_dict().items()}
-        return Weights(arrays, self.position.step)
+        return Weights(arrays, self.position.step, self._spent)
 
     def _log(self) -> None:
         if self.journal.record_losses(learning_rate=self.learner.learning_rate(self._spent)):

@@ -14,18 +14,21 @@ import torch
 from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.extras import require
+from diffusion_policy.improve.learner import Learner
 from diffusion_policy.improve.loop import PracticeLoop
 from diffusion_policy.improve.pool import LocalPool, Pool
 from diffusion_policy.improve.ray_pool import RayPool
 from diffusion_policy.improve.ray_session import import_ray, ray_session
 from diffusion_policy.improve.runner import Runner
 from diffusion_policy.improve.settings import DEFAULT_MINUTES, Practice
-from diffusion_policy.improve.setup import give_chooser, make_learner, note_provenance, with_rewards
+from diffusion_policy.improve.setup import first_round, give_chooser, make_learner, note_provenance, with_rewards
+from diffusion_policy.improve.teams import require_fit
 from diffusion_policy.policy.checkpoint import find_checkpoint
 from diffusion_policy.policy.devices import pick_device
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
+from diffusion_policy.tasks import pusht
 from diffusion_policy.tasks.gym_registry import import_typed
 from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.task import Task
@@ -70,27 +73,37 @@ def practise(
     cores_left = torch.get_num_threads() - (0 if settings.address else settings.actors)
     with torch_state(settings.threads or max(cores_left, 1), device):
         torch.manual_seed(settings.seed)
-        source = TorchPolicy(copy.deepcopy(load_torch(start, device="cpu").network).cpu())
-        task = task_for_policy(source, settings.env, settings.env_kwargs, settings.env_keys)
-        network = source.network.requires_grad_(False)
-        with closing(task.simulator(source.spec, None)) as simulator:
-            simulator.announce()
+        network = copy.deepcopy(load_torch(start, device="cpu").network).cpu().requires_grad_(False)
+        task = _task(network, settings)
         if not saved:
-            give_chooser(network, task, settings)
-        network.to(device)
-        settings = with_rewards(settings, network, task)
+            warm = give_chooser(network, task, settings)
+            if settings.for_teams and settings.first_epsilon is None:
+                settings = replace(settings, first_epsilon=0.1 if warm else 1.0)
+        example = first_round(network.to(device), task, settings)
+        settings = with_rewards(settings, task, example)
         if not saved:
             note_provenance(network, task, settings)
+        learner = make_learner(network, task, settings, example)
         with folder.locked():
             if not begun:
                 require_unused(folder.path)  # Again: another run may have taken it meanwhile.
-            return _run(network, task, settings, folder, started, progress)
+            return _run(learner, network, task, folder, started, progress)
+
+
+def _task(network: PolicyNetwork, settings: Practice) -> Task:
+    policy, own = TorchPolicy(network), network.config.environment
+    env = settings.env or (pusht.PAIR_ID if settings.for_teams and own and own.id in pusht.IDS else None)
+    task = task_for_policy(policy, env, settings.env_kwargs, settings.env_keys)
+    require_fit(task, settings)
+    with closing(task.simulator(policy.spec, None)) as simulator:
+        simulator.announce()
+    return task
 
 
 def _run(
-    network: PolicyNetwork, task: Task, settings: Practice, folder: RunFolder, started: float, progress: bool
+    learner: Learner, network: PolicyNetwork, task: Task, folder: RunFolder, started: float, progress: bool
 ) -> Run:
-    learner = make_learner(network, settings)
+    settings = learner.settings
     journal = Journal(
         folder, learner.restore, started, steps=settings.steps, minutes=settings.minutes, checks=settings.checks
     )

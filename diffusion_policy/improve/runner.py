@@ -1,6 +1,8 @@
 """Playing a batch of practice episodes through the rollout loop, and keeping every decision."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,7 +20,9 @@ from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.noise import Seed, episode_seed
 from diffusion_policy.runtime.policy import Policy
-from diffusion_policy.tasks.task import Task
+from diffusion_policy.tasks.task import Task, TeamTask
+
+_PRESENT = "the agent is present"
 
 
 class Runner:
@@ -30,7 +34,7 @@ class Runner:
         count = min(self._settings.round_episodes, self._task.most_side_by_side)
         # In rising order, so that sorting the decisions by seed puts them in the order of the rollouts.
         seeds = np.sort(random.choice(len(RECORDING_SEEDS), count, replace=False)) + RECORDING_SEEDS.start
-        explorer = _Explorer(self.policy, explore, random)
+        explorer = _Explorer(self.policy, explore, random, partial(self._look, seeds))
         rollouts = list(roll_out(explorer, self._simulator, seeds.tolist(), self._task.max_steps, count))
         columns = explorer.by_episode()
         columns["reward"] = np.concatenate([self._rewards(rollout) for rollout in rollouts])
@@ -40,6 +44,12 @@ class Runner:
         # An episode of one chunk has no later state to bootstrap from.
         terminated = np.array([rollout.terminated for rollout in rollouts]) | (lengths == 1)
         return Experience(columns, lengths, terminated, [rollout.episode for rollout in rollouts])
+
+    def _look(self, all_seeds: np.ndarray, seeds: list[int]) -> Columns:
+        if not self._task.agents:
+            return {}
+        state, present = cast(TeamTask, self._task).split(self._simulator.snapshot(np.searchsorted(all_seeds, seeds)))
+        return {"state": state.astype(np.float32), "present": present}
 
     def _rewards(self, rollout: Rollout) -> np.ndarray:
         """One a chunk."""
@@ -55,35 +65,53 @@ class Runner:
 
 
 class _Explorer(Policy):
-    """Stands in for the policy in the rollout loop."""
+    """Stands in for the policy in the rollout loop. A team's agents come as consecutive rows."""
 
-    def __init__(self, policy: TorchPolicy, explore: Exploration, random: np.random.Generator) -> None:
-        self.spec, self._policy, self._explore, self._random = policy.spec, policy, explore, random
+    def __init__(
+        self,
+        policy: TorchPolicy,
+        explore: Exploration,
+        random: np.random.Generator,
+        look: Callable[[list[int]], Columns],
+    ) -> None:
+        """`look(seeds)` gives what only training knows of those episodes now."""
+        self.spec, self._policy, self._explore, self._random, self._look = policy.spec, policy, explore, random, look
+        self._agents = len(self.spec.agents) or 1
         self._decisions: list[dict[str, Tensor]] = []
+        self._looks: list[Columns] = []
         self._episodes: list[int] = []
 
     @torch.inference_mode()
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
+    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, **options: Any) -> np.ndarray:
         assert isinstance(seed, list)
-        self._episodes += map(episode_seed, seed)
+        episodes, tensors = list(map(episode_seed, seed[:: self._agents])), self._policy.tensors(history)
+        self._episodes += episodes
+        self._looks.append(known := self._look(episodes))
+        if "present" in known:
+            tensors[_PRESENT] = torch.from_numpy(known["present"].reshape(-1, 1))
         # Noise comes from the actor's own stream, so that a start that comes up again meets new proposals.
-        return self._policy.in_blocks(self._policy.tensors(history), int(self._random.integers(2**63)), self._decide)
+        return self._policy.in_blocks(tensors, int(self._random.integers(2**63)), self._decide, **options)
 
-    def _decide(self, history: dict[str, Tensor], noise: Tensor) -> Tensor:
-        network = self._policy.network
-        assert network.chooser is not None
+    def _decide(self, history: dict[str, Tensor], noise: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        network, chooser = self._policy.network, self._policy.network.chooser
+        assert chooser is not None
         features, samples, frame = network.propose(history, noise, self._policy.sample)
         decision = {"features": features, "chunks": network.executed(samples).contiguous()}
-        decision |= self._explore(network.chooser, decision, self._random)
+        if _PRESENT in history:  # An absent agent has only the first choice, and that goes nowhere.
+            decision["available"] = history[_PRESENT] | (torch.arange(samples.shape[1], device=samples.device) == 0)
+        recalled = chooser.recall(features, memory)
+        decision |= self._explore(chooser, decision | {"features": recalled}, self._random)
         self._decisions.append(decision)
         sample = pick(samples, decision["choice"])
         if "offset" in decision:
             sample = network.shifted(sample, decision["offset"])
-        return network.decode(history, sample, frame)
+        memory = chooser.remember(recalled, network.executed(sample)) if chooser.cell else None
+        return network.decode(history, sample, frame), memory
 
     def by_episode(self) -> Columns:
+        columns = {name: np.concatenate([known[name] for known in self._looks]) for name in self._looks[0]}
+        for name in self._decisions[0]:
+            values = torch.cat([decision[name] for decision in self._decisions])
+            columns[name] = (values.unflatten(0, (-1, self._agents)) if self.spec.agents else values).cpu().numpy()
         order = np.argsort(self._episodes, kind="stable")
-        return {
-            name: torch.cat([decision[name] for decision in self._decisions]).cpu().numpy()[order]
-            for name in self._decisions[0]
-        }
+        return {name: values[order] for name, values in columns.items()}

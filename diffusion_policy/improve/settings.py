@@ -7,7 +7,7 @@ from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
 from diffusion_policy.policy.config import Choosing, require_range
 
-Algorithm = Literal["apex", "apex-ddpg", "impala"]
+Algorithm = Literal["apex", "apex-ddpg", "impala", "qmix", "vdn", "iql"]
 DEFAULT_MINUTES = 10.0
 MAX_ACTORS = 1024
 
@@ -15,7 +15,7 @@ MAX_ACTORS = 1024
 @dataclass(frozen=True, kw_only=True)
 class Practice:
     algo: Algorithm = "apex"
-    """The learner."""
+    """The learner. The last three train a team."""
     minutes: float | None = None
     """Stop after this much wall-clock time, start-up and checks included. With no budget at all, 10."""
     steps: int | None = None
@@ -28,7 +28,8 @@ class Practice:
     """Join the Ray cluster at HOST:PORT, in place of starting a local one."""
 
     env: str | None = None
-    """pusht or a Gymnasium id. By default, the environment that the policy was trained for."""
+    """pusht, pusht-pair, a Gymnasium id or pettingzoo:MODULE. By default the policy's own; for a team on Push-T,
+    pusht-pair."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, laid over those of training."""
     env_keys: dict[str, str] = field(default_factory=dict)
@@ -50,21 +51,26 @@ class Practice:
     """Of the chooser's hidden layers."""
     layers: int = 3
     """How many it has."""
+    recurrent: bool = False
+    """Teams: give the chooser a GRU, which also reads the chunk last taken."""
 
     round_episodes: int = 128
     """Episodes that an actor plays side by side."""
     batch_size: int = 512
     """Decisions an update."""
     reuse: float | None = None
-    """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2."""
+    """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2, and
+    for a team 8."""
     capacity: int = 100_000
     """Decisions that the replay holds."""
     replay: Literal["uniform", "proportional", "rank"] = "proportional"
     """How the replay is sampled."""
     n_steps: int = 3
     """apex and apex-ddpg: chunks of reward before a target bootstraps."""
-    trace: float = 0.5
-    """impala: V-trace's c_max. Lower values trust the value function sooner."""
+    trace: float | None = None
+    """impala: V-trace's c_max, 0.5. Teams: TD(lambda)'s lambda, 0.7. Lower values trust the value function sooner."""
+    first_epsilon: float | None = None
+    """Teams: the share of random choices at first. By default 1, or 0.1 when starting from a chooser."""
     entropy: float = 0.001
     """impala: the weight of the entropy bonus."""
     learning_rate: float = 1e-3
@@ -100,6 +106,7 @@ class Practice:
             "capacity": (1, 10**8),
             "n_steps": (1, 1000),
             "trace": (0, 1),
+            "first_epsilon": (0, 1),
             "entropy": (0, 10),
             "learning_rate": (1e-12, 10),
             "average_rate": (1e-6, 1),
@@ -113,8 +120,17 @@ class Practice:
                 require_range(name, getattr(self, name), *limit)
         if self.address is not None and not self.actors:
             raise SettingsError("--address is where the actors run, and there are none. Add --actors N.")
+        if self.recurrent and not self.for_teams:
+            raise SettingsError(f"--recurrent is for a team's learners, not for {self.algo}. Leave it out.")
         if self.choosing().proposals == 1 and self.algo != "apex-ddpg":
             raise SettingsError(f"With one proposal, {self.algo} has nothing to choose. Use --proposals 2 or more.")
+
+    @property
+    def for_teams(self) -> bool:
+        return self.algo in ("qmix", "vdn", "iql")
+
+    def trace_in_force(self) -> float:
+        return (0.7 if self.for_teams else 0.5) if self.trace is None else self.trace
 
     def choosing(self) -> Choosing:
         nudges = self.algo == "apex-ddpg"

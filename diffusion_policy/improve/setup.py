@@ -1,12 +1,15 @@
 """From a trained policy and settings to what practice needs: a network with a chooser, rewards, and a learner."""
 
 import logging
+import math
 from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
+from typing import cast
 
 import msgspec
 import numpy as np
+from torch.nn import functional
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.improve.apex import Apex
@@ -16,34 +19,49 @@ from diffusion_policy.improve.impala import Impala
 from diffusion_policy.improve.learner import Learner
 from diffusion_policy.improve.runner import Runner
 from diffusion_policy.improve.settings import Practice
+from diffusion_policy.improve.team_learner import TeamLearner
+from diffusion_policy.improve.teams import fit_extras, teamwork
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.replay import n_step
-from diffusion_policy.tasks.task import Task
+from diffusion_policy.tasks.task import Task, TeamTask
 
 log = logging.getLogger(__name__)
 
 
-def give_chooser(network: PolicyNetwork, task: Task, settings: Practice) -> None:
-    """A new chooser, which starts from the weights of the policy's own if that has the same shape and meaning."""
-    before, earlier = network.config, network.chooser
-    network.set_chooser(replace(settings.choosing(), contacts=task.contacts))
+def give_chooser(network: PolicyNetwork, task: Task, settings: Practice) -> bool:
+    """A new chooser. Returns whether it could start from the weights of the policy's own."""
+    before, earlier, partners = network.config, network.chooser, network.partners
+    team = teamwork(network, cast(TeamTask, task), settings) if settings.for_teams else None
+    network.set_chooser(replace(settings.choosing(), contacts=task.contacts, team=team))
     assert network.chooser is not None
-    if earlier is None:
-        return
+    fit_extras(network, task)
+    if earlier is None or before.chooser is None:
+        return False
     weights, wanted = earlier.state_dict(), network.chooser.state_dict()
+    if team and not before.chooser.team:  # A team's own features come first, and at first count for nothing.
+        first = "scorer.features.weight"
+        weights[first] = functional.pad(weights[first], (wanted[first].shape[1] - weights[first].shape[1], 0))
     fits = all(name in wanted and wanted[name].shape == value.shape for name, value in weights.items())
-    if fits and (before.training.get("algo") == "impala") == (settings.algo == "impala"):  # Logits are not values.
-        network.chooser.load_state_dict(weights, strict=False)
-        log.info("Starting from the policy's own chooser.")
-    else:
+    alike = (before.training.get("algo") == "impala") == (settings.algo == "impala")  # Logits are not values.
+    if not (fits and alike and before.chooser.team in (None, team)):
         log.warning("The policy's chooser has another shape or came from another kind of learner. A new one starts.")
+        return False
+    network.chooser.load_state_dict(weights, strict=False)
+    network.partners = partners or network.partners
+    log.info("Starting from the policy's own chooser.")
+    return True
 
 
-def with_rewards(settings: Practice, network: PolicyNetwork, task: Task) -> Practice:
-    """Settle which reward counts and its scale, from one round of random choices."""
+def first_round(network: PolicyNetwork, task: Task, settings: Practice) -> Experience:
+    """Of random choices, with rewards as they come."""
+    unscaled = replace(settings, reward=settings.reward or task.practice_reward, reward_scale=1.0)
+    with closing(Runner(network, task, unscaled)) as runner:
+        return runner.play(EpsilonGreedy(1.0), np.random.default_rng(settings.seed))
+
+
+def with_rewards(settings: Practice, task: Task, experience: Experience) -> Practice:
+    """Settle which reward counts and its scale, from the first round."""
     settings = replace(settings, reward=settings.reward or task.practice_reward)
-    with closing(Runner(network, task, replace(settings, reward_scale=1.0))) as runner:
-        experience = runner.play(EpsilonGreedy(1.0), np.random.default_rng(settings.seed))
     if settings.reward == "success" and task.success() is None:
         raise SettingsError(f"{task.name} gives no is_success in its info, so nothing would pay. Use --reward env.")
     if not experience.columns["reward"].any():
@@ -72,6 +90,9 @@ def note_provenance(network: PolicyNetwork, task: Task, settings: Practice) -> N
     network.config = replace(network.config, environment=task.environment, training=training)
 
 
-def make_learner(network: PolicyNetwork, settings: Practice) -> Learner:
+def make_learner(network: PolicyNetwork, task: Task, settings: Practice, example: Experience) -> Learner:
     assert network.chooser is not None
+    if settings.for_teams:
+        longest = math.ceil(task.max_steps / network.config.spec.action_horizon)
+        return TeamLearner(network.chooser, settings, example, longest)
     return (Impala if settings.algo == "impala" else Apex)(network.chooser, settings)

@@ -36,6 +36,7 @@ class Scorer(nn.Module):
     ) -> None:
         super().__init__()
         steps, size = chunk_shape
+        self.chunk_size = steps * size
         self.contacts, self.reach = ContactFeatures(contacts) if contacts else None, reach
         # One first layer in two parts, so that the features go through it once for all chunks.
         self.features = nn.Linear(feature_size, width)
@@ -51,11 +52,32 @@ class Scorer(nn.Module):
 
 
 class Chooser(nn.Module):
-    """Scores chunks. With a `nudger`, it may first move each number of a chunk by up to `offset`."""
+    """Scores chunks. With a `nudger`, it may first move each number of a chunk by up to `offset`.
 
-    def __init__(self, scorer: Scorer, nudger: Scorer | None = None, offset: float = 0.0) -> None:
+    With `recurrent_width`, a GRU reads the features and the chunk last taken, and its state joins the features.
+    """
+
+    def __init__(
+        self, scorer: Scorer, nudger: Scorer | None = None, offset: float = 0.0, recurrent_width: int = 0
+    ) -> None:
         super().__init__()
-        self.scorer, self.nudger, self.offset = scorer, nudger, offset
+        self.scorer, self.nudger, self.offset, self.recurrent_width = scorer, nudger, offset, recurrent_width
+        inputs = scorer.features.in_features - recurrent_width + scorer.chunk_size
+        self.cell = nn.GRUCell(inputs, recurrent_width) if recurrent_width else None
+        self.memory_size = recurrent_width and recurrent_width + scorer.chunk_size
+
+    def recall(self, features: Tensor, memory: Tensor | None) -> Tensor:
+        """(batch, size) to the features that the scorer takes. No `memory` stands for an episode's start."""
+        if self.cell is None:
+            return features
+        if memory is None:
+            memory = features.new_zeros((features.shape[0], self.memory_size))
+        state, last_chunk = memory[:, : self.recurrent_width], memory[:, self.recurrent_width :]
+        return torch.cat([self.cell(torch.cat([features, last_chunk], -1), state), features], -1)
+
+    def remember(self, recalled: Tensor, chunk: Tensor) -> Tensor:
+        """The memory for the next decision, from what `recall` gave and the chunk that was then taken."""
+        return torch.cat([recalled[:, : self.recurrent_width], chunk.flatten(1)], -1)
 
     def forward(self, features: Tensor, chunks: Tensor) -> Tensor:
         """(..., count): a value or a logit, as the learner had it. The highest is carried out."""

@@ -1,11 +1,11 @@
 """Everything about a policy but its weights. Free of torch, because the command line is built from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.features.scene import ROTATION_SIZES, Anchor, Contacts, PlanarScene, Rotation
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import Feature, Spec
 
 SamplerName = Literal["euler", "ddpm", "ddim"]
 MAX_WIDTH = 4096
@@ -126,6 +126,28 @@ class Architecture:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Teamwork:
+    """What a chooser has when it is shared by the agents of a team."""
+
+    agents: tuple[str, ...]
+    extras: dict[str, int]
+    """Vectors that it observes and the policy does not, with their sizes."""
+    places: tuple[str, ...] = ()
+    """Those of them that are points of the planar scene."""
+    hold: bool = False
+    """Whether holding still is a last choice, after the proposals."""
+    memory: int = 0
+    """The width of its GRU, if it is recurrent."""
+
+    def __post_init__(self) -> None:
+        require_range("memory", self.memory, 0, MAX_WIDTH)
+        for name, size in self.extras.items():
+            require_range(f"The size of {name}", size, 1, 16 * MAX_WIDTH)
+        if any(self.extras.get(name) != 2 for name in self.places):
+            raise SettingsError("Each of a team's places must be one of its extras, of size 2. Check the config.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choosing:
     """How a policy that has practised proposes chunks, and the network that picks one."""
 
@@ -137,6 +159,7 @@ class Choosing:
     offset: float = 0.0
     """How far a learned offset may move a proposal, in the same units."""
     contacts: Contacts | None = None
+    team: Teamwork | None = None
 
     def __post_init__(self) -> None:
         require_range("proposals", self.proposals, 1, 64)
@@ -180,3 +203,15 @@ class PolicyConfig:
         for name, start, stop in spans:
             if not 0 <= start < stop <= (self.spec.action_size if name is None else sizes.get(name, 0)):
                 raise SettingsError(f"{name or 'The action'} has no entries {start} to {stop}. Check the spec.")
+
+    @property
+    def outer_spec(self) -> Spec:
+        """What callers see. `spec` is the single agent's, which proposes; a team's chooser may need more."""
+        spec, team = self.spec, self.chooser.team if self.chooser else None
+        if team is None:
+            return spec
+        observations = spec.observations | {name: Feature("vector", (size,)) for name, size in team.extras.items()}
+        turns = [each.kind for each in self.rotations if each.feature is None]
+        chunk_size = spec.action_horizon * (spec.action_size + sum(6 - ROTATION_SIZES[kind] for kind in turns))
+        memory_size = team.memory and team.memory + chunk_size
+        return replace(spec, observations=observations, agents=team.agents, memory_size=memory_size)

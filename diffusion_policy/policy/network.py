@@ -22,6 +22,7 @@ from diffusion_policy.policy.actions import ActionScaler
 from diffusion_policy.policy.body import GOAL, POSE, BodyObserver, Locator
 from diffusion_policy.policy.config import Choosing, PolicyConfig, SamplerName
 from diffusion_policy.policy.observers import PlainObserver, PlanarObserver, Tensors, input_size
+from diffusion_policy.policy.partners import PartnerObserver
 
 JITTER_RAMP = (0.3, 1.5)
 """A proposal's shift grows along the executed steps, so that its first action stays near the last one."""
@@ -31,7 +32,7 @@ class Proposals(NamedTuple):
     features: Tensor
     """(batch, size): what a chooser knows of the observation."""
     samples: Tensor
-    """(batch, proposals, pred_horizon, sample size), in the denoiser's units."""
+    """(batch, choices, pred_horizon, sample size), in the denoiser's units."""
     frame: Tensor | None
 
 
@@ -79,23 +80,27 @@ class PolicyNetwork(nn.Module):
         ramp = JITTER_RAMP[0] + (JITTER_RAMP[1] - JITTER_RAMP[0]) * rows.clamp(0, 1)
         self.register_buffer("jitter_ramp", ramp[:, None], persistent=False)
         self.chooser: Chooser | None = None
+        self.partners: PartnerObserver | None = None
         self.set_chooser(config.chooser)
-
-    @property
-    def feature_size(self) -> int:
-        """Of `Proposals.features`."""
-        return self.observer.size + (self.observer.detail_size if isinstance(self.observer, BodyObserver) else 0)
 
     def set_chooser(self, choosing: Choosing | None) -> None:
         """Put an untrained chooser, or none, in place of the present one."""
-        if choosing and not (isinstance(self.observer, BodyObserver) and self.reach):
+        in_body_frame = isinstance(self.observer, BodyObserver)
+        if choosing and not (in_body_frame and self.reach):
             choosing = replace(choosing, contacts=None)  # They need chunks in the body's frame.
-        self.config, self.chooser = replace(self.config, chooser=choosing), None
-        if choosing:
-            steps, size = shape = (self.config.spec.action_horizon, self.sample_size)
-            sizes = (self.feature_size, shape, choosing.width, choosing.layers)
-            scorer = partial(Scorer, *sizes, contacts=choosing.contacts, reach=self.reach or 1.0)
-            self.chooser = Chooser(scorer(), scorer(steps * size) if choosing.offset else None, choosing.offset)
+        self.config, self.chooser, self.partners = replace(self.config, chooser=choosing), None, None
+        if choosing is None:
+            return
+        size = self.observer.size + (self.observer.detail_size if isinstance(self.observer, BodyObserver) else 0)
+        memory = choosing.team.memory if choosing.team else 0
+        if choosing.team:
+            self.partners = PartnerObserver(self.config)
+            size += memory + self.partners.size
+        shape = (self.config.spec.action_horizon, self.sample_size)
+        sizes = (size, shape, choosing.width, choosing.layers)
+        scorer = partial(Scorer, *sizes, contacts=choosing.contacts, reach=self.reach or 1.0)
+        nudger = scorer(shape[0] * shape[1]) if choosing.offset else None
+        self.chooser = Chooser(scorer(), nudger, choosing.offset, memory)
 
     def _make_denoiser(self, condition_size: int) -> nn.Module:
         spec, model, size = self.config.spec, self.config.model, self.sample_size
@@ -188,13 +193,23 @@ class PolicyNetwork(nn.Module):
 
     def forward(self, history: Tensors, noise: Tensor, sampler: Sampler) -> Tensor:
         """Raw actions (batch, pred_horizon, size) from `noise` (batch, *noise_shape(sampler))."""
-        if self.chooser is None:
+        return self.act(history, noise, sampler)[0]
+
+    def act(
+        self, history: Tensors, noise: Tensor, sampler: Sampler, memory: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """As `forward`, and the next memory of a recurrent chooser."""
+        chooser = self.chooser
+        if chooser is None:
             features, frame = self._observe(history)
-            return self.decode(history, sampler(self.denoiser, self.conditioner(features), noise), frame)
+            return self.decode(history, sampler(self.denoiser, self.conditioner(features), noise), frame), None
         features, samples, frame = self.propose(history, noise, sampler)
-        if self.chooser.nudger:
-            samples = self.shifted(samples, self.chooser.offsets(features, self.executed(samples)))
-        return self.decode(history, pick(samples, self.chooser(features, self.executed(samples)).argmax(-1)), frame)
+        features = chooser.recall(features, memory)
+        if chooser.nudger:
+            samples = self.shifted(samples, chooser.offsets(features, self.executed(samples)))
+        sample = pick(samples, chooser(features, self.executed(samples)).argmax(-1))
+        memory = chooser.remember(features, self.executed(sample)) if chooser.cell else None
+        return self.decode(history, sample, frame), memory
 
     def propose(self, history: Tensors, noise: Tensor, sampler: Sampler) -> Proposals:
         choosing = self.config.chooser
@@ -209,6 +224,12 @@ class PolicyNetwork(nn.Module):
         samples = samples.unflatten(0, (-1, count)) + choosing.jitter * self.jitter_ramp * noise[:, :, -1, :1]
         if isinstance(self.observer, BodyObserver) and frame is not None:
             features = torch.cat([features, self.observer.details(self._effector(history), frame)], -1)
+        if self.partners:
+            effector = None if frame is None else self._effector(history)
+            features = torch.cat([*self.partners(history, effector, frame), features], -1)
+        if choosing.team and choosing.team.hold:
+            still = torch.zeros_like(samples[:, :1])
+            samples = torch.cat([samples, still if self.reach else self.action_scaler(still)], 1)
         return Proposals(features, samples, frame)
 
     def executed(self, samples: Tensor) -> Tensor:

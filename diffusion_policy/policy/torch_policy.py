@@ -1,6 +1,6 @@
 """A policy that runs in torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from diffusion_policy.diffusion.interface import Recording
 from diffusion_policy.errors import SettingsError
@@ -18,9 +19,11 @@ from diffusion_policy.policy.observers import Tensors
 from diffusion_policy.policy.traced import Forward, trace
 from diffusion_policy.runtime.noise import Seed, draw_noise
 from diffusion_policy.runtime.observations import conform
-from diffusion_policy.runtime.policy import Policy, blocks, checked
+from diffusion_policy.runtime.policy import Policy, blocks, checked, memory_for
 
 MOST_TRACED_STEPS = 10
+
+Act = Callable[[Tensors, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
 class TorchPolicy(Policy):
@@ -35,7 +38,7 @@ class TorchPolicy(Policy):
         """The checkpoint that holds these weights, if there is one."""
         self.network = network.eval()
         self.config: PolicyConfig = network.config
-        self.spec = self.config.spec
+        self.spec = self.config.outer_spec
         self.device = next(network.parameters()).device
         self.sampler, self.sampling_steps = self.config.model.sampling(sampler, sampling_steps)
         self.sample = network.make_sampler(self.sampler, self.sampling_steps)
@@ -67,8 +70,15 @@ class TorchPolicy(Policy):
             return self
         return TorchPolicy(self.network, sampler or self.sampler, sampling_steps, self.folder)
 
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
-        return self.in_blocks(self.tensors(history), seed, self._forward, full=full)
+    def predict(
+        self,
+        history: Mapping[str, ArrayLike],
+        seed: Seed = None,
+        *,
+        full: bool = False,
+        memory: np.ndarray | None = None,
+    ) -> np.ndarray:
+        return self.in_blocks(self.tensors(history), seed, self._forward, full=full, memory=memory)
 
     def tensors(self, history: Mapping[str, ArrayLike]) -> Tensors:
         """A checked history as the network takes it, on the CPU."""
@@ -82,14 +92,20 @@ class TorchPolicy(Policy):
         """`predict` without its checks, for training: frames may already be resized."""
         return self.in_blocks(history, seed, self._forward)
 
-    def in_blocks(self, history: Tensors, seed: Seed, forward: Forward, *, full: bool = False) -> np.ndarray:
-        """The chunks that `forward(history, noise)` gives, a bounded number of rows at a time."""
+    def in_blocks(
+        self, history: Tensors, seed: Seed, act: Act, *, full: bool = False, memory: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The chunks that `act(history, noise, memory)` gives, a bounded number of rows at a time."""
         spec, batch = self.spec, len(next(iter(history.values())))
-        noise = self._noise(seed, batch)
+        noise, memory = self._noise(seed, batch), memory_for(spec, batch, memory)
         chunks = np.empty((batch, spec.full_horizon, spec.action_size), np.float32)
         for rows in blocks(spec, batch):
             tensors = {name: move(values[rows], self.device) for name, values in history.items()}
-            chunks[rows] = forward(tensors, noise[rows]).cpu().numpy()[:, spec.executed.start :]
+            known = torch.tensor(memory[rows], device=self.device) if spec.memory_size else None
+            actions, remembered = act(tensors, noise[rows], known)
+            chunks[rows] = actions.cpu().numpy()[:, spec.executed.start :]
+            if remembered is not None:
+                memory[rows] = remembered.cpu().numpy()
         return checked(spec, chunks, full=full)
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
@@ -101,14 +117,14 @@ class TorchPolicy(Policy):
             noise = self._noise(seed, len(next(iter(tensors.values()))))
             return self.network(tensors, noise, Recording(self.sample)).cpu().numpy()
 
-    def _forward(self, history: Tensors, noise: torch.Tensor) -> torch.Tensor:
-        single = self._traces and len(noise) == 1
+    def _forward(self, history: Tensors, noise: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        single = self._traces and memory is None and len(noise) == 1
         if single and self._traced is None:
             self._traced = trace(self.network, self.sample, history, noise)
         with torch.inference_mode():
             if single and self._traced:
-                return self._traced(history, noise)
-            return self.network(history, noise, self.sample)
+                return self._traced(history, noise), None
+            return self.network.act(history, noise, self.sample, memory)
 
-    def _noise(self, seed: Seed, batch: int) -> torch.Tensor:
+    def _noise(self, seed: Seed, batch: int) -> Tensor:
         return move(torch.from_numpy(draw_noise(seed, batch, self.network.noise_shape(self.sample))), self.device)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import LatePlanError, NonFiniteError, SettingsError
 from diffusion_policy.runtime.limits import Limits, as_action
-from diffusion_policy.runtime.noise import plan_seed
+from diffusion_policy.runtime.noise import agent_seed, plan_seed
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
 
@@ -34,6 +34,7 @@ class Controller:
         max_step: The most that an action may differ from the one before, for all entries or for each.
         on_late: When a plan fails or the actions run out: "raise", or "hold" until a plan arrives.
         hold_action: What holding sends. By default the last action, which suits positions; for velocities give 0.
+        agent: Its number in a team, which sets its noise apart.
     """
 
     def __init__(
@@ -49,18 +50,19 @@ class Controller:
         max_step: ArrayLike | None = None,
         on_late: Literal["raise", "hold"] = "raise",
         hold_action: ArrayLike | None = None,
+        agent: int = 0,
     ) -> None:
         if on_late not in ("raise", "hold"):
             raise SettingsError(f"on_late is {on_late!r}. Use 'raise' or 'hold'.")
         spec = policy.spec
-        self.policy, self._seed, self._holds = policy, seed, on_late == "hold"
+        self.policy, self._seed, self._agent, self._holds = policy, seed, agent, on_late == "hold"
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
         self._hold_action = None if hold_action is None else as_action("hold_action", hold_action, spec)
         self._interval = replan_interval(spec) if background else spec.action_horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)
-        self._pending: Future[np.ndarray] | None = None
+        self._pending: Future[tuple[np.ndarray, np.ndarray]] | None = None
         self.reset()
 
     def reset(self, seed: int | None = None, *, last_action: ArrayLike | None = None) -> None:
@@ -75,6 +77,7 @@ class Controller:
         self._history.clear()
         self._actions = np.empty((1, 0, spec.action_size), np.float32)
         self._pending, self._plans, self._age = None, 0, self._interval
+        self._memory = np.zeros((1, spec.memory_size), np.float32)
         self._failing = False
         self.holding = False
         """Whether the last action only held position."""
@@ -104,14 +107,15 @@ class Controller:
 
     def _request(self, *, waited_for: bool) -> None:
         history = {name: np.stack([past[name] for past in self._history])[None] for name in self._history[0]}
-        seeds = None if self._seed is None else [plan_seed(self._seed, self._plans)]
-        job = partial(self._splicing.plan, self.policy, history, seeds, self._actions, delayed=bool(self._planner))
+        seeds = None if self._seed is None else [agent_seed(plan_seed(self._seed, self._plans), self._agent)]
+        known = (history, seeds, self._actions, self._memory)
+        job = partial(self._splicing.plan, self.policy, *known, delayed=bool(self._planner))
         self._age = 0
         if self._planner:
             self._pending = self._planner.submit(job)
             wait([self._pending], None if waited_for else 0)
             return
-        future: Future[np.ndarray] = Future()
+        future: Future[tuple[np.ndarray, np.ndarray]] = Future()
         try:
             future.set_result(job())
         except Exception as error:
@@ -123,7 +127,7 @@ class Controller:
             return
         future, self._pending = self._pending, None
         try:
-            chunk = future.result()
+            chunk, memory = future.result()
             if not np.isfinite(chunk).all():
                 raise NonFiniteError("The policy produced NaN or infinity, so no action is returned. Check the policy.")
         except Exception as error:
@@ -137,7 +141,8 @@ class Controller:
         old = self._actions
         if self.holding and self._last is not None:  # Fade in from where the robot stands.
             old = np.broadcast_to(self._last, chunk.shape)
-        self._actions = self._splicing.join(np.asarray(chunk, np.float32), old, self._age)
+        self._actions = self._splicing.join(chunk, old, self._age)
+        self._memory = memory
         self.delay, self._failing, self._plans = self._age, False, self._plans + 1
 
     def _held(self) -> np.ndarray | None:

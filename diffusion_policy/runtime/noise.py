@@ -49,3 +49,7 @@ def episode_seed(plan_seed: int) -> int:
 def derived_seed(seed: int, index: int) -> int:
     """`seed` itself for index 0, and otherwise an unrelated one of 64 bits, which is what a message can hold."""
     return (seed + index * 0x9E3779B97F4A7C15) % 2**64 if index else seed
+
+
+def agent_seed(seed: int, agent: int) -> int:
+    return derived_seed(seed, agent << 20)

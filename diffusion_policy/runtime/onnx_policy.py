@@ -12,13 +12,13 @@ from diffusion_policy.errors import CheckpointError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime.noise import Seed, draw_noise
 from diffusion_policy.runtime.observations import conform
-from diffusion_policy.runtime.policy import Policy, blocks, checked
+from diffusion_policy.runtime.policy import Policy, blocks, checked, memory_for
 from diffusion_policy.spec import Spec
 from diffusion_policy.storage import read_versioned_json
 
 FORMAT_VERSION = 1
 GRAPH_FILE, DESCRIPTION_FILE = "policy.onnx", "policy.json"
-NOISE, ACTIONS = "noise", "actions"
+NOISE, MEMORY, ACTIONS, NEXT_MEMORY = "noise", "memory", "actions", "next_memory"
 _REMEDY = "Copy the whole folder again, or export it again."
 
 
@@ -57,13 +57,23 @@ class OnnxPolicy(Policy):
         except Exception as error:  # onnxruntime's errors share no base class of their own.
             raise CheckpointError(f"The export in {folder} is incomplete or damaged ({error}). {_REMEDY}") from error
 
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
+    def predict(
+        self,
+        history: Mapping[str, ArrayLike],
+        seed: Seed = None,
+        *,
+        full: bool = False,
+        memory: np.ndarray | None = None,
+    ) -> np.ndarray:
         spec = self.spec
         arrays = {input_name(name): array for name, array in conform(spec, history, history=True).items()}
         batch = len(next(iter(arrays.values())))
         arrays[NOISE] = draw_noise(seed, batch, self._noise_shape)
+        arrays[MEMORY] = memory_for(spec, batch, memory)
         chunks = np.empty((batch, spec.full_horizon, spec.action_size), np.float32)
         for rows in blocks(spec, batch):
             feed = {name: np.ascontiguousarray(arrays[name][rows]) for name in self._inputs}
-            chunks[rows] = self._session.run([ACTIONS], feed)[0]
+            chunks[rows], *remembered = self._session.run(None, feed)
+            if remembered:
+                arrays[MEMORY][rows] = remembered[0]
         return checked(spec, chunks, full=full)

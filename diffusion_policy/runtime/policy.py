@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diffusion_policy.errors import NonFiniteError
+from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.runtime.controller import Controller
 from diffusion_policy.runtime.noise import Seed
 from diffusion_policy.spec import Spec
@@ -20,17 +20,31 @@ class Policy(Protocol):
 
     spec: Spec
 
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
+    def predict(
+        self,
+        history: Mapping[str, ArrayLike],
+        seed: Seed = None,
+        *,
+        full: bool = False,
+        memory: np.ndarray | None = None,
+    ) -> np.ndarray:
         """Turn name -> (batch, obs_horizon, ...), oldest step first, into (batch, action_horizon, action size).
 
         Images are uint8, or floats in [0, 1], with channels last or first. `seed` is one number or one a row. With
-        `full`, the chunk goes on to the end of the prediction: `spec.full_horizon` steps.
+        `full`, the chunk goes on to the end of the prediction: `spec.full_horizon` steps. A recurrent policy updates
+        `memory`, float32 (batch, spec.memory_size), in place; zeros or None start an episode.
         """
         ...
 
     def controller(self, seed: int | None = None, **options: Any) -> Controller:
         """A controller that feeds this policy one observation at a time. `options` are those of `Controller`."""
         return Controller(self, seed, **options)
+
+    def controllers(self, seed: int | None = None, **options: Any) -> dict[str, Controller]:
+        """For a team: a controller for each agent. They share nothing, so each may run on its own robot."""
+        if not self.spec.agents:
+            raise SettingsError("This policy is not a team. Use controller(), or train one with improve --algo qmix.")
+        return {name: Controller(self, seed, agent=index, **options) for index, name in enumerate(self.spec.agents)}
 
 
 def about(policy: Policy) -> dict[str, Any]:
@@ -42,6 +56,19 @@ def blocks(spec: Spec, batch: int) -> Iterator[slice]:
     """Large batches go through in parts: memory stays bounded, and on a CPU the activations stay in cache."""
     size = IMAGE_BLOCK_ROWS if spec.images else VECTOR_BLOCK_ROWS
     return (slice(start, start + size) for start in range(0, batch, size))
+
+
+def memory_for(spec: Spec, batch: int, memory: np.ndarray | None) -> np.ndarray:
+    """The array that a prediction updates."""
+    shape = (batch, spec.memory_size)
+    if memory is None:
+        return np.zeros(shape, np.float32)
+    fits = isinstance(memory, np.ndarray) and (memory.shape, memory.dtype) == (shape, np.float32)
+    if not (fits and memory.flags.writeable and np.isfinite(memory).all()):
+        raise ObservationError(
+            f"The memory must be a writable, finite float32 array of shape {shape}. Start with zeros."
+        )
+    return memory
 
 
 def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:

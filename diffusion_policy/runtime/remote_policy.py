@@ -13,7 +13,7 @@ from diffusion_policy.extras import require
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.noise import Seed, derived_seed, whole_seeds
 from diffusion_policy.runtime.observations import conform
-from diffusion_policy.runtime.policy import Policy, checked
+from diffusion_policy.runtime.policy import Policy, checked, memory_for
 from diffusion_policy.spec import Spec
 
 MOST_REPLY_BYTES = 2**26
@@ -45,10 +45,19 @@ class RemotePolicy(Policy):
                 "`diffusion-policy serve`, and upgrade this side if that one is newer."
             ) from error
 
-    def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False) -> np.ndarray:
+    def predict(
+        self,
+        history: Mapping[str, ArrayLike],
+        seed: Seed = None,
+        *,
+        full: bool = False,
+        memory: np.ndarray | None = None,
+    ) -> np.ndarray:
         arrays = conform(self.spec, history, history=True)
         batch = len(next(iter(arrays.values())))
         seeds = whole_seeds(seed, batch)
+        if self.spec.memory_size:
+            arrays[wire.MEMORY] = memory_for(self.spec, batch, memory)
         row_bytes = sum(array[:1].nbytes for array in arrays.values()) + 16
         block = min(max((self._most_bytes - ENVELOPE_BYTES) // row_bytes, 1), self._most_rows)
         chunks = np.empty((batch, self.spec.full_horizon, self.spec.action_size), np.float32)
@@ -57,11 +66,17 @@ class RemotePolicy(Policy):
             request: dict[str, Any] = {name: array[rows] for name, array in arrays.items()}
             own = seeds[rows] if isinstance(seeds, list) else seeds if seeds is None else derived_seed(seeds, start)
             request |= {wire.BATCH: len(chunks[rows]), wire.SEED: own, wire.FULL: True}
-            actions = wire.as_numbers("actions", self._exchange(request).get("actions"))
-            if not isinstance(actions, np.ndarray) or actions.shape != chunks[rows].shape:
-                raise RemoteError(f"{self.url} answered without the actions that its spec promises. Check the server.")
-            chunks[rows] = actions
+            reply = self._exchange(request)
+            self._read(reply, "actions", chunks[rows])
+            if self.spec.memory_size:
+                self._read(reply, "memory", arrays[wire.MEMORY][rows])
         return checked(self.spec, chunks, full=full)
+
+    def _read(self, reply: dict[str, Any], key: str, into: np.ndarray) -> None:
+        values = wire.as_numbers(key, reply.get(key))
+        if not isinstance(values, np.ndarray) or values.shape != into.shape:
+            raise RemoteError(f"{self.url} answered without the {key} that its spec promises. Check the server.")
+        into[:] = values
 
     def close(self) -> None:
         connection, self._connection = self._connection, None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.runtime.noise import Seed, derived_seed
+from diffusion_policy.runtime.noise import derived_seed
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import MAX_HORIZON, Spec
 
@@ -36,20 +36,32 @@ class Splicing:
                 raise SettingsError(f"{name} is {value!r}. Use a whole number from {low} to {high}.")
 
     def plan(
-        self, policy: "Policy", history: Arrays, seeds: list[int] | None, old: np.ndarray, *, delayed: bool
-    ) -> np.ndarray:
-        """Chunks (batch, steps, size) that start now. `old` has the actions that were planned from now on.
+        self,
+        policy: "Policy",
+        history: Arrays,
+        seeds: list[int] | None,
+        old: np.ndarray,
+        memory: np.ndarray,
+        *,
+        delayed: bool,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Chunks (batch, steps, size) that start now, and the memory after them. `old` was planned from now on.
 
-        Where chunks overlap, they run past the action horizon.
+        Where chunks overlap, they run past the action horizon. Otherwise a policy gets no argument that it may lack.
         """
-        options: dict[str, Any] = {"full": True} if delayed or self.blend or self.candidates > 1 else {}
         count = self.candidates if old.shape[1] else 1
+        options: dict[str, Any] = {"full": True} if delayed or self.blend or self.candidates > 1 else {}
+        memory = memory.repeat(count, 0)
+        if memory.size:
+            options["memory"] = memory
+        if count > 1:
+            history = {name: values.repeat(count, 0) for name, values in history.items()}
+            seeds = seeds and [derived_seed(seed, index) for seed in seeds for index in range(count)]
+        chunks = np.asarray(policy.predict(history, seed=seeds, **options), np.float32)
         if count == 1:
-            return policy.predict(history, seed=seeds, **options)
-        repeated = {name: values.repeat(count, 0) for name, values in history.items()}
-        each: Seed = seeds and [derived_seed(seed, index) for seed in seeds for index in range(count)]
-        chunks = policy.predict(repeated, seed=each, **options)
-        return nearest(chunks.reshape(len(old), count, *chunks.shape[1:]), old)
+            return chunks, memory
+        kept = count * np.arange(len(old)) + nearest(chunks.reshape(len(old), count, *chunks.shape[1:]), old)
+        return chunks[kept], memory[kept]
 
     def join(self, chunks: np.ndarray, old: np.ndarray, delay: int) -> np.ndarray:
         """What to do from now on, given `chunks` asked for `delay` steps ago and the `old` actions to come."""
@@ -61,9 +73,9 @@ class Splicing:
 
 
 def nearest(candidates: np.ndarray, old: np.ndarray) -> np.ndarray:
-    """Of (batch, count, steps, size), the chunk that differs least from `old` where they overlap."""
+    """Of (batch, count, steps, size), which chunk differs least from `old` where they overlap."""
     steps = min(old.shape[1], candidates.shape[2])
     # Each number of the action counts by its own spread, since they may be in different units.
     spread = candidates.std((1, 2), keepdims=True) + 1e-9
     distances = np.square((candidates[:, :, :steps] - old[:, None, :steps]) / spread).sum((2, 3))
-    return candidates[np.arange(len(old)), distances.argmin(1)]
+    return distances.argmin(1)

@@ -10,8 +10,8 @@ from diffusion_policy.errors import MessageError, SettingsError
 from diffusion_policy.extras import require
 
 PROTOCOL_VERSION = 1
-"""Of what we add to openpi's: the metadata, and the three keys below."""
-SEED, FULL, BATCH = "_seed", "_full", "_batch"
+"""Of what we add to openpi's: the metadata, and the keys below."""
+SEED, FULL, BATCH, MEMORY = "_seed", "_full", "_batch", "_memory"
 KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"
 MOST_ENTRIES = 65_536
 """In one list or map. Unpacked, an entry takes many times its bytes."""

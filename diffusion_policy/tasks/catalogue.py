@@ -10,10 +10,13 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.policy.config import Environment, PolicyConfig
 from diffusion_policy.tasks import pusht
+from diffusion_policy.tasks.gym_registry import ZOO_PREFIX
 from diffusion_policy.tasks.gym_task import GymTask
 from diffusion_policy.tasks.layouts import default_action, view_of
 from diffusion_policy.tasks.pusht_layout import ACTION_NAMES, looks_like_pusht, pusht_data_layout
+from diffusion_policy.tasks.pusht_pair import PushTPair
 from diffusion_policy.tasks.task import Layout, Task
+from diffusion_policy.tasks.zoo_task import ZooTask
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +30,16 @@ def make_task(env: str, kwargs: dict[str, Any], keys: dict[str, str] | None = No
         ) from error
     if env in pusht.IDS:
         return pusht.PushT(kwargs, keys)
+    if env == pusht.PAIR_ID:
+        return PushTPair(kwargs, keys)
     if env == "none":
         raise SettingsError("Rollouts need an environment. Name one with --env, or evaluate with --data.")
-    return GymTask(Environment(env, json.loads(plain), keys or {}))
+    return (ZooTask if env.startswith(ZOO_PREFIX) else GymTask)(Environment(env, json.loads(plain), keys or {}))
 
 
 def same_environment(one: str, other: object) -> bool:
-    return one == other or (one in pusht.IDS and other in pusht.IDS)
+    """Whether the arguments of one hold for the other."""
+    return one == other or all(name in (*pusht.IDS, pusht.PAIR_ID) for name in (one, other))
 
 
 def task_for_data(

@@ -1,4 +1,4 @@
-"""Making a Gymnasium environment by its id. A name that comes from a file never imports arbitrary code."""
+"""Making an environment by its id. A name that comes from a file never imports arbitrary code."""
 
 import importlib
 import re
@@ -11,9 +11,14 @@ import gymnasium
 
 from diffusion_policy.errors import SettingsError
 
+ZOO_PREFIX = "pettingzoo:"
+"""Before the name of a module that has `parallel_env`."""
+
 
 def _module_of(env_id: str) -> str | None:
     """The module that registers `module:Name-v0`, or by convention `namespace/Name-v0`."""
+    if env_id.startswith(ZOO_PREFIX):
+        return env_id.removeprefix(ZOO_PREFIX)
     if ":" in env_id:
         return env_id.partition(":")[0]
     return env_id.partition("/")[0] if "/" in env_id and env_id not in gymnasium.registry else None
@@ -34,14 +39,31 @@ def import_typed(env_id: str | None) -> None:
         sys.path.pop()
 
 
-def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+def _import_if_trusted(env_id: str, library: str) -> None:
     if (module := _module_of(env_id)) is not None and module not in sys.modules:
-        if not _is_gymnasium_package(module):
+        if not _builds_on(module, library):
             raise SettingsError(
                 f"The environment {env_id!r} needs the module {module!r}, and a file may not choose what is imported. "
                 "If you trust that module, install it and give the same id with --env."
             )
         import_typed(env_id)
+
+
+def make_parallel_env(env_id: str, kwargs: dict[str, Any]) -> Any:
+    _import_if_trusted(env_id, "pettingzoo")
+    module = env_id.removeprefix(ZOO_PREFIX)
+    if not callable(factory := getattr(sys.modules[module], "parallel_env", None)):
+        raise SettingsError(
+            f"The module {module!r} has no parallel_env(). Name one that makes a PettingZoo ParallelEnv."
+        )
+    try:
+        return factory(**kwargs)
+    except Exception as error:  # An environment's constructor may raise anything.
+        raise SettingsError(f"Cannot make {env_id!r} ({error!r}). Check its install and --env-kwargs.") from error
+
+
+def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+    _import_if_trusted(env_id, "gymnasium")
     try:
         return gymnasium.make(env_id.rpartition(":")[2], **{"disable_env_checker": True, **kwargs})
     except gymnasium.error.UnregisteredEnv as error:
@@ -52,6 +74,12 @@ def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
         raise SettingsError(f"Cannot make {env_id!r} ({error!r}). Check its install and --env-kwargs.") from error
 
 
-def _is_gymnasium_package(module: str) -> bool:
-    owners = metadata.packages_distributions().get(module, [])
-    return any(re.match(r"gymnasium\b", need) for owner in owners for need in metadata.requires(owner) or [])
+def _builds_on(module: str, library: str) -> bool:
+    """Whether an installed package that needs `library` has the module. PettingZoo's lie deep inside their packages."""
+    if library == "pettingzoo" and not re.fullmatch(r"([a-z]\w*\.)*[a-z]\w*_v\d+", module):
+        return False
+    top = module.partition(".")[0] if library == "pettingzoo" else module
+    needs = [
+        need for owner in metadata.packages_distributions().get(top, []) for need in metadata.requires(owner) or []
+    ]
+    return top == "pettingzoo" or any(re.match(rf"{library}\b", need, re.IGNORECASE) for need in needs)

@@ -33,6 +33,7 @@ SUCCESS_KEYS = ("is_success", "success")
 class GymTask:
     scene: PlanarScene | None = None
     symmetry: Symmetry | None = None
+    agents: tuple[str, ...] = ()
     contacts: Contacts | None = None
     practice_reward: Reward = "env"
     most_side_by_side = 32
@@ -40,9 +41,9 @@ class GymTask:
 
     def __init__(self, environment: Environment) -> None:
         self.environment, self.name = environment, environment.id
-        with closing(make_env(environment.id, environment.kwargs)) as env:
-            actions, limit = env.action_space, env.spec.max_episode_steps if env.spec else None
-            self._offered = {key: _offered_shape(space.shape) for key, space in _leaves(env.observation_space)}
+        with closing(self.make()) as env:
+            actions, limit = env.action_space, self.step_limit(env)
+            self.offered = {key: _offered_shape(space.shape) for key, space in _leaves(env.observation_space)}
             self.control_hz: float | None = env.metadata.get("render_fps")
         if not isinstance(actions, spaces.Box) or len(actions.shape) != 1:
             raise SettingsError(f"{self.name} takes actions in {actions}. Wrap it so that it takes a flat Box.")
@@ -57,6 +58,25 @@ class GymTask:
         self.action_high: tuple[float, ...] | None = tuple(map(float, actions.high)) if bounded else None
         self._reports_success = False
 
+    def make(self, **options: Any) -> gymnasium.Env:
+        return make_env(self.environment.id, {**self.environment.kwargs, **options})
+
+    def step_limit(self, env: gymnasium.Env) -> int | None:
+        return env.spec.max_episode_steps if env.spec else None
+
+    def arrays(self, env: gymnasium.Env, observation: Any) -> Arrays:
+        """Copies, with images channels last and everything else flat."""
+        arrays = {key: np.array(value) for key, value in _leaves(env.observation_space, observation)}
+        for key, array in arrays.items():
+            shape = _offered_shape(array.shape)
+            arrays[key] = (
+                np.moveaxis(array, 0, -1) if len(shape) == 3 and shape != array.shape else array.reshape(shape)
+            )
+        return arrays
+
+    def snapshot(self, env: gymnasium.Env) -> np.ndarray:
+        return np.empty(0)
+
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
         return chosen_layout(source, (), (), images=images)
 
@@ -68,7 +88,7 @@ class GymTask:
                 f"The policy's action has size {spec.action_size}, and {self.name} takes {self._actions.shape[0]}. "
                 "Check --env, or train with another --action."
             )
-        return Mapped(_Episodes(self), match_keys(spec, self._offered, self.environment.keys))
+        return Mapped(_Episodes(self), match_keys(spec, self.offered, self.environment.keys), len(self.agents) or 1)
 
     def act(self, env: gymnasium.Env, action: np.ndarray) -> tuple[Any, float, bool, bool, bool]:
         """The observation, and then the fields of a `Step`."""
@@ -92,7 +112,7 @@ class GymTask:
     ) -> Iterator[np.ndarray]:
         """Plays the episode again, so that the many which are not filmed cost no rendering."""
         try:
-            with closing(make_env(self.environment.id, {**self.environment.kwargs, "render_mode": "rgb_array"})) as env:
+            with closing(self.make(render_mode="rgb_array")) as env:
                 env.reset(seed=seed)
                 yield _rendered(env)
                 for action in actions:
@@ -112,9 +132,10 @@ class _Episodes:
         self._seen: list[Arrays] = []
 
     def reset(self, seeds: Sequence[int]) -> None:
-        environment = self._task.environment
-        self._envs += [make_env(environment.id, environment.kwargs) for _ in seeds[len(self._envs) :]]
-        self._seen = [_arrays(env, env.reset(seed=seed)[0]) for env, seed in zip(self._envs, seeds, strict=False)]
+        self._envs += [self._task.make() for _ in seeds[len(self._envs) :]]
+        self._seen = [
+            self._task.arrays(env, env.reset(seed=seed)[0]) for env, seed in zip(self._envs, seeds, strict=False)
+        ]
 
     def observe(self, rows: np.ndarray) -> Arrays:
         return {key: np.stack([self._seen[row][key] for row in rows]) for key in self._seen[0]}
@@ -123,12 +144,12 @@ class _Episodes:
         outcomes = []
         for row, action in zip(rows, actions, strict=True):
             observation, *outcome = self._task.act(self._envs[row], action)
-            self._seen[row] = _arrays(self._envs[row], observation)
+            self._seen[row] = self._task.arrays(self._envs[row], observation)
             outcomes.append(outcome)
         return Step(*map(np.array, zip(*outcomes, strict=True)))
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
-        return np.empty((len(rows), 0))
+        return np.stack([self._task.snapshot(self._envs[row]) for row in rows])
 
     def close(self) -> None:
         while self._envs:
@@ -146,15 +167,6 @@ def _leaves(space: spaces.Space, value: Any = None, key: str = "") -> Iterator[t
 
 def _offered_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return image_shape(shape) or (math.prod(shape),)
-
-
-def _arrays(env: gymnasium.Env, observation: Any) -> Arrays:
-    """Copies, with images channels last and everything else flat."""
-    arrays = {key: np.array(value) for key, value in _leaves(env.observation_space, observation)}
-    for key, array in arrays.items():
-        shape = _offered_shape(array.shape)
-        arrays[key] = np.moveaxis(array, 0, -1) if len(shape) == 3 and shape != array.shape else array.reshape(shape)
-    return arrays
 
 
 def _rendered(env: gymnasium.Env) -> np.ndarray:

@@ -46,7 +46,8 @@ def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
 class Mapped:
     """A simulator whose observations have the policy's names."""
 
-    def __init__(self, simulator: Simulator, matches: Matches) -> None:
+    def __init__(self, simulator: Simulator, matches: Matches, agents: int = 1) -> None:
+        self.agents = agents
         self._simulator, (self._matches, self._guessed) = simulator, matches
         self.keys = {name: str(selection) for name, selection in self._matches.items()}
 

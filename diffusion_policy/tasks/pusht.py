@@ -19,7 +19,7 @@ from diffusion_policy.tasks import pusht_pictures
 from diffusion_policy.tasks.keys import Mapped, match_keys
 from diffusion_policy.tasks.pusht_layout import IMAGE_SIZE, pusht_data_layout
 from diffusion_policy.tasks.pusht_simulators import FastSimulator, ReferenceSimulator
-from diffusion_policy.tasks.task import Layout, Published, Reward, SimulatorName, Symmetry
+from diffusion_policy.tasks.task import Layout, Published, Reward, Simulator, SimulatorName, Symmetry
 from pusht_sim import PushTEnv, drawing, geometry
 from pusht_sim.geometry import WORLD_SIZE
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 STATE_ID, IMAGE_ID = "pusht_sim/PushT-v0", "pusht_sim/PushTImage-v0"
 IDS = ("pusht", STATE_ID, IMAGE_ID)
+PAIR_ID = "pusht-pair"
 
 _DEFAULTS = {"legacy": True, "goal_pose": list(geometry.GOAL_POSE), "block_cog": None, "damping": None}
 
@@ -46,6 +47,7 @@ _PUBLISHED_STATE = [
 
 class PushT:
     name = "Push-T"
+    agents: tuple[str, ...] = ()
     max_steps = geometry.MAX_STEPS
     most_side_by_side = 4096
     practice_reward: Reward = "success"
@@ -86,11 +88,13 @@ class PushT:
         return pusht_data_layout(source, images=images)
 
     def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
-        if spec.action_size != 2:
-            raise SettingsError(f"The policy's action has size {spec.action_size}, and Push-T takes 2. Check --env.")
         size = spec.observations[spec.images[0]].shape[0] if spec.images else None
         offered = {"state": (5,), "agent_pos": (2,), "image": (size or IMAGE_SIZE, size or IMAGE_SIZE, 3)}
-        matches = match_keys(spec, offered, self.environment.keys)
+        return Mapped(self._simulator(spec, name, size), match_keys(spec, offered, self.environment.keys))
+
+    def _simulator(self, spec: Spec, name: SimulatorName | None, size: int | None) -> Simulator:
+        if spec.action_size != 2:
+            raise SettingsError(f"The policy's action has size {spec.action_size}, and Push-T takes 2. Check --env.")
         if name not in ("reference", "fast", None):
             raise SettingsError(f"There is no simulator {name!r}. Use reference or fast.")
         compiled = size in (None, IMAGE_SIZE) and self._options["block_cog"] is None and not self._options["damping"]
@@ -99,9 +103,10 @@ class PushT:
                 f"The fast simulator draws {IMAGE_SIZE} x {IMAGE_SIZE} frames only, and has no block_cog or damping. "
                 "Use --sim reference."
             )
+        pushers = len(self.agents) or 1
         if compiled and name != "reference":
-            return Mapped(FastSimulator(self._goal, self._options["legacy"], draws=size is not None), matches)
-        return Mapped(ReferenceSimulator(self._options, size), matches)
+            return FastSimulator(self._goal, self._options["legacy"], draws=size is not None, pushers=pushers)
+        return ReferenceSimulator(self._options, size, pushers)
 
     def protocol(self) -> dict[str, Any]:
         return {**_DEFAULTS, **self.environment.kwargs, "success_coverage": geometry.SUCCESS_COVERAGE}

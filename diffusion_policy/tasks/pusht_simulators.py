@@ -8,18 +8,20 @@ import numpy as np
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.tasks.task import Step
 from pusht_sim import PushTEnv, geometry
+from pusht_sim.env import JointPushTEnv
 
 
 class ReferenceSimulator:
     """One pymunk environment an episode. Frames are drawn only when they are observed."""
 
-    def __init__(self, options: dict[str, Any], image_size: int | None) -> None:
+    def __init__(self, options: dict[str, Any], image_size: int | None, pushers: int = 1) -> None:
+        self._kind = PushTEnv if pushers == 1 else JointPushTEnv
         self._options = {**options, "render_action": False, "render_size": image_size or 1}
         self._draws = image_size is not None
         self._envs: list[PushTEnv] = []
 
     def reset(self, seeds: Sequence[int]) -> None:
-        self._envs = [PushTEnv(**self._options) for _ in seeds]
+        self._envs = [self._kind(**self._options) for _ in seeds]
         for env, seed in zip(self._envs, seeds, strict=True):
             env.reset(seed=seed)
 
@@ -45,13 +47,13 @@ class ReferenceSimulator:
 class FastSimulator:
     """All episodes in the compiled simulator."""
 
-    def __init__(self, goal_pose: Sequence[float], legacy: bool, *, draws: bool) -> None:
-        self._goal_pose, self._legacy, self._draws = goal_pose, legacy, draws
+    def __init__(self, goal_pose: Sequence[float], legacy: bool, *, draws: bool, pushers: int = 1) -> None:
+        self._goal_pose, self._legacy, self._draws, self._pushers = goal_pose, legacy, draws, pushers
 
     def reset(self, seeds: Sequence[int]) -> None:
         from pusht_sim.batch import Batch  # numba takes a moment to import
 
-        self._batch = Batch(len(seeds), self._goal_pose, self._legacy)
+        self._batch = Batch(len(seeds), self._goal_pose, self._legacy, pushers=self._pushers)
         self._batch.reset(seeds)
 
     def observe(self, rows: np.ndarray) -> Arrays:

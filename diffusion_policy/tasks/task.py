@@ -90,6 +90,8 @@ class Task(Protocol):
     symmetry: Symmetry | None
     contacts: Contacts | None
     practice_reward: Reward
+    agents: tuple[str, ...]
+    """Empty, unless it is a `TeamTask`."""
     max_steps: int
     most_side_by_side: int
     control_hz: float | None
@@ -124,4 +126,17 @@ class Task(Protocol):
 
     def plot_starts(self, figure: "Figure", starts: np.ndarray, successes: np.ndarray) -> None:
         """Show which of the first snapshots (episodes, ...) led to success, or leave `figure` empty."""
+        ...
+
+
+class TeamTask(Task, Protocol):
+    """Its simulator observes name -> (rows, agents, ...), and takes the agents' actions side by side in a row."""
+
+    offered: dict[str, tuple[int, ...]]
+    """What one agent can observe."""
+    places: tuple[str, ...]
+    """Which of that are points of the planar scene."""
+
+    def split(self, snapshots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The global states (rows, size), and which agents are present (rows, agents)."""
         ...

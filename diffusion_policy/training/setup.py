@@ -13,7 +13,7 @@ import torch
 
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import DataError
+from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.policy.config import Architecture, PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.spec import Spec
@@ -56,6 +56,11 @@ def prepare(
         settings = inherit(network.config, changes)
     with _opened(settings.data) as source:
         task = _task(source, settings, network.config if network else None)
+        if task and task.agents:
+            raise SettingsError(
+                f"{task.name} has several agents, and imitation trains one. Give --env that of one agent, or none, and "
+                "afterwards make a team with: diffusion-policy improve --algo qmix"
+            )
         layout = _layout(source, settings, task, network.config if network else None)
         if changes is not None and not network:
             settings = fit_recipe(settings, changes, layout, task)
@@ -131,7 +136,7 @@ def _task(source: EpisodeSource, settings: Settings, parent: PolicyConfig | None
     known = parent.environment if parent else None
     if known and same_environment(known.id, settings.env or known.id):
         kwargs = known.kwargs | recorded_kwargs(source, known.id) | settings.env_kwargs
-        return make_task(known.id, kwargs, known.keys | settings.env_keys)
+        return make_task(settings.env or known.id, kwargs, known.keys | settings.env_keys)
     return task_for_data(source, settings.env or ("none" if parent else None), settings.env_kwargs, settings.env_keys)
 
 

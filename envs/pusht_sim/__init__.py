@@ -13,11 +13,17 @@ from pusht_sim.geometry import MAX_STEPS
 
 if TYPE_CHECKING:
     from pusht_sim.env import PushTEnv, PushTImageEnv
+    from pusht_sim.parallel import PushTPairEnv
     from pusht_sim.vector import PushTVectorEnv
 
-__all__ = ["PushTEnv", "PushTImageEnv", "PushTVectorEnv"]
+__all__ = ["PushTEnv", "PushTImageEnv", "PushTPairEnv", "PushTVectorEnv"]
 
-_MODULE_OF = {"PushTEnv": "pusht_sim.env", "PushTImageEnv": "pusht_sim.env", "PushTVectorEnv": "pusht_sim.vector"}
+_MODULE_OF = {
+    "PushTEnv": "pusht_sim.env",
+    "PushTImageEnv": "pusht_sim.env",
+    "PushTPairEnv": "pusht_sim.parallel",
+    "PushTVectorEnv": "pusht_sim.vector",
+}
 
 
 def __getattr__(name: str) -> Any:

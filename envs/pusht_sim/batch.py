@@ -17,14 +17,18 @@ class Batch:
     """`count` episodes with one goal. It has no step limit and ends no episode: the caller chooses which go on.
 
     `rows` is an array of episode indices, or None for all. Arguments and results have one entry for each of `rows`,
-    and every result is a new array.
+    and every result is a new array. With two `pushers`, a state is (7,) and an action (4,), and there are no frames.
     """
 
-    def __init__(self, count: int, goal_pose: ArrayLike = geometry.GOAL_POSE, legacy: bool = True) -> None:
+    def __init__(
+        self, count: int, goal_pose: ArrayLike = geometry.GOAL_POSE, legacy: bool = True, *, pushers: int = 1
+    ) -> None:
         self.count = batch_checks.as_count(count, "count")
-        self.legacy = legacy
+        if pushers not in (1, 2):
+            raise ValueError(f"pushers must be 1 or 2; got {pushers!r}")
+        self.legacy, self.pushers = legacy, int(pushers)
         self._goal_pose = checks.as_goal_pose(goal_pose)
-        self._worlds = Worlds(self.count, self._goal_pose)
+        self._worlds = Worlds(self.count, self._goal_pose, self.pushers)
         self._all = np.arange(self.count, dtype=np.int64)
         self._started = np.zeros(self.count, np.bool_)
         self._all_started = False
@@ -37,19 +41,19 @@ class Batch:
     def reset(self, seeds: ArrayLike, rows: ArrayLike | None = None) -> NDArray[np.float64]:
         """Start episodes where `PushTEnv.reset(seed=...)` does. Returns their coverage."""
         rows = self._rows(rows, distinct=True)
-        starts = np.empty((len(rows), 5))
+        starts = np.empty((len(rows), 2 * self.pushers + 3))
         sample_starts(batch_checks.as_seeds(seeds, len(rows)), starts)
         return self._place(rows, geometry.legacy_placement(starts) if self.legacy else starts)
 
     def restore(self, states: ArrayLike, rows: ArrayLike | None = None) -> NDArray[np.float64]:
         """Start episodes at rest in recorded (n, 5) states. Returns their coverage."""
         rows = self._rows(rows, distinct=True)
-        return self._place(rows, batch_checks.as_states(states, len(rows)))
+        return self._place(rows, batch_checks.as_states(states, len(rows), self.pushers))
 
     def step(self, rows: ArrayLike | None, actions: ArrayLike) -> NDArray[np.float64]:
         """Drive the pushers towards (n, 2) targets, clipped to the world, for one step. Returns the coverage."""
         rows = self._started_rows(rows, distinct=True)
-        return self._worlds.step(rows, batch_checks.as_table(actions, "actions", (len(rows), 2)))
+        return self._worlds.step(rows, batch_checks.as_table(actions, "actions", (len(rows), 2 * self.pushers)))
 
     def states(self, rows: ArrayLike | None = None) -> NDArray[np.float64]:
         """(n, 5): pusher x, y; block x, y; block angle modulo 2 pi."""
@@ -58,6 +62,8 @@ class Batch:
 
     def draw(self, rows: ArrayLike | None = None) -> NDArray[np.uint8]:
         """(n, 96, 96, 3) RGB frames."""
+        if self.pushers > 1:
+            raise ValueError("Compiled frames show one pusher: give these states to pusht_sim.drawing.draw instead")
         states = self.states(rows)
         pictures = np.empty((len(states), *FRAME_SHAPE), np.uint8)
         frames.draw(states, self._goal_pose, pictures)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pusht_sim.compiled.starts import SEEDS
-from pusht_sim.geometry import STATE_HIGH, STATE_LOW
+from pusht_sim.geometry import state_bounds, state_fields
 
 # Any other layout would have the kernels compiled again.
 _LAYOUT: Any = ("C", "A", "W", "E")
@@ -32,14 +32,15 @@ def as_table(value: ArrayLike, name: str, shape: tuple[int, int]) -> NDArray[np.
     return table
 
 
-def as_states(value: ArrayLike, count: int) -> NDArray[np.float64]:
+def as_states(value: ArrayLike, count: int, pushers: int = 1) -> NDArray[np.float64]:
     """States within the observation space, except that their angles may be any."""
-    states = as_table(value, "state", (count, len(STATE_LOW)))
-    outside = (states < STATE_LOW) | (states > STATE_HIGH)
+    low, high = state_bounds(pushers)
+    states = as_table(value, "state", (count, len(low)))
+    outside = (states < low) | (states > high)
     if outside[:, :-1].any():
         row, column = np.argwhere(outside[:, :-1])[0]
-        field = ("pusher x", "pusher y", "block x", "block y")[column]
-        bounds = f"[{STATE_LOW[column]:g}, {STATE_HIGH[column]:g}]"
+        field = state_fields(pushers)[column]
+        bounds = f"[{low[column]:g}, {high[column]:g}]"
         raise ValueError(f"state: {field} must be in {bounds}; row {row} has {states[row, column]}")
     return states
 

@@ -6,7 +6,7 @@ import reprlib
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pusht_sim.geometry import STATE_HIGH, STATE_LOW, WORLD_SIZE, Point, Pose
+from pusht_sim.geometry import WORLD_SIZE, Point, Pose, state_bounds, state_fields
 
 
 def finite_numbers(value: ArrayLike, name: str, fields: tuple[str, ...]) -> list[float]:
@@ -37,11 +37,11 @@ def as_goal_pose(value: ArrayLike) -> Pose:
     return x, y, angle
 
 
-def as_state(value: ArrayLike) -> list[float]:
+def as_state(value: ArrayLike, pushers: int = 1) -> list[float]:
     """A state within the observation space, except that its angle may be any."""
-    fields = ("pusher x", "pusher y", "block x", "block y", "block angle")
+    fields = state_fields(pushers)
     state = finite_numbers(value, "state", fields)
-    for field, number, low, high in zip(fields[:4], state, STATE_LOW, STATE_HIGH, strict=False):
+    for field, number, low, high in zip(fields[:-1], state, *state_bounds(pushers), strict=False):
         if not low <= number <= high:
             raise ValueError(f"state: {field} must be in [{low:g}, {high:g}]; got {number}")
     return state

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 import cv2
 import numpy as np
@@ -33,6 +33,8 @@ GOAL = (144, 238, 144)
 WALL = (211, 211, 211)
 PUSHER_RIM = (65, 105, 225)
 PUSHER_FILL = (78, 126, 255)
+PARTNER_RIM = (176, 48, 140)
+PARTNER_FILL = (222, 88, 182)
 BLOCK_EDGE = (119, 136, 153)
 BLOCK_FILL = (143, 163, 184)
 CROSS = (255, 0, 0)
@@ -41,11 +43,16 @@ LINE_WIDTH = 4
 
 
 def draw(state: ArrayLike, goal_pose: ArrayLike, size: int, action: ArrayLike | None = None) -> NDArray[np.uint8]:
-    """A new (size, size, 3) RGB picture of a (5,) state, with a red cross at `action` if there is one."""
+    """A new (size, size, 3) RGB picture of a (5,) state, with a red cross at `action` if there is one.
+
+    A (7,) state has two pushers, and its action is (4,).
+    """
+    pushers = 2 if isinstance(state, Sized) and len(state) == 7 else 1
     size = checks.as_size(size, "size")
-    picture = canvas_for(checks.as_goal_pose(goal_pose)).picture(checks.as_state(state), size)
-    if action is not None:
-        x, y = (round(number * size / WORLD_SIZE) for number in checks.as_point(action, "action"))
+    picture = canvas_for(checks.as_goal_pose(goal_pose)).picture(checks.as_state(state, pushers), size)
+    targets = [] if action is None else checks.finite_numbers(action, "action", ("x", "y") * pushers)
+    for target in zip(targets[::2], targets[1::2], strict=True):
+        x, y = (round(number * size / WORLD_SIZE) for number in target)
         if max(abs(x), abs(y)) < 2 * size:  # Further away it is invisible, and may overflow OpenCV's integers.
             cv2.drawMarker(picture, (x, y), CROSS, cv2.MARKER_CROSS, size * 8 // 96, max(1, size // 96))
     return picture
@@ -68,15 +75,16 @@ class Canvas:
 
     def picture(self, state: Sequence[float], size: int) -> NDArray[np.uint8]:
         """A new (size, size, 3) RGB array. The arguments are not checked."""
-        pusher_x, pusher_y, x, y, angle = state
-        centre = round(pusher_x), round(pusher_y)
+        *places, x, y, angle = state
+        centres = _rounded(zip(places[::2], places[1::2], strict=True))
         rectangles = [_rounded(to_world(rectangle, (x, y, angle))) for rectangle in BLOCK_RECTANGLES]
         with self._lock:
             for region in self._dirty:
                 self._pixels[region] = self._background[region]
-            self._dirty = [_around([centre], PUSHER_RADIUS + 1), _around(rectangles[0] + rectangles[1], LINE_WIDTH)]
-            pygame.draw.circle(self._surface, PUSHER_RIM, centre, PUSHER_RADIUS)
-            pygame.draw.circle(self._surface, PUSHER_FILL, centre, PUSHER_RADIUS - LINE_WIDTH)
+            self._dirty = [_around(centres, PUSHER_RADIUS + 1), _around(rectangles[0] + rectangles[1], LINE_WIDTH)]
+            for centre, rim, fill in zip(centres, (PUSHER_RIM, PARTNER_RIM), (PUSHER_FILL, PARTNER_FILL), strict=False):
+                pygame.draw.circle(self._surface, rim, centre, PUSHER_RADIUS)
+                pygame.draw.circle(self._surface, fill, centre, PUSHER_RADIUS - LINE_WIDTH)
             for corners in rectangles:
                 pygame.draw.polygon(self._surface, BLOCK_FILL, corners)
                 _outline(self._surface, BLOCK_EDGE, corners)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pusht_sim import checks, drawing, geometry
 from pusht_sim.coverage import coverage
-from pusht_sim.geometry import GOAL_POSE, STATE_HIGH, STATE_LOW, SUCCESS_COVERAGE, WORLD_SIZE, Point, Pose
+from pusht_sim.geometry import GOAL_POSE, SUCCESS_COVERAGE, WORLD_SIZE, Pose
 from pusht_sim.physics import World
 
 _LEGACY_SEEDS = 2**32
@@ -33,6 +33,7 @@ class PushTEnv(gymnasium.Env[Any, Any]):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": geometry.CONTROL_HZ}  # noqa: RUF012
+    _pushers = 1
 
     def __init__(
         self,
@@ -54,15 +55,18 @@ class PushTEnv(gymnasium.Env[Any, Any]):
         self.damping = 0.0 if damping is None else float(damping)
         self.render_action = render_action
         self.render_size = checks.as_size(render_size, "render_size")
-        self.reset_to_state: ArrayLike | None = None if reset_to_state is None else checks.as_state(reset_to_state)
+        self.reset_to_state: ArrayLike | None = (
+            None if reset_to_state is None else checks.as_state(reset_to_state, self._pushers)
+        )
         self.render_mode = render_mode
-        self.action_space = spaces.Box(0.0, WORLD_SIZE, (2,), np.float64)
-        self.observation_space = spaces.Box(np.array(STATE_LOW), np.array(STATE_HIGH), dtype=np.float64)
+        self._low, self._high = geometry.state_bounds(self._pushers)
+        self.action_space = spaces.Box(0.0, WORLD_SIZE, (2 * self._pushers,), np.float64)
+        self.observation_space = spaces.Box(np.array(self._low), np.array(self._high), dtype=np.float64)
 
         self._goal_pose = checks.as_goal_pose(goal_pose)
         self._next_seed: int | None = None
         self._world: World | None = None
-        self._last_action: Point | None = None
+        self._last_action: list[float] | None = None
         self._measured_pose: Pose | None = None
         self._coverage = 0.0
 
@@ -85,7 +89,7 @@ class PushTEnv(gymnasium.Env[Any, Any]):
         recorded = (options or {}).get("state")
         if recorded is None:
             recorded = self.reset_to_state
-        state = None if recorded is None else checks.as_state(recorded)
+        state = None if recorded is None else checks.as_state(recorded, self._pushers)
 
         if seed is None:
             seed = self._next_seed
@@ -98,10 +102,10 @@ class PushTEnv(gymnasium.Env[Any, Any]):
 
     def step(self, action: ArrayLike) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         world = self._started_world()
-        x, y = checks.as_point(action, "action")
+        numbers = checks.finite_numbers(action, "action", ("x", "y") * self._pushers)
         # The pusher never overshoots, so targets in the world keep it in the world.
-        self._last_action = min(max(x, 0.0), WORLD_SIZE), min(max(y, 0.0), WORLD_SIZE)
-        info = self._info(n_contacts=world.step(self._last_action))
+        self._last_action = target = [min(max(number, 0.0), WORLD_SIZE) for number in numbers]
+        info = self._info(n_contacts=world.step(*zip(target[::2], target[1::2], strict=True)))
         reward = min(info["coverage"] / SUCCESS_COVERAGE, 1.0)
         return self._observe(), reward, info["is_success"], False, info
 
@@ -117,15 +121,15 @@ class PushTEnv(gymnasium.Env[Any, Any]):
     def _random_start(self, seed: int | None) -> list[float]:
         if seed is None:
             seed = int(self.np_random.integers(_LEGACY_SEEDS))
-        start = geometry.sample_start(np.random.RandomState(int(seed) % _LEGACY_SEEDS))
+        start = geometry.sample_start(np.random.RandomState(int(seed) % _LEGACY_SEEDS), self._pushers)
         return (geometry.legacy_placement(start, self.block_cog) if self.legacy else start).tolist()
 
     def _state(self) -> list[float]:
         world = self._started_world()
         x, y, angle = world.block_pose
-        state = (*world.pusher.position, x, y, angle % math.tau)
+        state = (*(number for pusher in world.pushers for number in pusher.position), x, y, angle % math.tau)
         # The bounds act on rounding errors, and on a block that coasts away because `damping` is above 0.
-        return [min(max(number, low), high) for number, low, high in zip(state, STATE_LOW, STATE_HIGH, strict=True)]
+        return [min(max(number, low), high) for number, low, high in zip(state, self._low, self._high, strict=True)]
 
     def _info(self, n_contacts: int) -> dict[str, Any]:
         world = self._started_world()
@@ -134,8 +138,8 @@ class PushTEnv(gymnasium.Env[Any, Any]):
             self._measured_pose, self._coverage = pose, coverage(pose, self._goal_pose)
         return {
             # NumPy reads a plain tuple several times faster than one of pymunk's vectors.
-            "pos_agent": np.array(tuple(world.pusher.position)),
-            "vel_agent": np.array(tuple(world.pusher.velocity)),
+            "pos_agent": np.array(tuple(world.pushers[0].position)),
+            "vel_agent": np.array(tuple(world.pushers[0].velocity)),
             "block_pose": np.array(pose),
             "goal_pose": self.goal_pose,
             "n_contacts": n_contacts,
@@ -183,6 +187,12 @@ class PushTImageEnv(PushTEnv):
         image = picture.transpose(2, 0, 1).astype(np.float32, order="C")
         image /= 255
         return {"image": image, "agent_pos": np.array(state[:2], np.float32)}
+
+
+class JointPushTEnv(PushTEnv):
+    """Two pushers under one command: the state is (7,) and the action (4,), the first pusher's numbers first."""
+
+    _pushers = 2
 
 
 def _image_space(size: int) -> spaces.Box:

@@ -1,4 +1,4 @@
-"""The pusher, the block and the walls in pymunk."""
+"""The pushers, the block and the walls in pymunk."""
 
 import math
 from collections.abc import Sequence
@@ -26,8 +26,11 @@ class World:
         for start, end in zip(corners, (*corners[1:], corners[0]), strict=True):
             self.space.add(pymunk.Segment(self.space.static_body, start, end, geometry.WALL_RADIUS))
 
-        self.pusher = pymunk.Body(body_type=pymunk.Body.KINEMATIC)
-        self.space.add(self.pusher, pymunk.Circle(self.pusher, geometry.PUSHER_RADIUS))
+        self.pushers = [pymunk.Body(body_type=pymunk.Body.KINEMATIC) for _ in state[:-3:2]]
+        for pusher in self.pushers:
+            disc = pymunk.Circle(pusher, geometry.PUSHER_RADIUS)
+            disc.filter = pymunk.ShapeFilter(group=1)  # Pushers pass through each other.
+            self.space.add(pusher, disc)
 
         self.block = pymunk.Body(geometry.BLOCK_MASS, geometry.BLOCK_MOMENT)
         self.block.center_of_gravity = cog
@@ -40,8 +43,9 @@ class World:
         else:
             space.add_default_collision_handler().post_solve = self._count_contacts
 
-        self.pusher.position = state[0], state[1]
-        self._place_block(*state[2:])
+        for index, pusher in enumerate(self.pushers):
+            pusher.position = state[2 * index], state[2 * index + 1]
+        self._place_block(*state[-3:])
         # This substep moves nothing. It finds the contacts, as a substep did before each demonstration's first action.
         self.space.step(SUBSTEP_SECONDS)
 
@@ -51,18 +55,20 @@ class World:
         x, y = self.block.position
         return x, y, self.block.angle
 
-    def step(self, target: Point) -> int:
-        """Drive the pusher towards `target` for one control period. Returns contact points a substep, rounded up."""
+    def step(self, *targets: Point) -> int:
+        """Drive each pusher towards its target for one control period. Returns contact points a substep, rounded up."""
         self._contact_points = 0
-        pusher, substep = self.pusher, self.space.step
-        target_x, target_y = target
+        substep = self.space.step
         # Nothing else changes a kinematic body's velocity, so it is read from pymunk only once.
-        vx, vy = pusher.velocity
+        drives = [
+            (pusher, *target, list(pusher.velocity)) for pusher, target in zip(self.pushers, targets, strict=True)
+        ]
         for _ in range(SUBSTEPS):
-            x, y = pusher.position
-            vx += (POSITION_GAIN * (target_x - x) - VELOCITY_GAIN * vx) * SUBSTEP_SECONDS
-            vy += (POSITION_GAIN * (target_y - y) - VELOCITY_GAIN * vy) * SUBSTEP_SECONDS
-            pusher.velocity = vx, vy
+            for pusher, target_x, target_y, velocity in drives:
+                (x, y), (vx, vy) = pusher.position, velocity
+                vx += (POSITION_GAIN * (target_x - x) - VELOCITY_GAIN * vx) * SUBSTEP_SECONDS
+                vy += (POSITION_GAIN * (target_y - y) - VELOCITY_GAIN * vy) * SUBSTEP_SECONDS
+                pusher.velocity = velocity[:] = vx, vy
             substep(SUBSTEP_SECONDS)
         return math.ceil(self._contact_points / SUBSTEPS)
 

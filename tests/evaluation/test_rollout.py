@@ -92,7 +92,7 @@ class Countdown:
 
     def step(self, rows, actions):
         self.left[rows] -= 1
-        return 0.5 - 0.01 * self.left[rows], self.left[rows] == 0, self.left[rows] == 0
+        return 0.5 - 0.01 * self.left[rows], *[self.left[rows] == 0] * 3
 
 
 def test_nothing_after_an_episodes_end_is_scored():
@@ -110,8 +110,8 @@ def test_nothing_after_an_episodes_end_is_scored():
 def test_memory_does_not_grow_with_the_number_of_episodes(monkeypatch, short_episodes):
     alive, most = weakref.WeakValueDictionary(), []
 
-    def watched(*arguments):
-        for rollout in roll_out(*arguments):
+    def watched(*arguments, **options):
+        for rollout in roll_out(*arguments, **options):
             alive[rollout.episode.seed] = rollout
             most.append(len(alive))
             yield rollout

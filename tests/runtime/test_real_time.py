@@ -129,7 +129,7 @@ def test_bad_options(options):
 
 def test_the_nearest_candidate_is_judged_in_each_numbers_own_units():
     candidates = np.array([[[[1000.0, 0.0]], [[1010.0, 1.0]], [[3000.0, 1.0]]]])
-    assert nearest(candidates, np.array([[[1000.0, 1.0]]])).tolist() == [[[1010, 1]]]
+    assert nearest(candidates, np.array([[[1000.0, 1.0]]])).tolist() == [1]
 
 
 @pytest.mark.parametrize("options", [{}, {"skip_stale": True, "blend": 4, "candidates": 3}])

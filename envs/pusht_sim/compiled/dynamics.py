@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pusht_sim.compiled import layout, threads
 from pusht_sim.compiled.contacts import find_pusher, find_walls, near_walls
 from pusht_sim.compiled.jit import clamp, fused, kernel
-from pusht_sim.compiled.layout import PUSHERS, Record, Records
+from pusht_sim.compiled.layout import Record, Records
 from pusht_sim.compiled.overlap import Frame, coverage
 from pusht_sim.compiled.solver import solve
 from pusht_sim.geometry import (
@@ -30,16 +30,20 @@ _UNMEASURED = -1.0
 _WORLD = float(WORLD_SIZE)
 _LOW, _HIGH = STATE_LOW[2], STATE_HIGH[2]
 
+Numbers = tuple[int, ...]
+
 
 class Worlds:
     """The bodies of `count` episodes. `states` shows each one's pushers, (x, y) apiece, and then its block's pose."""
 
-    def __init__(self, count: int, goal_pose: Pose) -> None:
-        self.states = np.zeros((count, 2 * PUSHERS + 3))
+    def __init__(self, count: int, goal_pose: Pose, pushers: int) -> None:
+        self.states = np.zeros((count, 2 * pushers + 3))
+        # A tuple's length is part of its type, so each number of pushers gets code of its own, without a loop.
+        self._numbers = tuple(range(pushers))
         self._goal = (*goal_pose[:2], math.cos(goal_pose[2]), math.sin(goal_pose[2]))
         self._blocks = np.zeros(count, layout.BLOCK)
-        self._pushers = np.zeros((count, PUSHERS), layout.PUSHER)
-        self._touches = np.zeros((count, layout.TOUCHES), layout.TOUCH)
+        self._pushers = np.zeros((count, pushers), layout.PUSHER)
+        self._touches = np.zeros((count, (layout.WALLS + pushers) * layout.RECTANGLES), layout.TOUCH)
 
     def place(self, rows: NDArray[np.int64], states: NDArray[np.float64]) -> NDArray[np.float64]:
         """Put the rows at rest in `states`. Returns their coverage."""
@@ -52,7 +56,7 @@ class Worlds:
     ) -> NDArray[np.float64]:
         """Drive the pushers of distinct rows towards `targets`, (x, y) apiece. Returns the rows' coverage."""
         covered = np.empty(len(rows))
-        bodies = self._blocks, self._pushers, self._touches
+        bodies = self._numbers, self._blocks, self._pushers, self._touches
 
         def work(part: slice) -> None:
             contacts = np.empty(layout.CONTACTS, layout.CONTACT)
@@ -68,7 +72,7 @@ def _place(
 ) -> None:
     for index in range(len(rows)):
         row = rows[index]
-        for number in range(PUSHERS):
+        for number in range(pushers.shape[1]):
             pusher = pushers[row, number]
             pusher.x, pusher.y = states[index, 2 * number], states[index, 2 * number + 1]
             pusher.vx = pusher.vy = 0.0
@@ -79,7 +83,7 @@ def _place(
         block.x, block.y = states[index, -3] + x, states[index, -2] + y
         block.dx = block.dy = block.turn = 0.0
         block.clock = 0
-        for number in range(layout.TOUCHES):
+        for number in range(touches.shape[1]):
             touch = touches[row, number]
             touch.clock, touch.side, touch.first, touch.second = 0, 0, 0.0, 0.0
 
@@ -90,6 +94,7 @@ def _step(
     targets: NDArray[np.float64],
     substeps: int,
     goal: Frame,
+    numbers: Numbers,
     blocks: Records,
     pushers: Records,
     touches: Records,
@@ -103,22 +108,22 @@ def _step(
         for _ in range(substeps):
             for index in range(np.uint64(first), np.uint64(last)):
                 row = np.uint64(rows[index])
-                _substep(blocks[row], pushers[row], touches[row], targets[index], contacts)
+                _substep(numbers, blocks[row], pushers[row], touches[row], targets[index], contacts)
         for index in range(np.uint64(first), np.uint64(last)):
             row = np.uint64(rows[index])
-            covered[index] = _measure(blocks[row], pushers[row], goal, states[row])
+            covered[index] = _measure(numbers, blocks[row], pushers[row], goal, states[row])
 
 
 @fused
 def _substep(
-    block: Record, pushers: Records, touches: Records, targets: NDArray[np.float64], contacts: Records
+    numbers: Numbers, block: Record, pushers: Records, touches: Records, targets: NDArray[np.float64], contacts: Records
 ) -> None:
     block.clock += 1
     moving = block.dx != 0.0 or block.dy != 0.0 or block.turn != 0.0 or block.clock == 1
     if moving:
         _move(block)
     count: Any = np.int64(0)  # A literal 0 would have each callee compiled a second time.
-    for number in range(PUSHERS):
+    for number in range(len(numbers)):
         _drive(pushers[number], targets[2 * number], targets[2 * number + 1])
         count = find_pusher(block, pushers[number], number, touches, contacts, count)
     # Walls that have left the block at rest will do so again.
@@ -129,9 +134,9 @@ def _substep(
 
 
 @fused
-def _measure(block: Record, pushers: Records, goal: Frame, state: NDArray[np.float64]) -> float:
+def _measure(numbers: Numbers, block: Record, pushers: Records, goal: Frame, state: NDArray[np.float64]) -> float:
     """Bring `state` up to date, and return the coverage."""
-    for number in range(PUSHERS):
+    for number in range(len(numbers)):
         state[2 * number] = clamp(pushers[number].x, 0.0, _WORLD)
         state[2 * number + 1] = clamp(pushers[number].y, 0.0, _WORLD)
     if block.coverage == _UNMEASURED:

@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 
 from pusht_sim.compiled import shading, threads
 from pusht_sim.compiled.jit import inlined, kernel
-from pusht_sim.compiled.layout import PUSHERS, RECTANGLES
+from pusht_sim.compiled.layout import RECTANGLES
 from pusht_sim.compiled.shading import ANY_CODE, BLOCK_CODE, PERIOD, PUSHER_CODE, SAMPLES, SIZE
 from pusht_sim.compiled.stamps import LONGEST, MARGIN, PUSHER_STAMPS, Stamps, stamps
 from pusht_sim.geometry import BLOCK_RECTANGLES, PUSHER_RADIUS, WORLD_SIZE, Pose
 
+_PUSHERS = 1
 _ROWS_PER_THREAD = 64
 _CORNERS = np.array(BLOCK_RECTANGLES)
 # How many samples precede each coordinate, from -WORLD_SIZE on: no state puts a shape further out.
@@ -59,11 +60,11 @@ def _draw(
         for pixel in range(SIZE * SIZE):
             codes[_at(pixel)] = scenery_codes[_at(pixel)]
 
-        for layer in range(PUSHERS + RECTANGLES):
-            if layer < PUSHERS:
+        for layer in range(_PUSHERS + RECTANGLES):
+            if layer < _PUSHERS:
                 count, code, leftmost = PUSHER_STAMPS, PUSHER_CODE, _pusher_parts(state, layer, parts)
             else:
-                count, code, leftmost = 4, BLOCK_CODE, _rectangle_parts(state, layer - PUSHERS, stamps, parts)
+                count, code, leftmost = 4, BLOCK_CODE, _rectangle_parts(state, layer - _PUSHERS, stamps, parts)
             left = _samples_before(leftmost) >> 1
             top, bottom = _sample(parts, count, stamps, left, shape)
             _paint(shape, left, top, bottom, code, shades, codes, frame)

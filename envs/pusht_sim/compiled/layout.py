@@ -13,12 +13,10 @@ Records = NDArray[Any]
 
 WALLS = len(WALL_CORNERS)
 RECTANGLES = len(BLOCK_BOXES)
-PUSHERS = 1
+MOST_PUSHERS = 2
 
-# Touch `obstacle * RECTANGLES + rectangle` belongs to that pair. The walls come first, then the pushers.
-TOUCHES = (WALLS + PUSHERS) * RECTANGLES
 # At most two walls are in reach, and each meets a rectangle in at most two points.
-CONTACTS = (2 * 2 + PUSHERS) * RECTANGLES
+CONTACTS = (2 * 2 + MOST_PUSHERS) * RECTANGLES
 
 
 def _floats(names: str) -> list[tuple[str, str]]:
@@ -32,6 +30,7 @@ BLOCK = np.dtype([*_floats("x y angle cos sin dx dy turn coverage"), ("clock", "
 
 # What is remembered of a rectangle and an obstacle: the substep in which they last touched, with which side of the
 # rectangle, and the impulses at the two ends of that side. A pusher touches in one point and uses `first` alone.
+# Touch `obstacle * RECTANGLES + rectangle` belongs to that pair. The walls come first, then the pushers.
 TOUCH = np.dtype([("clock", "i8"), ("side", "i8"), *_floats("first second")])
 
 # A point of contact within one substep. The normal points into the block, and `arm` is its lever about the centre of

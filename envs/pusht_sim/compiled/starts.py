@@ -23,27 +23,36 @@ Cursor = tuple[Any, Any, Any]
 
 @kernel
 def sample_starts(seeds: NDArray[np.int64], starts: NDArray[np.float64]) -> None:
-    """Fill `starts`, (n, 5), from n seeds below `SEEDS`."""
+    """Fill `starts`, (n, 5) or for two pushers (n, 7), from n seeds below `SEEDS`."""
     for row in range(len(seeds)):
         ahead = seeds[row]
         for index in range(_LAG):
             ahead = _word_after(ahead, index)
         cursor = (np.int64(0), seeds[row], ahead)
 
-        for column in range(4):
-            low, high = (50, 450) if column < 2 else (100, 400)
-            offset = high
-            while offset >= high - low:  # NumPy keeps the nine bits that either range needs, and rejects the excess.
-                bits, cursor = _output(cursor)
-                offset = bits & 511
-            starts[row, column] = low + offset
+        block = starts.shape[1] - 3
+        for column in range(2):
+            starts[row, column], cursor = _between(50, 450, cursor)
+        for column in range(block, block + 2):
+            starts[row, column], cursor = _between(100, 400, cursor)
 
         v = square = 0.0
         while not 0.0 < square < 1.0:  # Marsaglia's polar method.
             u, cursor = _signed_uniform(cursor)
             v, cursor = _signed_uniform(cursor)
             square = u * u + v * v
-        starts[row, 4] = math.sqrt(-2.0 * math.log(square) / square) * v * 2 * math.pi - math.pi
+        starts[row, -1] = math.sqrt(-2.0 * math.log(square) / square) * v * 2 * math.pi - math.pi
+        for column in range(2, block):
+            starts[row, column], cursor = _between(50, 450, cursor)
+
+
+@inlined
+def _between(low: int, high: int, cursor: Cursor) -> tuple[int, Cursor]:
+    offset = high
+    while offset >= high - low:  # NumPy keeps the nine bits that either range needs, and rejects the excess.
+        bits, cursor = _output(cursor)
+        offset = bits & 511
+    return low + offset, cursor
 
 
 @inlined

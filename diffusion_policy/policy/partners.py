@@ -1,0 +1,33 @@
+"""What a team's chooser observes beyond what the single-agent policy does."""
+
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.features.scaling import MinMax
+from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.policy.observers import Tensors
+
+PLACE_FEATURES = 6
+
+
+class PartnerObserver(nn.Module):
+    """Vectors are min-max scaled. A place is given as the body sees it: from itself, from the effector, and moving."""
+
+    def __init__(self, config: PolicyConfig) -> None:
+        super().__init__()
+        assert config.chooser is not None and config.chooser.team is not None
+        team, self.scene = config.chooser.team, config.scene
+        self.places, self.vectors = team.places, [name for name in team.extras if name not in team.places]
+        self.scalers = nn.ModuleList(MinMax(team.extras[name]) for name in self.vectors)
+        steps = config.spec.obs_horizon
+        self.size = PLACE_FEATURES * len(self.places) + steps * sum(team.extras[name] for name in self.vectors)
+
+    def forward(self, history: Tensors, effector: Tensor | None, frame: Tensor | None) -> list[Tensor]:
+        parts = [scale(history[name]) for name, scale in zip(self.vectors, self.scalers, strict=True)]
+        for name in self.places:
+            assert self.scene is not None and effector is not None and frame is not None
+            now, reach = history[name][:, -1:], self.scene.reach
+            offsets = [(now - frame[:, 2:]) / reach, (now - effector) / reach, (now - history[name][:, :1]) / reach * 4]
+            seen = torch.cat(offsets, 1) @ frame[:, :2].mT
+            parts.append(2 * (seen / 2).tanh())
+        return [part.flatten(1) for part in parts]
