@@ -7,7 +7,6 @@ To use your own robot, replace `Arm`. The rest needs only NumPy, websockets and 
 """
 
 import argparse
-import sys
 import time
 
 import numpy as np
@@ -39,17 +38,18 @@ def run(url: str, seed: int, seconds: float) -> None:
     with diffusion_policy.load(url, timeout_s=2) as policy:
         rate_hz = policy.spec.control_hz or 10
         controller = policy.controller(
-            seed, background=True, skip_stale=True, blend=4, limits=True, max_step=80, on_late="hold"
+            seed, background=True, skip_stale=True, blend=2, limits=True, max_step=80, on_late="hold"
         )
         controller.reset(last_action=arm.position())
         steps = held = longest_delay = 0
-        tick = time.monotonic()
+        tick = 0.0
         while not arm.done and steps < seconds * rate_hz:
             arm.move_to(controller.act(arm.observe()))
             steps, held, longest_delay = steps + 1, held + controller.holding, max(longest_delay, controller.delay)
-            # A step that overran is not made up for: a burst of quick steps would jerk the arm.
-            tick = max(tick + 1 / rate_hz, time.monotonic())
-            time.sleep(max(tick - time.monotonic(), 0))
+            # The first step waits for its plan. Neither it nor another overrun is made up for: that would jerk the arm.
+            now = time.monotonic()
+            tick = (tick if steps > 1 and now < tick + 0.5 / rate_hz else now) + 1 / rate_hz
+            time.sleep(tick - now)
     outcome = "Reached the goal" if arm.done else "Stopped"
     print(f"{outcome} after {steps} steps at {rate_hz:g} Hz, holding in {held}. Longest delay: {longest_delay} steps.")
 
@@ -62,4 +62,4 @@ if __name__ == "__main__":
     try:
         run(**vars(parser.parse_args()))
     except diffusion_policy.UserError as error:
-        sys.exit(f"error: {error}")
+        parser.exit(2, f"error: {error}\n")

@@ -7,6 +7,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from diffusion_policy.errors import SettingsError, UserError
+from diffusion_policy.extras import require
 
 COMMANDS = {
     "train": "Train a policy on demonstrations.",
@@ -53,6 +54,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif command == "--version":
         print(version("diffusion-policy"))
     elif command in COMMANDS:
+        require("tyro", "all")  # An install for a robot may have left it out.
         import_module(f"{__name__}.{command.replace('-', '_')}").main(arguments[1:])
     else:
         raise SettingsError(f"There is no command {command!r}. Use one of {', '.join(COMMANDS)}.")

@@ -30,7 +30,7 @@ class Options:
     sim: Literal["reference", "fast"] = "reference"
     """The reference simulator, for figures that you report, or the compiled one."""
     env: str | None = None
-    """pusht, pusht-pair, a Gymnasium id or pettingzoo:MODULE. By default, the policy's own."""
+    """pusht, pusht-pair, a Gymnasium id or pettingzoo:ID. By default, the policy's own."""
     env_kwargs: JsonObject = field(default_factory=dict)
     """Arguments of the environment as JSON, laid over those of training."""
     env_keys: JsonObject = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Options:
     skip_stale: bool = False
     """Drop the actions that the latency has made stale."""
     blend: int = 0
-    """Fade from the old chunk to the new one over up to this many steps."""
+    """Close the gap between the old chunk and the new one over this many steps."""
     candidates: int = 1
     """Draw this many chunks, and keep the one nearest to what is left of the old one."""
     batch_size: int = 128

@@ -36,8 +36,8 @@ def answer(policy: Policy, data: bytes | str) -> bytes | str:
         return wire.pack(_reply(policy, wire.unpack(data)))
     except UserError as error:
         return str(error)[:2000]
-    except Exception:  # One request must not end the server, and its details are not for the client.
-        log.exception("The policy failed on a request.")
+    except Exception as error:  # One request must not end the server, and its details are not for the client.
+        log.exception("The policy failed on a request: %r", error)
         return "The policy failed on this request. The server's log has the cause."
 
 

@@ -63,14 +63,13 @@ class Timing:
     splicing: Splicing = field(default_factory=Splicing)
 
     def interval(self, spec: Spec) -> int:
-        """Steps between plans."""
-        interval = replan_interval(spec) if self.latency else spec.action_horizon
-        if not 0 <= self.latency <= (most := replan_interval(spec) - 1):
+        """Steps between plans, unless a plan takes longer than that."""
+        if not 0 <= self.latency <= (most := spec.full_horizon // 2):
             raise SettingsError(
                 f"--latency is {self.latency}, and this policy's chunks cover 0 to {most} steps of it. For more, train "
-                "with a longer --pred-horizon and --action-horizon."
+                "with a longer --pred-horizon."
             )
-        return interval
+        return replan_interval(spec) if self.latency else spec.action_horizon
 
 
 def roll_out(
@@ -106,28 +105,36 @@ def _play(
     lengths, first_successes, terminated = np.full(count, max_steps), np.full(count, max_steps), np.zeros(count, bool)
     seen: deque[tuple[np.ndarray, Arrays]] = deque(maxlen=spec.obs_horizon)
     switches: list[int] = []
-    planned_to, memory = 0, np.zeros((count, spec.memory_size), np.float32)
+    memory = np.zeros((count, spec.memory_size), np.float32)
+    planned_to = asks_at = 0
+    pending: tuple[int, np.ndarray, np.ndarray] | None = None  # When a plan arrives, its rows and their chunks.
+
+    def take_over(step: int, asked: np.ndarray, chunks: np.ndarray, delay: int) -> int:
+        joined = timing.splicing.join(chunks, actions[asked, min(step, planned_to - 1)] if step else None, delay)
+        actions[asked, step : step + joined.shape[1]] = joined
+        switches.append(step)
+        return step + joined.shape[1]
 
     for step in range(max_steps):
-        plan, offset = divmod(step, interval)
         # Observe only the steps that the next plan will read. The first observation also pads the history.
-        if -step % interval < spec.obs_horizon:
+        if asks_at - step < spec.obs_horizon:
             seen.extend([(rows, simulator.observe(rows))] * (1 if step else spec.obs_horizon))
-        if offset == 0:
+        if pending and pending[0] == step:
+            planned_to = take_over(*pending, timing.latency)
+        if step == asks_at:
             if time.monotonic() > deadline:
                 raise TimeoutError
             history = {
                 name: np.stack([arrays[name][np.searchsorted(then, rows)] for then, arrays in seen], axis=1)
                 for name in spec.observations
             }
-            plan_seeds, old = [plan_seed(seeds[row], plan) for row in rows.tolist()], actions[rows, step:planned_to]
-            asked, delayed = rows, timing.latency > 0
-            chunks, memory[rows] = timing.splicing.plan(policy, history, plan_seeds, old, memory[rows], delayed=delayed)
-        if offset == (timing.latency if plan else 0):
-            joined = timing.splicing.join(chunks, actions[asked, step:planned_to], offset)
-            planned_to = step + joined.shape[1]
-            actions[asked, step:planned_to] = joined
-            switches.append(step)
+            plan_seeds = [plan_seed(seeds[row], len(switches)) for row in rows.tolist()]
+            known = (history, plan_seeds, actions[rows, step:planned_to], memory[rows])
+            chunks, memory[rows] = timing.splicing.plan(policy, *known, delayed=timing.latency > 0)
+            delay = timing.latency if step else 0
+            pending, asks_at = (step + delay, rows, chunks), step + max(interval, delay)
+            if not delay:
+                planned_to = take_over(*pending, 0)
         rewards[rows, step], succeeded, ended, terminated[rows] = simulator.step(rows, actions[rows, step])
         snapshots[rows, step + 1] = simulator.snapshot(rows)
         lengths[rows[ended]] = step + 1

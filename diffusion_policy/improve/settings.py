@@ -28,7 +28,7 @@ class Practice:
     """Join the Ray cluster at HOST:PORT, in place of starting a local one."""
 
     env: str | None = None
-    """pusht, pusht-pair, a Gymnasium id or pettingzoo:MODULE. By default the policy's own; for a team on Push-T,
+    """pusht, pusht-pair, a Gymnasium id or pettingzoo:ID. By default the policy's own; for a team on Push-T,
     pusht-pair."""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments of the environment, laid over those of training."""

@@ -21,7 +21,7 @@ def require_fit(task: Task, settings: Practice) -> None:
     if settings.for_teams and not task.agents:
         raise SettingsError(
             f"{settings.algo} trains a team, and {task.name} has one agent. Use --algo apex, or name a team's "
-            "environment with --env pusht-pair or --env pettingzoo:MODULE."
+            "environment with --env pusht-pair or --env pettingzoo:ID."
         )
     if task.agents and not settings.for_teams:
         raise SettingsError(f"{task.name} has several agents, and {settings.algo} trains one. Use --algo qmix.")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diffusion_policy.errors import LatePlanError, NonFiniteError, SettingsError
+from diffusion_policy.errors import LatePlanError, NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.runtime.limits import Limits, as_action
-from diffusion_policy.runtime.noise import agent_seed, plan_seed
+from diffusion_policy.runtime.noise import agent_seed, plan_seed, whole_seeds
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
 
@@ -28,7 +28,7 @@ class Controller:
     Args:
         background: Plan in another thread while the old chunk goes on. Only an episode's first plan is waited for.
         skip_stale: Drop the actions whose time passed while they were being planned.
-        blend: Fade from the old chunk to the new one over up to this many steps.
+        blend: Close the gap between the old chunk and the new one over this many steps.
         candidates: Draw this many chunks, and keep the one nearest to what is left of the old one.
         limits: Clamp actions to (low, high), or with True to the limits of the spec.
         max_step: The most that an action may differ from the one before, for all entries or for each.
@@ -63,7 +63,8 @@ class Controller:
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)
         self._pending: Future[tuple[np.ndarray, np.ndarray]] | None = None
-        self.reset()
+        self._closed = False
+        self.reset(seed)
 
     def reset(self, seed: int | None = None, *, last_action: ArrayLike | None = None) -> None:
         """Start an episode: forget the history and the chunk, and restart the noise, from `seed` if one is given.
@@ -73,12 +74,13 @@ class Controller:
         spec = self.policy.spec
         self._last = None if last_action is None else as_action("last_action", last_action, spec)
         if seed is not None:
+            whole_seeds(seed, 1)
             self._seed = seed
-        self._history.clear()
-        self._actions = np.empty((1, 0, spec.action_size), np.float32)
-        self._pending, self._plans, self._age = None, 0, self._interval
+        if self._pending and not self._pending.cancel():
+            wait([self._pending])  # Now, and not once the next episode's first observation has been taken.
+        self._forget()
         self._memory = np.zeros((1, spec.memory_size), np.float32)
-        self._failing = False
+        self._plans, self._failing = 0, False
         self.holding = False
         """Whether the last action only held position."""
         self.delay = 0
@@ -86,9 +88,16 @@ class Controller:
 
     def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
         """The next action, (action size,). Call it at every control step."""
+        if self._closed:
+            raise SettingsError("This controller is closed. Make a new one.")
         spec, first = self.policy.spec, not self._history
-        # Copied, because camera drivers write each frame into the same buffer.
-        step = {name: array.copy() for name, array in conform(spec, observation, history=False).items()}
+        try:
+            # Copied, because camera drivers write each frame into the same buffer.
+            step = {name: array.copy() for name, array in conform(spec, observation, history=False).items()}
+        except ObservationError:
+            if self._planner:  # The robot gets no action while time goes on, so what was planned no longer holds.
+                self._forget()
+            raise
         self._history.extend([step] * (spec.obs_horizon if first else 1))
         try:
             self._receive()
@@ -97,20 +106,29 @@ class Controller:
                 self._receive()
             self._last = self._limit(self._next_action(), self._last)
         finally:  # Time passes even if this step gives no action.
-            self._actions, self._age = self._actions[:, 1:], self._age + 1
+            self._age += 1
         return self._last.copy()
 
     def close(self) -> None:
         """End the planning thread. This also happens when the controller is dropped."""
+        self._closed = True
         if self._planner:
             self._planner.shutdown(wait=False, cancel_futures=True)
+
+    def _forget(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+        self._history.clear()
+        self._actions = np.empty((1, 0, self.policy.spec.action_size), np.float32)
+        # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
+        self._pending, self._age, self._moved = None, self._interval, 0
 
     def _request(self, *, waited_for: bool) -> None:
         history = {name: np.stack([past[name] for past in self._history])[None] for name in self._history[0]}
         seeds = None if self._seed is None else [agent_seed(plan_seed(self._seed, self._plans), self._agent)]
         known = (history, seeds, self._actions, self._memory)
         job = partial(self._splicing.plan, self.policy, *known, delayed=bool(self._planner))
-        self._age = 0
+        self._age = self._moved = 0
         if self._planner:
             self._pending = self._planner.submit(job)
             wait([self._pending], None if waited_for else 0)
@@ -134,24 +152,29 @@ class Controller:
             self._age = self._interval  # Ask again at once.
             if not self._holds or self._held() is None:
                 raise
-            if not self._failing:
-                log.warning("A plan failed, so the old one runs out and the robot then holds. %s", error)
-            self._failing = True
+            self._warn(f"A plan failed, so the old one runs out and the robot then holds. {error}")
             return
-        old = self._actions
-        if self.holding and self._last is not None:  # Fade in from where the robot stands.
-            old = np.broadcast_to(self._last, chunk.shape)
-        self._actions = self._splicing.join(chunk, old, self._age)
-        self._memory = memory
-        self.delay, self._failing, self._plans = self._age, False, self._plans + 1
+        if self._splicing.skip_stale and self._age >= chunk.shape[1]:
+            self._warn(f"A plan took {self._age} steps and covers {chunk.shape[1]}, so it is dropped. Plan faster.")
+            return
+        expected = None if self._last is None else self._last[None]
+        self._actions = self._splicing.join(chunk, self._actions[:, 0] if self._actions.size else expected, self._moved)
+        self._memory, self.delay, self._failing, self._plans = memory, self._age, False, self._plans + 1
+
+    def _warn(self, message: str) -> None:
+        """Once, until a plan has been used again."""
+        if not self._failing:
+            log.warning("%s", message)
+        self._failing = True
 
     def _held(self) -> np.ndarray | None:
         return self._last if self._hold_action is None else self._hold_action
 
     def _next_action(self) -> np.ndarray:
         if self._actions.shape[1]:
-            self.holding = False
-            return self._actions[0, 0]
+            action, self._actions = self._actions[0, 0], self._actions[:, 1:]
+            self.holding, self._moved = False, self._moved + 1
+            return action
         if not self._holds or (held := self._held()) is None:
             raise LatePlanError(
                 "The actions ran out before the next plan arrived. Lower the control rate, plan on a faster machine "

@@ -14,15 +14,17 @@ def whole_seeds(seed: Seed, batch: int) -> int | list[int] | None:
     """`seed` as plain numbers: none, one, or one a row."""
     if seed is None:
         return None
+    each = isinstance(seed, Sequence) or np.ndim(seed) > 0
+    if each and (count := len(seed)) != batch:  # type: ignore[arg-type]
+        raise SettingsError(f"Got {count} seeds for a batch of {batch}. Give one seed, or one a row.")
     try:
-        each = isinstance(seed, Sequence) or np.ndim(seed) > 0
         seeds = [operator.index(number) for number in (seed if each else [seed])]  # type: ignore[arg-type, union-attr]
-        if min(seeds, default=0) < 0:
+        if not all(0 <= number < 2**64 for number in seeds):
             raise ValueError
     except (TypeError, ValueError) as error:
-        raise SettingsError(f"Cannot use seed {seed!r:.100}. Seeds are whole numbers from 0 up.") from error
-    if each and len(seeds) != batch:
-        raise SettingsError(f"Got {len(seeds)} seeds for a batch of {batch}. Give one seed, or one a row.")
+        raise SettingsError(
+            f"Cannot use seed {seed!r:.100}. Seeds are whole numbers from 0 up, below 2**64."
+        ) from error
     return seeds if each else seeds[0]
 
 
@@ -38,8 +40,9 @@ def draw_noise(seed: Seed, batch: int, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def plan_seed(episode_seed: int, plan: int) -> int:
-    """The seed of an episode's `plan`-th chunk: different for every pair."""
-    return (int(episode_seed) << 32) + plan
+    """The seed of an episode's `plan`-th chunk: different for every pair of numbers below 2**32."""
+    high, low = divmod(int(episode_seed), 2**32)
+    return derived_seed((low << 32) + plan, high << 32 | high)
 
 
 def episode_seed(plan_seed: int) -> int:
@@ -47,7 +50,7 @@ def episode_seed(plan_seed: int) -> int:
 
 
 def derived_seed(seed: int, index: int) -> int:
-    """`seed` itself for index 0, and otherwise an unrelated one of 64 bits, which is what a message can hold."""
+    """`seed` itself for index 0, and otherwise an unrelated one. Seeds have 64 bits, as a message does."""
     return (seed + index * 0x9E3779B97F4A7C15) % 2**64 if index else seed
 
 

@@ -55,6 +55,8 @@ def _conform_feature(name: str, feature: Feature, array: np.ndarray, leading: tu
 def _as_bytes(name: str, image: np.ndarray) -> np.ndarray:
     if image.dtype == np.uint8:
         return image
+    if image.dtype.kind == "b":
+        raise ObservationError(f"{name!r} has dtype bool. Pass uint8, or floats in [0, 1].")
     floating = image.dtype.kind == "f"
     low, high = image.min(initial=0), image.max(initial=0)
     # Resizing in floating point overshoots by a rounding error, so allow what still rounds to a byte.

@@ -1,8 +1,10 @@
 """A policy on the other side of a WebSocket. It needs NumPy, websockets and msgpack."""
 
 import os
+import socket
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -108,13 +110,28 @@ class RemotePolicy(Policy):
                 f"No policy answers at {self.url} ({error}). Check the address, and that `diffusion-policy serve` runs."
             ) from error
 
+    def _send(self, data: bytes) -> None:
+        """Sending has no timeout of its own, and blocks for good if the other side stops reading."""
+        link = self._connection.socket
+
+        def cut_off() -> None:
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(self._timeout_s, cut_off)
+        timer.start()
+        try:
+            self._connection.send(data)
+        finally:
+            timer.cancel()
+
     def _exchange(self, request: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
             if self._connection is None and self._connect().get("spec") != self._metadata["spec"]:
                 self.close()
                 raise RemoteError(f"{self.url} now serves a policy with another spec. Load it again.")
             try:
-                self._connection.send(wire.pack(request))
+                self._send(wire.pack(request))
                 reply = self._connection.recv(self._timeout_s)
             except BaseException as error:
                 self.close()  # A reply that came after all would be taken for the next request's.

@@ -26,7 +26,7 @@ class Splicing:
     skip_stale: bool = False
     """Drop the actions whose time passed while they were being planned."""
     blend: int = 0
-    """Fade from the old chunk to the new one over up to this many steps."""
+    """Close the gap between the old chunk and the new one over this many steps."""
     candidates: int = 1
     """Draw this many chunks, and keep the one nearest to what is left of the old one."""
 
@@ -63,12 +63,15 @@ class Splicing:
         kept = count * np.arange(len(old)) + nearest(chunks.reshape(len(old), count, *chunks.shape[1:]), old)
         return chunks[kept], memory[kept]
 
-    def join(self, chunks: np.ndarray, old: np.ndarray, delay: int) -> np.ndarray:
-        """What to do from now on, given `chunks` asked for `delay` steps ago and the `old` actions to come."""
-        chunks = chunks[:, delay if self.skip_stale else 0 :].copy()
-        steps = min(self.blend, old.shape[1], chunks.shape[1])
-        share_of_old = np.linspace(1, 0, steps + 2, dtype=np.float32)[1:-1, None]
-        chunks[:, :steps] += share_of_old * (old[:, :steps] - chunks[:, :steps])
+    def join(self, chunks: np.ndarray, expected: np.ndarray | None, moved: int) -> np.ndarray:
+        """What to do from now on. The robot has made `moved` steps since `chunks` were asked for, and without them its
+        next action would be `expected` (batch, size).
+        """
+        chunks = chunks[:, moved if self.skip_stale else 0 :].copy()
+        if self.blend and expected is not None:
+            # The gap fades, not the old chunk itself, whose last predictions are its worst.
+            fade = (1 + np.cos(np.linspace(0, np.pi, self.blend + 2, dtype=np.float32)[1:-1, None])) / 2
+            chunks[:, : self.blend] += fade[: chunks.shape[1]] * (expected[:, None] - chunks[:, :1])
         return chunks
 
 

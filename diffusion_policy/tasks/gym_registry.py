@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,21 @@ from typing import Any
 import gymnasium
 
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.extras import require
 
 ZOO_PREFIX = "pettingzoo:"
-"""Before the name of a module that has `parallel_env`."""
+"""Before an id in PettingZoo's registry, or the name of a module that has `parallel_env`."""
+
+
+def _is_registry_id(name: str) -> bool:
+    return bool(re.search(r"-v\d+$", name))
 
 
 def _module_of(env_id: str) -> str | None:
     """The module that registers `module:Name-v0`, or by convention `namespace/Name-v0`."""
     if env_id.startswith(ZOO_PREFIX):
-        return env_id.removeprefix(ZOO_PREFIX)
+        name = env_id.removeprefix(ZOO_PREFIX)
+        return (name.rpartition(":")[0] or None) if _is_registry_id(name) else name
     if ":" in env_id:
         return env_id.partition(":")[0]
     return env_id.partition("/")[0] if "/" in env_id and env_id not in gymnasium.registry else None
@@ -51,11 +58,11 @@ def _import_if_trusted(env_id: str, library: str) -> None:
 
 def make_parallel_env(env_id: str, kwargs: dict[str, Any]) -> Any:
     _import_if_trusted(env_id, "pettingzoo")
-    module = env_id.removeprefix(ZOO_PREFIX)
-    if not callable(factory := getattr(sys.modules[module], "parallel_env", None)):
-        raise SettingsError(
-            f"The module {module!r} has no parallel_env(). Name one that makes a PettingZoo ParallelEnv."
-        )
+    name = env_id.removeprefix(ZOO_PREFIX)
+    if _is_registry_id(name):
+        factory: Any = partial(require("pettingzoo", "pettingzoo").make, "parallel", name.rpartition(":")[2])
+    elif not callable(factory := getattr(sys.modules[name], "parallel_env", None)):
+        raise SettingsError(f"The module {name!r} has no parallel_env(). Name one that makes a PettingZoo ParallelEnv.")
     try:
         return factory(**kwargs)
     except Exception as error:  # An environment's constructor may raise anything.
@@ -75,11 +82,10 @@ def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
 
 
 def _builds_on(module: str, library: str) -> bool:
-    """Whether an installed package that needs `library` has the module. PettingZoo's lie deep inside their packages."""
-    if library == "pettingzoo" and not re.fullmatch(r"([a-z]\w*\.)*[a-z]\w*_v\d+", module):
+    """Whether `module` is an installed package that needs `library`, or a versioned environment inside one."""
+    package, *inner = module.split(".")
+    if inner and not re.fullmatch(r"[a-z]\w*_v\d+", inner[-1]):
         return False
-    top = module.partition(".")[0] if library == "pettingzoo" else module
-    needs = [
-        need for owner in metadata.packages_distributions().get(top, []) for need in metadata.requires(owner) or []
-    ]
-    return top == "pettingzoo" or any(re.match(rf"{library}\b", need, re.IGNORECASE) for need in needs)
+    owners = metadata.packages_distributions().get(package, [])
+    needs = [*owners, *(need for owner in owners for need in metadata.requires(owner) or [])]
+    return any(re.match(rf"{library}\b", need, re.IGNORECASE) for need in needs)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import numpy as np
@@ -14,7 +15,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import diffusion_policy
-from diffusion_policy import PolicyServer, UserError
+from diffusion_policy import Feature, PolicyServer, Spec, UserError
+from diffusion_policy.deploy.requests import metadata
 from diffusion_policy.runtime.wire import as_numbers, pack, unpack
 
 ROOT = Path(__file__).parents[2]
@@ -181,6 +183,22 @@ def test_a_reply_that_came_too_late_is_never_taken_for_the_next(local):
         with pytest.raises(UserError, match="server's log") as refusal:
             remote.predict({"state": STATE[None]}, seed=3)
         assert "secret" not in str(refusal.value)
+
+
+def test_a_server_that_stops_reading_does_not_block_the_client_for_good():
+    spec = Spec(observations={"camera": Feature("image", (2000, 2000, 3))}, action=Feature("vector", (1,)))
+    program = "import sys; from websockets.sync.server import serve\n"
+    program += "with serve(lambda c: (c.send(bytes.fromhex(sys.argv[1])), c.recv()), '127.0.0.1', 0) as server:\n"
+    program += "    print(server.socket.getsockname()[1], flush=True); server.serve_forever()"
+    words = [sys.executable, "-c", program, metadata(SimpleNamespace(spec=spec), 2**30).hex()]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            remote = diffusion_policy.load(f"ws://127.0.0.1:{int(server.stdout.readline())}", timeout_s=2)
+            server.send_signal(signal.SIGSTOP)
+            with pytest.raises(UserError, match="Lost"):
+                remote.predict({"camera": np.zeros((1, 2, 2000, 2000, 3), np.uint8)})
+        finally:
+            server.kill()
 
 
 def test_a_port_in_use(server, command):

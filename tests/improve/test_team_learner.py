@@ -20,7 +20,7 @@ def chooser_for(features, recurrent):
 
 
 def two_step_game(choices):
-    """Episodes for `choices` (episodes, time, agent). An agent sees the state and its own number; a chunk is one-hot."""
+    """Episodes for `choices` (episodes, time, agent). Agents see the state and their number. Chunks are one-hot."""
     count, game = len(choices), choices[:, 0, 0]
     state = np.eye(3, dtype="f4")[np.stack([0 * game, 1 + game], 1).ravel()]
     reward = np.stack([0 * game, PAYOFFS[game, choices[:, 1, 0], choices[:, 1, 1]]], 1)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import av
 import numpy as np
+import pettingzoo
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
@@ -21,7 +22,7 @@ RELAY = "pettingzoo:relay"
 
 
 class Relay(ParallelEnv):
-    """Three agents, each paid into the common pot for pushing the way of its `hint`. The last leaves after two steps."""
+    """Three agents, paid together when each pushes the way of its `hint`. The last leaves after two steps."""
 
     possible_agents, max_cycles, metadata = ["a", "b", "c"], 6, {}
 
@@ -63,6 +64,12 @@ def test_a_team_learns_in_any_pettingzoo_environment(practise_tiny, aimless, alg
     after = diffusion_policy.evaluate(run.out, 64, seed=50_000, progress=False)
     assert before.mean_total_reward < 2 and after.mean_total_reward > 6
     assert run.policy.controllers().keys() == {"a", "b", "c"}
+
+
+def test_an_id_in_pettingzoos_registry(aimless):
+    pettingzoo.register("parallel", "Relay-v0", Relay)
+    result = diffusion_policy.evaluate(aimless, 2, env="pettingzoo:Relay-v0", progress=False)
+    assert result.mean_length == 6 and result.protocol["agents"] == ["a", "b", "c"]
 
 
 @pytest.fixture(scope="module")

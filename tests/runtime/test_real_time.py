@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import wait
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -59,21 +60,35 @@ def test_the_old_chunk_goes_on_and_stale_actions_are_skipped():
     assert late.run(11) == [0, 1, 2, 3, 4, 5, 406, 407, 408, 409, 810] and late.controller.delay == 2
 
 
-def test_blending_fades_evenly():
-    assert Late(Clock(), 1, skip_stale=True, blend=3).run(9) == [0, 1, 2, 3, 4, 105, 206, 307, 408]
+def test_blending_fades_the_gap_out():
+    assert Late(Clock(), 1, skip_stale=True, blend=2).run(9) == pytest.approx([0, 1, 2, 3, 4, 105, 306, 407, 408])
+    # With nothing left of the old chunk, the gap is to the last action.
+    assert Late(Clock(), 4, skip_stale=True, blend=1).run(10)[7:] == pytest.approx([7, 207.5, 409])
     controller = Clock().controller(blend=1)
-    assert [controller.act({"t": [t]}).item() for t in range(6)] == [0, 1, 2, 3, 204, 405]
+    assert [controller.act({"t": [t]}).item() for t in range(6)] == pytest.approx([0, 1, 2, 3, 204, 405])
 
 
 def test_a_late_plan_raises_or_holds():
     with pytest.raises(UserError, match="ran out"):
         Late(Clock(), 6).run(9)
-    assert Late(Clock(), 6, skip_stale=True, on_late="hold").run(11)[7:] == [7, 7, 7, 410]
-    assert Late(Clock(), 6, skip_stale=True, on_late="hold", hold_action=0).run(11)[7:] == [7, 0, 0, 410]
+    assert Late(Clock(), 6, skip_stale=True, on_late="hold").run(11)[7:] == [7, 7, 7, 408]
+    assert Late(Clock(), 6, skip_stale=True, on_late="hold", hold_action=0).run(11)[7:] == [7, 0, 0, 408]
 
 
-def test_a_plan_that_is_wholly_stale_is_never_executed():
+def test_a_plan_that_is_wholly_stale_is_never_executed(caplog):
     assert set(Late(Clock(), 9, skip_stale=True, on_late="hold").run(25)[7:]) == {7}
+    assert caplog.text.count("took 9 steps and covers 8") == 1
+
+
+def test_after_a_bad_observation_nothing_that_was_planned_before_is_sent():
+    controller = Clock().controller(2**60, background=True, skip_stale=True)
+    controller.act({"t": [0]})
+    with pytest.raises(UserError, match="NaN"):
+        controller.act({"t": [np.nan]})
+    assert controller.act({"t": [2]}) == 202
+    controller.close()
+    with pytest.raises(UserError, match="closed"):
+        controller.act({"t": [3]})
 
 
 def test_a_failed_plan_raises_or_holds_and_is_tried_again():
@@ -133,23 +148,27 @@ def test_the_nearest_candidate_is_judged_in_each_numbers_own_units():
 
 
 @pytest.mark.parametrize("options", [{}, {"skip_stale": True, "blend": 4, "candidates": 3}])
-def test_simulated_latency_is_what_a_controller_does(options):
+@pytest.mark.parametrize(
+    ("horizon", "latency", "switches"), [(8, 3, [0, 11, 19, 27]), (8, 7, [0, 15, 23]), (2, 6, [0, 8, 14, 20, 26])]
+)
+def test_simulated_latency_is_what_a_controller_does(options, horizon, latency, switches):
     policy = diffusion_policy.load("pusht-state")
+    policy.spec = replace(policy.spec, action_horizon=horizon)
     simulator = task_for_policy(policy, None, None).simulator(policy.spec, "reference")
-    (rollout,) = roll_out(policy, simulator, [5], 30, timing=Timing(3, Splicing(**options)))
-    late, env = Late(policy, 3, seed=5, **options), PushTEnv(legacy=True)
+    (rollout,) = roll_out(policy, simulator, [5], 30, timing=Timing(latency, Splicing(**options)))
+    late, env = Late(policy, latency, seed=5, **options), PushTEnv(legacy=True)
     state = env.reset(seed=5)[0]
     for expected in rollout.actions:
         action = late.act({"state": state})
         assert action == pytest.approx(expected, abs=0.01)
         state = env.step(action)[0]
-    assert rollout.switches.tolist() == [0, 11, 19, 27]
+    assert rollout.switches.tolist() == switches
 
 
 def test_compensation_smooths_the_joins(tmp_path):
     options = {"seed": 50_000, "sim": "fast", "latency": 3, "progress": False}
     plain = diffusion_policy.evaluate("pusht-state", 32, **options)
-    smooth = diffusion_policy.evaluate("pusht-state", 32, skip_stale=True, blend=4, out=tmp_path, videos=1, **options)
+    smooth = diffusion_policy.evaluate("pusht-state", 32, skip_stale=True, blend=3, out=tmp_path, videos=1, **options)
     assert smooth.smoothness.jump < plain.smoothness.jump / 2 and smooth.score > 0.9
     assert "3 steps late" in (tmp_path / "report.html").read_text()
     with pytest.raises(UserError, match="0 to 7 steps"):
