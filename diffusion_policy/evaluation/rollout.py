@@ -40,8 +40,6 @@ class Rollout:
     """The steps at which a new chunk took over, from 0 on."""
     terminated: bool
     """Whether it ended by itself, and not for want of time."""
-    first_success: int | None
-    """The step at which it first succeeded."""
 
     @property
     def actions(self) -> np.ndarray:
@@ -56,11 +54,13 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Timing:
-    """Plans that take time, as under a controller that plans in the background."""
+    """When plans are made and arrive. With latency, it is as under a controller that plans in the background."""
 
     latency: int = 0
     """Steps from an observation to its plan. An episode starts when its first plan is there."""
     splicing: Splicing = field(default_factory=Splicing)
+    last_look: bool = False
+    """Also ask for a plan, never executed, when time has run out. Learners bootstrap from it."""
 
     def interval(self, spec: Spec) -> int:
         """Steps between plans, unless a plan takes longer than that."""
@@ -102,7 +102,7 @@ def _play(
     snapshots = np.repeat(first[:, None], max_steps + 1, axis=1)
     actions = np.zeros((count, max_steps + spec.full_horizon, spec.action_size), np.float32)
     rewards = np.zeros((count, max_steps))
-    lengths, first_successes, terminated = np.full(count, max_steps), np.full(count, max_steps), np.zeros(count, bool)
+    lengths, successes, terminated = np.full(count, max_steps), np.zeros(count, bool), np.zeros(count, bool)
     seen: deque[tuple[np.ndarray, Arrays]] = deque(maxlen=spec.obs_horizon)
     switches: list[int] = []
     memory = np.zeros((count, spec.memory_size), np.float32)
@@ -115,7 +115,7 @@ def _play(
         switches.append(step)
         return step + joined.shape[1]
 
-    for step in range(max_steps):
+    for step in range(max_steps + timing.last_look):
         # Observe only the steps that the next plan will read. The first observation also pads the history.
         if asks_at - step < spec.obs_horizon:
             seen.extend([(rows, simulator.observe(rows))] * (1 if step else spec.obs_horizon))
@@ -131,23 +131,23 @@ def _play(
             plan_seeds = [plan_seed(seeds[row], len(switches)) for row in rows.tolist()]
             known = (history, plan_seeds, actions[rows, step:planned_to], memory[rows])
             chunks, memory[rows] = timing.splicing.plan(policy, *known, delayed=timing.latency > 0)
+            if step == max_steps:
+                break
             delay = timing.latency if step else 0
-            pending, asks_at = (step + delay, rows, chunks), step + max(interval, delay)
+            pending, asks_at = (step + delay, rows, chunks), min(step + max(interval, delay), max_steps)
             if not delay:
                 planned_to = take_over(*pending, 0)
         rewards[rows, step], succeeded, ended, terminated[rows] = simulator.step(rows, actions[rows, step])
         snapshots[rows, step + 1] = simulator.snapshot(rows)
-        lengths[rows[ended]] = step + 1
-        first_successes[rows[succeeded]] = first_successes[rows[succeeded]].clip(max=step)
-        rows = rows[~ended]
+        lengths[rows[ended]], successes[rows[succeeded]] = step + 1, True
+        rows = rows[~(terminated[rows] if step + 1 == max_steps else ended)]
         if not len(rows):
             break
 
     for row, (seed, length) in enumerate(zip(seeds, lengths.tolist(), strict=True)):
         # Copies, so that a rollout that is kept does not keep its whole batch alive.
         earned, scenes = rewards[row, :length].copy(), snapshots[row, : length + 1].copy()
-        success = int(first_successes[row]) if first_successes[row] < max_steps else None
-        episode = Episode(seed, float(earned.max()), success is not None, length, float(earned.sum()))
+        episode = Episode(seed, float(earned.max()), bool(successes[row]), length, float(earned.sum()))
         own = np.array([switch for switch in switches if switch < length])
         planned = actions[row, : max(own[-1] + interval, length)].copy()
-        yield Rollout(episode, scenes, planned, earned, own, bool(terminated[row]), success)
+        yield Rollout(episode, scenes, planned, earned, own, bool(terminated[row]))

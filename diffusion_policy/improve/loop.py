@@ -48,7 +48,7 @@ class PracticeLoop:
                 if interrupted.is_set():
                     if position.step:
                         self._save()
-                    log.warning("Stopped at update %d. --resume goes on from there.", position.step)
+                        log.warning("Stopped at update %d. The policy is usable, and --resume goes on.", position.step)
                     raise KeyboardInterrupt
                 bar(spent, journal.note("practice_success" if self.task.success() else "practice_total_reward"))
             self._save()

@@ -1,6 +1,7 @@
 """Setting up practice: from a policy and changes to a run."""
 
 import copy
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -38,8 +39,12 @@ from diffusion_policy.training.journal import Journal
 from diffusion_policy.training.run_folder import RunFolder
 from diffusion_policy.training.train import Run, torch_state
 
+log = logging.getLogger(__name__)
+
 FREE_ON_RESUME = ("actors", "address", "device", "threads", "save_every_s", "tensorboard")
 """A run may move to another machine."""
+UNSTORED = "a cluster"
+"""In place of its address: a cluster runs code on its clients, so a file must not choose one."""
 
 
 def practise(
@@ -67,7 +72,9 @@ def practise(
     folder = folder or RunFolder(numbered_folder(Path("runs"), settings.algo))
     saved = find_checkpoint(folder.checkpoint) if begun else None
     if (start := saved or policy) is None:
-        raise CheckpointError(f"{folder.path} was stopped before its first save. Repeat the command that began it.")
+        raise CheckpointError(f"{folder.path} was stopped before its first save. Repeat its command, with --resume.")
+    if saved and policy is not None:
+        log.info("The run goes on with its own copy of the policy.")
 
     device = pick_device(settings.device)
     cores_left = torch.get_num_threads() - (0 if settings.address else settings.actors)
@@ -111,7 +118,7 @@ def _run(
     if not journal.position.finished:
         with _pool(network, task, settings, journal.position.step) as pool:
             # Only now, so that a cluster that cannot be reached leaves the folder free for the next attempt.
-            folder.write_settings(replace(settings, address=None), "improve")
+            folder.write_settings(replace(settings, address=settings.address and UNSTORED), "improve")
             journal.board = Board(folder.path, journal.position.step) if settings.tensorboard else None
             loop.run(pool, progress=progress)
     policy = loop.finish()
@@ -138,7 +145,12 @@ def _plan(folder: RunFolder | None, resume: bool, has_policy: bool, changes: dic
     if resume and folder is None:
         raise SettingsError("--resume needs the run's folder. Give it with --out.")
     if resume and folder and folder.settings_file.exists():
-        return resumed_settings(folder.read_settings(Practice, "improve")[0], changes, FREE_ON_RESUME), True
+        stored, _ = folder.read_settings(Practice, "improve")
+        if stored.address and not changes.keys() & {"address", "actors"}:
+            raise SettingsError(
+                "The run's actors were on a cluster. Give --address again, or --actors N for local ones."
+            )
+        return resumed_settings(replace(stored, address=None), changes, FREE_ON_RESUME), True
     if not has_policy:
         if resume and folder:
             raise CheckpointError(
@@ -148,4 +160,6 @@ def _plan(folder: RunFolder | None, resume: bool, has_policy: bool, changes: dic
     if folder:
         require_unused(folder.path, "Choose another with --out, or add --resume to go on with a run that is there.")
     settings = with_changes(Practice(), changes)
+    for name in sorted(settings.unread() & changes.keys()):
+        log.warning("--%s has no effect on %s.", name.replace("_", "-"), settings.algo)
     return (settings if settings.steps or settings.minutes else replace(settings, minutes=DEFAULT_MINUTES)), False

@@ -1,5 +1,6 @@
 """Actors as Ray processes. They play without pause into bounded queues, and one that dies is replaced."""
 
+import copy
 import logging
 import threading
 import time
@@ -30,7 +31,7 @@ QUEUE_ROUNDS = 2
 WAIT_S = 0.5
 MOST_DEATHS = 3
 """In a row, without a round delivered between them."""
-SILENCE_S = 120.0
+SILENCE_S, FIRST_ROUND_S = 120.0, 900.0
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class RayPool:
         self._deaths = [0] * settings.actors
         self._asked: dict[Any, int] = {}
         """At most one open request an actor, oldest first."""
-        self._heard_at = time.monotonic()
+        self._heard_at = self._started_at = time.monotonic()
+        self._ever_heard = False
 
     def _start(self, index: int) -> Any:
         return self._kind.remote(self._kit, index, (self._step, self.replaced))
@@ -120,6 +122,12 @@ class RayPool:
         ready, _ = self._ray.wait(list(self._asked), timeout=WAIT_S * wait)
         rounds = [experience for request in ready if (experience := self._receive(request))]
         self._ask(weights)
+        self._ever_heard |= bool(rounds)
+        if not self._ever_heard and time.monotonic() > self._started_at + FIRST_ROUND_S:
+            raise SettingsError(
+                f"No actor has delivered a round in {FIRST_ROUND_S / 60:g} minutes. Check that the cluster has free "
+                "CPUs, or lower --round-episodes."
+            )
         if rounds or not wait:
             self._heard_at = time.monotonic()
         elif time.monotonic() > self._heard_at + SILENCE_S:
@@ -139,8 +147,7 @@ class RayPool:
             answer = error
         if isinstance(answer, Experience):
             self._deaths[index] = 0
-            # Copies, because Ray's arrays are read-only and pin their place in its store.
-            return replace(answer, columns={name: values.copy() for name, values in answer.columns.items()})
+            return copy.deepcopy(answer)  # Ray's arrays are read-only, and each pins the whole round in its store.
         if isinstance(answer, UserError):
             raise answer
         self._deaths[index] += 1

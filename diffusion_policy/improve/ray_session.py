@@ -49,6 +49,7 @@ def ray_session(address: str | None, cpus: int) -> Iterator[ModuleType]:
     """A Ray that the caller has already started is used as it is, and left running."""
     ray = import_ray(address)
     if ray.is_initialized():
+        log.info("Using the Ray that this program has already started%s.", ", not --address" * bool(address))
         yield ray
         return
     options: dict[str, object] = {"address": address}
@@ -56,6 +57,8 @@ def ray_session(address: str | None, cpus: int) -> Iterator[ModuleType]:
         options = {"address": "local", "_node_ip_address": LOOPBACK, "include_dashboard": False}
         options |= {"num_cpus": cpus, "num_gpus": 0, "object_store_memory": OBJECT_STORE_BYTES}
         log.info("Starting Ray on this machine, on loopback only.")
+        if cpus > (cores := os.cpu_count() or 1):
+            log.warning("%d actors will share %d cores, and each takes about 0.5 GB of memory.", cpus, cores)
     else:
         _require_reachable(address)
         log.info("Joining the Ray cluster at %s. The policy is sent to its nodes.", address)

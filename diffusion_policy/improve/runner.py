@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from diffusion_policy.errors import NonFiniteError
-from diffusion_policy.evaluation.rollout import Rollout, roll_out
+from diffusion_policy.evaluation.rollout import Rollout, Timing, roll_out
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.improve.experience import Columns, Experience
 from diffusion_policy.improve.exploration import Exploration
@@ -29,19 +29,21 @@ class Runner:
     def __init__(self, network: PolicyNetwork, task: Task, settings: Practice) -> None:
         self.policy, self._task, self._settings = TorchPolicy(network), task, settings
         self._simulator = task.simulator(self.policy.spec, None)
+        self._simulator.ends_at_success = settings.reward == "success"
 
     def play(self, explore: Exploration, random: np.random.Generator) -> Experience:
         count = min(self._settings.round_episodes, self._task.most_side_by_side)
         # In rising order, so that sorting the decisions by seed puts them in the order of the rollouts.
         seeds = np.sort(random.choice(len(RECORDING_SEEDS), count, replace=False)) + RECORDING_SEEDS.start
         explorer = _Explorer(self.policy, explore, random, partial(self._look, seeds))
-        rollouts = list(roll_out(explorer, self._simulator, seeds.tolist(), self._task.max_steps, count))
-        columns = explorer.by_episode()
-        columns["reward"] = np.concatenate([self._rewards(rollout) for rollout in rollouts])
+        limit, last_look = self._task.max_steps, Timing(last_look=True)
+        rollouts = list(roll_out(explorer, self._simulator, seeds.tolist(), limit, count, timing=last_look))
+        rewards = [self._rewards(rollout) for rollout in rollouts]
+        columns = explorer.by_episode() | {"reward": np.concatenate(rewards)}
         if not np.isfinite(columns["reward"]).all():
             raise NonFiniteError(f"{self._task.name} gave a reward that is NaN or infinite. Check the environment.")
-        lengths = np.array([len(rollout.switches) for rollout in rollouts])
-        # An episode of one chunk has no later state to bootstrap from.
+        lengths = np.array([len(each) for each in rewards])
+        # An episode that was cut off within its first chunk has no later state to bootstrap from.
         terminated = np.array([rollout.terminated for rollout in rollouts]) | (lengths == 1)
         return Experience(columns, lengths, terminated, [rollout.episode for rollout in rollouts])
 
@@ -52,12 +54,14 @@ class Runner:
         return {"state": state.astype(np.float32), "present": present}
 
     def _rewards(self, rollout: Rollout) -> np.ndarray:
-        """One a chunk."""
-        by_step = np.zeros((len(rollout.switches), self.policy.spec.action_horizon), np.float32)
+        """One a chunk, and a zero for the last look of an episode that reached the step limit."""
+        episode = rollout.episode
+        decisions = len(rollout.switches) + (episode.length == self._task.max_steps and not rollout.terminated)
+        by_step = np.zeros((decisions, self.policy.spec.action_horizon), np.float32)
         if self._settings.reward == "env":
-            by_step.flat[: len(rollout.rewards)] = rollout.rewards
-        elif rollout.first_success is not None:
-            by_step.flat[rollout.first_success] = 1
+            by_step.flat[: episode.length] = rollout.rewards
+        else:
+            by_step.flat[episode.length - 1] = episode.success
         return by_step.sum(1) * np.float32(self._settings.reward_scale or 1)
 
     def close(self) -> None:

@@ -55,14 +55,14 @@ class Practice:
     """Teams: give the chooser a GRU, which also reads the chunk last taken."""
 
     round_episodes: int = 128
-    """Episodes that an actor plays side by side."""
+    """Episodes that an actor plays side by side. Outside Push-T, at most 32."""
     batch_size: int = 512
     """Decisions an update."""
     reuse: float | None = None
     """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2, and
     for a team 8."""
     capacity: int = 100_000
-    """Decisions that the replay holds."""
+    """Decisions that the replay holds. A team's episodes count as if they ran to the step limit."""
     replay: Literal["uniform", "proportional", "rank"] = "proportional"
     """How the replay is sampled."""
     n_steps: int = 3
@@ -128,6 +128,13 @@ class Practice:
     @property
     def for_teams(self) -> bool:
         return self.algo in ("qmix", "vdn", "iql")
+
+    def unread(self) -> set[str]:
+        """The settings that this learner has no use for."""
+        readers = {"offset": ["apex-ddpg"], "n_steps": ["apex", "apex-ddpg"], "entropy": ["impala"]}
+        names = {name for name, algorithms in readers.items() if self.algo not in algorithms}
+        names |= {"capacity", "replay"} if self.algo == "impala" else set() if self.for_teams else {"trace"}
+        return names if self.for_teams else names | {"first_epsilon"}
 
     def trace_in_force(self) -> float:
         return (0.7 if self.for_teams else 0.5) if self.trace is None else self.trace

@@ -27,6 +27,8 @@ from diffusion_policy.tasks.task import Task, TeamTask
 
 log = logging.getLogger(__name__)
 
+FIRST_EPISODES = 32
+
 
 def give_chooser(network: PolicyNetwork, task: Task, settings: Practice) -> bool:
     """A new chooser. Returns whether it could start from the weights of the policy's own."""
@@ -55,6 +57,7 @@ def give_chooser(network: PolicyNetwork, task: Task, settings: Practice) -> bool
 def first_round(network: PolicyNetwork, task: Task, settings: Practice) -> Experience:
     """Of random choices, with rewards as they come."""
     unscaled = replace(settings, reward=settings.reward or task.practice_reward, reward_scale=1.0)
+    unscaled = replace(unscaled, round_episodes=min(settings.round_episodes, FIRST_EPISODES))
     with closing(Runner(network, task, unscaled)) as runner:
         return runner.play(EpsilonGreedy(1.0), np.random.default_rng(settings.seed))
 
@@ -93,6 +96,11 @@ def note_provenance(network: PolicyNetwork, task: Task, settings: Practice) -> N
 def make_learner(network: PolicyNetwork, task: Task, settings: Practice, example: Experience) -> Learner:
     assert network.chooser is not None
     if settings.for_teams:
-        longest = math.ceil(task.max_steps / network.config.spec.action_horizon)
+        longest = math.ceil(task.max_steps / network.config.spec.action_horizon) + 1
+        if settings.capacity < (least := longest * min(settings.round_episodes, task.most_side_by_side)):
+            raise SettingsError(
+                f"A team's episodes are padded to the step limit, so one round takes {least:,} decisions. Raise "
+                "--capacity to that or more, or lower --round-episodes or the environment's max_episode_steps."
+            )
         return TeamLearner(network.chooser, settings, example, longest)
     return (Impala if settings.algo == "impala" else Apex)(network.chooser, settings)

@@ -1,6 +1,7 @@
 """Figures about the experience that reached the learner."""
 
 import time
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -22,7 +23,7 @@ class Tally:
         self._counts["decisions"] += experience.decisions
         self._counts["dropped_rounds"] += experience.dropped
         self._bytes, self._decisions = self._bytes + experience.size_bytes, self._decisions + experience.decisions
-        self._rounds.append((experience, step - experience.version))
+        self._rounds.append((replace(experience, columns={}, first_errors=None), step - experience.version))
 
     def take(self) -> dict[str, Any]:
         """Totals, and means since the last call that had any rounds."""

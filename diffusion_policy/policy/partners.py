@@ -23,7 +23,8 @@ class PartnerObserver(nn.Module):
         self.size = PLACE_FEATURES * len(self.places) + steps * sum(team.extras[name] for name in self.vectors)
 
     def forward(self, history: Tensors, effector: Tensor | None, frame: Tensor | None) -> list[Tensor]:
-        parts = [scale(history[name]) for name, scale in zip(self.vectors, self.scalers, strict=True)]
+        # The scale comes from starts alone, which a velocity soon leaves far behind. Beyond it, this is a logarithm.
+        parts = [scale(history[name]).asinh() for name, scale in zip(self.vectors, self.scalers, strict=True)]
         for name in self.places:
             assert self.scene is not None and effector is not None and frame is not None
             now, reach = history[name][:, -1:], self.scene.reach

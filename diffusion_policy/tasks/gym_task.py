@@ -47,12 +47,12 @@ class GymTask:
             self.control_hz: float | None = env.metadata.get("render_fps")
         if not isinstance(actions, spaces.Box) or len(actions.shape) != 1:
             raise SettingsError(f"{self.name} takes actions in {actions}. Wrap it so that it takes a flat Box.")
-        if not limit or limit > MAX_STEPS:
+        if not isinstance(limit, int | np.integer) or not 0 < limit <= MAX_STEPS:
             raise SettingsError(
-                f"{self.name} needs a step limit of at most {MAX_STEPS:,}. Give one with "
+                f"{self.name} needs a whole step limit of at most {MAX_STEPS:,}. Give one with "
                 """--env-kwargs '{"max_episode_steps": 300}'."""
             )
-        self.max_steps, self._actions = limit, actions
+        self.max_steps, self._actions = int(limit), actions
         bounded = actions.is_bounded()
         self.action_low: tuple[float, ...] | None = tuple(map(float, actions.low)) if bounded else None
         self.action_high: tuple[float, ...] | None = tuple(map(float, actions.high)) if bounded else None

@@ -48,6 +48,7 @@ class Mapped:
 
     def __init__(self, simulator: Simulator, matches: Matches, agents: int = 1) -> None:
         self.agents = agents
+        self.ends_at_success = False
         self._simulator, (self._matches, self._guessed) = simulator, matches
         self.keys = {name: str(selection) for name, selection in self._matches.items()}
 
@@ -66,7 +67,10 @@ class Mapped:
         return {name: selection.take(offered.__getitem__) for name, selection in self._matches.items()}
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
-        return self._simulator.step(rows, actions)
+        step = self._simulator.step(rows, actions)
+        if self.ends_at_success:
+            return step._replace(ended=step.ended | step.succeeded, terminated=step.terminated | step.succeeded)
+        return step
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return self._simulator.snapshot(rows)

@@ -71,7 +71,9 @@ class _Joint(gymnasium.Env):
         blank = gymnasium.vector.utils.create_empty_array(self.observation_space, 1)
         space = gymnasium.vector.utils.batch_space(self.observation_space, 1)
         self._seen = dict.fromkeys(self.agents, next(gymnasium.vector.utils.iterate(space, blank)))
-        return self._remember(self._env.reset(seed=seed)[0]), {}
+        observations = self._env.reset(seed=seed)[0]
+        self._present = list(self._env.agents)
+        return self._remember(observations), {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         actions = {agent: own for agent, own in zip(self.agents, action, strict=True) if agent in self._env.agents}
@@ -80,6 +82,8 @@ class _Joint(gymnasium.Env):
         self.rewards_differ |= max(earned) != min(earned)
         ended = not self._env.agents
         truncated = ended and any(truncations.values())
+        # Those whose time ran out still count, since a learner bootstraps from what they last saw.
+        self._present = [agent for agent in actions if truncations.get(agent)] if ended else list(self._env.agents)
         told = [
             info[key] for info in infos.values() if isinstance(info, Mapping) for key in SUCCESS_KEYS if key in info
         ]
@@ -90,7 +94,7 @@ class _Joint(gymnasium.Env):
         """The global state, if there is one, and then whether each agent is present."""
         space = getattr(self._env, "state_space", None)
         state: Any = [] if space is None else spaces.flatten(space, self._env.state())
-        return np.concatenate([state, [agent in self._env.agents for agent in self.agents]], dtype=np.float32)
+        return np.concatenate([state, [agent in self._present for agent in self.agents]], dtype=np.float32)
 
     def render(self) -> Any:
         return self._env.render()

@@ -124,5 +124,5 @@ def test_memory_does_not_grow_with_the_number_of_episodes(monkeypatch, short_epi
 def test_smoothness_tells_joins_from_steps():
     planned = np.array([[0.0, 0], [3, 4], [6, 8], [6, 28], [9, 32], [99, 99]])
     meter = SmoothnessMeter()
-    meter.add(Rollout(Episode(0, 0, False, 5), None, planned, None, np.array([0, 3]), False, None))
+    meter.add(Rollout(Episode(0, 0, False, 5), None, planned, None, np.array([0, 3]), False))
     assert astuple(meter.result()) == pytest.approx((20, 5, 2 * np.hypot(3, 16) / 3))

@@ -2,9 +2,11 @@ import json
 import shutil
 import signal
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.registration import EnvSpec
 
 import diffusion_policy
 from diffusion_policy import UserError
@@ -151,3 +153,27 @@ def test_nothing_is_overwritten(command, state_run, files_in):
     assert "diffusion-policy train" in command("improve", "--out", state_run.out, "--resume").err
     assert "Name the policy" in command("improve").err
     assert files_in(state_run.out) == before
+
+
+@pytest.mark.parametrize(("reward", "rewards", "terminated"), [("env", [0, 0, 7, 0], False), ("success", [0, 1], True)])
+def test_what_an_episode_pays_and_how_it_ends(practise_tiny, aimless, monkeypatch, reward, rewards, terminated):
+    class Clocked(gymnasium.Env):
+        """Shows the time, succeeds from step 3 on without ending, and pays only at its limit."""
+
+        action_space = observation_space = gymnasium.spaces.Box(-9, 9, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            self.time = 0
+            return np.float32([0]), {}
+
+        def step(self, action):
+            self.time += 1
+            return np.float32([self.time]), 7 * (self.time == 5), False, False, {"is_success": self.time >= 3}
+
+    monkeypatch.setitem(gymnasium.registry, "Clocked-v0", EnvSpec("Clocked-v0", Clocked, max_episode_steps=5))
+    rounds, absorb = [], Learner.absorb
+    monkeypatch.setattr(Learner, "absorb", lambda self, played: (rounds.append(played), absorb(self, played)))
+    run = practise_tiny(aimless, env="Clocked-v0", reward=reward, reward_scale=1, round_episodes=1, steps=1)
+    assert rounds[0].columns["reward"].tolist() == rewards and rounds[0].terminated.tolist() == [terminated]
+    times = run.policy.network.observer.scalers[0].inverse(torch.tensor(rounds[0].columns["features"]))
+    assert times.ravel().tolist() == pytest.approx([0, 2, 4, 5][: len(rewards)], abs=1e-4)

@@ -109,6 +109,8 @@ def test_actors_on_two_nodes_feed_one_learner(aimless, tmp_path):
     assert max(record.get("nodes_heard", 0) for record in records) == 2
     assert max(record.get("policy_lag", 0) for record in records) > 0
     assert records[-1]["mean_total_reward"] > 3
+    with pytest.raises(UserError, match="Give --address again"):
+        diffusion_policy.practise(out=tmp_path / "run", resume=True)
 
 
 def test_a_cluster_that_does_not_answer(practise_tiny, aimless, tmp_path):
