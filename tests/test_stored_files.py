@@ -1,8 +1,10 @@
 """Files of format 1 keep opening. Never remake them: a new format gets a folder of its own."""
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import diffusion_policy
@@ -35,3 +37,17 @@ def test_a_result_opens():
     result = read_result(STORED)
     assert [episode.seed for episode in result.episodes] == [50_000, 50_001]
     assert result.score == pytest.approx(sum(episode.score for episode in result.episodes) / 2)
+
+
+@pytest.mark.parametrize("name", ["practice", "team", "onnx"])
+def test_an_improved_policy_a_team_and_an_export_give_the_chunks_that_they_gave(name):
+    chunks = json.loads((STORED / "chunks.json").read_text())
+    found = diffusion_policy.load(STORED / name).predict(chunks["history"], seed=0)[0]
+    assert found == pytest.approx(np.array(chunks[name]), abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["practice", "team"])
+def test_interrupted_practice_resumes(stored, caplog, short_episodes, name):
+    caplog.set_level("INFO", "diffusion_policy")
+    assert diffusion_policy.practise(out=stored / name, resume=True, progress=False).steps == 2
+    assert "Resuming from update 1" in caplog.text

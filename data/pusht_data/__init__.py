@@ -4,6 +4,6 @@ from pathlib import Path
 
 _FOLDER = Path(__file__).parent
 
-_NAMES = ("pusht-image", "pusht-state", "pusht-image-improved", "pusht-state-improved")
+_NAMES = ("pusht-image", "pusht-state", "pusht-image-improved", "pusht-state-improved", "pusht-duo")
 POLICIES = {name: _FOLDER / "policies" / name for name in _NAMES}
 DEMONSTRATIONS = _FOLDER / "pusht-bundled.zarr.zip"

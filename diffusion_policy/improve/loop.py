@@ -15,7 +15,7 @@ from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.terminal import progress_bar
 from diffusion_policy.training.checks import describe, selection_rollouts
-from diffusion_policy.training.curves import PRACTICE_PANELS, plot_curves
+from diffusion_policy.training.curves import PRACTICE_PANELS, REWARD_PANEL, plot_curves
 from diffusion_policy.training.interrupts import deferred_interrupts
 from diffusion_policy.training.journal import Journal
 
@@ -92,7 +92,10 @@ class PracticeLoop:
                 self.journal.record(figures)
                 extra = "mean length {mean_length:.0f}, total reward {mean_total_reward:.4g}".format(**figures)
                 log.info("Update %d: %s; %s.", self.position.step, describe(figures), extra)
-        plot_curves(self.journal.records, self.journal.folder.curves_file, PRACTICE_PANELS)
+        # Where success is what pays, the environment's own reward may well fall as episodes get shorter.
+        hidden = REWARD_PANEL if self.settings.reward == "success" else None
+        panels = {title: series for title, series in PRACTICE_PANELS.items() if title != hidden}
+        plot_curves(self.journal.records, self.journal.folder.curves_file, panels)
         self.position.check_s = time.monotonic() - began
 
     def _save(self) -> None:

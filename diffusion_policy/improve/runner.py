@@ -99,10 +99,11 @@ class _Explorer(Policy):
     def _decide(self, history: dict[str, Tensor], noise: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         network, chooser = self._policy.network, self._policy.network.chooser
         assert chooser is not None
-        features, samples, frame = network.propose(history, noise, self._policy.sample)
+        features, samples, frame, available = network.propose(history, noise, self._policy.sample)
         decision = {"features": features, "chunks": network.executed(samples).contiguous()}
         if _PRESENT in history:  # An absent agent has only the first choice, and that goes nowhere.
-            decision["available"] = history[_PRESENT] | (torch.arange(samples.shape[1], device=samples.device) == 0)
+            own = history[_PRESENT] | (torch.arange(samples.shape[1], device=samples.device) == 0)
+            decision["available"] = own if available is None else own & available
         recalled = chooser.recall(features, memory)
         decision |= self._explore(chooser, decision | {"features": recalled}, self._random)
         self._decisions.append(decision)

@@ -34,6 +34,8 @@ class Proposals(NamedTuple):
     samples: Tensor
     """(batch, choices, pred_horizon, sample size), in the denoiser's units."""
     frame: Tensor | None
+    available: Tensor | None
+    """(batch, choices), or None if all are."""
 
 
 class Conditioner(nn.Sequential):
@@ -203,11 +205,12 @@ class PolicyNetwork(nn.Module):
         if chooser is None:
             features, frame = self._observe(history)
             return self.decode(history, sampler(self.denoiser, self.conditioner(features), noise), frame), None
-        features, samples, frame = self.propose(history, noise, sampler)
+        features, samples, frame, available = self.propose(history, noise, sampler)
         features = chooser.recall(features, memory)
         if chooser.nudger:
             samples = self.shifted(samples, chooser.offsets(features, self.executed(samples)))
-        sample = pick(samples, chooser(features, self.executed(samples)).argmax(-1))
+        scores = chooser(features, self.executed(samples))
+        sample = pick(samples, (scores if available is None else scores.masked_fill(~available, -torch.inf)).argmax(-1))
         memory = chooser.remember(features, self.executed(sample)) if chooser.cell else None
         return self.decode(history, sample, frame), memory
 
@@ -227,10 +230,13 @@ class PolicyNetwork(nn.Module):
         if self.partners:
             effector = None if frame is None else self._effector(history)
             features = torch.cat([*self.partners(history, effector, frame), features], -1)
-        if choosing.team and choosing.team.hold:
+        available = None
+        if self.partners and choosing.team and choosing.team.hold:
+            may_hold = self.partners.sees_motion(history)  # Otherwise all agents could wait for each other for good.
+            available = torch.cat([torch.ones_like(may_hold).expand(-1, count), may_hold], 1)
             still = torch.zeros_like(samples[:, :1])
             samples = torch.cat([samples, still if self.reach else self.action_scaler(still)], 1)
-        return Proposals(features, samples, frame)
+        return Proposals(features, samples, frame, available)
 
     def executed(self, samples: Tensor) -> Tensor:
         """The rows that will be carried out, which are all that a chooser sees."""

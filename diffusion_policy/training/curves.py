@@ -15,10 +15,11 @@ IMITATION_PANELS = {
     "Held-out action error": {"action_error": "as recorded", "action_error_shuffled_images": "images shuffled"},
     "Rollouts on selection seeds, with 95% intervals": {"score": "score", "success_rate": "success"},
 }
+REWARD_PANEL = "The environment's total reward"
 PRACTICE_PANELS = {
     "Success": {"practice_success": "in practice, exploring", "success_rate": "on selection seeds, 95% interval"},
     "Episode length, in steps": {"practice_length": "in practice", "mean_length": "on selection seeds"},
-    "The environment's total reward": {
+    REWARD_PANEL: {
         "practice_total_reward": "in practice",
         "mean_total_reward": "on selection seeds",
     },
@@ -31,13 +32,15 @@ _INTERVALS = {"score": "score_interval", "success_rate": "success_interval"}
 
 
 def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels = IMITATION_PANELS) -> None:
-    present = {key for record in records for key in record}
+    present = {key for record in records for key, value in record.items() if value}
     panels = {title: series for title, series in wanted.items() if present & series.keys()}
     if not panels:
         return
     rows, columns = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
     figure = Figure(figsize=(4.6 * columns, 3.6 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharex=True, squeeze=False)
+    for spare in grid.flat[len(panels) :]:
+        spare.remove()
     for axes, (title, series) in zip(grid.flat, panels.items(), strict=False):
         for key, label in series.items():
             if points := [record for record in records if key in record]:
@@ -52,6 +55,7 @@ def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels = IMIT
             values = [record[key] for record in records for key in series if key in record]
             axes.set_ylim(min(0, 1.1 * min(values)), 1.05 * max(*values, "success_rate" in series, 1e-9))
         axes.set(title=title, xlabel="updates")
+        axes.tick_params(labelbottom=True)
         axes.grid(alpha=0.3)
         axes.legend()
     with atomic_file(path) as partial:

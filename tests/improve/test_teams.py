@@ -120,6 +120,15 @@ def test_a_team_starts_as_two_copies_of_an_improved_pusher_that_may_also_hold(pr
     assert (copies | holds).all() and copies.mean() > 0.5 and holds.any()
 
 
+def test_no_agent_holds_while_nothing_moves(practise_tiny, short_episodes):
+    team = practise_tiny("pusht-state", algo="vdn", learning_rate=1e-12, steps=1).policy
+    state, partner = np.random.default_rng(0).uniform(100, 400, (300, 1, 5)).repeat(2, 1), np.full((300, 2, 2), 50.0)
+    team.network.chooser.forward = lambda features, chunks: -chunks.abs().sum((-1, -2))
+    partner[::2, 0] += 5
+    chunks = team.predict({"state": state, "partner_pos": partner}, seed=0)
+    assert np.isclose(chunks, state[:, -1:, :2], atol=0.01).all((1, 2)).tolist() == [True, False] * 150
+
+
 def test_a_team_resumes_and_is_filmed(command, state_run, short_episodes, tmp_path, monkeypatch):
     update = Learner.update
     with monkeypatch.context() as patch:
