@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 DP := $(BIN)/diffusion-policy
 
-.PHONY: quickstart install test format bench bench-deploy pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-bundled
+.PHONY: quickstart install test format bench bench-deploy pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-duo pusht-bundled
 
 quickstart: $(VENV)/.core
 	@out=runs/quickstart; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/quickstart-$$n; done; \
@@ -73,6 +73,11 @@ pusht-image-improved: MINUTES = 15
 pusht-state-improved: MINUTES = 10
 pusht-image-improved pusht-state-improved: $(VENV)/.core
 	$(DP) improve $(@:-improved=) --minutes $(MINUTES) --threads 1 --out runs/$@
+	$(BIN)/python data/bundle.py runs/$@ $@
+
+pusht-duo: $(VENV)/.core
+	$(DP) improve pusht-state-improved --algo qmix --minutes 25 --threads 1 --jitter 0.1 --batch-size 2048 \
+		--learning-rate 5e-4 --trace 0.8 --first-epsilon 0.05 --capacity 250000 --out runs/$@
 	$(BIN)/python data/bundle.py runs/$@ $@
 
 pusht-bundled: $(VENV)/.core

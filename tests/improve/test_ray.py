@@ -22,6 +22,7 @@ TINY = ["--width", "16", "--batch-size", "64", "--round-episodes", "8", "--rollo
 def private_home(tmp_path, monkeypatch):
     """Ray keeps its token in the home folder."""
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # On a busy machine its workers would hardly run.
 
 
 def wait_for(condition, seconds=180):
