@@ -80,7 +80,7 @@ def practise(
     cores_left = torch.get_num_threads() - (0 if settings.address else settings.actors)
     with torch_state(settings.threads or max(cores_left, 1), device):
         torch.manual_seed(settings.seed)
-        network = copy.deepcopy(load_torch(start, device="cpu").network).cpu().requires_grad_(False)
+        network = _frozen_copy(load_torch(start, device="cpu").with_sampler(settings.sampler, settings.sampling_steps))
         task = _task(network, settings)
         if not saved:
             warm = give_chooser(network, task, settings)
@@ -95,6 +95,14 @@ def practise(
             if not begun:
                 require_unused(folder.path)  # Again: another run may have taken it meanwhile.
             return _run(learner, network, task, folder, started, progress)
+
+
+def _frozen_copy(policy: TorchPolicy) -> PolicyNetwork:
+    """A chooser knows the proposals of one sampler, so that becomes the network's own."""
+    network = copy.deepcopy(policy.network).cpu().requires_grad_(False)
+    model = replace(network.config.model, sampler=policy.sampler, sampling_steps=policy.sampling_steps)
+    network.config = replace(network.config, model=model)
+    return network
 
 
 def _task(network: PolicyNetwork, settings: Practice) -> Task:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
-from diffusion_policy.policy.config import Choosing, require_range
+from diffusion_policy.policy.config import Choosing, SamplerName, require_range
 
 Algorithm = Literal["apex", "apex-ddpg", "impala", "qmix", "vdn", "iql"]
 DEFAULT_MINUTES = 10.0
@@ -43,6 +43,10 @@ class Practice:
 
     proposals: int | None = None
     """Chunks to choose from. By default 8, and 1 for apex-ddpg."""
+    sampler: SamplerName | None = None
+    """How they are sampled, in practice and afterwards. By default the policy's own; ddim is far quicker than ddpm."""
+    sampling_steps: int | None = None
+    """Denoising steps a proposal."""
     jitter: float = 0.05
     """The spread of each proposal's random shift, in the denoiser's units. On Push-T, 0.05 is 3 pixels."""
     offset: float = 0.15

@@ -54,8 +54,11 @@ def test_an_improved_policys_row_does_not_depend_on_its_batch(practise_tiny, sta
 
 @pytest.mark.parametrize("preset", ["classic", "state"])
 def test_other_architectures_practise(practise_tiny, train_tiny, pusht_zarr, short_episodes, history, preset):
-    start = train_tiny(pusht_zarr, preset=preset, body_frame=False, sampling_steps=2)
-    policy = diffusion_policy.load(practise_tiny(start.out, round_episodes=2, proposals=2, steps=1).out)
+    start = train_tiny(pusht_zarr, preset=preset, body_frame=False)
+    policy = diffusion_policy.load(
+        practise_tiny(start.out, round_episodes=2, proposals=2, steps=1, sampling_steps=2).out
+    )
+    assert policy.sampling_steps == 2
     assert policy.config.chooser.contacts is None and policy.predict(history).shape == (10, 8, 2)
 
 
