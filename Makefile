@@ -23,7 +23,7 @@ test: $(VENV)/.all .venv-openpi/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 format: $(VENV)/.all
 	$(BIN)/ruff check --fix .

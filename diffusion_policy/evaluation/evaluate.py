@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -73,16 +73,12 @@ def evaluate(
         require_unused(folder)
     elif videos:
         raise SettingsError("Videos need a folder to go into. Pass out=...")
-
     timing = Timing(latency, Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates))
 
     label = os.fspath(policy) if isinstance(policy, str | os.PathLike) else None
-    connection: AbstractContextManager = nullcontext()
-    if isinstance(policy, str | os.PathLike):
-        opened = load(policy, device=device)
-        connection = opened if isinstance(opened, AbstractContextManager) else connection
-    policy = opened if isinstance(policy, str | os.PathLike) else policy
-    timing.interval(policy.spec)
+    policy = cast(Policy, load(policy, device=device) if isinstance(policy, str | os.PathLike) else policy)
+    connection = policy if label and isinstance(policy, AbstractContextManager) else nullcontext()
+    timing.interval(policy.spec)  # Refuses a latency that is too long, before any folder is made.
     if isinstance(policy, TorchPolicy):
         policy = policy.with_sampler(sampler, sampling_steps)
     elif sampler or sampling_steps:

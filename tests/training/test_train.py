@@ -127,8 +127,8 @@ def test_divergence_stops_the_run_and_spares_the_last_save(
 ):
     loss, calls = PolicyNetwork.loss, []
 
-    def diverging(*arguments):
-        calls.append(value := loss(*arguments))
+    def diverging(*arguments, **options):
+        calls.append(value := loss(*arguments, **options))
         if len(calls) >= 3 and broken == "gradient":
             value.register_hook(lambda gradient: gradient * torch.nan)
         return value * torch.nan if len(calls) >= 3 and broken == "loss" else value
