@@ -85,7 +85,7 @@ def main(arguments: list[str]) -> None:
     result = evaluate(**flags)
     print(
         f"{options.policy}: {result}"
-        + f", total reward {result.mean_total_reward:.4g}" * (result.protocol["env"] != "pusht")
+        + f", total reward {result.mean_total_reward:.4g}" * (result.protocol["env"] not in ("pusht", "pusht-pair"))
     )
     if result.smoothness.jump is not None and result.smoothness.step is not None:
         print(

@@ -30,6 +30,7 @@ class Comparison:
     """The seeds that both played."""
     score: Difference
     success_rate: Difference
+    mean_length: Difference
     only_a_succeeds: int
     only_b_succeeds: int
     notes: list[str]
@@ -42,11 +43,11 @@ def compare(a: Result, b: Result) -> Comparison:
                 f"The results are of different tasks: {key} is {a.protocol.get(key)} in one and {b.protocol.get(key)} "
                 "in the other. Evaluate both policies with the same --env and --env-kwargs."
             )
-    by_seed = [{episode.seed: (episode.score, episode.success) for episode in result.episodes} for result in (a, b)]
+    by_seed = [{each.seed: (each.score, each.success, each.length) for each in result.episodes} for result in (a, b)]
     seeds = sorted(by_seed[0].keys() & by_seed[1].keys())
     if not seeds:
         raise DataError("The results have no seed in common. Evaluate both policies with the same --seed.")
-    scores, successes = np.array([[played[seed] for seed in seeds] for played in by_seed]).transpose(2, 0, 1)
+    scores, successes, lengths = np.array([[played[seed] for seed in seeds] for played in by_seed]).transpose(2, 0, 1)
     only_a, only_b = int((successes[0] > successes[1]).sum()), int((successes[1] > successes[0]).sum())
     notes = []
     if unpaired := len(by_seed[0].keys() ^ by_seed[1].keys()):
@@ -57,13 +58,15 @@ def compare(a: Result, b: Result) -> Comparison:
         notes.append("The two were played with different latencies.")
     if a.protocol.get("after_practice", False) != b.protocol.get("after_practice", False):
         notes.append("One of the two has practised, and the other is imitation alone.")
-    score = _difference(scores, sign_flip_p_value(scores[1] - scores[0]))
-    return Comparison(len(seeds), score, _difference(successes, mcnemar_p_value(only_a, only_b)), only_a, only_b, notes)
+    score, length = (_difference(pairs, sign_flip_p_value(pairs[1] - pairs[0])) for pairs in (scores, lengths))
+    success = _difference(successes, mcnemar_p_value(only_a, only_b))
+    return Comparison(len(seeds), score, success, length, only_a, only_b, notes)
 
 
 def _difference(pairs: np.ndarray, p_value: float) -> Difference:
     a, b = pairs.mean(1).tolist()
-    interval = bootstrap_interval((pairs[1] - pairs[0]).tolist()) if pairs.shape[1] > 1 else (-1.0, 1.0)
+    widest = max(1.0, abs(a), abs(b), abs(b - a))  # One pair says nothing about the spread.
+    interval = bootstrap_interval((pairs[1] - pairs[0]).tolist()) if pairs.shape[1] > 1 else (-widest, widest)
     return Difference(a, b, b - a, interval, p_value, p_value < LEVEL)
 
 

@@ -60,3 +60,9 @@ def test_the_command_reads_results_however_they_were_saved_and_refuses_unlike_on
     ]:
         done = command("compare", "a", other)
         assert done.status == 2 and cause in done.err
+
+
+def test_lengths_are_compared_by_seed():
+    slow, quick = (summarise([Episode(n, 1.0, True, 10 * n + more) for n in range(20)], {}) for more in (8, 5))
+    length = compare(slow, quick).mean_length
+    assert (length.difference, length.interval, length.significant) == (-3, (-3, -3), True)

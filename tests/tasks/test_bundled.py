@@ -36,6 +36,14 @@ def test_an_improved_policy_is_its_start_and_a_chooser_and_finishes_sooner(name)
     assert after.success_rate > 0.95 and after.mean_length < before.mean_length - 15
 
 
+def test_the_bundled_team_finishes_sooner_than_one_pusher():
+    one, two = (
+        diffusion_policy.evaluate(name, 64, seed=50_000, sim="fast", progress=False)
+        for name in ("pusht-state-improved", "pusht-duo")
+    )
+    assert two.success_rate > 0.95 and two.mean_length < min(120, one.mean_length)
+
+
 def test_the_bundled_demonstrations_are_labelled_rollouts_that_reach_the_goal():
     with open_source(pusht_data.DEMONSTRATIONS) as source:
         assert source.attributes["source"] == "policy rollouts"
