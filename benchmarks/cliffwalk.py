@@ -17,13 +17,14 @@ from matplotlib.figure import Figure
 from diffusion_policy.replay import Buffer, ProportionalBuffer, RankBuffer, UniformBuffer
 
 STEP, TOLERANCE = 0.25, 1e-3
-BUFFERS: dict[str, Callable[..., Buffer]] = {
-    "uniform": UniformBuffer,
-    "proportional": ProportionalBuffer,
-    "rank": RankBuffer,
-    "proportional, alpha 1": partial(ProportionalBuffer, alpha=1.0),
+BUFFERS: dict[str, tuple[Callable[..., Buffer], bool]] = {
+    "uniform": (UniformBuffer, False),
+    "proportional": (ProportionalBuffer, False),
+    "rank": (RankBuffer, False),
+    "proportional, alpha 1": (partial(ProportionalBuffer, alpha=1.0), False),
+    "proportional, primed": (ProportionalBuffer, True),
 }
-"""The first three have their default settings. The last shows how much alpha holds the proportional form back."""
+"""The first three are as they come. A primed buffer is given each transition's first error, as Ape-X's actors do."""
 
 
 def transitions(states: int) -> Iterator[tuple[int, int]]:
@@ -35,12 +36,13 @@ def transitions(states: int) -> Iterator[tuple[int, int]]:
                 break
 
 
-def updates_needed(make_buffer: Callable[..., Buffer], states: int, seed: int) -> int:
+def updates_needed(make_buffer: Callable[..., Buffer], primed: bool, states: int, seed: int) -> int:
     """One transition an update, on a table that starts at 0. The step is fixed, so importance weights go unused."""
     discount = 1 - 1 / states
     steps = np.random.default_rng(seed).permutation(list(transitions(states)))
     buffer = make_buffer(len(steps), seed=seed)
-    buffer.add({"step": steps})
+    rewards = (steps == (states - 1, (states - 1) % 2)).all(1).astype(float)  # And, on a table of zeros, the errors.
+    buffer.add({"step": steps}, rewards if primed else None)
     q = [[0.0, 0.0] for _ in range(states)]
     true_q = [
         [discount ** (states - 1 - state) * (action == state % 2) for action in (0, 1)] for state in range(states)
@@ -64,9 +66,9 @@ def plot(sizes: range, counts: dict[str, list[list[int]]], path: Path) -> None:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, rows in counts.items():
-        (line,) = axes.plot(sizes, np.median(rows, 1), "o--" if "alpha" in name else "o-", markersize=4, label=name)
+        (line,) = axes.plot(sizes, np.median(rows, 1), "o--" if "," in name else "o-", markersize=4, label=name)
         axes.fill_between(sizes, np.min(rows, 1), np.max(rows, 1), color=line.get_color(), alpha=0.15, linewidth=0)
-    axes.set(xlabel="States", ylabel="Updates until the mean squared error is under 0.001", yscale="log", xticks=sizes)
+    axes.set(xlabel="States", ylabel="Updates to a mean squared error of 0.001", yscale="log", xticks=sizes)
     axes.set_title(f"Blind Cliffwalk: median and range of {len(counts['uniform'][0])} seeds")
     axes.grid(alpha=0.3)
     axes.legend()
@@ -76,7 +78,7 @@ def plot(sizes: range, counts: dict[str, list[list[int]]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--states", type=int, default=12, choices=range(2, 21), metavar="N", help="the longest row")
-    parser.add_argument("--seeds", type=int, default=5, choices=range(1, 101), metavar="N")
+    parser.add_argument("--seeds", type=int, default=9, choices=range(1, 101), metavar="N")
     parser.add_argument("--plot", type=Path, metavar="PATH")
     options = parser.parse_args()
     sizes = range(2, options.states + 1)
@@ -84,8 +86,8 @@ def main() -> None:
     print("Median updates, and how many times fewer than uniform's")
     print("states", *(f"{name:>22}" for name in BUFFERS))
     for states in sizes:
-        for name, make_buffer in BUFFERS.items():
-            counts[name].append([updates_needed(make_buffer, states, seed) for seed in range(options.seeds)])
+        for name, setup in BUFFERS.items():
+            counts[name].append([updates_needed(*setup, states, seed) for seed in range(options.seeds)])
         medians = [statistics.median(rows[-1]) for rows in counts.values()]
         print(f"{states:6}", *(f"{median:15,.0f} {medians[0] / median:5.1f}x" for median in medians), flush=True)
     if options.plot:

@@ -48,7 +48,7 @@ def test_the_command_reads_results_however_they_were_saved_and_refuses_unlike_on
         (tmp_path / name / "eval").mkdir(parents=True)
         write_result(content, tmp_path / name / "eval")
     assert command("compare", "a", "b/eval").out.count("B is better by more than noise") == 2
-    assert command("compare", "a", "a/eval/eval.json").out.count("within noise") == 2
+    assert command("compare", "a", "a/eval/eval.json").out.count("within noise") == 3
     (tmp_path / "bom.json").write_text((tmp_path / "b/eval/eval.json").read_text(), "utf-8-sig", newline="\r\n")
     assert json.loads(command("compare", "bom.json", "a", "--json").out)["success_rate"]["difference"] == -1
     (tmp_path / "cut.json").write_text('{"format_version": 1, "sco')
