@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -91,11 +92,12 @@ def main(peer: Path, episodes: int, folder: Path) -> None:
             pairs = [(requests(peer, url, file, 1, 500)["median_ms"], *chunk_ms([local], history)) for _ in range(3)]
             added = statistics.median(remote - direct for remote, direct in pairs)
             print(f"Serving {backend} adds {added:.2f} ms to a request.")
-            right, memory = 0.0, []
-            for _ in range(5):
-                right += requests(peer, url, file, 16, 2000)["right"]
-                memory.append(round(server.memory_info().rss / 1e6, 1))
-            print(f"16 clients: {right:,.0f} of 10,000 replies are right. MB after every 2,000: {memory}", flush=True)
+            with ThreadPoolExecutor(1) as pool:
+                load, memory = pool.submit(requests, peer, url, file, 16, 10_000), []
+                while not wait([load], 0.25).done:
+                    memory.append(server.memory_info().rss / 1e6)
+            course = ", ".join(f"{memory[len(memory) * quarter // 4 - 1]:.1f}" for quarter in range(1, 5))
+            print(f"16 clients: {load.result()['right']:,} of 10,000 replies are right. MB by quarter: {course}")
     if episodes:
         with served(str(folder / NAME)) as (url, _):
             print("Driven by openpi-client:", summarise(drive(peer, url, episodes), {}))

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from http import HTTPStatus
@@ -25,6 +26,8 @@ from diffusion_policy.tasks.loading import Source, load
 log = logging.getLogger(__name__)
 
 MOST_CLIENTS = 64
+QUICK_S = 0.01
+"""A quicker policy runs in the listening thread, since handing a request to another costs about as much as it does."""
 LEAST_MESSAGE_BYTES = 4 * 2**20
 
 websockets = require("websockets.asyncio.server", "serve")
@@ -68,7 +71,7 @@ class PolicyServer:
         self._metadata = requests.metadata(self._policy, self._most_bytes)
         self._clients = 0
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="policy")
-        self._worker.submit(self._warm_up).result()
+        self._quick = self._worker.submit(self._warm_up).result() < QUICK_S
         listening: Future[str] = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._listen(host, port, listening)), daemon=True)
         self._thread.start()
@@ -91,12 +94,15 @@ class PolicyServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _warm_up(self) -> None:
-        """A first prediction may trace the network, which no robot should have to wait for."""
+    def _warm_up(self) -> float:
+        """Returns a prediction's seconds. A first one may trace the network, which no robot should have to wait for."""
         spec = self._policy.spec
         history = {name: np.zeros((1, spec.obs_horizon, *each.shape)) for name, each in spec.observations.items()}
-        with suppress(NonFiniteError):
-            self._policy.predict(history, seed=0)
+        for _ in range(2):
+            began = time.perf_counter()
+            with suppress(NonFiniteError):
+                self._policy.predict(history, seed=0)
+        return time.perf_counter() - began
 
     async def _listen(self, host: str, port: int, listening: Future[str]) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
@@ -137,11 +143,15 @@ class PolicyServer:
         self._clients += 1
         try:
             await connection.send(self._metadata)
-            async for data in connection:
-                await connection.send(
-                    await self._loop.run_in_executor(self._worker, requests.answer, self._policy, data)
-                )
+            while True:
+                await connection.send(await self._answer(await connection.recv()))
+                await asyncio.sleep(0)  # A client that sends ahead must not keep the others waiting.
         except exceptions.ConnectionClosed as closed:
             log.debug("A client is gone: %s", closed)
         finally:
             self._clients -= 1
+
+    async def _answer(self, data: bytes | str) -> bytes | str:
+        if self._quick:
+            return requests.answer(self._policy, data)
+        return await self._loop.run_in_executor(self._worker, requests.answer, self._policy, data)
