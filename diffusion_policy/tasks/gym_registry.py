@@ -82,10 +82,9 @@ def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
 
 
 def _builds_on(module: str, library: str) -> bool:
-    """Whether `module` is an installed package that needs `library`, or a versioned environment inside one."""
-    package, *inner = module.split(".")
-    if inner and not re.fullmatch(r"[a-z]\w*_v\d+", inner[-1]):
-        return False
-    owners = metadata.packages_distributions().get(package, [])
-    needs = [*owners, *(need for owner in owners for need in metadata.requires(owner) or [])]
-    return any(re.match(rf"{library}\b", need, re.IGNORECASE) for need in needs)
+    """Whether `module` is an installed package that needs `library`."""
+    if library == "pettingzoo" and re.fullmatch(r"[\w.]+\.[a-z]\w*_v\d+", module):
+        module = module.partition(".")[0]  # Its environments are versioned modules inside a package.
+    owners = metadata.packages_distributions().get(module, [])
+    needs = [need for owner in owners for need in metadata.requires(owner) or []]
+    return module == library == "pettingzoo" or any(re.match(rf"{library}\b", need) for need in needs)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import diffusion_policy
 from diffusion_policy import Feature, Policy, Spec, UserError, evaluate
+from diffusion_policy.tasks.catalogue import make_task
 
 PAIR = spaces.Box(-9, 9, (2,), np.float64)
 
@@ -115,3 +116,8 @@ def test_pusht_as_an_unknown_task_plays_with_a_key_mapping(train_tiny, pusht_zar
         evaluate(run.policy, 1)
     mapped = evaluate(run.policy, 2, seed=50_000, env="pusht", env_keys={"img": "image", "state[0:2]": "agent_pos"})
     assert mapped.episodes == diffusion_policy.evaluate(run.policy, 2, seed=50_000, env="pusht").episodes
+
+
+def test_a_file_may_not_name_a_module_inside_a_package():
+    with pytest.raises(UserError, match="may not choose what is imported"):
+        make_task("gymnasium.envs.mujoco.ant_v4:Ant-v4", {})
