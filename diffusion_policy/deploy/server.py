@@ -37,7 +37,7 @@ exceptions = require("websockets.exceptions", "serve")
 def _request_bytes(spec: Spec, image_bytes: int, vector_bytes: int) -> int:
     """Of one request, at these sizes for a number."""
     sizes = {"image": image_bytes, "vector": vector_bytes}
-    return 4096 + spec.obs_horizon * sum(
+    return wire.ENVELOPE_BYTES + spec.obs_horizon * sum(
         sizes[each.kind] * math.prod(each.shape) for each in spec.observations.values()
     )
 

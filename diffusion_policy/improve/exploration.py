@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffusion_policy.models.chooser import Chooser, pick
+from diffusion_policy.models.chooser import Chooser, best, pick
 
 
 class Exploration(Protocol):
@@ -37,8 +37,7 @@ class EpsilonGreedy:
     def choose(self, values: Tensor, random: np.random.Generator, available: Tensor | None = None) -> Tensor:
         explores = torch.from_numpy(random.random((*values.shape[:-1], 1)) < self.epsilon).to(values.device)
         lottery = torch.from_numpy(random.random(values.shape, np.float32)).to(values.device)
-        scores = torch.where(explores, lottery, values)
-        return (scores if available is None else scores.masked_fill(~available, -torch.inf)).argmax(-1)
+        return best(torch.where(explores, lottery, values), available)
 
 
 class NoisyOffsets(EpsilonGreedy):

@@ -82,6 +82,7 @@ def practise(
         torch.manual_seed(settings.seed)
         network = _frozen_copy(load_torch(start, device="cpu").with_sampler(settings.sampler, settings.sampling_steps))
         task = _task(network, settings)
+        settings = replace(settings, reward=settings.reward or task.practice_reward)
         if not saved:
             warm = give_chooser(network, task, settings)
             if settings.for_teams and settings.first_epsilon is None:

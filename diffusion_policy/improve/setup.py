@@ -56,15 +56,13 @@ def give_chooser(network: PolicyNetwork, task: Task, settings: Practice) -> bool
 
 def first_round(network: PolicyNetwork, task: Task, settings: Practice) -> Experience:
     """Of random choices, with rewards as they come."""
-    unscaled = replace(settings, reward=settings.reward or task.practice_reward, reward_scale=1.0)
-    unscaled = replace(unscaled, round_episodes=min(settings.round_episodes, FIRST_EPISODES))
+    unscaled = replace(settings, reward_scale=1.0, round_episodes=min(settings.round_episodes, FIRST_EPISODES))
     with closing(Runner(network, task, unscaled)) as runner:
         return runner.play(EpsilonGreedy(1.0), np.random.default_rng(settings.seed))
 
 
 def with_rewards(settings: Practice, task: Task, experience: Experience) -> Practice:
-    """Settle which reward counts and its scale, from the first round."""
-    settings = replace(settings, reward=settings.reward or task.practice_reward)
+    """Check the reward and settle its scale, from the first round."""
     if settings.reward == "success" and task.success() is None:
         raise SettingsError(f"{task.name} gives no is_success in its info, so nothing would pay. Use --reward env.")
     if not experience.columns["reward"].any():

@@ -12,7 +12,7 @@ from diffusion_policy.improve.episode_buffer import EpisodeBuffer
 from diffusion_policy.improve.experience import Experience
 from diffusion_policy.improve.learner import Learner, Networks, make_buffer
 from diffusion_policy.improve.settings import Practice
-from diffusion_policy.models.chooser import Chooser, pick
+from diffusion_policy.models.chooser import Chooser, best, pick
 from diffusion_policy.models.mixers import Independent, Monotonic, Sum
 
 LESSON_BATCHES, LESSON_PASSES = 8, 4
@@ -106,8 +106,8 @@ class TeamLearner(Learner):
         chunks = episodes["chunks"][mask]
         pairs = zip(self._features(online, episodes).split(256), chunks.split(256), strict=True)  # To stay in cache.
         utilities = torch.cat([online(*pair) for pair in pairs])
-        best = utilities.masked_fill(~episodes["available"][mask], -torch.inf).argmax(-1)
-        picked = target(self._features(target, episodes), pick(chunks, best)[:, :, None])[..., 0]
+        choices = best(utilities, episodes["available"][mask])
+        picked = target(self._features(target, episodes), pick(chunks, choices)[:, :, None])[..., 0]
         values, rewards = _spread(self.average.helper(picked, episodes), mask), episodes["reward"][..., None]
         return td_lambda(rewards, values, self._counted(episodes), self.settings.discount, self._trace)
 

@@ -95,3 +95,8 @@ def pick(values: Tensor, choices: Tensor) -> Tensor:
     axis = choices.ndim
     index = choices.reshape(*choices.shape, *[1] * (values.ndim - axis))
     return values.gather(axis, index.expand(*choices.shape, 1, *values.shape[axis + 1 :])).squeeze(axis)
+
+
+def best(scores: Tensor, available: Tensor | None = None) -> Tensor:
+    """Which of the available choices on the last axis scores highest."""
+    return (scores if available is None else scores.masked_fill(~available, -torch.inf)).argmax(-1)

@@ -14,7 +14,7 @@ from diffusion_policy.diffusion.flow import EulerSampler, FlowMatching
 from diffusion_policy.diffusion.interface import Objective, Sampler
 from diffusion_policy.features.planar import frame_of
 from diffusion_policy.features.precision import full_precision
-from diffusion_policy.models.chooser import Chooser, Scorer, pick
+from diffusion_policy.models.chooser import Chooser, Scorer, best, pick
 from diffusion_policy.models.compact_unet import CompactUnet
 from diffusion_policy.models.transformer import DiffusionTransformer
 from diffusion_policy.models.unet import ConditionalUnet1D
@@ -209,8 +209,7 @@ class PolicyNetwork(nn.Module):
         features = chooser.recall(features, memory)
         if chooser.nudger:
             samples = self.shifted(samples, chooser.offsets(features, self.executed(samples)))
-        scores = chooser(features, self.executed(samples))
-        sample = pick(samples, (scores if available is None else scores.masked_fill(~available, -torch.inf)).argmax(-1))
+        sample = pick(samples, best(chooser(features, self.executed(samples)), available))
         memory = chooser.remember(features, self.executed(sample)) if chooser.cell else None
         return self.decode(history, sample, frame), memory
 

@@ -19,8 +19,6 @@ from diffusion_policy.runtime.policy import Policy, checked, memory_for
 from diffusion_policy.spec import Spec
 
 MOST_REPLY_BYTES = 2**26
-ENVELOPE_BYTES = 4096
-"""Of a request, for everything but the arrays' own bytes."""
 
 client = require("websockets.sync.client", "serve")
 exceptions = require("websockets.exceptions", "serve")
@@ -61,7 +59,7 @@ class RemotePolicy(Policy):
         if self.spec.memory_size:
             arrays[wire.MEMORY] = memory_for(self.spec, batch, memory)
         row_bytes = sum(array[:1].nbytes for array in arrays.values()) + 16
-        block = min(max((self._most_bytes - ENVELOPE_BYTES) // row_bytes, 1), self._most_rows)
+        block = min(max((self._most_bytes - wire.ENVELOPE_BYTES) // row_bytes, 1), self._most_rows)
         chunks = np.empty((batch, self.spec.full_horizon, self.spec.action_size), np.float32)
         for start in range(0, batch, block):
             rows = slice(start, start + block)

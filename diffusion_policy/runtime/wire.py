@@ -13,6 +13,8 @@ PROTOCOL_VERSION = 1
 """Of what we add to openpi's: the metadata, and the keys below."""
 SEED, FULL, BATCH, MEMORY = "_seed", "_full", "_batch", "_memory"
 KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"
+ENVELOPE_BYTES = 4096
+"""Of a request, for everything but the arrays' own bytes."""
 MOST_ENTRIES = 65_536
 """In one list or map. Unpacked, an entry takes many times its bytes."""
 _NUMBERS = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")

@@ -63,8 +63,11 @@ class Mapped:
         self._simulator.reset(seeds)
 
     def observe(self, rows: np.ndarray) -> Arrays:
-        offered = self._simulator.observe(rows)
+        offered = self._offered(rows)
         return {name: selection.take(offered.__getitem__) for name, selection in self._matches.items()}
+
+    def _offered(self, rows: np.ndarray) -> Arrays:
+        return self._simulator.observe(rows)
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         step = self._simulator.step(rows, actions)

@@ -1,6 +1,5 @@
 """Push-T with two pushers."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.keys import Mapped, match_keys
 from diffusion_policy.tasks.pusht import PAIR_ID, PushT
-from diffusion_policy.tasks.task import Published, Simulator, SimulatorName, Step
+from diffusion_policy.tasks.task import Published, SimulatorName
 from pusht_sim import geometry
 
 
@@ -29,7 +28,7 @@ class PushTPair(PushT):
         if spec.images:
             raise SettingsError("Two pushers observe the state, not a camera. Use a state policy such as pusht-state.")
         matches = match_keys(spec, self.offered, self.environment.keys)
-        return Mapped(_OwnViews(self._simulator(spec, name, None)), matches, len(self.agents))
+        return _OwnViews(self._simulator(spec, name, None), matches, len(self.agents))
 
     def split(self, snapshots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return snapshots, np.ones((len(snapshots), len(self.agents)), bool)
@@ -38,21 +37,6 @@ class PushTPair(PushT):
         return []
 
 
-class _OwnViews:
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
-
-    def reset(self, seeds: Sequence[int]) -> None:
-        self._simulator.reset(seeds)
-
-    def observe(self, rows: np.ndarray) -> Arrays:
+class _OwnViews(Mapped):
+    def _offered(self, rows: np.ndarray) -> Arrays:
         return geometry.own_views(self.snapshot(rows))
-
-    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
-        return self._simulator.step(rows, actions)
-
-    def snapshot(self, rows: np.ndarray) -> np.ndarray:
-        return self._simulator.snapshot(rows)
-
-    def close(self) -> None:
-        self._simulator.close()
