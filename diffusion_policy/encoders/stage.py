@@ -8,6 +8,7 @@ from torch import Tensor
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.layers.randomness import normal
 from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.spec import Spec
 from diffusion_policy.transforms.base import ACTIONS, Transform
@@ -54,7 +55,7 @@ class Stage(Encoder):
         states = torch.cat([seen[name][:, -1] + seen.get(blur_of(name), 0) for name in self.names], -1)
         with full_precision(states):
             whitened = (states - self.mean) @ self.whitening
-        return whitened + NOISE * torch.randn_like(whitened) if self.training else whitened
+        return whitened + NOISE * normal(*whitened.shape, like=whitened) if self.training else whitened
 
     def transforms(self, data: Demonstrations) -> list[Transform]:
         columns = data.joined(self.names), data.joined([ACTIONS])

@@ -1,11 +1,14 @@
 """From frames as bytes to an encoder's input. Training and inference both come through here."""
 
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from diffusion_policy.layers.randomness import generator, uniform
 
 Levels = Literal["unit", "signed", "inverted", "imagenet"]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -65,7 +68,7 @@ class ImageInput(nn.Module):
         return (images - self.mean) / self.std if self.standardises else images
 
     def _recolour(self, images: Tensor) -> Tensor:
-        draws = torch.rand((3, len(images), 1, 1, 1), device=images.device)
+        draws = uniform(3, len(images), 1, 1, 1, like=images)
         brightness, contrast, saturation = 1 + self.jitter * (2 * draws - 1)
         grey = images.mean(1, keepdim=True)
         images = torch.lerp(grey.mean((2, 3), keepdim=True), torch.lerp(grey, images, saturation), contrast)
@@ -78,5 +81,6 @@ class ImageInput(nn.Module):
             top, left = (full_height - height) // 2, (full_width - width) // 2
             return frames[:, top : top + height, left : left + width]
         crops = frames.unfold(1, height, 1).unfold(2, width, 1)  # (batch, tops, lefts, 3, height, width), a view
-        tops, lefts = (torch.randint(crops.shape[axis], (batch,), device=frames.device) for axis in (1, 2))
+        draw = partial(torch.randint, size=(batch,), generator=generator.get(), device=frames.device)
+        tops, lefts = draw(crops.shape[1]), draw(crops.shape[2])
         return crops.permute(0, 1, 2, 4, 5, 3)[torch.arange(batch, device=frames.device), tops, lefts]

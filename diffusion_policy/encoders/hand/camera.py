@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from diffusion_policy.configs import Share, Width
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
 from diffusion_policy.encoders.hand.finding import Hand, StateFeatures, find_hands
+from diffusion_policy.encoders.hand.landmarks import FRAMES, Bump, Landmarks
 from diffusion_policy.encoders.hand.picture import draw_hands
 from diffusion_policy.encoders.hand.tracks import track_corners
 from diffusion_policy.encoders.hand.views import Jitter, View
@@ -39,6 +40,8 @@ class HandConfig(EncoderConfig):
     view_size: Pixels = 32
     whole_size: Pixels = 64
     """Of the one view of a camera that shows no hand."""
+    landmarks: Annotated[int, Meta(ge=0, le=4096)] = 192
+    """Still edges by which a bump to the camera is measured. A checkpoint has 0 if too few were found."""
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
@@ -64,10 +67,19 @@ class HandConfig(EncoderConfig):
             )
         elif self.hands:
             log.info("Nothing in %s moves with the robot's state, as on a wrist, so it is viewed whole.", camera)
-        return replace(self, hands=len(hands))
+        frames = _spread_frames(camera, data)
+        steady = hands and self.landmarks and Landmarks(frames.shape[1:3], self.landmarks).fit(frames)
+        if hands and self.landmarks and not steady:
+            log.info("Too little stays still in %s to tell by it when the camera has been bumped.", camera)
+        return replace(self, hands=len(hands), landmarks=self.landmarks if steady else 0)
 
     def build(self, spec: Spec) -> Encoder:
         return HandCamera(self, spec)
+
+
+def _spread_frames(camera: str, data: Demonstrations) -> Tensor:
+    rows = data.training_rows
+    return data.take(camera, rows[np.random.default_rng(0).permutation(len(rows))[:FRAMES]])
 
 
 def _find(camera: str, vectors: list[str], data: Demonstrations) -> list[Hand]:
@@ -97,11 +109,14 @@ class HandCamera(Encoder):
             View(max(height, width), *each, config.channels, config.keypoints) for each in shapes
         )
         self.size = 2 * config.keypoints * len(shapes)
+        self.landmarks = Landmarks(self.frame_size, config.landmarks) if config.landmarks else None
 
     def fit(self, data: Demonstrations) -> None:
         if self.config.hands:
             self.features.fit(data.joined(self.vectors)[data.training_rows])
             self.pixel_weights.copy_(torch.from_numpy(np.hstack([hand.weights for hand in data.findings[self.name]])))
+        if self.landmarks:
+            self.landmarks.fit(_spread_frames(self.name, data))
 
     def locate(self, states: Tensor) -> Tensor:
         """(batch, size) to each hand's x and y, (batch, hands, 2), in pixels of the resized frame."""
@@ -114,9 +129,14 @@ class HandCamera(Encoder):
             centres = self.locate(torch.cat([seen[name][:, -1] for name in self.vectors], -1))
         else:
             centres = self.middle.expand(frames.shape[0], 1, 2)
-        jitter = Jitter.draw(len(frames), self.config.colour_jitter, frames.device) if self.training else None
+        change: Jitter | Bump | None = None
+        if self.training:
+            change = Jitter.draw(frames, self.config.colour_jitter)
+        elif self.landmarks:
+            change = self.landmarks(frames)
         each = len(self.config.spans)
-        return torch.cat([view(frames, centres[:, n // each], jitter).float() for n, view in enumerate(self.views)], -1)
+        points = [view(frames, centres[:, n // each], change) for n, view in enumerate(self.views)]
+        return torch.cat(points, -1).float()
 
     def picture(self, data: Demonstrations) -> np.ndarray | None:
         if not self.config.hands:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffusion_policy.encoders.hand.landmarks import Bump
 from diffusion_policy.encoders.keypoints import SpatialSoftmax, stage
+from diffusion_policy.layers.randomness import uniform
 
 SHIFT = 0.012
 """In training a view's centre moves by up to this share of the frame, as it would if the camera were nudged."""
@@ -34,8 +36,8 @@ class Jitter:
     """(batch, 1, 1, 1)."""
 
     @classmethod
-    def draw(cls, rows: int, colour: float, device: torch.device) -> Self:
-        draws = 2 * torch.rand(rows, 9, device=device) - 1
+    def draw(cls, frames: Tensor, colour: float) -> Self:
+        draws = 2 * uniform(len(frames), 9, like=frames) - 1
         shift, turn, zoom, light, tint, offset = draws.split([2, 1, 1, 1, 3, 1], 1)
         twist = torch.cat([1 + TWIST * zoom, TWIST * turn, -TWIST * turn, 1 + TWIST * zoom], 1).view(-1, 2, 2)
         gain = (1 + colour * light) * (1 + colour / 5 * tint)
@@ -46,7 +48,7 @@ class Jitter:
         rows = views.flatten(2)  # Broadcasting over a last axis of three is several times slower.
         rows.mul_((self.gain / 255).expand(-1, -1, views.shape[2], -1).flatten(2)).clamp_(max=1)
         views.add_(self.offset - NOISE)
-        return views.add_(torch.rand_like(views[0]), alpha=2 * NOISE)
+        return views.add_(uniform(*views.shape[1:], like=views), alpha=2 * NOISE)
 
 
 def sample(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
@@ -91,17 +93,26 @@ class View(nn.Module):
         )
         self.head = SpatialSoftmax(channels, keypoints)
 
-    def crop(self, frames: Tensor, centres: Tensor, jitter: Jitter | None) -> Tensor:
-        """(batch, pixels, pixels, 3) of about 0 to 1, around `centres` (batch, 2): x and y in the frames' pixels."""
-        axes = self.axes[0, 0] * jitter.twist if jitter else self.axes.expand(centres.shape[0], 2, 2)
-        centres = centres + self.side * jitter.shift if jitter else centres
-        corners = centres - axes.sum(-1) * ((self.pixels * self.pool - 1) / 2)
-        sampler = sample_bytes if jitter and frames.is_cpu else sample
-        views = sampler(frames, torch.cat([axes, corners[..., None]], -1), self.pixels, self.pool)
-        return jitter.lit(views) if jitter else views / 255
+    def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
+        """(batch, pixels, pixels, 3) of about 0 to 1, around `centres` (batch, 2): x and y in the frames' pixels.
 
-    def forward(self, frames: Tensor, centres: Tensor, jitter: Jitter | None) -> Tensor:
-        views = self.crop(frames, centres, jitter).permute(0, 3, 1, 2) - 0.5
+        A jitter is applied, and a bump is undone.
+        """
+        if isinstance(change, Jitter):
+            maps = self._maps(self.axes[0, 0] * change.twist, centres + self.side * change.shift)
+            return change.lit((sample_bytes if frames.is_cpu else sample)(frames, maps, self.pixels, self.pool))
+        maps = self._maps(self.axes.expand(centres.shape[0], 2, 2), centres)
+        if change is None:
+            return sample(frames, maps, self.pixels, self.pool) / 255
+        maps = change.maps[..., :2] @ maps + functional.pad(change.maps[..., 2:], (2, 0))
+        return sample(frames, maps, self.pixels, self.pool) / (255 * change.gain[:, None, None, None])
+
+    def _maps(self, axes: Tensor, centres: Tensor) -> Tensor:
+        corners = centres - axes.sum(-1) * ((self.pixels * self.pool - 1) / 2)
+        return torch.cat([axes, corners[..., None]], -1)
+
+    def forward(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
+        views = self.crop(frames, centres, change).permute(0, 3, 1, 2) - 0.5
         return KEYPOINT_GAIN * self.head(self.body(views))
 
     def outer_layers(self) -> list[nn.Module]:
