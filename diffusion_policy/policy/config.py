@@ -104,6 +104,11 @@ class PolicyConfig:
         return self.spec.action_size + sum(codec.added_size(self.spec) for codec in self.codecs)
 
     @property
+    def traces(self) -> bool:
+        """Whether all of its networks are small."""
+        return all(part.traces for part in (*self.encoders, self.denoiser))
+
+    @property
     def frames(self) -> dict[str, Frames]:
         """For each camera, the most that any encoder needs of it."""
         needs = [each.frames(self.spec) for each in self.encoders]

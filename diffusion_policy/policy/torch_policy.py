@@ -44,8 +44,7 @@ class TorchPolicy(LoadedPolicy):
         self.objective = self.config.objective.sampled(sampler, sampling_steps)
         self.sampler, self.sampling_steps = self.objective.sampler, self.objective.sampling_steps
         self.sample, self._frames = self.objective.make_sampler(), self.config.frames
-        small = all(part.traces for part in (*self.config.encoders, self.config.denoiser))
-        self._traces = small and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
+        self._traces = self.config.traces and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
         self._traced: Forward | None = None
 
     def __getstate__(self) -> dict[str, object]:

@@ -16,13 +16,14 @@ from diffusion_policy.layers.norms import SharedBatchNorm
 from diffusion_policy.policy.devices import has_bfloat16
 from diffusion_policy.policy.migration import current_weights
 from diffusion_policy.policy.network import PolicyNetwork
-from diffusion_policy.training.batches.data import TrainingData
+from diffusion_policy.training.batches.data import WHOLE, TrainingData
 from diffusion_policy.training.batches.priorities import PrioritizedOrder
 from diffusion_policy.training.batches.split import BatchOrder
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.optim.ema import Ema, ema_rate
 from diffusion_policy.training.optim.optimisation import OptimizerStep
-from diffusion_policy.training.optim.parallel import side_by_side
+from diffusion_policy.training.optim.parallel import on_threads, sharing_cores
+from diffusion_policy.training.optim.shards import Shards, shard_count
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.state import gather_state, part_of, restore_state
 from diffusion_policy.transforms.base import Transform
@@ -62,14 +63,22 @@ class Learner:
         order = (len(data.training), settings.batch_size, settings.seed, data.home)
         self._windows, self.priorities = BatchOrder(*order), PrioritizedOrder(*order) if settings.prioritized else None
         self._rows = BatchOrder(len(data.training_rows), settings.auxiliary_batch_size, settings.seed, data.home)
+        self._own_cores = data.device.type == "cpu" and group.size == 1
+        small = settings.preset == "arm" and network.config.traces and not (self.auxiliaries or self.priorities)
+        count = shard_count(settings.batch_size, torch.get_num_threads()) if small and self._own_cores else 1
+        self._shards = Shards(network, settings.batch_size, count) if count > 1 else None
 
     def update(self, step: int, rate: float, progress: float = 0.0) -> Tensors:
         """Update number `step`, with the share `progress` of the budget gone. Its losses stay on the device."""
         self._seed(step)
         jobs = {"loss": partial(self._update_denoiser, step, rate, progress)}
         jobs |= {f"{each.name}_loss": partial(self._update_auxiliary, each, step, rate) for each in self.auxiliaries}
-        average = partial(self.ema.update, ema_rate(step, self.settings.ema_steps, self.settings.ema_power))
-        return side_by_side(jobs, average, self.data.device.type == "cpu" and self.group.size == 1)
+        # Only the first job draws random numbers.
+        together = self._own_cores and 1 < len(jobs) <= torch.get_num_threads()
+        with sharing_cores(len(jobs) if together else self._shards.count if self._shards else 1):
+            losses = on_threads(list(jobs.values())) if together else [job() for job in jobs.values()]
+            self.ema.update(ema_rate(step, self.settings.ema_steps, self.settings.ema_power))
+        return dict(zip(jobs, losses, strict=True))
 
     def _update_denoiser(self, step: int, rate: float, progress: float) -> Tensor:
         """Every process draws the whole batch's random numbers, and keeps those of its own rows."""
@@ -83,13 +92,25 @@ class Learner:
         for transform in self.transforms:
             transform(batch)
         shape = (settings.noise_draws, settings.batch_size, data.spec.pred_horizon, self.network.config.sample_size)
-        noise = torch.randn(shape, device=data.device)[:, mine].flatten(0, 1)
-        level = torch.rand(shape[:2], device=data.device)[:, mine].flatten()
+        noise = torch.randn(shape, device=data.device)[:, mine]
+        level = torch.rand(shape[:2], device=data.device)[:, mine]
         if self.group.size > 1:
             self._seed(step, 2 + self.group.rank)  # For crops and dropout.
-        with self._autocast():
-            losses = self.network.losses(batch.history, batch.actions, noise, level)
-        return self._steps[self.network](self.priorities.weigh(losses) if self.priorities else losses.mean(), rate)
+
+        def loss_of(network: PolicyNetwork, rows: slice) -> Tensor:
+            history = {name: values[rows] for name, values in batch.history.items()}
+            with self._autocast():
+                losses = network.losses(
+                    history, batch.actions[rows], noise[:, rows].flatten(0, 1), level[:, rows].flatten()
+                )
+            return self.priorities.weigh(losses) if self.priorities else losses.mean()
+
+        optimise = self._steps[self.network]
+        if not self._shards:
+            return optimise(loss_of(self.network, WHOLE), rate)
+        loss = self._shards.backward(loss_of, optimise.parameters)
+        optimise.descend(rate, self._shards.count)
+        return loss
 
     def _update_auxiliary(self, auxiliary: Auxiliary, step: int, rate: float) -> Tensor:
         data, mine = self.data, self._my_rows

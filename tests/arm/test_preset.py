@@ -23,6 +23,7 @@ def history(film_arms):
 
 def test_it_is_the_default_and_shows_the_hand_that_it_found(run):
     assert run.policy.config.recipe["preset"] == "arm"
+    assert run.policy.config.encoders[0].landmarks
     first = cv2.imread(str(run.out / "hands.png"))[:240, :240]
     ring = np.argwhere((first == (255, 255, 0)).all(-1)).mean(0)
     hand = np.argwhere(first.min(-1) > 120).mean(0)
@@ -85,3 +86,23 @@ def test_offsets_reach_past_a_gripper_between_two_arms():
     targets[:, [3, 7]] = generator.integers(2, size=(200, 2))
     offsets = tracked_offsets({"joints": joints}, targets, gaps=True)
     assert (offsets.stop, offsets.skipped) == (7, (3,))
+
+
+def test_a_batch_shared_among_cores_learns_what_the_whole_one_does(write_demos, tmp_path):
+    """Without a camera there is no BatchNorm and no jitter, so only the rounding differs."""
+    path = np.random.default_rng(0).normal(size=(3, 41, 2)).cumsum(1).astype(np.float32)
+    data = write_demos([{"place": each[:-1], "action": np.diff(each, axis=0)} for each in path])
+    settings = {"steps": 5, "batch_size": 64, "precision": "float32", "warmup_steps": 0, "progress": False}
+    chunks = [
+        diffusion_policy.train(data, out=tmp_path / str(number), device="cpu", **settings | changes).policy.predict(
+            {"place": path[:, :2]}, seed=0
+        )
+        for number, changes in enumerate([{"threads": 1}, {"threads": 2}, {"threads": 1, "steps": 4}])
+    ]
+    assert np.abs(chunks[1] - chunks[0]).max() < np.abs(chunks[2] - chunks[0]).max() / 20
+
+
+def test_jitter_on_two_cores_is_the_same_each_time(slider_zarr, history, tmp_path):
+    settings = QUIET | {"steps": 3, "batch_size": 64, "threads": 2}
+    first, second = (diffusion_policy.train(slider_zarr, out=tmp_path / name, **settings).policy for name in "ab")
+    assert np.array_equal(first.predict(history, seed=0), second.predict(history, seed=0))

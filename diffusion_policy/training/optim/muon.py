@@ -36,10 +36,15 @@ class Muon(torch.optim.Optimizer):
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": lr, "weight_decay": weight_decay})
         self.dtype, self.steps = dtype, steps
 
-    @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if not (parameters := [parameter for parameter in group["params"] if parameter.grad is not None]):
+        self.step_share(0, 1)
+
+    @torch.no_grad()
+    def step_share(self, share: int, shares: int) -> None:
+        """One of several threads' part of a step."""
+        for number, group in enumerate(self.param_groups):
+            mine = group["params"][(share + number) % shares :: shares]
+            if not (parameters := [parameter for parameter in mine if parameter.grad is not None]):
                 continue
             rows, columns = sorted(parameters[0].flatten(1).shape)
             updates = parameters[0].new_empty((len(parameters), rows, columns), dtype=self.dtype)

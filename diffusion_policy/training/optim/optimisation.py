@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.optim.muon import Muon
+from diffusion_policy.training.optim.parallel import on_threads
 from diffusion_policy.training.recipes.settings import Settings
 
 DECAY_SHARE = 0.7
@@ -57,16 +59,29 @@ class OptimizerStep:
             )
         fused = muon or self.parameters[0].is_cuda  # The published recipes stay unfused on a CPU.
         adamw = torch.optim.AdamW(groups, rate, settings.betas, weight_decay=0 if muon else decay, fused=fused)
-        self.optimizers = [Muon(hidden, rate, decay, dtype, settings.muon_steps), adamw] if hidden else [adamw]
+        self._muon, self._adamw = Muon(hidden, rate, decay, dtype, settings.muon_steps) if hidden else None, adamw
+        self.optimizers = [self._muon, adamw] if self._muon else [adamw]
 
     def __call__(self, loss: Tensor, rate: float) -> Tensor:
         loss.backward()
+        self.descend(rate)
+        return loss.detach()
+
+    def descend(self, rate: float, threads: int = 1) -> None:
+        """Along the gradients that the parameters hold."""
         self.group.average([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         if self.max_grad_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate * group.get("gain", 1)
-            optimizer.step()
-            optimizer.zero_grad()
-        return loss.detach()
+
+        def step(share: int) -> None:
+            if self._muon:
+                self._muon.step_share(share, threads)
+            if share == 0:
+                self._adamw.step()
+
+        on_threads([partial(step, share) for share in range(threads)])
+        for parameter in self.parameters:
+            parameter.grad = None

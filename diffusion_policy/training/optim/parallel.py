@@ -1,49 +1,52 @@
-"""Independent updates on cores of their own.
+"""Independent jobs on cores of their own.
 
-Our matrices are small, so torch gains little from splitting one among cores. Two networks, each with half of the
-cores, gain more.
+Our matrices are small, so torch gains little from splitting one among cores. Two jobs, each with half of the cores,
+gain more.
 """
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+
+T = TypeVar("T")
 
 
-def side_by_side(
-    jobs: Mapping[str, Callable[[], Tensor]], afterwards: Callable[[], None], allowed: bool
-) -> dict[str, Tensor]:
-    """Run the jobs, of which only the first may draw random numbers, and then `afterwards`."""
+@contextmanager
+def sharing_cores(jobs: int) -> Iterator[None]:
+    """Leave this thread its share of the cores. Between jobs too: woken OpenMP threads would spin on into the next."""
     threads = torch.get_num_threads()
-    if len(jobs) != 2 or threads == 1 or not allowed:
-        results = {name: job() for name, job in jobs.items()}
-        afterwards()
-        return results
-
-    def run(job: Callable[[], Tensor], share: int) -> Tensor:
-        torch.get_num_threads()  # A new thread takes its count at its first call, which would undo the next line.
-        torch.set_num_threads(share)
-        return job()
-
-    first, second = jobs.values()
-    other = _pool().submit(run, second, threads // 2)
+    torch.set_num_threads(max(1, threads // jobs))
     try:
-        results = dict(zip(jobs, (run(first, threads - threads // 2), other.result()), strict=True))
-        afterwards()  # Still on the first job's share: woken OpenMP threads would spin on into the next update.
-        return results
+        yield
     finally:
-        wait([other])
         torch.set_num_threads(threads)
 
 
+def on_threads(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """Run the first here and the others beside it, each with as many cores as this thread has."""
+
+    def run(job: Callable[[], T], threads: int) -> T:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        return job()
+
+    others = [_thread(number).submit(run, job, torch.get_num_threads()) for number, job in enumerate(jobs[1:])]
+    try:
+        return [jobs[0](), *(other.result() for other in others)]
+    finally:
+        wait(others)
+
+
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, thread_name_prefix="diffusion_policy")
+def _thread(number: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix=f"diffusion_policy-{number}")
 
 
-# A forked child inherits the pool without its thread.
+# A forked child inherits the pools without their threads.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_thread.cache_clear)
