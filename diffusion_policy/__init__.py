@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from diffusion_policy.evaluation.evaluate import evaluate
     from diffusion_policy.evaluation.offline import evaluate_on_data
     from diffusion_policy.improve.practise import practise
+    from diffusion_policy.runtime.clouds import points_from_depth
     from diffusion_policy.runtime.controller import Controller
     from diffusion_policy.runtime.policy import LoadedPolicy, Policy
     from diffusion_policy.spec import Feature, Spec
@@ -37,6 +38,7 @@ _MODULES = {
     "evaluation.offline": ("evaluate_on_data",),
     "improve.practise": ("practise",),
     "denoisers.unet": ("ConditionalUnet1D",),
+    "runtime.clouds": ("points_from_depth",),
     "runtime.controller": ("Controller",),
     "runtime.policy": ("LoadedPolicy", "Policy"),
     "spec": ("Feature", "Spec"),

@@ -9,12 +9,16 @@ from typing import Any
 
 from diffusion_policy.errors import SettingsError
 
+_METAWORLDS = ("metaworld/", "metaworld-joints/", "metaworld-depth/", "metaworld-points/")
 TABLES = {
     "encoders": {
         "vector": "encoders.vector:VectorConfig",
         "motion": "encoders.vector:MotionConfig",
         "stage": "encoders.stage:StageConfig",
         "hand": "encoders.hand.camera:HandConfig",
+        "depth": "encoders.hand.depth:DepthConfig",
+        "points": "encoders.points:PointsConfig",
+        "instruction": "encoders.instruction:InstructionConfig",
         "compact": "encoders.keypoints:KeypointsConfig",
         "resnet18": "encoders.resnet:ResNetConfig",
         "pretrained": "encoders.resnet:PretrainedConfig",
@@ -51,16 +55,16 @@ TABLES = {
         "pusht_sim/PushTImage-v0": "tasks.pusht.task:PushT",
         "pusht-pair": "tasks.pusht.pair:PushTPair",
         "pettingzoo:": "tasks.zoo_task:ZooTask",
-        "metaworld/": "tasks.metaworld.task:MetaWorldTask",
-        "metaworld-joints/": "tasks.metaworld.task:MetaWorldTask",
+        **dict.fromkeys(_METAWORLDS, "tasks.metaworld.task:MetaWorldTask"),
+        "metaworld-mt50/": "tasks.metaworld.task:Mt50Task",
         "aloha/transfer-cube": "tasks.aloha.task:TransferCube",
         "robomimic/": "tasks.robomimic.task:RobomimicTask",
     },
     "datasets": {
         "pusht-bundled": "tasks.pusht.files:bundled_data",
         "pusht-human": "tasks.pusht.files:human_data",
-        "metaworld/": "tasks.metaworld.task:MetaWorldTask.data",
-        "metaworld-joints/": "tasks.metaworld.task:MetaWorldTask.data",
+        **dict.fromkeys(_METAWORLDS, "tasks.metaworld.task:MetaWorldTask.data"),
+        "metaworld-mt50/": "tasks.metaworld.task:Mt50Task.data",
         "aloha/transfer-cube": "tasks.aloha.task:TransferCube.data",
         "drawn:": "tasks.robomimic.frames:drawn_data",
     },
@@ -71,6 +75,9 @@ RECIPE_ENCODERS = (
     "vector",
     "motion",
     "stage",
+    "depth",
+    "points",
+    "instruction",
     "relative-points",
     "relative-poses",
     "planar",

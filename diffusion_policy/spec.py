@@ -11,6 +11,18 @@ MAX_HORIZON = 1024
 USUAL_SIDE = 128
 """The longer side of the frames that the camera presets train on, and so of those that `inspect` leaves for them."""
 
+Kind = Literal["vector", "image", "depth", "points", "text"]
+SHAPES = {
+    "vector": ("size",),
+    "image": ("height", "width", "3"),
+    "depth": ("height", "width"),
+    "points": ("points", "3 or 6"),
+    "text": (),
+}
+SENSORS = ("image", "depth", "points")
+"""The kinds that show the scene."""
+INSTRUCTION = "task"
+"""The name of the text that a policy observes."""
 RotationKind = Literal["xyzw", "wxyz", "axis-angle"]
 ROTATION_SIZES = {"xyzw": 4, "wxyz": 4, "axis-angle": 3}
 Role = Literal["position", "velocity", "gripper"]
@@ -31,12 +43,12 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Feature:
-    """One observation or the action: an RGB image of shape (height, width, 3), or a vector of shape (size,)."""
+    """One observation, or the action. `SHAPES` gives each kind's shape."""
 
-    kind: Literal["image", "vector"]
+    kind: Kind
     shape: tuple[int, ...]
     names: tuple[str, ...] | None = None
-    """What each entry of a vector is, where that is known."""
+    """What each entry of a vector is, where that is known. Of a text: the instructions that were demonstrated."""
     rotations: tuple[Rotation, ...] = ()
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
@@ -45,11 +57,17 @@ class Feature:
     """Of an action: each entry's largest change in one step. A rotation's entries hold its turn, in radians."""
     roles: tuple[Role | None, ...] | None = None
     """Of an action: what each entry commands, or None where the data does not tell."""
+    magnitudes: tuple[float, ...] | None = None
+    """What tells the demonstrations' units: the usual depth, or a cloud's radius and its strongest colour."""
 
     def __post_init__(self) -> None:
-        fits = len(self.shape) == 1 if self.kind == "vector" else len(self.shape) == 3 and self.shape[2] == 3
-        if not fits or min(self.shape) < 1:
-            raise SettingsError(f"A {self.kind} cannot have shape {self.shape}. Use (size,) or (height, width, 3).")
+        if self.kind not in SHAPES:
+            raise SettingsError(f"There is no kind of feature {self.kind!r}. Use one of {', '.join(SHAPES)}.")
+        last = {"image": (3,), "points": (3, 6)}.get(self.kind)
+        fits = len(self.shape) == len(SHAPES[self.kind]) and (not last or self.shape[-1] in last)
+        if not fits or min(self.shape, default=1) < 1:
+            wanted = ", ".join(SHAPES[self.kind])
+            raise SettingsError(f"A feature of kind {self.kind} cannot have shape {self.shape}. Use ({wanted}).")
         if not all(0 <= each.start <= self.shape[0] - ROTATION_SIZES[each.kind] for each in self.rotations):
             raise SettingsError(f"A rotation lies outside its vector of {self.shape[0]} numbers. Check the spec.")
         if any(each and len(each) != self.shape[0] for each in (self.low, self.high, self.change, self.roles)):
@@ -60,6 +78,10 @@ class Feature:
             raise SettingsError("A recorded range or change is not finite, or is below zero. Check the spec.")
         if not set(self.roles or ()) <= {*get_args(Role), None}:
             raise SettingsError(f"The roles are {self.roles}. Use {', '.join(get_args(Role))} or None for each.")
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        """A cloud may have any number of points."""
+        return shape[1:] == self.shape[1:] if self.kind == "points" else shape == self.shape
 
     def label(self, index: int) -> str:
         """An entry, for a message."""
@@ -106,11 +128,23 @@ class Spec:
 
     @property
     def images(self) -> list[str]:
-        return [name for name, feature in self.observations.items() if feature.kind == "image"]
+        return self.of_kind("image")
 
     @property
     def vectors(self) -> list[str]:
-        return [name for name, feature in self.observations.items() if feature.kind == "vector"]
+        return self.of_kind("vector")
+
+    @property
+    def sensors(self) -> list[str]:
+        return self.of_kind(*SENSORS)
+
+    @property
+    def instructions(self) -> tuple[str, ...]:
+        """Those that were demonstrated. Empty if the policy takes none."""
+        return next((self.observations[name].names or () for name in self.of_kind("text")), ())
+
+    def of_kind(self, *kinds: str) -> list[str]:
+        return [name for name, feature in self.observations.items() if feature.kind in kinds]
 
     @property
     def full_horizon(self) -> int:

@@ -19,7 +19,8 @@ from diffusion_policy.training.run import torch_state
 from diffusion_policy.training.train import train
 
 TRAINED_FILE = "trained.json"
-PLAIN, NUDGED = "eval", "eval-nudged"
+PLAIN, NUDGED, REWORDED = "eval", "eval-nudged", "eval-reworded"
+ENV_KWARGS = {PLAIN: {}, NUDGED: {"nudged": True}, REWORDED: {"reworded": True}}
 VIDEOS = 2
 
 Files = dict[str, bytes]
@@ -60,11 +61,11 @@ class Job:
                 with torch_state(plan.threads, torch.device("cpu")):
                     evaluate(
                         folder,
-                        plan.episodes,
+                        plan.episodes_a_run,
                         seed=plan.first_seed,
                         out=folder / name,
                         videos=VIDEOS,
-                        env_kwargs={"nudged": True} if name == NUDGED else None,
+                        env_kwargs=ENV_KWARGS[name],
                         device="cpu",
                         progress=progress,
                     )

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from diffusion_policy.bench.job import NUDGED, PLAIN
+from diffusion_policy.bench.job import ENV_KWARGS
 from diffusion_policy.bench.results import Bench
-from diffusion_policy.bench.suites import ALL, SUITES
+from diffusion_policy.bench.suites import ALL, SUITES, TIER_MEAN
 from diffusion_policy.evaluation.pages import REPORT_FILE, write_template
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
 from diffusion_policy.tasks.arms import nudge
@@ -12,7 +12,7 @@ from diffusion_policy.tasks.arms import nudge
 
 def write_page(bench: Bench, folder: Path) -> None:
     suite = SUITES[bench.plan.suite]
-    reports = [f"{task}/{name}/{REPORT_FILE}" for task in bench.tasks for name in (PLAIN, NUDGED)]
+    reports = [f"{task}/{name}/{REPORT_FILE}" for task in suite.runs([*bench.tasks]) for name in ENV_KWARGS]
     write_template(
         folder / REPORT_FILE,
         "bench.html.jinja",
@@ -20,7 +20,7 @@ def write_page(bench: Bench, folder: Path) -> None:
         suite=suite,
         bench=bench,
         plan=bench.plan,
-        overall=bench.means.get(ALL),
+        overall=bench.means.get(TIER_MEAN if suite.one_policy else ALL),
         nudged=any(task.nudged for task in bench.tasks.values()),
         nudge=nudge,
         reporting=bench.plan.first_seed in REPORTING_SEEDS,

@@ -26,6 +26,11 @@ class Plan:
     """Of the user's file, where the suite needs one."""
     version: str = field(default_factory=lambda: version("diffusion-policy"))
 
+    @property
+    def episodes_a_run(self) -> int:
+        suite = SUITES[self.suite]
+        return self.episodes * (len(suite.tasks) if suite.one_policy else 1)
+
     def data(self, task: str, file: Path | None) -> str:
         return SUITES[self.suite].data.format(task=task, file=file)
 

@@ -1,19 +1,22 @@
 """`bench.json`: the figures of the tasks that are done, and the means over them."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 import msgspec
 
-from diffusion_policy.bench.job import NUDGED, PLAIN, read_trained
+from diffusion_policy.bench.job import NUDGED, PLAIN, REWORDED, read_trained
 from diffusion_policy.bench.plan import Plan
-from diffusion_policy.bench.suites import ALL, SUITES, System
+from diffusion_policy.bench.suites import ALL, SUITES, TIER_MEAN, Suite, System
 from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.result import RESULT_FILE, read_result
+from diffusion_policy.evaluation.rollout import Episode
 from diffusion_policy.evaluation.statistics import wilson_interval
 from diffusion_policy.storage import read_versioned_json, write_json
+from diffusion_policy.tasks.metaworld.tiers import TIERS
 
 FORMAT_VERSION = 1
 BENCH_FILE = "bench.json"
@@ -42,6 +45,7 @@ class TaskResult:
     cpu: str
     published: dict[str, float]
     """Other people's success rates, from 0 to 1."""
+    reworded: Rate | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Mean:
     ours: Rate
     nudged: Rate | None
     published: dict[str, float]
+    reworded: Rate | None = None
 
 
 @dataclass(frozen=True)
@@ -67,23 +72,36 @@ class Bench:
 
 
 def gather(plan: Plan, folder: Path, failures: Mapping[str, str]) -> Bench:
-    suite, tasks = SUITES[plan.suite], {}
+    suite, tasks, played = SUITES[plan.suite], {}, functools.cache(_episodes)
     for task in suite.tasks:
-        if (trained := read_trained(folder / task)) and (ours := _rate(folder / task / PLAIN)):
+        run = folder / suite.runs([task])[0]
+        ours, nudged, reworded = (_rate(suite, task, played(run / name)) for name in (PLAIN, NUDGED, REWORDED))
+        if (trained := read_trained(run)) and ours:
             published = _published(suite.published, task, [task])
-            tasks[task] = TaskResult(ours, _rate(folder / task / NUDGED), trained.updates, trained.cpu, published)
+            tasks[task] = TaskResult(ours, nudged, trained.updates, trained.cpu, published, reworded)
     means = {}
     for group, members in ({ALL: suite.tasks} | suite.groups).items():
         if done := [task for task in members if task in tasks]:
-            nudged = [rate for task in done if (rate := tasks[task].nudged)]
-            means[group] = Mean(
-                len(done),
-                len(members),
-                _pooled([tasks[task].ours for task in done]),
-                _pooled(nudged) if len(nudged) == len(done) else None,
-                _published(suite.published, group if len(done) == len(members) else None, done),
-            )
+            published = _published(suite.published, group if len(done) == len(members) else None, done)
+            means[group] = _mean([tasks[task] for task in done], _pooled, len(done), len(members), published)
+    if suite.one_policy and tasks:
+        published = _published(suite.published, TIER_MEAN, [])
+        means[TIER_MEAN] = _mean([means[tier] for tier in TIERS], _evenly, len(tasks), len(tasks), published)
     return Bench(plan, tasks, means, tuple(task for task in suite.tasks if task not in tasks), dict(failures))
+
+
+def _mean(
+    members: Sequence[TaskResult | Mean],
+    join: Callable[[list[Rate]], Rate],
+    done: int,
+    tasks: int,
+    published: dict[str, float],
+) -> Mean:
+    def if_all(rates: list[Rate | None]) -> Rate | None:
+        return join(list(filter(None, rates))) if all(rates) else None
+
+    nudged, reworded = if_all([each.nudged for each in members]), if_all([each.reworded for each in members])
+    return Mean(done, tasks, join([each.ours for each in members]), nudged, published, reworded)
 
 
 def write_bench(bench: Bench, folder: Path) -> None:
@@ -97,11 +115,21 @@ def read_plan(folder: Path) -> Plan:
         raise DataError(f"{folder / BENCH_FILE} is not valid ({error}). Undo the edit to resume.") from error
 
 
-def _rate(folder: Path) -> Rate | None:
-    if not (folder / RESULT_FILE).exists():
-        return None
-    episodes = read_result(folder).episodes
-    return Rate.of(sum(bool(episode.success) for episode in episodes), len(episodes))
+def _episodes(folder: Path) -> Sequence[Episode]:
+    return read_result(folder).episodes if (folder / RESULT_FILE).exists() else ()
+
+
+def _rate(suite: Suite, task: str, episodes: Sequence[Episode]) -> Rate | None:
+    if suite.one_policy:
+        episodes = [each for each in episodes if suite.tasks[each.seed % len(suite.tasks)] == task]
+    return Rate.of(sum(bool(episode.success) for episode in episodes), len(episodes)) if episodes else None
+
+
+def _evenly(rates: Sequence[Rate]) -> Rate:
+    """Each counts alike, whatever its episodes. The interval is that of as many as would give the same variance."""
+    pooled, mean = _pooled(rates), fmean(rate.success_rate for rate in rates)
+    effective = round(len(rates) ** 2 / sum(1 / rate.episodes for rate in rates))
+    return Rate(pooled.successes, pooled.episodes, mean, wilson_interval(round(mean * effective), effective))
 
 
 def _pooled(rates: Sequence[Rate]) -> Rate:
@@ -115,6 +143,6 @@ def _published(systems: Sequence[System], whole: str | None, tasks: Sequence[str
     for system in systems:
         given = system.success_percent
         keys = [whole] if whole is not None and whole in given else tasks
-        if all(key in given for key in keys):
+        if keys and all(key in given for key in keys):
             found[system.name] = round(fmean(given[key] for key in keys) / 100, 4)
     return found

@@ -9,7 +9,7 @@ from typing import Any, cast
 import msgspec
 
 from diffusion_policy.bench import workers
-from diffusion_policy.bench.job import NUDGED, PLAIN, Job
+from diffusion_policy.bench.job import NUDGED, PLAIN, REWORDED, Job
 from diffusion_policy.bench.page import write_page
 from diffusion_policy.bench.plan import Plan
 from diffusion_policy.bench.results import BENCH_FILE, Bench, gather, read_plan, write_bench
@@ -53,7 +53,9 @@ def run_bench(
     if suite not in SUITES:
         raise SettingsError(f"There is no suite {suite!r}. Use one of {', '.join(SUITES)}.")
     standard, file = SUITES[suite], data and data.expanduser().absolute()
-    chosen = standard.choose(tasks)
+    chosen = standard.runs(standard.choose(tasks))
+    if standard.one_policy and tasks:
+        raise SettingsError(f"In {suite}, one policy learns all tasks. Leave out --tasks.")
     plan = Plan(
         suite=suite,
         minutes=standard.minutes if minutes is None else minutes,
@@ -66,8 +68,8 @@ def run_bench(
     )
     require_range("minutes", plan.minutes, 0.001)
     require_range("threads", plan.threads, 1, 1024)
-    require_range("episodes", plan.episodes, 1, MAX_EPISODES)
-    require_range("first_seed", first_seed, SELECTION_SEEDS.start, REPORTING_SEEDS.stop - plan.episodes)
+    require_range("episodes", plan.episodes_a_run, 1, MAX_EPISODES)
+    require_range("first_seed", first_seed, SELECTION_SEEDS.start, REPORTING_SEEDS.stop - plan.episodes_a_run)
     require_range("seed", seed, 0, REPORTING_SEEDS.start - 1)
     if nudged and suite == "robomimic":
         raise SettingsError("--nudged moves the cameras, and this suite has none. Use robomimic-cameras.")
@@ -82,7 +84,8 @@ def run_bench(
     with RunFolder(out).locked():
         if (out / BENCH_FILE).exists():
             plan.require_same(read_plan(out), out)
-        wanted = [Job(plan, task, file, (PLAIN, NUDGED) if nudged else (PLAIN,)) for task in chosen]
+        evaluations = (PLAIN, *[NUDGED] * nudged, *[REWORDED] * standard.one_policy)
+        wanted = [Job(plan, task, file, evaluations) for task in chosen]
         waiting = [job for job in wanted if not job.is_done(out / job.task)]
         failures: dict[str, str] = {}
         bench = _publish(plan, out, failures)
@@ -100,7 +103,8 @@ def run_bench(
                     log.warning("%s failed. %s", job.task, error)
                 bench = _publish(plan, out, failures)
                 if not error:
-                    log.info("%s: %s. %d of %d.", job.task, bench.tasks[job.task].ours, count, len(waiting))
+                    rate = (bench.tasks.get(job.task) or bench.means[job.task]).ours
+                    log.info("%s: %s. %d of %d.", job.task, rate, count, len(waiting))
     return bench
 
 

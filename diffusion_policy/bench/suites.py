@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.tasks.metaworld.tiers import TIER_OF, TIERS, TUNING
 
-ALL = "all"
+ALL, TIER_MEAN = "all", "mean of the tiers"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Suite:
     protocol: str
     published: tuple[System, ...]
     their_protocol: str
+    one_policy: bool = False
+    """Whether one run learns all tasks. Its episodes then go round them, and it is also given rewordings."""
+
+    def runs(self, tasks: Sequence[str]) -> Sequence[str]:
+        """The names of the runs, and of their folders, that give these tasks their figures."""
+        return [ALL] if self.one_policy else tasks
 
     def labels(self, task: str) -> list[str]:
         return [group for group, tasks in self.groups.items() if task in tasks and not group.startswith("not-")]
@@ -85,9 +91,10 @@ _DP3_PAPER = {
     "stick-push": (63, 97),
 }
 _METAWORLD_PROTOCOL = (
-    "The v3 tasks. Ten scripted demonstrations a task. The policy sees one 128 x 128 RGB camera and {}. "
+    "The v3 tasks. Ten scripted demonstrations a task. The policy sees {} and {}. "
     "An episode succeeds if any of its 200 steps does."
 )
+_RGB, _HAND = "one 128 x 128 RGB camera", "the positions of the hand and its two finger tips"
 _METAWORLD = Suite(
     title="Meta-World",
     tasks=tuple(TIER_OF),
@@ -102,7 +109,7 @@ _METAWORLD = Suite(
     minutes=2,
     threads=1,
     episodes=50,
-    protocol=_METAWORLD_PROTOCOL.format("the positions of the hand and its two finger tips"),
+    protocol=_METAWORLD_PROTOCOL.format(_RGB, _HAND),
     published=tuple(
         System(name, {key: pair[index] for key, pair in _DP3_PAPER.items()})
         for index, name in enumerate(["Diffusion Policy", "DP3"])
@@ -147,15 +154,43 @@ _SQUARE = Suite(
     ),
 )
 
+
+def _metaworld_variant(suffix: str, title: str, sensor: str, state: str = _HAND) -> Suite:
+    name, protocol = f"metaworld-{suffix}/{{task}}", _METAWORLD_PROTOCOL.format(sensor, state)
+    return replace(_METAWORLD, title=f"Meta-World {title}", data=name, env=name, protocol=protocol)
+
+
+_MT50 = replace(
+    _metaworld_variant("mt50", "MT50", _RGB),
+    minutes=60,
+    threads=2,
+    episodes=10,
+    one_policy=True,
+    protocol=(
+        "One policy for the fifty v3 tasks, from 50 scripted demonstrations of each. It sees one 128 x 128 RGB camera at "
+        f"(0.75, 0.075, 0.7), {_HAND}, and an instruction. An episode succeeds if any of its 500 steps does. A model "
+        "wrote the instructions and their rewordings."
+    ),
+    published=tuple(
+        System(name, {TIER_MEAN: percent})
+        for name, percent in [("Diffusion Policy", 10.5), ("SmolVLA, 0.45B", 57.3), ("Evo-1", 80.6)]
+    ),
+    their_protocol=(
+        "As quoted in the SmolVLA and Evo-1 papers (2025), for models trained on GPUs, two of them from pretrained "
+        "vision-language models. Their frames are larger, and their instructions are worded otherwise."
+    ),
+)
+
 SUITES = {
     "metaworld": _METAWORLD,
-    "metaworld-joints": replace(
-        _METAWORLD,
-        title="Meta-World from joint angles",
-        data="metaworld-joints/{task}",
-        env="metaworld-joints/{task}",
-        protocol=_METAWORLD_PROTOCOL.format("the seven joint angles and the grip's width"),
+    "metaworld-joints": _metaworld_variant(
+        "joints", "from joint angles", _RGB, "the seven joint angles and the grip's width"
     ),
+    "metaworld-depth": _metaworld_variant("depth", "from depth", "one 128 x 128 depth camera"),
+    "metaworld-points": _metaworld_variant(
+        "points", "from point clouds", "1,024 coloured points from one camera, in one crop for all tasks,"
+    ),
+    "metaworld-mt50": _MT50,
     "robomimic": _SQUARE,
     "robomimic-cameras": replace(
         _SQUARE,

@@ -16,7 +16,7 @@ class Options:
     """Train and score each task of a suite of simulated arms. The same command goes on where it stopped."""
 
     suite: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SUITE")]
-    """metaworld, metaworld-joints, robomimic, robomimic-cameras or aloha."""
+    """metaworld or its -joints, -depth, -points and -mt50; robomimic, robomimic-cameras or aloha."""
     tasks: tuple[str, ...] = ()
     """Tasks, or groups: easy, medium, hard, very-hard, not-easy, tuning, not-tuning. By default all."""
     data: Path | None = None
@@ -54,7 +54,8 @@ def main(arguments: list[str]) -> None:
     bench = run_bench(**vars(replace(options, out=out)))
     for group, mean in bench.means.items():
         nudged = f", nudged {mean.nudged}" if mean.nudged else ""
-        print(f"{group}, {mean.tasks_done} of {mean.tasks_in_group} tasks: success {mean.ours}{nudged}")
+        reworded = f", reworded {mean.reworded}" if mean.reworded else ""
+        print(f"{group}, {mean.tasks_done} of {mean.tasks_in_group} tasks: success {mean.ours}{nudged}{reworded}")
     print(f"Results: {out / BENCH_FILE}\nReport: {out / REPORT_FILE}")
     if bench.failures:
         raise UserError(f"{', '.join(bench.failures)} failed. Put right what is said above, and run the command again.")

@@ -35,6 +35,8 @@ class Options:
     """Arguments of the environment as JSON, laid over those of training."""
     env_keys: JsonObject = field(default_factory=dict)
     """Where each feature is in the environment's observation, as JSON: {"img": "pixels"}."""
+    instruction: str | None = None
+    """For a policy of several tasks: what to do, in place of what the environment or the dataset says."""
     data: str | None = None
     """In place of rollouts, measure the action error on this dataset's episodes that training did not see."""
     windows: int = 256
@@ -79,7 +81,8 @@ def main(arguments: list[str]) -> None:
     if (skipped := flags.pop("skip_episodes")) and data is None:
         raise SettingsError("--skip-episodes is for a dataset. Add --data, or leave it out.")
     if data is not None:
-        shared = {name: flags.pop(name) for name in ("policy", "out", "sampler", "sampling_steps", "device")}
+        both = ("policy", "out", "instruction", "sampler", "sampling_steps", "device")
+        shared = {name: flags.pop(name) for name in both}
         if unused := [name for name, value in flags.items() if value != getattr(Options(""), name)]:
             raise SettingsError(
                 f"--data plays no episodes, so --{unused[0].replace('_', '-')} has no effect. Leave one out."
@@ -90,6 +93,8 @@ def main(arguments: list[str]) -> None:
     result = evaluate(**flags)
     rewarded = task_class(result.protocol["env"]).practice_reward == "env"
     print(f"{options.policy}: {result}" + f", total reward {result.mean_total_reward:.4g}" * rewarded)
+    for task, figures in result.by_task.items():
+        print(f"  {task!r}: {figures}")
     if result.smoothness.jump is not None and result.smoothness.step is not None:
         print(
             f"Actions jump by {result.smoothness.jump:.3g} between chunks, and {result.smoothness.step:.3g} within one."

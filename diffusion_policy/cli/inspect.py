@@ -11,6 +11,7 @@ from diffusion_policy.cli.parsing import EpisodeOptions, parse
 from diffusion_policy.storage import require_unused
 
 MOST_RANGES = 8
+MOST_TASKS = 50
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,9 @@ def _describe(summary: dict[str, Any]) -> list[str]:
     for name, feature in summary["features"].items():
         low, high = feature["min"], feature["max"]
         if low is None:
-            ranges = "not used in training" if feature["kind"] == "other" else "see the warning"
-        elif feature["kind"] == "image":
-            ranges = f"{low} to {high}"
+            ranges = {"other": "not used in training", "text": ""}.get(feature["kind"], "see the warning")
+        elif feature["kind"] != "vector":
+            ranges = f"{low:.5g} to {high:.5g}"
         elif len(low) > MOST_RANGES:
             ranges = f"{min(low):.4g} to {max(high):.4g} overall"
         else:
@@ -66,4 +67,7 @@ def _describe(summary: dict[str, Any]) -> list[str]:
         kind = "action" if f"+{name}+" in f"+{summary['action']}+" else feature["kind"]
         ranges += " (not observed by default)" * (name in summary["bookkeeping"])
         lines.append(f"  {name:<{width}}  {kind:<6}  {tuple(feature['shape'])!s:<14} {ranges}")
+    if tasks := summary["tasks"]:
+        lines.append(f"tasks: {len(tasks):,}")
+        lines += [f"  {text!r}: episodes {count:,}" for text, count in list(tasks.items())[:MOST_TASKS]]
     return [*lines, f"warnings: {len(summary['warnings']) or 'none'}", *(f"  {text}" for text in summary["warnings"])]

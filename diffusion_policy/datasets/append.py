@@ -45,7 +45,7 @@ def appendable_episodes(path: Path, attributes: Mapping[str, Any]) -> int:
 def first_step(path: Path) -> dict[str, np.ndarray]:
     """One row of each column of an appendable zarr, just as it is stored."""
     with ZarrSource(path) as source:
-        return {key: _stored(path, f"data/{key}").read(slice(1))[0] for key in source.columns}
+        return {key: _stored(path, f"data/{key}").read(slice(1))[0, ...] for key in source.columns}
 
 
 def append_episode(path: Path, episode: Mapping[str, np.ndarray], attributes: Mapping[str, Any]) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from diffusion_policy.datasets.source import EpisodeSource, some
+from diffusion_policy.datasets.source import BLOCK_BYTES, EpisodeSource, some
+from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.datasets.writer import write_columns
 from diffusion_policy.datasets.zarr.attributes import to_attributes
 from diffusion_policy.errors import DataError, OutputError
@@ -24,13 +25,14 @@ def require_apart(source: Path, path: Path) -> None:
 
 
 def convert(source: EpisodeSource, path: Path) -> None:
-    """Write every numeric column of `source` to `path`, a block at a time, without loss."""
+    """Write every column of numbers or of text of `source` to `path`, a block at a time, without loss."""
     require_apart(source.path, path)
     keys = [key for key in source.columns if source.holds_numbers(key)]
+    texts = [key for key, column in source.columns.items() if column.kind == "text"]
     if not keys:
         raise DataError(f"{source.path} has no column of numbers to convert. Pass another dataset.")
-    if skipped := [key for key in source.columns if key not in keys]:
-        logger.warning("Skipping %s: only columns of numbers are converted, and not text.", some(skipped))
+    if skipped := [key for key in source.columns if key not in keys + texts]:
+        logger.warning("Skipping %s: only numbers, and one text a step, are converted.", some(skipped))
     # Other writers leave NaN in attributes, which JSON proper has no word for.
     attributes = json.loads(json.dumps(to_attributes(source, keys)), parse_constant=lambda _: None)
     blocks = {key: source.blocks(key) for key in keys}  # All first, so that an unreadable column stops it at once.
@@ -44,5 +46,12 @@ def convert(source: EpisodeSource, path: Path) -> None:
             done += (stop - start) * sizes[key]
             update(done, "")
 
+    columns = {key: copy(key) for key in keys} | {key: _spelt_out(source.read_text(key)) for key in texts}
     with progress_bar("Converting", source.steps * sum(sizes.values())) as update:
-        write_columns(path, {key: copy(key) for key in keys}, source.episode_ends, attributes)
+        write_columns(path, columns, source.episode_ends, attributes)
+
+
+def _spelt_out(texts: Texts) -> Iterator[np.ndarray]:
+    distinct = np.array(texts.distinct, str)
+    size = max(1, BLOCK_BYTES // max(distinct.itemsize, 1))
+    return (distinct[texts.numbers[start : start + size]] for start in range(0, len(texts.numbers), size))

@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from diffusion_policy.datasets import pixels
+from diffusion_policy.datasets import pixels, ranging
 from diffusion_policy.datasets.append import append_episode, appendable_episodes, first_step
 from diffusion_policy.datasets.source import valid_fps
 from diffusion_policy.datasets.zarr.chunks import conformed_frames, require_array_name
 from diffusion_policy.errors import DataError, OutputError, SettingsError
+from diffusion_policy.runtime.instructions import fault_of
 from diffusion_policy.storage import require_writable
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ class EpisodeWriter:
         """Copy one step: the observations, and the action taken after them. A refused step changes nothing.
 
         An image is (H, W, 3) or (3, H, W) in RGB, as integers from 0 to 255 or floats from 0 to 1. Other
-        numbers of that shape are stored as they are.
+        numbers of that shape are stored as they are. Depth and point clouds, known by their names, may hold NaN. A
+        cloud may have fewer points than the first, and is padded with zeros. A string is stored as text.
         """
         if self._closed:
             raise OutputError(f"The writer of {self.path} is closed. Make a new one to add episodes.")
@@ -90,13 +92,27 @@ class EpisodeWriter:
 def _copied(key: str, value: Any, model: np.ndarray | None, where: str) -> np.ndarray:
     """`value` as a new array, with the shape and the type of `model` if there is one."""
     label = f"'{key}' in {where}"
+    if isinstance(value, str) and (model is None or model.dtype.kind == "U"):
+        if fault := fault_of(value):
+            raise DataError(f"{label} {fault}. Pass a short instruction.")
+        return np.array(value)
+    if model is not None and model.dtype.kind == "U":
+        raise DataError(f"{label} is a {type(value).__name__}, and the earlier steps' is text. Pass a string.")
     try:
         row = np.asarray(value).copy()
     except (RuntimeError, TypeError, ValueError) as error:
         raise DataError(f"{label} is not an array ({error}). Pass numbers, or a NumPy array.") from error
+    ranged = ranging.by_name(key, row.shape if model is None else model.shape)
+    if ranged and ranged[0] == "points" and model is not None and row.shape[1:] == model.shape[1:]:
+        if len(row) > len(model):
+            raise DataError(
+                f"{label} has {len(row):,} points, and the dataset holds {len(model):,} a step. Sample each cloud to "
+                "that many, as points_from_depth does."
+            )
+        row = np.pad(row, [(0, len(model) - len(row)), (0, 0)])
     if row.dtype.kind not in "biuf" or not row.size:
         raise DataError(f"{label} holds {row.dtype} of shape {row.shape}. Pass numbers, or a NumPy array.")
-    if not np.isfinite(row).all():
+    if not (ranged or np.isfinite(row).all()):
         raise DataError(f"{label} holds NaN or infinity. Check the sensor, then skip the step or discard the episode.")
     camera = pixels.named_as_image(key, row.shape)
     if row.dtype.kind != "b" and (image := pixels.image_shape(row.shape)):
@@ -116,6 +132,6 @@ def _copied(key: str, value: Any, model: np.ndarray | None, where: str) -> np.nd
         raise DataError(f"{label} has shape {row.shape}. Match the earlier steps' {model.shape}.")
     with np.errstate(over="ignore", invalid="ignore"):
         cast = row.astype(model.dtype, copy=False)
-    if not (np.isfinite(cast) if cast.dtype.kind == "f" else cast == row).all():
+    if not (np.isfinite(cast) == np.isfinite(row) if cast.dtype.kind == "f" else cast == row).all():
         raise DataError(f"{label} has values that the earlier steps' {model.dtype} cannot hold. Keep to one type.")
     return cast.reshape(model.shape)

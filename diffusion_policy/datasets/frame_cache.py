@@ -33,13 +33,15 @@ Resize = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
 class Survey(msgspec.Struct):
     """What one pass over a camera's frames, at their full size, shows."""
 
-    low: int
-    high: int
+    low: int | float
+    high: int | float
     repeats: list[int]
     """The rows whose frame equals the one before."""
     checksum: int
     warnings: list[str] = []
     """Those that the reader gave meanwhile. They are given again whenever the frames are reused."""
+    empty: list[int] = []
+    """The rows of depth or points that hold nothing."""
 
 
 class _Note(msgspec.Struct):
@@ -52,14 +54,15 @@ class _Note(msgspec.Struct):
 
 
 class CachedFrames:
-    """Raw uint8 frames. The file is held open, so that it stays readable if another process prunes it."""
+    """Raw frames. The file is held open, so that it stays readable if another process prunes it."""
 
-    def __init__(self, path: Path, shape: tuple[int, ...], signature: str) -> None:
-        self.path, self.shape, self._row_bytes = path, shape, math.prod(shape[1:])
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype, signature: str) -> None:
+        self.path, self.shape, self.dtype = path, shape, dtype
+        self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
         self.survey, self.signature = _note_of(path).survey, signature
         self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
-        if path.stat().st_size != math.prod(shape):
+        if path.stat().st_size != math.prod(shape) * dtype.itemsize:
             self._file.close()
             raise ValueError(f"{path} was cut short")
 
@@ -85,20 +88,29 @@ def repeated_rows(frames: np.ndarray, previous: np.ndarray | None = None) -> lis
     return rows
 
 
+def empty_rows(frames: np.ndarray) -> list[int]:
+    """Of depth or points. A black picture is still a picture."""
+    return np.flatnonzero(~frames.any((1, 2))).tolist() if frames.ndim == 3 else []
+
+
 def survey(source: EpisodeSource, key: str, keep: Callable[[np.ndarray], object] | None = None) -> Survey:
     """Reads every frame once, and hands each block of them to `keep`."""
-    found, previous = Survey(255, 0, [], 0), None
+    found, previous = Survey(math.inf, -math.inf, [], 0), None
     warned = len(source.warnings)
     with progress_bar("Decoding", source.steps) as bar:
         for start, stop in source.blocks(key):
             frames = np.ascontiguousarray(source.read(key, start, stop))
-            found.low, found.high = min(found.low, int(frames.min())), max(found.high, int(frames.max()))
+            if (seen := frames[frames > 0] if source.columns[key].kind == "depth" else frames).size:
+                found.low, found.high = min(found.low, seen.min().item()), max(found.high, seen.max().item())
+            found.empty += [start + row for row in empty_rows(frames)]
             found.checksum = zlib.crc32(frames.data, found.checksum)
             found.repeats += [start + row for row in repeated_rows(frames, previous)]
             previous = frames[-1]
             if keep:
                 keep(frames)
             bar(stop, f"{stop:,} of {source.steps:,} frames")
+    if found.low > found.high:
+        found.low = found.high = 0
     found.warnings = source.warnings[warned:]
     return found
 
@@ -106,30 +118,36 @@ def survey(source: EpisodeSource, key: str, keep: Callable[[np.ndarray], object]
 def cached_frames(
     source: EpisodeSource, key: str, size: tuple[int, int], resize: Resize, beside: Collection[Path] = ()
 ) -> CachedFrames:
-    """(steps, *size, 3). Room is never made at the cost of the source's other cameras, nor of the datasets `beside`."""
-    shape, signature = (source.steps, *size, 3), source.signature(key)
+    """Room is never made at the cost of the source's other cameras, nor of the datasets `beside`."""
+    coloured, signature = source.columns[key].kind == "image", source.signature(key)
+    shape, dtype = (source.steps, *size, *(3,) * coloured), np.dtype(np.uint8 if coloured else np.float32)
     name = hashlib.sha256(f"{signature} {key} {shape}".encode(errors="replace")).hexdigest()[:32]
     path = cache_folder() / "frames" / f"{name}.bytes"
     try:
         make_folder(path.parent)
         with FileLock(path.with_suffix(".lock")):  # Of several processes, one decodes and the others wait.
             with suppress(FileNotFoundError, ValueError, msgspec.MsgspecError):
-                frames = CachedFrames(path, shape, signature)
+                frames = CachedFrames(path, shape, dtype, signature)
                 path.with_suffix(".json").touch()
                 for text in frames.survey.warnings:
                     if text not in source.warnings:
                         source.warn(text)
                 return frames
             note = _Note(_place(source.path), key, size, Survey(0, 0, [], 0))
-            _make_room(path, note, math.prod(shape), {_place(each) for each in beside} - {note.dataset})
+            _make_room(
+                path,
+                note,
+                needed := math.prod(shape) * dtype.itemsize,
+                {_place(each) for each in beside} - {note.dataset},
+            )
             log.info(
                 "Decoding %s at %d x %d into %s (%.0f MB). This happens once.",
-                *(key, size[1], size[0], path, math.prod(shape) / 1e6),
+                *(key, size[1], size[0], path, needed / 1e6),
             )
             with atomic_file(path) as partial, partial.open("wb") as file:
                 note.survey = survey(source, key, lambda frames: file.write(resize(frames, size).tobytes()))
             write_bytes(path.with_suffix(".json"), msgspec.json.encode(note))
-            return CachedFrames(path, shape, signature)
+            return CachedFrames(path, shape, dtype, signature)
     except (OSError, OutputError) as error:
         raise OutputError(
             f"Cannot cache the frames of {key!r} in {path.parent} ({error}). Set {CACHE_VARIABLE} to another folder."

@@ -7,9 +7,9 @@ from itertools import combinations
 import numpy as np
 
 from diffusion_policy.datasets.source import Column, EpisodeSource, some
+from diffusion_policy.datasets.texts import TASK_NUMBER, Texts
 from diffusion_policy.errors import DataError
 
-TASK = "task_index"
 MOST_TASKS_LISTED = 20
 
 
@@ -17,7 +17,8 @@ class JoinedSource(EpisodeSource):
     """It has the columns that all of `parts` have, and closes them when it is closed."""
 
     def __init__(self, parts: Sequence[EpisodeSource]) -> None:
-        first, self.parts = parts[0], parts
+        parts = self._parts = [each for part in parts for each in part.parts]
+        first = parts[0]
         cameras = {key for part in parts for key, column in part.columns.items() if column.kind == "image"}
         for part in parts:
             for key in part.doubtful & cameras:
@@ -29,9 +30,9 @@ class JoinedSource(EpisodeSource):
         }
         for pair in combinations(parts, 2):
             _require_compatible(*pair)
-        tasks, self._task_numbers, notes = _joined_tasks(parts) if TASK in columns else ({}, [], [])
+        tasks, self._task_numbers, notes = _joined_tasks(parts) if TASK_NUMBER in columns else ({}, [], [])
         if self._task_numbers is None:
-            del columns[TASK]
+            del columns[TASK_NUMBER]
         self._starts = np.cumsum([0, *(part.steps for part in parts)]).tolist()
         ends = np.concatenate([part.episode_ends + start for part, start in zip(parts, self._starts, strict=False)])
         shared = {
@@ -45,7 +46,8 @@ class JoinedSource(EpisodeSource):
             )
         if tasks:
             shared["tasks"] = {str(number): text for number, text in tasks.items()}
-        path = first.path.with_name(" + ".join(part.path.name for part in parts))
+        names = [part.path.name for part in parts]
+        path = first.path.with_name(" + ".join(names if len(parts) < 5 else [names[0], f"{len(parts) - 1} more"]))
         numbers = [part.episode_numbers for part in parts]
         # Parts that were numbered to follow one another keep their numbers. Others are counted afresh.
         rising = (np.diff(np.concatenate(numbers)) > 0).all()
@@ -63,13 +65,31 @@ class JoinedSource(EpisodeSource):
             count + n for part, count in zip(parts, before, strict=False) for n in part.validation_episodes or ()
         ]
         self.validation_episodes = tuple(validation) or None
-        self.unshared = sorted({key for part in parts for key in part.columns} - columns.keys() - self.bookkeeping)
+        numeric = {key for part in parts for key, column in part.columns.items() if column.kind != "text"}
+        self.unshared = sorted(numeric - columns.keys() - self.bookkeeping)
+
+    @property
+    def parts(self) -> Sequence[EpisodeSource]:
+        return self._parts
 
     def take_as_image(self, key: str) -> None:
         for part in self.parts:
             part.take_as_image(key)
         self.doubtful.remove(key)
         self.columns[key] = self.parts[0].columns[key]
+
+    def take_as_ranged(self, key: str) -> None:
+        for part in self.parts:
+            part.take_as_ranged(key)
+        self.columns[key] = self.parts[0].columns[key]
+
+    def instructions(self) -> Texts | None:
+        told = [part.instructions() for part in self.parts]
+        untold = (Texts(("",), np.zeros(part.steps, np.int64)) for part in self.parts)
+        return Texts.joined([own or none for own, none in zip(told, untold, strict=True)]) if any(told) else None
+
+    def holds_numbers(self, key: str) -> bool:
+        return all(part.holds_numbers(key) for part in self.parts)
 
     def signature(self, key: str | None = None) -> str:
         return hashlib.sha256(" ".join(part.signature(key) for part in self.parts).encode()).hexdigest()
@@ -90,9 +110,12 @@ class JoinedSource(EpisodeSource):
         ]
         return np.concatenate(pieces) if pieces else self.parts[0].read(key, 0, 0)
 
+    def _read_text(self, key: str) -> Texts:
+        return Texts.joined([part.read_text(key) for part in self.parts])
+
     def _part_rows(self, place: int, key: str, start: int, stop: int) -> np.ndarray:
         rows = self.parts[place].read(key, start, stop)
-        if key != TASK or not self._task_numbers:
+        if key != TASK_NUMBER or not self._task_numbers:
             return rows
         return np.vectorize(self._task_numbers[place].get, otypes=[rows.dtype])(rows)
 
@@ -108,7 +131,7 @@ def _joined_tasks(parts: Sequence[EpisodeSource]) -> tuple[dict[int, str], list[
     The second is empty if no number changes, and None if the numbers collide and nothing says what they mean.
     """
     try:
-        used = [np.unique(part.read_all(TASK)).astype(int).tolist() for part in parts]
+        used = [np.unique(part.read_all(TASK_NUMBER)).astype(int).tolist() for part in parts]
     except DataError:
         return {}, None, []
     texts = [each if isinstance(each := part.attributes.get("tasks"), dict) else {} for part in parts]
@@ -119,7 +142,7 @@ def _joined_tasks(parts: Sequence[EpisodeSource]) -> tuple[dict[int, str], list[
             {},
             None,
             [
-                f"The datasets use the same numbers in {TASK!r}, and not all say what they mean, so it is left out. To "
+                f"The datasets use the same numbers in {TASK_NUMBER!r}, and not all say what they mean, so it is left out. To "
                 "keep it, give each dataset its list of tasks, or numbers of its own."
             ],
         )
@@ -133,14 +156,14 @@ def _joined_tasks(parts: Sequence[EpisodeSource]) -> tuple[dict[int, str], list[
     if all(old == number for each in new for old, number in each.items()):
         return tasks, [], []
     listed = some([f"{number}: {text}" for number, text in sorted(tasks.items())], MOST_TASKS_LISTED)
-    return tasks, new, [f"The datasets number their tasks differently, so {TASK!r} is renumbered: {listed}."]
+    return tasks, new, [f"The datasets number their tasks differently, so {TASK_NUMBER!r} is renumbered: {listed}."]
 
 
 def _require_compatible(first: EpisodeSource, other: EpisodeSource) -> None:
     pairs: dict[str, tuple[object, object]] = {}
     for key in (first.columns.keys() & other.columns.keys()) - first.bookkeeping:
         one, two = first.columns[key], other.columns[key]
-        if "other" not in (one.kind, two.kind):
+        if not {"other", "text"} & {one.kind, two.kind}:
             pairs[f"the shape of {key!r}"] = one.shape, two.shape
         if one.names and two.names:
             pairs[f"the entries of {key!r}"] = one.names, two.names

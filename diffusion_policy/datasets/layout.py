@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from diffusion_policy.datasets import roles
+from diffusion_policy.datasets.instructed import has_several, read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
-from diffusion_policy.selection import Selection, listing, select
-from diffusion_policy.spec import Feature
+from diffusion_policy.selection import Part, Selection, listing, select
+from diffusion_policy.spec import INSTRUCTION, SENSORS, Feature
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,23 @@ def view_of(source: EpisodeSource, text: str) -> View:
     """The feature that a selection, such as `state[0:2]`, makes of the data."""
     if text in source.doubtful:
         source.take_as_image(text)
+    elif text in source.columns and source.columns[text].kind == "other":
+        source.take_as_ranged(text)
+    if source.columns[text].kind == "text" if text in source.columns else text == INSTRUCTION:
+        return View(Selection((Part(text),), ()), Feature("text", (), read_instructions(source, text).distinct))
     selection = select(text, {name: column.shape for name, column in source.columns.items()}, str(source.path))
     columns = [source.columns[part.key] for part in selection.parts]
-    if any(column.kind == "other" for column in columns):
-        raise DataError(f"{text!r} in {source.path} is neither an RGB image nor a vector. Choose another column.")
+    if (kind := columns[0].kind) == "other" or any(column.kind == "other" for column in columns):
+        raise DataError(
+            f"{text!r} in {source.path} is no vector, RGB image, depth, point cloud or text. Choose another column."
+        )
     names = [
         name
         for part, column in zip(selection.parts, columns, strict=True)
         for name in (column.names or ())[part.entries]
     ]
-    if columns[0].kind == "image":
-        return View(selection, Feature("image", selection.shape))
+    if kind != "vector":
+        return View(selection, Feature(kind, selection.shape))
     return View(
         selection, Feature("vector", selection.shape, tuple(names) if len(names) == selection.shape[0] else None)
     )
@@ -86,31 +93,38 @@ def default_action(source: EpisodeSource) -> str:
 
 
 def chosen_layout(source: EpisodeSource, observe: Sequence[str], action: Sequence[str], *, images: bool) -> Layout:
-    """Without `observe`: every vector and, with `images`, every camera, apart from the action and the bookkeeping."""
+    """Without `observe`: every vector, with `images` every sensor, and the instruction if there are several.
+
+    The action and the bookkeeping are left out.
+    """
     action_view = view_of(source, "+".join(action) or default_action(source))
     if action_view.feature.kind != "vector":
-        raise SettingsError(f"The action {str(action_view.selection)!r} is an image. Give --action a vector.")
+        raise SettingsError(f"The action {str(action_view.selection)!r} is not a vector. Give --action one.")
     unobserved = source.bookkeeping if images else source.bookkeeping - roles.privileged(source.columns)
     taken = {part.key for part in action_view.selection.parts} | set(source.action_keys) | unobserved
-    kinds = ("vector", "image") if images else ("vector",)
+    kinds = ("vector", *SENSORS) if images else ("vector",)
     usable = [name for name, column in sorted(source.columns.items()) if column.kind in kinds and name not in taken]
-    seeing = any(source.columns[name].kind == "image" for name in usable)
+    seeing = any(source.columns[name].kind in SENSORS for name in usable)
     if images and not (observe or seeing) and (doubtful := sorted(source.doubtful - taken)):
         raise DataError(
             f"{doubtful[0]!r} of {source.path} may be a camera or other numbers, and the policy would be blind without "
             f"it. List what to observe, with it or without: --observe {' '.join([*doubtful, *usable])}"
         )
     views: dict[str, View] = {}
+    if usable and not observe and INSTRUCTION not in usable and has_several(source):
+        usable.append(INSTRUCTION)
     for word in observe or usable:
         name, _, text = word.partition("=") if "=" in word and word not in source.columns else (word, "", word)
         if not name or name in views:
             raise SettingsError(f"{word!r} has no name, or one that is taken. Write each as NAME=COLUMN, once.")
         views[name] = view_of(source, text)
-        if views[name].feature.kind not in kinds:
+        if views[name].feature.kind not in (*kinds, "text"):
             raise SettingsError(f"{text!r} is a camera, and this preset has no encoder. Use --preset camera or fast.")
-    if not views:
+    if len(told := [name for name, view in views.items() if view.feature.kind == "text"]) > 1:
+        raise SettingsError(f"{told[0]!r} and {told[1]!r} are both text, and a policy takes one instruction. Keep one.")
+    if len(views) == len(told):
         raise DataError(
-            f"{source.path} has no {' or '.join(kinds[::-1])} column to observe, only {describe_columns(source)}. "
+            f"{source.path} has no {'image or ' * images}vector column to observe, only {describe_columns(source)}. "
             "Choose one with --observe, or add one."
         )
     return Layout(views, action_view)
@@ -119,7 +133,8 @@ def chosen_layout(source: EpisodeSource, observe: Sequence[str], action: Sequenc
 def describe_layout(source: EpisodeSource, layout: Layout) -> str:
     def described(name: str, view: View) -> str:
         origin = "" if str(view.selection) == name else f" = {view.selection}"
-        return f"{name}{origin} {view.feature.shape}"
+        size = f"({len(view.feature.names or ())} instructions)" if view.feature.kind == "text" else view.feature.shape
+        return f"{name}{origin} {size}"
 
     views = [*layout.observations.values(), layout.action]
     ignored = sorted(source.columns.keys() - {part.key for view in views for part in view.selection.parts})

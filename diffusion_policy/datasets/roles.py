@@ -17,7 +17,7 @@ _LABELS = re.compile(
     r"|.*(conflicted copy|sync-conflict).*"  # what file-sync programs call a second version, perhaps of the action
 )
 _UMI_PARTS = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
-_PRIVILEGED = re.compile(r"(.+[./])?(objects?([-_].+)?|env(ironment)?_states?|privileged.*)")
+_PRIVILEGED = re.compile(r"(.+[./])?(objects?([-_].+)?|env(ironment)?_states?|privileged.*|full_state)")
 
 
 def action_keys(vectors: Collection[str]) -> tuple[str, ...]:

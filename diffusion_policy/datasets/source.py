@@ -12,10 +12,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from diffusion_policy.datasets import pixels, roles
+from diffusion_policy.datasets import pixels, ranging, roles
 from diffusion_policy.datasets.signature import signature
+from diffusion_policy.datasets.texts import TASK_NUMBER, Texts, instruction_key
 from diffusion_policy.errors import DataError
 from diffusion_policy.memory import memory_bytes
+from diffusion_policy.runtime.clouds import without_bad_points, without_holes
+from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +31,9 @@ COPY_AGAIN = "Copy or download the dataset again."
 
 @dataclass(frozen=True)
 class Column:
-    """One row as it is read: an image is (H, W, 3), a vector (n,), and anything else keeps its stored shape."""
+    """One row as it is read: each kind in the shape of a `Feature`, and anything else in its stored shape."""
 
-    kind: Literal["image", "vector", "other"]
+    kind: Kind | Literal["other"]
     shape: tuple[int, ...]
     names: tuple[str, ...] | None = None
     """Of a vector's dimensions, where the dataset gives them."""
@@ -88,24 +91,43 @@ class EpisodeSource(ABC):
             self.warn(text)
         self.doubtful: set[str] = set()
         """Columns that are read as numbers, though they may be a camera's."""
+        self.instruction: str | None = None
+        """Given by the user for every step, in place of the dataset's own."""
+        self._texts: dict[str, Texts] = {}
         self._levels: dict[str, pixels.Levels] = {}
         self._sampling = threading.Lock()
         self._wide = {key: column.wide_shape for key, column in columns.items() if column.wide_shape}
         for key, shape in self._wide.items():
             self.columns[key] = Column("image", columns[key].shape) if self._is_image(key) else Column("other", shape)
+        for key, column in self.columns.items():
+            if column.kind == "other" and (ranged := ranging.by_name(key, column.shape)) and self.holds_numbers(key):
+                self.columns[key] = Column(*ranged)
         vectors = [key for key, column in columns.items() if column.kind == "vector"]
         self.action_keys = roles.action_keys(vectors) if action_keys is None else tuple(action_keys)
         """The action, or its parts in order. Empty if unclear; both names if there are `action` and `actions`."""
         unobserved = {*(roles.bookkeeping(columns) if bookkeeping is None else bookkeeping), *roles.labels(columns)}
-        if any(column.kind == "image" for column in self.columns.values()):
+        if any(column.kind in SENSORS for column in self.columns.values()):
             unobserved |= roles.privileged(columns)
         self.bookkeeping = frozenset(unobserved).intersection(columns).difference(self.action_keys)
         """Columns that are not observed by default."""
 
+    @property
+    def parts(self) -> Sequence["EpisodeSource"]:
+        """The datasets that it was joined from, or itself."""
+        return [self]
+
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`, exclusive: images as uint8 (rows, H, W, 3) in RGB, vectors as float32 (rows, n)."""
+        """Rows `start` to `stop`, exclusive: images as uint8 (rows, H, W, 3) in RGB, vectors as float32 (rows, n).
+
+        Depth and points are float32 in their own units, with zeros for holes and for points that are not finite.
+        """
         self._require_rows(key, start, stop)
-        column, rows = self.columns[key], self._read(key, int(start), int(stop))
+        if (column := self.columns[key]).kind == "text":
+            return np.array((texts := self.read_text(key)).distinct, object)[texts.numbers[start:stop]]
+        rows = self._read(key, int(start), int(stop))
+        if column.kind in ("depth", "points"):
+            cleaned = without_holes if column.kind == "depth" else without_bad_points
+            return cleaned(rows.reshape(stop - start, *column.shape))
         if column.kind == "vector":
             with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and is reported below
                 rows = rows.astype(np.float32, copy=False).reshape(stop - start, *column.shape)
@@ -118,7 +140,8 @@ class EpisodeSource(ABC):
     def read_stored(self, key: str, start: int, stop: int) -> np.ndarray:
         """As `read`, but with the stored type and shape, and any NaN. Images become bytes where that loses nothing."""
         self._require_rows(key, start, stop)
-        if self.columns[key].kind == "image" and (key not in self._wide or self._levels_of(key).exact):
+        kind = self.columns[key].kind
+        if kind == "text" or (kind == "image" and (key not in self._wide or self._levels_of(key).exact)):
             return self.read(key, start, stop)
         return self._read(key, int(start), int(stop))
 
@@ -136,14 +159,32 @@ class EpisodeSource(ABC):
             list(pool.map(fill, self.blocks(key)))
         return whole
 
+    def read_text(self, key: str) -> Texts:
+        """A whole column of text."""
+        if key not in self._texts:
+            self._texts[key] = self._read_text(key)
+        return self._texts[key]
+
+    def instructions(self) -> Texts | None:
+        """What the robot was told at each step: from a text column, numbered tasks, or one text for the dataset."""
+        key = instruction_key(key for key, column in self.columns.items() if column.kind == "text")
+        if key and self.instruction is None:
+            return self.read_text(key)
+        tasks, numbered = self.attributes.get("tasks"), self.columns.get(TASK_NUMBER)
+        if isinstance(tasks, dict) and numbered and numbered.shape == (1,) and self.instruction is None:
+            numbers, rows = np.unique(self.read_all(TASK_NUMBER)[:, 0], return_inverse=True)
+            return Texts.of([str(tasks.get(f"{number:.0f}") or "") for number in numbers], rows)
+        text = self.attributes.get(INSTRUCTION) if self.instruction is None else self.instruction
+        return Texts((text,), np.zeros(self.steps, np.int64)) if isinstance(text, str) else None
+
     def blocks(self, key: str) -> Iterator[tuple[int, int]]:
         """(start, stop) pairs that cover a column in pieces of a few megabytes, cut where the storage is cut."""
         rows = self._block_rows(key)
         return ((start, min(start + rows, self.steps)) for start in range(0, self.steps, rows))
 
     def holds_numbers(self, key: str) -> bool:
-        """False for text, objects and empty rows, which are listed but are of no use to read."""
-        return 0 not in self._column(key).shape
+        """False for text, objects and empty rows."""
+        return 0 not in self._column(key).shape and self._column(key).kind != "text"
 
     def gaps(self) -> list[Gap]:
         """What the files' names show to be missing. `open_source` leaves those episodes out."""
@@ -153,6 +194,11 @@ class EpisodeSource(ABC):
         """Read a `doubtful` column as a camera from now on, rounded to bytes."""
         self.doubtful.remove(key)
         self.columns[key] = Column("image", pixels.image_shape(self._wide[key]) or ())
+
+    def take_as_ranged(self, key: str) -> None:
+        """Read other numbers as depth or as points from now on, if they have such a shape."""
+        if (ranged := ranging.by_shape(self.columns[key].shape)) and self.holds_numbers(key):
+            self.columns[key] = Column(*ranged)
 
     def number_from(self, first: int) -> None:
         """Add `first` to each episode's number, for a dataset that follows another."""
@@ -184,6 +230,10 @@ class EpisodeSource(ABC):
     @abstractmethod
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
         """Rows as they are stored, or decoded. Called from several threads at once."""
+
+    def _read_text(self, key: str) -> Texts:
+        """Of a format that has columns of text."""
+        raise NotImplementedError
 
     def _rows_stored_together(self, key: str) -> int:
         return 1
@@ -237,7 +287,7 @@ class EpisodeSource(ABC):
         kind = self._column(key).kind
         if kind == "other":
             return self._read(key, 0, 0).dtype
-        return np.dtype(np.uint8 if kind == "image" else np.float32)
+        return np.dtype({"image": np.uint8, "text": object}.get(kind, np.float32))
 
     def _row_bytes(self, key: str) -> int:
         return math.prod(self._column(key).shape) * self._dtype(key).itemsize
@@ -276,6 +326,10 @@ def column_for(dtype: np.dtype | None, shape: tuple[int, ...]) -> Column:
     if dtype.kind != "b" and (image := pixels.image_shape(shape)):
         return Column("image", image, wide_shape=None if dtype == np.uint8 else shape)
     return Column("other", shape)
+
+
+def text_column(shape: tuple[int, ...]) -> Column:
+    return Column("text", ()) if math.prod(shape) == 1 else Column("other", shape)
 
 
 def valid_fps(value: Any) -> float | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import SettingsError
 
 Episodes = str | int | Iterable[int] | None
@@ -46,6 +47,13 @@ class Subset(EpisodeSource):
     def take_as_image(self, key: str) -> None:
         self._whole.take_as_image(key)
 
+    def take_as_ranged(self, key: str) -> None:
+        self._whole.take_as_ranged(key)
+
+    def instructions(self) -> Texts | None:
+        told = self._whole.instructions()
+        return told and told.at(self._kept_rows())
+
     def number_from(self, first: int) -> None:
         super().number_from(first)
         self._whole.number_from(first)
@@ -69,6 +77,12 @@ class Subset(EpisodeSource):
 
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
         return np.concatenate([self._whole.read_stored(key, *span) for span in self._spans(start, stop)])
+
+    def _read_text(self, key: str) -> Texts:
+        return self._whole.read_text(key).at(self._kept_rows())
+
+    def _kept_rows(self) -> np.ndarray:
+        return np.repeat(self._kept, np.diff(self._whole.episode_ends, prepend=0))
 
     def _block_rows(self, key: str) -> int:
         return self._whole._block_rows(key)

@@ -88,7 +88,8 @@ def export(
     history = sample_history(source)
     noise_shape = source.network.noise_shape(source.sample)
     # Two rows: with one, torch would take the batch for a constant.
-    graph = _graph(source, [*(torch.tensor(values[:2]) for values in history.values()), torch.zeros(2, *noise_shape)])
+    inputs = [torch.tensor(values[:2]) for values in source.inputs(history).values()]
+    graph = _graph(source, [*inputs, torch.zeros(2, *noise_shape)])
     description = {
         "format_version": FORMAT_VERSION,
         "spec": source.spec.to_plain(),
@@ -96,6 +97,8 @@ def export(
         "graph_crc32": zlib.crc32(graph),
         "about": source.about | {"backend": "onnxruntime"},
     }
+    if instructions := source.instructions:
+        description |= {"embeddings": instructions.embeddings.tolist(), "text_model": instructions.model}
     exported = OnnxPolicy(graph, description)
     error = largest_error(source, exported, history)
     make_folder(folder)

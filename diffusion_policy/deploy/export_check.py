@@ -27,13 +27,18 @@ def sample_history(policy: TorchPolicy) -> Arrays:
         seen = _starts(task_for_policy(policy, env, None), spec)
         history = {name: values[:, None].repeat(spec.obs_horizon, 1) for name, values in seen.items()}
         return _in_motion(conform(spec, history, history=True))
-    random, history = np.random.default_rng(0), {}
+    random, history, leading = np.random.default_rng(0), {}, (ROWS, spec.obs_horizon)
     scalings = {tuple(each.six_d): each.scaling for each in policy.network.modules() if isinstance(each, Vector)}
     for name in spec.images:
         height, width, _ = spec.observations[name].shape
         blotches = random.integers(0, 256, (ROWS * spec.obs_horizon, 12, 12, 3), np.uint8)
         frames = np.stack([cv2.resize(each, (width, height)) for each in blotches])
         history[name] = frames.reshape(ROWS, spec.obs_horizon, height, width, 3)
+    for name in spec.of_kind("depth", "points"):
+        feature = spec.observations[name]
+        history[name] = (feature.magnitudes or (1,))[0] * random.uniform(0.5, 1.5, (*leading, *feature.shape))
+    for name in spec.of_kind("text"):
+        history[name] = random.choice(spec.instructions, leading)
     for name in spec.vectors:
         values = random.uniform(-1, 1, (ROWS, 1, *spec.observations[name].shape)).repeat(spec.obs_horizon, 1)
         if (scaling := scalings.get((name,))) and not spec.observations[name].rotations:
@@ -55,7 +60,7 @@ def _starts(task: Task, spec: Spec) -> Arrays:
 
 def _in_motion(history: Arrays) -> Arrays:
     """Older steps are made to differ from the latest, or a graph that mixed them up would pass."""
-    for values in history.values():
+    for values in (each for each in history.values() if each.dtype.kind != "U"):
         other = np.roll(values[:, :-1], 1, 0)
         values[:, :-1] = other if values.dtype == np.uint8 else 0.98 * values[:, :-1] + 0.02 * other
     return history

@@ -10,8 +10,9 @@ from diffusion_policy.errors import MessageError, ObservationError, UserError
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.limits import Limits
-from diffusion_policy.runtime.observations import conform
+from diffusion_policy.runtime.observations import OPENPI_INSTRUCTION, Arrays, conform, stored_shapes
 from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.spec import SENSORS, Spec
 
 log = logging.getLogger(__name__)
 
@@ -64,24 +65,10 @@ def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
         raise MessageError(f"{wire.FULL} says whether to send the whole prediction. Use true or false.")
     if not isinstance(raw, bool | None):
         raise MessageError(f"{wire.RAW} says whether to leave the guards to the client. Use true or false.")
-    history = {}
-    for name, feature in spec.observations.items():
-        if name not in request:
-            raise ObservationError(f"The request has no {name!r}. The policy needs {list(spec.observations)}.")
-        values = wire.as_numbers(name, request[name])
-        if not isinstance(values, np.ndarray):
-            raise ObservationError(f"{name!r} is a {type(values).__name__}. Send a NumPy array.")
-        rows = () if batch is None else (batch,)
-        forms = feature.shape, (feature.shape[-1], *feature.shape[:-1])
-        if values.shape in [(*rows, *form) for form in forms]:  # It fills the history, as at an episode's start.
-            values = np.stack([values] * spec.obs_horizon, len(rows))
-            _note_missing_history(spec.obs_horizon)
-        if values.shape not in [(*rows, spec.obs_horizon, *form) for form in forms]:
-            raise ObservationError(
-                f"{name!r} has shape {values.shape}. The policy needs {(*rows, spec.obs_horizon, *feature.shape)}: the "
-                f"last {spec.obs_horizon} observations, stacked with the oldest first. Or send only the latest."
-            )
-        history[name] = values[None] if batch is None else values
+    rows = () if batch is None else (batch,)
+    history = {name: _stacked(spec, name, request, rows) for name in spec.of_kind("vector", *SENSORS)}
+    for name in spec.of_kind("text"):
+        history[name] = wire.as_text(name, request.get(name, request.get(OPENPI_INSTRUCTION)))
     options: dict[str, Any] = {"full": True} if full else {}
     reply = {}
     if spec.memory_size:
@@ -97,4 +84,35 @@ def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
         Familiar(spec).check(history, f"send {wire.RAW}: true")
     chunks = policy.predict(history, seed=seed, **options)
     reply["actions"] = chunks if raw else Limits(spec).along(chunks)
-    return {key: values[0] if batch is None else values for key, values in reply.items()}
+    return {key: values[0] if batch is None else values for key, values in reply.items()} | _warning(policy, history)
+
+
+def _stacked(spec: Spec, name: str, request: dict[str, Any], rows: tuple[int, ...]) -> Any:
+    """(batch, obs_horizon, ...)."""
+    if name not in request:
+        raise ObservationError(f"The request has no {name!r}. The policy needs {list(spec.observations)}.")
+    feature, values = spec.observations[name], wire.as_numbers(name, request[name])
+    if not isinstance(values, np.ndarray):
+        raise ObservationError(f"{name!r} is a {type(values).__name__}. Send a NumPy array.")
+
+    def has_axes(*leading: int) -> bool:
+        step = values.shape[len(leading) :]
+        return values.shape[: len(leading)] == leading and (step in stored_shapes(feature) or feature.takes(step))
+
+    if not has_axes(*rows, spec.obs_horizon):
+        if not has_axes(*rows):
+            raise ObservationError(
+                f"{name!r} has shape {values.shape}. The policy needs {(*rows, spec.obs_horizon, *feature.shape)}: the "
+                f"last {spec.obs_horizon} observations, stacked with the oldest first. Or send only the latest."
+            )
+        values = np.stack([values] * spec.obs_horizon, len(rows))  # It fills the history, as at an episode's start.
+        _note_missing_history(spec.obs_horizon)
+    return values if rows else values[None]
+
+
+def _warning(policy: Policy, history: Arrays) -> dict[str, str]:
+    """Of an instruction that the policy does not know. Whoever gave it cannot see the server's log."""
+    instructions = getattr(policy, "instructions", None)
+    texts = [text for name in policy.spec.of_kind("text") for text in history[name][:, -1].tolist()]
+    warning = instructions and next(filter(None, map(instructions.warning, texts)), None)
+    return {"warning": warning} if warning else {}

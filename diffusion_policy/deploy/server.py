@@ -15,12 +15,11 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
-import numpy as np
-
 from diffusion_policy.deploy import requests
 from diffusion_policy.errors import NonFiniteError, SettingsError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.observations import blank_history
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.loading import Source, load
@@ -38,9 +37,9 @@ exceptions = require("websockets.exceptions", "serve")
 
 def _request_bytes(spec: Spec, image_bytes: int, vector_bytes: int) -> int:
     """Of one request, at these sizes for a number."""
-    sizes = {"image": image_bytes, "vector": vector_bytes}
     return wire.ENVELOPE_BYTES + spec.obs_horizon * sum(
-        sizes[each.kind] * math.prod(each.shape) for each in spec.observations.values()
+        (image_bytes if each.kind == "image" else vector_bytes) * math.prod(each.shape)
+        for each in spec.observations.values()
     )
 
 
@@ -111,8 +110,7 @@ class PolicyServer:
 
     def _warm_up(self) -> float:
         """Returns a prediction's seconds. A first one may trace the network, which no robot should have to wait for."""
-        spec = self._policy.spec
-        history = {name: np.zeros((1, spec.obs_horizon, *each.shape)) for name, each in spec.observations.items()}
+        history = blank_history(self._policy.spec)
         for _ in range(2):
             began = time.perf_counter()
             with suppress(NonFiniteError):

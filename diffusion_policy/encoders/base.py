@@ -13,6 +13,8 @@ from diffusion_policy.layers import Tensors
 from diffusion_policy.spec import Spec
 from diffusion_policy.transforms.base import Transform
 
+SPREAD_ROWS = 48
+
 
 @dataclass(frozen=True)
 class Demonstrations:
@@ -28,6 +30,8 @@ class Demonstrations:
     """(episodes, 2): the first row of each training episode in the dataset, and the one after its last."""
     take: Callable[[str, Tensor], Tensor]
     """A feature's values at any rows of the dataset. Frames have the size that the encoders ask for."""
+    tasks: np.ndarray | None = None
+    """(episodes,): the number of each one's instruction, if the policy observes one."""
     findings: dict[str, Any] = field(default_factory=dict)
     """By feature, what a config's survey leaves for its encoder's `fit`."""
 
@@ -35,13 +39,22 @@ class Demonstrations:
     def training_rows(self) -> Tensor:
         return torch.cat([torch.arange(start, stop) for start, stop in self.stretches.tolist()])
 
+    def stretches_by_task(self) -> list[np.ndarray]:
+        tasks = np.zeros(len(self.stretches)) if self.tasks is None else self.tasks
+        return [self.stretches[tasks == task] for task in np.unique(tasks)]
+
+    def spread_rows(self) -> Tensor:
+        """A few dozen training rows, the same each time."""
+        rows = self.training_rows
+        return rows[np.random.default_rng(0).permutation(len(rows))[:SPREAD_ROWS]]
+
     def joined(self, vectors: Iterable[str]) -> Tensor:
         """Side by side, (rows, size), for all rows of the dataset up to the last training row."""
         return torch.cat([self.take(name, torch.arange(int(self.stretches.max()))) for name in vectors], -1)
 
 
 class Frames(NamedTuple):
-    """What an encoder needs of a camera, so that no more is decoded or copied."""
+    """What an encoder needs of a camera, so that no more is decoded or copied. A cloud's size is its shape."""
 
     latest: int
     size: tuple[int, int]
@@ -106,7 +119,7 @@ class EncoderConfig(Part):
         return self
 
     def frames(self, spec: Spec) -> dict[str, Frames]:
-        shapes = {name: spec.observations[name].shape for name in spec.images if name in self.features}
+        shapes = {name: spec.observations[name].shape for name in spec.sensors if name in self.features}
         return {name: Frames(spec.obs_horizon, (shape[0], shape[1])) for name, shape in shapes.items()}
 
     def points(self, spec: Spec) -> int:

@@ -60,4 +60,4 @@ class Stage(Encoder):
     def transforms(self, data: Demonstrations) -> list[Transform]:
         columns = data.joined(self.names), data.joined([ACTIONS])
         steps = torch.cat([each / balanced_spread(each[data.training_rows]) for each in columns], -1)
-        return [EpisodeBlur.aligned(self.names, steps.numpy(), data.stretches, self.now)]
+        return [EpisodeBlur.aligned(self.names, steps.numpy(), data.stretches_by_task(), self.now)]

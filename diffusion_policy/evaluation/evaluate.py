@@ -20,6 +20,7 @@ from diffusion_policy.evaluation.result import Result, summarise, write_result
 from diffusion_policy.evaluation.rollout import Episode, Timing, roll_out
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
 from diffusion_policy.evaluation.smoothness import SmoothnessMeter
+from diffusion_policy.evaluation.told import Told
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.policy import Policy, about
@@ -49,6 +50,7 @@ def evaluate(
     env: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
     env_keys: dict[str, str] | None = None,
+    instruction: str | None = None,
     sampler: SamplerName | None = None,
     sampling_steps: int | None = None,
     latency: int = 0,
@@ -64,7 +66,8 @@ def evaluate(
     With `out`, a new or empty folder, write `eval.json` there, then `videos` videos of the best and the worst episodes
     (4 by default), and `report.html`. `env` and its options default to what the policy was trained for. `device`
     applies to a policy given by name or path. With `latency`, each plan arrives that many steps after its observation;
-    `skip_stale`, `blend` and `candidates` make up for that as they do in a `Controller`.
+    `skip_stale`, `blend` and `candidates` make up for that as they do in a `Controller`. An `instruction` replaces any
+    that the environment gives.
     """
     require_range("episodes", episodes, 1, MAX_EPISODES)
     require_range("seed", seed, 0, REPORTING_SEEDS.stop - episodes)
@@ -91,18 +94,20 @@ def evaluate(
     task = task_for_policy(policy, env, env_kwargs, env_keys)
     if task.agents and candidates > 1:
         raise SettingsError("--candidates is not simulated for a team. Leave it out.")
-    simulator = task.simulator(policy.spec, sim)
+    player = policy if instruction is None else Told(policy, instruction)
+    simulator = task.simulator(player.spec, sim)
     simulator.announce()
     if folder:
         make_folder(folder)
 
     played: list[Episode] = []
-    highlights, smoothness, seeds = Highlights(videos), SmoothnessMeter(), range(seed, seed + episodes)
+    highlights, smoothness = Highlights(videos), SmoothnessMeter()
+    seeds = task.in_playing_order(range(seed, seed + episodes))
     batch_size = min(batch_size, task.most_side_by_side)
     rollouts = (
-        roll_out_on_every_core(policy, task, seeds, task.max_steps, timing)
+        roll_out_on_every_core(player, task, seeds, task.max_steps, timing)
         if isinstance(task, Parallel) and min(episodes, torch.get_num_threads()) > 1
-        else roll_out(policy, simulator, seeds, task.max_steps, batch_size, timing=timing)
+        else roll_out(player, simulator, seeds, task.max_steps, batch_size, timing=timing)
     )
     with (
         connection,
@@ -118,7 +123,9 @@ def evaluate(
 
     protocol = {"policy": label, "simulator": sim, "first_seed": seed, "episodes": episodes, **_protocol(policy, task)}
     protocol |= {"env_keys": simulator.keys, "latency": latency, **asdict(timing.splicing)}
-    result = replace(summarise(played, protocol), smoothness=smoothness.result())
+    protocol |= {} if instruction is None else {"instruction": instruction}
+    order = np.argsort([episode.seed for episode in played])
+    result = replace(summarise([played[place] for place in order], protocol), smoothness=smoothness.result())
     if result.success_rate is None:
         log.info("%s gives no is_success in its info, so success is not reported. Go by the total reward.", task.name)
     if folder is None:
@@ -128,7 +135,7 @@ def evaluate(
 
     from diffusion_policy.evaluation.report import write_report  # matplotlib takes a moment to import
 
-    write_report(folder, result, policy, task, np.stack(highlights.starts), films)
+    write_report(folder, result, policy, task, np.stack(highlights.starts)[order], films)
     return replace(result, out=folder, videos=tuple(film.path for film in films))
 
 

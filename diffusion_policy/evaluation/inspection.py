@@ -7,11 +7,13 @@ import numpy as np
 
 from diffusion_policy.datasets.checks.findings import Findings
 from diffusion_policy.datasets.frame_cache import Survey, cached_frames, survey
+from diffusion_policy.datasets.instructed import has_several, read_instructions
 from diffusion_policy.datasets.layout import default_action
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.windows import fewest_steps
 from diffusion_policy.errors import DataError, OutputError
-from diffusion_policy.spec import USUAL_SIDE, Spec
+from diffusion_policy.runtime.instructions import MOST_CHARACTERS
+from diffusion_policy.spec import SENSORS, USUAL_SIDE, Spec
 
 
 def inspect(source: EpisodeSource) -> dict[str, Any]:
@@ -19,13 +21,14 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
     lengths = np.diff(source.episode_ends, prepend=0)
     action, warnings = _action(source)
     features: dict[str, dict[str, Any]] = {}
-    vectors, repeats = {}, {}
+    vectors, repeats, empty = {}, {}, {}
     for name, column in source.columns.items():
         feature = features[name] = {"kind": column.kind, "shape": list(column.shape), "min": None, "max": None}
         try:
-            if column.kind == "image":
+            if column.kind in SENSORS:
                 found = _survey(source, name)
                 feature["min"], feature["max"], repeats[name] = found.low, found.high, found.repeats
+                empty[name] = found.empty
             elif column.kind == "vector":
                 values = source.read_all(name)
                 feature["min"], feature["max"] = values.min(0).tolist(), values.max(0).tolist()
@@ -40,6 +43,7 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
         )
     findings.check_lengths(Spec.pred_horizon, fewest_steps(Spec.pred_horizon, Spec.obs_horizon, Spec.action_horizon))
     for name in sorted(repeats):
+        findings.check_empty(name, empty[name])
         findings.check_camera(name, repeats[name])
     origin = source.attributes.get("source")
     return {
@@ -51,8 +55,24 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
         "action": action,
         "bookkeeping": sorted(source.bookkeeping),
         "features": features,
+        "tasks": _tasks(source, warnings),
         "warnings": [*source.warnings, *warnings, *findings.warnings],
     }
+
+
+def _tasks(source: EpisodeSource, warnings: list[str]) -> dict[str, int]:
+    """How many episodes hold each instruction."""
+    try:
+        if (told := source.instructions()) is None:
+            return {}
+        if has_several(source):
+            read_instructions(source)
+    except DataError as error:
+        warnings.append(str(error))
+        return {}
+    told, episodes = told.merged(), np.searchsorted(source.episode_ends, np.arange(source.steps), side="right")
+    counts = np.bincount(np.unique(np.stack([told.numbers, episodes]), axis=1)[0])
+    return {text[:MOST_CHARACTERS]: int(count) for text, count in zip(told.distinct, counts, strict=True) if text}
 
 
 def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
@@ -64,7 +84,7 @@ def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
 
 def _survey(source: EpisodeSource, name: str) -> Survey:
     """Frames that are slow to decode are left in the cache, where training finds them."""
-    if not source.quick_to_read:
+    if not source.quick_to_read and source.columns[name].kind == "image":
         from diffusion_policy.layers.images import resize_array, shrunk_size
 
         with suppress(OutputError):  # A look at the data needs no room on disk.

@@ -3,29 +3,35 @@
 import logging
 import math
 import re
+import textwrap
 from functools import partial
 from pathlib import Path
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from diffusion_policy.datasets.layout import view_of
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
+from diffusion_policy.runtime.clouds import CLOUD_POINTS, thinned
+from diffusion_policy.spec import SENSORS
 from diffusion_policy.storage import atomic_file, make_folder
 
 log = logging.getLogger(__name__)
 
 EPISODES, MOMENTS = 6, 8
 MOST_DIMENSIONS = 32
+OBLIQUE = np.array([[0.707, 0.707, 0], [-0.406, 0.406, 0.819], [0.579, -0.579, 0.574]])
+"""A cloud is drawn along these axes: right, up, and towards the viewer."""
 
 
 def write_pictures(source: EpisodeSource, action: str | None, folder: Path) -> list[Path]:
     ends = source.episode_ends.tolist()
     picks = np.unique(np.linspace(0, len(ends) - 1, EPISODES).round().astype(int)).tolist()
     episodes = {int(source.episode_numbers[pick]): (ends[pick - 1] if pick else 0, ends[pick]) for pick in picks}
-    cameras = [name for name, column in source.columns.items() if column.kind == "image"]
+    cameras = [name for name, column in source.columns.items() if column.kind in SENSORS]
     plots = {f"frames-{n}-{re.sub(r'[^A-Za-z0-9_]', '_', name)[:64]}": (_sheet, name) for n, name in enumerate(cameras)}
     if action:
         plots["actions"] = (_actions, action)
@@ -53,17 +59,51 @@ def _lengths(source: EpisodeSource) -> Figure:
 
 
 def _sheet(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]]) -> Figure:
-    height, width, _ = source.columns[name].shape
+    column, told = source.columns[name], source.instructions()
+    height, width = (1, 1) if column.kind == "points" else column.shape[:2]
     row_height = 1.4 * min(max(height / width, 0.4), 2) + 0.3
     figure = Figure(figsize=(1.5 * MOMENTS, row_height * len(episodes) + 0.4), layout="constrained")
-    figure.suptitle(name)
+    figure.suptitle(name + ", from above and aside" * (column.kind == "points"))
     grid = figure.subplots(len(episodes), MOMENTS, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-    for cells, (episode, (start, stop)) in zip(grid, episodes.items(), strict=True):
-        cells[0].set_ylabel(f"episode {episode}")
-        for cell, row in zip(cells, np.linspace(start, stop - 1, MOMENTS).round().astype(int), strict=True):
-            cell.imshow(source.read(name, row, row + 1)[0])
-            cell.set_title(f"step {row - start}", fontsize=8)
+    rows = [np.linspace(start, stop - 1, MOMENTS).round().astype(int) for start, stop in episodes.values()]
+    frames = np.concatenate([source.read(name, row, row + 1) for row in np.ravel(rows)])
+    {"depth": _show_depth, "points": _show_points}.get(column.kind, _show_images)(figure, grid.ravel().tolist(), frames)
+    for cells, episode, own in zip(grid, episodes, rows, strict=True):
+        task = textwrap.wrap(told.distinct[told.numbers[own[0]]], 24, max_lines=2) if told else []
+        cells[0].set_ylabel("\n".join([f"episode {episode}", *task]), fontsize=7 if task else None)
+        for cell, row in zip(cells, own, strict=True):
+            cell.set_title(f"step {row - own[0]}", fontsize=8)
     return figure
+
+
+def _show_images(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
+    for cell, frame in zip(cells, frames, strict=True):
+        cell.imshow(frame)
+
+
+def _show_depth(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
+    near, far = np.quantile(frames[frames > 0], [0.005, 0.97]) if frames.any() else (0, 1)
+    colours = matplotlib.colormaps["turbo_r"].with_extremes(bad="black")
+    for cell, frame in zip(cells, frames, strict=True):
+        shown = cell.imshow(np.ma.masked_equal(frame, 0), colours, vmin=near, vmax=far, interpolation="nearest")
+    figure.colorbar(shown, ax=cells, shrink=0.6, extend="both", label="depth, in its own units; holes are black")
+
+
+def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
+    clouds = thinned(clouds, 2 * CLOUD_POINTS)
+    if not len(every := clouds[clouds[..., :3].any(-1)]):
+        return
+    low, high = np.quantile(every[:, :3] @ OBLIQUE.T, [0.002, 0.998], axis=0)
+    middle, reach = (low + high) / 2, 0.55 * (high - low)[:2].max() or 1
+    darkest, span = every[:, -3:].min(), np.ptp(every[:, -3:]) or 1
+    for cell, cloud in zip(cells, clouds, strict=True):
+        points = cloud[cloud[:, :3].any(1)]
+        points = points[np.argsort(points[:, :3] @ OBLIQUE[2])]  # The near are drawn last.
+        heights = matplotlib.colormaps["viridis"]((points[:, 2] - every[:, 2].min()) / (np.ptp(every[:, 2]) or 1))
+        colours = ((points[:, 3:] - darkest) / span).clip(0, 1) if points.shape[1] > 3 else heights
+        right, up = (points[:, :3] @ OBLIQUE[:2].T - middle[:2]).T
+        cell.scatter(right, up, s=2, c=colours, linewidths=0)
+        cell.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", facecolor="#c9d3dc")
 
 
 def _actions(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]]) -> Figure:

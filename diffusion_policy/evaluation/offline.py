@@ -11,12 +11,16 @@ import numpy as np
 from diffusion_policy.configs import SamplerName
 from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.identity import episode_mark, episode_spans
+from diffusion_policy.datasets.instructed import read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import Episodes
+from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import DataError, SettingsError, require_range
 from diffusion_policy.evaluation.result import FORMAT_VERSION, RESULT_FILE, DataResult
+from diffusion_policy.evaluation.told import Told
 from diffusion_policy.layers.rotations import aligned
 from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.groups import turns
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import make_folder, require_unused, write_json
 from diffusion_policy.tasks.catalogue import layout_for_policy
@@ -37,12 +41,16 @@ def evaluate_on_data(
     out: str | os.PathLike[str] | None = None,
     windows: int = 256,
     skip_episodes: Episodes = None,
+    instruction: str | None = None,
     sampler: SamplerName | None = None,
     sampling_steps: int | None = None,
     device: str = "auto",
     progress: bool = True,
 ) -> DataResult:
-    """Measure up to `windows` windows. With `out`, write `eval.json`, `actions.png` and `report.html` there."""
+    """Measure up to `windows` windows. With `out`, write `eval.json`, `actions.png` and `report.html` there.
+
+    An `instruction` replaces the dataset's own.
+    """
     require_range("windows", windows, 2, 1_000_000)
     folder = None if out is None else Path(out).expanduser()
     if folder:
@@ -51,8 +59,12 @@ def evaluate_on_data(
     policy = load_torch(policy, device=device).with_sampler(sampler, sampling_steps)
     if policy.spec.agents:
         raise SettingsError("A team is judged in its environment, not on one agent's data. Leave out --data.")
+    if instruction is not None:
+        Told(policy, instruction)
     with open_data(data, skip_episodes=skip_episodes) as source:
-        replay = _Replay(policy, source)
+        for part in source.parts if instruction and source.instructions() is None else ():
+            part.instruction = instruction
+        replay = _Replay(policy, source, instruction)
         result = replay.measure(windows, progress)
         if folder:
             from diffusion_policy.evaluation.offline_report import write_data_report
@@ -72,10 +84,14 @@ def evaluate_on_data(
 class _Replay:
     """A window is known by its row `now`, at which the policy plans."""
 
-    def __init__(self, policy: TorchPolicy, source: EpisodeSource) -> None:
+    def __init__(self, policy: TorchPolicy, source: EpisodeSource, instruction: str | None) -> None:
         self.policy, self.source, self.spec = policy, source, policy.spec
         self.layout = layout_for_policy(policy.config, source)
         self.vectors = {name: self.layout.observations[name].read(source) for name in self.spec.vectors}
+        views = (self.layout.observations[name] for name in self.spec.of_kind("text"))
+        self.told = next((read_instructions(source, str(view.selection)) for view in views), None)
+        if instruction is not None:
+            self.told = Texts((instruction,), np.zeros(source.steps, np.int64))
         raw, spans = self.layout.action.read(source), episode_spans(source.episode_ends)
         self.actions, self._aligned = raw, partial(aligned, self.spec.action)
         self.episode_start = np.repeat(spans[:, 0], spans[:, 1] - spans[:, 0])
@@ -117,19 +133,30 @@ class _Replay:
     def _history(self, now: np.ndarray) -> Arrays:
         rows = np.maximum(now[:, None] + np.arange(1 - self.spec.obs_horizon, 1), self.episode_start[now, None])
         history = {name: values[rows] for name, values in self.vectors.items()}
-        for name in self.spec.images:
+        if self.told:
+            history |= dict.fromkeys(self.spec.of_kind("text"), np.array(self.told.distinct)[self.told.numbers[rows]])
+        for name in self.spec.sensors:
             key = self.layout.observations[name].selection.parts[0].key
             history[name] = np.stack([self.source.read(key, each[0], each[-1] + 1)[each - each[0]] for each in rows])
         return history
 
     def measure(self, most: int, progress: bool) -> DataResult:
-        moments = np.random.default_rng(0).permutation(self._without_wild(np.concatenate(self.stretches)))[:most]
-        errors: dict[str | None, list[np.ndarray]] = {name: [] for name in (None, *self.spec.images)}
+        moments = np.random.default_rng(0).permutation(self._without_wild(np.concatenate(self.stretches)))
+        if self.told:  # As many from each task.
+            moments = moments[np.argsort(turns(self.told.numbers[moments]), kind="stable")]
+        moments, measured = moments[:most], []
+        errors: dict[str | None, list[np.ndarray]] = {name: [] for name in (None, *self.spec.sensors)}
         repeated = []
         with progress_bar("Evaluating", len(moments), enabled=progress) as bar:
             for block in np.array_split(moments, -(-len(moments) // BLOCK_WINDOWS)):
                 now = np.sort(block)  # Video is quicker to read in order.
-                history, recorded = self._history(now), self.actions[now[:, None] + np.arange(self.spec.action_horizon)]
+                history = self._history(now)
+                if not (filled := self._filled(history)).any():
+                    continue
+                block, now = block[np.isin(block, now[filled])], now[filled]
+                history = {name: values[filled] for name, values in history.items()}
+                recorded = self.actions[now[:, None] + np.arange(self.spec.action_horizon)]
+                measured.append(now)
                 repeated.append(np.abs(self._aligned(self.actions[now - 1, None], recorded) - recorded).mean(1))
                 order = np.searchsorted(now, block)
                 others = np.roll(order, 1)[np.argsort(order)]
@@ -138,6 +165,8 @@ class _Replay:
                     predicted = self._aligned(self.policy.predict(shown, seed=now), recorded)
                     found.append(np.abs(predicted - recorded).mean(1))
                 bar(sum(map(len, repeated)), "")
+        if not measured:
+            raise DataError(f"The depth or the points of {self.source.path} are empty. inspect names the episodes.")
         means = {name: np.concatenate(found).mean(0, dtype=float) for name, found in errors.items()}
         baseline = np.concatenate(repeated).mean(0, dtype=float)
         error = float(means[None].mean())
@@ -145,20 +174,38 @@ class _Replay:
             action_error=error if self.held_out else None,
             seen_action_error=None if self.held_out else error,
             repeat_last_action_error=float(baseline.mean()),
-            shuffled_camera_errors={name: float(means[name].mean()) for name in self.spec.images},
+            shuffled_camera_errors={name: float(means[name].mean()) for name in self.spec.sensors},
             errors_by_dimension=means[None].tolist(),
             repeat_errors_by_dimension=baseline.tolist(),
+            errors_by_task=self._by_task(measured, errors[None]),
+            repeat_errors_by_task=self._by_task(measured, repeated),
             held_out=self.held_out,
-            windows=len(moments),
+            windows=sum(map(len, measured)),
         )
+
+    def _filled(self, history: Arrays) -> np.ndarray:
+        """The windows with something in each depth frame and cloud. A policy refuses the others."""
+        shown = [np.any(history[name], axis=(2, 3)).all(1) for name in self.spec.of_kind("depth", "points")]
+        return np.all(shown, axis=0) if shown else np.ones(len(next(iter(history.values()))), bool)
+
+    def _by_task(self, moments: list[np.ndarray], errors: list[np.ndarray]) -> dict[str, float]:
+        if not self.told:
+            return {}
+        tasks, found = self.told.numbers[np.concatenate(moments)], np.concatenate(errors)
+        return {self.told.distinct[task]: float(found[tasks == task].mean()) for task in np.unique(tasks)}
 
     def traces(self) -> list[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """For a few stretches: a title, and the steps (chunks, horizon) with their recorded and predicted actions."""
-        traces = []
-        for stretch in self.stretches[:PLOTTED_STRETCHES]:
+        traces: list[tuple[str, np.ndarray, np.ndarray, np.ndarray]] = []
+        for stretch in self.stretches:
+            if len(traces) == PLOTTED_STRETCHES:
+                break
             now = np.array(stretch[:: self.spec.action_horizon][:PLOTTED_CHUNKS])
+            if not (filled := self._filled(history := self._history(now))).any():
+                continue
+            now, history = now[filled], {name: values[filled] for name, values in history.items()}
             rows = now[:, None] + np.arange(self.spec.action_horizon)
             title = f"episode {self.source.locate(int(now[0]))[0]}"
-            predicted = self._aligned(self.policy.predict(self._history(now), seed=now), self.actions[rows])
+            predicted = self._aligned(self.policy.predict(history, seed=now), self.actions[rows])
             traces.append((title, rows - self.episode_start[now[0]], self.actions[rows], predicted))
         return traces

@@ -19,6 +19,20 @@ FORMAT_VERSION = 1
 RESULT_FILE = "eval.json"
 
 
+@dataclass(frozen=True)
+class TaskFigures:
+    episodes: int
+    score: float
+    success_rate: float | None
+    success_interval: tuple[float, float] | None
+
+    def __str__(self) -> str:
+        if self.success_rate is None or self.success_interval is None:
+            return f"score {self.score:.3f} in {self.episodes} episodes"
+        interval = "{:.0%} to {:.0%}".format(*self.success_interval)
+        return f"success {self.success_rate:.0%} of {self.episodes} (95%: {interval})"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     score: float
@@ -30,6 +44,8 @@ class Result:
     mean_length: float
     mean_total_reward: float = 0.0
     smoothness: Smoothness = field(default_factory=Smoothness)
+    by_task: dict[str, TaskFigures] = field(default_factory=dict)
+    """For each instruction that the environment gave."""
     protocol: dict[str, Any]
     episodes: tuple[Episode, ...]
     out: Path | None = None
@@ -61,6 +77,8 @@ class DataResult:
     """The error when that camera shows another window's frames."""
     errors_by_dimension: list[float]
     repeat_errors_by_dimension: list[float]
+    errors_by_task: dict[str, float] = field(default_factory=dict)
+    repeat_errors_by_task: dict[str, float] = field(default_factory=dict)
     held_out: bool
     """Whether training is known not to have seen these windows."""
     windows: int
@@ -72,9 +90,10 @@ class DataResult:
             else f"No held-out figure. On {self.windows} windows, perhaps trained on: {self.seen_action_error:.4g}",
             f"Repeating the last action: {self.repeat_last_action_error:.4g}",
         ]
-        return "\n".join(
-            lines + [f"With {name} shuffled: {error:.4g}" for name, error in self.shuffled_camera_errors.items()]
-        )
+        lines += [f"With {name} shuffled: {error:.4g}" for name, error in self.shuffled_camera_errors.items()]
+        for task, error in self.errors_by_task.items():
+            lines.append(f"  {task!r}: {error:.4g}, against {self.repeat_errors_by_task[task]:.4g} for repeating")
+        return "\n".join(lines)
 
 
 def summarise(episodes: Sequence[Episode], protocol: dict[str, Any]) -> Result:
@@ -86,10 +105,20 @@ def summarise(episodes: Sequence[Episode], protocol: dict[str, Any]) -> Result:
         success_interval=wilson_interval(successes, len(episodes)),
         mean_length=fmean(episode.length for episode in episodes),
         mean_total_reward=fmean(episode.total_reward for episode in episodes),
+        by_task=_by_task(episodes),
         protocol=protocol,
         episodes=tuple(episodes),
     )
     return _as_reported(result)
+
+
+def _by_task(episodes: Sequence[Episode]) -> dict[str, TaskFigures]:
+    figures = {}
+    for task in sorted({episode.task for episode in episodes if episode.task is not None}):
+        own = [episode for episode in episodes if episode.task == task]
+        successes, score = sum(bool(each.success) for each in own), fmean(each.score for each in own)
+        figures[task] = TaskFigures(len(own), score, successes / len(own), wilson_interval(successes, len(own)))
+    return figures
 
 
 def _as_reported(result: Result) -> Result:
@@ -97,7 +126,8 @@ def _as_reported(result: Result) -> Result:
     if result.success_rate or result.protocol.get("success", True):
         return result
     episodes = tuple(replace(episode, success=None) for episode in result.episodes)
-    return replace(result, success_rate=None, success_interval=None, episodes=episodes)
+    by_task = {task: replace(each, success_rate=None, success_interval=None) for task, each in result.by_task.items()}
+    return replace(result, success_rate=None, success_interval=None, episodes=episodes, by_task=by_task)
 
 
 def write_result(result: Result, folder: Path) -> None:

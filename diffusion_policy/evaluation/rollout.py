@@ -28,6 +28,8 @@ class Episode:
     """In a result, None if the environment does not report it."""
     length: int
     total_reward: float = 0.0
+    task: str | None = None
+    """The instruction that the environment gave at its start."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ def _play(
         if asks_at - step < spec.obs_horizon:
             observe = glance if step and asks_at - step >= frames_read else simulator.observe
             seen.extend([(rows, observe(rows))] * (1 if step else spec.obs_horizon))
+        if step == 0:
+            tasks = next((seen[0][1][name].tolist() for name in spec.of_kind("text")), [None] * count)
         if pending and pending[0] == step:
             planned_to = take_over(*pending, timing.latency)
         if step == asks_at:
@@ -158,7 +162,7 @@ def _play(
     for row, (seed, length) in enumerate(zip(seeds, lengths.tolist(), strict=True)):
         # Copies, so that a rollout that is kept does not keep its whole batch alive.
         earned, scenes = rewards[row, :length].copy(), snapshots[row, : length + 1].copy()
-        episode = Episode(seed, float(earned.max()), bool(successes[row]), length, float(earned.sum()))
+        episode = Episode(seed, float(earned.max()), bool(successes[row]), length, float(earned.sum()), tasks[row])
         own = np.array([switch for switch in switches if switch < length])
         planned = actions[row, : max(own[-1] + interval, length)].copy()
         yield Rollout(episode, scenes, planned, earned, own, bool(terminated[row]))

@@ -36,6 +36,16 @@ def resize_array(frames: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return resize(torch.from_numpy(np.require(frames, requirements="W")), size).numpy()
 
 
+def resize_depth(frames: Tensor, size: tuple[int, int]) -> Tensor:
+    """(batch, height, width), by the nearest pixel: a mean would put surfaces in the air beside edges and holes."""
+    for axis, side in enumerate(size, 1):
+        if (before := int(frames.shape[axis])) != side:
+            frames = frames.index_select(
+                axis, (2 * torch.arange(side, device=frames.device) + 1) * before // (2 * side)
+            )
+    return frames
+
+
 class ImageInput(nn.Module):
     """Resizes to `size`, crops by `crop_ratio` (at random in training, centrally otherwise), and scales.
 

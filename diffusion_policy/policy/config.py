@@ -110,11 +110,11 @@ class PolicyConfig:
 
     @property
     def frames(self) -> dict[str, Frames]:
-        """For each camera, the most that any encoder needs of it."""
+        """For each sensor, the most that any encoder needs of it."""
         needs = [each.frames(self.spec) for each in self.encoders]
         return {
             name: Frames(*map(max, zip(*(need[name] for need in needs if name in need), strict=True)))
-            for name in self.spec.images
+            for name in self.spec.sensors
         }
 
     @property

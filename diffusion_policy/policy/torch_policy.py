@@ -12,6 +12,7 @@ from torch import Tensor
 
 from diffusion_policy.configs import SamplerName
 from diffusion_policy.diffusion.base import Recording
+from diffusion_policy.encoders.instruction import Instruction
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.choosing import Network
@@ -19,7 +20,6 @@ from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import move
 from diffusion_policy.policy.traced import Forward, trace
 from diffusion_policy.runtime.noise import Seed, draw_noise
-from diffusion_policy.runtime.observations import conform
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
 
 MOST_TRACED_STEPS = 10
@@ -46,6 +46,8 @@ class TorchPolicy(LoadedPolicy):
         self.sample, self._frames = self.objective.make_sampler(), self.config.frames
         self._traces = self.config.traces and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
         self._traced: Forward | None = None
+        told = (module for module in network.modules() if isinstance(module, Instruction))
+        self.instructions = next((each.instructions() for each in told), None)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_traced": None}  # A trace cannot be sent to another process, but it can be made again.
@@ -81,7 +83,7 @@ class TorchPolicy(LoadedPolicy):
 
     def tensors(self, history: Mapping[str, ArrayLike]) -> Tensors:
         """A checked history as the network takes it, on the CPU."""
-        arrays = conform(self.spec, history, history=True)
+        arrays = self.inputs(history)
         arrays.update({name: arrays[name][:, -latest:] for name, (latest, _) in self._frames.items()})
         # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
         return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}

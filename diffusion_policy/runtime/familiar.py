@@ -3,11 +3,14 @@
 import numpy as np
 
 from diffusion_policy.errors import ObservationError
+from diffusion_policy.runtime.clouds import magnitudes
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Feature, Spec
 
 FAR_RANGES = 5.0
 """An entry may leave its recorded range by this many times that range."""
+FAR_FACTOR = 30.0
+"""A depth or a cloud may be this many times larger or smaller than those recorded."""
 
 
 class Familiar:
@@ -27,6 +30,20 @@ class Familiar:
                     f"{feature.low[index]:.4g} to {feature.high[index]:.4g} that was recorded, so there is no action. "
                     f"Check its units, its sensor and the order of the entries. If it is right, {way_round}."
                 )
+        for name, feature in self._features.items():
+            if feature.magnitudes:
+                _check_units(name, feature, arrays[name], way_round)
+
+
+def _check_units(name: str, feature: Feature, values: np.ndarray, way_round: str) -> None:
+    measures = ("usual value",) if feature.kind == "depth" else ("radius", "strongest colour")
+    sample = values[..., ::4, ::4] if feature.kind == "depth" else values
+    for what, found, usual in zip(measures, magnitudes(feature.kind, sample), feature.magnitudes or (), strict=False):
+        if found and usual and not 1 / FAR_FACTOR < found / usual < FAR_FACTOR:
+            raise ObservationError(
+                f"The {what} of {name!r} is {found:.4g}, and was {usual:.4g} in the demonstrations, so there is no "
+                f"action. Check its units. If they are right, {way_round}."
+            )
 
 
 def _bounds(feature: Feature) -> tuple[np.ndarray, np.ndarray]:

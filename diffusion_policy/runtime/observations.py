@@ -1,4 +1,4 @@
-"""The one way in for observations: checked against the spec, images as bytes, vectors as float32."""
+"""The one way in for observations: checked against the spec, images as bytes, other numbers as float32."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError
+from diffusion_policy.runtime.clouds import thinned, without_holes
+from diffusion_policy.runtime.instructions import fault_of, listed
 from diffusion_policy.spec import Feature, Spec
 
 Arrays = dict[str, np.ndarray]
+OPENPI_INSTRUCTION = "prompt"
 
 
 def conform(spec: Spec, observation: Mapping[str, ArrayLike], *, history: bool) -> Arrays:
@@ -19,13 +22,34 @@ def conform(spec: Spec, observation: Mapping[str, ArrayLike], *, history: bool) 
     arrays: Arrays = {}
     leading: tuple[int, ...] | None = None if history else ()
     for name, feature in spec.observations.items():
+        if feature.kind == "text":
+            continue
         if name not in observation:
             raise ObservationError(f"The observation has {list(observation)} but no {name!r}, which the policy needs.")
-        array = _numbers(name, observation[name])
+        value = observation[name]
+        array = _clouds(name, feature, value, 2 * history) if feature.kind == "points" else _numbers(name, value)
         if leading is None:
             leading = (len(array) if array.ndim > len(feature.shape) + 1 else 1, spec.obs_horizon)
         arrays[name] = _conform_feature(name, feature, array, leading)
-    return arrays
+    for name in spec.of_kind("text"):
+        arrays[name] = _texts(name, spec, observation.get(name, observation.get(OPENPI_INSTRUCTION)), leading or ())
+    return {name: arrays[name] for name in spec.observations}
+
+
+def blank_history(spec: Spec, rows: int = 1) -> Arrays:
+    """One that every check lets through, and that shows nothing."""
+
+    def blank(feature: Feature) -> np.ndarray:
+        values = {"image": np.uint8(0), "vector": np.float32(0), "text": (feature.names or ("",))[0]}
+        return np.full((rows, spec.obs_horizon, *feature.shape), values.get(feature.kind, np.float32(1)))
+
+    return {name: blank(feature) for name, feature in spec.observations.items()}
+
+
+def stored_shapes(feature: Feature) -> list[tuple[int, ...]]:
+    """Its own, and those with the channels elsewhere."""
+    shape = feature.shape
+    return [shape, *{"image": [(3, *shape[:2])], "depth": [(*shape, 1), (1, *shape)]}.get(feature.kind, [])]
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -51,15 +75,45 @@ def _numbers(name: str, value: ArrayLike) -> np.ndarray:
     return array
 
 
+def _clouds(name: str, feature: Feature, value: Any, leading_axes: int) -> np.ndarray:
+    """In lists, each cloud may have its own number of points."""
+    if leading_axes and isinstance(value, list | tuple):
+        return _numbers(name, [_clouds(name, feature, each, leading_axes - 1) for each in value])
+    array, (count, size) = _numbers(name, value), feature.shape
+    if array.size and (array.ndim != leading_axes + 2 or array.shape[-1] != size):
+        axes = ("", "obs_horizon, ", "batch, obs_horizon, ")[leading_axes]
+        what = "x, y and z" + " with a colour" * (size > 3)
+        raise ObservationError(f"{name!r} has shape {array.shape}. The policy needs {what}: ({axes}points, {size}).")
+    if not array.size or not (array := thinned(array, count))[..., 0, :3].any(-1).all():
+        raise ObservationError(f"{name!r} has no finite point, so there is no action. Check the camera and the crop.")
+    return array
+
+
+def _texts(name: str, spec: Spec, value: Any, leading: tuple[int, ...]) -> np.ndarray:
+    """One instruction, one for each row of a batch, or one for each step."""
+    remedy = f"Say what to do, as in one of {listed(spec.instructions)}."
+    texts = np.array(value, object)
+    if value is None:
+        raise ObservationError(f"The observation has no {name!r}, or {OPENPI_INSTRUCTION!r}. {remedy}")
+    if texts.shape != leading[: texts.ndim] or not all(isinstance(text, str | bytes) for text in texts.flat):
+        raise ObservationError(f"{name!r} must be one text{', or one for each row' * bool(leading)}. {remedy}")
+    decoded = [text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts.flat]
+    if fault := next(filter(None, map(fault_of, set(decoded))), None):
+        raise ObservationError(f"The instruction {fault}. {remedy}")
+    return np.broadcast_to(np.array(decoded, str).reshape(texts.shape + (1,) * (len(leading) - texts.ndim)), leading)
+
+
 def _conform_feature(name: str, feature: Feature, array: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
     expected = (*leading, *feature.shape)
-    if feature.kind == "image" and array.shape != expected and array.shape == (*leading, 3, *feature.shape[:2]):
-        array = np.moveaxis(array, -3, -1)
-    if array.shape != expected:
+    if array.shape not in [(*leading, *shape) for shape in stored_shapes(feature)]:
         axes = "(batch, obs_horizon, ...)" if leading else "one step"
         raise ObservationError(f"{name!r} has shape {array.shape}. The policy needs {expected}: {axes}.")
     if feature.kind == "image":
-        return _as_bytes(name, array)
+        return _as_bytes(name, array if array.shape == expected else np.moveaxis(array, -3, -1))
+    if feature.kind == "depth":
+        if not (depth := without_holes(array.reshape(expected))).any((-2, -1)).all():
+            raise ObservationError(f"{name!r} is all holes (zero or NaN), so there is no action. Check the camera.")
+        return depth
     array = array.astype(np.float32)
     if not np.isfinite(array).all():
         raise ObservationError(f"{name!r} holds NaN or infinity. Check the sensor that it comes from.")

@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime.format_1 import described_export
+from diffusion_policy.runtime.instructions import Instructions
 from diffusion_policy.runtime.noise import Seed, draw_noise
-from diffusion_policy.runtime.observations import conform
+from diffusion_policy.runtime.observations import blank_history
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
 from diffusion_policy.runtime.rotations import with_quaternions
 from diffusion_policy.spec import Spec
@@ -41,6 +42,9 @@ class OnnxPolicy(LoadedPolicy):
         onnxruntime = require("onnxruntime", "onnx")
         self.spec, self.about = Spec.from_plain(description["spec"]), dict(description["about"])
         self._noise_shape = tuple(map(int, description["noise_shape"]))
+        if known := self.spec.instructions:
+            embeddings = np.array(description["embeddings"], np.float32)
+            self.instructions = Instructions(known, embeddings, str(description["text_model"]))
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or 0, 3
         # Threads that spin between plans would take the cores from the robot's own loop.
@@ -50,8 +54,7 @@ class OnnxPolicy(LoadedPolicy):
         if description["format_version"] == 1:
             spec = self.spec = described_export(self.spec, graph, self.about)
             if spec.action_size >= 4 and not spec.action.rotations:  # Fine-tuning did not pass the flag on.
-                blank = {name: np.zeros((4, spec.obs_horizon, *each.shape)) for name, each in spec.observations.items()}
-                actions = self.predict(blank, seed=0, full=True).reshape(-1, spec.action_size)
+                actions = self.predict(blank_history(spec, 4), seed=0, full=True).reshape(-1, spec.action_size)
                 self.spec = replace(spec, action=with_quaternions(spec.action, actions))
 
     @classmethod
@@ -75,7 +78,7 @@ class OnnxPolicy(LoadedPolicy):
         memory: np.ndarray | None = None,
     ) -> np.ndarray:
         spec = self.spec
-        arrays = {input_name(name): array for name, array in conform(spec, history, history=True).items()}
+        arrays = {input_name(name): array for name, array in self.inputs(history).items()}
         batch = len(next(iter(arrays.values())))
         arrays[NOISE] = draw_noise(seed, batch, self._noise_shape)
         arrays[MEMORY] = memory_for(spec, batch, memory)

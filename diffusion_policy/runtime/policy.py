@@ -8,7 +8,9 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.runtime.controller import Controller
+from diffusion_policy.runtime.instructions import Instructions
 from diffusion_policy.runtime.noise import Seed
+from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.predictor import Predictor
 from diffusion_policy.spec import Spec
 
@@ -33,6 +35,9 @@ class Policy(Predictor, Protocol):
 class LoadedPolicy(Policy):
     """What `load` returns: a checkpoint, an ONNX export or a server's policy."""
 
+    instructions: Instructions | None = None
+    """What embeds the text that it observes. A server does that for its clients."""
+
     def with_sampler(self, sampler: Any = None, sampling_steps: int | None = None) -> "LoadedPolicy":
         """The same weights, sampled another way."""
         raise SettingsError("An export's or a server's sampler is fixed. Load the checkpoint to sample another way.")
@@ -44,6 +49,13 @@ class LoadedPolicy(Policy):
     def condition(self, history: Mapping[str, ArrayLike]) -> np.ndarray:
         """(batch, size): all that the denoiser knows of the observation, for a critic or an alarm."""
         raise SettingsError("An export or a server gives only actions. Load the checkpoint for its condition.")
+
+    def inputs(self, history: Mapping[str, ArrayLike]) -> Arrays:
+        """A checked history as a network takes it, with each instruction's embedding in its place."""
+        arrays = conform(self.spec, history, history=True)
+        if self.instructions:
+            arrays |= {name: self.instructions.embed(arrays[name]) for name in self.spec.of_kind("text")}
+        return arrays
 
     def close(self) -> None:
         """End any connection."""
@@ -62,7 +74,7 @@ def about(policy: Policy) -> dict[str, Any]:
 
 def blocks(spec: Spec, batch: int) -> Iterator[slice]:
     """Large batches go through in parts: memory stays bounded, and on a CPU the activations stay in cache."""
-    size = IMAGE_BLOCK_ROWS if spec.images else VECTOR_BLOCK_ROWS
+    size = IMAGE_BLOCK_ROWS if spec.sensors else VECTOR_BLOCK_ROWS
     return (slice(start, start + size) for start in range(0, batch, size))
 
 

@@ -1,5 +1,6 @@
 """A policy on the other side of a WebSocket. It needs NumPy, websockets and msgpack."""
 
+import logging
 import os
 import socket
 import threading
@@ -18,6 +19,8 @@ from diffusion_policy.runtime.observations import conform
 from diffusion_policy.runtime.policy import LoadedPolicy, checked, memory_for
 from diffusion_policy.spec import Spec
 
+log = logging.getLogger(__name__)
+
 MOST_REPLY_BYTES = 2**26
 
 client = require("websockets.sync.client", "serve")
@@ -32,6 +35,7 @@ class RemotePolicy(LoadedPolicy):
         self._key = wire.checked_key(api_key or os.environ.get(wire.KEY_VARIABLE))
         self._lock = threading.Lock()
         self._connection: Any = None
+        self._warned = ""
         self._metadata = metadata = self._connect()
         try:
             if metadata["protocol_version"] > wire.PROTOCOL_VERSION:
@@ -64,9 +68,13 @@ class RemotePolicy(LoadedPolicy):
         for start in range(0, batch, block):
             rows = slice(start, start + block)
             request: dict[str, Any] = {name: array[rows] for name, array in arrays.items()}
+            request |= {name: arrays[name][rows, -1].tolist() for name in self.spec.of_kind("text")}
             own = seeds[rows] if isinstance(seeds, list) else seeds if seeds is None else derived_seed(seeds, start)
             request |= {wire.BATCH: len(chunks[rows]), wire.SEED: own, wire.FULL: True, wire.RAW: True}
             reply = self._exchange(request)
+            if isinstance(warning := reply.get("warning"), str) and warning != self._warned:
+                self._warned = warning
+                log.warning("%s", _printable(warning))
             self._read(reply, "actions", chunks[rows])
             if self.spec.memory_size:
                 self._read(reply, "memory", arrays[wire.MEMORY][rows])
@@ -140,4 +148,4 @@ class RemotePolicy(LoadedPolicy):
 
 
 def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text[:500]).strip()
+    return "".join(character if character.isprintable() else " " for character in text[:2000]).strip()

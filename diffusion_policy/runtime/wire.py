@@ -62,9 +62,18 @@ def as_numbers(name: str, value: Any) -> Any:
     if not isinstance(dtype, str) or not _NUMBERS.fullmatch(dtype):
         raise MessageError(f"{name!r} has dtype {str(dtype)[:40]!r}. Send an array of numbers.")
     sides = len(shape) <= 8 and all(type(side) is int and 0 <= side < 2**31 for side in shape)
+    if sides and 0 in shape:
+        raise MessageError(f"{name!r} is empty, with shape {tuple(shape)}. Check the sensor that it comes from.")
     if not sides or not data or math.prod(shape) * np.dtype(dtype).itemsize != len(data):
         raise MessageError(f"{name!r} has {len(data)} bytes, which do not make its shape. Send the whole array.")
     return np.frombuffer(data, dtype).reshape(shape)
+
+
+def as_text(name: str, value: Any) -> Any:
+    """Text that was sent as such, in a list, or as NumPy's."""
+    if not isinstance(value, dict) or b"__npgeneric__" in value:
+        return as_numbers(name, value)
+    raise MessageError(f"{name!r} is a map or an array. Send the instruction as a string.")
 
 
 def _from_numpy(value: object) -> Any:

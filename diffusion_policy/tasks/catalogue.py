@@ -2,17 +2,19 @@
 
 import json
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from diffusion_policy import kinds
-from diffusion_policy.datasets.joined import TASK
 from diffusion_policy.datasets.layout import Layout, default_action, view_of
 from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.texts import TASK_NUMBER
 from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.policy.config import Environment, PolicyConfig
-from diffusion_policy.spec import Spec
+from diffusion_policy.runtime.clouds import CLOUD_POINTS
+from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.gym_task import GymTask
 from diffusion_policy.tasks.task import Task
 
@@ -72,7 +74,7 @@ def make_spec(layout: Layout, task: Task | None, horizons: tuple[int, int, int],
     """`horizons` are the steps observed, predicted and executed."""
     limited = task and task.action_low and len(task.action_low) == layout.action.feature.shape[0]
     return Spec(
-        observations={name: view.feature for name, view in layout.observations.items()},
+        observations={name: _as_read(view.feature) for name, view in layout.observations.items()},
         action=layout.action.feature,
         obs_horizon=horizons[0],
         pred_horizon=horizons[1],
@@ -83,8 +85,14 @@ def make_spec(layout: Layout, task: Task | None, horizons: tuple[int, int, int],
     )
 
 
+def _as_read(feature: Feature) -> Feature:
+    if feature.kind != "points":
+        return feature
+    return replace(feature, shape=(min(feature.shape[0], CLOUD_POINTS), feature.shape[1]))
+
+
 def task_texts(source: EpisodeSource, layout: Layout) -> dict[str, str]:
-    observed = any(part.key == TASK for view in layout.observations.values() for part in view.selection.parts)
+    observed = any(part.key == TASK_NUMBER for view in layout.observations.values() for part in view.selection.parts)
     texts = source.attributes.get("tasks")
     return {str(number): str(text) for number, text in texts.items()} if observed and isinstance(texts, dict) else {}
 
@@ -101,10 +109,13 @@ def layout_for_policy(config: PolicyConfig, source: EpisodeSource) -> Layout:
     for feature, view in zip(
         [*spec.observations.values(), spec.action], [*layout.observations.values(), layout.action], strict=True
     ):
-        pairs[f"the shape of {view.selection}"] = view.feature.shape, feature.shape
-        pairs[f"the order of {view.selection}"] = view.feature.names, feature.names
+        pairs[f"the kind of {view.selection}"] = view.feature.kind, feature.kind
+        if not feature.takes(view.feature.shape):
+            pairs[f"the shape of {view.selection}"] = view.feature.shape, feature.shape
+        if feature.kind == "vector":
+            pairs[f"the order of {view.selection}"] = view.feature.names, feature.names
     for number, text in task_texts(source, layout).items():
-        pairs[f"{TASK} {number}"] = repr(text), number in config.task_texts and repr(config.task_texts[number])
+        pairs[f"{TASK_NUMBER} {number}"] = repr(text), number in config.task_texts and repr(config.task_texts[number])
     pairs["the frame rate"] = source.fps and round(source.fps, 1), spec.control_hz and round(spec.control_hz, 1)
     for what, (found, trained) in pairs.items():
         if found and trained and found != trained:

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from diffusion_policy.datasets.pixels import image_shape
+from diffusion_policy.datasets.ranging import by_shape
 from diffusion_policy.errors import OutputError, SettingsError
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
@@ -54,7 +55,13 @@ class GymTask(Task):
         wanted = [feature.shape for feature in spec.observations.values()]
         named = " ".join([*spec.observations, *self.environment.keys.values()])
 
-        def form(key: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        ranged = [spec.observations[name] for name in spec.of_kind("depth", "points")]
+
+        def form(key: str, shape: tuple[int, ...] | None) -> tuple[int, ...]:
+            if shape is None:  # Text.
+                return ()
+            if (found := by_shape(shape)) and any(feature.takes(found[1]) for feature in ranged):
+                return found[1]
             flat = (math.prod(shape),)
             points = shape[1:] == (3,) and flat not in wanted and key not in named
             return image_shape(shape) or (shape if points else flat)
@@ -146,11 +153,11 @@ class _Episodes:
 
 
 def _leaves(space: spaces.Space, value: Any = None, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each numeric part of a space or, given one, of its value. Nested keys are joined by slashes."""
+    """Each numeric or text part of a space or, given one, of its value. Nested keys are joined by slashes."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, part in space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces):
             yield from _leaves(part, None if value is None else value[name], f"{key}/{name}" if key else str(name))
-    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete):
+    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete | spaces.Text):
         yield key or BOX_KEY, space if value is None else value
 
 

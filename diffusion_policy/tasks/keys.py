@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.runtime.instructions import listed
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.selection import Selection, Shapes, listing, select
 from diffusion_policy.spec import Spec
@@ -33,11 +34,17 @@ def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
     guessed = wanted.keys() - matches.keys()
     for name in guessed:
         # Images are a kind, and vectors another. Two of a kind are too easily swapped, whatever their shapes.
-        ours, theirs = ([key for key in side if len(side[key]) == len(wanted[name])] for side in (wanted, offered))
+        ours, theirs = ([key for key in side if _form(side[key]) == _form(wanted[name])] for side in (wanted, offered))
         if len(ours) == len(theirs) == 1:
             matches[name] = select(theirs[0], offered, OWNER)
-    if lacking := [name for name, shape in wanted.items() if name not in matches or matches[name].shape != shape]:
-        fitting = {name: [key for key in offered if offered[key] == wanted[name]] for name in lacking}
+    features = spec.observations
+    if lacking := [name for name in wanted if name not in matches or not features[name].takes(matches[name].shape)]:
+        if features[lacking[0]].kind == "text":
+            raise SettingsError(
+                "The policy takes an instruction, and the environment gives none. Add --instruction to eval, or "
+                f"--rollouts 0 to train. It knows {listed(spec.instructions)}."
+            )
+        fitting = {name: [key for key in offered if features[name].takes(offered[key])] for name in lacking}
         draft = {**keys, **{name: found[0] if len(found) == 1 else "KEY" for name, found in fitting.items()}}
         raise SettingsError(
             f"The policy observes {', '.join(f'{name!r} {wanted[name]}' for name in lacking)}, and the environment "
@@ -45,6 +52,11 @@ def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
             f"{shlex.quote(json.dumps(draft))}."
         )
     return {name: matches[name] for name in wanted}, guessed
+
+
+def _form(shape: tuple[int, ...]) -> tuple[int, bool]:
+    """What tells the kinds apart: the number of axes and, of two, whether they are a cloud's."""
+    return len(shape), shape[1:] in ((3,), (6,))
 
 
 class Mapped:

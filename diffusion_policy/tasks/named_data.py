@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from diffusion_policy import kinds
 from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.lerobot.hub import download_dataset, is_hub_id
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.datasets.subset import Episodes
+from diffusion_policy.datasets.subset import Episodes, chosen_episodes
 from diffusion_policy.errors import DataError
 
 
@@ -19,11 +21,20 @@ def open_data(
 
     `episodes` and `skip_episodes` are numbers, or text such as "0-9,20".
     """
-    path = locate_data(data) if isinstance(data, str) else data
-    return open_source(path, episodes=episodes, skip_episodes=skip_episodes)
+    with ExitStack() as on_failure:
+        parts = chosen_episodes(open_parts(data, on_failure), episodes, skip_episodes)
+        source = JoinedSource(parts) if parts[1:] else parts[0]
+        on_failure.pop_all()
+        return source
 
 
-def _fetcher(data: str) -> Callable[[str], Path] | None:
+def open_parts(data: str | os.PathLike[str], stack: ExitStack) -> list[EpisodeSource]:
+    """A name may stand for several datasets. `stack` closes them."""
+    paths = locate_data(data) if isinstance(data, str) else Path(data)
+    return [stack.enter_context(open_source(path)) for path in (paths if isinstance(paths, list) else [paths])]
+
+
+def _fetcher(data: str) -> Callable[[str], Path | list[Path]] | None:
     """The user's own `metaworld/demos.zarr` stays a path."""
     return None if "/" in data and os.path.lexists(data) else kinds.lookup("datasets", data)
 
@@ -36,7 +47,7 @@ def absolute_data(data: str | os.PathLike[str]) -> str:
     return prefix + colon + absolute_data(Path(file)) if colon else data
 
 
-def locate_data(data: str) -> Path:
+def locate_data(data: str) -> Path | list[Path]:
     """The file or folder behind a dataset's name or path. It is downloaded or made, if need be."""
     if not data.strip():
         raise DataError("The dataset's name is empty. Give a path, a Hub id or a named dataset.")

@@ -65,6 +65,10 @@ class Task(ABC):
         """Which column is which observation, for a policy with or without a camera."""
         return chosen_layout(source, (), (), images=images)
 
+    def in_playing_order(self, seeds: Sequence[int]) -> Sequence[int]:
+        """The same seeds, in the order that is quickest to simulate."""
+        return seeds
+
     def protocol(self) -> dict[str, Any]:
         """Every setting that a result depends on, defaults included."""
         return dict(self.environment.kwargs)

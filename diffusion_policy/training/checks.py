@@ -31,7 +31,7 @@ def quick_to_sample(policy: TorchPolicy) -> TorchPolicy:
     return policy.with_sampler("ddim" if policy.sampler == "ddpm" else policy.sampler, QUICK_SAMPLING_STEPS)
 
 
-def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) -> dict[str, float]:
+def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) -> dict[str, Any]:
     """The mean absolute error of the executed actions, in their own units.
 
     With cameras, also the error when each window gets another's images. If that is no higher, the policy ignores them.
@@ -45,13 +45,17 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
         batch.actions[:, spec.executed].cpu().numpy(),
     )
 
-    def error(shown: Tensors) -> float:
-        return float(np.abs(aligned(spec.action, policy.predict_tensors(shown, seed=0), recorded) - recorded).mean())
+    def gaps(shown: Tensors) -> np.ndarray:
+        return np.abs(aligned(spec.action, policy.predict_tensors(shown, seed=0), recorded) - recorded)
 
-    errors = {"action_error": error(history)}
-    if spec.images:
-        shuffled = {name: history[name].roll(1, 0) for name in spec.images}
-        errors["action_error_shuffled_images"] = error(history | shuffled)
+    errors: dict[str, Any] = {"action_error": float((found := gaps(history)).mean())}
+    if spec.sensors:
+        shuffled = {name: history[name].roll(1, 0) for name in spec.sensors}
+        errors["action_error_shuffled_images"] = float(gaps(history | shuffled).mean())
+    if (tasks := data.tasks_of(windows)) is not None:
+        errors["action_error_by_task"] = {
+            spec.instructions[n]: float(found[tasks == n].mean()) for n in np.unique(tasks)
+        }
     auxiliaries = (module for module in policy.network.modules() if isinstance(module, Auxiliary))
     return errors | {f"{each.name}_error": each.error(batch.history) for each in auxiliaries}
 
@@ -92,6 +96,9 @@ def describe(record: dict) -> str:
     parts = [f"held-out {key.replace('_', ' ')} {record[key]:.3g}" for key in record if key.endswith("_error")]
     if "action_error_shuffled_images" in record:
         parts[0] += f" ({record['action_error_shuffled_images']:.3g} with shuffled images)"
+    if by_task := record.get("action_error_by_task"):
+        worst = max(by_task, key=by_task.get)
+        parts.append(f"highest for {worst!r}, {by_task[worst]:.3g}")
     if "score" in record:
         phrase = "score {score:.3f} ({score_interval[0]:.2f} to {score_interval[1]:.2f}) "
         if "success_rate" in record:

@@ -61,7 +61,8 @@ class Learner:
         self._steps = {network: step(network, apart=self.auxiliaries)} | {each: step(each) for each in self.auxiliaries}
         self.optimizers = [optimizer for each in self._steps.values() for optimizer in each.optimizers]
         order = (len(data.training), settings.batch_size, settings.seed, data.home)
-        self._windows, self.priorities = BatchOrder(*order), PrioritizedOrder(*order) if settings.prioritized else None
+        self._windows = BatchOrder(*order, data.tasks_of(data.training))
+        self.priorities = PrioritizedOrder(*order) if settings.prioritized else None
         self._rows = BatchOrder(len(data.training_rows), settings.auxiliary_batch_size, settings.seed, data.home)
         self._own_cores = data.device.type == "cpu" and group.size == 1
         small = settings.preset == "arm" and network.config.traces and not (self.auxiliaries or self.priorities)

@@ -31,14 +31,15 @@ from diffusion_policy.tasks.catalogue import (
     task_texts,
 )
 from diffusion_policy.tasks.loading import load_torch
-from diffusion_policy.tasks.named_data import open_data
+from diffusion_policy.tasks.named_data import open_parts
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.batches.data import TrainingData
+from diffusion_policy.training.instructions import embedded, grow, instruction_of
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
 from diffusion_policy.training.recipes.choices import Choices
-from diffusion_policy.training.recipes.recipe import resolve
+from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.transforms.base import Transform
 
@@ -66,15 +67,20 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         if task and settings.rollouts:
             with closing(task.simulator(config.spec, None)) as simulator:
                 simulator.announce()
+        told, embeddings = instruction_of(earlier) if earlier else None, None
+        if config.spec.instructions:
+            config, embeddings = embedded(config, layout, told)
         torch.manual_seed(settings.seed)
         network = PolicyNetwork(config)
+        if told and embeddings is not None and (telling := instruction_of(network)):
+            grow(told, embeddings, telling)
         group.device = suited_device(group.device, settings.device, network)
         if earlier:
             network.load_state_dict(proposer_of(earlier).state_dict())
         elif settings.encoder == "pretrained":
             load_pretrained(network, *read_pretrained(settings.encoder_weights))
         seen = config.trained_on if settings.init else {}
-        data = TrainingData(source, layout, config, settings, group.device, seen)
+        data = TrainingData(source, layout, config, settings, group.device, seen, embeddings)
         origin = source.attributes.get("source")
 
     demonstrations = data.demonstrations()
@@ -82,6 +88,8 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         if (encoders := tuple(each.surveyed(demonstrations) for each in config.encoders)) != config.encoders:
             network = PolicyNetwork(config := replace(config, encoders=encoders))
         network.fit(demonstrations)
+        if embeddings is not None and (telling := instruction_of(network)):
+            telling.know(torch.from_numpy(embeddings))
     transforms = _transforms(config, settings, layout, task)
     transforms += [each for encoder in network.encoders for each in encoder.transforms(demonstrations)]
     pictures = [picture for encoder in network.encoders if (picture := encoder.picture(demonstrations)) is not None]
@@ -90,6 +98,7 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         marks = data.trained_on | seen if seen or not settings.init else {}
         network.config = replace(
             config,
+            spec=with_magnitudes(config.spec, demonstrations),
             environment=task.environment if task else None,
             columns={name: str(view.selection) for name, view in layout.observations.items()},
             task_texts=config.task_texts | task_texts(source, layout),
@@ -117,7 +126,14 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
 @contextmanager
 def _opened(settings: Settings) -> Iterator[EpisodeSource]:
     with ExitStack() as stack:
-        parts = [stack.enter_context(open_data(name)) for name in settings.data]
+        parts = [part for name in settings.data for part in open_parts(name, stack)]
+        if settings.instructions and len(settings.instructions) != len(parts):
+            raise SettingsError(
+                f"There are {len(settings.instructions)} --instructions for {len(parts)} datasets. Give one for each, "
+                "in quotes."
+            )
+        for part, text in zip(parts, settings.instructions, strict=False):
+            part.instruction = text
         parts = chosen_episodes(parts, settings.episodes, settings.skip_episodes)
         if len(parts) == 1:
             yield parts[0]

@@ -33,13 +33,18 @@ class EpisodeBlur:
     """A window's latest observed step."""
 
     @classmethod
-    def aligned(cls, vectors: tuple[str, ...], steps: np.ndarray, stretches: np.ndarray, now: int) -> Self:
-        """Stages are matched by warping time. `steps` is (rows, size), in units that may be compared."""
-        longest = steps[slice(*stretches[np.diff(stretches).argmax()])]
-        paths = np.stack([start + warp(longest, steps[start:stop]) for start, stop in stretches], 1)
-        peers = np.zeros((len(steps), min(len(stretches), MOST_PEERS)), np.int64)
-        for (start, stop), path in zip(stretches, paths.T, strict=True):
-            peers[start:stop] = paths[np.searchsorted(path, np.arange(start, stop)), :MOST_PEERS]
+    def aligned(cls, vectors: tuple[str, ...], steps: np.ndarray, tasks: list[np.ndarray], now: int) -> Self:
+        """Stages are matched by warping time, among the stretches (episodes, 2) of each task.
+
+        `steps` is (rows, size), in units that may be compared.
+        """
+        peers = np.zeros((len(steps), min(max(map(len, tasks)), MOST_PEERS)), np.int64)
+        for stretches in tasks:
+            longest = steps[slice(*stretches[np.diff(stretches).argmax()])]
+            paths = np.stack([start + warp(longest, steps[start:stop]) for start, stop in stretches], 1)
+            chosen = paths[:, np.arange(peers.shape[1]) % len(stretches)]
+            for (start, stop), path in zip(stretches, paths.T, strict=True):
+                peers[start:stop] = chosen[np.searchsorted(path, np.arange(start, stop))]
         return cls(vectors, torch.from_numpy(peers), now)
 
     def __call__(self, batch: Batch) -> None:
@@ -53,13 +58,12 @@ class EpisodeBlur:
 
 def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:
     """For each step of `longer`, the matching step of `shorter`. It goes from first to last, by 0, 1 or 2 at a time."""
-    costs = np.full(len(shorter), np.inf)
-    costs[0], moves = 0, []
+    costs = np.full(2 + len(shorter), np.inf)
+    before = np.lib.stride_tricks.sliding_window_view(costs, len(shorter))[::-1]  # After a move of 0, 1 and 2.
+    costs[2], moves = 0, []
     for step in longer[1:]:
-        padded = np.pad(costs, (2, 0), constant_values=np.inf)
-        before = np.stack([padded[2:], padded[1:-1], padded[:-2]])
         moves.append(before.argmin(0).astype(np.int8))
-        costs = before.min(0) + np.square(shorter - step).sum(1)
+        costs[2:] = before.min(0) + np.square(shorter - step).sum(1)
     path = [len(shorter) - 1]
     for move in reversed(moves):
         path.append(path[-1] - int(move[path[-1]]))

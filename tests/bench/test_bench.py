@@ -106,3 +106,21 @@ def test_the_published_figures_add_up():
 def test_mistakes_leave_nothing_behind(command, tmp_path, words, message):
     done = command("bench", *words)
     assert done.status == 2 and message in done.err and not list(tmp_path.iterdir())
+
+
+def test_one_policy_gets_a_figure_for_each_task_and_the_tiers_count_alike(tmp_path):
+    suite, plan = SUITES["metaworld-mt50"], Plan(suite="metaworld-mt50", minutes=1, threads=1, episodes=2)
+    seeds = range(100_000, 100_000 + plan.episodes_a_run)
+    for name, solved in [(job.PLAIN, suite.groups["easy"]), (job.REWORDED, suite.groups["not-easy"])]:
+        (tmp_path / "all" / name).mkdir(parents=True)
+        episodes = [Episode(seed, 0.0, suite.tasks[seed % 50] in solved, 1) for seed in seeds]
+        write_result(summarise(episodes, {}), tmp_path / "all" / name)
+    (tmp_path / "all" / job.TRAINED_FILE).write_text('{"updates": 1, "cpu": "any"}')
+    bench = gather(plan, tmp_path, {})
+    tiers = bench.means["mean of the tiers"]
+    assert (tiers.ours.success_rate, tiers.reworded.success_rate, bench.means["all"].ours.success_rate) == (
+        0.25,
+        0.75,
+        0.56,
+    )
+    assert bench.tasks["reach"].ours.successes == 2 and tiers.published["Evo-1"] == 0.806

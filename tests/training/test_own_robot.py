@@ -126,7 +126,7 @@ def test_streaming_gives_the_same_weights_and_decodes_once(
 def test_training_and_the_policy_resize_alike(train_tiny, arm_zarr, arm_history):
     camera = train_tiny(arm_zarr, observe="front", image_size=20).policy.network.encoders[0]
     with diffusion_policy.open_data(arm_zarr) as source:
-        cached = load_frames(source, "front", (15, 20), in_memory=True)[0][4:6]
+        cached = load_frames(source, "front", (15, 20), in_memory=True).frames[4:6]
     assert torch.equal(camera({"front": cached[None]}), camera({"front": torch.from_numpy(arm_history["front"][:1])}))
 
 

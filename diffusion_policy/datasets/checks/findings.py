@@ -7,6 +7,7 @@ import numpy as np
 
 from diffusion_policy.datasets.checks.outliers import wild_values
 from diffusion_policy.datasets.identity import describe_copies, find_copies
+from diffusion_policy.datasets.instructed import has_several
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource, printable, some
 from diffusion_policy.datasets.statistics import constant_dimensions, get_data_stats
@@ -83,6 +84,15 @@ class Findings:
             self.warnings.append(describe_copies(copies, self._source.episode_numbers))
         return copies
 
+    def check_empty(self, key: str, rows: Sequence[int]) -> None:
+        """`rows` are those in which depth or points show nothing."""
+        if rows:
+            episodes = sorted({self._source.locate(row)[0] for row in rows})
+            self.warnings.append(
+                f"{key!r} is empty in {len(rows):,} steps of episodes {some(episodes, MOST_LISTED)}: all is zero or "
+                "NaN. Check the camera and any crop, or leave those out with --skip-episodes."
+            )
+
     def check_camera(self, key: str, repeated_rows: Sequence[int]) -> None:
         """`repeated_rows` are those whose frame equals the one before."""
         source, repeats = self._source, np.isin(np.arange(self._source.steps), repeated_rows)
@@ -106,6 +116,8 @@ class Findings:
 
     def _check_vector(self, key: str, values: np.ndarray, used: np.ndarray) -> None:
         wild = wild_values(values, self._source.episode_ends) & used
+        if wild.any():
+            self._excuse_tasks(values, wild)
         rows = np.flatnonzero(wild.any(axis=1))
         self.wild_rows[rows] = True
         stats = get_data_stats(np.delete(values, rows, axis=0) if len(rows) < len(values) else values)
@@ -124,6 +136,17 @@ class Findings:
                 f"{key!r} is constant in dimensions {some(constant, MOST_LISTED)}, which are scaled to 0. "
                 "Check that they were recorded."
             )
+
+    def _excuse_tasks(self, values: np.ndarray, wild: np.ndarray) -> None:
+        """What all episodes of a task do is not wild, however far it is from what the other tasks do."""
+        ends = self._source.episode_ends
+        if not has_several(self._source) or (told := self._source.instructions()) is None:
+            return
+        lengths, tasks = np.diff(ends, prepend=0), told.merged().numbers[ends - 1]
+        for task in np.unique(tasks[np.add.reduceat(wild.any(1), ends - lengths) > 0]):
+            if (own := tasks == task).sum() > 1:
+                rows = np.repeat(own, lengths)
+                wild[rows] &= wild_values(values[rows], np.cumsum(lengths[own]))
 
     def _tame(self, values: np.ndarray) -> np.ndarray:
         return values if self.wild_rows.all() else values[~self.wild_rows]

@@ -13,7 +13,8 @@ import numpy as np
 
 from diffusion_policy.datasets.hdf5.demos import Demo, frame_of, is_observation, usable_demos
 from diffusion_policy.datasets.hdf5.tree import child
-from diffusion_policy.datasets.source import COPY_AGAIN, EpisodeSource, column_for, require_memory
+from diffusion_policy.datasets.source import COPY_AGAIN, Column, EpisodeSource, column_for, require_memory, text_column
+from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import DataError, UserError
 from diffusion_policy.extras import require
 from diffusion_policy.memory import raise_if_out_of_memory
@@ -46,7 +47,7 @@ class Hdf5Source(EpisodeSource):
         self._lock = threading.Lock()
         super().__init__(
             path,
-            {key: column_for(self._dtypes[key], self._shapes[key]) for key in keys},
+            {key: self._column_of(key) for key in keys},
             np.cumsum([demo.length for demo in self._demos]),
             {},
             fps=fps,
@@ -64,11 +65,19 @@ class Hdf5Source(EpisodeSource):
     def _group(self, demo: Demo) -> Any:
         """The group that holds a demo's datasets. It need stay open only until the next call."""
 
+    def _column_of(self, key: str) -> Column:
+        text = all(require("h5py", "hdf5").check_string_dtype(demo.dtypes[key]) for demo in self._demos)
+        return text_column(self._shapes[key]) if text else column_for(self._dtypes[key], self._shapes[key])
+
+    def _read_text(self, key: str) -> Texts:
+        with self._lock, blaming(f"'{key}' of {self.path}"):
+            return Texts.of(text for demo in self._demos for text in self._dataset(demo, key)[:].ravel().tolist())
+
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
         shape, dtype = (stop - start, *self._shapes[key]), self._dtypes[key]
         if dtype is None:
             raise DataError(
-                f"'{key}' of {self.path} holds objects or text, which are never decoded. Save it as numbers."
+                f"'{key}' of {self.path} holds objects, which are never decoded. Save it as numbers or as text."
             )
         require_memory(math.prod(shape) * dtype.itemsize, f"Column '{key}' of {self.path}")
         rows = np.empty(shape, dtype)

@@ -22,11 +22,15 @@ class Footer:
     rows: int
     dtypes: dict[str, np.dtype | None]
     """Of the numbers in each column, however deep in lists; None if it holds anything else."""
+    texts: frozenset[str]
+    """The columns of strings."""
 
 
 def read_footer(file: Path) -> Footer:
     with _blaming(file), _open(file) as table:
-        return Footer(table.metadata.num_rows, {field.name: _dtype(field.type) for field in table.schema_arrow})
+        types = {field.name: field.type for field in table.schema_arrow}
+        texts = (name for name, kind in types.items() if _types().is_string(kind) or _types().is_large_string(kind))
+        return Footer(table.metadata.num_rows, {name: _dtype(kind) for name, kind in types.items()}, frozenset(texts))
 
 
 def read_records(file: Path, wanted: re.Pattern[str], most_rows: int) -> Iterator[dict[str, Any]]:

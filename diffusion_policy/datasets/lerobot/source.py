@@ -1,5 +1,6 @@
 """LeRobot datasets of versions 2.0, 2.1 and 3.0: parquet tables, with cameras as videos or as pictures in them."""
 
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,12 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from diffusion_policy.datasets import ranging
 from diffusion_policy.datasets.lerobot.columns import StoredColumn, TableColumn, VideoColumn
+from diffusion_policy.datasets.lerobot.depth import video_settings
 from diffusion_policy.datasets.lerobot.episodes import Episode, Inventory
 from diffusion_policy.datasets.lerobot.meta import Meta
-from diffusion_policy.datasets.lerobot.parquet import Footer
+from diffusion_policy.datasets.lerobot.parquet import Footer, read_columns
 from diffusion_policy.datasets.source import Column, EpisodeSource, column_for, some
 from diffusion_policy.datasets.subset import as_ranges
+from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import DataError
 
 MOST_CAUSES = 3
@@ -53,10 +57,12 @@ class LeRobotSource(EpisodeSource):
             elif stored:
                 self._stored[key] = stored
                 column = Column("other", stored.shape) if stored.measures else column_for(stored.dtype, stored.shape)
+                if video_settings(feature)["is_depth_map"] and (ranged := ranging.by_shape(stored.shape)):
+                    column = Column(*ranged)
                 names = meta.names(key, *column.shape) if column.kind == "vector" else None
                 columns[key] = replace(column, names=names)
             else:
-                columns[key] = Column("other", ())
+                columns[key] = Column("text" if all(key in footer.texts for footer in footers) else "other", ())
         robot, tasks = meta.info.get("robot_type"), {str(index): text for index, text in inventory.tasks().items()}
         attributes = {"robot_type": robot if isinstance(robot, str) else None, "tasks": tasks}
         super().__init__(
@@ -89,7 +95,7 @@ class LeRobotSource(EpisodeSource):
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
         if key not in self._stored:
             raise DataError(
-                f"'{key}' of {self.path} holds objects or text, which are never decoded. Save it as numbers."
+                f"'{key}' of {self.path} holds objects, which are never decoded. Save it as numbers or as text."
             )
         stored = self._stored[key]
         rows = np.empty((stop - start, *stored.shape), stored.dtype)
@@ -97,6 +103,11 @@ class LeRobotSource(EpisodeSource):
             self._require_sound(key, [self._episodes[episode]])
             stored.read(self._episodes[episode], step, rows[part])
         return rows
+
+    def _read_text(self, key: str) -> Texts:
+        column = functools.lru_cache(1)(lambda table: read_columns(table, [key])[key])
+        rows = [episode.rows for episode in self._episodes]
+        return Texts.of(text for each in rows for text in column(each.table).slice(each.first, each.length).to_pylist())
 
     def _require_sound(self, key: str, episodes: list[Episode]) -> None:
         """One message names every episode, so that they can all be left out at once."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ SAFE_CODECS = frozenset(
     {"blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"}
     | {"adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"}
     | {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
-    | {"bytes", "sharding_indexed", "transpose"}
+    | {"bytes", "sharding_indexed", "transpose", "vlen-utf8", "vlen-bytes"}
 )
 
 
@@ -61,6 +62,7 @@ class StoredArray:
                 self._codecs = list(_codec_names(header["codecs"]))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DataError(f"The header of {self.label} is damaged ({error!r}). {COPY_AGAIN}") from error
+        self.is_text = self.dtype is None and _is_text(header.get("dtype", header.get("data_type")), self._codecs)
         self._array: zarr.Array | None = None
         self._opening = threading.Lock()
 
@@ -72,7 +74,7 @@ class StoredArray:
     def losses(self) -> list[Loss]:
         """The chunks that are absent, and cannot be taken to hold only the fill value."""
         absent = absent_chunks(self._files.walk(self._folder), self.shape, self._file_shape, self.label)
-        if not absent.chunks:
+        if not absent.chunks or self.is_text:  # An absent text is an empty one.
             return []
         return losses(absent, self._values, self._open().fill_value, self._folder, is_own_header(self._header))
 
@@ -109,8 +111,8 @@ class StoredArray:
     def _refuse_unsafe(self) -> None:
         if "pickle" in self._codecs:
             raise DataError(f"{self.label} is pickled, and unpickling can run code. Save it as an array of numbers.")
-        if self.dtype is None:
-            raise DataError(f"{self.label} holds objects or text, which are never decoded. Save it as numbers.")
+        if self.dtype is None and not self.is_text:
+            raise DataError(f"{self.label} holds objects, which are never decoded. Save it as numbers or as text.")
         codecs = self._codecs[:-1] if self._picture_codec() else self._codecs
         if unknown := [name for name in codecs if name not in SAFE_CODECS]:
             raise DataError(
@@ -165,6 +167,15 @@ def _numeric_dtype(name: object) -> np.dtype | None:
     except TypeError:
         return None
     return dtype if dtype.kind in "biuf" else None
+
+
+def _is_text(dtype: object, codecs: list[str]) -> bool:
+    name = str(dtype.get("name") if isinstance(dtype, dict) else dtype)
+    if name == "|O":
+        return codecs[:1] in (["vlen-utf8"], ["vlen-bytes"])
+    return bool(
+        re.fullmatch(r"[<>|][US]\d+|string|fixed_length_utf32|null_terminated_bytes|variable_length_bytes", name)
+    )
 
 
 def _codec_names(codecs: list[Any]) -> Iterator[str]:

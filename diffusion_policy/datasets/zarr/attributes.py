@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from diffusion_policy.datasets.ranging import by_shape
 from diffusion_policy.datasets.source import Column, EpisodeSource, valid_fps
 
-_KEYS = ("fps", "names", "action_keys", "bookkeeping", "validation_episodes")
+_KEYS = ("fps", "names", "action_keys", "bookkeeping", "validation_episodes", "depth")
 
 
 def to_attributes(source: EpisodeSource, keys: list[str]) -> dict[str, Any]:
@@ -18,6 +19,7 @@ def to_attributes(source: EpisodeSource, keys: list[str]) -> dict[str, Any]:
         "action_keys": source.action_keys,
         "bookkeeping": sorted(source.bookkeeping.intersection(keys)),
         "validation_episodes": source.validation_episodes,
+        "depth": [key for key in keys if source.columns[key].kind == "depth"] or None,
     }
     others = {key: value for key, value in source.attributes.items() if key not in _KEYS}
     return others | {key: value for key, value in declared.items() if value is not None}
@@ -28,7 +30,7 @@ def from_attributes(
 ) -> tuple[dict[str, Column], dict[str, Any]]:
     """The columns with their names, and the keyword arguments of `EpisodeSource`."""
     vectors = {key: column.shape[0] for key, column in columns.items() if column.kind == "vector"}
-    fps, names, actions, bookkeeping, validation = (attributes.get(key) for key in _KEYS)
+    fps, names, actions, bookkeeping, validation, depth = (attributes.get(key) for key in _KEYS)
     fits = {
         "fps": valid_fps(fps) is not None,
         "names": isinstance(names, dict)
@@ -36,6 +38,7 @@ def from_attributes(
         "action_keys": _list_of(str, actions) and vectors.keys() >= set(actions or ()),
         "bookkeeping": _list_of(str, bookkeeping),
         "validation_episodes": _list_of(int, validation) and all(0 <= each < episodes for each in validation or ()),
+        "depth": _list_of(str, depth) and all(key in columns and by_shape(columns[key].shape) for key in depth or ()),
     }
     declared = {key: attributes[key] for key in _KEYS if fits[key]}
     declared["warnings"] = [
@@ -44,7 +47,8 @@ def from_attributes(
         if not fits[key] and attributes.get(key) is not None
     ]
     named = {key: replace(columns[key], names=tuple(each)) for key, each in declared.pop("names", {}).items()}
-    return {**columns, **named}, declared
+    ranged = {key: Column(*found) for key in declared.pop("depth", ()) if (found := by_shape(columns[key].shape))}
+    return {**columns, **named, **ranged}, declared
 
 
 def _list_of(kind: type, value: object) -> bool:

@@ -10,6 +10,7 @@ from numcodecs import Zstd
 
 from diffusion_policy.datasets import pixels
 from diffusion_policy.errors import DataError
+from diffusion_policy.runtime.instructions import MOST_CHARACTERS
 
 CHUNK_BYTES = 8 * 2**20
 MAX_CHUNK_ROWS = 4096
@@ -61,9 +62,14 @@ class GrowingArray:
 
     def __init__(self, name: str, first: np.ndarray, *, verbatim: bool = False) -> None:
         require_array_name(name)
-        if first.dtype.kind not in "biuf" or not first.size:
-            raise DataError(f"'{name}' holds {first.dtype} of shape {first.shape}. Only numbers can be written.")
+        text = first.dtype.kind == "U" and first.ndim == 1
+        if not (text or first.dtype.kind in "biuf") or not first.size:
+            raise DataError(
+                f"'{name}' holds {first.dtype} of shape {first.shape}. Only numbers, or one text a step, can be written."
+            )
         self.name, dtype, shape = name, first.dtype, first.shape[1:]
+        if text:  # Of one width, which needs no codec of objects. The padding compresses to nothing.
+            dtype = np.promote_types(dtype, f"<U{MOST_CHARACTERS}")
         self._white = 1  # Of float frames. Once it is known to be 255, a dark episode is not taken for 0 to 1.
         if not verbatim and (image := pixels.image_shape(shape)) and _are_frames(name, first):
             dtype, shape = np.dtype(np.uint8), image
@@ -102,7 +108,7 @@ class GrowingArray:
             "dtype": chunk.dtype.str,
             "compressor": _COMPRESSOR,
             "filters": None,
-            "fill_value": chunk.dtype.type(0).item(),
+            "fill_value": np.zeros((), chunk.dtype).item(),
             "order": "C",
         }
         yield f"{self.name}/.zarray", to_json(header)
@@ -114,7 +120,8 @@ class GrowingArray:
         if rows.shape[1:] != shape:
             raise DataError(f"{label} has rows of shape {rows.shape[1:]}. Match the first episode's, {shape}.")
         rounds_only = rows.dtype.kind == self._chunk.dtype.kind == "f"
-        if not (rounds_only or np.can_cast(rows.dtype, self._chunk.dtype)):
+        alike = (rows.dtype.kind == "U") == (self._chunk.dtype.kind == "U")
+        if not (rounds_only or (alike and np.can_cast(rows.dtype, self._chunk.dtype))):
             raise DataError(f"{label} holds {rows.dtype}. Match the first episode's {self._chunk.dtype}.")
         return rows
 

@@ -7,13 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets.source import MAX_STEPS, EpisodeSource, Gap, checked_episode_ends, column_for
+from diffusion_policy.datasets.source import (
+    MAX_STEPS,
+    EpisodeSource,
+    Gap,
+    checked_episode_ends,
+    column_for,
+    text_column,
+)
+from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.datasets.zarr.array import StoredArray, read_header
 from diffusion_policy.datasets.zarr.attributes import from_attributes
 from diffusion_policy.datasets.zarr.files import APPENDING, LAYOUT, Files, find_root, open_files
 from diffusion_policy.errors import DataError
 
 MAX_GROUP_DEPTH = 4
+TEXT_ROWS = 4096
 
 
 class ZarrSource(EpisodeSource):
@@ -32,7 +41,10 @@ class ZarrSource(EpisodeSource):
                 appending |= APPENDING in self._files.entries(root)
             except OSError as error:
                 raise DataError(f"Cannot read {path}: {error}. Check the path and its permissions.") from error
-            columns = {key: column_for(array.dtype, array.shape[1:]) for key, array in self._arrays.items()}
+            columns = {
+                key: text_column(array.shape[1:]) if array.is_text else column_for(array.dtype, array.shape[1:])
+                for key, array in self._arrays.items()
+            }
             columns, declared = from_attributes(attributes, columns, ends.size, path)
             self._check_lengths(path, int(checked_episode_ends(ends, path)[-1]), appending)
             super().__init__(path, columns, ends, attributes, **declared)
@@ -57,6 +69,12 @@ class ZarrSource(EpisodeSource):
 
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
         return self._arrays[key].read(slice(start, stop))
+
+    def _read_text(self, key: str) -> Texts:
+        size = self._rows_stored_together(key)
+        size *= max(1, TEXT_ROWS // size)
+        blocks = (self._read(key, start, min(start + size, self.steps)) for start in range(0, self.steps, size))
+        return Texts.of(text for block in blocks for text in block.ravel().tolist())
 
     def _rows_stored_together(self, key: str) -> int:
         return self._arrays[key].chunk_rows

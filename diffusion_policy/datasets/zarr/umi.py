@@ -15,15 +15,15 @@ class ZarrWithUmiAction(ZarrWithVideos):
     """A zarr with UMI's columns and no action gets one: each gripper's position, rotation and width a step later."""
 
     def __init__(self, path: Path) -> None:
-        self._parts: list[str] = []
+        self._pose_keys: list[str] = []
         super().__init__(path)
         if self.action_keys or ACTION in self.columns:
             return
         grippers = roles.umi_grippers({key: column.shape for key, column in self.columns.items()})
-        self._parts = [key for gripper in grippers for key in gripper if key in self.columns]
-        if self._parts:
-            axes = {key: ("_x", "_y", "_z") if self.columns[key].shape == (3,) else ("",) for key in self._parts}
-            names = tuple(key + axis for key in self._parts for axis in axes[key])
+        self._pose_keys = [key for gripper in grippers for key in gripper if key in self.columns]
+        if self._pose_keys:
+            axes = {key: ("_x", "_y", "_z") if self.columns[key].shape == (3,) else ("",) for key in self._pose_keys}
+            names = tuple(key + axis for key in self._pose_keys for axis in axes[key])
             self.columns[ACTION], self.action_keys = Column("vector", (len(names),), names), (ACTION,)
 
     def holds_numbers(self, key: str) -> bool:
@@ -35,10 +35,10 @@ class ZarrWithUmiAction(ZarrWithVideos):
         rows = np.arange(start, stop)
         later = np.minimum(rows + 1, self.episode_ends[np.searchsorted(self.episode_ends, rows, side="right")] - 1)
         end = int(later.max(initial=start - 1)) + 1
-        return np.column_stack([self.read_stored(part, start, end)[later - start] for part in self._parts])
+        return np.column_stack([self.read_stored(part, start, end)[later - start] for part in self._pose_keys])
 
     def _rows_stored_together(self, key: str) -> int:
-        return super()._rows_stored_together(self._parts[0] if self._is_made(key) else key)
+        return super()._rows_stored_together(self._pose_keys[0] if self._is_made(key) else key)
 
     def _is_made(self, key: str) -> bool:
-        return key == ACTION and bool(self._parts)
+        return key == ACTION and bool(self._pose_keys)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from diffusion_policy.configs import Share, Width
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
 from diffusion_policy.encoders.hand.finding import Hand, StateFeatures, find_hands
-from diffusion_policy.encoders.hand.landmarks import FRAMES, Bump, Landmarks
+from diffusion_policy.encoders.hand.landmarks import Bump, Landmarks
 from diffusion_policy.encoders.hand.picture import draw_hands
 from diffusion_policy.encoders.hand.tracks import track_corners
 from diffusion_policy.encoders.hand.views import Jitter, View
@@ -57,9 +57,13 @@ class HandConfig(EncoderConfig):
     def frames(self, spec: Spec) -> dict[str, Frames]:
         return {self.features[0]: Frames(1, shrunk_size(spec.observations[self.features[0]].shape, self.image_size))}
 
+    def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
+        """RGB bytes, in which to look for hands and landmarks."""
+        return data.take(self.features[0], rows)
+
     def surveyed(self, data: Demonstrations) -> Self:
         camera, *vectors = self.features
-        hands = data.findings[camera] = _find(camera, vectors, data)[: self.hands] if vectors and self.hands else []
+        hands = data.findings[camera] = _find(self, data)[: self.hands] if vectors and self.hands else []
         if hands:
             log.info(
                 f"Found {('a hand', 'two hands')[len(hands) - 1]} in {camera}, so the views are centred there: "
@@ -67,7 +71,7 @@ class HandConfig(EncoderConfig):
             )
         elif self.hands:
             log.info("Nothing in %s moves with the robot's state, as on a wrist, so it is viewed whole.", camera)
-        frames = _spread_frames(camera, data)
+        frames = self.pictures(data, data.spread_rows())
         steady = hands and self.landmarks and Landmarks(frames.shape[1:3], self.landmarks).fit(frames)
         if hands and self.landmarks and not steady:
             log.info("Too little stays still in %s to tell by it when the camera has been bumped.", camera)
@@ -77,16 +81,11 @@ class HandConfig(EncoderConfig):
         return HandCamera(self, spec)
 
 
-def _spread_frames(camera: str, data: Demonstrations) -> Tensor:
-    rows = data.training_rows
-    return data.take(camera, rows[np.random.default_rng(0).permutation(len(rows))[:FRAMES]])
-
-
-def _find(camera: str, vectors: list[str], data: Demonstrations) -> list[Hand]:
+def _find(config: HandConfig, data: Demonstrations) -> list[Hand]:
     def frames_at(rows: np.ndarray) -> np.ndarray:
-        return data.take(camera, torch.from_numpy(rows)).numpy()
+        return config.pictures(data, torch.from_numpy(rows)).numpy()
 
-    states = data.joined(vectors)
+    states = data.joined(config.features[1:])
     features = StateFeatures(states.shape[1])
     features.fit(states[data.training_rows])
     tracks = track_corners(frames_at, features.scaled(states).numpy(), data.stretches)
@@ -94,6 +93,7 @@ def _find(camera: str, vectors: list[str], data: Demonstrations) -> list[Hand]:
 
 
 class HandCamera(Encoder):
+    view = View
     pixel_weights: Tensor
     middle: Tensor
 
@@ -106,7 +106,7 @@ class HandCamera(Encoder):
         self.register_buffer("middle", torch.tensor([width - 1, height - 1]) / 2, persistent=False)
         shapes = [(span, config.view_size) for span in config.spans] * config.hands or [(1.0, config.whole_size)]
         self.views = nn.ModuleList(
-            View(max(height, width), *each, config.channels, config.keypoints) for each in shapes
+            self.view(max(height, width), *each, config.channels, config.keypoints) for each in shapes
         )
         self.size = 2 * config.keypoints * len(shapes)
         self.landmarks = Landmarks(self.frame_size, config.landmarks) if config.landmarks else None
@@ -116,15 +116,19 @@ class HandCamera(Encoder):
             self.features.fit(data.joined(self.vectors)[data.training_rows])
             self.pixel_weights.copy_(torch.from_numpy(np.hstack([hand.weights for hand in data.findings[self.name]])))
         if self.landmarks:
-            self.landmarks.fit(_spread_frames(self.name, data))
+            self.landmarks.fit(self.config.pictures(data, data.spread_rows()))
 
     def locate(self, states: Tensor) -> Tensor:
         """(batch, size) to each hand's x and y, (batch, hands, 2), in pixels of the resized frame."""
         with full_precision(states):
             return (self.features(states) @ self.pixel_weights).unflatten(-1, (-1, 2))
 
+    def frames(self, raw: Tensor) -> Tensor:
+        """As the views take them."""
+        return resize(raw, self.frame_size)
+
     def forward(self, seen: Tensors) -> Tensor:
-        frames = resize(seen[self.name][:, -1], self.frame_size)
+        frames = self.frames(seen[self.name][:, -1])
         if self.config.hands:
             centres = self.locate(torch.cat([seen[name][:, -1] for name in self.vectors], -1))
         else:
@@ -145,4 +149,4 @@ class HandCamera(Encoder):
         rows = torch.from_numpy(np.linspace(starts, stops - 1, 6, axis=1).astype(np.int64))
         states = data.joined(self.vectors)[rows]
         span_px = min(self.config.spans) * max(self.frame_size)
-        return draw_hands(data.take(self.name, rows).numpy(), self.locate(states).numpy(), span_px)
+        return draw_hands(self.config.pictures(data, rows).numpy(), self.locate(states).numpy(), span_px)

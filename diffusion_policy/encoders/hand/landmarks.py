@@ -16,7 +16,6 @@ from torch.nn import functional
 BLURS = (0.03, 0.01)
 """Of each stage, as shares of the frame's longer side. The first sets the largest bump, the last the precision."""
 STEPS = 5
-FRAMES = 48
 STILL_SHARE = 0.85
 """A landmark stays within a quarter of a blur in this share of the demonstrations' frames."""
 LEAST_SLOPE = 1.5

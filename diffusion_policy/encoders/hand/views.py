@@ -93,23 +93,24 @@ class View(nn.Module):
         )
         self.head = SpatialSoftmax(channels, keypoints)
 
-    def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
-        """(batch, pixels, pixels, 3) of about 0 to 1, around `centres` (batch, 2): x and y in the frames' pixels.
-
-        A jitter is applied, and a bump is undone.
-        """
+    def maps(self, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
+        """For `sample`, around `centres` (batch, 2), in the frames' pixels. A jitter is applied, and a bump undone."""
+        axes = self.axes.expand(centres.shape[0], 2, 2)
         if isinstance(change, Jitter):
-            maps = self._maps(self.axes[0, 0] * change.twist, centres + self.side * change.shift)
-            return change.lit((sample_bytes if frames.is_cpu else sample)(frames, maps, self.pixels, self.pool))
-        maps = self._maps(self.axes.expand(centres.shape[0], 2, 2), centres)
-        if change is None:
-            return sample(frames, maps, self.pixels, self.pool) / 255
-        maps = change.maps[..., :2] @ maps + functional.pad(change.maps[..., 2:], (2, 0))
-        return sample(frames, maps, self.pixels, self.pool) / (255 * change.gain[:, None, None, None])
-
-    def _maps(self, axes: Tensor, centres: Tensor) -> Tensor:
+            axes, centres = self.axes[0, 0] * change.twist, centres + self.side * change.shift
         corners = centres - axes.sum(-1) * ((self.pixels * self.pool - 1) / 2)
-        return torch.cat([axes, corners[..., None]], -1)
+        maps = torch.cat([axes, corners[..., None]], -1)
+        if isinstance(change, Bump):
+            return change.maps[..., :2] @ maps + functional.pad(change.maps[..., 2:], (2, 0))
+        return maps
+
+    def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
+        """(batch, pixels, pixels, 3) of about 0 to 1."""
+        sampler = sample_bytes if isinstance(change, Jitter) and frames.is_cpu else sample
+        views = sampler(frames, self.maps(centres, change), self.pixels, self.pool)
+        if isinstance(change, Jitter):
+            return change.lit(views)
+        return views / (255 * change.gain[:, None, None, None] if change else 255)
 
     def forward(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
         views = self.crop(frames, centres, change).permute(0, 3, 1, 2) - 0.5

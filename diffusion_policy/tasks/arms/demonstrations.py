@@ -1,7 +1,7 @@
 """Scripted demonstrations, and the cache in which a dataset is made once."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +47,9 @@ def made_once(name: str, episodes: Iterable[Arrays], count: int, attributes: Map
     return path
 
 
-def scripted_episodes(world: ScriptedWorld, count: int, max_steps: int) -> Iterator[Arrays]:
+def scripted_episodes(world: ScriptedWorld, count: int, max_steps: int, keys: Sequence[str]) -> Iterator[Arrays]:
     """The first `count` episodes, of seeds from 0, in which the script succeeds. Failures are never drawn."""
-    keys, kept = [*world.cameras, *world.vectors()], 0
+    kept = 0
     for seed in range(count * ATTEMPTS_PER_EPISODE):
         world.reset(seed)
         if not (actions := _successful_actions(world, max_steps)):

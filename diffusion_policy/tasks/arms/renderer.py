@@ -50,8 +50,8 @@ class Renderer:
         self._nudge = nudge
         self._backdrops: dict[Camera, tuple[np.ndarray, np.ndarray] | None] = {}
 
-    def draw(self, camera: Camera) -> np.ndarray:
-        """uint8 (height, width, 3)."""
+    def draw(self, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
+        """uint8 (height, width, 3), and the depth in metres, which is 0 where there is only sky."""
         model, data = self._model, self._data
         index = self._view.fixedcamid = model.camera(camera.name).id
         changed = [data.cam_xpos, data.cam_xmat, model.geom_group]
@@ -60,12 +60,13 @@ class Renderer:
             data.cam_xpos[index] += self._nudge.shift_m
             data.cam_xmat[index] = (self._nudge.turn @ data.cam_xmat[index].reshape(3, 3)).ravel()
         model.geom_group[self._out_of_view(index, camera.width / camera.height)] = HIDDEN_GROUP
-        frame = self._layered(camera, index)
+        frame, buffer = self._layered(camera, index)
         for array, values in zip(changed, saved, strict=True):
             array[:] = values
-        return np.ascontiguousarray(
-            frame[:, ::-1] if camera.upside_down else frame[::-1]
-        )  # OpenGL starts at the bottom.
+        near, far = model.stat.extent * model.vis.map.znear, model.stat.extent * model.vis.map.zfar
+        depth = np.where(buffer < 1, near / (1 - buffer * (1 - near / far)), 0).astype(np.float32)
+        upright = np.s_[:, ::-1] if camera.upside_down else np.s_[::-1]  # OpenGL starts at the bottom.
+        return np.ascontiguousarray(frame[upright]), np.ascontiguousarray(depth[upright])
 
     def _out_of_view(self, index: int, aspect: float) -> np.ndarray:
         """Which geoms have their bounding sphere wholly beyond a side of the view. A plane has none."""
@@ -75,7 +76,7 @@ class Renderer:
         beyond = (np.abs(seen[:, :2]) + slopes * seen[:, 2:]) / np.hypot(1, slopes)
         return (beyond.max(axis=1) > model.geom_rbound) & (model.geom_rbound > 0)
 
-    def _layered(self, camera: Camera, index: int) -> np.ndarray:
+    def _layered(self, camera: Camera, index: int) -> tuple[np.ndarray, np.ndarray]:
         model, kinds = self._model, self._mujoco.mjtCatBit
         if camera not in self._backdrops:
             bodies = [model.cam_bodyid[index], max(model.cam_targetbodyid[index], 0)]
@@ -86,11 +87,11 @@ class Renderer:
             self._backdrops[camera] = self._paint(camera) if opaque and not model.body_weldid[bodies].any() else None
         if (backdrop := self._backdrops[camera]) is None:
             self._select(kinds.mjCAT_ALL)
-            return self._paint(camera)[0]
+            return self._paint(camera)
         self._select(kinds.mjCAT_DYNAMIC)
         colour, depth = self._paint(camera, sky=False)
         np.copyto(colour, backdrop[0], where=(depth >= backdrop[1])[..., None])
-        return colour
+        return colour, np.minimum(depth, backdrop[1])
 
     def _select(self, kinds: Any) -> None:
         self._mujoco.mjv_updateScene(self._model, self._data, self._option, None, self._view, kinds, self._scene)

@@ -14,7 +14,7 @@ from diffusion_policy.tasks.simulator import Step
 class ArmSimulator(Mapped):
     def __init__(self, world: World | RemoteWorld, matches: Matches) -> None:
         shapes = {part.key: selection.shape for selection in matches[0].values() for part in selection.parts}
-        self._episode = _OneEpisode(world, [*shapes], [key for key, shape in shapes.items() if len(shape) == 1])
+        self._episode = _OneEpisode(world, [*shapes], [key for key, shape in shapes.items() if len(shape) <= 1])
         super().__init__(self._episode, matches)
 
     def observe_without_drawing(self, rows: np.ndarray) -> Arrays:

@@ -95,10 +95,7 @@ class ArmTask(Task):
                 f"The policy's action has size {spec.action_size}, and {self.name} takes {world.action_size}. "
                 "Check --env, or train with another --action."
             )
-        offered = {key: (camera.height, camera.width, 3) for key, camera in world.cameras.items()}
-        return match_keys(
-            spec, offered | {key: value.shape for key, value in world.vectors().items()}, self.environment.keys
-        )
+        return match_keys(spec, world.shapes(), self.environment.keys)
 
 
 class ScriptedTask(ArmTask):
@@ -109,18 +106,31 @@ class ScriptedTask(ArmTask):
     @abstractmethod
     def blueprint(self, spec: Spec | None) -> Callable[[], ScriptedWorld]: ...
 
-    @classmethod
-    def data(cls, name: str) -> Path:
-        task = cls(Environment(name))
+    def recorded(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
+        """What the demonstrations hold, if not everything, and any further attributes."""
+        return None, {}
+
+    def demonstrated(self) -> Path:
+        keys, attributes = self.recorded()
 
         def episodes() -> Iterator[Arrays]:
-            with closing(task.blueprint(None)()) as world:
-                yield from scripted_episodes(world, cls.demonstrations, task.max_steps)
+            with closing(self.blueprint(None)()) as world:
+                yield from scripted_episodes(world, self.demonstrations, self.max_steps, keys or [*world.shapes()])
 
-        attributes = {"source": "scripted", "env": name, "fps": task.control_hz}
-        return made_once(name, episodes(), cls.demonstrations, attributes)
+        attributes |= {"source": "scripted", "env": self.name, "fps": self.control_hz}
+        return made_once(self.name, episodes(), self.demonstrations, attributes)
+
+    @classmethod
+    def data(cls, name: str) -> Path | list[Path]:
+        return cls(Environment(name)).demonstrated()
 
     @classmethod
     def named_by(cls, source: EpisodeSource) -> str | None:
-        env = source.attributes.get("env")
-        return env if isinstance(env, str) and kinds.lookup("tasks", env) is cls else None
+        envs = [part.attributes.get("env") for part in source.parts]
+        ours = [env for env in envs if isinstance(env, str) and kinds.lookup("tasks", env) is cls]
+        return None if ours != envs else ours[0] if len(set(ours)) == 1 else cls.joined(ours)
+
+    @classmethod
+    def joined(cls, envs: Sequence[str]) -> str | None:
+        """The name of an environment that plays all of these."""
+        return None

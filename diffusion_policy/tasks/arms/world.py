@@ -42,7 +42,28 @@ class World(ABC):
 
     def observe(self, keys: Collection[str]) -> Arrays:
         vectors = self.vectors() if set(keys) - self.cameras.keys() else {}
-        return {key: self._frame(key) if key in self.cameras else vectors[key].astype(np.float32) for key in keys}
+        return {
+            key: self.frame_and_depth(key)[0] if key in self.cameras else vectors[key].astype(np.float32)
+            for key in keys
+        }
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all that can be observed."""
+        cameras = {key: (camera.height, camera.width, 3) for key, camera in self.cameras.items()}
+        return cameras | {key: value.shape for key, value in self.vectors().items()}
+
+    def frame_and_depth(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        frame, depth = self._renderer.draw(self.cameras[key])
+        return self._nudge.sensed(frame, self._steps, list(self.cameras).index(key)) if self._nudge else frame, depth
+
+    def calibration(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """A camera's fx, fy, cx and cy, and its pose as `points_from_depth` takes it. Neither knows of a nudge."""
+        camera = self.cameras[key]
+        index, pose = self.model.camera(camera.name).id, np.eye(4)
+        focal = camera.height / 2 / np.tan(np.radians(self.model.cam_fovy[index]) / 2)
+        pose[:3, :3] = self.data.cam_xmat[index].reshape(3, 3) * ((-1, 1, -1) if camera.upside_down else (1, -1, -1))
+        pose[:3, 3] = self.data.cam_xpos[index]
+        return np.array([focal, focal, (camera.width - 1) / 2, (camera.height - 1) / 2]), pose
 
     def snapshot(self) -> np.ndarray:
         """The position of every joint, of the robot and of the objects."""
@@ -57,7 +78,7 @@ class World(ABC):
 
     def picture(self) -> np.ndarray:
         """For a video."""
-        return self._renderer.draw(self._film)
+        return self._renderer.draw(self._film)[0]
 
     def close(self) -> None:
         if renderer := vars(self).pop("_renderer", None):
@@ -83,10 +104,6 @@ class World(ABC):
         renderer = Renderer(self.model, self.data, side, self.hidden_groups)
         renderer.start_episode(self._nudge)
         return renderer
-
-    def _frame(self, key: str) -> np.ndarray:
-        frame = self._renderer.draw(self.cameras[key])
-        return self._nudge.sensed(frame, self._steps, list(self.cameras).index(key)) if self._nudge else frame
 
 
 class ScriptedWorld(World):

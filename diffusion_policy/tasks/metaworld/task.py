@@ -1,30 +1,80 @@
-"""`metaworld/TASK`, and `metaworld-joints/TASK`, whose robot reports only its joints."""
+"""`metaworld/TASK` and its variants. TASK may also be several, joined by commas, or `all`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from functools import partial
+from pathlib import Path
+from typing import Any, cast
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import Environment
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import INSTRUCTION, Spec
 from diffusion_policy.tasks.arms.task import ScriptedTask
+from diffusion_policy.tasks.metaworld.scenes import Scenes
 from diffusion_policy.tasks.metaworld.tiers import TIER_OF
-from diffusion_policy.tasks.metaworld.world import MetaWorld
+from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS
+from diffusion_policy.tasks.metaworld.world import CAMERA_M, MetaWorld
+
+ALL = "all"
+RECORDED = {
+    "metaworld-joints": ("image", "joints"),
+    "metaworld-depth": ("depth", "hand"),
+    "metaworld-points": ("points", "hand"),
+}
+"""In the demonstrations, if not the image and the hand. Every simulator offers depth and points too."""
 
 
 class MetaWorldTask(ScriptedTask):
     packages = ("metaworld",)
+    options = ("nudged", "reworded")
     demonstrations = 10
     max_steps = 200
+    camera_m = CAMERA_M
     control_hz = 80.0
     action_low, action_high = (-1.0,) * 4, (1.0,) * 4
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        self._suite, _, self._task = environment.id.partition("/")
-        if self._task not in TIER_OF:
-            hints = get_close_matches(self._task, TIER_OF) or TIER_OF
-            raise SettingsError(f"Meta-World has no task {self._task!r}. After {self._suite}/, try {', '.join(hints)}.")
+        self._suite, _, words = environment.id.partition("/")
+        self.tasks = tuple(TIER_OF) if words == ALL else tuple(dict.fromkeys(words.split(",")))
+        if unknown := [task for task in self.tasks if task not in TIER_OF]:
+            hints = get_close_matches(unknown[0], TIER_OF) or TIER_OF
+            raise SettingsError(f"Meta-World has no task {unknown[0]!r}. After {self._suite}/, try {', '.join(hints)}.")
+        self._recorded, self._reworded = (
+            RECORDED.get(self._suite, ("image", "hand")),
+            self._switch("reworded", default=False),
+        )
 
     def blueprint(self, spec: Spec | None) -> Callable[[], MetaWorld]:
-        return partial(MetaWorld, self._task, joints=self._suite == "metaworld-joints", nudged=self.nudged)
+        joints = "joints" in self._recorded
+        make = partial(MetaWorld, camera_m=self.camera_m, joints=joints, nudged=self.nudged, reworded=self._reworded)
+        if len(self.tasks) == 1:
+            return partial(make, self.tasks[0])
+        return cast(Callable[[], MetaWorld], partial(Scenes, self.tasks, make))
+
+    def in_playing_order(self, seeds: Sequence[int]) -> Sequence[int]:
+        return sorted(seeds, key=lambda seed: seed % len(self.tasks))
+
+    def recorded(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
+        return self._recorded, {INSTRUCTION: INSTRUCTIONS[self.tasks[0]]}
+
+    @classmethod
+    def data(cls, name: str) -> Path | list[Path]:
+        """Each task has a file of its own."""
+        task = cls(Environment(name))
+        files = [cls(Environment(f"{task._suite}/{each}")).demonstrated() for each in task.tasks]
+        return files if files[1:] else files[0]
+
+    @classmethod
+    def joined(cls, envs: Sequence[str]) -> str | None:
+        suites, _, words = zip(*(env.partition("/") for env in envs), strict=True)
+        tasks = tuple(dict.fromkeys(words))
+        return f"{suites[0]}/{ALL if tasks == tuple(TIER_OF) else ','.join(tasks)}" if len(set(suites)) == 1 else None
+
+
+class Mt50Task(MetaWorldTask):
+    """The usual protocol of one policy for all fifty."""
+
+    demonstrations = 50
+    max_steps = 500
+    camera_m = (0.75, 0.075, 0.7)

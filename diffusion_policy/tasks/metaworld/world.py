@@ -1,18 +1,24 @@
 """A Meta-World task under the protocol of the DP3 paper (Ze et al., 2024)."""
 
 import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from diffusion_policy.extras import require
+from diffusion_policy.runtime.clouds import CLOUD_POINTS, points_from_depth
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.spec import INSTRUCTION
 from diffusion_policy.tasks.arms.headless import EXTRA, import_mujoco
 from diffusion_policy.tasks.arms.renderer import Camera
 from diffusion_policy.tasks.arms.world import Script, ScriptedWorld
+from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS, REWORDINGS
 
 CAMERA = Camera("corner2", 128, 128, upside_down=True)
-CAMERA_POSITION_M = (0.6, 0.295, 0.8)
+CAMERA_M = (0.6, 0.295, 0.8)
+CROP_M = ((-0.6, 0.3, 0.004), (0.6, 0.97, 0.45))
+"""Of every task's point cloud: what stands on the table, within the arm's reach."""
 ARM_JOINTS = 7
 
 
@@ -22,18 +28,46 @@ class MetaWorld(ScriptedWorld):
     action_size = 4
     steps_after_success = 10
 
-    def __init__(self, task: str, *, joints: bool = False, nudged: bool = False) -> None:
+    def __init__(
+        self,
+        task: str,
+        *,
+        camera_m: Sequence[float] = CAMERA_M,
+        joints: bool = False,
+        nudged: bool = False,
+        reworded: bool = False,
+    ) -> None:
         import_mujoco()
-        self._id, self._joints = f"{task}-v3", joints
+        self._id, self._joints, self._instruction = (
+            f"{task}-v3",
+            joints,
+            (REWORDINGS if reworded else INSTRUCTIONS)[task],
+        )
         self._env = env = require("metaworld.env_dict", EXTRA).ALL_V3_ENVIRONMENTS[self._id]()
         # New positions in each episode. The goal is in the environment's own observation, which only the script reads.
         env._freeze_rand_vec, env.seeded_rand_vec, env._set_task_called = False, True, True
         env._partially_observable = False
         del env.sawyer_observation_space  # It is cached, and would clip the goal to zero.
-        env.model.camera(CAMERA.name).pos = CAMERA_POSITION_M
+        env.model.camera(CAMERA.name).pos = camera_m
         # A reset reads some of the positions that the last one wrote.
         self._placed = [(array, array.copy()) for array in (env.model.body_pos, env.model.site_pos)]
         super().__init__(env.model, env.data, {"image": CAMERA}, replace(CAMERA, height=256, width=256), nudged)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return super().shapes() | {"depth": (CAMERA.height, CAMERA.width), "points": (CLOUD_POINTS, 6), INSTRUCTION: ()}
+
+    def observe(self, keys: Collection[str]) -> Arrays:
+        """Depth is in metres, and the points are x, y and z in the hand's coordinates with a colour from 0 to 255."""
+        further = {INSTRUCTION: np.array(self._instruction)}
+        if {"depth", "points"} & set(keys):
+            further["image"], further["depth"] = self.frame_and_depth("image")
+        if "points" in keys:
+            lens, pose = self.calibration("image")
+            further["points"] = points_from_depth(
+                further["depth"], lens, colour=further["image"], camera_pose=pose, crop=CROP_M
+            )
+        seen = super().observe([key for key in keys if key not in further]) | further
+        return {key: seen[key] for key in keys}
 
     def vectors(self) -> Arrays:
         tips = [self.data.site(name).xpos for name in ("rightEndEffector", "leftEndEffector")]

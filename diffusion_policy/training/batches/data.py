@@ -12,12 +12,15 @@ from torch import Tensor
 
 from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.identity import episode_mark, episode_spans
+from diffusion_policy.datasets.instructed import read_instructions
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import Demonstrations
 from diffusion_policy.errors import DataError
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import move
+from diffusion_policy.runtime.instructions import plain
+from diffusion_policy.spec import Spec
 from diffusion_policy.training.batches.frames import FrameFile, load_frames
 from diffusion_policy.training.batches.split import rows_of, shortest_stretch, split_episodes, windows_of
 from diffusion_policy.training.recipes.settings import Settings
@@ -41,8 +44,12 @@ class TrainingData:
         settings: Settings,
         device: torch.device,
         seen: Container[str],
+        embeddings: np.ndarray | None = None,
     ) -> None:
-        """`seen` has the marks of the episodes that a policy being fine-tuned was trained on."""
+        """`seen` has the marks of the episodes that a policy being fine-tuned was trained on.
+
+        `embeddings` are those of the spec's instructions.
+        """
         self.spec = spec = config.spec
         self.device, self.frames = device, config.frames
         self.episodes, self.steps = len(source.episode_ends), source.steps
@@ -61,7 +68,12 @@ class TrainingData:
         copies = findings.check_copies(list(vectors.values()))
         findings.check_lengths(spec.pred_horizon, shortest := shortest_stretch(settings))
         findings.log()
-        self.split = split_episodes(source.episode_ends, settings, source.validation_episodes, known, copies)
+        self.tasks = _task_numbers(source, layout, spec)
+        """(steps,): each row's place among the spec's instructions, if it has any."""
+        self._embeddings = None if embeddings is None else torch.from_numpy(embeddings).to(device)
+        self.split = split_episodes(
+            source.episode_ends, settings, source.validation_episodes, known, copies, self.tasks
+        )
         self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
         held_out = windows_of(self.split.held_out, spec)
         tame = held_out[~findings.wild_rows[held_out].any(axis=1)]
@@ -76,13 +88,23 @@ class TrainingData:
 
         self.columns: dict[str, Tensor | FrameFile] = {name: torch.from_numpy(rows) for name, rows in vectors.items()}
         sizes = {name: frames.size for name, frames in self.frames.items()}
-        self.streams = 3 * self.steps * sum(map(math.prod, sizes.values())) > 1e9 * settings.frames_in_memory_gb
+        row_bytes = sum(math.prod(size) * (3 if name in spec.images else 4) for name, size in sizes.items())
+        self.streams = self.steps * row_bytes > 1e9 * settings.frames_in_memory_gb
         cameras = []
         for name, size in sizes.items():
             key = layout.observations[name].selection.parts[0].key
-            self.columns[name], mark, repeats = load_frames(source, key, size, in_memory=not self.streams)
-            cameras.append(mark)
-            findings.check_camera(key, repeats)
+            loaded = load_frames(source, key, size, in_memory=not self.streams)
+            if len(loaded.empty) == self.steps:
+                raise DataError(
+                    f"{key!r} of {source.path} is empty in every step: all is zero or NaN. Record it again, or list "
+                    "the other columns with --observe."
+                )
+            self.columns[name] = loaded.frames
+            cameras.append(loaded.mark)
+            findings.check_empty(key, loaded.empty)
+            findings.check_camera(key, loaded.repeats)
+        if self.tasks is not None:
+            self.columns |= dict.fromkeys(spec.of_kind("text"), torch.from_numpy(self.tasks))
         findings.log()
         vectors |= {name: layout.extras[name].read(source) for name in extras}
         self.columns |= {name: torch.from_numpy(vectors[name]) for name in extras}
@@ -112,7 +134,7 @@ class TrainingData:
 
     def hold_on_device(self) -> None:
         """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""
-        size = sum(math.prod(column.shape) * (1 if column.ndim > 2 else 4) for column in self.columns.values())
+        size = sum(math.prod(column.shape) * (1 if column.ndim == 4 else 4) for column in self.columns.values())
         fits = self.device.type != "cuda" or size < DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
         if not fits or self.device.type in ("cpu", "mps"):
             return
@@ -136,7 +158,9 @@ class TrainingData:
         breaks = torch.cat([firsts.diff() != 1, torch.tensor([True])])  # The last window of each stretch.
         windows = self.training[breaks | breaks.roll(1) | (firsts % stride == 0)]
         history = {name: self._read(name, self._observed(name, windows)) for name in rows}
-        return Demonstrations(rows, history, self._read(ACTIONS, windows), self.split.training, self._read)
+        stretches = self.split.training
+        tasks = None if self.tasks is None else self.tasks[stretches[:, 0]]
+        return Demonstrations(rows, history, self._read(ACTIONS, windows), stretches, self._read, tasks)
 
     def _read(self, name: str, rows: Tensor) -> Tensor:
         return self.columns[name].index_select(0, rows.flatten()).unflatten(0, rows.shape)
@@ -149,7 +173,11 @@ class TrainingData:
         began = time.perf_counter()
         taken = move(self._read(name, rows), self.device)
         self.waited_s += time.perf_counter() - began
-        return taken
+        return self._embeddings[taken] if self._embeddings is not None and taken.dtype == torch.int64 else taken
+
+    def tasks_of(self, windows: Tensor) -> np.ndarray | None:
+        """The number of each window's instruction."""
+        return None if self.tasks is None else self.tasks[windows[:, self.spec.obs_horizon - 1].cpu().numpy()]
 
     def prefetch(self, windows: Tensor, features: Iterable[str]) -> None:
         """Start reading the frames of a later batch."""
@@ -163,3 +191,11 @@ class TrainingData:
         """On the device, from `windows` (batch, pred_horizon)."""
         history = {name: self.take(name, self._observed(name, windows[mine])) for name in features}
         return Batch(history, self.take(ACTIONS, windows[mine]), windows, mine, self._last_rows, self.take)
+
+
+def _task_numbers(source: EpisodeSource, layout: Layout, spec: Spec) -> np.ndarray | None:
+    if not spec.instructions:
+        return None
+    told = read_instructions(source, str(layout.observations[spec.of_kind("text")[0]].selection))
+    numbers = {plain(text): number for number, text in enumerate(spec.instructions)}
+    return np.array([numbers[plain(text)] for text in told.distinct], np.int64)[told.numbers]

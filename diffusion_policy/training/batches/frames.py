@@ -1,42 +1,48 @@
-"""A camera's frames at the size that the network reads: decoded once into a cache, and streamed if they are many."""
+"""A sensor's frames at the size that the network reads: decoded once into a cache, and streamed if they are many."""
 
 import bisect
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from diffusion_policy.datasets.frame_cache import CachedFrames, cached_frames, repeated_rows
-from diffusion_policy.datasets.joined import JoinedSource
+from diffusion_policy.datasets.frame_cache import CachedFrames, Resize, cached_frames, empty_rows, repeated_rows
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.layers.images import resize_array
+from diffusion_policy.layers.images import resize_array, resize_depth
+from diffusion_policy.runtime.clouds import thinned
 
 BLOCK_ROWS = 100
+SHRINKERS: dict[str, Resize] = {
+    "image": resize_array,
+    "depth": lambda frames, size: resize_depth(torch.from_numpy(frames), size).numpy(),
+    "points": lambda clouds, size: thinned(clouds, size[0]),
+}
 
 
 class FrameFile:
     """The cached frames of each dataset, end to end. They are read, not mapped, so the process holds only the batch."""
 
-    ndim = 4
-
     def __init__(self, parts: Sequence[CachedFrames]) -> None:
         self._parts, self._starts = parts, [0, *accumulate(part.shape[0] for part in parts)]
         self.shape = (self._starts[-1], *parts[0].shape[1:])
+        self.ndim, self._dtype = len(self.shape), getattr(torch, parts[0].dtype.name)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def index_select(self, _axis: int, rows: Tensor) -> Tensor:
-        frames = torch.empty((len(rows), *self.shape[1:]), dtype=torch.uint8)
+        frames = torch.empty((len(rows), *self.shape[1:]), dtype=self._dtype)
         for frame, (part, row) in zip(frames.numpy(), map(self._locate, rows.tolist()), strict=True):
             part.read(row, frame)
         return frames
 
     def to(self, device: torch.device) -> Tensor:
         """All frames on a device, copied a block at a time."""
-        frames = torch.empty(self.shape, dtype=torch.uint8, device=device)
+        frames = torch.empty(self.shape, dtype=self._dtype, device=device)
         for start in range(0, len(self), BLOCK_ROWS):
             rows = torch.arange(start, min(start + BLOCK_ROWS, len(self)))
             frames[start : start + BLOCK_ROWS].copy_(self.index_select(0, rows))
@@ -52,24 +58,36 @@ class FrameFile:
         return self._parts[place], row - self._starts[place]
 
 
-def load_frames(
-    source: EpisodeSource, key: str, size: tuple[int, int], *, in_memory: bool
-) -> tuple[Tensor | FrameFile, str, list[int]]:
-    """The frames, (steps, height, width, 3), a mark of them, and the rows whose frame equals the one before.
+@dataclass(frozen=True)
+class Loaded:
+    frames: Tensor | FrameFile
+    mark: str
+    """It changes with any frame, and is the same on every machine."""
+    repeats: list[int]
+    """The rows whose frame equals the one before."""
+    empty: list[int]
 
-    The mark changes with any frame, and is the same on every machine.
-    """
-    parts = source.parts if isinstance(source, JoinedSource) else [source]
-    if in_memory and source.quick_to_read and source.columns[key].shape[:2] == size:
-        frames = torch.from_numpy(source.read_all(key))
-        pieces = frames.split([part.steps for part in parts])
-        return frames, " ".join(str(zlib.crc32(piece.numpy().data)) for piece in pieces), repeated_rows(frames.numpy())
-    cached = [cached_frames(part, key, size, resize_array, [each.path for each in parts]) for part in parts]
+
+def load_frames(source: EpisodeSource, key: str, size: tuple[int, int], *, in_memory: bool) -> Loaded:
+    parts, column = source.parts, source.columns[key]
+    shrink = SHRINKERS[column.kind]
+    if in_memory and source.quick_to_read and column.shape[:2] == size:
+        frames = source.read_all(key)
+        pieces = np.split(frames, np.cumsum([part.steps for part in parts[:-1]], dtype=int))
+        facts = " ".join(str(zlib.crc32(piece.data)) for piece in pieces), repeated_rows(frames), empty_rows(frames)
+        for start in range(0, len(frames), BLOCK_ROWS) if column.kind == "points" else ():  # It also orders them.
+            frames[start : start + BLOCK_ROWS] = shrink(frames[start : start + BLOCK_ROWS], size)
+        return Loaded(torch.from_numpy(frames), *facts)
+    cached = [cached_frames(part, key, size, shrink, [each.path for each in parts]) for part in parts]
     # Decoders may round differently on another machine, so what needs one is known by its files.
     marks = (
         str(each.survey.checksum) if part.quick_to_read else each.signature
         for part, each in zip(parts, cached, strict=True)
     )
-    starts = accumulate((part.steps for part in parts), initial=0)
-    repeats = [start + row for start, each in zip(starts, cached, strict=False) for row in each.survey.repeats]
-    return FrameFile(cached).to(torch.device("cpu")) if in_memory else FrameFile(cached), " ".join(marks), repeats
+    surveys = list(zip(accumulate((part.steps for part in parts), initial=0), cached, strict=False))
+    return Loaded(
+        FrameFile(cached).to(torch.device("cpu")) if in_memory else FrameFile(cached),
+        " ".join(marks),
+        [start + row for start, each in surveys for row in each.survey.repeats],
+        [start + row for start, each in surveys for row in each.survey.empty],
+    )

@@ -10,11 +10,13 @@ from torch import Tensor
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.windows import fewest_steps, window_rows
 from diffusion_policy.policy.devices import move
+from diffusion_policy.runtime.groups import turns
 from diffusion_policy.spec import Spec
 from diffusion_policy.training.recipes.settings import FEW_EPISODES, Settings
 
 HELD_OUT_TAIL = 0.1
 """With few episodes, at least this share of each one's end is held out."""
+FEWEST_TO_SPARE = 4
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,13 @@ def split_episodes(
     validation: Sequence[int] | None = None,
     known: Sequence[int] = (),
     copies: Mapping[int, tuple[int, int]] | None = None,
+    tasks: np.ndarray | None = None,
 ) -> Split:
     """The same for every training seed, so that held-out errors compare across runs.
 
     The data's own `validation` episodes win. The `known` ones, which a policy has already seen, are held out last.
     The `copies`, as `find_copies` gives them, take no part in the split: each is trained on as far as its original is.
+    With each row's number of its `tasks`, every task gives its share, and keeps at least one episode to train on.
     """
     spans, copies = episode_spans(episode_ends), copies or {}
     originals = np.array([copies.get(episode, (episode,))[0] for episode in range(len(spans))])
@@ -57,7 +61,8 @@ def split_episodes(
         training, held_out = np.stack([starts, cuts], 1), np.stack([cuts, stops], 1)[cuts < stops]
     else:
         count = max(1, round(settings.holdout * len(episodes))) if settings.holdout else 0
-        picks = np.argsort(np.isin(order, originals[list(known)]), kind="stable")[:count]
+        picks = np.argsort(np.isin(order, originals[list(known)]), kind="stable")
+        picks = picks[:count] if tasks is None else _from_each(picks, tasks[episodes[picks, 0]], settings.holdout)
         held_out, training = episodes[picks], np.delete(episodes, picks, axis=0)
     trained_steps = {start: stop - start for start, stop in training.tolist()}
     repeated = [
@@ -66,7 +71,15 @@ def split_episodes(
         if (steps := trained_steps.get(spans[original, 0], 0) - step) > 0
     ]
     training = np.concatenate([training, np.array(repeated, np.int64).reshape(-1, 2)])
+    if tasks is not None and settings.max_episodes:
+        training = training[np.argsort(turns(tasks[training[:, 0]]), kind="stable")]
     return Split(training[: settings.max_episodes], held_out)
+
+
+def _from_each(picks: np.ndarray, tasks: np.ndarray, share: float) -> np.ndarray:
+    """A task of only a few episodes can spare none."""
+    sizes = np.bincount(tasks)[tasks]
+    return picks[turns(tasks) < np.maximum(np.round(share * sizes), (sizes >= FEWEST_TO_SPARE) * bool(share))]
 
 
 def rows_of(stretches: np.ndarray) -> np.ndarray:
@@ -83,7 +96,16 @@ def windows_of(stretches: np.ndarray, spec: Spec) -> np.ndarray:
 class BatchOrder:
     """Shuffled passes over `count` windows. A batch depends only on the seed and the step, so it needs no saving."""
 
-    def __init__(self, count: int, batch_size: int, seed: int, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        count: int,
+        batch_size: int,
+        seed: int,
+        device: torch.device | str = "cpu",
+        tasks: np.ndarray | None = None,
+    ) -> None:
+        """With the number of each window's task, a pass takes as many from each task, and repeats a small one's."""
+        self._tasks = None if tasks is None else [np.flatnonzero(tasks == task) for task in np.unique(tasks)]
         self.count, self.batch_size, self.seed, self.device = count, batch_size, seed, torch.device(device)
         self._epoch, self._order = -1, torch.empty(0)
 
@@ -91,7 +113,13 @@ class BatchOrder:
         start, stop, parts = step * self.batch_size, (step + 1) * self.batch_size, []
         for epoch in range(start // self.count, (stop - 1) // self.count + 1):
             if epoch != self._epoch:
-                order = np.random.default_rng([self.seed, epoch]).permutation(self.count)
+                random = np.random.default_rng([self.seed, epoch])
+                order = random.permutation(self.count)
+                if self._tasks:
+                    each = -(-self.count // len(self._tasks))
+                    order = np.stack([np.resize(random.permutation(own), each) for own in self._tasks], 1).ravel()[
+                        order
+                    ]
                 self._epoch, self._order = epoch, move(torch.from_numpy(order), self.device)
             parts.append(self._order[max(start - epoch * self.count, 0) : stop - epoch * self.count])
         return torch.cat(parts)

@@ -3,25 +3,29 @@
 import numpy as np
 
 from diffusion_policy.training.recipes.choices import Choices
-from diffusion_policy.training.recipes.presets import ARM_DOZENS, ARM_HUNDREDS, ARM_VECTORS
+from diffusion_policy.training.recipes.presets import ARM_DOZENS, ARM_HUNDREDS, ARM_TASKS, ARM_VECTORS
 from diffusion_policy.training.recipes.settings import FEW_EPISODES
 
 DOZENS, HUNDREDS = 20, 100
 """The counts of episodes from which the recipe grows."""
+MANY_TASKS = 10
 CHUNKS_AN_EPISODE = 8
 
 
-def choose_for_arm(choices: Choices, episode_ends: np.ndarray, *, cameras: bool, simulated: bool) -> None:
+def choose_for_arm(choices: Choices, episode_ends: np.ndarray, tasks: int, *, cameras: bool, simulated: bool) -> None:
     episodes = min(len(episode_ends), choices.settings().max_episodes or len(episode_ends))
+    each, counted = episodes // tasks, f"{episodes // tasks} episodes{' a task' * (tasks > 1)}"
     few, length = episodes < DOZENS, int(np.median(np.diff(episode_ends, prepend=0)))
     if not cameras:
         choices.choose("Without a camera, updates are cheap", ARM_VECTORS)
-    elif episodes < HUNDREDS:
-        choices.choose(f"{episodes} episodes could be replayed from the state, without looking", {"blur_state": True})
+    elif each < HUNDREDS:
+        choices.choose(f"{counted} could be replayed from the state, without looking", {"blur_state": True})
     if cameras and not few:
         choices.choose(
             f"{episodes} episodes can teach a larger network", ARM_DOZENS if episodes < HUNDREDS else ARM_HUNDREDS
         )
+    if cameras and tasks >= MANY_TASKS and episodes >= HUNDREDS:
+        choices.choose(f"{tasks} tasks need more room and time", ARM_TASKS)
     if few and (simulated or episodes >= FEW_EPISODES):
         choices.choose("No episode can be spared", {"holdout": 0})
     if not choices.given.keys() & {"pred_horizon", "action_horizon"} and choices.settings().obs_horizon <= 2:

@@ -19,16 +19,20 @@ from diffusion_policy.datasets.entries.description import describe
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.denoisers.compact_unet import CompactUnetConfig
-from diffusion_policy.encoders.base import EncoderConfig
+from diffusion_policy.encoders.base import Demonstrations, EncoderConfig
+from diffusion_policy.encoders.hand.depth import DepthConfig
+from diffusion_policy.encoders.instruction import InstructionConfig
 from diffusion_policy.encoders.keypoints import KeypointsConfig
+from diffusion_policy.encoders.points import PointsConfig
 from diffusion_policy.encoders.relative_points import RelativePointsConfig
 from diffusion_policy.encoders.relative_poses import RelativePosesConfig
 from diffusion_policy.encoders.stage import StageConfig
 from diffusion_policy.encoders.vector import MotionConfig, VectorConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
+from diffusion_policy.runtime.clouds import magnitudes
 from diffusion_policy.runtime.rotations import with_quaternions
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import SENSORS, Spec
 from diffusion_policy.tasks.catalogue import make_spec
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.recipes.arm import choose_for_arm
@@ -68,9 +72,9 @@ def resolve(
     actions, ends = layout.action.read(source)[tame], np.unique(np.searchsorted(tame, source.episode_ends))
     if parent:
         spec = in_any_world(_described(parent.spec, vectors, actions, ends), parent.codecs)
-        return _inherit(given, replace(parent, spec=spec), task, source.episode_ends)
+        return _inherit(given, replace(parent, spec=spec), task, source.episode_ends, _task_count(layout))
     adviser = task.adviser if task else None
-    cameras = any(view.feature.kind == "image" for view in layout.observations.values())
+    cameras = any(view.feature.kind in SENSORS for view in layout.observations.values())
     own_weights = given.get("encoder_weights") not in (None, Settings.encoder_weights)
     resnet = own_weights or given.get("encoder") in ("resnet18", "pretrained")
     choices = Choices(given, adviser.preset if adviser else "camera" if resnet else "arm")
@@ -79,7 +83,7 @@ def resolve(
     if not cameras and choices.values.get("encoder") != "none":
         choices.choose("There is no camera", {"encoder": "none"})
     if choices.values["preset"] == "arm":
-        choose_for_arm(choices, source.episode_ends, cameras=cameras, simulated=task is not None)
+        choose_for_arm(choices, source.episode_ends, _task_count(layout), cameras=cameras, simulated=task is not None)
 
     settings = choices.settings()
     obstacle = adviser.obstacle(layout, vars(settings)) if adviser else "no task declares a body"
@@ -117,6 +121,23 @@ def resolve(
     return choices.settings(), replace(config, objective=config.objective.sampled())
 
 
+def with_magnitudes(spec: Spec, data: Demonstrations) -> Spec:
+    """So that a controller can tell millimetres from metres. A fine-tuned policy keeps its own."""
+    described = {
+        name: replace(
+            each, magnitudes=tuple(magnitudes(each.kind, data.take(name, data.spread_rows()).numpy()).tolist())
+        )
+        for name, each in spec.observations.items()
+        if each.kind in ("depth", "points") and not each.magnitudes
+    }
+    return replace(spec, observations=spec.observations | described)
+
+
+def _task_count(layout: Layout) -> int:
+    told = (view.feature for view in layout.observations.values() if view.feature.kind == "text")
+    return next((len(each.names or ()) for each in told), 1)
+
+
 def _described(spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray, ends: np.ndarray) -> Spec:
     spec = describe(spec, vectors, actions, ends)
     runs = [(role, len(list(run))) for role, run in groupby(spec.action.roles or ())]
@@ -146,6 +167,9 @@ def _general_parts(
     chosen = [kind(kind=settings.encoder, features=group) for group in kind.groups(spec)]
     left = [name for name in spec.observations if not any(name in each.encoded_features() for each in chosen)]
     chosen += [KeypointsConfig(features=(name,)) for name in left if name in spec.images]
+    chosen += [DepthConfig(features=(name, *spec.vectors)) for name in left if name in spec.of_kind("depth")]
+    chosen += [PointsConfig(features=(name, *spec.vectors)) for name in left if name in spec.of_kind("points")]
+    chosen += [InstructionConfig(features=(name,)) for name in left if name in spec.of_kind("text")]
     encoders: list[EncoderConfig] = [choices.fill(each, "encoder") for each in chosen]
     points = {each.features[0]: each.points(spec) for each in encoders if each.points(spec)}
     if frame:
@@ -203,7 +227,7 @@ def _filled(choices: Choices, config: PolicyConfig, *, given_only: bool = False)
 
 
 def _inherit(
-    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, episode_ends: np.ndarray
+    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, episode_ends: np.ndarray, tasks: int
 ) -> tuple[Settings, PolicyConfig]:
     """The parent's parts, horizons and preset, at a lower learning rate."""
     fixed = parent.recipe | {name: getattr(parent.spec, name) for name in HORIZONS}
@@ -217,10 +241,10 @@ def _inherit(
     if _filled(choices, parent, given_only=True) != parent:
         raise SettingsError("The policy in --init decides its parts' fields. Leave them out, or train without --init.")
     if choices.values.get("body_frame") and not fixed.get("body_frame"):
-        _end_to_end(choices, "the policy in --init did", bool(parent.spec.images))
+        _end_to_end(choices, "the policy in --init did", bool(parent.spec.sensors))
     choices.given |= {name: fixed[name] for name in HORIZONS}
     if choices.values["preset"] == "arm":
-        choose_for_arm(choices, episode_ends, cameras=bool(parent.spec.images), simulated=task is not None)
+        choose_for_arm(choices, episode_ends, tasks, cameras=bool(parent.spec.sensors), simulated=task is not None)
     _spare_slow_rollouts(choices, task)
     choices.values |= fixed
     choices.choose("For fine-tuning", {"learning_rate": FINE_TUNING_RATE * choices.settings().learning_rate})

@@ -14,7 +14,7 @@ BUDGETS = ("steps", "minutes", "epochs")
 HORIZONS = ("obs_horizon", "pred_horizon", "action_horizon")
 FEW_EPISODES = 10
 """With fewer, the end of each episode is held out rather than whole ones."""
-LISTS = ("data", "observe", "action", "rotations", "set")
+LISTS = ("data", "observe", "action", "rotations", "instructions", "set")
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 BatchSize = Annotated[int, Meta(ge=2, le=65_536)]
 Beta = Annotated[float, Meta(ge=0, lt=1)]
@@ -65,9 +65,11 @@ class Settings(RunSettings):
     skip_episodes: str | None = None
     """Leave these episodes out."""
     observe: tuple[str, ...] = ()
-    """What the policy sees, such as: img 'state[0:2]' arm=joints+gripper. By default every camera and vector."""
+    """What the policy sees, such as: img 'state[0:2]' arm=joints+gripper. By default all that a robot senses."""
     action: tuple[str, ...] = ()
     """The columns or slices that, joined, are the action. By default the dataset's own."""
+    instructions: tuple[str, ...] = ()
+    """What the robot does in each dataset, in words, one for each. By default the datasets' own tasks."""
     relative_to: str | None = None
     """Predict the action's leading numbers as offsets from this observation, or from a slice of it."""
     rotations: tuple[str, ...] = ()

@@ -25,7 +25,7 @@ def test_inspecting_and_training_decode_each_frame_once(draft, command, train_ti
     train_tiny(roots, steps=1)
     assert [command("inspect", root, "--json").out for root in roots] == before and '"max": 139' in before[1]
     with JoinedSource([open_source(root) for root in roots]) as joined:
-        cached = load_frames(joined, "observation.images.top", (13, 128), in_memory=True)[0]
+        cached = load_frames(joined, "observation.images.top", (13, 128), in_memory=True).frames
     assert cached[:, 0, 0, 0].tolist() == [*range(40), *range(100, 140)] and len(decoded) == 80
 
 

@@ -82,3 +82,13 @@ def test_unstable_physics_fails_an_aloha_episode_and_not_the_next(monkeypatch, t
     world.reset(0)
     script = world.script()
     assert any(world.step(script())[0] for _ in range(150))
+
+
+def test_the_cloud_lies_where_the_simulator_says_that_things_are(world):
+    play(world, 0, 5)
+    seen = world.observe(["points", "depth", "hand"])
+    points, block = seen["points"][:, :3], world.data.body("obj").xpos
+    blue = points[seen["points"][:, 5] > 2 * seen["points"][:, 3:5].max(1)]
+    assert np.linalg.norm(np.median(blue, axis=0) - block) < 0.03
+    assert np.linalg.norm(points - seen["hand"][3:6], axis=1).min() < 0.012  # A finger tip is a ball of 1 cm.
+    assert seen["depth"][0, 0] == 0 and 0.5 < seen["depth"][-1, 64] < 1.5

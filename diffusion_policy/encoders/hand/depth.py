@@ -1,0 +1,75 @@
+"""A depth camera, seen from each hand as a colour camera is. The network reads floats; only the tracker gets bytes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from diffusion_policy.encoders.base import Demonstrations, Encoder
+from diffusion_policy.encoders.hand.camera import HandCamera, HandConfig
+from diffusion_policy.encoders.hand.landmarks import Bump
+from diffusion_policy.encoders.hand.views import Jitter, View, sample
+from diffusion_policy.layers.images import resize_depth
+from diffusion_policy.layers.randomness import normal, uniform
+from diffusion_policy.spec import Spec
+
+RELIEF_GAIN = 8.0
+"""A view's departures from its own mean are magnified by this, since an object is thin beside its distance."""
+SHIFT, NOISE = 0.01, 0.002
+"""In training, the spread of a whole frame's depth and of each pixel's, as shares of the usual depth."""
+HOLE_SHARE = 0.03
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthConfig(HandConfig):
+    kind: str = "depth"
+    landmarks: Literal[0] = 0
+
+    def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
+        """The near is bright and holes are black, over the nearer depths, where the robot works."""
+        depth, (near, far) = data.take(self.features[0], rows), _range(data, self.features[0])
+        grey = (255 - 215 * (depth - near) / (far - near)).clamp(20, 255) * (depth > 0)
+        return grey.byte()[..., None].expand(*depth.shape, 3).contiguous()
+
+    def build(self, spec: Spec) -> Encoder:
+        return DepthCamera(self, spec)
+
+
+def _range(data: Demonstrations, name: str) -> tuple[float, float]:
+    if (key := f"the range of {name}") not in data.findings:
+        depth = data.take(name, data.spread_rows())[:, ::2, ::2]
+        near, far = depth[depth > 0].quantile(torch.tensor([0.01, 0.8])).tolist() if depth.any() else (0, 1)
+        data.findings[key] = near, max(far, 1.001 * near)
+    return data.findings[key]
+
+
+class DepthView(View):
+    def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
+        """From (batch, height, width, 2), depth and where there is any, to that depth, its relief and its holes."""
+        views = sample(frames, self.maps(centres, change), self.pixels, self.pool)
+        sums, seen = views[..., :1], views[..., 1:]
+        depth = sums / seen.clamp(min=1e-3)  # A hole does not pull its neighbours towards zero.
+        mean = sums.sum((1, 2), keepdim=True) / seen.sum((1, 2), keepdim=True).clamp(min=1e-3)
+        return torch.cat([seen * (depth - 1), seen * (RELIEF_GAIN * (depth - mean)).tanh(), seen], -1) / 2 + 0.5
+
+
+class DepthCamera(HandCamera):
+    view = DepthView
+    usual: Tensor
+
+    def __init__(self, config: DepthConfig, spec: Spec) -> None:
+        super().__init__(config, spec)
+        self.register_buffer("usual", torch.ones(()))
+
+    def fit(self, data: Demonstrations) -> None:
+        super().fit(data)
+        self.usual.fill_(sum(_range(data, self.name)) / 2)
+
+    def frames(self, raw: Tensor) -> Tensor:
+        depth = (resize_depth(raw, self.frame_size) / self.usual).clamp(max=3)
+        seen = depth > 0
+        if self.training:
+            depth = depth + SHIFT * normal(len(depth), 1, 1, like=depth) + NOISE * normal(*depth.shape[1:], like=depth)
+            seen = seen & (uniform(*depth.shape[1:], like=depth) > HOLE_SHARE * uniform(len(depth), 1, 1, like=depth))
+        return torch.stack([depth * seen, seen.float()], 1).permute(0, 2, 3, 1)

@@ -1,0 +1,149 @@
+"""A point cloud, seen from the hand where the robot's state holds the hand's place in it."""
+
+import logging
+import os
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from msgspec import Meta
+from torch import Tensor, nn
+
+from diffusion_policy.configs import Share, Width
+from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.layers import Tensors
+from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.layers.randomness import normal, uniform
+from diffusion_policy.spec import Spec
+
+log = logging.getLogger(__name__)
+X = lambda name, value: float(os.environ.get("X" + name, value))
+
+FARTHEST, LEAST_CONTRAST = 0.25, 1.5
+"""A hand is at most this many radii from the cloud, and this many times nearer to its own than to another step's."""
+CLOSE_GAIN = X("CLOSE", 4.0)
+"""Places are also given magnified by this, and squashed, so that what is near the hand is seen finely."""
+SHIFT, NOISE = X("SHIFT", 0.015), X("NOISE", 0.005)
+"""In training, the spread of a whole cloud's move and of each point's, in radii."""
+TRAINING_POINTS = int(X("TP", 384))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PointsConfig(EncoderConfig):
+    traces = True
+    kind: str = "points"
+    features: tuple[str, ...]
+    """The cloud, and then the vectors that may say where the hand is."""
+    hand: Annotated[int, Meta(ge=-1)] | None = None
+    """Where in those vectors, joined, the hand's x, y and z begin. With -1 nowhere, and with None it is looked for."""
+    channels: Width = 32
+    keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
+    colour_jitter: Share = 0.25
+
+    def encoded_features(self) -> tuple[str, ...]:
+        return self.features[:1]
+
+    def frames(self, spec: Spec) -> dict[str, Frames]:
+        count, size = spec.observations[self.features[0]].shape
+        return {self.features[0]: Frames(1, (count, size))}
+
+    def surveyed(self, data: Demonstrations) -> Self:
+        if self.hand is not None:
+            return self
+        cloud, *vectors = self.features
+        rows = data.spread_rows()
+        hand = find_hand(data.take(cloud, rows)[..., :3], data.joined(vectors)[rows]) if vectors else -1
+        if hand < 0:
+            log.info("No three numbers of the state are a place in %s, so it is seen in its own frame.", cloud)
+        else:
+            place = f"{'+'.join(vectors)}[{hand}:{hand + 3}]"
+            log.info("%s moves with the points of %s, so they are seen from there.", place, cloud)
+        return replace(self, hand=hand)
+
+    def build(self, spec: Spec) -> Encoder:
+        size = sum(spec.observations[name].shape[0] for name in self.features[1:])
+        if self.hand is not None and self.hand >= max(size - 2, 0):
+            raise SettingsError(f"points.hand is {self.hand}, and the vectors have {size} numbers. Lower it.")
+        return Points(self, spec.observations[self.features[0]].shape[1] - 3)
+
+
+def find_hand(clouds: Tensor, states: Tensor) -> int:
+    """The first three numbers of `states` (steps, size) on what moves in `clouds` (steps, points, 3), or -1."""
+    filled = clouds.flatten(1).any(1)
+    clouds, states = clouds[filled], states[filled]
+    if len(clouds) < 2 or states.shape[1] < 3:
+        return -1
+    padding, places = ~clouds.any(-1), states.unfold(1, 3, 1)
+
+    def distances(shift: int) -> Tensor:
+        return torch.cdist(places.roll(shift, 0), clouds).masked_fill(padding[:, None], np.inf).amin(-1).mean(0)
+
+    own, others = distances(0), torch.stack([distances(shift) for shift in range(1, min(len(clouds), 5))]).mean(0)
+    fits = (own < FARTHEST * _radius(clouds[~padding])) & (others > LEAST_CONTRAST * own)
+    return int(fits.int().argmax()) if fits.any() else -1
+
+
+def _radius(places: Tensor) -> Tensor:
+    """From the median, so that a stray point or a far wall does not set it."""
+    return (places - places.median(0).values).norm(dim=1).median().clamp(min=1e-20)
+
+
+class Points(Encoder):
+    """A small MLP scores each point for each keypoint, which is the mean place by the softmax of those scores."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, config: PointsConfig, colours: int) -> None:
+        super().__init__()
+        self.config, (self.name, *self.vectors), width = config, config.features, config.channels
+        self.register_buffer("mean", torch.zeros(3 + colours))
+        self.register_buffer("spread", torch.ones(3 + colours))
+        self.first = nn.Linear(6 + colours, width)
+        self.body = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(width, width), nn.ReLU(inplace=True))
+        self.heat = nn.Linear(width, config.keypoints, bias=False)
+        self.size = 6 * config.keypoints + width * int(X("POOL", 0))
+
+    def fit(self, data: Demonstrations) -> None:
+        points = data.take(self.name, data.spread_rows()).flatten(0, 1)
+        if len(points := points[points[:, :3].any(1)]):
+            self.mean.copy_(points.median(0).values)
+            self.spread[:3] = _radius(points[:, :3])
+            if len(self.spread) > 3:
+                self.spread[3:] = points[:, 3:].std(correction=0).clamp(min=1e-20)
+
+    def forward(self, seen: Tensors) -> Tensor:
+        cloud, hand = seen[self.name][:, -1], self.config.hand
+        if self.training:
+            cloud = _some(cloud)
+        padding, places, colours = (cloud[..., :3] == 0).all(-1, keepdim=True), cloud[..., :3], cloud[..., 3:]
+        centre = self.mean[:3]
+        if hand is not None and hand >= 0:
+            centre = torch.cat([seen[name][:, -1] for name in self.vectors], -1)[:, None, hand : hand + 3]
+        places = ((places - centre) / self.spread[:3]).clamp(-10, 10)
+        if self.training:
+            places = places + SHIFT * normal(len(places), 1, 3, like=places)
+            places = places + NOISE * normal(*places.shape[1:], like=places)
+            colours = colours * (1 + self.config.colour_jitter * (2 * uniform(len(cloud), 1, 1, like=cloud) - 1))
+        inputs = torch.cat([places, (CLOSE_GAIN * places).tanh(), (colours - self.mean[3:]) / self.spread[3:]], -1)
+        hidden = self.body(self.first(inputs))
+        heat = X("HEAT", 4) * self.heat(hidden).transpose(1, 2)
+        with full_precision(heat):
+            keypoints = ((heat.float() - 1e4 * padding.transpose(1, 2)).softmax(-1) @ places).flatten(1)
+        pooled = [(hidden * ~padding).amax(1)] if X("POOL", 0) else []
+        return torch.cat([keypoints, (CLOSE_GAIN * keypoints).tanh(), *pooled], -1)
+
+    def outer_layers(self) -> list[nn.Module]:
+        return [self.first, self.heat]
+
+
+def _some(clouds: Tensor) -> Tensor:
+    """A random sample of each, for training. Padding comes last in a cloud."""
+    if clouds.shape[1] <= TRAINING_POINTS:
+        return clouds
+    counts = clouds[..., :3].any(-1).sum(1, keepdim=True).clamp(min=1)
+    starts = (counts * uniform(len(clouds), 1, like=clouds)).long()
+    rows = (starts + torch.arange(TRAINING_POINTS, device=clouds.device)) % counts
+    return clouds.take_along_dim(rows[..., None], 1)

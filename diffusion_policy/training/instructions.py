@@ -1,0 +1,54 @@
+"""Giving a network the embeddings of its instructions."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from diffusion_policy.datasets.layout import Layout
+from diffusion_policy.encoders.instruction import Instruction, InstructionConfig
+from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.runtime.instructions import plain
+from diffusion_policy.runtime.sentences import embed_sentences
+
+log = logging.getLogger(__name__)
+
+REMEDY = (
+    "Give a folder that holds one with --set instruction.model=FOLDER, or train without instructions: list what to "
+    "observe with --observe."
+)
+
+
+def instruction_of(network: nn.Module) -> Instruction | None:
+    return next((module for module in network.modules() if isinstance(module, Instruction)), None)
+
+
+def embedded(config: PolicyConfig, layout: Layout, earlier: Instruction | None) -> tuple[PolicyConfig, np.ndarray]:
+    """The config with the data's instructions, after those that an `earlier` network knows, and their embeddings."""
+    told = next(each for each in config.encoders if isinstance(each, InstructionConfig))
+    name, known = told.features[0], earlier.texts if earlier else ()
+    old = set(map(plain, known))
+    new = tuple(text for text in layout.observations[name].feature.names or () if plain(text) not in old)
+    if earlier:
+        before = earlier.instructions()
+        embeddings = np.concatenate([before.embeddings, before.embed_new(new)]) if new else before.embeddings
+    else:
+        embeddings = embed_sentences([plain(text) for text in new], told.model, REMEDY)
+    feature = replace(config.spec.observations[name], names=(*known, *new))
+    encoders = (replace(told, embedding_size=embeddings.shape[1]) if each is told else each for each in config.encoders)
+    spec = replace(config.spec, observations=config.spec.observations | {name: feature})
+    return replace(config, spec=spec, encoders=tuple(encoders)), embeddings
+
+
+def grow(earlier: Instruction, embeddings: np.ndarray, into: Instruction) -> None:
+    """Make `earlier` fit the shapes of `into`. A new instruction starts as the mixture that it was taken for."""
+    if len(embeddings) == len(earlier.known):
+        return
+    new = torch.from_numpy(embeddings[len(earlier.known) :])
+    log.info("%d instructions are new to the policy.", len(new))
+    with torch.no_grad():
+        earlier.vectors = nn.Parameter(torch.cat([earlier.vectors, earlier.mixture(new) @ earlier.vectors]))
+    into.know(torch.from_numpy(embeddings))
+    earlier.known, earlier.whitening = into.known, into.whitening

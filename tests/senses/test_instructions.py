@@ -1,0 +1,154 @@
+"""One policy for several tasks."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import diffusion_policy
+from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
+from diffusion_policy.runtime import instructions, wire
+from diffusion_policy.training.batches.split import BatchOrder
+
+LEFT, RIGHT = "go to the red block", "go to the blue block"
+START = {"place": np.zeros((50, 2, 2), np.float32)}
+
+
+def share_going_right(policy, **told):
+    return (policy.predict(START | told, seed=0)[..., 0].sum(1) > 0).mean()
+
+
+def told_in(path):
+    with open_data(path) as source:
+        told = source.instructions()
+        return [told.distinct[number] for number in told.numbers]
+
+
+def test_it_does_what_it_is_told_and_needs_no_model_for_what_it_knows(told_run, monkeypatch):
+    monkeypatch.setattr(instructions, "embed_sentences", None)
+    policy = diffusion_policy.load(told_run[0].out, device="cpu")
+    assert policy.spec.instructions == (LEFT, RIGHT)
+    assert share_going_right(policy, task=LEFT) == 0 and share_going_right(policy, prompt=" Go to the BLUE block.") == 1
+    assert share_going_right(policy, task=[LEFT] * 40 + [RIGHT] * 10) == 0.2
+    assert policy.controller(0).act({"place": [0, 0], "task": RIGHT})[0] > 0
+
+
+def test_a_rewording_is_followed_and_a_far_one_is_warned_of_once(told_run, caplog):
+    policy = diffusion_policy.load(told_run[0].out, device="cpu")
+    assert share_going_right(policy, task="go for the red block") < 0.1
+    assert share_going_right(policy, task="head to the blue block") > 0.9
+    assert "far from" not in caplog.text
+    for _ in range(2):
+        share_going_right(policy, task="fold laundry fold laundry")
+    assert caplog.text.count("far from every task") == 1 and f"{LEFT!r}, {RIGHT!r}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("told", "message"),
+    [
+        ({}, "no 'task'"),
+        ({"task": " "}, "is empty"),
+        ({"task": "a" * 10_000}, "10,000 char"),
+        ({"task": 1}, "one text"),
+    ],
+)
+def test_a_bad_instruction_is_refused_with_the_known_ones(told_run, told, message):
+    with pytest.raises(UserError, match=f"{message}.*{RIGHT}"):
+        told_run[0].policy.controller(0).act({"place": [0, 0], **told})
+
+
+def test_a_model_that_is_missing_or_another_is_refused(told_run, sentence_model, monkeypatch, tmp_path):
+    import safetensors.torch
+
+    monkeypatch.setenv(instructions.MODEL_VARIABLE, str(tmp_path / "other"))
+    with pytest.raises(UserError, match="Cannot load the sentence model"):
+        share_going_right(told_run[0].policy, task="red cube")
+    file = shutil.copytree(sentence_model, tmp_path / "other") / "model.safetensors"
+    weights = {key: value.flip(0) for key, value in safetensors.torch.load(file.read_bytes()).items()}
+    file.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
+    with pytest.raises(UserError, match="not the sentence model"):
+        share_going_right(told_run[0].policy, task="red cube")
+
+
+def test_onnx_and_the_server_take_words_and_openpis_prompt(told_run, tmp_path, caplog):
+    from websockets.sync.client import connect
+
+    policy, told = told_run[0].policy, START | {"task": [LEFT, "head to the blue block"] * 25}
+    diffusion_policy.export(policy, tmp_path)
+    with PolicyServer(tmp_path, port=0) as server, diffusion_policy.load(server.url) as remote:
+        assert remote.predict(told, seed=range(50)) == pytest.approx(policy.predict(told, seed=range(50)), abs=1e-5)
+        with connect(server.url, proxy=None) as client:
+            assert b"sentences" not in client.recv()  # The model's folder is the owner's business.
+            replies = []
+            for prompt in (RIGHT, "fold laundry fold laundry", ""):
+                client.send(wire.pack({"place": np.zeros(2), "prompt": prompt}))
+                replies.append(client.recv())
+    known, far = map(wire.unpack, replies[:2])
+    assert known.keys() == {"actions"} and wire.as_numbers("", known["actions"])[:, 0].sum() > 0
+    assert LEFT in far["warning"] and "is empty" in replies[2]
+
+
+def test_errors_are_given_for_each_task_and_show_a_wrong_instruction(told_run, command):
+    run, data = told_run
+    assert run.metrics[-1]["action_error_by_task"].keys() == {LEFT, RIGHT}
+    own = diffusion_policy.evaluate_on_data(run.policy, data, progress=False)
+    assert own.held_out and own.errors_by_task.keys() == {LEFT, RIGHT}
+    assert repr(LEFT) in command("eval", run.out, "--data", data, "--instruction", LEFT, "--out", "wrong").out
+    assert json.loads(Path("wrong/eval.json").read_text())["action_error"] > 2 * own.action_error
+
+
+def test_each_task_fills_an_equal_share_of_the_batches():
+    tasks = np.repeat([0, 1, 2], [900, 90, 9])
+    order = BatchOrder(len(tasks), 111, seed=0, tasks=tasks)
+    drawn = np.concatenate([order(step) for step in range(9)])
+    assert np.bincount(tasks[drawn]).tolist() == [333] * 3 and len(set(drawn)) == 333 + 90 + 9
+
+
+def test_joined_datasets_get_a_text_each_and_fine_tuning_adds_one(write_demos, two_tasks, told_settings, tmp_path):
+    plain = [{key: each[key] for key in ("place", "action")} for each in two_tasks]
+    data = [write_demos(plain[:4]), write_demos(plain[-4:], task=RIGHT)]
+    with pytest.raises(UserError, match="1 --instructions for 2"):
+        diffusion_policy.train(data, instructions=[LEFT], steps=1, out=tmp_path / "a", **told_settings)
+    first = diffusion_policy.train(data, instructions=[LEFT, RIGHT], steps=3, out=tmp_path / "a", **told_settings)
+    settings = {"steps": 1, "learning_rate": 1e-9, "progress": False, "device": "cpu", "out": tmp_path / "b"}
+    second = diffusion_policy.train(data[0], init=first.out, instructions=["go to the green block"], **settings)
+    assert second.policy.spec.instructions == (LEFT, RIGHT, "go to the green block")
+    before, after = (run.policy.predict(START | {"task": RIGHT}, seed=0) for run in (first, second))
+    assert after == pytest.approx(before, abs=1e-5)
+
+
+def test_one_task_gives_no_instruction_and_a_blank_one_among_several_is_named(write_demos, two_tasks, train_tiny):
+    assert not train_tiny(write_demos(two_tasks[:4]), preset="arm").policy.spec.instructions
+    with pytest.raises(UserError, match=r"is empty\. Add --skip-episodes 20"):
+        train_tiny(write_demos([*two_tasks, two_tasks[0] | {"task": np.full(20, "")}]), preset="arm")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("version", "dtype"), [(2, str), (3, str), (2, "S40"), (3, "U30")])
+def test_zarr_text_is_read_however_it_was_stored(tmp_path, version, dtype):
+    zarr, texts = pytest.importorskip("zarr"), [LEFT, LEFT, RIGHT]
+    root = zarr.open_group(tmp_path / "demos.zarr", mode="w", zarr_format=version)
+    root["data/action"], root["meta/episode_ends"] = np.ones((3, 2)), np.array([2, 3])
+    root.create_array("data/language_instruction", shape=(3,), chunks=(2,), dtype=dtype)[:] = texts
+    assert told_in(tmp_path / "demos.zarr") == texts
+
+
+def test_text_survives_recording_and_hdf5_and_convert(command):
+    h5py, zarr = pytest.importorskip("h5py"), pytest.importorskip("zarr")
+    texts = ["<b>öffne</b>", "a longer one, for a second episode"]
+    with h5py.File("demos.hdf5", "w") as file:
+        for number, text in enumerate(texts):
+            file[f"data/demo_{number}/actions"], file[f"data/demo_{number}/obs/task"] = np.ones((1, 2)), [text]
+            with EpisodeWriter("robot.zarr") as writer:
+                writer.add({"action": [1, 2], "task": text})
+                writer.end_episode()
+    assert command("convert", "demos.hdf5", "copy.zarr").status == 0
+    assert told_in("copy.zarr") == told_in("robot.zarr") == zarr.open("robot.zarr/data/task")[:].tolist() == texts
+    assert json.loads(command("inspect", "copy.zarr", "--json").out)["tasks"] == dict.fromkeys(texts, 1)
+
+
+def test_a_real_lerobot_dataset_tells_its_tasks(test_data):
+    folder = test_data / "samples/lerobot_v21_g1_head"
+    assert set(told_in(folder)) == {json.loads(line)["task"] for line in (folder / "meta/tasks.jsonl").open()}

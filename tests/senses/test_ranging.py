@@ -1,0 +1,120 @@
+"""Depth and points, from a file to an action."""
+
+import json
+
+import numpy as np
+import pytest
+
+import diffusion_policy
+from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
+
+
+@pytest.fixture
+def seen(ranged_episodes):
+    return {key: np.stack([each[key][4:6] for each in ranged_episodes]) for key in ("depth", "point_cloud", "state")}
+
+
+def test_both_are_observed_by_default_and_the_hand_is_found_in_the_cloud(ranged_run):
+    config = ranged_run[0].policy.config
+    assert [each.kind for each in config.encoders] == ["depth", "points", "stage"]
+    assert config.encoders[1].hand == 1
+
+
+def test_a_real_dp3_dataset_trains_from_its_path_and_the_order_of_points_changes_nothing(test_data, tmp_path):
+    data = test_data / "samples/dp3/egg.zarr"
+    policy = diffusion_policy.train(data, out=tmp_path, steps=3, progress=False, device="cpu", threads=1).policy
+    with open_data(data) as source:
+        history = {key: source.read(key, 10, 12)[None] for key in policy.spec.observations}
+        other = source.read("point_cloud", 60, 62)[None]
+    chunk, shuffled = policy.predict(history, seed=0), np.random.default_rng(0).permutation(history["point_cloud"], 2)
+    assert np.array_equal(policy.predict(history | {"point_cloud": shuffled}, seed=0), chunk)
+    assert not np.array_equal(policy.predict(history | {"point_cloud": other}, seed=0), chunk)
+
+
+def test_a_millimetre_of_depth_reaches_the_network(ranged_run, seen):
+    policy, nearer = ranged_run[0].policy, seen["depth"] - (seen["depth"] == 950).astype(np.uint16)
+    assert not np.array_equal(policy.condition(seen), policy.condition(seen | {"depth": nearer}))
+
+
+def test_holes_and_bad_points_mean_the_same_however_they_are_written(ranged_run, seen):
+    policy = ranged_run[0].policy
+    depth = np.where(seen["depth"] > 0, seen["depth"], np.nan)[..., None]
+    clouds = [
+        [np.vstack([each[each.any(1)], np.full((n, 3), np.nan)]) for n, each in enumerate(row)]
+        for row in seen["point_cloud"]
+    ]
+    assert np.array_equal(
+        policy.predict(seen | {"depth": depth, "point_cloud": clouds}, seed=0), policy.predict(seen, seed=0)
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "spoil", "message"),
+    [
+        ("point_cloud", lambda cloud: cloud[:0], "no finite point"),
+        ("point_cloud", lambda cloud: np.nan * cloud, "no finite point"),
+        ("point_cloud", lambda cloud: np.hstack([cloud, cloud]), r"x, y and z: \(points, 3\)"),
+        ("point_cloud", lambda cloud: 1000 * cloud, "radius .* units"),
+        ("depth", lambda depth: 0 * depth, "all holes"),
+        ("depth", lambda depth: depth / 1000, "usual value .* units"),
+    ],
+)
+def test_a_controller_refuses_what_shows_nothing_or_is_in_other_units(ranged_run, seen, key, spoil, message):
+    controller, step = ranged_run[0].policy.controller(0), {name: values[0, 0] for name, values in seen.items()}
+    with pytest.raises(UserError, match=message):
+        controller.act(step | {key: spoil(step[key])})
+    assert np.isfinite(controller.act(step | {"point_cloud": step["point_cloud"][:5]})).all()
+
+
+def test_onnx_and_the_server_act_as_torch_does(ranged_run, seen, tmp_path):
+    policy = ranged_run[0].policy
+    exported = diffusion_policy.export(policy, tmp_path).policy
+    seen["point_cloud"] = seen["point_cloud"][:, :, :70]
+    with PolicyServer(exported, port=0) as server, diffusion_policy.load(server.url) as remote:
+        assert remote.predict(seen, seed=range(4)) == pytest.approx(policy.predict(seen, seed=range(4)), abs=1e-5)
+
+
+def test_streamed_frames_train_as_those_in_memory_do(ranged_run, train_tiny, seen):
+    streamed = train_tiny(ranged_run[1], preset="arm", steps=5, frames_in_memory_gb=0).policy
+    assert np.array_equal(streamed.predict(seen, seed=0), ranged_run[0].policy.predict(seen, seed=0))
+
+
+def test_a_recording_keeps_its_units_through_convert_and_is_drawn_and_measured(ranged_run, ranged_episodes, command):
+    zarr = pytest.importorskip("zarr")
+    with EpisodeWriter("robot.zarr") as writer:
+        for episode in ranged_episodes[:2]:
+            for step in range(20):
+                row = {key: values[step] for key, values in episode.items()}
+                depth = np.where(row["depth"] > 0, row["depth"] + 0.25, np.nan).astype(np.float32)
+                writer.add(
+                    row
+                    | {"depth": depth, "point_cloud": row["point_cloud"][: 128 * (step != 7) - step % 5 * (step != 7)]}
+                )
+            writer.end_episode()
+        with pytest.raises(UserError, match="256 points"):
+            writer.add(row | {"point_cloud": np.ones((256, 3))})
+    assert command("convert", "robot.zarr", "copy.zarr").status == 0
+    assert np.array_equal(zarr.open("copy.zarr/data/depth")[-1], depth, equal_nan=True)
+
+    summary = json.loads(command("inspect", "copy.zarr", "--json", "--out", "pictures").out)
+    assert summary["features"]["depth"] | {"min": 0} == {"kind": "depth", "shape": [48, 64], "min": 0, "max": 1000.25}
+    assert any("'point_cloud' is empty in 2 steps" in text for text in summary["warnings"])
+    assert sum("frames-" in path for path in summary["pictures"]) == 2
+    result = diffusion_policy.evaluate_on_data(ranged_run[0].policy, "copy.zarr", progress=False)
+    assert result.shuffled_camera_errors.keys() == {"depth", "point_cloud"}
+
+
+def test_hdf5_depth_has_its_channel_dropped_and_keypoints_are_no_cloud(tmp_path):
+    h5py, depth = pytest.importorskip("h5py"), np.random.default_rng(0).uniform(0.5, 2, (5, 8, 8, 1)).astype("f4")
+    columns = {"actions": np.ones((5, 2)), "obs/agentview_depth": depth, "obs/keypoints": np.ones((5, 80, 3))}
+    with h5py.File(tmp_path / "demos.hdf5", "w") as file:
+        for key, values in columns.items():
+            file[f"data/demo_0/{key}"] = values
+    with open_data(tmp_path / "demos.hdf5") as source:
+        assert np.array_equal(source.read_all("obs/agentview_depth"), depth[..., 0])
+        assert source.columns["obs/keypoints"].kind == "other"
+
+
+def test_a_sensor_that_recorded_nothing_stops_training(write_demos, ranged_episodes, train_tiny):
+    with pytest.raises(UserError, match=r"'depth' .* is empty in every step"):
+        train_tiny(write_demos([each | {"depth": 0 * each["depth"]} for each in ranged_episodes]), preset="arm")
