@@ -1,7 +1,6 @@
 """A point cloud, seen from the hand where the robot's state holds the hand's place in it."""
 
 import logging
-import os
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
@@ -19,15 +18,15 @@ from diffusion_policy.layers.randomness import normal, uniform
 from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
-X = lambda name, value: float(os.environ.get("X" + name, value))
 
-FARTHEST, LEAST_CONTRAST = 0.25, 1.5
+FARTHEST, LEAST_CONTRAST = 0.4, 1.5
 """A hand is at most this many radii from the cloud, and this many times nearer to its own than to another step's."""
-CLOSE_GAIN = X("CLOSE", 4.0)
+CLOSE_GAIN = 4.0
 """Places are also given magnified by this, and squashed, so that what is near the hand is seen finely."""
-SHIFT, NOISE = X("SHIFT", 0.015), X("NOISE", 0.005)
+SHIFT, NOISE = 0.015, 0.005
 """In training, the spread of a whole cloud's move and of each point's, in radii."""
-TRAINING_POINTS = int(X("TP", 384))
+TRAINING_POINTS = 384
+HEAT_GAIN = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +77,8 @@ def find_hand(clouds: Tensor, states: Tensor) -> int:
     padding, places = ~clouds.any(-1), states.unfold(1, 3, 1)
 
     def distances(shift: int) -> Tensor:
-        return torch.cdist(places.roll(shift, 0), clouds).masked_fill(padding[:, None], np.inf).amin(-1).mean(0)
+        nearest = torch.cdist(places.roll(shift, 0), clouds).masked_fill(padding[:, None], np.inf).amin(-1)
+        return nearest.quantile(0.6, 0)  # The hand may leave the view or the crop for a while.
 
     own, others = distances(0), torch.stack([distances(shift) for shift in range(1, min(len(clouds), 5))]).mean(0)
     fits = (own < FARTHEST * _radius(clouds[~padding])) & (others > LEAST_CONTRAST * own)
@@ -104,7 +104,7 @@ class Points(Encoder):
         self.first = nn.Linear(6 + colours, width)
         self.body = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(width, width), nn.ReLU(inplace=True))
         self.heat = nn.Linear(width, config.keypoints, bias=False)
-        self.size = 6 * config.keypoints + width * int(X("POOL", 0))
+        self.size = 6 * config.keypoints
 
     def fit(self, data: Demonstrations) -> None:
         points = data.take(self.name, data.spread_rows()).flatten(0, 1)
@@ -128,12 +128,10 @@ class Points(Encoder):
             places = places + NOISE * normal(*places.shape[1:], like=places)
             colours = colours * (1 + self.config.colour_jitter * (2 * uniform(len(cloud), 1, 1, like=cloud) - 1))
         inputs = torch.cat([places, (CLOSE_GAIN * places).tanh(), (colours - self.mean[3:]) / self.spread[3:]], -1)
-        hidden = self.body(self.first(inputs))
-        heat = X("HEAT", 4) * self.heat(hidden).transpose(1, 2)
+        heat = HEAT_GAIN * self.heat(self.body(self.first(inputs))).transpose(1, 2)
         with full_precision(heat):
             keypoints = ((heat.float() - 1e4 * padding.transpose(1, 2)).softmax(-1) @ places).flatten(1)
-        pooled = [(hidden * ~padding).amax(1)] if X("POOL", 0) else []
-        return torch.cat([keypoints, (CLOSE_GAIN * keypoints).tanh(), *pooled], -1)
+        return torch.cat([keypoints, (CLOSE_GAIN * keypoints).tanh()], -1)
 
     def outer_layers(self) -> list[nn.Module]:
         return [self.first, self.heat]
