@@ -3,6 +3,7 @@
 Code is imported when its name is asked for. A name that ends in / or : stands for every name that starts so.
 """
 
+from collections.abc import Iterator
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
@@ -89,7 +90,7 @@ RECIPE_ENCODERS = (
 EXTENSIBLE = ("encoders", "tasks")
 """Installed packages add to these, by an entry point in the group `diffusion_policy.TABLE`."""
 DEFAULT_TASK, DEFAULT_DATA = "pusht", "pusht-bundled"
-"""The task is the one that data is recognised as, and that the mouse records."""
+"""The task is the one that the mouse records."""
 
 
 def _targets(table: str) -> dict[str, str]:
@@ -104,6 +105,12 @@ def lookup(table: str, name: str) -> Any | None:
         if name == key or (key[-1] in "/:" and name.startswith(key)):
             return resolve_name(target)
     return None
+
+
+def every(table: str) -> Iterator[Any]:
+    """Ours first."""
+    targets = _targets(table)
+    return map(resolve_name, dict.fromkeys(targets[name] for name in [*TABLES[table], *targets]))
 
 
 def find(table: str, name: str, *, without: tuple[str, ...] = ()) -> Any:

@@ -88,8 +88,8 @@ class Encoder(nn.Module):
     def fit(self, data: Demonstrations) -> None:
         """Set any scaling, in buffers."""
 
-    def transforms(self, data: Demonstrations) -> list[Transform]:
-        """As its config's, for those that are made from the data."""
+    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
+        """What it needs done to a training batch. `settings` are those of `train`."""
         return []
 
     def picture(self, data: Demonstrations) -> np.ndarray | None:
@@ -129,10 +129,6 @@ class EncoderConfig(Part):
     def training_features(self) -> tuple[str, ...]:
         """What it reads in training, which may include a layout's extras."""
         return self.features
-
-    def transforms(self, spec: Spec, settings: Mapping[str, Any]) -> list[Transform]:
-        """What it needs done to a training batch."""
-        return []
 
     def details(self) -> tuple["EncoderConfig", ...]:
         """Further encoders for a chooser, which may need a finer view than the denoiser."""

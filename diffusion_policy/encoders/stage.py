@@ -1,6 +1,8 @@
 """The robot's state for a policy with few demonstrations, which would otherwise replay them by heart from it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +59,7 @@ class Stage(Encoder):
             whitened = (states - self.mean) @ self.whitening
         return whitened + NOISE * normal(*whitened.shape, like=whitened) if self.training else whitened
 
-    def transforms(self, data: Demonstrations) -> list[Transform]:
+    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
         columns = data.joined(self.names), data.joined([ACTIONS])
         steps = torch.cat([each / balanced_spread(each[data.training_rows]) for each in columns], -1)
         return [EpisodeBlur.aligned(self.names, steps.numpy(), data.stretches_by_task(), self.now)]

@@ -46,12 +46,8 @@ def same_environment(one: str, other: str) -> bool:
 def task_for_data(
     source: EpisodeSource, env: str | None, kwargs: dict[str, Any], keys: dict[str, str] | None = None
 ) -> Task | None:
-    """The task that `env` names or, if it is None, the one that the data's layout suggests."""
-    if env is None and (known := task_class(kinds.DEFAULT_TASK)).recorded_as(source, named=False) is not None:
-        log.info("Recognised %s by the data's layout. If it is something else, pass --env none.", known.name)
-        env = kinds.DEFAULT_TASK
-    if env is None and (env := _named_by(source)):
-        log.info("The data was recorded in %s. To train without an environment, pass --env none.", env)
+    """The task that `env` names or, if it is None, the one that recognises the data."""
+    named, env = env, env or _recognised(source)
     if env is None or env == "none":
         if kwargs or keys:
             raise SettingsError(
@@ -59,15 +55,14 @@ def task_for_data(
             )
         log.info("There is no task, so no rollouts: the held-out action error is the guide.")
         return None
-    return make_task(env, recorded_kwargs(source, env) | kwargs, keys)
+    task = make_task(env, task_class(env).recorded_kwargs(source) | kwargs, keys)
+    if not named:
+        log.info("Recognised %s in the data. To train without an environment, pass --env none.", task.name)
+    return task
 
 
-def _named_by(source: EpisodeSource) -> str | None:
-    return next(filter(None, (task_class(name).named_by(source) for name in kinds.TABLES["tasks"])), None)
-
-
-def recorded_kwargs(source: EpisodeSource, env: str) -> dict[str, Any]:
-    return task_class(env).recorded_as(source, named=True) or {}
+def _recognised(source: EpisodeSource) -> str | None:
+    return next(filter(None, (task.recognise(source) for task in kinds.every("tasks"))), None)
 
 
 def make_spec(layout: Layout, task: Task | None, horizons: tuple[int, int, int], fps: float | None = None) -> Spec:

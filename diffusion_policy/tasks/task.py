@@ -52,14 +52,14 @@ class Task(ABC):
         """What counts as success, or None if the episodes so far had no way of telling."""
 
     @classmethod
-    def named_by(cls, source: EpisodeSource) -> str | None:
-        """The name of the environment of this class that `source` says it was recorded in."""
+    def recognise(cls, source: EpisodeSource) -> str | None:
+        """The name of the environment of this class that `source` was recorded in, if it can tell."""
         return None
 
     @classmethod
-    def recorded_as(cls, source: EpisodeSource, *, named: bool) -> dict[str, Any] | None:
-        """The arguments that `source` was recorded with. Unless the user `named` the task, None for other data."""
-        return {} if named else None
+    def recorded_kwargs(cls, source: EpisodeSource) -> dict[str, Any]:
+        """The arguments that `source` was recorded with."""
+        return {}
 
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
         """Which column is which observation, for a policy with or without a camera."""

@@ -25,8 +25,8 @@ from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.tasks.catalogue import (
     layout_for_policy,
     make_task,
-    recorded_kwargs,
     same_environment,
+    task_class,
     task_for_data,
     task_texts,
 )
@@ -38,10 +38,10 @@ from diffusion_policy.training.instructions import embedded, grow, instruction_o
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
+from diffusion_policy.training.recipes.arm import for_riding_cameras
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
 from diffusion_policy.training.recipes.settings import Settings
-from diffusion_policy.transforms.base import Transform
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +85,16 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
 
     demonstrations = data.demonstrations()
     if not earlier:
-        if (encoders := tuple(each.surveyed(demonstrations) for each in config.encoders)) != config.encoders:
-            network = PolicyNetwork(config := replace(config, encoders=encoders))
+        surveyed = replace(config, encoders=tuple(each.surveyed(demonstrations) for each in config.encoders))
+        settings, surveyed = for_riding_cameras(given, settings, surveyed, demonstrations)
+        if surveyed != config:
+            network = PolicyNetwork(config := surveyed)
         network.fit(demonstrations)
         if embeddings is not None and (telling := instruction_of(network)):
             telling.know(torch.from_numpy(embeddings))
-    transforms = _transforms(config, settings, layout, task)
-    transforms += [each for encoder in network.encoders for each in encoder.transforms(demonstrations)]
+    transforms = [each for encoder in network.encoders for each in encoder.transforms(demonstrations, vars(settings))]
+    if task and task.adviser and layout.task:
+        transforms += task.adviser.transforms(vars(settings))
     pictures = [picture for encoder in network.encoders if (picture := encoder.picture(demonstrations)) is not None]
     if not saved:
         # If it is not known what the first policy saw, nothing is known to be unseen by this one.
@@ -148,7 +151,7 @@ def _task(source: EpisodeSource, settings: Settings, parent: PolicyConfig | None
     known = parent.environment if parent else None
     task: Task | None
     if known and same_environment(known.id, env := settings.env or known.id):
-        kwargs = known.kwargs | recorded_kwargs(source, env) | settings.env_kwargs
+        kwargs = known.kwargs | task_class(env).recorded_kwargs(source) | settings.env_kwargs
         task = make_task(env, kwargs, known.keys | settings.env_keys)
     else:
         name = settings.env or ("none" if parent else None)
@@ -166,11 +169,6 @@ def _layout(source: EpisodeSource, settings: Settings, task: Task | None) -> Lay
     if task and not (settings.observe or settings.action):
         return task.layout(source, images=images)
     return chosen_layout(source, settings.observe, settings.action, images=images)
-
-
-def _transforms(config: PolicyConfig, settings: Settings, layout: Layout, task: Task | None) -> list[Transform]:
-    transforms = [each for encoder in config.encoders for each in encoder.transforms(config.spec, vars(settings))]
-    return transforms + (task.adviser.transforms(vars(settings)) if task and task.adviser and layout.task else [])
 
 
 def _provenance(settings: Settings, data: TrainingData, origin: object) -> dict[str, Any]:

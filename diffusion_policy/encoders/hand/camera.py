@@ -23,6 +23,7 @@ from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
 
+RIDING_LEVELS = 18
 Pixels = Annotated[int, Meta(ge=8, le=512, multiple_of=4)]
 Span = Annotated[float, Meta(ge=0.05, le=4)]
 
@@ -37,8 +38,10 @@ class HandConfig(EncoderConfig):
     """At most this many are looked for. A checkpoint has the number that was found."""
     spans: Annotated[tuple[Span, ...], Meta(min_length=1, max_length=4)] = (1.125, 0.4)
     """Of each hand's views, as shares of the frame's longer side."""
-    view_size: Pixels = 32
-    whole_size: Pixels = 64
+    view_size: RIDING_LEVELS = 18
+Pixels = 32
+    whole_size: RIDING_LEVELS = 18
+Pixels = 64
     """Of the one view of a camera that shows no hand."""
     landmarks: Annotated[int, Meta(ge=0, le=4096)] = 192
     """Still edges by which a bump to the camera is measured. A checkpoint has 0 if too few were found."""
@@ -60,6 +63,11 @@ class HandConfig(EncoderConfig):
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
         """RGB bytes, in which to look for hands and landmarks."""
         return data.take(self.features[0], rows)
+
+    def rides(self, data: Demonstrations) -> bool:
+        """Whether it shows no hand, and most of its picture keeps changing, as on a wrist."""
+        grey = self.pictures(data, data.spread_rows()).float().mean(-1)
+        return not self.hands and bool((grey - grey.median(0).values).abs().median() > RIDING_LEVELS)
 
     def surveyed(self, data: Demonstrations) -> Self:
         camera, *vectors = self.features

@@ -1,5 +1,6 @@
 """gym-aloha's cube transfer, without the three large frames that it draws at every step."""
 
+import logging
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -26,7 +27,9 @@ class Aloha(ScriptedWorld):
         if sys.version_info >= (3, 13) and not find_spec("gym_aloha"):
             raise UserError("ALOHA needs gym-aloha, which has no wheels after Python 3.12. Use Python 3.11 or 3.12.")
         import_mujoco()
+        handlers = logging.root.handlers.copy()
         self._aloha = require("gym_aloha.env", EXTRA)
+        logging.root.handlers[:] = handlers  # One of its dependencies adds one, which would print each line twice.
         self._physics = self._aloha.mujoco.Physics.from_xml_path(
             str(self._aloha.ASSETS_DIR / "bimanual_viperx_transfer_cube.xml")
         )

@@ -125,7 +125,7 @@ class ScriptedTask(ArmTask):
         return cls(Environment(name)).demonstrated()
 
     @classmethod
-    def named_by(cls, source: EpisodeSource) -> str | None:
+    def recognise(cls, source: EpisodeSource) -> str | None:
         envs = [part.attributes.get("env") for part in source.parts]
         ours = [env for env in envs if isinstance(env, str) and kinds.lookup("tasks", env) is cls]
         return None if ours != envs else ours[0] if len(set(ours)) == 1 else cls.joined(ours)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from diffusion_policy.actions.base import Codec, CodecConfig
 from diffusion_policy.configs import Width
-from diffusion_policy.encoders.base import Encoder, EncoderConfig, Frames
+from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.images import shrunk_size
 from diffusion_policy.layers.precision import full_precision
@@ -49,10 +49,6 @@ class BodyConfig(EncoderConfig):
     def training_features(self) -> tuple[str, ...]:
         return self.features[0], POSE
 
-    def transforms(self, spec: Spec, settings: Mapping[str, Any]) -> list[Transform]:
-        goals: list[Transform] = [Hindsight(spec.obs_horizon - 1)] if settings["hindsight"] else []
-        return [*goals, PoseJitter(self.scene.reach)] if spec.images else goals
-
     def details(self) -> tuple[EncoderConfig, ...]:
         return (DetailsConfig(features=self.features[:1], scene=self.scene),)
 
@@ -80,6 +76,11 @@ class Body(Encoder):
         lengths += [self.centre] + [scene.stride] * (spec.obs_horizon - 1)
         self.register_buffer("scales", 1 / torch.tensor(lengths)[:, None], persistent=False)
         self.saturated, self.size = 2 * count, 2 * len(lengths) + 4
+        self._now, self._reach = spec.obs_horizon - 1, scene.reach
+
+    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
+        goals: list[Transform] = [Hindsight(self._now)] if settings["hindsight"] else []
+        return [*goals, PoseJitter(self._reach)] if self.locator else goals
 
     def forward(self, seen: Tensors) -> Tensor:
         vector = seen[self.name]

@@ -65,9 +65,12 @@ class PushT(Task):
         self.adviser = PushTAdviser((x, y, angle), env.block_cog, symmetric=on_diagonal and env.block_cog[0] == 0)
 
     @classmethod
-    def recorded_as(cls, source: EpisodeSource, *, named: bool) -> dict[str, Any] | None:
-        recorded = source.attributes.get("env_kwargs")
-        return (recorded if isinstance(recorded, dict) else {}) if named or looks_like_pusht(source) else None
+    def recognise(cls, source: EpisodeSource) -> str | None:
+        return "pusht" if looks_like_pusht(source) else None
+
+    @classmethod
+    def recorded_kwargs(cls, source: EpisodeSource) -> dict[str, Any]:
+        return recorded if isinstance(recorded := source.attributes.get("env_kwargs"), dict) else {}
 
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
         return pusht_data_layout(source, images=images)

@@ -35,13 +35,13 @@ class RobomimicTask(ArmTask):
             raise SettingsError(f"control_freq is {self._options['control_freq']!r}. Use 1 to {MAX_CONTROL_HZ}.")
 
     @classmethod
-    def named_by(cls, source: EpisodeSource) -> str | None:
+    def recognise(cls, source: EpisodeSource) -> str | None:
         return recording.recorded_env(source)
 
     @classmethod
-    def recorded_as(cls, source: EpisodeSource, *, named: bool) -> dict[str, Any] | None:
+    def recorded_kwargs(cls, source: EpisodeSource) -> dict[str, Any]:
         env = recording.recorded_env(source)
-        return recording.recorded_options(source, env) if env else None
+        return recording.recorded_options(source, env) if env else {}
 
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
         """robomimic's choice for its own tasks: the hand and the gripper, with the cameras or else with the object."""
