@@ -167,9 +167,9 @@ _MT50 = replace(
     episodes=10,
     one_policy=True,
     protocol=(
-        "One policy for the fifty v3 tasks, from 50 scripted demonstrations of each. It sees one 128 x 128 RGB camera at "
-        f"(0.75, 0.075, 0.7), {_HAND}, and an instruction. An episode succeeds if any of its 500 steps does. A model "
-        "wrote the instructions and their rewordings."
+        "One policy for the fifty v3 tasks, from 50 scripted demonstrations of each. It sees one 128 x 128 RGB "
+        f"camera at (0.75, 0.075, 0.7), {_HAND}, and an instruction. An episode succeeds if any of its 500 steps "
+        "does. A model wrote the instructions and their rewordings."
     ),
     published=tuple(
         System(name, {TIER_MEAN: percent})

@@ -142,8 +142,8 @@ def _joined_tasks(parts: Sequence[EpisodeSource]) -> tuple[dict[int, str], list[
             {},
             None,
             [
-                f"The datasets use the same numbers in {TASK_NUMBER!r}, and not all say what they mean, so it is left out. To "
-                "keep it, give each dataset its list of tasks, or numbers of its own."
+                f"The datasets use the same numbers in {TASK_NUMBER!r}, and not all say what they mean, so it is "
+                "left out. To keep it, give each dataset its list of tasks, or numbers of its own."
             ],
         )
     numbers_of: dict[str, int] = {}

@@ -65,7 +65,7 @@ class GrowingArray:
         text = first.dtype.kind == "U" and first.ndim == 1
         if not (text or first.dtype.kind in "biuf") or not first.size:
             raise DataError(
-                f"'{name}' holds {first.dtype} of shape {first.shape}. Only numbers, or one text a step, can be written."
+                f"'{name}' holds {first.dtype} of shape {first.shape}. Only numbers, or a text a step, can be written."
             )
         self.name, dtype, shape = name, first.dtype, first.shape[1:]
         if text:  # Of one width, which needs no codec of objects. The padding compresses to nothing.

@@ -38,10 +38,8 @@ class HandConfig(EncoderConfig):
     """At most this many are looked for. A checkpoint has the number that was found."""
     spans: Annotated[tuple[Span, ...], Meta(min_length=1, max_length=4)] = (1.125, 0.4)
     """Of each hand's views, as shares of the frame's longer side."""
-    view_size: RIDING_LEVELS = 18
-Pixels = 32
-    whole_size: RIDING_LEVELS = 18
-Pixels = 64
+    view_size: Pixels = 32
+    whole_size: Pixels = 64
     """Of the one view of a camera that shows no hand."""
     landmarks: Annotated[int, Meta(ge=0, le=4096)] = 192
     """Still edges by which a bump to the camera is measured. A checkpoint has 0 if too few were found."""
