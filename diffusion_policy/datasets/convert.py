@@ -12,6 +12,7 @@ from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.datasets.writer import write_columns
 from diffusion_policy.datasets.zarr.attributes import to_attributes
 from diffusion_policy.errors import DataError, OutputError
+from diffusion_policy.spec import INSTRUCTION
 from diffusion_policy.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ def convert(source: EpisodeSource, path: Path) -> None:
             update(done, "")
 
     columns = {key: copy(key) for key in keys} | {key: _spelt_out(source.read_text(key)) for key in texts}
+    if source.parts[1:] and INSTRUCTION not in columns and (told := source.instructions()):  # Each part had its own.
+        columns[INSTRUCTION] = _spelt_out(told)
     with progress_bar("Converting", source.steps * sum(sizes.values())) as update:
         write_columns(path, columns, source.episode_ends, attributes)
 

@@ -119,7 +119,7 @@ def chosen_layout(source: EpisodeSource, observe: Sequence[str], action: Sequenc
             raise SettingsError(f"{word!r} has no name, or one that is taken. Write each as NAME=COLUMN, once.")
         views[name] = view_of(source, text)
         if views[name].feature.kind not in (*kinds, "text"):
-            raise SettingsError(f"{text!r} is a camera, and this preset has no encoder. Use --preset camera or fast.")
+            raise SettingsError(f"{text!r} comes from a camera, and this preset has no encoder. Use --preset arm.")
     if len(told := [name for name, view in views.items() if view.feature.kind == "text"]) > 1:
         raise SettingsError(f"{told[0]!r} and {told[1]!r} are both text, and a policy takes one instruction. Keep one.")
     if len(views) == len(told):

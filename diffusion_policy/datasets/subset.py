@@ -51,6 +51,8 @@ class Subset(EpisodeSource):
         self._whole.take_as_ranged(key)
 
     def instructions(self) -> Texts | None:
+        if self.instruction is not None:
+            return super().instructions()
         told = self._whole.instructions()
         return told and told.at(self._kept_rows())
 

@@ -10,7 +10,7 @@ from diffusion_policy.errors import MessageError, ObservationError, UserError
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.limits import Limits
-from diffusion_policy.runtime.observations import OPENPI_INSTRUCTION, Arrays, conform, stored_shapes
+from diffusion_policy.runtime.observations import Arrays, conform, instruction_in, stored_shapes
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.spec import SENSORS, Spec
 
@@ -68,7 +68,7 @@ def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
     rows = () if batch is None else (batch,)
     history = {name: _stacked(spec, name, request, rows) for name in spec.of_kind("vector", *SENSORS)}
     for name in spec.of_kind("text"):
-        history[name] = wire.as_text(name, request.get(name, request.get(OPENPI_INSTRUCTION)))
+        history[name] = wire.as_text(name, instruction_in(request, name))
     options: dict[str, Any] = {"full": True} if full else {}
     reply = {}
     if spec.memory_size:

@@ -30,6 +30,8 @@ MOST_CLIENTS = 64
 QUICK_S = 0.01
 """A quicker policy runs in the listening thread, since handing a request to another costs about as much as it does."""
 LEAST_MESSAGE_BYTES = 4 * 2**20
+CLOUD_MESSAGE_BYTES = 32 * 2**20
+"""A client may send a cloud with a point for every pixel."""
 
 websockets = require("websockets.asyncio.server", "serve")
 exceptions = require("websockets.exceptions", "serve")
@@ -74,7 +76,9 @@ class PolicyServer:
         self.api_key = given or (None if _is_loopback(host) else secrets.token_hex(16))
         self._policy: Policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
         spec = self._policy.spec
-        self._most_bytes = max(LEAST_MESSAGE_BYTES, _request_bytes(spec, 4, 8))
+        self._most_bytes = max(
+            CLOUD_MESSAGE_BYTES if spec.of_kind("points") else LEAST_MESSAGE_BYTES, _request_bytes(spec, 4, 8)
+        )
         if max_message_mb is not None:
             if not (least := _request_bytes(spec, 1, 4) / 2**20) <= max_message_mb <= 1024:
                 raise SettingsError(f"--max-message-mb is {max_message_mb:g}. Use {least + 0.005:.2f} to 1024.")

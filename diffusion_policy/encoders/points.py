@@ -112,7 +112,7 @@ class Points(Encoder):
             self.mean.copy_(points.median(0).values)
             self.spread[:3] = _radius(points[:, :3])
             if len(self.spread) > 3:
-                self.spread[3:] = points[:, 3:].std(correction=0).clamp(min=1e-20)
+                self.spread[3:] = max(points[:, 3:].std(correction=0), 0.1 * points[:, 3:].abs().max()) or 1
 
     def forward(self, seen: Tensors) -> Tensor:
         cloud, hand = seen[self.name][:, -1], self.config.hand

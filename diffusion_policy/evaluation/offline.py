@@ -17,7 +17,7 @@ from diffusion_policy.datasets.subset import Episodes
 from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import DataError, SettingsError, require_range
 from diffusion_policy.evaluation.result import FORMAT_VERSION, RESULT_FILE, DataResult
-from diffusion_policy.evaluation.told import Told
+from diffusion_policy.evaluation.told import require_instructed
 from diffusion_policy.layers.rotations import aligned
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.groups import turns
@@ -60,10 +60,8 @@ def evaluate_on_data(
     if policy.spec.agents:
         raise SettingsError("A team is judged in its environment, not on one agent's data. Leave out --data.")
     if instruction is not None:
-        Told(policy, instruction)
+        require_instructed(policy.spec)
     with open_data(data, skip_episodes=skip_episodes) as source:
-        for part in source.parts if instruction and source.instructions() is None else ():
-            part.instruction = instruction
         replay = _Replay(policy, source, instruction)
         result = replay.measure(windows, progress)
         if folder:
@@ -86,9 +84,10 @@ class _Replay:
 
     def __init__(self, policy: TorchPolicy, source: EpisodeSource, instruction: str | None) -> None:
         self.policy, self.source, self.spec = policy, source, policy.spec
-        self.layout = layout_for_policy(policy.config, source)
+        layout = layout_for_policy(policy.config, source, told=instruction is not None)
+        self.layout, self._told_names = layout, self.spec.of_kind("text")
         self.vectors = {name: self.layout.observations[name].read(source) for name in self.spec.vectors}
-        views = (self.layout.observations[name] for name in self.spec.of_kind("text"))
+        views = (layout.observations[name] for name in self._told_names if instruction is None)
         self.told = next((read_instructions(source, str(view.selection)) for view in views), None)
         if instruction is not None:
             self.told = Texts((instruction,), np.zeros(source.steps, np.int64))
@@ -134,7 +133,7 @@ class _Replay:
         rows = np.maximum(now[:, None] + np.arange(1 - self.spec.obs_horizon, 1), self.episode_start[now, None])
         history = {name: values[rows] for name, values in self.vectors.items()}
         if self.told:
-            history |= dict.fromkeys(self.spec.of_kind("text"), np.array(self.told.distinct)[self.told.numbers[rows]])
+            history |= dict.fromkeys(self._told_names, np.array(self.told.distinct)[self.told.numbers[rows]])
         for name in self.spec.sensors:
             key = self.layout.observations[name].selection.parts[0].key
             history[name] = np.stack([self.source.read(key, each[0], each[-1] + 1)[each - each[0]] for each in rows])

@@ -32,8 +32,12 @@ def conform(spec: Spec, observation: Mapping[str, ArrayLike], *, history: bool) 
             leading = (len(array) if array.ndim > len(feature.shape) + 1 else 1, spec.obs_horizon)
         arrays[name] = _conform_feature(name, feature, array, leading)
     for name in spec.of_kind("text"):
-        arrays[name] = _texts(name, spec, observation.get(name, observation.get(OPENPI_INSTRUCTION)), leading or ())
+        arrays[name] = _texts(name, spec, instruction_in(observation, name), leading or ())
     return {name: arrays[name] for name in spec.observations}
+
+
+def instruction_in(observation: Mapping[str, Any], name: str) -> Any:
+    return observation.get(OPENPI_INSTRUCTION) if observation.get(name) is None else observation[name]
 
 
 def blank_history(spec: Spec, rows: int = 1) -> Arrays:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.errors import CheckpointError
+from diffusion_policy.errors import CheckpointError, UserError
 from diffusion_policy.extras import require
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,10 @@ BLOCK = 64
 
 def embed_sentences(texts: Sequence[str], model: str, remedy: str) -> np.ndarray:
     """float32 (texts, size), of length 1: the mean over each one's tokens."""
-    transformers, means = require("transformers", "text"), []
+    try:
+        transformers, means = require("transformers", "text"), []
+    except UserError as error:
+        raise UserError(f"Instructions need a sentence model. {error}. {remedy}") from error
     try:
         tokenizer, network = _loaded(transformers, model)
         for start in range(0, len(texts), BLOCK):

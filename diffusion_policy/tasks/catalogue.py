@@ -92,9 +92,13 @@ def task_texts(source: EpisodeSource, layout: Layout) -> dict[str, str]:
     return {str(number): str(text) for number, text in texts.items()} if observed and isinstance(texts, dict) else {}
 
 
-def layout_for_policy(config: PolicyConfig, source: EpisodeSource) -> Layout:
-    """Where a trained policy's features lie in a dataset."""
+def layout_for_policy(config: PolicyConfig, source: EpisodeSource, *, told: bool = False) -> Layout:
+    """Where a trained policy's features lie in a dataset. If it is `told` its instruction, that is left out."""
     spec = config.spec
+    if told:
+        spec = replace(
+            spec, observations={name: each for name, each in spec.observations.items() if each.kind != "text"}
+        )
     if config.layout_task:
         layout = make_task(config.layout_task, {}).layout(source, images=bool(spec.images))
     else:

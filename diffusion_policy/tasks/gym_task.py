@@ -13,6 +13,7 @@ from diffusion_policy.datasets.pixels import image_shape
 from diffusion_policy.datasets.ranging import by_shape
 from diffusion_policy.errors import OutputError, SettingsError
 from diffusion_policy.policy.config import Environment
+from diffusion_policy.runtime.clouds import thinned
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.gym_registry import make_env
@@ -56,11 +57,13 @@ class GymTask(Task):
         named = " ".join([*spec.observations, *self.environment.keys.values()])
 
         ranged = [spec.observations[name] for name in spec.of_kind("depth", "points")]
+        vectors = " ".join(self.environment.keys.get(name, name) for name in spec.vectors).replace("+", " ").split()
 
         def form(key: str, shape: tuple[int, ...] | None) -> tuple[int, ...]:
             if shape is None:  # Text.
                 return ()
-            if (found := by_shape(shape)) and any(feature.takes(found[1]) for feature in ranged):
+            found = by_shape(shape) if key not in vectors else None
+            if found and any(feature.takes(found[1]) for feature in ranged):
                 return found[1]
             flat = (math.prod(shape),)
             points = shape[1:] == (3,) and flat not in wanted and key not in named
@@ -71,12 +74,7 @@ class GymTask(Task):
     def arrays(self, env: gymnasium.Env, observation: Any, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
         """Copies, in the offered shapes."""
         arrays = {key: np.array(value) for key, value in _leaves(env.observation_space, observation)}
-        return {
-            key: np.moveaxis(array, 0, -1)
-            if len(shapes[key]) == 3 and shapes[key] != array.shape
-            else array.reshape(shapes[key])
-            for key, array in arrays.items()
-        }
+        return {key: _formed(array, shapes[key]) for key, array in arrays.items()}
 
     def snapshot(self, env: gymnasium.Env) -> np.ndarray:
         return np.empty(0)
@@ -150,6 +148,14 @@ class _Episodes:
     def close(self) -> None:
         while self._envs:
             self._envs.pop().close()
+
+
+def _formed(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    if shape[1:] in ((3,), (6,)) and array.shape[1:] == shape[1:]:  # A cloud may vary in size.
+        return thinned(array, shape[0])
+    return np.moveaxis(array, 0, -1) if len(shape) == 3 else array.reshape(shape)
 
 
 def _leaves(space: spaces.Space, value: Any = None, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -41,8 +41,8 @@ def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
     if lacking := [name for name in wanted if name not in matches or not features[name].takes(matches[name].shape)]:
         if features[lacking[0]].kind == "text":
             raise SettingsError(
-                "The policy takes an instruction, and the environment gives none. Add --instruction to eval, or "
-                f"--rollouts 0 to train. It knows {listed(spec.instructions)}."
+                "The policy takes an instruction, and the environment gives none. Add a Text observation to it; or "
+                f"give eval an --instruction, or train --rollouts 0. It knows {listed(spec.instructions)}."
             )
         fitting = {name: [key for key in offered if features[name].takes(offered[key])] for name in lacking}
         draft = {**keys, **{name: found[0] if len(found) == 1 else "KEY" for name, found in fitting.items()}}

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,8 +17,8 @@ from diffusion_policy.runtime.sentences import embed_sentences
 log = logging.getLogger(__name__)
 
 REMEDY = (
-    "Give a folder that holds one with --set instruction.model=FOLDER, or train without instructions: list what to "
-    "observe with --observe."
+    "--set instruction.model=FOLDER takes a model from disk. To train without instructions, list what to observe with "
+    "--observe."
 )
 
 
@@ -32,12 +33,17 @@ def embedded(config: PolicyConfig, layout: Layout, earlier: Instruction | None) 
     old = set(map(plain, known))
     new = tuple(text for text in layout.observations[name].feature.names or () if plain(text) not in old)
     if earlier:
-        before = earlier.instructions()
+        before, model = earlier.instructions(), told.model
         embeddings = np.concatenate([before.embeddings, before.embed_new(new)]) if new else before.embeddings
     else:
-        embeddings = embed_sentences([plain(text) for text in new], told.model, REMEDY)
+        folder = Path(told.model).expanduser()
+        model = str(folder.absolute()) if folder.is_dir() else told.model
+        embeddings = embed_sentences([plain(text) for text in new], model, REMEDY)
     feature = replace(config.spec.observations[name], names=(*known, *new))
-    encoders = (replace(told, embedding_size=embeddings.shape[1]) if each is told else each for each in config.encoders)
+    encoders = (
+        replace(told, model=model, embedding_size=embeddings.shape[1]) if each is told else each
+        for each in config.encoders
+    )
     spec = replace(config.spec, observations=config.spec.observations | {name: feature})
     return replace(config, spec=spec, encoders=tuple(encoders)), embeddings
 

@@ -38,7 +38,6 @@ from diffusion_policy.training.instructions import embedded, grow, instruction_o
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
-from diffusion_policy.training.recipes.arm import for_riding_cameras
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
 from diffusion_policy.training.recipes.settings import Settings
@@ -61,6 +60,11 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
     with _opened(settings) as source:
         task = _task(source, settings, parent)
         layout = layout_for_policy(parent, source) if parent else _layout(source, settings, task)
+        if settings.instructions and not any(view.feature.kind == "text" for view in layout.observations.values()):
+            raise SettingsError(
+                "--instructions would go unused. Give at least two different ones, add task to any --observe, and "
+                "rename any numbers that are called task. A policy in --init must already take instructions."
+            )
         log.info(describe_layout(source, layout))
         settings, config = (settings, parent) if saved and parent else resolve(given, source, layout, task, parent)
         # Whatever else can be wrong should show before the frames are decoded.
@@ -85,13 +89,14 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
 
     demonstrations = data.demonstrations()
     if not earlier:
-        surveyed = replace(config, encoders=tuple(each.surveyed(demonstrations) for each in config.encoders))
-        settings, surveyed = for_riding_cameras(given, settings, surveyed, demonstrations)
-        if surveyed != config:
-            network = PolicyNetwork(config := surveyed)
+        if (encoders := tuple(each.surveyed(demonstrations) for each in config.encoders)) != config.encoders:
+            network = PolicyNetwork(config := replace(config, encoders=encoders))
         network.fit(demonstrations)
         if embeddings is not None and (telling := instruction_of(network)):
             telling.know(torch.from_numpy(embeddings))
+    elif not saved:
+        for encoder in network.encoders:
+            encoder.refit(demonstrations)
     transforms = [each for encoder in network.encoders for each in encoder.transforms(demonstrations, vars(settings))]
     if task and task.adviser and layout.task:
         transforms += task.adviser.transforms(vars(settings))

@@ -52,3 +52,16 @@ def test_nothing_is_corrected_in_the_same_scene_or_in_another(landmarks, frames)
 def test_a_camera_that_wanders_has_no_landmarks(frames):
     wandering = np.stack([np.roll(frame, 2 * number, 1) for number, frame in enumerate(frames[:45])])
     assert not Landmarks((96, 96), 192).fit(torch.from_numpy(wandering))
+
+
+def test_after_fine_tuning_a_bump_counts_from_the_new_camera(film_arms, write_demos, train_tiny):
+    filmed = [{key: each[key] for key in ("camera", "q", "action")} for each in film_arms(1)]
+    moved = [each | {"camera": np.roll(each["camera"], 3, 2)} for each in filmed]
+    first = train_tiny(write_demos(filmed), preset="arm", set={"hand.overview_size": 16})
+    second = train_tiny(write_demos(moved), init=first.out)
+    frames = torch.from_numpy(moved[0]["camera"][:1])
+    shifts = [
+        run.policy.network.encoders[0].landmarks(frames).maps[0, 0] @ torch.tensor([48.0, 48, 1])
+        for run in (first, second)
+    ]
+    assert shifts == pytest.approx([51, 48], abs=0.3)

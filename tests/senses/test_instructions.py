@@ -152,3 +152,18 @@ def test_text_survives_recording_and_hdf5_and_convert(command):
 def test_a_real_lerobot_dataset_tells_its_tasks(test_data):
     folder = test_data / "samples/lerobot_v21_g1_head"
     assert set(told_in(folder)) == {json.loads(line)["task"] for line in (folder / "meta/tasks.jsonl").open()}
+
+
+def test_instructions_that_would_go_unused_are_refused(write_demos, two_tasks, train_tiny):
+    data = [write_demos(two_tasks[:2]), write_demos(two_tasks[-2:])]
+    with pytest.raises(UserError, match="would go unused"):
+        train_tiny(data, preset="arm", instructions=[LEFT, RIGHT], observe=["place"])
+
+
+def test_data_without_words_is_measured_under_a_given_instruction(told_run, write_demos, two_tasks):
+    data = write_demos([{"place": each["place"] + 0.01, "action": 1.01 * each["action"]} for each in two_tasks[-3:]])
+    errors = [
+        diffusion_policy.evaluate_on_data(told_run[0].policy, data, instruction=text, skip_episodes=0, progress=False)
+        for text in (RIGHT, LEFT)
+    ]
+    assert errors[0].action_error < errors[1].action_error / 2

@@ -118,3 +118,16 @@ def test_hdf5_depth_has_its_channel_dropped_and_keypoints_are_no_cloud(tmp_path)
 def test_a_sensor_that_recorded_nothing_stops_training(write_demos, ranged_episodes, train_tiny):
     with pytest.raises(UserError, match=r"'depth' .* is empty in every step"):
         train_tiny(write_demos([each | {"depth": 0 * each["depth"]} for each in ranged_episodes]), preset="arm")
+
+
+def test_a_cloud_of_one_colour_still_gives_distinct_keypoints(write_demos, ranged_episodes, train_tiny):
+    import torch
+
+    clouds = [each["point_cloud"] for each in ranged_episodes]
+    white = [np.concatenate([each, np.full_like(each, 255)], -1) for each in clouds]
+    data = write_demos(
+        [{"cloud": cloud, "action": each["action"]} for cloud, each in zip(white, ranged_episodes, strict=True)]
+    )
+    encoder = train_tiny(data, preset="arm").policy.network.encoders[0].train()
+    keypoints = encoder({"cloud": torch.from_numpy(white[0][:, None])})[:, :48].unflatten(1, (16, 3))
+    assert keypoints.std(1).sum(1).min() > 1e-3

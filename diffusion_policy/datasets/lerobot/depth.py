@@ -27,4 +27,5 @@ def depths_of_levels(settings: dict[str, Any]) -> np.ndarray | None:
         return None
     count = 2**DEPTH_BITS
     depths_m = np.geomspace(low + shift, high + shift, count) - shift if logarithmic else np.linspace(low, high, count)
+    depths_m[0] = 0  # What the sensor did not see was clipped to the lowest level.
     return (depths_m * (1000 if settings.get("depth_unit") == "mm" else 1)).astype(np.float32)

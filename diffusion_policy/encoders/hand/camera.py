@@ -15,7 +15,7 @@ from diffusion_policy.encoders.hand.finding import Hand, StateFeatures, find_han
 from diffusion_policy.encoders.hand.landmarks import Bump, Landmarks
 from diffusion_policy.encoders.hand.picture import draw_hands
 from diffusion_policy.encoders.hand.tracks import track_corners
-from diffusion_policy.encoders.hand.views import Jitter, View
+from diffusion_policy.encoders.hand.views import KEYPOINT_GAIN, Jitter, View
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.images import resize, shrunk_size
 from diffusion_policy.layers.precision import full_precision
@@ -23,7 +23,7 @@ from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
 
-RIDING_LEVELS = 18
+RELATIVE_GAIN = 1.5
 Pixels = Annotated[int, Meta(ge=8, le=512, multiple_of=4)]
 Span = Annotated[float, Meta(ge=0.05, le=4)]
 
@@ -39,9 +39,11 @@ class HandConfig(EncoderConfig):
     spans: Annotated[tuple[Span, ...], Meta(min_length=1, max_length=4)] = (1.125, 0.4)
     """Of each hand's views, as shares of the frame's longer side."""
     view_size: Pixels = 32
+    overview_size: Pixels | None = None
+    """Of a further view, of the whole frame, whose keypoints are also given as seen from each hand."""
     whole_size: Pixels = 64
     """Of the one view of a camera that shows no hand."""
-    landmarks: Annotated[int, Meta(ge=0, le=4096)] = 192
+    landmarks: Annotated[int, Meta(ge=0, le=4096)] = 0
     """Still edges by which a bump to the camera is measured. A checkpoint has 0 if too few were found."""
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
@@ -61,11 +63,6 @@ class HandConfig(EncoderConfig):
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
         """RGB bytes, in which to look for hands and landmarks."""
         return data.take(self.features[0], rows)
-
-    def rides(self, data: Demonstrations) -> bool:
-        """Whether it shows no hand, and most of its picture keeps changing, as on a wrist."""
-        grey = self.pictures(data, data.spread_rows()).float().mean(-1)
-        return not self.hands and bool((grey - grey.median(0).values).abs().median() > RIDING_LEVELS)
 
     def surveyed(self, data: Demonstrations) -> Self:
         camera, *vectors = self.features
@@ -115,6 +112,10 @@ class HandCamera(Encoder):
             self.view(max(height, width), *each, config.channels, config.keypoints) for each in shapes
         )
         self.size = 2 * config.keypoints * len(shapes)
+        self.overview = None
+        if config.overview_size and config.hands:
+            self.overview = self.view(max(height, width), 1, config.overview_size, config.channels, config.keypoints)
+            self.size += 2 * config.keypoints * (1 + config.hands)
         self.landmarks = Landmarks(self.frame_size, config.landmarks) if config.landmarks else None
 
     def fit(self, data: Demonstrations) -> None:
@@ -123,6 +124,11 @@ class HandCamera(Encoder):
             self.pixel_weights.copy_(torch.from_numpy(np.hstack([hand.weights for hand in data.findings[self.name]])))
         if self.landmarks:
             self.landmarks.fit(self.config.pictures(data, data.spread_rows()))
+
+    def refit(self, data: Demonstrations) -> None:
+        """Training sees frames as they are, so a bump counts from where the camera stands in the new ones."""
+        if self.landmarks and not self.landmarks.fit(self.config.pictures(data, data.spread_rows())):
+            log.info("Too little stays still in %s, so a bump to it is no longer corrected.", self.name)
 
     def locate(self, states: Tensor) -> Tensor:
         """(batch, size) to each hand's x and y, (batch, hands, 2), in pixels of the resized frame."""
@@ -146,6 +152,10 @@ class HandCamera(Encoder):
             change = self.landmarks(frames)
         each = len(self.config.spans)
         points = [view(frames, centres[:, n // each], change) for n, view in enumerate(self.views)]
+        if self.overview:
+            whole = self.overview(frames, self.middle.expand(frames.shape[0], 2), change)
+            hands = (centres - self.middle) * (2 * KEYPOINT_GAIN / max(self.frame_size))
+            points += [whole, RELATIVE_GAIN * (whole.unflatten(1, (1, -1, 2)) - hands[:, :, None]).flatten(1)]
         return torch.cat(points, -1).float()
 
     def picture(self, data: Demonstrations) -> np.ndarray | None:

@@ -45,7 +45,11 @@ class Landmarks(nn.Module):
 
     def fit(self, frames: Tensor) -> bool:
         """From uint8 (frames, height, width, 3), spread over the demonstrations. False if too little stays still."""
-        return all(stage.fit(frames.float().mean(-1)) for stage in (self.coarse, self.fine))
+        found = all(stage.fit(frames.float().mean(-1)) for stage in (self.coarse, self.fine))
+        if not found:  # Then no frame ever fits.
+            self.fine.solver.zero_()
+            self.fine.tolerances.fill_(1e-6)
+        return found
 
     def forward(self, frames: Tensor) -> Bump:
         grey = frames.float() @ frames.new_full((3,), 1 / 3, dtype=torch.float32)

@@ -84,7 +84,8 @@ class TrainingData:
                 "Record longer episodes, or lower --pred-horizon."
             )
         if settings.holdout and not len(self.held_out):
-            log.warning("The episodes are too short to hold any window out, so there is no held-out action error.")
+            cause = "too short" if self.tasks is None else "too short, or too few of each task,"
+            log.warning("The episodes are %s to hold any window out, so there is no held-out action error.", cause)
 
         self.columns: dict[str, Tensor | FrameFile] = {name: torch.from_numpy(rows) for name, rows in vectors.items()}
         sizes = {name: frames.size for name, frames in self.frames.items()}

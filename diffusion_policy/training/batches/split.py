@@ -62,7 +62,9 @@ def split_episodes(
     else:
         count = max(1, round(settings.holdout * len(episodes))) if settings.holdout else 0
         picks = np.argsort(np.isin(order, originals[list(known)]), kind="stable")
-        picks = picks[:count] if tasks is None else _from_each(picks, tasks[episodes[picks, 0]], settings.holdout)
+        picks = (
+            picks[:count] if tasks is None else _from_each(picks, tasks[episodes[picks, 0]], settings.holdout, count)
+        )
         held_out, training = episodes[picks], np.delete(episodes, picks, axis=0)
     trained_steps = {start: stop - start for start, stop in training.tolist()}
     repeated = [
@@ -76,10 +78,11 @@ def split_episodes(
     return Split(training[: settings.max_episodes], held_out)
 
 
-def _from_each(picks: np.ndarray, tasks: np.ndarray, share: float) -> np.ndarray:
-    """A task of only a few episodes can spare none."""
+def _from_each(picks: np.ndarray, tasks: np.ndarray, share: float, count: int) -> np.ndarray:
+    """If no task can spare an episode, `count` come from those that keep another."""
     sizes = np.bincount(tasks)[tasks]
-    return picks[turns(tasks) < np.maximum(np.round(share * sizes), (sizes >= FEWEST_TO_SPARE) * bool(share))]
+    spared = turns(tasks) < np.maximum(np.round(share * sizes), (sizes >= FEWEST_TO_SPARE) * bool(share))
+    return picks[spared] if spared.any() else picks[turns(tasks) < sizes - 1][:count]
 
 
 def rows_of(stretches: np.ndarray) -> np.ndarray:

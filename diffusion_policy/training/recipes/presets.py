@@ -34,6 +34,7 @@ END_TO_END_CAMERAS: Values = {"batch_size": 64, "noise_draws": 4, "compact.chann
 _ARM: Values = {
     "minutes": 2,
     "encoder": "hand",
+    "hand.landmarks": 192,
     "image_size": 160,
     "colour_jitter": 0.25,
     "motion": False,  # Given it, a policy learns to carry on instead of looking.
