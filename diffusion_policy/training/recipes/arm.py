@@ -20,12 +20,11 @@ def choose_for_arm(choices: Choices, episode_ends: np.ndarray, tasks: int, *, ca
         choices.choose("Without a camera, updates are cheap", ARM_VECTORS)
     elif each < HUNDREDS:
         choices.choose(f"{counted} could be replayed from the state, without looking", {"blur_state": True})
-    if cameras and not few:
-        choices.choose(
-            f"{episodes} episodes can teach a larger network", ARM_DOZENS if episodes < HUNDREDS else ARM_HUNDREDS
-        )
     if cameras and tasks >= MANY_TASKS and episodes >= HUNDREDS:
         choices.choose(f"{tasks} tasks need more room and time", ARM_TASKS)
+    elif cameras and not few:
+        larger = ARM_DOZENS if each < HUNDREDS else ARM_HUNDREDS
+        choices.choose(f"{episodes} episodes can teach a larger network", larger)
     if few and (simulated or episodes >= FEW_EPISODES):
         choices.choose("No episode can be spared", {"holdout": 0})
     if not choices.given.keys() & {"pred_horizon", "action_horizon"} and choices.settings().obs_horizon <= 2:

@@ -56,8 +56,17 @@ _ARM: Values = {
 _LARGER: Values = {"condition.width": 256, "condition.layers": 2, "mlp.width": 256}
 _LARGER |= {"learning_rate": 4e-3, "max_grad_norm": 1}
 ARM_DOZENS: Values = {"minutes": 10, "hand.view_size": 48, "mlp.blocks": 2, **_LARGER}
-ARM_HUNDREDS: Values = ARM_DOZENS | {"batch_size": 64, "noise_draws": 2, "mlp.muon": True}
-ARM_TASKS: Values = {"minutes": 60, "hand.view_size": 32, "hand.channels": 48, "hand.keypoints": 24, "mlp.blocks": 3}
+ARM_HUNDREDS: Values = {"minutes": 10, "hand.overview_size": 48, "hand.spans": (0.5,), "hand.view_size": 24}
+ARM_HUNDREDS |= {"condition.width": 128, "condition.layers": 3, "mlp.blocks": 2, "mlp.muon": True}
+ARM_HUNDREDS |= {"batch_size": 64, "max_grad_norm": 1}
+ARM_TASKS: Values = {
+    "minutes": 60,
+    "hand.channels": 48,
+    "hand.keypoints": 24,
+    "mlp.blocks": 3,
+    "mlp.muon": True,
+    **_LARGER,
+}
 ARM_TASKS |= {"batch_size": 128, "noise_draws": 2, "holdout_windows": 1024}
 ARM_VECTORS: Values = {"minutes": 5, "batch_size": 512, "noise_draws": 1, "mlp.blocks": 3, "mlp.muon": True, **_LARGER}
 ARM_VECTORS |= {"motion": True}
