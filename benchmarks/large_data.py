@@ -21,19 +21,19 @@ EPISODES, LENGTH, FPS, SHAPE = 44, 250, 30, (480, 640, 3)
 STEPS = 30
 
 
-def make_dataset(root: Path) -> None:
+def make_dataset(root: Path, episodes: int = EPISODES, length: int = LENGTH) -> None:
     generator = np.random.default_rng(0)
     for name in ("meta", "data", *CAMERAS):
         (root / name).mkdir(parents=True)
     picture = generator.integers(256, size=(30, 40, 3), dtype=np.uint8).repeat(16, 0).repeat(16, 1)
     clip = root.with_name("clip.mp4")
-    write_video(clip, (np.roll(picture, 2 * step, 1) for step in range(LENGTH)), FPS)
-    for episode in range(EPISODES):
-        joints = generator.normal(size=(LENGTH + 1, 7)).cumsum(0).astype(np.float32)
+    write_video(clip, (np.roll(picture, 2 * step, 1) for step in range(length)), FPS)
+    for episode in range(episodes):
+        joints = generator.normal(size=(length + 1, 7)).cumsum(0).astype(np.float32)
         columns = {
             "observation.state": list(joints[:-1]),
             "action": list(joints[1:]),
-            "episode_index": [episode] * LENGTH,
+            "episode_index": [episode] * length,
         }
         parquet.write_table(pyarrow.table(columns), root / "data" / f"{episode}.parquet")
         for camera in CAMERAS:
@@ -43,7 +43,7 @@ def make_dataset(root: Path) -> None:
     paths = {"data_path": "data/{episode_index}.parquet", "video_path": "{video_key}/{episode_index}.mp4"}
     info = {"codebase_version": "v2.1", "fps": FPS, "chunks_size": 1000, "features": features, **paths}
     (root / "meta/info.json").write_text(json.dumps(info))
-    lines = (json.dumps({"episode_index": episode, "length": LENGTH}) for episode in range(EPISODES))
+    lines = (json.dumps({"episode_index": episode, "length": length}) for episode in range(episodes))
     (root / "meta/episodes.jsonl").write_text("\n".join(lines))
 
 

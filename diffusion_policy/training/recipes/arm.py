@@ -20,7 +20,7 @@ def choose_for_arm(choices: Choices, episode_ends: np.ndarray, tasks: int, *, ca
         choices.choose("Without a camera, updates are cheap", ARM_VECTORS)
     elif each < HUNDREDS:
         choices.choose(f"{counted} could be replayed from the state, without looking", {"blur_state": True})
-    if cameras and tasks >= MANY_TASKS and episodes >= HUNDREDS:
+    if many := cameras and tasks >= MANY_TASKS and episodes >= HUNDREDS:
         choices.choose(f"{tasks} tasks need more room and time", ARM_TASKS)
     elif cameras and not few:
         larger = ARM_DOZENS if each < HUNDREDS else ARM_HUNDREDS
@@ -29,6 +29,6 @@ def choose_for_arm(choices: Choices, episode_ends: np.ndarray, tasks: int, *, ca
         choices.choose("No episode can be spared", {"holdout": 0})
     if not choices.given.keys() & {"pred_horizon", "action_horizon"} and choices.settings().obs_horizon <= 2:
         # A share of the task, not a time: simulators and people do the same motion at very different speeds.
-        predicted = int(np.clip(length // CHUNKS_AN_EPISODE // 4 * 4, 12 if few else 16, 48))
-        horizons = {"pred_horizon": predicted, "action_horizon": predicted // (3 if few else 2)}
+        predicted = int(np.clip(length // CHUNKS_AN_EPISODE // 4 * 4, 12 if few or many else 16, 48))
+        horizons = {"pred_horizon": predicted, "action_horizon": predicted // (3 if few or many else 2)}
         choices.choose(f"An episode takes about {length} steps", horizons)
