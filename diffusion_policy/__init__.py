@@ -7,27 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diffusion_policy.datasets.episode_writer import EpisodeWriter
     from diffusion_policy.datasets.statistics import get_data_stats, normalize_data, unnormalize_data
     from diffusion_policy.datasets.tutorial import PushTImageDataset
     from diffusion_policy.datasets.windows import create_sample_indices, sample_sequence
+    from diffusion_policy.datasets.writing.episode_writer import EpisodeWriter
     from diffusion_policy.denoisers.unet import ConditionalUnet1D
     from diffusion_policy.deploy.export import export
     from diffusion_policy.deploy.server import PolicyServer
     from diffusion_policy.errors import DataError, OutputError, UserError
     from diffusion_policy.evaluation.evaluate import evaluate
-    from diffusion_policy.evaluation.offline import evaluate_on_data
+    from diffusion_policy.evaluation.on_data.offline import evaluate_on_data
     from diffusion_policy.improve.practise import practise
-    from diffusion_policy.runtime.clouds import points_from_depth
     from diffusion_policy.runtime.controller import Controller
     from diffusion_policy.runtime.policy import LoadedPolicy, Policy
+    from diffusion_policy.runtime.senses.clouds import points_from_depth
     from diffusion_policy.spec import Feature, Spec
     from diffusion_policy.tasks.loading import load
     from diffusion_policy.tasks.named_data import open_data
     from diffusion_policy.training.train import train
 
 _MODULES = {
-    "datasets.episode_writer": ("EpisodeWriter",),
+    "datasets.writing.episode_writer": ("EpisodeWriter",),
     "datasets.statistics": ("get_data_stats", "normalize_data", "unnormalize_data"),
     "datasets.tutorial": ("PushTImageDataset",),
     "datasets.windows": ("create_sample_indices", "sample_sequence"),
@@ -35,10 +35,10 @@ _MODULES = {
     "deploy.server": ("PolicyServer",),
     "errors": ("DataError", "OutputError", "UserError"),
     "evaluation.evaluate": ("evaluate",),
-    "evaluation.offline": ("evaluate_on_data",),
+    "evaluation.on_data.offline": ("evaluate_on_data",),
     "improve.practise": ("practise",),
     "denoisers.unet": ("ConditionalUnet1D",),
-    "runtime.clouds": ("points_from_depth",),
+    "runtime.senses.clouds": ("points_from_depth",),
     "runtime.controller": ("Controller",),
     "runtime.policy": ("LoadedPolicy", "Policy"),
     "spec": ("Feature", "Spec"),

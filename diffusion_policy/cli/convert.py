@@ -26,9 +26,9 @@ class Options(EpisodeOptions):
 def main(arguments: list[str]) -> None:
     options = parse(Options, "convert", arguments)
 
-    from diffusion_policy.datasets.convert import convert, require_apart
     from diffusion_policy.datasets.hdf5.source import SUFFIXES
     from diffusion_policy.datasets.writer import require_absent
+    from diffusion_policy.datasets.writing.convert import convert, require_apart
     from diffusion_policy.tasks.named_data import open_data
 
     dest = options.dest.expanduser()

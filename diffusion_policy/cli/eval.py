@@ -65,7 +65,7 @@ def main(arguments: list[str]) -> None:
     options = parse(Options, "eval", arguments)
 
     from diffusion_policy.evaluation.evaluate import evaluate
-    from diffusion_policy.evaluation.offline import evaluate_on_data
+    from diffusion_policy.evaluation.on_data.offline import evaluate_on_data
     from diffusion_policy.tasks.catalogue import task_class
     from diffusion_policy.training.run_folder import RunFolder
 

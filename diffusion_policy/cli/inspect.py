@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
     options = parse(Options, "inspect", arguments)
 
     from diffusion_policy.datasets.source import printable
-    from diffusion_policy.evaluation.inspection import inspect
+    from diffusion_policy.evaluation.on_data.inspection import inspect
     from diffusion_policy.tasks.named_data import open_data
 
     out, pictures = options.out and options.out.expanduser(), []
@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> None:
     with open_data(options.data, episodes=options.episodes, skip_episodes=options.skip_episodes) as source:
         summary = inspect(source)
         if out:
-            from diffusion_policy.evaluation.inspection_plots import write_pictures
+            from diffusion_policy.evaluation.on_data.inspection_plots import write_pictures
 
             pictures = [str(path) for path in write_pictures(source, summary["action"], out)]
     if options.json:

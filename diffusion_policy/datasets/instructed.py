@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.source import EpisodeSource, some
 from diffusion_policy.datasets.subset import as_ranges
-from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import DataError
-from diffusion_policy.runtime.instructions import fault_of
+from diffusion_policy.runtime.senses.instructions import fault_of
 from diffusion_policy.spec import INSTRUCTION
 
 MOST_INSTRUCTIONS = 5000

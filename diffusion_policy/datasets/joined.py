@@ -6,8 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
+from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts
 from diffusion_policy.datasets.source import Column, EpisodeSource, some
-from diffusion_policy.datasets.texts import TASK_NUMBER, Texts
 from diffusion_policy.errors import DataError
 
 MOST_TASKS_LISTED = 20

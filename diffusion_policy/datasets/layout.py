@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffusion_policy.datasets import roles
+from diffusion_policy.datasets.columns import roles
 from diffusion_policy.datasets.instructed import has_several, read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError

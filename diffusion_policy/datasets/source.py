@@ -12,12 +12,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from diffusion_policy.datasets import pixels, ranging, roles
+from diffusion_policy.datasets.columns import pixels, ranging, roles
+from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts, instruction_key
 from diffusion_policy.datasets.signature import signature
-from diffusion_policy.datasets.texts import TASK_NUMBER, Texts, instruction_key
 from diffusion_policy.errors import DataError
 from diffusion_policy.memory import memory_bytes
-from diffusion_policy.runtime.clouds import without_bad_points, without_holes
+from diffusion_policy.runtime.senses.clouds import without_bad_points, without_holes
 from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
 
 logger = logging.getLogger(__name__)

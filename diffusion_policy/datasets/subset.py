@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import SettingsError
 
 Episodes = str | int | Iterable[int] | None

@@ -32,6 +32,8 @@ class Demonstrations:
     """A feature's values at any rows of the dataset. Frames have the size that the encoders ask for."""
     tasks: np.ndarray | None = None
     """(episodes,): the number of each one's instruction, if the policy observes one."""
+    embeddings: Tensor | None = None
+    """(instructions, size)."""
     findings: dict[str, Any] = field(default_factory=dict)
     """By feature, what a config's survey leaves for its encoder's `fit`."""
 

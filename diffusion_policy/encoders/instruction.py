@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffusion_policy.configs import Width
-from diffusion_policy.encoders.base import Encoder, EncoderConfig
+from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.precision import full_precision
 from diffusion_policy.layers.randomness import uniform
-from diffusion_policy.runtime.instructions import Instructions
-from diffusion_policy.runtime.sentences import DEFAULT_MODEL
+from diffusion_policy.runtime.senses.instructions import Instructions
+from diffusion_policy.runtime.senses.sentences import DEFAULT_MODEL
 from diffusion_policy.spec import Spec
 
 RIDGE = 0.3
@@ -64,6 +64,10 @@ class Instruction(Encoder):
 
     def instructions(self) -> Instructions:
         return Instructions(self.texts, self.known.cpu().numpy(), self.config.model)
+
+    def fit(self, data: Demonstrations) -> None:
+        assert data.embeddings is not None
+        self.know(data.embeddings)
 
     def know(self, embeddings: Tensor) -> None:
         self.known.copy_(embeddings)

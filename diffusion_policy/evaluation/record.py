@@ -7,8 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from diffusion_policy.datasets.append import append_episode, appendable_episodes
 from diffusion_policy.datasets.writer import write_episodes
+from diffusion_policy.datasets.writing.append import append_episode, appendable_episodes
 from diffusion_policy.errors import SettingsError, require_range
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.evaluation.rollout import roll_out

@@ -3,8 +3,8 @@
 import numpy as np
 
 from diffusion_policy.errors import ObservationError
-from diffusion_policy.runtime.clouds import magnitudes
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.senses.clouds import magnitudes
 from diffusion_policy.spec import Feature, Spec
 
 FAR_RANGES = 5.0

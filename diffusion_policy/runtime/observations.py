@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError
-from diffusion_policy.runtime.clouds import thinned, without_holes
-from diffusion_policy.runtime.instructions import fault_of, listed
+from diffusion_policy.runtime.senses.clouds import thinned, without_holes
+from diffusion_policy.runtime.senses.instructions import fault_of, listed
 from diffusion_policy.spec import Feature, Spec
 
 Arrays = dict[str, np.ndarray]

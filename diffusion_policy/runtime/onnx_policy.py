@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime.format_1 import described_export
-from diffusion_policy.runtime.instructions import Instructions
 from diffusion_policy.runtime.noise import Seed, draw_noise
 from diffusion_policy.runtime.observations import blank_history
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
 from diffusion_policy.runtime.rotations import with_quaternions
+from diffusion_policy.runtime.senses.instructions import Instructions
 from diffusion_policy.spec import Spec
 from diffusion_policy.storage import read_versioned_json
 

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.runtime.controller import Controller
-from diffusion_policy.runtime.instructions import Instructions
 from diffusion_policy.runtime.noise import Seed
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.predictor import Predictor
+from diffusion_policy.runtime.senses.instructions import Instructions
 from diffusion_policy.spec import Spec
 
 IMAGE_BLOCK_ROWS, VECTOR_BLOCK_ROWS = 64, 1024

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy import kinds
+from diffusion_policy.datasets.columns.texts import TASK_NUMBER
 from diffusion_policy.datasets.layout import Layout, default_action, view_of
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.datasets.texts import TASK_NUMBER
 from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.policy.config import Environment, PolicyConfig
-from diffusion_policy.runtime.clouds import CLOUD_POINTS
+from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS
 from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.gym_task import GymTask
 from diffusion_policy.tasks.task import Task

@@ -9,12 +9,12 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from diffusion_policy.datasets.pixels import image_shape
-from diffusion_policy.datasets.ranging import by_shape
+from diffusion_policy.datasets.columns.pixels import image_shape
+from diffusion_policy.datasets.columns.ranging import by_shape
 from diffusion_policy.errors import OutputError, SettingsError
 from diffusion_policy.policy.config import Environment
-from diffusion_policy.runtime.clouds import thinned
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.senses.clouds import thinned
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.gym_registry import make_env
 from diffusion_policy.tasks.keys import Mapped, match_keys

@@ -9,8 +9,8 @@ from contextlib import suppress
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.runtime.instructions import listed
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.senses.instructions import listed
 from diffusion_policy.selection import Selection, Shapes, listing, select
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.simulator import Simulator, Step

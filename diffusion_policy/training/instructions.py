@@ -1,6 +1,7 @@
 """Giving a network the embeddings of its instructions."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from torch import nn
 
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.encoders.instruction import Instruction, InstructionConfig
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import PolicyConfig
-from diffusion_policy.runtime.instructions import plain
-from diffusion_policy.runtime.sentences import embed_sentences
+from diffusion_policy.runtime.senses.instructions import plain
+from diffusion_policy.runtime.senses.sentences import embed_sentences
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +24,26 @@ REMEDY = (
 )
 
 
-def instruction_of(network: nn.Module) -> Instruction | None:
-    return next((module for module in network.modules() if isinstance(module, Instruction)), None)
+def require_used(given: Sequence[str], layout: Layout) -> None:
+    if given and not any(view.feature.kind == "text" for view in layout.observations.values()):
+        raise SettingsError(
+            "--instructions would go unused. Give at least two different ones, add task to any --observe, and rename "
+            "any numbers that are called task. A policy in --init must already take instructions."
+        )
 
 
-def embedded(config: PolicyConfig, layout: Layout, earlier: Instruction | None) -> tuple[PolicyConfig, np.ndarray]:
+def _encoder(network: nn.Module) -> Instruction:
+    return next(module for module in network.modules() if isinstance(module, Instruction))
+
+
+def embedded(config: PolicyConfig, layout: Layout, earlier: nn.Module | None) -> tuple[PolicyConfig, np.ndarray]:
     """The config with the data's instructions, after those that an `earlier` network knows, and their embeddings."""
     told = next(each for each in config.encoders if isinstance(each, InstructionConfig))
-    name, known = told.features[0], earlier.texts if earlier else ()
+    name, known = told.features[0], _encoder(earlier).texts if earlier else ()
     old = set(map(plain, known))
     new = tuple(text for text in layout.observations[name].feature.names or () if plain(text) not in old)
     if earlier:
-        before, model = earlier.instructions(), told.model
+        before, model = _encoder(earlier).instructions(), told.model
         embeddings = np.concatenate([before.embeddings, before.embed_new(new)]) if new else before.embeddings
     else:
         folder = Path(told.model).expanduser()
@@ -48,8 +58,9 @@ def embedded(config: PolicyConfig, layout: Layout, earlier: Instruction | None) 
     return replace(config, spec=spec, encoders=tuple(encoders)), embeddings
 
 
-def grow(earlier: Instruction, embeddings: np.ndarray, into: Instruction) -> None:
-    """Make `earlier` fit the shapes of `into`. A new instruction starts as the mixture that it was taken for."""
+def grow(network: nn.Module, embeddings: np.ndarray, larger: nn.Module) -> None:
+    """Give `network` the shapes of `larger`. A new instruction starts as the mixture that it was taken for."""
+    earlier, into = _encoder(network), _encoder(larger)
     if len(embeddings) == len(earlier.known):
         return
     new = torch.from_numpy(embeddings[len(earlier.known) :])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from diffusion_policy import kinds
@@ -34,7 +35,7 @@ from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import open_parts
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.batches.data import TrainingData
-from diffusion_policy.training.instructions import embedded, grow, instruction_of
+from diffusion_policy.training.instructions import embedded, grow, require_used
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
@@ -60,29 +61,15 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
     with _opened(settings) as source:
         task = _task(source, settings, parent)
         layout = layout_for_policy(parent, source) if parent else _layout(source, settings, task)
-        if settings.instructions and not any(view.feature.kind == "text" for view in layout.observations.values()):
-            raise SettingsError(
-                "--instructions would go unused. Give at least two different ones, add task to any --observe, and "
-                "rename any numbers that are called task. A policy in --init must already take instructions."
-            )
+        require_used(settings.instructions, layout)
         log.info(describe_layout(source, layout))
         settings, config = (settings, parent) if saved and parent else resolve(given, source, layout, task, parent)
         # Whatever else can be wrong should show before the frames are decoded.
         if task and settings.rollouts:
             with closing(task.simulator(config.spec, None)) as simulator:
                 simulator.announce()
-        told, embeddings = instruction_of(earlier) if earlier else None, None
-        if config.spec.instructions:
-            config, embeddings = embedded(config, layout, told)
-        torch.manual_seed(settings.seed)
-        network = PolicyNetwork(config)
-        if told and embeddings is not None and (telling := instruction_of(network)):
-            grow(told, embeddings, telling)
-        group.device = suited_device(group.device, settings.device, network)
-        if earlier:
-            network.load_state_dict(proposer_of(earlier).state_dict())
-        elif settings.encoder == "pretrained":
-            load_pretrained(network, *read_pretrained(settings.encoder_weights))
+        network, embeddings = _first_network(config, settings, layout, proposer_of(earlier) if earlier else None)
+        config, group.device = network.config, suited_device(group.device, settings.device, network)
         seen = config.trained_on if settings.init else {}
         data = TrainingData(source, layout, config, settings, group.device, seen, embeddings)
         origin = source.attributes.get("source")
@@ -92,8 +79,6 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         if (encoders := tuple(each.surveyed(demonstrations) for each in config.encoders)) != config.encoders:
             network = PolicyNetwork(config := replace(config, encoders=encoders))
         network.fit(demonstrations)
-        if embeddings is not None and (telling := instruction_of(network)):
-            telling.know(torch.from_numpy(embeddings))
     elif not saved:
         for encoder in network.encoders:
             encoder.refit(demonstrations)
@@ -129,6 +114,24 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         f"{'bfloat16' if learner.mixed else 'float32'}."
     )
     return learner, task
+
+
+def _first_network(
+    config: PolicyConfig, settings: Settings, layout: Layout, earlier: PolicyNetwork | None
+) -> tuple[PolicyNetwork, np.ndarray | None]:
+    """With the weights that training starts from, and the embeddings of any instructions."""
+    embeddings = None
+    if config.spec.instructions:
+        config, embeddings = embedded(config, layout, earlier)
+    torch.manual_seed(settings.seed)
+    network = PolicyNetwork(config)
+    if earlier:
+        if embeddings is not None:
+            grow(earlier, embeddings, network)
+        network.load_state_dict(earlier.state_dict())
+    elif settings.encoder == "pretrained":
+        load_pretrained(network, *read_pretrained(settings.encoder_weights))
+    return network, embeddings
 
 
 @contextmanager

@@ -5,8 +5,8 @@ import pytest
 import zarr
 
 from diffusion_policy import UserError, open_data
-from diffusion_policy.datasets import append
-from diffusion_policy.datasets.append import append_episode
+from diffusion_policy.datasets.writing import append
+from diffusion_policy.datasets.writing.append import append_episode
 
 LABEL = {"source": "mouse"}
 

@@ -5,8 +5,8 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
-from diffusion_policy.datasets.convert import convert
 from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.writing.convert import convert
 from diffusion_policy.errors import DataError
 
 

@@ -8,8 +8,8 @@ import zarr
 from numpy.testing import assert_array_equal
 
 from diffusion_policy import EpisodeWriter, open_data
-from diffusion_policy.datasets.convert import convert
 from diffusion_policy.datasets.writer import write_episodes
+from diffusion_policy.datasets.writing.convert import convert
 
 SHAPES = [(), (1,), (7,), (5, 1), (9, 2), (6, 5), (5, 4, 3), (3, 4, 4), (16, 16, 3), (4, 5, 4)]
 

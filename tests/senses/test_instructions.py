@@ -9,7 +9,8 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
-from diffusion_policy.runtime import instructions, wire
+from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.senses import instructions
 from diffusion_policy.training.batches.split import BatchOrder
 
 LEFT, RIGHT = "go to the red block", "go to the blue block"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets import roles
+from diffusion_policy.datasets.columns import roles
 from diffusion_policy.datasets.hdf5.tree import datasets, is_written
 from diffusion_policy.datasets.pictures import decode_picture, is_picture
 from diffusion_policy.datasets.source import some

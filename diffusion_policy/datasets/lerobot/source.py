@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from diffusion_policy.datasets import ranging
+from diffusion_policy.datasets.columns import ranging
+from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.lerobot.columns import StoredColumn, TableColumn, VideoColumn
 from diffusion_policy.datasets.lerobot.depth import video_settings
 from diffusion_policy.datasets.lerobot.episodes import Episode, Inventory
@@ -16,7 +17,6 @@ from diffusion_policy.datasets.lerobot.meta import Meta
 from diffusion_policy.datasets.lerobot.parquet import Footer, read_columns
 from diffusion_policy.datasets.source import Column, EpisodeSource, column_for, some
 from diffusion_policy.datasets.subset import as_ranges
-from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import DataError
 
 MOST_CAUSES = 3

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from diffusion_policy.datasets.ranging import by_shape
+from diffusion_policy.datasets.columns.ranging import by_shape
 from diffusion_policy.datasets.source import Column, EpisodeSource, valid_fps
 
 _KEYS = ("fps", "names", "action_keys", "bookkeeping", "validation_episodes", "depth")

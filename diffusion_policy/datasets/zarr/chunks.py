@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numcodecs import Zstd
 
-from diffusion_policy.datasets import pixels
+from diffusion_policy.datasets.columns import pixels
 from diffusion_policy.errors import DataError
-from diffusion_policy.runtime.instructions import MOST_CHARACTERS
+from diffusion_policy.runtime.senses.instructions import MOST_CHARACTERS
 
 CHUNK_BYTES = 8 * 2**20
 MAX_CHUNK_ROWS = 4096

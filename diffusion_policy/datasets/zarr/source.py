@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.source import (
     MAX_STEPS,
     EpisodeSource,
@@ -15,7 +16,6 @@ from diffusion_policy.datasets.source import (
     column_for,
     text_column,
 )
-from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.datasets.zarr.array import StoredArray, read_header
 from diffusion_policy.datasets.zarr.attributes import from_attributes
 from diffusion_policy.datasets.zarr.files import APPENDING, LAYOUT, Files, find_root, open_files

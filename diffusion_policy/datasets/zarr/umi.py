@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diffusion_policy.datasets import roles
+from diffusion_policy.datasets.columns import roles
 from diffusion_policy.datasets.source import Column
 from diffusion_policy.datasets.zarr.videos import ZarrWithVideos
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diffusion_policy.datasets import roles
+from diffusion_policy.datasets.columns import roles
 from diffusion_policy.datasets.signature import signature
 from diffusion_policy.datasets.source import COPY_AGAIN, Column, Gap, some, valid_fps
 from diffusion_policy.datasets.video import Video

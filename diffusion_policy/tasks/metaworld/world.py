@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from diffusion_policy.extras import require
-from diffusion_policy.runtime.clouds import CLOUD_POINTS, points_from_depth
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS, points_from_depth
 from diffusion_policy.spec import INSTRUCTION
 from diffusion_policy.tasks.arms.headless import EXTRA, import_mujoco
 from diffusion_policy.tasks.arms.renderer import Camera

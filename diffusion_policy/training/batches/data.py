@@ -19,7 +19,7 @@ from diffusion_policy.encoders.base import Demonstrations
 from diffusion_policy.errors import DataError
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import move
-from diffusion_policy.runtime.instructions import plain
+from diffusion_policy.runtime.senses.instructions import plain
 from diffusion_policy.spec import Spec
 from diffusion_policy.training.batches.frames import FrameFile, load_frames
 from diffusion_policy.training.batches.split import rows_of, shortest_stretch, split_episodes, windows_of
@@ -161,7 +161,8 @@ class TrainingData:
         history = {name: self._read(name, self._observed(name, windows)) for name in rows}
         stretches = self.split.training
         tasks = None if self.tasks is None else self.tasks[stretches[:, 0]]
-        return Demonstrations(rows, history, self._read(ACTIONS, windows), stretches, self._read, tasks)
+        embeddings = None if self._embeddings is None else self._embeddings.cpu()
+        return Demonstrations(rows, history, self._read(ACTIONS, windows), stretches, self._read, tasks, embeddings)
 
     def _read(self, name: str, rows: Tensor) -> Tensor:
         return self.columns[name].index_select(0, rows.flatten()).unflatten(0, rows.shape)

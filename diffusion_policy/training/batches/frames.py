@@ -13,7 +13,7 @@ from torch import Tensor
 from diffusion_policy.datasets.frame_cache import CachedFrames, Resize, cached_frames, empty_rows, repeated_rows
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.layers.images import resize_array, resize_depth
-from diffusion_policy.runtime.clouds import thinned
+from diffusion_policy.runtime.senses.clouds import thinned
 
 BLOCK_ROWS = 100
 SHRINKERS: dict[str, Resize] = {

@@ -10,7 +10,7 @@ from torch import Tensor
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.windows import fewest_steps, window_rows
 from diffusion_policy.policy.devices import move
-from diffusion_policy.runtime.groups import turns
+from diffusion_policy.runtime.senses.groups import turns
 from diffusion_policy.spec import Spec
 from diffusion_policy.training.recipes.settings import FEW_EPISODES, Settings
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from diffusion_policy.actions.gripper_frame import GripperFrameConfig
 from diffusion_policy.actions.offsets import OffsetsConfig
-from diffusion_policy.datasets.roles import umi_grippers
+from diffusion_policy.datasets.columns.roles import umi_grippers
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.selection import select
 from diffusion_policy.spec import ROTATION_SIZES, Rotation, Spec

@@ -30,8 +30,8 @@ from diffusion_policy.encoders.stage import StageConfig
 from diffusion_policy.encoders.vector import MotionConfig, VectorConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
-from diffusion_policy.runtime.clouds import magnitudes
 from diffusion_policy.runtime.rotations import with_quaternions
+from diffusion_policy.runtime.senses.clouds import magnitudes
 from diffusion_policy.spec import SENSORS, Spec
 from diffusion_policy.tasks.catalogue import make_spec
 from diffusion_policy.tasks.task import Task

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from diffusion_policy.datasets.pixels import MIN_SIDE
+from diffusion_policy.datasets.columns.pixels import MIN_SIDE
 
 FEWEST_POINTS = 64
 """Fewer are more likely places in a fixed order, such as a hand's joints."""

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from diffusion_policy.runtime.instructions import plain
+from diffusion_policy.runtime.senses.instructions import plain
 
 TASK_NUMBER = "task_index"
 _INSTRUCTION = re.compile(

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from diffusion_policy.datasets.layout import view_of
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
-from diffusion_policy.runtime.clouds import CLOUD_POINTS, thinned
+from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS, thinned
 from diffusion_policy.spec import SENSORS
 from diffusion_policy.storage import atomic_file, make_folder
 

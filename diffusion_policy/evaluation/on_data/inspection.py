@@ -12,7 +12,7 @@ from diffusion_policy.datasets.layout import default_action
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.windows import fewest_steps
 from diffusion_policy.errors import DataError, OutputError
-from diffusion_policy.runtime.instructions import MOST_CHARACTERS
+from diffusion_policy.runtime.senses.instructions import MOST_CHARACTERS
 from diffusion_policy.spec import SENSORS, USUAL_SIDE, Spec
 
 

@@ -10,18 +10,18 @@ import numpy as np
 
 from diffusion_policy.configs import SamplerName
 from diffusion_policy.datasets.checks.findings import check_layout
+from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.identity import episode_mark, episode_spans
 from diffusion_policy.datasets.instructed import read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import Episodes
-from diffusion_policy.datasets.texts import Texts
 from diffusion_policy.errors import DataError, SettingsError, require_range
 from diffusion_policy.evaluation.result import FORMAT_VERSION, RESULT_FILE, DataResult
 from diffusion_policy.evaluation.told import require_instructed
 from diffusion_policy.layers.rotations import aligned
 from diffusion_policy.policy.torch_policy import TorchPolicy
-from diffusion_policy.runtime.groups import turns
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.senses.groups import turns
 from diffusion_policy.storage import make_folder, require_unused, write_json
 from diffusion_policy.tasks.catalogue import layout_for_policy
 from diffusion_policy.tasks.loading import load_torch
@@ -65,7 +65,7 @@ def evaluate_on_data(
         replay = _Replay(policy, source, instruction)
         result = replay.measure(windows, progress)
         if folder:
-            from diffusion_policy.evaluation.offline_report import write_data_report
+            from diffusion_policy.evaluation.on_data.offline_report import write_data_report
 
             make_folder(folder)
             protocol = {

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError, require_range
-from diffusion_policy.runtime.groups import turns
+from diffusion_policy.runtime.senses.groups import turns
 
 CLOUD_POINTS = 1024
 """A policy reads at most this many."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from diffusion_policy.errors import CheckpointError
-from diffusion_policy.runtime.sentences import embed_sentences
+from diffusion_policy.runtime.senses.sentences import embed_sentences
 
 log = logging.getLogger(__name__)
 

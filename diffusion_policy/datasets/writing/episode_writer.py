@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from diffusion_policy.datasets import pixels, ranging
-from diffusion_policy.datasets.append import append_episode, appendable_episodes, first_step
+from diffusion_policy.datasets.columns import pixels, ranging
 from diffusion_policy.datasets.source import valid_fps
+from diffusion_policy.datasets.writing.append import append_episode, appendable_episodes, first_step
 from diffusion_policy.datasets.zarr.chunks import conformed_frames, require_array_name
 from diffusion_policy.errors import DataError, OutputError, SettingsError
-from diffusion_policy.runtime.instructions import fault_of
+from diffusion_policy.runtime.senses.instructions import fault_of
 from diffusion_policy.storage import require_writable
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""What a column is, by its name, its shape and its values."""

@@ -1,0 +1,1 @@
+"""Adding to a zarr, from a robot or from another dataset."""

@@ -1,0 +1,1 @@
+"""Looking at recorded data, and judging a policy by it."""

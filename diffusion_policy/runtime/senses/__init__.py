@@ -1,0 +1,1 @@
+"""Depth, points and words, before a network reads them."""
