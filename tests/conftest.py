@@ -13,6 +13,7 @@ from diffusion_policy.datasets.writer import write_episodes
 # Read when huggingface_hub is first imported.
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+WORDS = "go to the red blue green block head for cube fold laundry"
 TINY = {
     "set": {"denoiser.widths": [8, 16], "condition.width": 16},
     "batch_size": 4,
@@ -197,3 +198,20 @@ def two_demonstrations(tmp_path_factory):
         return diffusion_policy.open_data(name)
 
     return two_demonstrations
+
+
+@pytest.fixture(scope="session")
+def sentence_model(tmp_path_factory):
+    """A BERT of one thin layer, in which a sentence is about the mean of its words."""
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    folder, words = tmp_path_factory.mktemp("sentences"), ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS.split()]
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes))
+        torch.nn.init.normal_(model.embeddings.word_embeddings.weight)
+    model.save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
+    return str(folder)

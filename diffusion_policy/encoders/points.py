@@ -58,7 +58,7 @@ class PointsConfig(EncoderConfig):
             log.info("No three numbers of the state are a place in %s, so it is seen in its own frame.", cloud)
         else:
             place = f"{'+'.join(vectors)}[{hand}:{hand + 3}]"
-            log.info("%s moves with the points of %s, so they are seen from there.", place, cloud)
+            log.info("%s moves with the cloud %r, which is therefore seen from there.", place, cloud)
         return replace(self, hand=hand)
 
     def build(self, spec: Spec) -> Encoder:

@@ -58,7 +58,7 @@ def test_after_fine_tuning_a_bump_counts_from_the_new_camera(film_arms, write_de
     filmed = [{key: each[key] for key in ("camera", "q", "action")} for each in film_arms(1)]
     moved = [each | {"camera": np.roll(each["camera"], 3, 2)} for each in filmed]
     first = train_tiny(write_demos(filmed), preset="arm", set={"hand.overview_size": 16})
-    second = train_tiny(write_demos(moved), init=first.out)
+    second = train_tiny(write_demos(moved), init=first.out, preset="arm")
     frames = torch.from_numpy(moved[0]["camera"][:1])
     shifts = [
         run.policy.network.encoders[0].landmarks(frames).maps[0, 0] @ torch.tensor([48.0, 48, 1])

@@ -29,11 +29,12 @@ def test_hdf5(robomimic_file, tmp_path):
 
 def test_lerobot_with_split_actions_a_cloud_and_text(lerobot_folder, tmp_path, caplog):
     extra = {"action": None, "action.z": np.arange(36.0), "action.a": 2**60 + np.arange(36)}
-    extra |= {"observation.cloud": np.full((36, 5, 2), np.inf), "task": np.array(["push"] * 36)}
+    extra |= {"observation.cloud": np.full((36, 5, 2), np.inf), "task": np.array(["push"] * 36, "U500")}
+    extra["raw"] = np.array([b"\1"] * 36)
     path, columns = lerobot_folder(camera="PNG", extra=extra)
-    del columns["task"]
+    del columns["raw"]
     assert_converts(path, tmp_path / "a.zarr", columns)
-    assert "Skipping ['task']" in caplog.text
+    assert "Skipping ['raw']" in caplog.text
 
 
 def test_memory_does_not_grow_with_the_length_of_an_episode(save, tmp_path, monkeypatch):

@@ -98,7 +98,7 @@ def test_a_quaternion_is_found_and_its_change_is_a_turn():
 def test_ten_real_episodes_tell_the_roles_without_names_and_raise_no_alarm_on_the_others(test_data, name, roles):
     with open_source(test_data / name) as source:
         layout, ends = chosen_layout(source, (), (), images=False), source.episode_ends[:10]
-        vectors = {key: view.read(source) for key, view in layout.observations.items()}
+        vectors = {key: view.read(source) for key, view in layout.observations.items() if key != "task"}
         actions = layout.action.read(source)
     spec = described(actions[: ends[-1]], ends, **{key: values[: ends[-1]] for key, values in vectors.items()})
     assert letters(spec) == roles

@@ -39,7 +39,7 @@ def test_an_isaac_lab_file(tmp_path):
     with open_source(tmp_path / "a.hdf5") as source:
         observed = source.columns.keys() - source.bookkeeping
         assert observed == {"actions", "obs/policy/joint_pos", "obs/camera/wrist", "obs/instruction"}
-        assert "obs/actions" in source.columns and source.columns["obs/instruction"].kind == "other"
+        assert "obs/actions" in source.columns and source.columns["obs/instruction"].kind == "text"
         assert_array_equal(source.read_all("obs/camera/wrist"), frames)
         assert (source.fps, source.validation_episodes, len(source.warnings)) == (pytest.approx(20), None, 1)
 

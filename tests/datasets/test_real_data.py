@@ -44,6 +44,6 @@ def test_a_point_cloud_dataset(test_data):
     with open_source(path) as source:
         assert len(source.episode_ends) == 3
         vector = Column("vector", (7,))
-        assert source.columns == {"action": vector, "state": vector, "point_cloud": Column("other", (1024, 6))}
+        assert source.columns == {"action": vector, "state": vector, "point_cloud": Column("points", (1024, 6))}
         for key in source.columns:
             assert_array_equal(source.read_all(key), zarr.open_array(path / "data" / key, mode="r")[:], strict=True)

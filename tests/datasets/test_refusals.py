@@ -196,7 +196,7 @@ SHARD = {"name": "sharding_indexed", "configuration": {"chunk_shape": [1], "code
         (2, {"compressor": {"id": "pickle"}}, "pickled"),
         (2, {"compressor": None, "filters": [{"id": "pickle"}], "dtype": "|O"}, "pickled"),
         (2, {"compressor": {"name": "zstd", "id": "pickle"}}, "pickled"),
-        (2, {"compressor": None, "filters": [{"id": "vlen-utf8"}], "dtype": "|O"}, "objects or text"),
+        (2, {"compressor": None, "filters": [{"id": "json2"}], "dtype": "|O"}, "holds objects"),
         (3, {"codecs": [BYTES, PICKLE]}, "pickled"),
         (3, {"codecs": [SHARD]}, "pickled"),
     ],

@@ -88,9 +88,9 @@ def test_kinds_of_column(save):
             "done": Column("vector", (1,)),
             "obs/joints": Column("vector", (7,)),
             "keypoint": Column("other", (9, 2)),
-            "cloud": Column("other", (100, 3)),
+            "cloud": Column("points", (100, 3)),
             "clouds": Column("other", (2, 100, 3)),
-            "prompt": Column("other", ()),
+            "prompt": Column("text", ()),
         }
         assert_array_equal(source.read_all("reward"), np.arange(12, dtype=np.float32)[:, None], strict=True)
         assert_array_equal(source.read_all("keypoint"), stored["keypoint"], strict=True)

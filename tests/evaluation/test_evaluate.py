@@ -26,7 +26,7 @@ def test_the_result_file_holds_each_figure_its_interval_and_the_protocol(state_r
     saved = json.loads((tmp_path / "eval.json").read_text())
     episodes = saved["episodes"]
     assert [episode["seed"] for episode in episodes] == list(range(50_000, 50_004))
-    assert episodes[1] == {"seed": 50_001, "score": 1, "success": True, "length": 1, "total_reward": 1}
+    assert episodes[1] == {"seed": 50_001, "score": 1, "success": True, "length": 1, "total_reward": 1, "task": None}
     for figure, key in [("score", "score"), ("success_rate", "success"), ("mean_length", "length")]:
         assert (
             saved[figure] == getattr(result, figure) == pytest.approx(np.mean([episode[key] for episode in episodes]))

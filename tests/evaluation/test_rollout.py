@@ -56,6 +56,7 @@ def test_rollouts_equal_a_gymnasium_loop_at_any_batch_size(horizons):
             np.testing.assert_array_equal(rollout.actions, actions)
             assert vars(rollout.episode) == {
                 "seed": seed,
+                "task": None,
                 "score": max(rewards),
                 "success": terminated,
                 "length": len(rewards),

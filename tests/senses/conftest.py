@@ -4,24 +4,6 @@ import pytest
 import diffusion_policy
 
 LEFT, RIGHT = "go to the red block", "go to the blue block"
-WORDS = "go to the red blue green block head for cube fold laundry"
-
-
-@pytest.fixture(scope="session")
-def sentence_model(tmp_path_factory):
-    """A BERT of one thin layer, in which a sentence is about the mean of its words."""
-    transformers = pytest.importorskip("transformers")
-    import torch
-
-    folder, words = tmp_path_factory.mktemp("sentences"), ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS.split()]
-    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        model = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes))
-        torch.nn.init.normal_(model.embeddings.word_embeddings.weight)
-    model.save_pretrained(folder)
-    transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="session")

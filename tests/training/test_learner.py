@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from diffusion_policy.diffusion.gaussian import schedule
 from diffusion_policy.tasks.pusht.scene import GOAL, POSE
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.setup import prepare
@@ -34,8 +35,9 @@ def test_two_networks_side_by_side_learn_what_they_learn_in_turn(train_tiny, pus
 @pytest.mark.parametrize(
     ("preset", "changes"), [("fast", {}), ("fast", {"body_frame": False, "frames_in_memory_gb": 0}), ("classic", {})]
 )
-def test_an_update_never_reads_a_value_back_from_its_device(pusht_zarr, monkeypatch, preset, changes):
+def test_an_update_never_reads_a_value_back_from_its_device(pusht_zarr, monkeypatch, request, preset, changes):
     """A meta tensor has no values, so what would make a GPU wait raises instead."""
+    request.addfinalizer(schedule.cache_clear)  # The shared one follows its input to the device.
     adamw = torch.optim.AdamW
     monkeypatch.setattr(torch.optim, "AdamW", lambda *args, fused, **options: adamw(*args, **options))
     settings = {"preset": preset, "data": str(pusht_zarr), "batch_size": 4, **changes}

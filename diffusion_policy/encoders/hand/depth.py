@@ -19,6 +19,8 @@ RELIEF_GAIN = 8.0
 SHIFT, NOISE = 0.01, 0.002
 """In training, the spread of a whole frame's depth and of each pixel's, as shares of the usual depth."""
 HOLE_SHARE = 0.03
+FARTHEST = 4
+"""What lies this many times as far as the nearest things is taken for background."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +42,7 @@ def _range(data: Demonstrations, name: str) -> tuple[float, float]:
     if (key := f"the range of {name}") not in data.findings:
         depth = data.take(name, data.spread_rows())[:, ::2, ::2]
         near, far = depth[depth > 0].quantile(torch.tensor([0.01, 0.8])).tolist() if depth.any() else (0, 1)
-        data.findings[key] = near, max(far, 1.001 * near)
+        data.findings[key] = near, min(max(far, 1.001 * near), FARTHEST * near) or 1
     return data.findings[key]
 
 

@@ -17,6 +17,7 @@ from diffusion_policy.tasks.arms.nudge import Nudge
 
 MOST_GEOMS = 2000
 HIDDEN_GROUP = 5
+REACH_M = 6.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Renderer:
         self._backdrops: dict[Camera, tuple[np.ndarray, np.ndarray] | None] = {}
 
     def draw(self, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-        """uint8 (height, width, 3), and the depth in metres, which is 0 where there is only sky."""
+        """uint8 (height, width, 3), and the depth in metres, which is 0 beyond a sensor's reach."""
         model, data = self._model, self._data
         index = self._view.fixedcamid = model.camera(camera.name).id
         changed = [data.cam_xpos, data.cam_xmat, model.geom_group]
@@ -64,7 +65,8 @@ class Renderer:
         for array, values in zip(changed, saved, strict=True):
             array[:] = values
         near, far = model.stat.extent * model.vis.map.znear, model.stat.extent * model.vis.map.zfar
-        depth = np.where(buffer < 1, near / (1 - buffer * (1 - near / far)), 0).astype(np.float32)
+        depth = (near / (1 - buffer * (1 - near / far))).astype(np.float32)
+        depth[depth > REACH_M] = 0
         upright = np.s_[:, ::-1] if camera.upside_down else np.s_[::-1]  # OpenGL starts at the bottom.
         return np.ascontiguousarray(frame[upright]), np.ascontiguousarray(depth[upright])
 

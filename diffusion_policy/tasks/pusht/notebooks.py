@@ -17,7 +17,7 @@ from diffusion_policy.policy.checkpoint import load_weights, read_state_dict, sa
 from diffusion_policy.policy.choosing import build_network, proposer_of
 from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
 from diffusion_policy.storage import require_unused
-from diffusion_policy.tasks.catalogue import make_spec, make_task, recorded_kwargs
+from diffusion_policy.tasks.catalogue import make_spec, make_task, task_class
 from diffusion_policy.tasks.named_data import open_data
 
 ENCODER, DENOISER = "vision_encoder.", "noise_pred_net."
@@ -35,7 +35,7 @@ def import_checkpoint(
     tensors = {_our_key(key): value for key, value in tensors.items()}
     denoiser, obs_horizon = _sizes(tensors, images, file)
     with open_data(data) as source:
-        task = make_task("pusht", recorded_kwargs(source, "pusht"))
+        task = make_task("pusht", task_class("pusht").recorded_kwargs(source))
         layout = task.layout(source, images=images)
         spec = make_spec(layout, task, (obs_horizon, pred_horizon, action_horizon))
         vectors = {name: torch.from_numpy(layout.observations[name].read(source)) for name in spec.vectors}

@@ -105,11 +105,12 @@ def test_split_actions_text_and_matrices(lerobot_folder):
     with open_source(lerobot_folder(camera="PNG", extra=parts | others)[0]) as source:
         assert source.action_keys == ("action.gripper", "action.arm")
         assert source.columns["action.gripper"] == Column("vector", (1,))
-        assert [source.columns[key].kind for key in others] == ["other"] * 3
+        assert [source.columns[key].kind for key in others] == ["text", "other", "other"]
         assert [source.holds_numbers(key) for key in others] == [False, False, True]
         assert_array_equal(source.read_all("observation.cloud"), cloud, strict=True)
         with pytest.raises(DataError, match="never decoded"):
-            source.read_all("task")
+            source.read_all("raw")
+        assert source.read_all("task").tolist() == ["push"] * 36
 
 
 @VERSIONS

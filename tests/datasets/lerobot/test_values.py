@@ -89,9 +89,10 @@ def test_a_depth_video_gives_distances(draft, version, info):
     low, high, shift = info.get("video.depth_min", 0.01), info.get("video.depth_max", 10), info.get("video.shift", 3.5)
     scale = (lambda metres: np.log(metres + shift)) if info.get("video.use_log", True) else (lambda metres: metres)
     levels = np.rint(4095 * (scale(depths_m) - scale(low)) / (scale(high) - scale(low))).astype(np.uint16)
+    levels[:, 0], depths_m[:, 0] = 0, 0  # Holes.
     parts = filmed(draft, levels, "libx265", "gray12le", version, info=info)
     with open_source(parts.write()) as source:
-        assert (source.columns[parts.camera].kind, source.warnings) == ("other", [])
+        assert (source.columns[parts.camera].kind, source.warnings) == ("depth", [])
         per_metre = 1000 if "depth_unit" in info else 1
         assert_allclose(source.read_all(parts.camera) / per_metre, depths_m, atol=0.0013)  # Half a level.
 
@@ -103,7 +104,7 @@ def test_a_video_of_16_bits_keeps_them(draft, layout, shape, flagged):
     levels = noise(np.random.default_rng(0), "u2", (5, 16, 20, *shape))
     parts = filmed(draft, levels, "ffv1", layout, info={"is_depth_map": flagged})
     with open_source(parts.write()) as source:
-        assert_array_equal(source.read_all(parts.camera), levels, strict=True)
+        assert_array_equal(source.read_stored(parts.camera, 0, 5), levels, strict=True)
 
 
 def test_depth_that_was_coloured_is_not_taken_for_a_camera(draft):
