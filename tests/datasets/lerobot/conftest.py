@@ -12,7 +12,7 @@ CAMERA = "observation.images.top"
 def encode(path, frames, times_s, codec="libx264rgb", layout="rgb24"):
     """Losslessly, each frame at its own time."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    options = {"libx264rgb": {"qp": "0", "g": "7"}, "libx265": {"x265-params": "lossless=1:log-level=none"}}
+    options = {"libx264rgb": {"qp": "0", "g": "7"}, "libx265": {"x265-params": "lossless=1:bframes=0:log-level=none"}}
     with av.open(str(path), "w", format="matroska" if codec == "ffv1" else "mp4") as file:
         stream = file.add_stream(codec, 30, options=options.get(codec, {}), pix_fmt=layout)
         stream.height, stream.width = frames.shape[1:3]
