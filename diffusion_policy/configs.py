@@ -27,7 +27,10 @@ class Part:
 
     table: ClassVar[str]
     traces: ClassVar[bool] = False
-    """Whether it is small and never branches on its input, so that a trace makes it quicker and keeps it right."""
+    """Whether it is small and never branches on its input, so that a trace makes it quicker and keeps it right.
+
+    It may then train on several threads, so it draws any random numbers through `layers/randomness.py`.
+    """
     kind: str
 
 

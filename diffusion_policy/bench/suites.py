@@ -176,8 +176,8 @@ _MT50 = replace(
         for name, percent in [("Diffusion Policy", 10.5), ("SmolVLA, 0.45B", 57.3), ("Evo-1", 80.6)]
     ),
     their_protocol=(
-        "As quoted in the SmolVLA and Evo-1 papers (2025), for models trained on GPUs, two of them from pretrained "
-        "vision-language models. Their frames are larger, and their instructions are worded otherwise."
+        "As quoted by later papers, for models trained on GPUs, two of them from pretrained vision-language models. "
+        "Their demonstrations and their instructions are not ours."
     ),
 )
 
