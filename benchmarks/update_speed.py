@@ -21,12 +21,15 @@ def main() -> None:
     parser.add_argument("--data", default="metaworld/pick-place")
     parser.add_argument("--lerobot", type=Path, help="the Python of an environment with LeRobot")
     arguments = parser.parse_args()
-    learner, _ = prepare({"preset": "arm", "data": [arguments.data]}, ProcessGroup(torch.device("cpu")))
+    cores, square, learners = torch.get_num_threads(), torch.randn(1024, 1024), {}
+    for threads in sorted({1, cores}, reverse=True):  # A learner shares its batches among the threads that it finds.
+        torch.set_num_threads(threads)
+        learners[threads], _ = prepare({"preset": "arm", "data": [arguments.data]}, ProcessGroup(torch.device("cpu")))
+    learner = learners[1]
     spec, batch, steps = learner.data.spec, learner.settings.batch_size, itertools.count()
-    cores, square = torch.get_num_threads(), torch.randn(1024, 1024)
 
     def update() -> None:
-        learner.update(next(steps), 1e-4)
+        learners[torch.get_num_threads()].update(next(steps), 1e-4)
 
     with FlopCounterMode(display=False) as counter:
         update()
