@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import cv2
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ RELIEF_GAIN = 8.0
 SHIFT, NOISE = 0.01, 0.002
 """In training, the spread of a whole frame's depth and of each pixel's, as shares of the usual depth."""
 HOLE_SHARE = 0.03
+TRACKING_GAIN = 30.0
 FARTHEST = 4
 """What lies this many times as far as the nearest things is taken for background."""
 
@@ -29,10 +32,13 @@ class DepthConfig(HandConfig):
     landmarks: Literal[0] = 0
 
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
-        """The near is bright and holes are black, over the nearer depths, where the robot works."""
-        depth, (near, far) = data.take(self.features[0], rows), _range(data, self.features[0])
-        grey = (255 - 215 * (depth - near) / (far - near)).clamp(20, 255) * (depth > 0)
-        return grey.byte()[..., None].expand(*depth.shape, 3).contiguous()
+        """What stands out from its surroundings is bright: fingers over a table, as much as an arm before a wall."""
+        depth, (_, far) = data.take(self.features[0], rows), _range(data, self.features[0])
+        filled = depth.where(depth > 0, far).clamp(max=far).log().flatten(0, -3).numpy()
+        smooth = np.stack([cv2.medianBlur(each, 3) for each in filled])  # Specks of holes would pass for corners.
+        around = np.stack([cv2.GaussianBlur(each, (0, 0), max(each.shape) / 40) for each in smooth])
+        grey = torch.from_numpy(128 + 127 * np.tanh(TRACKING_GAIN * (around - smooth))).byte().view(depth.shape)
+        return grey[..., None].expand(*depth.shape, 3).contiguous()
 
     def build(self, spec: Spec) -> Encoder:
         return DepthCamera(self, spec)

@@ -82,11 +82,14 @@ def _show_images(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
 
 
 def _show_depth(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
-    near, far = np.quantile(frames[frames > 0], [0.005, 0.97]) if frames.any() else (0, 1)
+    near, far = np.quantile(frames[frames > 0], [0.005, 0.97]) if frames.any() else (1, 2)
     colours = matplotlib.colormaps["turbo_r"].with_extremes(bad="black")
     for cell, frame in zip(cells, frames, strict=True):
-        shown = cell.imshow(np.ma.masked_equal(frame, 0), colours, vmin=near, vmax=far, interpolation="nearest")
-    figure.colorbar(shown, ax=cells, shrink=0.6, extend="both", label="depth, in its own units; holes are black")
+        shown = cell.imshow(np.ma.masked_equal(frame, 0), colours, "log", vmin=near, vmax=far, interpolation="nearest")
+    ticks = np.geomspace(near, far, 4)
+    figure.colorbar(
+        shown, ax=cells, shrink=0.8, ticks=ticks, format="{x:.3g}", label="holes are black"
+    ).minorticks_off()
 
 
 def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
@@ -103,7 +106,7 @@ def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
         colours = ((points[:, 3:] - darkest) / span).clip(0, 1) if points.shape[1] > 3 else heights
         right, up = (points[:, :3] @ OBLIQUE[:2].T - middle[:2]).T
         cell.scatter(right, up, s=2, c=colours, linewidths=0)
-        cell.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", facecolor="#c9d3dc")
+        cell.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", facecolor="#7d8fa3")
 
 
 def _actions(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]]) -> Figure:
