@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from diffusion_policy.encoders.base import Demonstrations, Encoder
 from diffusion_policy.encoders.hand.camera import HandCamera, HandConfig
@@ -16,8 +17,8 @@ from diffusion_policy.layers.images import resize_depth
 from diffusion_policy.layers.randomness import normal, uniform
 from diffusion_policy.spec import Spec
 
-RELIEF_GAIN = 8.0
-"""A view's departures from its own mean are magnified by this, since an object is thin beside its distance."""
+RELIEF_GAIN = 40.0
+"""A pixel's difference from those around it is magnified by this, since an object is thin beside its distance."""
 SHIFT, NOISE = 0.01, 0.002
 """In training, the spread of a whole frame's depth and of each pixel's, as shares of the usual depth."""
 HOLE_SHARE = 0.03
@@ -58,7 +59,8 @@ class DepthView(View):
         views = sample(frames, self.maps(centres, change), self.pixels, self.pool)
         sums, seen = views[..., :1], views[..., 1:]
         depth = sums / seen.clamp(min=1e-3)  # A hole does not pull its neighbours towards zero.
-        mean = sums.sum((1, 2), keepdim=True) / seen.sum((1, 2), keepdim=True).clamp(min=1e-3)
+        around = functional.avg_pool2d(views.permute(0, 3, 1, 2), 5, 1, 2).permute(0, 2, 3, 1)
+        mean = around[..., :1] / around[..., 1:].clamp(min=1e-3)
         return torch.cat([seen * (depth - 1), seen * (RELIEF_GAIN * (depth - mean)).tanh(), seen], -1) / 2 + 0.5
 
 
