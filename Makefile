@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 DP := $(BIN)/diffusion-policy
 
-.PHONY: quickstart install test format bench bench-deploy pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-duo pusht-bundled
+.PHONY: quickstart install test lint pytest format bench bench-deploy pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-duo pusht-bundled
 
 quickstart: $(VENV)/.core
 	@out=runs/quickstart; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/quickstart-$$n; done; \
@@ -18,11 +18,15 @@ quickstart: $(VENV)/.core
 
 install: $(VENV)/.all
 
-test: $(VENV)/.all .venv-openpi/.ready
+test: lint pytest
+
+lint: $(VENV)/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: $(VENV)/.all .venv-openpi/.ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 format: $(VENV)/.all

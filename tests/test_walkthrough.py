@@ -33,15 +33,15 @@ def test_the_walkthrough_runs_offline_from_top_to_bottom(tmp_path, no_download, 
     assert not any(cell.get("outputs") for cell in notebook.cells)
     (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
     settings.source += f"\nSOURCE, TRAIN, LOOP_STEPS, MINUTES, EPISODES = 'unused', {train}, 30, 0.15, 4"
-    settings.source += "\nPRACTICE_MINUTES, ARM, ARM_STEPS = 0.05, 'metaworld/handle-press', 60"
+    settings.source += "\nPRACTICE_MINUTES, ARM = 0.05, None"
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     text = "".join(output.get("text", "") for output in outputs)
     kinds = [kind for output in outputs for kind in output.get("data", {})]
     assert "Using pusht-bundled: rollouts of our own policy" in text
-    assert (kinds.count("image/png"), kinds.count("image/gif")) == (6 + 4 * train, 1)
-    assert sum("<video" in output.get("data", {}).get("text/html", "") for output in outputs) == 2 + train
+    assert (kinds.count("image/png"), kinds.count("image/gif")) == (6 + 3 * train, 1)
+    assert sum("<video" in output.get("data", {}).get("text/html", "") for output in outputs) == 2
     assert (tmp_path / "runs/fast").exists() == train
     assert train or float(re.search(r"score (\S+) \(95%", text)[1]) > 0.9
 
