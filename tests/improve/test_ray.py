@@ -66,7 +66,8 @@ def test_killing_an_actor_and_then_the_learner(state_run, tmp_path):
         learner.wait()
     wait_for(lambda: not alive(family), 20)
 
-    before = diffusion_policy.load(run).config.training["updates"]
+    # A kill in the middle of a save leaves the metrics ahead of the checkpoint.
+    before = max(diffusion_policy.load(run).config.training["updates"], metrics(run)[-1]["step"])
     learner = psutil.Popen(
         [*command, "--out", str(run), "--resume", "--actors", "1"], stderr=subprocess.PIPE, text=True
     )
