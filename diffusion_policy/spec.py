@@ -23,6 +23,8 @@ SENSORS = ("image", "depth", "points")
 """The kinds that show the scene."""
 INSTRUCTION = "task"
 """The name of the text that a policy observes."""
+COMMITTED = "the committed actions"
+"""Their name among a network's inputs: (batch, prefix_steps, action size), with NaN after the last."""
 RotationKind = Literal["xyzw", "wxyz", "axis-angle"]
 ROTATION_SIZES = {"xyzw": 4, "wxyz": 4, "axis-angle": 3}
 Role = Literal["position", "velocity", "gripper"]
@@ -118,6 +120,8 @@ class Spec:
     """Of a team. Each runs the policy by itself, and the observations and the action are those of one."""
     memory_size: int = 0
     """How many numbers a recurrent policy carries from one plan to the next."""
+    prefix_steps: int = 0
+    """The most committed actions that a prediction can continue from."""
 
     def __post_init__(self) -> None:
         check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,9 +28,11 @@ from diffusion_policy.runtime.onnx_policy import (
     MEMORY,
     NEXT_MEMORY,
     NOISE,
+    PREFIX,
     OnnxPolicy,
     input_name,
 )
+from diffusion_policy.spec import COMMITTED
 from diffusion_policy.storage import make_folder, require_unused, require_writable, write_bytes, write_json
 from diffusion_policy.tasks.loading import load_torch
 
@@ -52,11 +56,12 @@ class _Whole(nn.Module):
     def __init__(self, policy: TorchPolicy) -> None:
         super().__init__()
         self.network, self.sampler, self.spec = policy.network, policy.sample, policy.spec
+        self.names = [*self.spec.observations, *[COMMITTED] * bool(self.spec.prefix_steps)]
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        """From the observations, the noise and any memory, to the actions and any memory."""
-        count = len(self.spec.observations)
-        history = dict(zip(self.spec.observations, inputs[:count], strict=True))
+        """From the observations, any committed actions, the noise and any memory, to the actions and any memory."""
+        count = len(self.names)
+        history = dict(zip(self.names, inputs[:count], strict=True))
         actions, memory = self.network(history, inputs[count], self.sampler, *inputs[count + 1 :])
         return [actions[:, self.spec.executed.start :], *([] if memory is None else [memory])]
 
@@ -88,7 +93,8 @@ def export(
     history = sample_history(source)
     noise_shape = source.network.noise_shape(source.sample)
     # Two rows: with one, torch would take the batch for a constant.
-    inputs = [torch.tensor(values[:2]) for values in source.inputs(history).values()]
+    committed = source.predict(history, seed=0)[:, :1] if source.spec.prefix_steps else None
+    inputs = [torch.tensor(values[:2]) for values in source.inputs(history, committed).values()]
     graph = _graph(source, [*inputs, torch.zeros(2, *noise_shape)])
     description = {
         "format_version": FORMAT_VERSION,
@@ -112,9 +118,9 @@ def _graph(policy: TorchPolicy, inputs: list[Tensor]) -> bytes:
     inputs = inputs + [torch.zeros(2, policy.spec.memory_size)] * recurrent
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
-            _Whole(policy).eval(),
+            whole := _Whole(policy).eval(),
             (inputs,),
-            input_names=[*map(input_name, policy.spec.observations), NOISE] + [MEMORY] * recurrent,
+            input_names=[*map(input_name, whole.names), NOISE] + [MEMORY] * recurrent,
             output_names=[ACTIONS] + [NEXT_MEMORY] * recurrent,
             dynamic_shapes=([{0: batch}] * len(inputs),),
             opset_version=OPSET,
@@ -126,7 +132,27 @@ def _graph(policy: TorchPolicy, inputs: list[Tensor]) -> bytes:
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]  # Stack traces, with the paths of this machine.
+    if steps := policy.spec.prefix_steps:
+        _make_prefix_optional(graph, steps, policy.spec.action_size)
     return model.SerializeToString()
+
+
+def _make_prefix_optional(graph: Any, steps: int, size: int) -> None:
+    """An input with an initializer may be left out. This one is a single row of NaN, which is spread over the batch."""
+    from onnx import helper, numpy_helper
+
+    for node in graph.node:
+        node.input[:] = [f"{PREFIX}/rows" if name == PREFIX else name for name in node.input]
+    next(each for each in graph.input if each.name == PREFIX).type.tensor_type.shape.dim[0].dim_param = "rows"
+    defaults = {PREFIX: np.full((1, steps, size), np.nan, np.float32), f"{PREFIX}/sides": np.array([steps, size])}
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in defaults.items())
+    spreading = [
+        helper.make_node("Shape", [NOISE], [f"{PREFIX}/batch"], end=1),
+        helper.make_node("Concat", [f"{PREFIX}/batch", f"{PREFIX}/sides"], [f"{PREFIX}/shape"], axis=0),
+        helper.make_node("Expand", [PREFIX, f"{PREFIX}/shape"], [f"{PREFIX}/rows"]),
+    ]
+    for place, node in enumerate(spreading):
+        graph.node.insert(place, node)
 
 
 @contextmanager

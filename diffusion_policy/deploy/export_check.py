@@ -67,11 +67,15 @@ def _in_motion(history: Arrays) -> Arrays:
 
 
 def _second_plan(policy: Policy, history: Arrays) -> np.ndarray:
-    """For a recurrent policy, that also checks what it remembered of the first."""
+    """For a recurrent policy, that also checks what it remembered of the first. Half of the rows continue another."""
     memory = np.zeros((ROWS, policy.spec.memory_size), np.float32)
     if memory.size:
         policy.predict(history, seed=0, memory=memory)
-    return policy.predict(history, seed=range(ROWS), full=True, memory=memory)
+    chunks = policy.predict(history, seed=range(ROWS), full=True, memory=memory.copy())
+    if steps := policy.spec.prefix_steps:
+        committed = policy.predict(history, seed=1, full=True)[:, : (steps + 1) // 2]
+        chunks[::2] = policy.predict(history, seed=range(ROWS), full=True, memory=memory, committed=committed)[::2]
+    return chunks
 
 
 def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> float:

@@ -70,6 +70,8 @@ def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
     for name in spec.of_kind("text"):
         history[name] = wire.as_text(name, instruction_in(request, name))
     options: dict[str, Any] = {"full": True} if full else {}
+    if (committed := wire.as_numbers(wire.COMMITTED, request.get(wire.COMMITTED))) is not None:
+        options["committed"] = [committed] if batch is None else committed
     reply = {}
     if spec.memory_size:
         memory = wire.as_numbers(wire.MEMORY, request.get(wire.MEMORY))

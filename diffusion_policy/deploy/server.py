@@ -15,6 +15,8 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+import numpy as np
+
 from diffusion_policy.deploy import requests
 from diffusion_policy.errors import NonFiniteError, SettingsError
 from diffusion_policy.extras import require
@@ -114,11 +116,13 @@ class PolicyServer:
 
     def _warm_up(self) -> float:
         """Returns a prediction's seconds. A first one may trace the network, which no robot should have to wait for."""
-        history = blank_history(self._policy.spec)
-        for _ in range(2):
+        spec = self._policy.spec
+        history, delayed = blank_history(spec), {"committed": np.ones((1, 1, spec.action_size))}
+        options: dict[str, Any]
+        for options in [*[delayed] * bool(spec.prefix_steps), {}, {}]:
             began = time.perf_counter()
             with suppress(NonFiniteError):
-                self._policy.predict(history, seed=0)
+                self._policy.predict(history, seed=0, **options)
         return time.perf_counter() - began
 
     async def _listen(self, host: str, port: int, listening: Future[str]) -> None:

@@ -37,6 +37,10 @@ class Objective(Part):
         """A training example (sample, time, target) for each row. `level` (batch,) is uniform in [0, 1)."""
         raise NotImplementedError
 
+    def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        """The clean actions are the first times the sample, plus the second times the denoiser's output."""
+        raise NotImplementedError
+
     def errors(self, output: Tensor, target: Tensor) -> Tensor:
         """The loss is the mean of these."""
         return (output - target).square()

@@ -32,6 +32,9 @@ class CoarseFlow(Objective):
         share = time[:, None, None]
         return share * torch.lerp(noise, clean, share), time * TIME_SCALE, clean
 
+    def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(time), torch.ones_like(time)
+
     def errors(self, output: Tensor, target: Tensor) -> Tensor:
         """Absolute, so that a grip which is mostly closed comes out closed, not ajar."""
         return (output - target).abs()

@@ -22,6 +22,9 @@ class Flow(Objective):
     def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return torch.lerp(noise, clean, level[:, None, None]), level * TIME_SCALE, clean - noise
 
+    def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.ones_like(time), 1 - time / TIME_SCALE
+
     def default_steps(self, sampler: SamplerName) -> int:
         return 4
 

@@ -43,6 +43,11 @@ class NoisePrediction(Objective):
         target = noise if self.predicts_noise else scheduler.get_velocity(clean, noise, time)
         return scheduler.add_noise(clean, noise, time), time, target
 
+    def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        level = schedule(self.noise_levels).alphas_cumprod.to(time.device)[time.long()]
+        signal, spread = level.sqrt(), (1 - level).sqrt()
+        return (1 / signal, -spread / signal) if self.predicts_noise else (signal, -spread)
+
     def default_steps(self, sampler: SamplerName) -> int:
         return self.noise_levels if sampler == "ddpm" else min(10, self.noise_levels)
 

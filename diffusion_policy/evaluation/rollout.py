@@ -144,7 +144,8 @@ def _play(
             }
             plan_seeds = [plan_seed(seeds[row], len(switches)) for row in rows.tolist()]
             known = (history, plan_seeds, actions[rows, step:planned_to], memory[rows])
-            chunks, memory[rows] = timing.splicing.plan(policy, *known, delayed=timing.latency > 0)
+            seen_delay = timing.latency if len(switches) > 1 else None  # As a controller knows it.
+            chunks, memory[rows] = timing.splicing.plan(policy, *known, delayed=timing.latency > 0, delay=seen_delay)
             if step == max_steps:
                 break
             delay = timing.latency if step else 0

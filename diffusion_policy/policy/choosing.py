@@ -74,10 +74,13 @@ class ChoosingNetwork(nn.Module):
         choosing, denoiser, count = self.choosing, self.proposer.denoiser, self.choosing.proposals
         features, seen = self.proposer.observe(history)
         condition, noise = self.proposer.conditioner(features), noise.unflatten(1, (count, -1))
-        if isinstance(denoiser, CompactUnet):
+        prefix = self.proposer.prefix(seen)
+        if isinstance(denoiser, CompactUnet) and prefix is None:
             samples = sampler(partial(denoiser, repeats=count), condition, noise[:, :, :-1].flatten(0, 1))
         else:
-            samples = sampler(denoiser, condition.repeat_interleave(count, 0), noise[:, :, :-1].flatten(0, 1))
+            condition = condition.repeat_interleave(count, 0)
+            each = None if prefix is None else prefix.repeat_interleave(count, 0)
+            samples = sampler(self.proposer.continuing(each, condition), condition, noise[:, :, :-1].flatten(0, 1))
         samples = samples.unflatten(0, (-1, count)) + choosing.jitter * self.jitter_ramp * noise[:, :, -1, :1]
         partners, details = ([encoder(seen) for encoder in encoders] for encoders in (self.partners, self.details))
         features, available = torch.cat([*partners, features, *details], -1), None
@@ -88,6 +91,8 @@ class ChoosingNetwork(nn.Module):
             for codec in self.proposer.codecs[1:]:  # The first has made these offsets.
                 still = codec.encode(still, seen)
             samples = torch.cat([samples, still[:, None]], 1)
+        if prefix is not None:
+            samples = torch.where(prefix[:, None].isnan(), samples, prefix[:, None])
         return Proposals(features, samples, seen, available)
 
     def _sees_motion(self, history: Tensors) -> Tensor:

@@ -11,8 +11,9 @@ from diffusion_policy.configs import Count, Share, Width
 from diffusion_policy.denoisers.base import DenoiserConfig
 from diffusion_policy.diffusion.base import Objective
 from diffusion_policy.encoders.base import EncoderConfig, Frames
-from diffusion_policy.errors import SettingsError
+from diffusion_policy.errors import SettingsError, require_range
 from diffusion_policy.policy.chooser import DescriberConfig
+from diffusion_policy.policy.continuation import ContinuationConfig
 from diffusion_policy.spec import Feature, Spec
 
 
@@ -78,6 +79,7 @@ class PolicyConfig:
     objective: Objective
     codecs: tuple[CodecConfig, ...]
     """In the order in which they encode."""
+    continuation: ContinuationConfig | None = None
     chooser: Choosing | None = None
     environment: Environment | None = None
     columns: dict[str, str] = field(default_factory=dict)
@@ -97,6 +99,8 @@ class PolicyConfig:
     def __post_init__(self) -> None:
         if unknown := {name for each in self.encoders for name in each.features} - self.spec.observations.keys():
             raise SettingsError(f"An encoder reads {min(unknown)!r}, which is not observed. Check the spec.")
+        if self.continuation:
+            require_range("continuation.steps", self.continuation.steps, 1, self.spec.full_horizon)
 
     @property
     def sample_size(self) -> int:
@@ -125,6 +129,8 @@ class PolicyConfig:
     def outer_spec(self) -> Spec:
         """What callers see. `spec` is the single agent's, which proposes; a team's chooser may need more."""
         spec, team = self.spec, self.chooser.team if self.chooser else None
+        if self.continuation:
+            spec = replace(spec, prefix_steps=self.continuation.steps)
         if self.chooser and self.chooser.offset and (action := spec.action).low:
             # Practice may move an action beyond the demonstrations, by this share of half their range.
             ends = np.array([action.low, action.high])

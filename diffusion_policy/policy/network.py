@@ -1,18 +1,31 @@
 """A policy's parts as one module: raw observations and noise in, raw actions out."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from diffusion_policy.actions.base import Codec
-from diffusion_policy.diffusion.base import Sampler
+from diffusion_policy.diffusion.base import Denoiser, Sampler
 from diffusion_policy.encoders.base import Demonstrations, Encoder
 from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.policy.continuation import Continuation
+from diffusion_policy.spec import COMMITTED
 
 
 class Conditioner(nn.Sequential):
     def outer_layers(self) -> list[nn.Module]:
         return list(self)[:1]
+
+
+class Denoised(NamedTuple):
+    losses: Tensor
+    """For each row of the noise."""
+    condition: Tensor
+    clean: Tensor
+    """The actions, in the denoiser's units."""
 
 
 class PolicyNetwork(nn.Module):
@@ -34,6 +47,10 @@ class PolicyNetwork(nn.Module):
         self.conditioner = Conditioner(*layers[:-1])
         steps = spec.obs_horizon if all(self.by_step) and not layers else 1
         self.denoiser = config.denoiser.build(config.sample_size, spec.pred_horizon, size, steps)
+        self.continuation = None
+        if config.continuation:
+            with torch.random.fork_rng(devices=[]):  # The other weights start the same with it or without.
+                self.continuation = Continuation(config.continuation, spec, config.objective, config.sample_size, size)
         codecs, size = nn.ModuleList(), spec.action_size
         for codec in config.codecs:
             codecs.append(codec.build(spec, size))
@@ -67,31 +84,53 @@ class PolicyNetwork(nn.Module):
         """(batch, size): all that the denoiser knows of the observation."""
         return self.conditioner(self.observe(history)[0])
 
-    def losses(self, history: Tensors, actions: Tensor, noise: Tensor, level: Tensor) -> Tensor:
+    def denoise(self, history: Tensors, actions: Tensor, noise: Tensor, level: Tensor) -> Denoised:
         """The denoising error on raw `actions` (batch, pred_horizon, size), for each row of `noise`.
 
         `noise` (draws * batch, pred_horizon, size) and `level` (draws * batch,) may hold several draws for each row,
         which then share one pass through the encoders.
         """
         features, seen = self.observe(history)
-        for codec in self.codecs:
-            actions = codec.encode(actions, seen)
+        actions, condition = self.encode(actions, seen), self.conditioner(features)
         draws, objective = len(noise) // len(actions), self.config.objective
         sample, time, target = objective.corrupt(actions.repeat(draws, 1, 1), noise, level)
-        output = self.denoiser(sample, time, self.conditioner(features).repeat(draws, 1)).float()
-        return objective.errors(output, target).mean((1, 2))
+        output = self.denoiser(sample, time, condition.repeat(draws, 1)).float()
+        return Denoised(objective.errors(output, target).mean((1, 2)), condition.detach(), actions.detach())
 
     def forward(
         self, history: Tensors, noise: Tensor, sampler: Sampler, memory: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Raw actions (batch, pred_horizon, size) from `noise` (batch, *noise_shape(sampler)), and no memory."""
         features, seen = self.observe(history)
-        return self.decode(sampler(self.denoiser, self.conditioner(features), noise), seen), None
+        condition = self.conditioner(features)
+        return self.decode(sampler(self.continuing(self.prefix(seen), condition), condition, noise), seen), None
+
+    def prefix(self, seen: Tensors) -> Tensor | None:
+        """Any committed actions in the denoiser's units, (batch, pred_horizon, size), with NaN in the other rows."""
+        return self.encode(self._committed(seen), seen) if COMMITTED in seen else None
+
+    def continuing(self, prefix: Tensor | None, condition: Tensor) -> Denoiser:
+        if prefix is None or self.continuation is None:
+            return self.denoiser
+        return self.continuation.around(self.denoiser, prefix, condition)
+
+    def _committed(self, seen: Tensors) -> Tensor:
+        spec, actions = self.config.spec, seen[COMMITTED]
+        rows = (spec.executed.start, spec.full_horizon - actions.shape[1])
+        return functional.pad(actions, (0, 0, *rows), value=torch.nan)
+
+    def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        for codec in self.codecs:
+            actions = codec.encode(actions, seen)
+        return actions
 
     def decode(self, sample: Tensor, seen: Tensors) -> Tensor:
         """From the denoiser's units to raw actions."""
         for codec in reversed(self.codecs):
             sample = codec.decode(sample, seen)
+        if COMMITTED in seen:
+            committed = self._committed(seen)
+            sample = torch.where(committed.isnan(), sample, committed)
         if self.action_low is None:
             return sample
         # The product keeps an infinity from being clamped into a plausible action: it becomes NaN and is caught.

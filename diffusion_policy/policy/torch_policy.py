@@ -21,6 +21,7 @@ from diffusion_policy.policy.devices import move
 from diffusion_policy.policy.traced import Forward, trace
 from diffusion_policy.runtime.noise import Seed, draw_noise
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
+from diffusion_policy.spec import COMMITTED
 
 MOST_TRACED_STEPS = 10
 
@@ -45,12 +46,13 @@ class TorchPolicy(LoadedPolicy):
         self.sampler, self.sampling_steps = self.objective.sampler, self.objective.sampling_steps
         self.sample, self._frames = self.objective.make_sampler(), self.config.frames
         self._traces = self.config.traces and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
-        self._traced: Forward | None = None
+        self._traced: dict[bool, Forward] = {}
+        """By whether any actions are committed."""
         told = (module for module in network.modules() if isinstance(module, Instruction))
         self.instructions = next((each.instructions() for each in told), None)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_traced": None}  # A trace cannot be sent to another process, but it can be made again.
+        return {**vars(self), "_traced": {}}  # A trace cannot be sent to another process, but it can be made again.
 
     @property
     def about(self) -> dict[str, Any]:
@@ -78,12 +80,13 @@ class TorchPolicy(LoadedPolicy):
         *,
         full: bool = False,
         memory: np.ndarray | None = None,
+        committed: ArrayLike | None = None,
     ) -> np.ndarray:
-        return self.in_blocks(self.tensors(history), seed, self._forward, full=full, memory=memory)
+        return self.in_blocks(self.tensors(history, committed), seed, self._forward, full=full, memory=memory)
 
-    def tensors(self, history: Mapping[str, ArrayLike]) -> Tensors:
+    def tensors(self, history: Mapping[str, ArrayLike], committed: ArrayLike | None = None) -> Tensors:
         """A checked history as the network takes it, on the CPU."""
-        arrays = self.inputs(history)
+        arrays = self.inputs(history, committed)
         arrays.update({name: arrays[name][:, -latest:] for name, (latest, _) in self._frames.items()})
         # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
         return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
@@ -123,11 +126,11 @@ class TorchPolicy(LoadedPolicy):
 
     def _forward(self, history: Tensors, noise: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         single = self._traces and memory is None and len(noise) == 1
-        if single and self._traced is None:
-            self._traced = trace(self.network, self.sample, history, noise)
+        if single and (COMMITTED in history) not in self._traced:
+            self._traced[COMMITTED in history] = trace(self.network, self.sample, history, noise)
         with torch.inference_mode():
-            if single and self._traced:
-                return self._traced(history, noise), None
+            if single:
+                return self._traced[COMMITTED in history](history, noise), None
             return self.network(history, noise, self.sample, memory)
 
     def _noise(self, seed: Seed, batch: int) -> Tensor:

@@ -27,7 +27,7 @@ def conform(spec: Spec, observation: Mapping[str, ArrayLike], *, history: bool) 
         if name not in observation:
             raise ObservationError(f"The observation has {list(observation)} but no {name!r}, which the policy needs.")
         value = observation[name]
-        array = _clouds(name, feature, value, 2 * history) if feature.kind == "points" else _numbers(name, value)
+        array = _clouds(name, feature, value, 2 * history) if feature.kind == "points" else as_numbers(name, value)
         if leading is None:
             leading = (len(array) if array.ndim > len(feature.shape) + 1 else 1, spec.obs_horizon)
         arrays[name] = _conform_feature(name, feature, array, leading)
@@ -67,7 +67,7 @@ def as_array(value: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array  # JAX's
 
 
-def _numbers(name: str, value: ArrayLike) -> np.ndarray:
+def as_numbers(name: str, value: ArrayLike) -> np.ndarray:
     try:
         array = as_array(value)
     except ValueError as error:
@@ -82,8 +82,8 @@ def _numbers(name: str, value: ArrayLike) -> np.ndarray:
 def _clouds(name: str, feature: Feature, value: Any, leading_axes: int) -> np.ndarray:
     """In lists, each cloud may have its own number of points."""
     if leading_axes and isinstance(value, list | tuple):
-        return _numbers(name, [_clouds(name, feature, each, leading_axes - 1) for each in value])
-    array, (count, size) = _numbers(name, value), feature.shape
+        return as_numbers(name, [_clouds(name, feature, each, leading_axes - 1) for each in value])
+    array, (count, size) = as_numbers(name, value), feature.shape
     if array.size and (array.ndim != leading_axes + 2 or array.shape[-1] != size):
         axes = ("", "obs_horizon, ", "batch, obs_horizon, ")[leading_axes]
         what = "x, y and z" + " with a colour" * (size > 3)

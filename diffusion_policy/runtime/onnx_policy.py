@@ -17,17 +17,17 @@ from diffusion_policy.runtime.observations import blank_history
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
 from diffusion_policy.runtime.rotations import with_quaternions
 from diffusion_policy.runtime.senses.instructions import Instructions
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import COMMITTED, Spec
 from diffusion_policy.storage import read_versioned_json
 
 FORMAT_VERSION = 2
 GRAPH_FILE, DESCRIPTION_FILE = "policy.onnx", "policy.json"
-NOISE, MEMORY, ACTIONS, NEXT_MEMORY = "noise", "memory", "actions", "next_memory"
+NOISE, MEMORY, PREFIX, ACTIONS, NEXT_MEMORY = "noise", "memory", "committed", "actions", "next_memory"
 _REMEDY = "Copy the whole folder again, or export it again."
 
 
 def input_name(feature: str) -> str:
-    return f"observation/{feature}"
+    return PREFIX if feature == COMMITTED else f"observation/{feature}"
 
 
 def find_export(path: Path) -> Path | None:
@@ -76,15 +76,16 @@ class OnnxPolicy(LoadedPolicy):
         *,
         full: bool = False,
         memory: np.ndarray | None = None,
+        committed: ArrayLike | None = None,
     ) -> np.ndarray:
         spec = self.spec
-        arrays = {input_name(name): array for name, array in self.inputs(history).items()}
+        arrays = {input_name(name): array for name, array in self.inputs(history, committed).items()}
         batch = len(next(iter(arrays.values())))
         arrays[NOISE] = draw_noise(seed, batch, self._noise_shape)
         arrays[MEMORY] = memory_for(spec, batch, memory)
         chunks = np.empty((batch, spec.full_horizon, spec.action_size), np.float32)
         for rows in blocks(spec, batch):
-            feed = {name: np.ascontiguousarray(arrays[name][rows]) for name in self._inputs}
+            feed = {name: np.ascontiguousarray(arrays[name][rows]) for name in self._inputs | arrays.keys() & {PREFIX}}
             chunks[rows], *remembered = self._session.run(None, feed)
             if remembered:
                 arrays[MEMORY][rows] = remembered[0]

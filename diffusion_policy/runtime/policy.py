@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.runtime.controller import Controller
 from diffusion_policy.runtime.noise import Seed
-from diffusion_policy.runtime.observations import Arrays, conform
+from diffusion_policy.runtime.observations import Arrays, as_numbers, conform
 from diffusion_policy.runtime.predictor import Predictor
 from diffusion_policy.runtime.senses.instructions import Instructions
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import COMMITTED, Spec
 
 IMAGE_BLOCK_ROWS, VECTOR_BLOCK_ROWS = 64, 1024
 
@@ -50,11 +50,15 @@ class LoadedPolicy(Policy):
         """(batch, size): all that the denoiser knows of the observation, for a critic or an alarm."""
         raise SettingsError("An export or a server gives only actions. Load the checkpoint for its condition.")
 
-    def inputs(self, history: Mapping[str, ArrayLike]) -> Arrays:
+    def inputs(self, history: Mapping[str, ArrayLike], committed: ArrayLike | None = None) -> Arrays:
         """A checked history as a network takes it, with each instruction's embedding in its place."""
         arrays = conform(self.spec, history, history=True)
         if self.instructions:
             arrays |= {name: self.instructions.embed(arrays[name]) for name in self.spec.of_kind("text")}
+        if committed is not None:
+            actions = checked_prefix(self.spec, len(next(iter(arrays.values()))), committed)
+            spare = self.spec.prefix_steps - actions.shape[1]
+            arrays[COMMITTED] = np.pad(actions, [(0, 0), (0, spare), (0, 0)], constant_values=np.nan)
         return arrays
 
     def close(self) -> None:
@@ -89,6 +93,22 @@ def memory_for(spec: Spec, batch: int, memory: np.ndarray | None) -> np.ndarray:
             f"The memory must be a writable, finite float32 array of shape {shape}. Start with zeros."
         )
     return memory
+
+
+def checked_prefix(spec: Spec, batch: int, committed: ArrayLike) -> np.ndarray:
+    if not spec.prefix_steps:
+        raise SettingsError(
+            "This policy was not trained to continue from committed actions. Leave them out, or fine-tune it with "
+            "train --init."
+        )
+    actions = as_numbers("committed", committed).astype(np.float32)
+    fits = actions.ndim == 3 and actions.shape[::2] == (batch, spec.action_size)
+    if not (fits and actions.shape[1] <= spec.prefix_steps and np.isfinite(actions).all()):
+        raise ObservationError(
+            f"The committed actions have shape {actions.shape}. Give finite ones, as ({batch}, steps, "
+            f"{spec.action_size}) with at most {spec.prefix_steps} steps."
+        )
+    return actions
 
 
 def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:

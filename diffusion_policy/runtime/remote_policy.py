@@ -16,7 +16,7 @@ from diffusion_policy.extras import require
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.noise import Seed, derived_seed, whole_seeds
 from diffusion_policy.runtime.observations import conform
-from diffusion_policy.runtime.policy import LoadedPolicy, checked, memory_for
+from diffusion_policy.runtime.policy import LoadedPolicy, checked, checked_prefix, memory_for
 from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -56,12 +56,15 @@ class RemotePolicy(LoadedPolicy):
         *,
         full: bool = False,
         memory: np.ndarray | None = None,
+        committed: ArrayLike | None = None,
     ) -> np.ndarray:
         arrays = conform(self.spec, history, history=True)
         batch = len(next(iter(arrays.values())))
         seeds = whole_seeds(seed, batch)
         if self.spec.memory_size:
             arrays[wire.MEMORY] = memory_for(self.spec, batch, memory)
+        if committed is not None:
+            arrays[wire.COMMITTED] = checked_prefix(self.spec, batch, committed)
         row_bytes = sum(array[:1].nbytes for array in arrays.values()) + 16
         block = min(max((self._most_bytes - wire.ENVELOPE_BYTES) // row_bytes, 1), self._most_rows)
         chunks = np.empty((batch, self.spec.full_horizon, self.spec.action_size), np.float32)

@@ -43,16 +43,22 @@ class Splicing:
         memory: np.ndarray,
         *,
         delayed: bool,
+        delay: int | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Chunks (batch, steps, size) that start now, and the memory after them. `old` was planned from now on.
 
-        Where chunks overlap, they run past the action horizon. Otherwise a policy gets no argument that it may lack.
+        A policy that can continues from the actions that will pass while a `delayed` plan is made: `delay` of them or,
+        until that is known, as many as it takes. Where chunks overlap, they run past the action horizon. Otherwise a
+        policy gets no argument that it may lack.
         """
         count = self.candidates if old.shape[1] else 1
         options: dict[str, Any] = {"full": True} if delayed or self.blend or self.candidates > 1 else {}
         memory = memory.repeat(count, 0)
         if memory.size:
             options["memory"] = memory
+        committed = old[:, : policy.spec.prefix_steps][:, :delay]
+        if delayed and self.skip_stale and committed.size:
+            options["committed"] = committed.repeat(count, 0)
         if count > 1:
             history = {name: values.repeat(count, 0) for name, values in history.items()}
             seeds = seeds and [derived_seed(seed, index) for seed in seeds for index in range(count)]

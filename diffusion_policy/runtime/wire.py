@@ -11,7 +11,7 @@ from diffusion_policy.extras import require
 
 PROTOCOL_VERSION = 1
 """Of what we add to openpi's: the metadata, and the keys below."""
-SEED, FULL, BATCH, MEMORY, RAW = "_seed", "_full", "_batch", "_memory", "_raw"
+SEED, FULL, BATCH, MEMORY, COMMITTED, RAW = "_seed", "_full", "_batch", "_memory", "_committed", "_raw"
 KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"
 ENVELOPE_BYTES = 4096
 """Of a request, for everything but the arrays' own bytes."""

@@ -15,7 +15,7 @@ from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.norms import SharedBatchNorm
 from diffusion_policy.policy.devices import has_bfloat16
 from diffusion_policy.policy.migration import current_weights
-from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.policy.network import Denoised, PolicyNetwork
 from diffusion_policy.training.batches.data import WHOLE, TrainingData
 from diffusion_policy.training.batches.priorities import PrioritizedOrder
 from diffusion_policy.training.batches.split import BatchOrder
@@ -27,6 +27,8 @@ from diffusion_policy.training.optim.shards import Shards, shard_count
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.state import gather_state, part_of, restore_state
 from diffusion_policy.transforms.base import Transform
+
+CONTINUATION_ROWS, CONTINUATION_RATE = 96, 3e-3
 
 
 class Learner:
@@ -58,7 +60,8 @@ class Learner:
         step = partial(
             OptimizerStep, settings=settings, dtype=torch.bfloat16 if self.mixed else torch.float32, group=group
         )
-        self._steps = {network: step(network, apart=self.auxiliaries)} | {each: step(each) for each in self.auxiliaries}
+        apart: list[torch.nn.Module] = [*self.auxiliaries, *filter(None, [network.continuation])]
+        self._steps = {network: step(network, apart=apart)} | {each: step(each) for each in apart}
         self.optimizers = [optimizer for each in self._steps.values() for optimizer in each.optimizers]
         order = (len(data.training), settings.batch_size, settings.seed, data.home)
         self._windows = BatchOrder(*order, data.tasks_of(data.training))
@@ -97,21 +100,42 @@ class Learner:
         level = torch.rand(shape[:2], device=data.device)[:, mine]
         if self.group.size > 1:
             self._seed(step, 2 + self.group.rank)  # For crops and dropout.
+        denoised: dict[int, Denoised] = {}
 
         def loss_of(network: PolicyNetwork, rows: slice) -> Tensor:
             history = {name: values[rows] for name, values in batch.history.items()}
             with self._autocast():
-                losses = network.losses(
+                losses, *_ = denoised[rows.start] = network.denoise(
                     history, batch.actions[rows], noise[:, rows].flatten(0, 1), level[:, rows].flatten()
                 )
             return self.priorities.weigh(losses) if self.priorities else losses.mean()
 
         optimise = self._steps[self.network]
-        if not self._shards:
-            return optimise(loss_of(self.network, WHOLE), rate)
-        loss = self._shards.backward(loss_of, optimise.parameters)
-        optimise.descend(rate, self._shards.count)
+        if self._shards:
+            loss = self._shards.backward(loss_of, optimise.parameters)
+            optimise.descend(rate, self._shards.count)
+        else:
+            loss = optimise(loss_of(self.network, WHOLE), rate)
+        self._update_continuation([denoised[start] for start in sorted(denoised)], step, rate)
         return loss
+
+    def _update_continuation(self, shares: list[Denoised], step: int, rate: float) -> None:
+        """On what the encoders made of the same batch, so it costs them nothing and cannot change them."""
+        network, batch_size = self.network, self.settings.batch_size
+        if network.continuation is None:
+            return
+        condition, clean = torch.cat([each.condition for each in shares]), torch.cat([each.clean for each in shares])
+        # Window after window, small batches serve several times and large ones in part.
+        places = torch.arange(CONTINUATION_ROWS, device=clean.device) * batch_size // CONTINUATION_ROWS
+        places -= self._my_windows.start
+        mine = (places >= 0) & (places < len(clean))
+        self._seed(step, 0)
+        noise = torch.randn(CONTINUATION_ROWS, clean.shape[1] + 2, clean.shape[2], device=clean.device)
+        chances = torch.rand(CONTINUATION_ROWS, 3, device=clean.device)
+        with self._autocast():
+            rows = (condition[places[mine]].float(), clean[places[mine]], noise[mine], chances[mine])
+            loss = network.continuation.loss(network.denoiser, *rows)
+        self._steps[network.continuation](loss, CONTINUATION_RATE * rate / self.settings.learning_rate)
 
     def _update_auxiliary(self, auxiliary: Auxiliary, step: int, rate: float) -> Tensor:
         data, mine = self.data, self._my_rows

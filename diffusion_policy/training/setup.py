@@ -128,7 +128,7 @@ def _first_network(
     if earlier:
         if embeddings is not None:
             grow(earlier, embeddings, network)
-        network.load_state_dict(earlier.state_dict())
+        network.load_state_dict(earlier.state_dict(), strict=False)  # Either may lack a continuation.
     elif settings.encoder == "pretrained":
         load_pretrained(network, *read_pretrained(settings.encoder_weights))
     return network, embeddings

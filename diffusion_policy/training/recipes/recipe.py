@@ -30,6 +30,7 @@ from diffusion_policy.encoders.stage import StageConfig
 from diffusion_policy.encoders.vector import MotionConfig, VectorConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
+from diffusion_policy.policy.continuation import ContinuationConfig
 from diffusion_policy.runtime.rotations import with_quaternions
 from diffusion_policy.runtime.senses.clouds import magnitudes
 from diffusion_policy.spec import SENSORS, Spec
@@ -118,7 +119,13 @@ def resolve(
     _spare_slow_rollouts(choices, task)
     recipe = {name: getattr(settings, name) for name in RECIPE} | {"body_frame": not obstacle}
     config = _filled(choices, replace(config, recipe=recipe, layout_task=layout.task))
-    return choices.settings(), replace(config, objective=config.objective.sampled())
+    return choices.settings(), _continued(replace(config, objective=config.objective.sampled()), settings)
+
+
+def _continued(config: PolicyConfig, settings: Settings) -> PolicyConfig:
+    """A chunk has to last until its successor arrives, so no more than half of one is ever committed."""
+    steps = config.spec.full_horizon // 2 if settings.prefix else 0
+    return replace(config, continuation=(config.continuation or ContinuationConfig(steps=steps)) if steps else None)
 
 
 def with_magnitudes(spec: Spec, data: Demonstrations) -> Spec:
@@ -250,4 +257,4 @@ def _inherit(
     choices.choose("For fine-tuning", {"learning_rate": FINE_TUNING_RATE * choices.settings().learning_rate})
     if task and task.adviser:
         parent = replace(parent, encoders=tuple(map(task.adviser.fine_tuned, parent.encoders)))
-    return choices.settings(), parent
+    return choices.settings(), _continued(parent, choices.settings())

@@ -114,6 +114,8 @@ class Settings(RunSettings):
     """The compact UNet, an mlp, or the paper's unet or transformer."""
     objective: str = "flow"
     """flow matching, its coarse half alone, or prediction of the noise or the velocity."""
+    prefix: bool = True
+    """Also learn to continue from the actions that are carried out while a plan is made."""
     set: dict[str, Any] = field(default_factory=dict)
 
     batch_size: BatchSize = 64
