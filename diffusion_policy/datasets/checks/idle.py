@@ -1,0 +1,138 @@
+"""The steps in which the robot is told to do nothing, and does nothing.
+
+Each entry is measured against its own reach and noise, and time against the usual episode, so no unit or rate matters.
+In doubt a step is not idle, because training leaves idle steps out.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from diffusion_policy.datasets.entries.commands import find_roles
+from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.spec import Feature, Role, Spec
+
+STILL = 0.02
+"""A still entry stays within this share of its reach,"""
+SHORTEST_SHARE, SHORTEST_STEPS = 0.03, 6
+"""for this share of the usual episode, and at least these steps."""
+NOISE_WIDTH = 7
+"""In standard deviations."""
+MOST_NOISE = 0.3
+"""Of an entry's reach."""
+FEWEST_TRIMMED = 10
+"""Steps. A shorter idle start or end does no harm, and may be a last fine touch."""
+TREMOR = 3
+"""A target may stray this many times as far, if the robot is seen to stay still: a person's hand trembles."""
+
+
+def active_rows(
+    actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None = None
+) -> np.ndarray:
+    """int64 (episodes, 2): each one's first row that is not idle, and one past its last, as rows of `actions`.
+
+    An idle start or end of under `FEWEST_TRIMMED` steps is kept.
+    Both are the episode's first row if it is idle throughout. The arguments are those of `idle_rows`.
+    """
+    return active_spans(idle_rows(actions, vectors, episode_ends, action), episode_ends)
+
+
+def active_spans(idle: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
+    """As `active_rows`, from what `idle_rows` gave."""
+    spans, active = episode_spans(episode_ends), np.append(np.flatnonzero(~idle), len(idle))
+    first, after = np.searchsorted(active, spans.T)
+    kept = np.stack([active[first], active[after - 1] + 1], 1)
+    kept = np.where(np.abs(kept - spans) < FEWEST_TRIMMED, spans, kept)
+    return np.where((after > first)[:, None], kept, spans[:, :1])
+
+
+def idle_rows(
+    actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None = None
+) -> np.ndarray:
+    """bool (steps,), of `actions` (steps, size) and the observed `vectors`, name -> (steps, n).
+
+    `action` gives the entries' names and roles. Without roles, they are worked out from the data.
+    """
+    spans = episode_spans(episode_ends)
+    lengths, rows = spans[:, 1] - spans[:, 0], np.arange(len(actions))
+    steps = max(SHORTEST_STEPS, round(SHORTEST_SHARE * float(np.median(lengths))))
+    firsts, ends = np.repeat(spans, lengths, axis=0).T
+    still = rows + steps <= ends  # Whether the window that begins at each row is still.
+    if not still.any():
+        return still
+    watched = False
+    for values in vectors.values():
+        # The median of three drops a lone glitch, such as a first reading left over from the episode before.
+        middle = np.maximum(np.minimum(np.maximum(rows, firsts + 1), ends - 2), 1)
+        for entry in _entries(values, spans):
+            if not entry.only_noise:
+                before, own, after = (entry.values[middle + shift] for shift in (-1, 0, 1))
+                low, high = _extremes(own.clip(np.minimum(before, after), np.maximum(before, after)), steps)
+                still &= high - low <= entry.tolerance
+                watched |= entry.reach > 0
+    roles = roles_of(actions, vectors, episode_ends, action)
+    for entry, role in zip(_entries(actions, spans), roles, strict=True):
+        if entry.only_noise and entry.slight:
+            continue
+        low, high = _extremes(entry.values, steps)
+        trembles = watched and role == "position" and not entry.switches
+        steady = high - low <= max(entry.tolerance, min(TREMOR * entry.tolerance, 0.9 * entry.reach) * trembles)
+        if role == "gripper" or (role is None and entry.switches):
+            steady &= steady[np.maximum(rows - steps + 1, firsts)]  # The fingers take time to follow.
+        elif role == "velocity" or (role is None and "position" not in roles):
+            nearly_zero = STILL * np.quantile(np.abs(entry.values), 0.99)
+            steady &= (low <= nearly_zero) & (high >= -nearly_zero)
+        still &= steady
+    begun = np.cumsum(still)
+    return begun > np.concatenate([np.zeros(steps, int), begun[:-steps]])
+
+
+def roles_of(
+    actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None
+) -> tuple[Role | None, ...]:
+    if action and action.roles:
+        return action.roles
+    observations = {name: Feature("vector", values.shape[1:]) for name, values in vectors.items()}
+    spec = Spec(observations=observations, action=action or Feature("vector", actions.shape[1:]))
+    return find_roles(spec, vectors, actions, np.searchsorted(episode_ends, np.arange(len(actions)), side="right"))
+
+
+@dataclass(frozen=True)
+class _Entry:
+    values: np.ndarray
+    reach: float
+    """Its range within an episode that uses it."""
+    tolerance: float
+    only_noise: bool
+    slight: bool
+    """Beside the other entries of its vector."""
+    switches: bool
+
+
+def _entries(values: np.ndarray, spans: np.ndarray) -> Iterator[_Entry]:
+    ranges = np.maximum.reduceat(values, spans[:, 0]).astype(float) - np.minimum.reduceat(values, spans[:, 0])
+    reaches = [float(np.quantile(each[each > 0], 0.75, method="lower")) if each.any() else 0.0 for each in ranges.T]
+    common = float(np.quantile(reaches, 0.75, method="lower"))
+    within = ~np.isin(np.arange(len(values) - 2), [spans[:, 1] - 1, spans[:, 1] - 2])
+    for index, reach in enumerate(reaches):
+        column = values[:, index].astype(float)
+        bends = np.abs(np.diff(column, 2))[within]
+        # White noise of deviation 1 gives second differences whose lower quartile is 0.78, and whose mean is 1.95.
+        noise = min(NOISE_WIDTH * float(np.quantile(bends, 0.25)) / 0.78, MOST_NOISE * reach)
+        # A joint that only trembles is held to the others' measure. One in smaller units differs by its short path.
+        path = float(np.abs(np.diff(column))[1:][within].sum()) / len(spans)
+        tolerance = max(STILL * reach, min(STILL * common, reach / 2, path / 12), noise)
+        only_noise = NOISE_WIDTH * float(np.minimum(bends, 2 * reach).mean()) / 1.95 > reach > 0
+        switches = reach > 0 and bool(np.isin(column, [column.min(), column.max()]).all())
+        yield _Entry(column, reach, tolerance, only_noise, reach < common / 4, switches)
+
+
+def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most of the `steps` rows from each row on."""
+    low, high, covered = column.copy(), column.copy(), 1
+    while covered < steps:
+        shift = min(covered, steps - covered)
+        low[:-shift], high[:-shift] = np.minimum(low[:-shift], low[shift:]), np.maximum(high[:-shift], high[shift:])
+        covered += shift
+    return low, high
