@@ -45,6 +45,10 @@ class LatePlanError(UserError, TimeoutError):
     """A controller has no action left, and the next plan has not arrived."""
 
 
+class AlarmError(UserError, RuntimeError):
+    """A controller's alarm went off, and it was asked to stop for that."""
+
+
 def require_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
     """For a function's argument. The fields of a config carry their ranges in their annotations."""
     if not low <= value <= high or value == float("inf"):

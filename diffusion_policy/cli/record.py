@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from diffusion_policy.cli.parsing import JsonObject, parse
@@ -11,12 +12,14 @@ from diffusion_policy.terminal import tidy_when_killed
 
 @dataclass(frozen=True)
 class Options:
-    """Record demonstrations with the mouse, or a policy's rollouts, as a replay-buffer zarr."""
+    """Record demonstrations with the mouse, a policy's rollouts, or corrections of them, as a replay-buffer zarr."""
 
     out: Path = Path("demos.zarr")
-    """The zarr folder. The mouse adds to its earlier recordings; rollouts need a new path, which may end in .zip."""
+    """The zarr folder. It is added to; but uncorrected rollouts need a new path, which may end in .zip."""
     policy: str | None = None
     """Record this policy in place of the mouse: a run folder, a checkpoint folder or a bundled name."""
+    take_over: bool = False
+    """Correct the policy: with the mouse while a button is down or, on Meta-World, with the task's script."""
     episodes: int = 200
     """Stop once this many episodes have been kept."""
     seed: int = 1000
@@ -31,17 +34,21 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "record", arguments)
 
-    from diffusion_policy.evaluation.record import record_demonstrations, record_rollouts
+    from diffusion_policy.evaluation.record import record_corrections, record_demonstrations, record_rollouts
 
     out = options.out.expanduser()
-    if options.policy is None:
+    if options.take_over and options.policy is None:
+        raise SettingsError("--take-over corrects a running policy. Name it with --policy.")
+    if options.policy is None or options.take_over:
         if options.only_successes:
-            raise SettingsError("--only-successes is for a policy's rollouts. Add --policy, or leave it out.")
-        added, total = record_demonstrations(
-            out, episodes=options.episodes, seed=options.seed, env_kwargs=options.env_kwargs
-        )
+            raise SettingsError("--only-successes is for a policy's own rollouts. Use it with --policy alone.")
+        record = partial(record_corrections, options.policy) if options.policy else record_demonstrations
+        added, total = record(out, episodes=options.episodes, seed=options.seed, env_kwargs=options.env_kwargs)
         print(f"Recorded {added} episodes. {out} holds {total}." if total else "Recorded nothing.")
-        if total:
+        if total and options.policy:
+            words = ["--init", options.policy, "--data", "DEMONSTRATIONS", str(out)]
+            print(f"Next: diffusion-policy train {shlex.join(words)}")
+        elif total:
             print(f"Next: diffusion-policy inspect {shlex.quote(str(out))}")
         return
     record_rollouts(

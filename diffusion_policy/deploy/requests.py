@@ -12,6 +12,7 @@ from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.runtime.observations import Arrays, conform, instruction_in, stored_shapes
 from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.runtime.watch.alarm import Lookout
 from diffusion_policy.spec import SENSORS, Spec
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,10 @@ def metadata(policy: Policy, max_message_bytes: int) -> bytes:
     )
 
 
-def answer(policy: Policy, data: bytes | str) -> bytes | str:
+def answer(policy: Policy, data: bytes | str, lookout: Lookout | None = None) -> bytes | str:
     """A packed reply or, as the protocol has it, an error as text."""
     try:
-        return wire.pack(_reply(policy, wire.unpack(data)))
+        return wire.pack(_reply(policy, wire.unpack(data), lookout))
     except UserError as error:
         return str(error)[:2000]
     except Exception as error:  # One request must not end the server, and its details are not for the client.
@@ -55,7 +56,7 @@ def _note_missing_history(obs_horizon: int) -> None:
         )
 
 
-def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
+def _reply(policy: Policy, request: dict[str, Any], lookout: Lookout | None) -> dict[str, Any]:
     spec = policy.spec
     keys = wire.SEED, wire.FULL, wire.BATCH, wire.RAW
     seed, full, batch, raw = (wire.as_numbers(key, request.get(key)) for key in keys)
@@ -86,7 +87,17 @@ def _reply(policy: Policy, request: dict[str, Any]) -> dict[str, Any]:
         Familiar(spec).check(history, f"send {wire.RAW}: true")
     chunks = policy.predict(history, seed=seed, **options)
     reply["actions"] = chunks if raw else Limits(spec).along(chunks)
-    return {key: values[0] if batch is None else values for key, values in reply.items()} | _warning(policy, history)
+    notes = _warning(policy, history) | ({} if raw or lookout is None else _alarm(lookout, history))
+    return {key: values[0] if batch is None else values for key, values in reply.items()} | notes
+
+
+def _alarm(lookout: Lookout, history: Arrays) -> dict[str, str]:
+    """What one observation can tell. The rest of the alarm needs a controller's memory."""
+    steps = (
+        dict(zip(history, row, strict=True)) for row in zip(*(each[:, -1] for each in history.values()), strict=True)
+    )
+    messages = dict.fromkeys(message for step in steps for _, message in lookout.findings(step))
+    return {"alarm": " ".join(messages)} if messages else {}
 
 
 def _stacked(spec: Spec, name: str, request: dict[str, Any], rows: tuple[int, ...]) -> Any:

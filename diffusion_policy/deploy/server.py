@@ -22,7 +22,8 @@ from diffusion_policy.errors import NonFiniteError, SettingsError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.observations import blank_history
-from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.runtime.watch.alarm import Lookout
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.loading import Source, load
 
@@ -86,7 +87,7 @@ class PolicyServer:
                 raise SettingsError(f"--max-message-mb is {max_message_mb:g}. Use {least + 0.005:.2f} to 1024.")
             self._most_bytes = int(max_message_mb * 2**20)
         self._metadata = requests.metadata(self._policy, self._most_bytes)
-        self._clients = 0
+        self._clients, self._lookout = 0, Lookout.of(spec, about(self._policy))
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="policy")
         self._quick = self._worker.submit(self._warm_up).result() < QUICK_S
         listening: Future[str] = Future()
@@ -169,5 +170,5 @@ class PolicyServer:
 
     async def _answer(self, data: bytes | str) -> bytes | str:
         if self._quick:
-            return requests.answer(self._policy, data)
-        return await self._loop.run_in_executor(self._worker, requests.answer, self._policy, data)
+            return requests.answer(self._policy, data, self._lookout)
+        return await self._loop.run_in_executor(self._worker, requests.answer, self._policy, data, self._lookout)

@@ -36,14 +36,19 @@ class Demonstrations:
     """(instructions, size)."""
     findings: dict[str, Any] = field(default_factory=dict)
     """By feature, what a config's survey leaves for its encoder's `fit`."""
+    corrections: np.ndarray | None = None
+    """bool (episodes,): which stretches are only the corrected part of one."""
 
     @property
     def training_rows(self) -> Tensor:
         return torch.cat([torch.arange(start, stop) for start, stop in self.stretches.tolist()])
 
-    def stretches_by_task(self) -> list[np.ndarray]:
+    def stretches_by_task(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Of each task: those that go from its start to its end, and the corrections."""
         tasks = np.zeros(len(self.stretches)) if self.tasks is None else self.tasks
-        return [self.stretches[tasks == task] for task in np.unique(tasks)]
+        partial = np.zeros(len(tasks), bool) if self.corrections is None else self.corrections
+        groups = (tasks == task for task in np.unique(tasks))
+        return [(self.stretches[own & ~partial], self.stretches[own & partial]) for own in groups]
 
     def spread_rows(self) -> Tensor:
         """A few dozen training rows, the same each time."""

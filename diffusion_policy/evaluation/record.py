@@ -1,11 +1,15 @@
-"""Recording a dataset: a person's demonstrations, or a policy's rollouts."""
+"""Recording a dataset: a person's demonstrations, a policy's rollouts, or corrections of those."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.datasets.writing.append import append_episode, appendable_episodes
@@ -18,7 +22,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import require_writable
 from diffusion_policy.tasks.catalogue import make_task
 from diffusion_policy.tasks.loading import load
-from diffusion_policy.tasks.task import Recorded
+from diffusion_policy.tasks.task import INTERVENTION, Corrected, Recorded
 from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
@@ -34,12 +38,50 @@ def record_demonstrations(out: Path, *, episodes: int, seed: int, env_kwargs: di
     task = make_task(DEFAULT_TASK, env_kwargs)
     assert isinstance(task, Recorded)
     attributes = {"source": "mouse", "env": task.environment.id, "env_kwargs": task.environment.kwargs}
+    return _appended(out, episodes, seed, attributes, task.demonstrate, attempts=1)
+
+
+def record_corrections(
+    policy_name: str, out: Path, *, episodes: int, seed: int, env_kwargs: dict[str, Any]
+) -> tuple[int, int]:
+    """As `record_demonstrations`, of the policy's episodes in which the mouse or a script took over."""
+    policy = load(policy_name)
+    task = task_for_policy(policy, None, env_kwargs)
+    if not isinstance(task, Corrected) or task.agents:
+        raise SettingsError(
+            f"This policy is for {task.name}, where record has nobody to take over. Use EpisodeWriter, with a column "
+            f"{INTERVENTION!r}."
+        )
+    attributes = {
+        "source": f"policy rollouts, corrected by {task.corrector}",
+        "env": task.environment.id,
+        "env_kwargs": task.environment.kwargs,
+    }
+    with closing(task.simulator(policy.spec, "reference")) as simulator:
+
+        def play(seed: int) -> np.ndarray:
+            return next(roll_out(policy, simulator, [seed], task.max_steps)).actions
+
+        return _appended(
+            out, episodes, seed, attributes, partial(task.correct, policy, play=play), ATTEMPTS_PER_EPISODE
+        )
+
+
+def _appended(
+    out: Path,
+    episodes: int,
+    seed: int,
+    attributes: dict[str, Any],
+    play: Callable[[Sequence[int], int], Generator[Arrays, None, None]],
+    attempts: int,
+) -> tuple[int, int]:
+    """Each episode may use up `attempts` seeds."""
     before = total = appendable_episodes(out, attributes)
-    require_range("episodes", episodes, 1, len(RECORDING_SEEDS) - before)
-    require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - before - episodes)
+    require_range("episodes", episodes, 1, len(RECORDING_SEEDS) // attempts - before)
+    require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - (before + episodes) * attempts)
     require_writable(out)
-    with closing(task.demonstrate(range(seed + before, seed + before + episodes), before)) as demonstrations:
-        for episode in demonstrations:
+    with closing(play(range(seed + before * attempts, seed + (before + episodes) * attempts), before)) as played:
+        for episode in islice(played, episodes):
             append_episode(out, episode, attributes)
             total += 1
             log.info("Saved episode %d, of %d steps.", total, len(episode["action"]))

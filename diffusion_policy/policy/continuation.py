@@ -17,10 +17,9 @@ from diffusion_policy.diffusion.base import Denoiser, Objective
 from diffusion_policy.diffusion.flow import TIME_SCALE
 from diffusion_policy.spec import Spec
 
-import os
-DRIFT = float(os.environ.get("DRIFT", 0.3))
+DRIFT = 1.0
 """In training, the committed actions stray from the recorded ones by up to about this, in the denoiser's units."""
-FADE = float(os.environ.get("FADE", 0.6))
+FADE = 0.25
 """The share of that which is left after each further step."""
 RECENT = 3
 """The committed actions that it reads."""
@@ -30,14 +29,13 @@ NEAR_WEIGHT = 4.0
 """The steps just after the committed ones are those that are carried out."""
 WILDEST = 10.0
 """From nearly pure noise, a prediction of the noise implies actions of any size."""
-FREE = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContinuationConfig:
     steps: int
     """The most committed actions."""
-    width: Width = 192
+    width: Width = 64
 
 
 class Continuation(nn.Module):
@@ -55,8 +53,8 @@ class Continuation(nn.Module):
         self.given = nn.Linear(RECENT * sample_size + 1 + condition_size, width)
         self.first = nn.Linear((RECENT + self.ahead) * sample_size + 1, width, bias=False)
         self.block = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-        # For each later step: a correction, and how much of each recent gap to carry over.
-        self.last = nn.Linear(width, self.ahead * (sample_size + RECENT))
+        # For each later step: how much of each recent gap to carry over.
+        self.last = nn.Linear(width, self.ahead * RECENT)
         with torch.no_grad():
             self.last.weight.zero_()
             self.last.bias.zero_().view(self.ahead, -1)[:, 0] = FADE ** torch.arange(1, self.ahead + 1)
@@ -109,9 +107,8 @@ class Continuation(nn.Module):
             gaps, level = committed - recent @ estimate, (time[:, None] / TIME_SCALE).expand(estimate.shape[0], 1)
             facts = [GAIN * gaps, (later @ estimate - latest) * exists, level]
             hidden = given + self.first(torch.cat([each.flatten(1) for each in facts], -1))
-            outputs = self.last(functional.silu(hidden + self.block(hidden))).unflatten(1, (self.ahead, -1))
-            corrections = outputs[..., :RECENT] @ gaps + FREE * outputs[..., RECENT:]
-            return torch.where(known, prefix - estimate, later.mT @ corrections)
+            carried = self.last(functional.silu(hidden + self.block(hidden))).unflatten(1, (self.ahead, -1))
+            return torch.where(known, prefix - estimate, later.mT @ (carried @ gaps))
 
         return correct
 

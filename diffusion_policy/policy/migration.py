@@ -126,7 +126,7 @@ def settings_from_1(old: Plain) -> Plain:
     if old["encoder"] != "none":
         parts |= {"body": {"locator_width": old["locator_width"]}} if old["body_frame"] else {"encoder": _camera(old)}
     fields = {f"{part}.{name}": value for part, values in parts.items() for name, value in values.items()}
-    return old | {"set": fields, "auxiliary_batch_size": old["locator_batch_size"]}
+    return old | {"set": fields, "auxiliary_batch_size": old["locator_batch_size"], "trim_idle": False}
 
 
 def current_weights(tensors: Mapping[str, Tensor], config: PolicyConfig) -> dict[str, Tensor]:

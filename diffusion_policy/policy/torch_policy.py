@@ -64,6 +64,7 @@ class TorchPolicy(LoadedPolicy):
             "sampling_steps": self.sampling_steps,
             "after_practice": config.chooser is not None,
             "training": config.training,
+            "usual": config.usual,
             "frames_read": max((latest for latest, _ in self._frames.values()), default=0),
             **{name: fact for encoder in config.encoders for name, fact in encoder.facts().items()},
         }
@@ -91,9 +92,9 @@ class TorchPolicy(LoadedPolicy):
         # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
         return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
 
-    def predict_tensors(self, history: Tensors, seed: Seed) -> np.ndarray:
+    def predict_tensors(self, history: Tensors, seed: Seed, *, full: bool = False) -> np.ndarray:
         """`predict` without its checks, for training: frames may already be resized."""
-        return self.in_blocks(history, seed, self._forward)
+        return self.in_blocks(history, seed, self._forward, full=full)
 
     def in_blocks(
         self, history: Tensors, seed: Seed, act: Act, *, full: bool = False, memory: np.ndarray | None = None

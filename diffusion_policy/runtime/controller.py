@@ -10,17 +10,31 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diffusion_policy.errors import LatePlanError, NonFiniteError, ObservationError, SettingsError
+from diffusion_policy.errors import (
+    AlarmError,
+    LatePlanError,
+    NonFiniteError,
+    ObservationError,
+    SettingsError,
+    require_range,
+)
 from diffusion_policy.runtime.familiar import Familiar
-from diffusion_policy.runtime.holding import Hold, HoldAction
+from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold
 from diffusion_policy.runtime.limits import Limits, as_action
 from diffusion_policy.runtime.noise import agent_seed, plan_seed, whole_seeds
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.predictor import Predictor
 from diffusion_policy.runtime.rotations import unit
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
+from diffusion_policy.runtime.watch.alarm import Alarm, Lookout, Watch
+from diffusion_policy.runtime.watch.freshness import Freshness
 
 log = logging.getLogger(__name__)
+
+ALARM_STEPS = 8
+"""The alarm looks at one observation in so many."""
+DELAYS_KEPT = 4
+"""A plan is expected to take as long as the slowest of so many before it."""
 
 
 class Controller:
@@ -35,7 +49,11 @@ class Controller:
             replaces that range, True insists that there is one, and False lifts both bounds.
         max_step: The most that an action may differ from the one before, for all entries or for each, in place of
             the recorded change. For a rotation it is in radians.
-        check_observations: Refuse an observation far outside all that was recorded.
+        check_observations: Refuse an observation far outside all that was recorded, and hold still while a camera is
+            frozen or the observations are stale.
+        max_age_s: An observation that `act` is told is older than this is stale.
+        on_alarm: When what the policy sees or plans is unlike its demonstrations: "log" it, "hold" still until the
+            next `reset`, "raise" an `AlarmError`, or None for no alarm.
         on_late: When a plan fails or the actions run out: "raise", or "hold" until a plan arrives.
         hold_action: What holding sends: a number or "last", for all entries or for each. By default positions and the
             gripper repeat, and the rest is zero.
@@ -54,19 +72,29 @@ class Controller:
         limits: tuple[ArrayLike, ArrayLike] | bool | None = None,
         max_step: ArrayLike | None = None,
         check_observations: bool = True,
+        max_age_s: float = 0.5,
+        on_alarm: Literal["log", "hold", "raise"] | None = "log",
         on_late: Literal["raise", "hold"] = "raise",
         hold_action: HoldAction | None = None,
         agent: int = 0,
     ) -> None:
         if on_late not in ("raise", "hold"):
             raise SettingsError(f"on_late is {on_late!r}. Use 'raise' or 'hold'.")
+        if on_alarm not in ("log", "hold", "raise", None):
+            raise SettingsError(f"on_alarm is {on_alarm!r}. Use 'log', 'hold', 'raise' or None.")
+        require_range("max_age_s", max_age_s, 0)
         spec = policy.spec
         self.policy, self._seed, self._agent = policy, seed, agent
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
         self._familiar = Familiar(spec) if check_observations else None
-        hold = Hold(spec, hold_action) if on_late == "hold" or hold_action is not None else None
-        self._hold = hold if on_late == "hold" else None
+        self._freshness, self._max_age_s = Freshness(spec) if check_observations else None, max_age_s
+        self._lookout = Lookout.of(spec, getattr(policy, "about", {})) if on_alarm else None
+        if on_alarm in ("hold", "raise") and not self._lookout:
+            raise SettingsError("This policy has no alarm. Leave out on_alarm, or give it one with train --init.")
+        self._on_alarm, self._holds_when_late = on_alarm, on_late == "hold"
+        asked = "hold" in (on_late, on_alarm) or hold_action is not None
+        self._hold = Hold(spec, hold_action) if asked or can_hold(spec) else None
         self._interval = replan_interval(spec) if background else spec.action_horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)
@@ -89,16 +117,25 @@ class Controller:
         self._forget()
         self._memory = np.zeros((1, spec.memory_size), np.float32)
         self._plans, self._failing = 0, False
+        self._steps, self._delays = 0, deque[int](maxlen=DELAYS_KEPT)
+        self._watch = Watch(self._lookout) if self._lookout else None
+        if self._freshness:
+            self._freshness.reset()
         self.holding = False
         """Whether the last action only held position."""
         self.delay = 0
         """How many steps the chunk being executed took to arrive."""
 
-    def act(self, observation: Mapping[str, ArrayLike]) -> np.ndarray:
-        """The next action, (action size,). Call it at every control step."""
+    @property
+    def alarms(self) -> tuple[Alarm, ...]:
+        """Those of this episode, oldest first, and of each cause only the first."""
+        return tuple(self._watch.alarms) if self._watch else ()
+
+    def act(self, observation: Mapping[str, ArrayLike], *, age_s: float = 0.0) -> np.ndarray:
+        """The next action, (action size,). Call it at every control step. `age_s` is that of the oldest reading."""
         if self._closed:
             raise SettingsError("This controller is closed. Make a new one.")
-        spec, first = self.policy.spec, not self._history
+        spec = self.policy.spec
         try:
             # Copied, because camera drivers write each frame into the same buffer.
             step = {name: array.copy() for name, array in conform(spec, observation, history=False).items()}
@@ -108,16 +145,11 @@ class Controller:
             if self._planner:  # The robot gets no action while time goes on, so what was planned no longer holds.
                 self._forget()
             raise
-        self._history.extend([step] * (spec.obs_horizon if first else 1))
         try:
-            self._receive()
-            if self._pending is None and (self._age >= self._interval or not self._actions.shape[1]):
-                self._request(waited_for=first or self._last is None)
-                self._receive()
-            action = self._next_action()
+            action = self._still(fault) if (fault := self._fault(step, age_s)) else self._planned(step)
             self._last = self._limit(action, self._last, holding=self.holding)
         finally:  # Time passes even if this step gives no action.
-            self._age += 1
+            self._age, self._steps = self._age + 1, self._steps + 1
         return self._last.copy()
 
     def close(self) -> None:
@@ -125,6 +157,42 @@ class Controller:
         self._closed = True
         if self._planner:
             self._planner.shutdown(wait=False, cancel_futures=True)
+
+    def _fault(self, step: Arrays, age_s: float) -> str | None:
+        """Why the robot must not move now."""
+        fault = self._freshness.fault(step, self._last) if self._freshness else None
+        if not age_s <= self._max_age_s:
+            return (
+                f"The observation is {age_s:.3g} s old, over max_age_s. Check the cameras and the robot's connection."
+            )
+        if self._watch and self._steps % ALARM_STEPS == 0:
+            self._report(self._watch.look(step, self._steps))
+        if self._on_alarm == "raise" and self.alarms:
+            raise AlarmError(f"{self.alarms[0]} There is no action until reset().")
+        return fault or (str(self.alarms[0]) if self._on_alarm == "hold" and self.alarms else None)
+
+    def _report(self, alarms: list[Alarm]) -> None:
+        for alarm in alarms if self._on_alarm == "log" else ():
+            log.warning("Alarm at step %d: %s", alarm.step, alarm)
+
+    def _still(self, fault: str) -> np.ndarray:
+        """What was planned no longer holds, so the robot starts afresh once the fault is over."""
+        self._forget()
+        if self._hold is None or (held := self._hold(self._last)) is None:
+            remedy = "reset(last_action=...)" if self._hold else "hold_action"
+            raise ObservationError(f"{fault} There is no action. With {remedy}, the robot would hold still.")
+        self._warn(f"The robot holds still. {fault}")
+        self.holding = True
+        return held
+
+    def _planned(self, step: Arrays) -> np.ndarray:
+        first = not self._history
+        self._history.extend([step] * (self.policy.spec.obs_horizon if first else 1))
+        self._receive()
+        if self._pending is None and (self._age >= self._interval or not self._actions.shape[1]):
+            self._request(waited_for=first or self._last is None)
+            self._receive()
+        return self._next_action()
 
     def _forget(self) -> None:
         if self._pending:
@@ -138,7 +206,10 @@ class Controller:
         history = {name: np.stack([past[name] for past in self._history])[None] for name in self._history[0]}
         seeds = None if self._seed is None else [agent_seed(plan_seed(self._seed, self._plans), self._agent)]
         known = (history, seeds, self._actions, self._memory)
-        job = partial(self._splicing.plan, self.policy, *known, delayed=bool(self._planner))
+        delay = max(self._delays, default=None)
+        job = partial(
+            self._splicing.plan, self.policy, *known, delayed=bool(self._planner), delay=delay, full=bool(self._watch)
+        )
         self._age = self._moved = 0
         if self._planner:
             self._pending = self._planner.submit(job)
@@ -168,6 +239,10 @@ class Controller:
         if self._splicing.skip_stale and self._age >= chunk.shape[1]:
             self._warn(f"A plan took {self._age} steps and covers {chunk.shape[1]}, so it is dropped. Plan faster.")
             return
+        if self._age:
+            self._delays.append(self._age)
+        if self._watch:
+            self._report(self._watch.compare(self._actions[0], chunk[0, self._moved :], self._steps))
         expected = None if self._last is None else self._last[None]
         expected = self._actions[:, 0] if self._actions.size else expected
         self._actions = self._splicing.join(self.policy.spec.action, chunk, expected, self._moved)
@@ -180,7 +255,7 @@ class Controller:
         self._failing = True
 
     def _held(self) -> np.ndarray | None:
-        return self._hold(self._last) if self._hold else None
+        return self._hold(self._last) if self._hold and self._holds_when_late else None
 
     def _next_action(self) -> np.ndarray:
         if self._actions.shape[1]:

@@ -27,6 +27,11 @@ def named_role(name: str) -> Role | None:
     return next(said, "position" if name.endswith(".pos") else None)
 
 
+def can_hold(spec: Spec) -> bool:
+    """Without being told how."""
+    return all(spec.action.roles or [None])
+
+
 class Hold:
     def __init__(self, spec: Spec, given: HoldAction | None) -> None:
         if given is None:
@@ -53,7 +58,7 @@ def _from_roles(spec: Spec) -> list[float | Literal["last"]]:
     if unknown := [spec.action.label(index) for index, role in enumerate(roles) if role is None]:
         draft = ", ".join("?" if role is None else "0" if role == "velocity" else '"last"' for role in roles)
         raise SettingsError(
-            f"on_late='hold' has to know what keeps the robot still, and this policy cannot tell for the action's "
+            f"Holding has to know what keeps the robot still, and this policy cannot tell for the action's "
             f"{'entries' if unknown[1:] else 'entry'} {', '.join(unknown)}. Pass hold_action=[{draft}], with "
             '"last" for each ? that is a position or a gripper, and 0 for a velocity, a step or a torque.'
         )

@@ -13,11 +13,16 @@ from diffusion_policy.runtime.rotations import difference, shifted
 from diffusion_policy.spec import MAX_HORIZON, Feature, Spec
 
 MOST_CANDIDATES = 64
+FEWEST_STEPS = 4
 
 
 def replan_interval(spec: Spec) -> int:
-    """Steps between plans that take time. A chunk has to last until its successor has arrived."""
-    return min(spec.action_horizon, (spec.full_horizon + 1) // 2)
+    """Steps between plans that take time. A chunk has to last until its successor has arrived.
+
+    Where chunks continue one another, a change of chunk costs nothing, and a newer one has less to make up for.
+    """
+    longest = min(spec.action_horizon, (spec.full_horizon + 1) // 2)
+    return min(longest, max(longest // 2, FEWEST_STEPS)) if spec.prefix_steps else longest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +49,7 @@ class Splicing:
         *,
         delayed: bool,
         delay: int | None = None,
+        full: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Chunks (batch, steps, size) that start now, and the memory after them. `old` was planned from now on.
 
@@ -52,7 +58,7 @@ class Splicing:
         policy gets no argument that it may lack.
         """
         count = self.candidates if old.shape[1] else 1
-        options: dict[str, Any] = {"full": True} if delayed or self.blend or self.candidates > 1 else {}
+        options: dict[str, Any] = {"full": True} if full or delayed or self.blend or self.candidates > 1 else {}
         memory = memory.repeat(count, 0)
         if memory.size:
             options["memory"] = memory

@@ -1,7 +1,7 @@
 """A task makes a simulator and says what success is. What only some tasks can do is a small protocol each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, runtime_checkable
 
@@ -12,6 +12,7 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import EncoderConfig
 from diffusion_policy.policy.config import Choosing, Environment, PolicyConfig
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.keys import Mapped
 from diffusion_policy.tasks.simulator import SimulatorName
@@ -19,6 +20,9 @@ from diffusion_policy.transforms.base import Transform
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+INTERVENTION = "intervention"
+"""The column that marks the steps at which someone had taken over, as in LeRobot."""
 
 
 class Task(ABC):
@@ -147,3 +151,17 @@ class Recorded(Protocol):
 
     def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:
         """An episode as dataset columns, from its snapshots and the action taken after each."""
+
+
+@runtime_checkable
+class Corrected(Protocol):
+    corrector: str
+    """Who takes over, for the dataset's label."""
+
+    def correct(
+        self, policy: Policy, seeds: Sequence[int], saved: int, play: Callable[[int], np.ndarray]
+    ) -> Generator[Arrays, None, None]:
+        """Yield, as dataset columns, each episode of `policy` that needed a correction.
+
+        `play(seed)` gives the actions that it takes when left alone.
+        """

@@ -2,12 +2,15 @@
 
 import math
 import time
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.watch.usual import Usual
 from diffusion_policy.tasks.task import Task
+from diffusion_policy.training.alarm import usual_plans
 from diffusion_policy.training.checks import held_out_errors, quick_to_sample
 from diffusion_policy.training.curves import IMITATION_PANELS
 from diffusion_policy.training.interrupts import deferred_interrupts
@@ -62,5 +65,8 @@ class ImitationLoop(RunLoop):
         return {"learning_rate": self._rate, **waiting}
 
     def validate(self) -> tuple[TorchPolicy, dict[str, Any]]:
-        policy = quick_to_sample(self.policy())
+        policy, network = quick_to_sample(self.policy()), self.learner.ema.network
+        if stored := network.config.usual:
+            usual = replace(Usual.from_plain(stored), plans=usual_plans(policy, self.learner.data))
+            network.config = replace(network.config, usual=usual.to_plain())
         return policy, held_out_errors(policy, self.learner.data, self.learner.settings.holdout_windows)

@@ -34,6 +34,7 @@ from diffusion_policy.tasks.catalogue import (
 from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import open_parts
 from diffusion_policy.tasks.task import Task
+from diffusion_policy.training.alarm import usual_observations
 from diffusion_policy.training.batches.data import TrainingData
 from diffusion_policy.training.instructions import embedded, grow, require_used
 from diffusion_policy.training.learner import Learner
@@ -98,6 +99,7 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
             action_columns=str(layout.action.selection),
             trained_on={mark: max(steps, data.trained_on.get(mark, 0)) for mark, steps in marks.items()},
             training=_provenance(settings, data, origin),
+            usual=usual_observations(data).to_plain(),
         )
     data.hold_on_device()
     learner = Learner(network.to(group.device), data, settings, transforms, group)

@@ -33,18 +33,24 @@ class EpisodeBlur:
     """A window's latest observed step."""
 
     @classmethod
-    def aligned(cls, vectors: tuple[str, ...], steps: np.ndarray, tasks: list[np.ndarray], now: int) -> Self:
-        """Stages are matched by warping time, among the stretches (episodes, 2) of each task.
+    def aligned(
+        cls, vectors: tuple[str, ...], steps: np.ndarray, tasks: list[tuple[np.ndarray, np.ndarray]], now: int
+    ) -> Self:
+        """Stages are matched by warping time, among the whole episodes (count, 2) of each task.
 
-        `steps` is (rows, size), in units that may be compared.
+        `steps` is (rows, size), in units that may be compared. A step of a correction is at the stage of its nearest.
         """
-        peers = np.zeros((len(steps), min(max(map(len, tasks)), MOST_PEERS)), np.int64)
-        for stretches in tasks:
+        tasks = [(whole, partial) if len(whole) else (partial, whole) for whole, partial in tasks]
+        peers = np.zeros((len(steps), min(max(len(whole) for whole, _ in tasks), MOST_PEERS)), np.int64)
+        for stretches, corrections in tasks:
             longest = steps[slice(*stretches[np.diff(stretches).argmax()])]
             paths = np.stack([start + warp(longest, steps[start:stop]) for start, stop in stretches], 1)
             chosen = paths[:, np.arange(peers.shape[1]) % len(stretches)]
             for (start, stop), path in zip(stretches, paths.T, strict=True):
                 peers[start:stop] = chosen[np.searchsorted(path, np.arange(start, stop))]
+            for start, stop in corrections:
+                gaps = torch.cdist(torch.from_numpy(steps[start:stop]), torch.from_numpy(longest))
+                peers[start:stop] = chosen[gaps.argmin(1).numpy()]
         return cls(vectors, torch.from_numpy(peers), now)
 
     def __call__(self, batch: Batch) -> None:

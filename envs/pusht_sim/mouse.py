@@ -1,7 +1,7 @@
 """Demonstrating Push-T with the mouse, in a pygame window."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -16,6 +16,8 @@ PANEL_HEIGHT = 72
 GRAB_DISTANCE = 2 * PUSHER_RADIUS
 HELP = "Enter: keep as it is    R: retry    Space: pause    Q: quit"
 
+Pilot = Callable[[NDArray, bool], NDArray]
+"""From a state, and whether it has just been given control, to an action."""
 Command = Literal["keep", "retry", "pause", "quit"]
 _KEYS: dict[int, Command] = {
     pygame.K_RETURN: "keep",
@@ -62,28 +64,33 @@ class _Window:
 
 
 def demonstrations(
-    env: PushTEnv, seeds: Sequence[int], saved: int = 0
-) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
-    """The states (steps, 5) and the actions (steps, 2) of each episode that is kept, until the person quits.
+    env: PushTEnv, seeds: Sequence[int], saved: int = 0, pilot: Pilot | None = None
+) -> Iterator[tuple[NDArray, ...]]:
+    """Of each episode that is kept: states (steps, 5), actions (steps, 2), and whether each action was the person's.
 
-    `saved` is how many episodes there already are, for the display.
+    `saved` is how many episodes there already are, for the display. A `pilot` plays while no mouse button is down, and
+    an episode that it finishes alone is not kept.
     """
     window = _Window()
     try:
-        for number, seed in enumerate(seeds, saved + 1):
+        for seed in seeds:
             outcome: Command = "retry"
             while outcome == "retry":
-                outcome, steps = _attempt(window, env, seed, number)
+                outcome, steps = _attempt(window, env, seed, saved + 1, pilot)
             if outcome == "quit":
                 return
-            yield np.stack([state for state, _ in steps]), np.stack([action for _, action in steps])
+            if any(own for *_, own in steps):
+                saved += 1
+                yield tuple(map(np.stack, zip(*steps, strict=True)))
     finally:
         pygame.display.quit()
 
 
-def _attempt(window: _Window, env: PushTEnv, seed: int, number: int) -> tuple[Command, list[tuple[NDArray, NDArray]]]:
+def _attempt(
+    window: _Window, env: PushTEnv, seed: int, number: int, pilot: Pilot | None
+) -> tuple[Command, list[tuple[NDArray, NDArray, bool]]]:
     state, info = env.reset(seed=seed)
-    steps: list[tuple[NDArray, NDArray]] = []
+    steps: list[tuple[NDArray, NDArray, bool]] = []
     paused = held = False
     while True:
         for command in window.commands():
@@ -92,13 +99,17 @@ def _attempt(window: _Window, env: PushTEnv, seed: int, number: int) -> tuple[Co
             elif command != "keep" or steps:
                 return command, steps
         target = np.clip(np.array(pygame.mouse.get_pos(), float), 0, WORLD_SIZE)
+        own = pilot is None or any(pygame.mouse.get_pressed())
         # Time stands still until the cursor is on the pusher, which would otherwise leap across the scene.
-        held = held or (not paused and math.dist(target, state[:2]) < GRAB_DISTANCE)
-        if held:
-            steps.append((state, target))
+        held = own and (held or (not paused and math.dist(target, state[:2]) < GRAB_DISTANCE))
+        if held or not (own or paused):
+            if pilot and not own:
+                target = pilot(state, not steps or steps[-1][2])
+            steps.append((state, target, own))
             state, _, succeeded, _, info = env.step(target)
             if succeeded:
                 return "keep", steps
-        hint = "Paused" if paused else "Recording" if held else "Move the cursor onto the blue pusher"
+        waiting = "Move the cursor onto the blue pusher" if own else "The policy plays. Hold a button to take over"
+        hint = "Paused" if paused else "Recording" if held else waiting
         progress = f"Episode {number}    step {len(steps)}    covered {info['coverage']:.0%} of {SUCCESS_COVERAGE:.0%}"
         window.show(draw(state, info["goal_pose"], WORLD_SIZE), progress, hint)

@@ -52,20 +52,25 @@ def scripted_episodes(world: ScriptedWorld, count: int, max_steps: int, keys: Se
     kept = 0
     for seed in range(count * ATTEMPTS_PER_EPISODE):
         world.reset(seed)
-        if not (actions := _successful_actions(world, max_steps)):
+        if not (actions := successful_actions(world, max_steps)):
             continue
-        world.reset(seed)
-        steps = []
-        for action in actions:
-            steps.append(world.observe(keys) | {"action": action})
-            world.step(action)
-        yield {key: np.stack([step[key] for step in steps]) for key in steps[0]}
+        yield drawn_episode(world, seed, actions, keys)
         if (kept := kept + 1) == count:
             return
     raise DataError(f"The script succeeded only {kept} times. Install the versions that constraints.txt gives.")
 
 
-def _successful_actions(world: ScriptedWorld, max_steps: int) -> list[np.ndarray]:
+def drawn_episode(world: ScriptedWorld, seed: int, actions: Sequence[np.ndarray], keys: Sequence[str]) -> Arrays:
+    world.reset(seed)
+    steps = []
+    for action in actions:
+        steps.append(world.observe(keys) | {"action": action})
+        world.step(action)
+    return {key: np.stack([step[key] for step in steps]) for key in steps[0]}
+
+
+def successful_actions(world: ScriptedWorld, max_steps: int) -> list[np.ndarray]:
+    """The script's, from where the world stands. Empty if it fails."""
     actions: list[np.ndarray] = []
     script, end, succeeded = world.script(), max_steps, False
     while len(actions) < end:

@@ -1,14 +1,19 @@
 """`metaworld/TASK` and its variants. TASK may also be several, joined by commas, or `all`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import Environment
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import INSTRUCTION, Spec
+from diffusion_policy.tasks.arms.corrections import corrected
 from diffusion_policy.tasks.arms.task import ScriptedTask
 from diffusion_policy.tasks.metaworld.scenes import Scenes
 from diffusion_policy.tasks.metaworld.tiers import TIER_OF
@@ -28,6 +33,7 @@ class MetaWorldTask(ScriptedTask):
     packages = ("metaworld",)
     options = ("nudged", "reworded")
     demonstrations = 10
+    corrector = "a script"
     max_steps = 200
     camera_m = CAMERA_M
     control_hz = 80.0
@@ -57,6 +63,16 @@ class MetaWorldTask(ScriptedTask):
 
     def recorded(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
         return self._recorded, {INSTRUCTION: INSTRUCTIONS[self.tasks[0]]}
+
+    def correct(
+        self, policy: Policy, seeds: Sequence[int], saved: int, play: Callable[[int], np.ndarray]
+    ) -> Generator[Arrays, None, None]:
+        world, keys = cast(MetaWorld, self.world(policy.spec)), (*self._recorded, INSTRUCTION)
+        for seed in seeds:
+            if episode := corrected(
+                world, seed, play(seed), self.max_steps, keys if self.tasks[1:] else self._recorded
+            ):
+                yield episode
 
     @classmethod
     def data(cls, name: str) -> Path | list[Path]:

@@ -1,7 +1,7 @@
 """Push-T as a task: how to simulate and draw it."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,14 +11,16 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.keys import Mapped, match_keys
+from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
 from diffusion_policy.tasks.pusht import pictures
 from diffusion_policy.tasks.pusht.layout import IMAGE_SIZE, looks_like_pusht, pusht_data_layout
 from diffusion_policy.tasks.pusht.recipe import PushTAdviser
 from diffusion_policy.tasks.pusht.simulators import FastSimulator, ReferenceSimulator
+from diffusion_policy.tasks.pusht.window import Pilot, with_the_mouse
 from diffusion_policy.tasks.simulator import Simulator, SimulatorName
-from diffusion_policy.tasks.task import Published, Task
+from diffusion_policy.tasks.task import INTERVENTION, Published, Task
 from pusht_sim import PushTEnv, drawing, geometry
 from pusht_sim.geometry import WORLD_SIZE
 
@@ -45,6 +47,7 @@ class PushT(Task):
     name, team_env = "Push-T", "pusht-pair"
     max_steps, most_side_by_side, control_hz = geometry.MAX_STEPS, 4096, float(geometry.CONTROL_HZ)
     action_low, action_high = (0.0, 0.0), (float(WORLD_SIZE), float(WORLD_SIZE))
+    corrector = "the mouse"
     practice_reward = "success"
     """Its own reward is paid at every step and stops at success, so it would teach the policy never to finish."""
 
@@ -77,8 +80,11 @@ class PushT(Task):
 
     def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
         size = spec.observations[spec.images[0]].shape[0] if spec.images else None
-        offered = {"state": (5,), "agent_pos": (2,), "image": (size or IMAGE_SIZE, size or IMAGE_SIZE, 3)}
-        return Mapped(self._simulator(spec, name, size), match_keys(spec, offered, self.environment.keys))
+        return Mapped(self._simulator(spec, name, size), self._matches(spec))
+
+    def _matches(self, spec: Spec) -> Matches:
+        size = spec.observations[spec.images[0]].shape[0] if spec.images else IMAGE_SIZE
+        return match_keys(spec, {"state": (5,), "agent_pos": (2,), "image": (size, size, 3)}, self.environment.keys)
 
     def _simulator(self, spec: Spec, name: SimulatorName | None, size: int | None) -> Simulator:
         if spec.action_size != 2:
@@ -117,16 +123,15 @@ class PushT(Task):
         pictures.plot_starts(figure, self.goal, starts, successes)
 
     def demonstrate(self, seeds: Sequence[int], saved: int) -> Generator[Arrays, None, None]:
-        from pusht_sim import mouse
+        for states, actions, _ in with_the_mouse(PushTEnv(**self._options), seeds, saved):
+            yield self.demonstration(states, actions)
 
-        try:
-            for states, actions in mouse.demonstrations(PushTEnv(**self._options), seeds, saved):
-                yield self.demonstration(states, actions)
-        except mouse.NoDisplayError as error:
-            raise SettingsError(
-                f"There is no display to open a window on ({error}). Run this on a desktop, or record a policy's "
-                "rollouts with --policy."
-            ) from error
+    def correct(
+        self, policy: Policy, seeds: Sequence[int], saved: int, play: Callable[[int], np.ndarray]
+    ) -> Generator[Arrays, None, None]:
+        pilot = Pilot(policy, self._matches(policy.spec), self.goal)
+        for states, actions, taken_over in with_the_mouse(PushTEnv(**self._options), seeds, saved, pilot):
+            yield self.demonstration(states, actions) | {INTERVENTION: taken_over[:, None]}
 
     def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:
         frames = np.stack([drawing.draw(state, self.goal, IMAGE_SIZE) for state in snapshots])

@@ -22,7 +22,14 @@ from diffusion_policy.policy.devices import move
 from diffusion_policy.runtime.senses.instructions import plain
 from diffusion_policy.spec import Spec
 from diffusion_policy.training.batches.frames import FrameFile, load_frames
-from diffusion_policy.training.batches.split import rows_of, shortest_stretch, split_episodes, windows_of
+from diffusion_policy.training.batches.split import Split, rows_of, shortest_stretch, split_episodes, windows_of
+from diffusion_policy.training.batches.taught import (
+    corrected_episodes,
+    interventions,
+    stretches_within,
+    without_idling,
+    without_mistakes,
+)
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.transforms.base import ACTIONS, Batch
 
@@ -71,9 +78,17 @@ class TrainingData:
         self.tasks = _task_numbers(source, layout, spec)
         """(steps,): each row's place among the spec's instructions, if it has any."""
         self._embeddings = None if embeddings is None else torch.from_numpy(embeddings).to(device)
-        self.split = split_episodes(
-            source.episode_ends, settings, source.validation_episodes, known, copies, self.tasks
-        )
+        ends, self._taken_over = source.episode_ends, interventions(source)
+        corrected = corrected_episodes(self._taken_over, ends).tolist()
+        whole = split_episodes(ends, settings, source.validation_episodes, known, copies, self.tasks, corrected)
+        active_steps = np.ones(self.steps, bool)
+        if settings.trim_idle:
+            active_steps = without_idling(actions, {name: vectors[name] for name in spec.vectors}, ends, spec)
+        taught = active_steps & without_mistakes(self._taken_over, ends)
+        # The ends that are held out of a few episodes may be all idle.
+        active = stretches_within(whole.held_out, taught)
+        held_out = active if len(windows_of(active, spec)) else whole.held_out
+        self.split = Split(stretches_within(whole.training, taught), held_out)
         self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
         held_out = windows_of(self.split.held_out, spec)
         tame = held_out[~findings.wild_rows[held_out].any(axis=1)]
@@ -119,7 +134,9 @@ class TrainingData:
             log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
         self.waited_s = 0.0
         """The time spent gathering batches."""
-        self.trained_on = {marks[start]: stop - start for start, stop in self.split.training.tolist()}
+        self.longest_steps = int(np.add.reduceat(active_steps, episode_spans(ends)[:, 0]).max())
+        """Of any episode, without its idle ends."""
+        self.trained_on = {marks[start]: stop - start for start, stop in whole.training.tolist()}
         self.fingerprint = self._fingerprint(source.episode_ends)
         """Tells a resumed run whether its data has changed. Any cameras add a second part, after a hyphen."""
         if cameras:
@@ -127,7 +144,8 @@ class TrainingData:
         rows = rows_of(self.split.training)
         for name, values in vectors.items():  # Only now: the fingerprint and the marks are of the data as it is stored.
             findings.hold_over_wild_rows((views | layout.extras)[name].wrap(values), rows)
-        self.training_rows = torch.from_numpy(rows[~findings.wild_rows[rows]])
+        self.tame = ~findings.wild_rows
+        self.training_rows = torch.from_numpy(rows[self.tame[rows]])
         self._last_rows = torch.zeros(self.steps, dtype=torch.int64)
         for start, stop in self.split.training:
             self._last_rows[start:stop] = stop - 1
@@ -154,17 +172,18 @@ class TrainingData:
 
     def demonstrations(self) -> Demonstrations:
         """Call it before `hold_on_device`."""
-        rows = {name: self._read(name, self.training_rows) for name in self.spec.vectors}
+        rows = {name: self.read(name, self.training_rows) for name in self.spec.vectors}
         firsts, stride = self.training[:, self.spec.obs_horizon - 1], self.spec.action_horizon
         breaks = torch.cat([firsts.diff() != 1, torch.tensor([True])])  # The last window of each stretch.
         windows = self.training[breaks | breaks.roll(1) | (firsts % stride == 0)]
-        history = {name: self._read(name, self._observed(name, windows)) for name in rows}
+        history = {name: self.read(name, self._observed(name, windows)) for name in rows}
         stretches = self.split.training
         tasks = None if self.tasks is None else self.tasks[stretches[:, 0]]
         embeddings = None if self._embeddings is None else self._embeddings.cpu()
-        return Demonstrations(rows, history, self._read(ACTIONS, windows), stretches, self._read, tasks, embeddings)
+        actions, partial = self.read(ACTIONS, windows), self._taken_over[stretches[:, 0]]
+        return Demonstrations(rows, history, actions, stretches, self.read, tasks, embeddings, corrections=partial)
 
-    def _read(self, name: str, rows: Tensor) -> Tensor:
+    def read(self, name: str, rows: Tensor) -> Tensor:
         return self.columns[name].index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
     def _observed(self, name: str, windows: Tensor) -> Tensor:
@@ -173,7 +192,7 @@ class TrainingData:
 
     def take(self, name: str, rows: Tensor) -> Tensor:
         began = time.perf_counter()
-        taken = move(self._read(name, rows), self.device)
+        taken = move(self.read(name, rows), self.device)
         self.waited_s += time.perf_counter() - began
         return self._embeddings[taken] if self._embeddings is not None and taken.dtype == torch.int64 else taken
 

@@ -1,6 +1,6 @@
 """Which rows are trained on and which are held out, their windows, and the order of batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,16 +39,19 @@ def split_episodes(
     known: Sequence[int] = (),
     copies: Mapping[int, tuple[int, int]] | None = None,
     tasks: np.ndarray | None = None,
+    corrected: Collection[int] = (),
 ) -> Split:
     """The same for every training seed, so that held-out errors compare across runs.
 
     The data's own `validation` episodes win. The `known` ones, which a policy has already seen, are held out last.
     The `copies`, as `find_copies` gives them, take no part in the split: each is trained on as far as its original is.
     With each row's number of its `tasks`, every task gives its share, and keeps at least one episode to train on.
+    The `corrected` episodes are always trained on.
     """
     spans, copies = episode_spans(episode_ends), copies or {}
     originals = np.array([copies.get(episode, (episode,))[0] for episode in range(len(spans))])
-    order = np.random.default_rng(0).permutation(np.unique(originals))
+    always = np.unique(originals[list(corrected)])
+    order = np.random.default_rng(0).permutation(np.setdiff1d(originals, always))
     episodes, marked = spans[order], np.isin(order, originals[list(validation or ())])
     if settings.holdout and 0 < marked.sum() < len(marked):
         training, held_out = episodes[~marked], episodes[marked]
@@ -66,16 +69,17 @@ def split_episodes(
             picks[:count] if tasks is None else _from_each(picks, tasks[episodes[picks, 0]], settings.holdout, count)
         )
         held_out, training = episodes[picks], np.delete(episodes, picks, axis=0)
+    demonstrated, training = len(training), np.concatenate([training, spans[always]])
     trained_steps = {start: stop - start for start, stop in training.tolist()}
     repeated = [
         (spans[copy, 0], min(spans[copy, 0] + steps, spans[copy, 1]))
         for copy, (original, step) in copies.items()
         if (steps := trained_steps.get(spans[original, 0], 0) - step) > 0
     ]
-    training = np.concatenate([training, np.array(repeated, np.int64).reshape(-1, 2)])
+    training = np.concatenate([training[:demonstrated], np.array(repeated, np.int64).reshape(-1, 2)])
     if tasks is not None and settings.max_episodes:
         training = training[np.argsort(turns(tasks[training[:, 0]]), kind="stable")]
-    return Split(training[: settings.max_episodes], held_out)
+    return Split(np.concatenate([training[: settings.max_episodes], spans[always]]), held_out)
 
 
 def _from_each(picks: np.ndarray, tasks: np.ndarray, share: float, count: int) -> np.ndarray:

@@ -118,6 +118,7 @@ _NOTEBOOK: Values = {
     "objective": "noise",
     "noise_draws": 1,
     "symmetry": False,
+    "trim_idle": False,
     "optimizer": "adamw",
     "learning_rate": 1e-4,
     "betas": (0.9, 0.999),

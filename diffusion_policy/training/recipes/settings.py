@@ -147,6 +147,8 @@ class Settings(RunSettings):
     ema_power: Annotated[float, Meta(ge=0.01, le=1)] | None = None
     """Average with the authors' warm-up instead: a rate of updates ** -power."""
 
+    trim_idle: bool = True
+    """Leave out the steps at the start and the end of an episode in which the robot stands still."""
     max_episodes: Count | None = None
     """Train on at most this many episodes, drawn at random."""
     holdout: Annotated[float, Meta(ge=0, le=0.5)] = 0.03

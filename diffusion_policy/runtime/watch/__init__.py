@@ -1,0 +1,1 @@
+"""Watching a running policy: whether its observations are fresh, and like those of the demonstrations."""

@@ -1,0 +1,125 @@
+"""The failure alarm: it says when what a policy sees or plans is unlike its demonstrations, and what may be wrong."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from diffusion_policy.errors import CheckpointError
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.rotations import difference
+from diffusion_policy.runtime.watch.usual import Usual, thumbnails
+from diffusion_policy.spec import Spec
+
+Cause = Literal["covered", "swapped", "colours", "moved", "units", "scene", "state", "plans", "overdue"]
+FLAT_SHARE = 0.3
+"""A camera is covered if its picture has less than this share of the usual contrast."""
+DEGREES = 180 / math.pi
+
+
+@dataclass(frozen=True)
+class Alarm:
+    cause: Cause
+    message: str
+    step: int = 0
+    """Of the episode, from 0."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Lookout:
+    """Judges one observation at a time, and keeps nothing."""
+
+    def __init__(self, spec: Spec, usual: Usual) -> None:
+        self.spec, self.usual = spec, usual
+
+    @classmethod
+    def of(cls, spec: Spec, about: Mapping[str, Any]) -> "Lookout | None":
+        """None for a policy that carries no record of its demonstrations."""
+        try:
+            return cls(spec, Usual.from_plain(about["usual"])) if about.get("usual") else None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"The policy's alarm is damaged ({error!r}). Copy or export it again.") from error
+
+    def findings(self, step: Arrays) -> Iterator[tuple[Cause, str]]:
+        small = {name: thumbnails(step[name]) for name in self.usual.views}
+        for name in small:
+            yield from self._camera(name, small)
+        if (states := self.usual.states) and states.distance(self._joined(step)) > 1:
+            yield self._state(step)
+
+    def _camera(self, name: str, small: Arrays) -> Iterator[tuple[Cause, str]]:
+        view, picture = self.usual.views[name], small[name]
+        changed, odd = view.background_distance(picture) > 1, view.distance(picture) > 1
+        if not (changed or odd or view.has_reversed_colours(picture)):
+            return
+        others = (other for other, each in self.usual.views.items() if other != name and each.fits(picture))
+        if picture.reshape(-1, 3).std(0).mean() < FLAT_SHARE * view.mean.reshape(-1, 3).std(0).mean():
+            yield "covered", f"{name!r} shows next to nothing. Check whether it is covered, or the light is off."
+        elif other := next(others, None):
+            yield "swapped", f"{name!r} looks as {other!r} did. Check whether the cameras are swapped."
+        elif view.has_reversed_colours(picture):
+            yield "colours", f"{name!r} has red and blue swapped. Convert OpenCV's BGR frames to RGB."
+        elif changed:
+            advice = "Put the camera and the light back as they were, or record demonstrations as they are now."
+            yield "moved", f"The background in {name!r} has changed since the demonstrations. {advice}"
+        else:
+            yield "scene", f"{name!r} shows a scene unlike any in the demonstrations. The rollout may have gone astray."
+
+    def _state(self, step: Arrays) -> tuple[Cause, str]:
+        states = self.usual.states
+        assert states is not None
+        for name in self.spec.vectors:
+            as_given = states.distance(self._joined(step))
+            for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
+                # A gripper among the joints has other units, so the rest may come back without all of it fitting.
+                converted = self._joined(step | {name: step[name] * factor})
+                nearer = np.where(
+                    states.outside(converted) < states.outside(self._joined(step)), converted, self._joined(step)
+                )
+                if states.distance(nearer) < min(1, as_given / 3) and (nearer != self._joined(step)).sum() > 1:
+                    return "units", f"{name!r} seems to be in {given}, and was recorded in {wanted}. Convert it."
+        entries = [(name, index) for name in self.spec.vectors for index in range(len(step[name]))]
+        name, index = entries[states.farthest_entry(self._joined(step))]
+        return "state", (
+            f"The robot is where no demonstration went, most of all in entry "
+            f"{self.spec.observations[name].label(index)} of {name!r}. Check its units and its calibration; or the "
+            "rollout has gone astray."
+        )
+
+    def _joined(self, step: Arrays) -> np.ndarray:
+        return np.concatenate([step[name] for name in self.spec.vectors])
+
+
+class Watch:
+    """One episode. The first finding of each cause becomes an alarm."""
+
+    def __init__(self, lookout: Lookout) -> None:
+        self._lookout, self._wavered = lookout, False
+        self.alarms: list[Alarm] = []
+
+    def look(self, observation: Arrays, step: int) -> list[Alarm]:
+        """The new alarms."""
+        findings = list(self._lookout.findings(observation))
+        if step > self._lookout.usual.most_steps:
+            advice = "The policy may be stuck. Call reset() at the start of each attempt."
+            findings.append(("overdue", f"This has taken {step} steps, longer than any demonstration. {advice}"))
+        return self._raised(findings, step)
+
+    def compare(self, old: np.ndarray, new: np.ndarray, step: int) -> list[Alarm]:
+        """Of two plans (steps, size) that begin at the same step. One change of mind is no alarm; two in a row are."""
+        spec, plans = self._lookout.spec, self._lookout.usual.plans
+        if plans is None or not (steps := min(len(old), len(new), spec.action_horizon)):
+            return []
+        before, self._wavered = self._wavered, plans.distance(difference(spec.action, new[:steps], old[:steps])) > 1
+        message = "The policy's plans disagree more than they did on the demonstrations. It is unsure here."
+        return self._raised([("plans", message)] if before and self._wavered else [], step)
+
+    def _raised(self, findings: list[tuple[Cause, str]], step: int) -> list[Alarm]:
+        known = {alarm.cause for alarm in self.alarms}
+        new = [Alarm(cause, message, step) for cause, message in findings if cause not in known]
+        self.alarms += new
+        return new

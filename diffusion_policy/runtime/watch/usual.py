@@ -1,0 +1,136 @@
+"""What the demonstrations were like, small enough to travel in JSON, and how far something is from that.
+
+Each distance is scaled by its limit, so that above 1 is unlike them.
+"""
+
+import base64
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+SIDE, SAMPLES = 16, 4
+"""A thumbnail's pixels each way, and the frame's pixels each way that one of them averages."""
+EDGES = 120
+
+
+def thumbnails(frames: np.ndarray) -> np.ndarray:
+    """uint8 (..., height, width, 3) to (..., SIDE * SIDE * 3), as shares of each one's mean: light does not count."""
+    *leading, height, width, _ = frames.shape
+    samples = frames.reshape(*leading, height * width, 3).take(_places(height, width), -2)
+    blocks = samples.reshape(*leading, SAMPLES**2, -1).sum(-2, np.uint16).astype(np.float32)
+    return blocks / np.maximum(blocks.mean(-1, keepdims=True), 1)
+
+
+@cache
+def _places(height: int, width: int) -> np.ndarray:
+    shares = (np.arange(SIDE * SAMPLES).reshape(SIDE, SAMPLES).T + 0.5) / (SIDE * SAMPLES)
+    rows, columns = (shares * height).astype(int), (shares * width).astype(int)
+    return (rows[:, None, :, None] * width + columns[None, :, None, :]).ravel()
+
+
+@dataclass(frozen=True)
+class UsualView:
+    """A camera's thumbnails. As a whole they are a Gaussian: wide along `axes`, and narrow in all other directions."""
+
+    mean: np.ndarray
+    axes: np.ndarray
+    """(count, size), each shortened so that its projection takes off what that direction's variance excuses."""
+    edges: np.ndarray
+    """At the `EDGES` numbers that are steepest for how much they varied, 1 over that slope. Elsewhere 0."""
+    limit: float = 1.0
+    background_limit: float = 1.0
+    least_tint: float = 0.0
+    """The lowest `tint` of any. Unless it is above 0, the colours do not tell their order."""
+
+    def fits(self, thumbnail: np.ndarray) -> bool:
+        return bool(self.distance(thumbnail) <= 1 and self.background_distance(thumbnail) <= 1)
+
+    def background_distance(self, thumbnails: np.ndarray) -> np.ndarray:
+        """How far a third of the edges have moved, in a thumbnail's pixels. An arm hides fewer than that."""
+        moves = np.abs(thumbnails - self.mean) * self.edges
+        return np.partition(moves, -EDGES // 3)[..., -EDGES // 3] / self.background_limit
+
+    def tint(self, thumbnails: np.ndarray) -> np.ndarray:
+        """How well red less blue goes with what it usually is. Swapping the two changes the sign."""
+        return (thumbnails[..., ::3] - thumbnails[..., 2::3]) @ (self.mean[::3] - self.mean[2::3])
+
+    def has_reversed_colours(self, thumbnail: np.ndarray) -> bool:
+        return bool(self.least_tint > 0 and self.tint(thumbnail) < -self.least_tint / 2)
+
+    def distance(self, thumbnails: np.ndarray) -> np.ndarray:
+        gaps = thumbnails - self.mean
+        left = np.square(gaps).sum(-1) - np.square(gaps @ self.axes.T).sum(-1)
+        return np.sqrt(np.maximum(left, 0) / len(self.mean)) / self.limit
+
+
+@dataclass(frozen=True)
+class UsualStates:
+    """The robot's vectors, side by side."""
+
+    scale: np.ndarray
+    visited: np.ndarray
+    """(count, size), over `scale`."""
+    limit: float = 1.0
+
+    def outside(self, state: np.ndarray) -> np.ndarray:
+        """How far each entry is from the nearest value that it had."""
+        return np.abs(state / self.scale - self.visited).min(0)
+
+    def farthest_entry(self, state: np.ndarray) -> int:
+        gaps = np.square(state / self.scale - self.visited)
+        return int(gaps[gaps.sum(1).argmin()].argmax())
+
+    def distance(self, states: np.ndarray) -> np.ndarray:
+        gaps = (states / self.scale)[..., None, :] - self.visited
+        return np.sqrt(np.einsum("...i,...i", gaps, gaps).min(-1)) / self.limit
+
+
+@dataclass(frozen=True)
+class UsualPlans:
+    scale: np.ndarray
+    """Of each entry of the action."""
+    limit: float
+
+    def distance(self, gaps: np.ndarray) -> np.ndarray:
+        """From the differences (..., steps, size) between two plans for the same steps."""
+        return np.abs(gaps / self.scale).mean((-2, -1)) / self.limit
+
+
+@dataclass(frozen=True)
+class Usual:
+    views: dict[str, UsualView]
+    states: UsualStates | None
+    plans: UsualPlans | None
+    most_steps: int
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "views": {name: _plain(view) for name, view in self.views.items()},
+            "states": self.states and _plain(self.states),
+            "plans": self.plans and _plain(self.plans),
+            "most_steps": self.most_steps,
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Usual":
+        """Raises AttributeError, KeyError, TypeError or ValueError for anything that `to_plain` did not make."""
+        views = {name: UsualView(**_fields(view)) for name, view in plain["views"].items()}
+        states, plans = plain["states"], plain["plans"]
+        states, plans = states and UsualStates(**_fields(states)), plans and UsualPlans(**_fields(plans))
+        return cls(views, states, plans, int(plain["most_steps"]))
+
+
+def _plain(part: object) -> dict[str, Any]:
+    def packed(array: np.ndarray) -> dict[str, Any]:
+        return {"shape": list(array.shape), "float32": base64.b64encode(array.astype("<f4").tobytes()).decode()}
+
+    return {name: packed(value) if isinstance(value, np.ndarray) else value for name, value in vars(part).items()}
+
+
+def _fields(plain: dict[str, Any]) -> dict[str, Any]:
+    def unpacked(array: dict[str, Any]) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(array["float32"]), "<f4").reshape(array["shape"])
+
+    return {name: unpacked(value) if isinstance(value, dict) else float(value) for name, value in plain.items()}

@@ -1,0 +1,37 @@
+"""A script that watches a policy, and takes over as a person would: once it has been going wrong for a while."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.tasks.arms.demonstrations import drawn_episode, successful_actions
+from diffusion_policy.tasks.arms.world import ScriptedWorld
+from diffusion_policy.tasks.task import INTERVENTION
+
+TOLERANCE = 0.4
+"""The most by which an entry of the action may differ from the script's, in actions that go from -1 to 1."""
+PATIENCE = 8
+"""Steps in a row. A change of phase that comes a little early or late is no mistake."""
+LATEST_SHARE = 0.6
+"""Of the step limit. By then it takes over in any case."""
+
+
+def corrected(
+    world: ScriptedWorld, seed: int, played: np.ndarray, max_steps: int, keys: Sequence[str]
+) -> Arrays | None:
+    """The episode in which a policy `played` these actions, up to the takeover, and then the script's.
+
+    None if the policy finished first, or if the script could not. The decision reads nothing that came after it.
+    """
+    world.reset(seed)
+    script, wrong_for = world.script(), 0
+    for step, action in enumerate(played):
+        wrong_for = wrong_for + 1 if np.abs(script() - action).max() > TOLERANCE else 0
+        if wrong_for >= PATIENCE or step >= LATEST_SHARE * max_steps:
+            if not (taught := successful_actions(world, max_steps)):
+                return None
+            episode = drawn_episode(world, seed, [*played[:step], *taught], keys)
+            return episode | {INTERVENTION: np.arange(step + len(taught))[:, None] >= step}
+        world.step(action)
+    return None
