@@ -1,8 +1,9 @@
 """Continuing from the actions that a robot carries out while its next chunk is being planned.
 
-This is training-time real-time chunking (Black et al., 2025), with one change: the committed actions reach a small
-network that corrects the denoiser, and never the denoiser itself. A policy that is shown its own motion learns to
-carry on instead of looking; this way, one that runs without delay is just what it would have been.
+This is training-time real-time chunking (Black et al., 2025), changed in two ways because a policy that is shown its
+own motion learns to carry on instead of looking. The committed actions reach only a small network that corrects the
+denoiser, so a policy that runs without delay is just what it would have been. And in training they stray from the
+recorded ones, so the network learns how far to trust them.
 """
 
 from collections.abc import Callable

@@ -128,7 +128,7 @@ class Controller:
 
     @property
     def alarms(self) -> tuple[Alarm, ...]:
-        """Those of this episode, oldest first, and of each cause only the first."""
+        """Those of this episode, oldest first. A cause is reported only at the step where it first shows."""
         return tuple(self._watch.alarms) if self._watch else ()
 
     def act(self, observation: Mapping[str, ArrayLike], *, age_s: float = 0.0) -> np.ndarray:

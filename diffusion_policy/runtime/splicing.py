@@ -13,7 +13,6 @@ from diffusion_policy.runtime.rotations import difference, shifted
 from diffusion_policy.spec import MAX_HORIZON, Feature, Spec
 
 MOST_CANDIDATES = 64
-FEWEST_STEPS = 4
 
 
 def replan_interval(spec: Spec) -> int:
@@ -22,7 +21,7 @@ def replan_interval(spec: Spec) -> int:
     Where chunks continue one another, a change of chunk costs nothing, and a newer one has less to make up for.
     """
     longest = min(spec.action_horizon, (spec.full_horizon + 1) // 2)
-    return min(longest, max(longest // 2, FEWEST_STEPS)) if spec.prefix_steps else longest
+    return (longest + 1) // 2 if spec.prefix_steps else longest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,8 @@ from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.state import gather_state, part_of, restore_state
 from diffusion_policy.transforms.base import Transform
 
-CONTINUATION_ROWS, CONTINUATION_RATE = 96, 3e-3
+CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
+"""It has little to learn, so it takes part in only one update of a few."""
 
 
 class Learner:
@@ -122,7 +123,7 @@ class Learner:
     def _update_continuation(self, shares: list[Denoised], step: int, rate: float) -> None:
         """On what the encoders made of the same batch, so it costs them nothing and cannot change them."""
         network, batch_size = self.network, self.settings.batch_size
-        if network.continuation is None:
+        if network.continuation is None or step % CONTINUATION_EVERY:
             return
         condition, clean = torch.cat([each.condition for each in shares]), torch.cat([each.clean for each in shares])
         # Window after window, small batches serve several times and large ones in part.

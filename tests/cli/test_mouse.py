@@ -126,3 +126,28 @@ def test_without_a_display_it_says_so(tmp_path):
     done = subprocess.run(RECORD, cwd=tmp_path, env=HEADLESS, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2 and "error: There is no display" in done.stderr and "Traceback" not in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_the_mouse_takes_over_from_a_policy_and_hands_back(sit, tmp_path, state_run):
+    out = tmp_path / "corrected.zarr"
+    sitting = sit("--out", out, "--policy", state_run.out, "--take-over", "--episodes", 1)
+    sitting.wait_for("The policy plays")
+    time.sleep(0.2)
+    sitting.move((2, 2))
+    sitting.xdotool("mousedown", 1)
+    sitting.wait_for("Move the cursor")
+    # A policy of six updates leaves the pusher near its start.
+    start = PushTEnv(legacy=True).reset(seed=1000)[0][:2]
+    for shift in sorted(np.ndindex(9, 9), key=lambda each: np.hypot(*np.subtract(each, 4))):
+        sitting.move(grabbed := np.round(start + 35 * np.subtract(shift, 4)).clip(0, 511))
+        time.sleep(0.25)
+        if sitting.xdotool("search", "--onlyvisible", "--name", "Push-T: Recording"):
+            break
+    sitting.xdotool("mouseup", 1)
+    sitting.wait_for("The policy plays")
+    sitting.press("Return")
+    assert sitting.process.wait(30) == 0
+    with open_data(out) as source:
+        marks, actions = source.read_all("intervention")[:, 0] > 0, source.read_all("action")
+    assert np.count_nonzero(np.diff(marks)) == 2 and not marks[0]
+    assert np.abs(actions[marks][-1] - grabbed).max() < 1

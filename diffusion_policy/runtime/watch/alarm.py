@@ -72,18 +72,16 @@ class Lookout:
     def _state(self, step: Arrays) -> tuple[Cause, str]:
         states = self.usual.states
         assert states is not None
+        state = self._joined(step)
         for name in self.spec.vectors:
-            as_given = states.distance(self._joined(step))
             for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
-                # A gripper among the joints has other units, so the rest may come back without all of it fitting.
                 converted = self._joined(step | {name: step[name] * factor})
-                nearer = np.where(
-                    states.outside(converted) < states.outside(self._joined(step)), converted, self._joined(step)
-                )
-                if states.distance(nearer) < min(1, as_given / 3) and (nearer != self._joined(step)).sum() > 1:
+                # Entry by entry, since a gripper among the joints has other units.
+                nearer = np.where(states.outside(converted) < states.outside(state), converted, state)
+                if states.distance(nearer) < min(1, states.distance(state) / 3) and (nearer != state).sum() > 1:
                     return "units", f"{name!r} seems to be in {given}, and was recorded in {wanted}. Convert it."
         entries = [(name, index) for name in self.spec.vectors for index in range(len(step[name]))]
-        name, index = entries[states.farthest_entry(self._joined(step))]
+        name, index = entries[states.farthest_entry(state)]
         return "state", (
             f"The robot is where no demonstration went, most of all in entry "
             f"{self.spec.observations[name].label(index)} of {name!r}. Check its units and its calibration; or the "

@@ -56,7 +56,7 @@ def without_idling(
         if stop - start < spec.pred_horizon:  # Keeping still may be what it demonstrates.
             start, stop = first, last
         # The first motion keeps its history, and the last a chunk in which to learn to stop.
-        kept[max(start - spec.obs_horizon + 1, first) : min(stop + spec.pred_horizon, last)] = True
+        kept[max(start - spec.obs_horizon, first) : min(stop + spec.pred_horizon, last)] = True
     if idle := int((~kept).sum()):
         log.info(
             f"Leaving out {idle:,} idle steps at the starts and ends of episodes, {idle / len(kept):.1%} of all. "

@@ -1,0 +1,138 @@
+"""The alarm, and holding on stale observations, with a filmed arm that has two cameras."""
+
+import numpy as np
+import pytest
+
+import diffusion_policy
+from diffusion_policy import UserError
+
+
+def with_two_cameras(episode):
+    front = (episode["camera"] * [1.0, 0.8, 0.5]).astype(np.uint8)
+    return {"front": front, "side": np.rot90(front, axes=(1, 2)), "q": episode["q"], "action": episode["action"]}
+
+
+@pytest.fixture(scope="module")
+def policy(train_tiny, write_demos, film_arms):
+    data = write_demos([with_two_cameras(each) for each in film_arms(1, episodes=12, steps=40)], fps=10)
+    return train_tiny(data, preset="arm", steps=40, batch_size=8, set={"hand.hands": 0, "hand.whole_size": 8}).policy
+
+
+@pytest.fixture(scope="module")
+def steps(film_arms):
+    """Of an episode that training has not seen, and that goes on for longer."""
+    episode = with_two_cameras(film_arms(1, episodes=1, steps=64, seed=7)[0])
+    return [{name: episode[name][step] for name in ("front", "side", "q")} for step in range(64)]
+
+
+def causes(controller, observations):
+    controller.reset(0)
+    for observation in observations:
+        controller.act(observation)
+    return [alarm.cause for alarm in controller.alarms]
+
+
+MISTAKES = {
+    "covered": lambda seen: {"side": np.random.default_rng().integers(20, 24, (96, 96, 3), np.uint8)},
+    "swapped": lambda seen: {"front": seen["side"], "side": seen["front"]},
+    "colours": lambda seen: {"front": seen["front"][..., ::-1]},
+    "moved": lambda seen: {"front": np.roll(seen["front"], 6, 1)},
+    "units": lambda seen: {"q": np.degrees(seen["q"])},
+    "state": lambda seen: {"q": seen["q"] + [0, 2]},
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_is_named_within_ten_steps_whenever_it_begins(policy, steps, cause, caplog):
+    controller = policy.controller(check_observations=False)
+    for good in (0, 9):
+        spoiled = [seen | MISTAKES[cause](seen) for seen in steps[good : good + 10]]
+        assert causes(controller, steps[:good] + spoiled)[0] == cause
+        assert not controller.holding and str(controller.alarms[0]) in caplog.text
+
+
+def test_an_ordinary_episode_in_other_light_raises_none_until_it_is_overdue(policy, steps):
+    dim = [seen | {"front": (0.7 * seen["front"]).astype(np.uint8)} for seen in steps]
+    assert causes(policy.controller(), dim[:40]) == []
+    assert causes(policy.controller(), dim) == ["overdue"]
+
+
+def test_plans_that_keep_changing_raise_it(policy, steps):
+    class Wavering(diffusion_policy.Policy):
+        spec, about, swing = policy.spec, policy.about, 1
+
+        def predict(self, *arguments, **options):
+            self.swing *= -1
+            return policy.predict(*arguments, **options) + self.swing
+
+    assert causes(Wavering().controller(), steps[:12]) == ["plans"]
+
+
+def test_it_changes_no_action_unless_asked(policy, steps):
+    spoiled = [seen | MISTAKES["colours"](seen) for seen in steps[:10]]
+    watched, unwatched = policy.controller(0), policy.controller(0, on_alarm=None)
+    np.testing.assert_array_equal([*map(watched.act, spoiled)], [*map(unwatched.act, spoiled)])
+    holding = policy.controller(on_alarm="hold")
+    holding.reset(last_action=[-0.5, 1.0])
+    assert [holding.act(seen).tolist() for seen in spoiled + steps] == [[-0.5, 1.0]] * 74
+    with pytest.raises(UserError, match="BGR"):
+        policy.controller(on_alarm="raise").act(spoiled[0])
+    with pytest.raises(UserError, match="no alarm"):
+        diffusion_policy.load("pusht-state").controller(on_alarm="hold")
+
+
+def test_it_works_from_a_checkpoint_through_onnx_and_the_server(policy, steps, tmp_path):
+    pytest.importorskip("onnxruntime")
+    from websockets.sync.client import connect
+
+    from diffusion_policy.runtime import wire
+
+    diffusion_policy.export(policy.folder, tmp_path / "onnx", sampling_steps=1)
+    spoiled = steps[0] | MISTAKES["swapped"](steps[0])
+    with diffusion_policy.PolicyServer(tmp_path / "onnx", port=0) as server:
+        with diffusion_policy.load(server.url) as remote:
+            assert causes(remote.controller(), [spoiled]) == ["swapped"] * 2
+        with connect(server.url, proxy=None) as client:
+            client.recv()
+            for observation, expected in [(steps[0], ""), (spoiled, "swapped")]:
+                client.send(wire.pack(observation))
+                alarm = wire.unpack(client.recv()).get("alarm", "")
+                assert expected in alarm and bool(alarm) == bool(expected)
+
+
+def test_the_robot_holds_while_a_camera_is_frozen_and_then_starts_afresh(policy, steps, caplog):
+    controller, held, actions = policy.controller(0), [], []
+    for step, seen in enumerate(steps[:30]):
+        actions.append(controller.act(seen | ({"side": steps[5]["side"]} if 5 < step < 20 else {})))
+        held.append(controller.holding)
+    assert np.flatnonzero(held).tolist() == list(range(9, 20))
+    assert np.ptp(actions[8:20], axis=0).max() == 0 and caplog.text.count("'side' is frozen") == 1
+
+
+def test_a_slow_camera_and_a_robot_at_rest_are_no_fault(policy, steps):
+    controller, noise = policy.controller(0), np.random.default_rng(0).normal(0, 1e-3, (40, 2))
+    for step, seen in enumerate(steps[:20]):
+        controller.act(seen | {"side": steps[step // 3 * 3]["side"]})
+        assert not controller.holding
+    controller.reset()
+    for tremor in noise:
+        controller.act(steps[0] | {"q": steps[0]["q"] + tremor})
+        assert not controller.holding
+
+
+def test_it_holds_while_observations_are_old_or_have_stopped():
+    class Mover(diffusion_policy.Policy):
+        feature = diffusion_policy.Feature("vector", (1,), low=(-1,), high=(1,), roles=("velocity",))
+        spec = diffusion_policy.Spec(observations={"x": feature}, action=feature)
+
+        def predict(self, history, seed=None):
+            return np.full((1, 8, 1), 0.5)
+
+    controller = Mover().controller()
+    assert [controller.act({"x": [x]}, age_s=age).item() for x, age in [(0, 0), (0.1, 0.6), (0.2, 0.1)]] == [
+        0.5,
+        0,
+        0.5,
+    ]
+    assert [controller.act({"x": [0.3]}).item() for _ in range(40)] == [0.5] * 24 + [0] * 16
+    assert controller.act({"x": [0.31]}).item() == 0.5
