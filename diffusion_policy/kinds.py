@@ -23,6 +23,7 @@ TABLES = {
         "compact": "encoders.keypoints:KeypointsConfig",
         "resnet18": "encoders.resnet:ResNetConfig",
         "pretrained": "encoders.resnet:PretrainedConfig",
+        "lerobot": "encoders.lerobot:LeRobotConfig",
         "relative-points": "encoders.relative_points:RelativePointsConfig",
         "relative-poses": "encoders.relative_poses:RelativePosesConfig",
         "planar": "tasks.pusht.planar:PlanarConfig",
@@ -48,6 +49,7 @@ TABLES = {
         "coarse": "diffusion.coarse:CoarseFlow",
         "noise": "diffusion.gaussian:NoisePrediction",
         "velocity": "diffusion.gaussian:VelocityPrediction",
+        "diffusers": "diffusion.diffusers:DiffusersPrediction",
     },
     "describers": {"contacts": "tasks.pusht.contacts:ContactsConfig"},
     "tasks": {
@@ -79,6 +81,7 @@ RECIPE_ENCODERS = (
     "depth",
     "points",
     "instruction",
+    "lerobot",
     "relative-points",
     "relative-poses",
     "planar",
@@ -86,7 +89,7 @@ RECIPE_ENCODERS = (
     "body-details",
     "body-partners",
 )
-"""A recipe adds these and fills in their fields, so `--encoder` does not offer them."""
+"""A recipe or an importer adds these and fills in their fields, so `--encoder` does not offer them."""
 EXTENSIBLE = ("encoders", "tasks")
 """Installed packages add to these, by an entry point in the group `diffusion_policy.TABLE`."""
 DEFAULT_TASK, DEFAULT_DATA = "pusht", "pusht-bundled"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from diffusion_policy.configs import Count
 from diffusion_policy.denoisers.base import DenoiserConfig, KernelSize, TimeSize, Widths, require_kernel
 from diffusion_policy.denoisers.time_embedding import SinusoidalEmbedding
 from diffusion_policy.errors import SettingsError
@@ -19,10 +20,14 @@ class UnetConfig(DenoiserConfig):
     widths: Widths = (64, 128)
     kernel_size: KernelSize = 3
     time_size: TimeSize = 32
+    groups: Count = 8
+    """Of each GroupNorm."""
 
     def build(self, sample_size: int, horizon: int, condition_size: int, condition_steps: int) -> nn.Module:
         require_kernel(self.kernel_size, horizon, 1)
-        return ConditionalUnet1D(sample_size, condition_size, self.time_size, self.widths, self.kernel_size)
+        return ConditionalUnet1D(
+            sample_size, condition_size, self.time_size, self.widths, self.kernel_size, self.groups
+        )
 
 
 class _Stage(nn.Module):

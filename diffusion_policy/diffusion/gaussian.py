@@ -14,11 +14,13 @@ from diffusion_policy.configs import SamplerName
 from diffusion_policy.diffusion.base import Denoiser, Objective, Sampler, SamplingSteps
 from diffusion_policy.errors import require_range
 
+COSINE = "squaredcos_cap_v2"
+
 
 @cache
-def schedule(levels: int) -> DDPMScheduler:
+def schedule(levels: int, curve: str = COSINE, first_beta: float = 1e-4, last_beta: float = 0.02) -> DDPMScheduler:
     with torch.device("cpu"):  # It is shared, whatever the first caller's default device.
-        return DDPMScheduler(num_train_timesteps=levels, beta_schedule="squaredcos_cap_v2")
+        return DDPMScheduler(levels, first_beta, last_beta, curve)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,17 +38,31 @@ class NoisePrediction(Objective):
         require_range("sampling_steps", self.sampling_steps or 1, 1, self.noise_levels)
 
     def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        time, scheduler = (
-            (level * self.noise_levels).long().clamp(max=self.noise_levels - 1),
-            schedule(self.noise_levels),
-        )
+        time, scheduler = (level * self.noise_levels).long().clamp(max=self.noise_levels - 1), self.scheduler()
         target = noise if self.predicts_noise else scheduler.get_velocity(clean, noise, time)
         return scheduler.add_noise(clean, noise, time), time, target
 
     def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
-        level = schedule(self.noise_levels).alphas_cumprod.to(time.device)[time.long()]
+        level = self.scheduler().alphas_cumprod.to(time.device)[time.long()]
         signal, spread = level.sqrt(), (1 - level).sqrt()
         return (1 / signal, -spread / signal) if self.predicts_noise else (signal, -spread)
+
+    def scheduler(self) -> DDPMScheduler:
+        return schedule(self.noise_levels)
+
+    def times(self, steps: int) -> list[int]:
+        """The levels that a sampler visits, noisiest first."""
+        count = self.noise_levels
+        spaced = [index * count // steps for index in range(steps)]
+        # At the last training step a noise prediction says next to nothing about the sample, so a short run starts
+        # below it (diffusers' "leading" spacing). A velocity is at its most useful there ("trailing").
+        return spaced[::-1] if self.predicts_noise else [count - 1 - time for time in spaced]
+
+    def estimates(self, x: Tensor, output: Tensor, signal: float, spread: float) -> tuple[Tensor, Tensor]:
+        """The clean sample and the noise, by the denoiser's `output` for `x = signal * clean + spread * noise`."""
+        if self.predicts_noise:
+            return (x - spread * output) / signal, output
+        return signal * x - spread * output, spread * x + signal * output
 
     def default_steps(self, sampler: SamplerName) -> int:
         return self.noise_levels if sampler == "ddpm" else min(10, self.noise_levels)
@@ -72,12 +88,8 @@ class GaussianSampler:
     def __init__(self, diffusion: NoisePrediction, steps: int, *, stochastic: bool) -> None:
         self.diffusion, self.stochastic = diffusion, stochastic
         self.draws = steps if stochastic else 1
-        count = diffusion.noise_levels
-        spaced = [index * count // steps for index in range(steps)]
-        # At the last training step a noise prediction says next to nothing about the sample, so a short run starts
-        # below it (diffusers' "leading" spacing). A velocity is at its most useful there ("trailing").
-        self.times = spaced[::-1] if diffusion.predicts_noise else [count - 1 - time for time in spaced]
-        self.levels = [*schedule(count).alphas_cumprod[self.times].tolist(), 1.0]
+        self.times = diffusion.times(steps)
+        self.levels = [*diffusion.scheduler().alphas_cumprod[self.times].tolist(), 1.0]
 
     def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
         x = noise[:, 0]
@@ -85,10 +97,7 @@ class GaussianSampler:
             now, after = self.levels[index : index + 2]
             signal, spread = sqrt(now), sqrt(1 - now)
             output = denoiser(x, x.new_full((1,), time), condition)
-            if self.diffusion.predicts_noise:
-                clean, epsilon = (x - spread * output) / signal, output
-            else:
-                clean, epsilon = signal * x - spread * output, spread * x + signal * output
+            clean, epsilon = self.diffusion.estimates(x, output, signal, spread)
             if self.diffusion.clip:
                 clean = clean.clamp(-1, 1)
             if self.stochastic and after < 1:

@@ -82,6 +82,10 @@ class ResNet18(nn.Module):
         if self.keypoints and (side := int(min(images.shape[2:]))) <= STRIDE:
             # The last map would have a single row or column, where a keypoint has nowhere to move.
             images = functional.interpolate(images, scale_factor=-(-2 * STRIDE // side), mode="bilinear")
+        return self.encode(images)
+
+    def encode(self, images: Tensor) -> Tensor:
+        """Of the images at their own size, however small."""
         maps = self.maxpool(self.bn1(self.conv1(images)).relu())
         return self.head(self.layer4(self.layer3(self.layer2(self.layer1(maps)))))
 

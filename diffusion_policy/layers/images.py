@@ -46,6 +46,14 @@ def resize_depth(frames: Tensor, size: tuple[int, int]) -> Tensor:
     return frames
 
 
+def random_crops(frames: Tensor, height: int, width: int) -> Tensor:
+    """One from each of (batch, height, width, 3)."""
+    crops = frames.unfold(1, height, 1).unfold(2, width, 1)  # (batch, tops, lefts, 3, height, width), a view
+    draw = partial(torch.randint, size=(len(frames),), generator=generator.get(), device=frames.device)
+    tops, lefts = draw(crops.shape[1]), draw(crops.shape[2])
+    return crops.permute(0, 1, 2, 4, 5, 3)[torch.arange(len(frames), device=frames.device), tops, lefts]
+
+
 class ImageInput(nn.Module):
     """Resizes to `size`, crops by `crop_ratio` (at random in training, centrally otherwise), and scales.
 
@@ -85,12 +93,9 @@ class ImageInput(nn.Module):
         return (images * brightness).clamp_(0, 255)
 
     def _crop(self, frames: Tensor) -> Tensor:
-        batch, full_height, full_width, _ = frames.shape
+        _, full_height, full_width, _ = frames.shape
         height, width = (max(1, round(side * self.crop_ratio)) for side in (int(full_height), int(full_width)))
         if not self.training:
             top, left = (full_height - height) // 2, (full_width - width) // 2
             return frames[:, top : top + height, left : left + width]
-        crops = frames.unfold(1, height, 1).unfold(2, width, 1)  # (batch, tops, lefts, 3, height, width), a view
-        draw = partial(torch.randint, size=(batch,), generator=generator.get(), device=frames.device)
-        tops, lefts = draw(crops.shape[1]), draw(crops.shape[2])
-        return crops.permute(0, 1, 2, 4, 5, 3)[torch.arange(batch, device=frames.device), tops, lefts]
+        return random_crops(frames, height, width)

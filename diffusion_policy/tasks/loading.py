@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from diffusion_policy import kinds
 from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.extras import require
+from diffusion_policy.policy.hub import download_policy, is_policy_id, refuse_lerobots
 from diffusion_policy.runtime.onnx_policy import OnnxPolicy, find_export
 from diffusion_policy.runtime.policy import LoadedPolicy, Policy
 
@@ -23,15 +24,19 @@ def _bundled() -> dict[str, Path]:
     return kinds.find("bundles", "policies")
 
 
-def is_bundled_policy(name: str) -> bool:
-    return name in _bundled()
+def is_named_policy(name: str) -> bool:
+    """Whether it is bundled or on the Hub, and so no path."""
+    return name in _bundled() or is_policy_id(name)
 
 
 def _is_url(policy: object) -> bool:
     return isinstance(policy, str) and policy.startswith(("ws://", "wss://"))
 
 
-def _path_of(policy: Source) -> Path:
+def locate_policy(policy: Source) -> Path:
+    """Where a policy's files are. Those on the Hub are downloaded."""
+    if isinstance(policy, str) and is_policy_id(policy):
+        return download_policy(policy)
     if isinstance(policy, str) and not policy.strip():
         raise CheckpointError("The policy's name is empty. Give a run folder, a checkpoint folder or a bundled name.")
     bundled, path = _bundled().get(policy) if isinstance(policy, str) else None, Path(policy).expanduser()
@@ -56,7 +61,7 @@ def load(
     api_key: str | None = None,
     timeout_s: float = 30.0,
 ) -> LoadedPolicy:
-    """Open a `Policy`: a bundled name, a run folder, a checkpoint folder, an ONNX export, or a server at `ws://...`.
+    """Open a `Policy`: a bundled name, a run or checkpoint folder, an ONNX export, a Hub id, or a server at `ws://...`.
 
     `device` is for a checkpoint, `threads` for an export, and `api_key` (by default DIFFUSION_POLICY_API_KEY) and
     `timeout_s` for a server.
@@ -65,17 +70,17 @@ def load(
         from diffusion_policy.runtime.remote_policy import RemotePolicy
 
         return RemotePolicy(str(policy), api_key, timeout_s)
-    if folder := find_export(_path_of(policy)):
+    if folder := find_export(path := locate_policy(policy)):
         if device not in ("auto", "cpu"):
             raise SettingsError(f"An exported policy runs on the CPU, not on {device}. Leave out --device.")
         return OnnxPolicy.open(folder, threads)
-    return load_torch(policy, device=device)
+    return load_torch(policy if str(policy) in _bundled() else path, device=device)
 
 
 def load_torch(policy: Policy | Source, *, device: str = "auto") -> "TorchPolicy":
     """For work that needs the network itself."""
-    path = _path_of(policy) if isinstance(policy, str | os.PathLike) and not _is_url(policy) else None
-    if isinstance(policy, str) and is_bundled_policy(policy) and _holds_policy(own := Path("runs", policy)):
+    path = locate_policy(policy) if isinstance(policy, str | os.PathLike) and not _is_url(policy) else None
+    if isinstance(policy, str) and policy in _bundled() and _holds_policy(own := Path("runs", policy)):
         log.warning("This is the bundled %s. For your run of that name, write %s.", policy, own)
     names = ", ".join(_bundled())
     if path and not path.exists():
@@ -88,6 +93,7 @@ def load_torch(policy: Policy | Source, *, device: str = "auto") -> "TorchPolicy
     if isinstance(policy, TorchPolicy):
         return policy
     if path and (folder := find_checkpoint(path)):
+        refuse_lerobots(folder, str(policy))
         network = load_checkpoint(folder)
         return TorchPolicy(network.to(suited_device(pick_device(device), device, network)), folder=folder)
     if path is None or find_export(path):

@@ -1,12 +1,16 @@
-"""A run's metrics log: a line an update at most, with a copy for TensorBoard if that is wanted."""
+"""A run's metrics log: a line an update at most, with copies for TensorBoard and a callback if they are wanted."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+OnMetrics = Callable[[dict[str, Any]], object]
+"""Gets `step`, `elapsed_s` and what was just measured. A check is a second call for its step."""
 
 
 class MetricsLog:
@@ -15,6 +19,7 @@ class MetricsLog:
         self.latest = {key: value for record in records for key, value in record.items()}
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         self._tensorboard: Any = None
+        self.on_metrics: OnMetrics | None = None
 
     def open_tensorboard(self, run_folder: Path, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -25,12 +30,14 @@ class MetricsLog:
     def record(self, step: int, elapsed_s: float, figures: Mapping[str, Any]) -> None:
         if not self.records or self.records[-1]["step"] != step:
             self.records.append({"step": step})
-        self.records[-1] |= {"elapsed_s": round(elapsed_s, 2), **figures}
+        self.records[-1] |= (news := {"step": step, "elapsed_s": round(elapsed_s, 2), **figures})
         self.latest |= figures
         for name, value in figures.items():
             if self._tensorboard and isinstance(value, float):
                 self._tensorboard.add_scalar(name, value, step)
                 self._tensorboard.flush()
+        if self.on_metrics:
+            self.on_metrics(deepcopy(news))
 
     def add_losses(self, losses: Mapping[str, Tensor]) -> None:
         """They stay on their device until they are taken."""

@@ -19,6 +19,7 @@ from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.terminal import progress_bar
 from diffusion_policy.training.budget import Budget
+from diffusion_policy.training.card import model_card
 from diffusion_policy.training.checks import SelectionRollouts, describe
 from diffusion_policy.training.curves import Panels, plot_curves
 from diffusion_policy.training.interrupts import deferred_interrupts
@@ -110,6 +111,7 @@ class RunLoop(ABC):
                 self._check()
                 self.position.finished = True
             policy = self._save()
+            self.folder.write_card(model_card(policy.config, self.metrics.latest))
         return Run(policy, self.folder.path, self.position.step, self.metrics.records)
 
     def close(self) -> None:

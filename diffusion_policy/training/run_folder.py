@@ -54,6 +54,7 @@ class RunFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.curves_file = path / CURVES_FILE
         self.hands_file = path / "hands.png"
+        self.card_file = path / "README.md"
         self.checkpoint = path / RUN_CHECKPOINT
         self.resume_file = self.checkpoint / "resume.safetensors"
 
@@ -82,6 +83,11 @@ class RunFolder:
         if pictures:
             write_bytes(self.hands_file, cv2.imencode(".png", np.vstack(pictures)[..., ::-1])[1].tobytes())
             log.info("See what was found in %s.", self.hands_file)
+
+    def write_card(self, text: str) -> None:
+        """Once: its owner may have added to it since."""
+        if not self.card_file.exists():
+            write_bytes(self.card_file, text.encode())
 
     def read_settings(self, kind: type[T], command: str) -> tuple[T, str | None]:
         """The settings and the data's fingerprint, if `command` is what made this run."""

@@ -15,9 +15,10 @@ from diffusion_policy.extras import require
 from diffusion_policy.policy.checkpoint import find_checkpoint
 from diffusion_policy.storage import numbered_folder, require_unused
 from diffusion_policy.tasks.gym_registry import import_typed
-from diffusion_policy.tasks.loading import is_bundled_policy
+from diffusion_policy.tasks.loading import is_named_policy
 from diffusion_policy.tasks.named_data import absolute_data
 from diffusion_policy.training.loop import ImitationLoop
+from diffusion_policy.training.metrics import OnMetrics
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import is_hub_model
 from diffusion_policy.training.recipes.choices import Choices
@@ -40,13 +41,15 @@ def train(
     resume: bool = False,
     config: PathLike | None = None,
     progress: bool = True,
+    on_metrics: OnMetrics | None = None,
     **changes: Any,
 ) -> Run:
     """Train a policy on one or more datasets, with `preset` or else the one that suits them.
 
     `changes` are the other flags of `diffusion-policy train`, such as `minutes=5`, `steps=2000` or `seed=1`. They win
     over those in the TOML file `config`. The run goes into `out`, which must be new or empty, or into a new folder
-    under `runs`. With `resume`, the run in `out` goes on with its own settings.
+    under `runs`. With `resume`, the run in `out` goes on with its own settings. `on_metrics` is called with a dict
+    whenever something is added to `metrics.jsonl`.
     """
     started = time.monotonic()
     import_typed(changes.get("env"))
@@ -88,6 +91,7 @@ def train(
                 folder.write_settings(learner.settings, "train", learner.data.fingerprint)
                 folder.write_pictures(learner.pictures)
             with closing(ImitationLoop(learner, task, folder, started)) as loop:
+                loop.metrics.on_metrics = on_metrics
                 return loop.run(progress=progress)
 
 
@@ -99,7 +103,7 @@ def _with_absolute_paths(changes: dict[str, Any]) -> dict[str, Any]:
             return path
         return str(Path(path).expanduser().absolute())
 
-    rules = {"init": is_bundled_policy, "encoder_weights": is_hub_model}
+    rules = {"init": is_named_policy, "encoder_weights": is_hub_model}
     changes = changes | {name: absolute(changes[name], rule) for name, rule in rules.items() if name in changes}
     if "data" in changes:
         paths = changes["data"] if isinstance(changes["data"], list | tuple) else [changes["data"]]

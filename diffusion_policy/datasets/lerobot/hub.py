@@ -39,7 +39,7 @@ def download_dataset(dataset_id: str) -> Path:
             return Path(download(revision=revision, allow_patterns=patterns, local_files_only=offline))
     except Exception as error:  # The classes depend on the release, and on the HTTP library beneath it.
         raise DataError(
-            f"{dataset_id} is not a path here, and cannot be fetched from the Hugging Face Hub: {_cause(error)}."
+            f"{dataset_id} is not a path here, and cannot be fetched from the Hugging Face Hub: {cause_of(error)}."
         ) from error
     raise DataError(
         f"{dataset_id} on the Hugging Face Hub has no meta/info.json, so it is not a LeRobot dataset of version 2 "
@@ -64,7 +64,7 @@ def _newest(download: Callable[..., str]) -> tuple[str, Path, bool]:
     raise failures[0]
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     from huggingface_hub.errors import GatedRepoError
 
     if isinstance(error, GatedRepoError):

@@ -1,0 +1,1 @@
+"""What the LeRobot plugin needs that does not need LeRobot."""

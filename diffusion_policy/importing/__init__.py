@@ -1,0 +1,1 @@
+"""Policies that LeRobot trained, as checkpoints of ours."""

@@ -1,0 +1,48 @@
+"""The `--policy.*` flags."""
+
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from lerobot.configs import PreTrainedConfig
+
+from diffusion_policy.errors import SettingsError
+
+
+def refuse_training() -> NoReturn:
+    raise SettingsError("LeRobot only runs this policy. Train it with: diffusion-policy train --init POLICY")
+
+
+@PreTrainedConfig.register_subclass("dp")
+@dataclass
+class DPConfig(PreTrainedConfig):
+    # Each of the policy's cameras -> LeRobot's key for it.
+    cameras: dict[str, str] = field(default_factory=dict)
+    # A vector -> the robot's name for each of its entries, where the training data had other names or none.
+    names: dict[str, list[str]] = field(default_factory=dict)
+    # Options of diffusion_policy.Controller, such as {"background": true}.
+    controller: dict[str, Any] = field(default_factory=dict)
+    # Fixes the noise. Without it, lerobot-eval uses each episode's own seed.
+    seed: int | None = None
+    # Set when the policy loads. LeRobot puts the joints in this order, in what it records too.
+    action_feature_names: list[str] | None = None
+
+    @property
+    def observation_delta_indices(self) -> None:
+        """The controller keeps the history."""
+
+    @property
+    def action_delta_indices(self) -> None:
+        return None
+
+    @property
+    def reward_delta_indices(self) -> None:
+        return None
+
+    def validate_features(self) -> None:
+        """The policy does that when it meets the robot."""
+
+    def get_optimizer_preset(self) -> NoReturn:
+        refuse_training()
+
+    def get_scheduler_preset(self) -> None:
+        return None

@@ -1,0 +1,68 @@
+"""Learning the robot's names from LeRobot's two commands.
+
+LeRobot hands a policy bare tensors, and where the robot's names are not exactly the policy's, it falls back on their
+positions without a word. So the function of each command that holds both the policy and the names is wrapped. If
+either is ever bypassed, the policy has met no robot and refuses to act.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from inspect import signature
+from types import TracebackType
+from typing import Any
+
+from diffusion_policy.deploy.lerobot.wiring import STATE
+from diffusion_policy.errors import UserError
+
+
+def _on_robot(policy: Any, dataset_features: dict, ordered_action_keys: list[str], fps: float, **_: Any) -> None:
+    """Before the robot is connected."""
+    policy.meet(dataset_features.get(STATE, {}).get("names", ()), ordered_action_keys, fps=fps)
+
+
+def _in_simulator(policy: Any, env: Any, seeds: list[int] | None = None, **_: Any) -> None:
+    if descriptor := getattr(env, "descriptor", None):
+        observed = next((feature.names for feature in descriptor.features if feature.name == STATE), ())
+        policy.meet(observed, descriptor.action_feature.names, seeds=seeds)
+
+
+def install(policy_class: type) -> None:
+    """In whichever command is running. Other policies pass through untouched."""
+    hooks: list[tuple[str, str, Callable[..., None]]] = [
+        ("lerobot.rollout.context", "create_inference_engine", _on_robot),
+        ("lerobot.scripts.lerobot_eval", "rollout", _in_simulator),
+    ]
+    for name, function, hook in hooks:
+        if name in sys.modules:
+            _precede(name, function, hook, policy_class)
+    if sys.modules.keys() & {"lerobot.scripts.lerobot_rollout", "lerobot.scripts.lerobot_eval"}:
+        _report_mistakes_plainly()
+
+
+@cache  # Once, however many policies are made.
+def _precede(module: str, name: str, hook: Callable[..., None], policy_class: type) -> None:
+    function = getattr(sys.modules[module], name)
+
+    @wraps(function)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature(function).bind(*args, **kwargs).arguments
+        if isinstance(arguments["policy"], policy_class):
+            hook(**arguments)
+        return function(*args, **kwargs)
+
+    setattr(sys.modules[module], name, hooked)
+
+
+@cache
+def _report_mistakes_plainly() -> None:
+    """As our own commands do, but only once LeRobot has parked and released the robot."""
+    usual = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, UserError):
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)
+        usual(kind, error, traceback)
+
+    sys.excepthook = report

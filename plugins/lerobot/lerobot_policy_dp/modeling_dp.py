@@ -1,0 +1,128 @@
+"""Our `Controller` behind LeRobot's interface for a policy."""
+
+import logging
+from collections.abc import Sequence
+from inspect import signature
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from lerobot.policies import PreTrainedPolicy
+from torch import Tensor
+
+from diffusion_policy import Controller, load
+from diffusion_policy.configs import require_known
+from diffusion_policy.deploy.lerobot.folder import POLICY_FOLDER, POLICY_TYPE
+from diffusion_policy.deploy.lerobot.wiring import ACTION, PREFIX, Wiring, joint_names
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.policy.hub import WEIGHTS, download
+from diffusion_policy.runtime.observations import as_array
+from diffusion_policy.spec import INSTRUCTION
+from lerobot_policy_dp import hooks
+from lerobot_policy_dp.configuration_dp import DPConfig, refuse_training
+
+log = logging.getLogger(__name__)
+
+
+class DPPolicy(PreTrainedPolicy):
+    """In a loop of your own, call `meet` once, and `reset` before each episode."""
+
+    config_class, name = DPConfig, POLICY_TYPE
+
+    def __init__(self, config: DPConfig, **_: Any) -> None:
+        super().__init__(config)
+        hooks.install(DPPolicy)
+        self.policy = load(_policy_folder(config), device=config.device)
+        self._names = joint_names(self.policy.spec, config.names)
+        config.action_feature_names = self._names[ACTION]
+        options = [name for name, each in signature(Controller).parameters.items() if each.kind is each.KEYWORD_ONLY]
+        require_known(config.controller, options, " for --policy.controller")
+        self.policy.controller(config.seed, **config.controller).close()  # A bad value shows before the robot moves.
+        self._wiring: Wiring | None = None
+        self._seeds: Sequence[int] | None = None
+        self.controllers: list[Controller] = []
+        """One for each row of the batch, from an episode's first step on."""
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_name_or_path: str | Path, *, config: DPConfig | None = None, **options: Any
+    ) -> Self:
+        config = config or DPConfig.from_pretrained(pretrained_name_or_path, **options)
+        config.pretrained_path = Path(pretrained_name_or_path)
+        return cls(config)
+
+    def meet(
+        self,
+        observed: Sequence[str],
+        commanded: Sequence[str],
+        *,
+        fps: float | None = None,
+        seeds: Sequence[int] | None = None,
+    ) -> None:
+        """The robot's names for the entries of `observation.state` and of its action. `seeds` are one a row."""
+        spec = self.policy.spec
+        self._wiring, self._seeds = Wiring(spec, self._names, self.config.cameras, observed, commanded), seeds
+        if fps and spec.control_hz and abs(fps / spec.control_hz - 1) > 0.02:
+            rates = f"The demonstrations ran at {spec.control_hz:g} Hz, and --fps is {fps:g}"
+            if fps > spec.control_hz:
+                raise SettingsError(f"{rates}, so the robot would move too fast. Pass --fps={spec.control_hz:g}.")
+            log.warning("%s, so the robot will move more slowly.", rates)
+
+    def reset(self) -> None:
+        for controller in self.controllers:
+            controller.close()
+        self.controllers = []
+
+    def drop_queued_actions(self) -> None:
+        """LeRobot asks for this when the instruction changes."""
+        self.reset()
+
+    def select_action(self, batch: dict[str, Any], **_: Any) -> Tensor:
+        """(batch, action size), in the robot's order and units."""
+        if (wiring := self._wiring) is None:
+            raise SettingsError(
+                "The robot's joints have not been named, and they are never matched by position. Use lerobot-rollout "
+                "or lerobot-eval, or first call policy.meet(state_names, action_names)."
+            )
+        frames = _rows(batch)
+        if not self.controllers:
+            for row, frame in enumerate(frames):
+                seed = self._seeds[row] if self._seeds and self.config.seed is None else self.config.seed
+                self.controllers.append(self.policy.controller(seed, **self.config.controller))
+                self.controllers[-1].reset(last_action=wiring.standing(frame))
+        with torch.inference_mode(False):  # The first plan traces the network, which that mode does not allow.
+            actions = [each.act(wiring.observation(frames[row])) for row, each in enumerate(self.controllers)]
+        return torch.from_numpy(np.stack([wiring.command(action) for action in actions]))
+
+    def predict_action_chunk(self, *_: Any, **__: Any) -> NoReturn:
+        self.chunk_inference_spec()
+
+    def chunk_inference_spec(self) -> NoReturn:
+        raise SettingsError(
+            "Its controller has to see every step. To plan while the robot moves, pass "
+            """--policy.controller='{"background": true}'."""
+        )
+
+    def forward(self, batch: dict[str, Tensor]) -> NoReturn:
+        refuse_training()
+
+    def get_optim_params(self) -> NoReturn:
+        refuse_training()
+
+
+def _policy_folder(config: DPConfig) -> Path:
+    if config.pretrained_path is None:
+        raise SettingsError("Give --policy.path a folder from: diffusion-policy export RUN --to lerobot")
+    if not (folder := Path(config.pretrained_path)).is_dir():
+        files = [f"{POLICY_FOLDER}/{file}" for pair in WEIGHTS.items() for file in pair]
+        name = "@".join(filter(None, [folder.as_posix(), config.pretrained_revision]))
+        folder = download(name, ["config.json"], lambda _: files)
+    return folder / POLICY_FOLDER
+
+
+def _rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
+    arrays = {key: as_array(value) for key, value in batch.items() if key.startswith(PREFIX)}
+    count, told = len(next(iter(arrays.values()))), batch.get(INSTRUCTION, "")
+    columns = arrays | {INSTRUCTION: [told] * count if isinstance(told, str) else told}
+    return [{key: values[row] for key, values in columns.items()} for row in range(count)]
