@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 DP := $(BIN)/diffusion-policy
 
-.PHONY: quickstart install test lint pytest format bench bench-deploy pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-duo pusht-bundled
+.PHONY: quickstart install test lint pytest test-lerobot format bench bench-deploy pusht-image pusht-state pusht-image-improved pusht-state-improved pusht-duo pusht-bundled
 
 quickstart: $(VENV)/.core
 	@out=runs/quickstart; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/quickstart-$$n; done; \
@@ -28,6 +28,20 @@ lint: $(VENV)/.all
 
 pytest: $(VENV)/.all .venv-openpi/.ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# The LeRobot plugin and the importer, against LeRobot itself, which needs Python 3.12 and a torch of its own.
+# An older LeRobot lies beside it, to save a policy with its statistics in the model.
+HOST_PYTHON ?= python3.12
+HOST := .venv-lerobot-host
+test-lerobot: $(HOST)/.ready
+	OLD_LEROBOT=$(abspath $(HOST))/old OMP_NUM_THREADS=1 $(HOST)/bin/pytest plugins/lerobot
+
+$(HOST)/.ready: pyproject.toml plugins/lerobot/pyproject.toml
+	test -x $(HOST)/bin/python || $(HOST_PYTHON) -m venv $(HOST)
+	$(HOST)/bin/python -m pip install --disable-pip-version-check $(if $(TORCH_INDEX),--extra-index-url $(TORCH_INDEX)) \
+		-e '.[onnx,serve]' -e plugins/lerobot 'lerobot[diffusion,accelerate-dep]==0.7.1' pytest deepdiff imageio pyserial
+	$(HOST)/bin/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $(HOST)/old lerobot==0.3.3
+	touch $@
 
 format: $(VENV)/.all
 	$(BIN)/ruff check --fix .

@@ -1,7 +1,13 @@
+import hashlib
+import json
 import os
 import signal
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
@@ -215,3 +221,74 @@ def sentence_model(tmp_path_factory):
     model.save_pretrained(folder)
     transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)}).save_pretrained(folder)
     return str(folder)
+
+
+def sha(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+def hub_answer(hub, path):
+    """(status, headers, body). As on the Hub, anyone may list a gated dataset, and only its files are refused."""
+    listing = path.startswith("/api/")
+    before, _, rest = path.partition("/someone/push/")
+    if not rest or before not in hub.routes:
+        return 401, {"X-Error-Code": "RepoNotFound"}, b""
+    verb, revision, name = (*rest.split("/", 2), "")[:3]
+    if revision in hub.failing:
+        return 503, {}, b""
+    known = [each for each in hub.revisions if revision in (each, sha(each.encode()))]
+    if not known:
+        return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+    files, commit = hub.revisions[known[0]], sha(known[0].encode())
+    if listing:
+        tree = [{"type": "file", "path": key, "size": len(each), "oid": sha(each)} for key, each in files.items()]
+        about = {"id": "someone/push", "sha": commit, "siblings": [{"rfilename": key} for key in files]}
+        return 200, {}, json.dumps(tree if verb == "tree" else about).encode()
+    if hub.gated:
+        return hub.gated, {"X-Error-Code": "GatedRepo"}, b""
+    hub.fetched.add(name)
+    return 200, {"X-Repo-Commit": commit, "ETag": f'"{sha(files[name])}"'}, files[name]
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for the Hub on loopback. Its one repository, someone/push, is a dataset until `routes` change."""
+    constants = pytest.importorskip("huggingface_hub.constants")
+    files = {}
+    hub = SimpleNamespace(files=files, revisions={"main": files}, gated=None, failing=(), fetched=set())
+    hub.routes = ("/api/datasets", "/datasets")
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = hub_answer(hub, unquote(urlsplit(self.path).path))
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address, resolve = f"http://127.0.0.1:{server.server_port}", socket.getaddrinfo
+
+        def only_the_stand_in(host, port, *others, **options):
+            if (host, port) != server.server_address:
+                pytest.fail(f"The client asked for {host}.")
+            return resolve(host, port, *others, **options)
+
+        monkeypatch.setattr(socket, "getaddrinfo", only_the_stand_in)
+        monkeypatch.setenv("no_proxy", "*")
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "hub")}
+        settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        hub.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        monkeypatch.chdir(tmp_path)
+        yield hub
+        server.shutdown()

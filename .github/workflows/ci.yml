@@ -21,6 +21,18 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: .ci/run
 
+  lerobot:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+          cache-dependency-path: plugins/lerobot/pyproject.toml
+      - run: make test-lerobot
+
   # A user's first day: the documented install, stored files, and every command.
   first-run:
     strategy:

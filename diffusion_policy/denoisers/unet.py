@@ -21,12 +21,12 @@ class UnetConfig(DenoiserConfig):
     kernel_size: KernelSize = 3
     time_size: TimeSize = 32
     groups: Count = 8
-    """Of each GroupNorm."""
+    """Of each GroupNorm in the residual blocks. The last stage always has 8, as in LeRobot."""
 
     def build(self, sample_size: int, horizon: int, condition_size: int, condition_steps: int) -> nn.Module:
         require_kernel(self.kernel_size, horizon, 1)
         return ConditionalUnet1D(
-            sample_size, condition_size, self.time_size, self.widths, self.kernel_size, self.groups
+            sample_size, condition_size, self.time_size, self.widths, self.kernel_size, self.groups, final_groups=8
         )
 
 
@@ -71,6 +71,8 @@ class ConditionalUnet1D(nn.Module):
         down_dims: Sequence[int] = (256, 512, 1024),
         kernel_size: int = 5,
         n_groups: int = 8,
+        *,
+        final_groups: int | None = None,
     ) -> None:
         super().__init__()
         if kernel_size % 2 == 0 or not down_dims or any(width % n_groups for width in down_dims):
@@ -98,7 +100,8 @@ class ConditionalUnet1D(nn.Module):
             level(2 * inputs, outputs, _resampler(nn.ConvTranspose1d(outputs, outputs, 4, 2, 1)))
             for inputs, outputs in pairwise(down_dims[::-1])
         )
-        self.final_conv = nn.Sequential(_Stage(top, top, kernel_size, n_groups), nn.Conv1d(top, input_dim, 1))
+        final = _Stage(top, top, kernel_size, final_groups or n_groups)
+        self.final_conv = nn.Sequential(final, nn.Conv1d(top, input_dim, 1))
 
     def forward(self, sample: Tensor, timestep: Tensor | float, global_cond: Tensor | None = None) -> Tensor:
         """`sample` (batch, time, input_dim) of any length, `timestep` () or (batch,), `global_cond` (batch, size)."""

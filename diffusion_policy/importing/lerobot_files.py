@@ -104,8 +104,9 @@ def read_saved_config(folder: Path, name: str) -> SavedConfig:
             f"{name} is from a LeRobot so early that its config has input_shapes and no input_features. Rewrite "
             "the config in today's form, which LeRobot itself needs too."
         )
-    if content.get("type") != "diffusion":
-        raise CheckpointError(f"{name} is of type {content.get('type')!r}. Only LeRobot's type 'diffusion' is read.")
+    # Beside a later version of its parser, an older LeRobot leaves the type out.
+    if (kind := content.get("type", "diffusion")) != "diffusion":
+        raise CheckpointError(f"{name} is of type {kind!r}. Only LeRobot's type 'diffusion' is read.")
     try:
         config = msgspec.convert(content, SavedConfig)
     except msgspec.ValidationError as error:

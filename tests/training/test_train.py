@@ -19,7 +19,7 @@ from pusht_sim.batch import Batch
 def test_a_run_leaves_plain_files(image_run, files_in):
     files = files_in(image_run.out)
     checkpoint = {f"checkpoint/{name}" for name in ("config.json", "model.safetensors", "resume.safetensors")}
-    assert files.keys() == {"settings.json", "metrics.jsonl", "curves.png", *checkpoint}
+    assert files.keys() == {"README.md", "settings.json", "metrics.jsonl", "curves.png", *checkpoint}
     assert not any(path.is_symlink() for path in image_run.out.rglob("*"))
     assert files["curves.png"].startswith(b"\x89PNG")
     metrics = [json.loads(line) for line in files["metrics.jsonl"].splitlines()]

@@ -26,7 +26,8 @@ def run(recorded, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exported(run, tmp_path_factory):
-    assert main(["export", str(run.out), "--to", "lerobot", "--out", str(out := tmp_path_factory.mktemp("arm"))]) == 0
+    out = tmp_path_factory.mktemp("arm")
+    assert main(["export", str(run.out), "--to", "lerobot", "--out", str(out)]) == 0
     return out
 
 

@@ -102,7 +102,7 @@ def whole_run(recorded, run_program, tmp_path_factory):
     policy |= {"noise_scheduler_type": "DDIM", "num_inference_steps": 3, "use_separate_rgb_encoder_per_camera": "false"}
     words = ["--dataset.repo_id=someone/toy", f"--dataset.root={recorded}", f"--output_dir={folder}/theirs"]
     words += ["--steps=3", "--batch_size=2", "--num_workers=0", *(f"--policy.{k}={v}" for k, v in policy.items())]
-    done = run_program("lerobot-train", *words)
+    done = run_program("lerobot-train", *words, "--trackio.enable=false")
     assert done.returncode == 0, done.stderr
     theirs = DiffusionPolicy.from_pretrained(saved := folder / "theirs/checkpoints/last/pretrained_model")
     shown = there.made_up(theirs.config)
