@@ -129,11 +129,10 @@ def _pinned(config: PolicyConfig, action: Scaling, saved: SavedConfig) -> tuple[
 
     Where the others have bounds, a box does that: fine-tuning on data that moves the entry lifts the box.
     """
-    value = action.recorded[0].float() if action.recorded else action.centre
     if not saved.clip_sample:
-        centre = torch.where(action.constant, value, action.centre)
-        return config, replace(action, centre=centre, half_range=torch.where(action.constant, 1e-8, action.half_range))
-    ends = (torch.where(action.constant, value, action.centre + sign * action.half_range) for sign in (-1, 1))
+        half_range = torch.where(action.constant, 1e-8, action.half_range)
+        return config, replace(action, centre=action.middle, half_range=half_range)
+    ends = (action.middle + sign * action.half_range * ~action.constant for sign in (-1, 1))
     low, high = (tuple(end.tolist()) for end in ends)
     return replace(config, spec=replace(config.spec, action_low=low, action_high=high)), action
 
@@ -151,7 +150,8 @@ def _described(config: PolicyConfig, source: EpisodeSource) -> PolicyConfig:
     vectors = {name: views[name].read(source) for name in spec.vectors}
     config = replace(config, spec=describe(spec, vectors, layout.action.read(source), source.episode_ends))
     if task := task_for_data(source, None, {}):
-        offered = {str(view.selection): key for key, view in task.layout(source, images=True).observations.items()}
+        own = task.layout(source, images=any(column.kind == "image" for column in source.columns.values()))
+        offered = {str(view.selection): key for key, view in own.observations.items()}
         keys = {name: offered[column] for name, column in config.columns.items() if column in offered}
         config = replace(config, environment=replace(task.environment, keys=task.environment.keys | keys))
     return config

@@ -31,6 +31,8 @@ class Scaling:
     half_range: Tensor
     constant: Tensor
     """The entries that never varied. LeRobot divides those by 1e-8, and here that is 1."""
+    middle: Tensor
+    """The centre, but for a constant entry its value."""
     recorded: tuple[Tensor, Tensor] | None
     """The least and the most in the training data, if they were saved."""
 
@@ -117,11 +119,13 @@ def _scaling(mode: str, statistics: Mapping[str, Tensor], size: int) -> Scaling:
         return values
 
     if mode == "IDENTITY":
-        centre, half_range = torch.zeros(size), torch.ones(size)
+        middle, half_range = torch.zeros(size), torch.ones(size)
     elif mode == "MEAN_STD":
-        centre, half_range = read("mean"), read("std")
+        middle, half_range = read("mean"), read("std")
     else:
         low, high = map(read, ENDS[mode])
-        centre, half_range = torch.where(high == low, low + 1, (low + high) / 2), (high - low) / 2
+        middle, half_range = (low + high) / 2, (high - low) / 2
     recorded = (read("min"), read("max")) if {"min", "max"} <= statistics.keys() else None
-    return Scaling(centre.float(), torch.where(half_range == 0, 1, half_range).float(), half_range == 0, recorded)
+    constant = half_range == 0
+    centre = middle + constant * (mode in ENDS)  # As its own lower end, a constant goes to -1.
+    return Scaling(centre.float(), torch.where(constant, 1, half_range).float(), constant, middle.float(), recorded)

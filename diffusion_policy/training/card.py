@@ -7,11 +7,16 @@ from typing import Any
 from diffusion_policy.policy.checkpoint import CONFIG_FILE, CURVES_FILE, RUN_CHECKPOINT, WEIGHTS_FILE
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.spec import Feature
-from diffusion_policy.training.checks import describe
 
 SHARED_FILES = ("README.md", CURVES_FILE, f"{RUN_CHECKPOINT}/{CONFIG_FILE}", f"{RUN_CHECKPOINT}/{WEIGHTS_FILE}")
 """The rest is for resuming, and `settings.json` holds this machine's paths."""
 
+_STAGES = {"imitation": "Imitation", "practice": "Practice", "imported": "Imported"}
+_CHECKS = {
+    "action_error": "At the last check, the held-out action error was {action_error:.3g}.",
+    "score": "The last rollouts, on {episodes} selection seeds, scored {score:.3f}.",
+    "success_rate": "{success_rate:.0%} of them succeeded.",
+}
 _CARD = """\
 ---
 library_name: diffusion-policy
@@ -60,8 +65,7 @@ def model_card(config: PolicyConfig, metrics: Mapping[str, Any]) -> str:
     lines = _history(config.training)
     if config.environment:
         lines.append(f"Its environment is {_literal(config.environment.id)}.")
-    if check := describe({name: value for name, value in metrics.items() if name != "action_error_by_task"}):
-        lines.append(f"Latest checks during training: {check}.")
+    lines += [line.format_map(metrics) for name, line in _CHECKS.items() if metrics.get(name) is not None]
     return _CARD.format(
         features="\n".join(_row(*each) for each in [*spec.observations.items(), ("action", spec.action)]),
         spec=spec,
@@ -73,19 +77,14 @@ def model_card(config: PolicyConfig, metrics: Mapping[str, Any]) -> str:
 
 
 def _history(training: Mapping[str, Any]) -> list[str]:
-    """A line for each stage, oldest first."""
-    spent = f"{training.get('updates', 0):,} updates in {training.get('minutes', 0):.1f} minutes"
-    if training.get("method") == "practice":
-        played = f"{training.get('practice_episodes', 0):,} episodes"
-        return [*_history(training.get("started_from", {})), f"Practice with {training['algo']} for {played}: {spent}."]
-    if training.get("method") != "imitation":
-        return ["Imported from another program."] if training else []
-    data, settings = training["data"], training["settings"]
-    start = f", starting from {_literal(settings['init'])}" if settings.get("init") else ""
-    return [
-        f"Imitation of {_literal(data['name'])} ({data['episodes']:,} episodes, {data['steps']:,} steps) with the "
-        f"{settings['preset']} preset{start}: {spent}."
-    ]
+    """A line for each stage, oldest first. An earlier release, or somebody else, may have left any part out."""
+    facts = {name: training.get(name) for name in ("algo", "from", "practice_episodes", "updates", "minutes")}
+    data, settings = training.get("data", {}), training.get("settings", {})
+    facts = {"data": data.get("name"), "episodes": data.get("episodes"), "steps": data.get("steps")} | facts
+    facts |= {name: settings.get(name) for name in ("preset", "init", "seed")}
+    stated = [f"{name.replace('_', ' ')} {_literal(str(value))}" for name, value in facts.items() if value is not None]
+    stage = _STAGES.get(training.get("method", ""), "Training")
+    return [*_history(training.get("started_from", {})), f"{stage}: {', '.join(stated)}."] if training else []
 
 
 def _row(name: str, feature: Feature) -> str:

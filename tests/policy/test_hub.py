@@ -65,8 +65,8 @@ def test_no_weights_are_fetched_of_another_kind_of_model(hub):
 
 def test_what_the_card_says_to_upload_loads_and_names_no_folder(hub, state_run, pusht_zarr):
     card = ModelCard.load(state_run.out / "README.md")
-    assert card.data.pipeline_tag == "robotics" and "`demos.zarr` (10 episodes, 120 steps)" in card.text
-    assert f"held-out action error {state_run.metrics[-1]['action_error']:.3g}" in card.text
+    assert card.data.pipeline_tag == "robotics" and "data `demos.zarr`, episodes `10`" in card.text
+    assert f"held-out action error was {state_run.metrics[-1]['action_error']:.3g}" in card.text
     words = shlex.split(next(line for line in card.text.splitlines() if line.startswith("hf upload")))
     hub.revisions["main"] = uploaded = {name: hub.files[name] for name in words[5::2]}
     assert not any(str(pusht_zarr.parents[1]).encode() in content for content in uploaded.values())
@@ -79,4 +79,4 @@ def test_a_card_tells_of_practice_and_keeps_names_as_text():
     text = model_card(replace(config, spec=replace(config.spec, action=action)), {})
     row = next(line for line in text.splitlines() if line.startswith("| `action`"))
     assert (row.count("|"), row.count("`")) == (5, 6) and "# c" in row
-    assert text.index("- Imitation of") < text.index(f"- Practice with {config.training['algo']}")
+    assert text.index("- Imitation: ") < text.index(f"- Practice: algo `{config.training['algo']}`")

@@ -1,6 +1,7 @@
 """LeRobot's own commands drive the toy arm with a policy that was trained here."""
 
 import json
+import shutil
 import sys
 
 import numpy as np
@@ -122,6 +123,15 @@ def test_planning_in_the_background_starts_with_the_same_chunk(run, roll_out):
     actions = roll_out({"policy.controller": {"background": True, "on_late": "hold"}})
     assert len(actions) == STEPS
     np.testing.assert_array_equal(actions[:4], ours(run.policy, 7)[:4])
+
+
+def test_a_hub_id_runs_from_the_hubs_cache(run, exported, roll_out, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--someone--arm", "a" * 40
+    shutil.copytree(exported, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    np.testing.assert_array_equal(roll_out({"policy.path": "someone/arm"}), ours(run.policy, 7))
 
 
 def test_an_onnx_export_runs_too(run, roll_out, tmp_path):

@@ -7,12 +7,14 @@ import pytest
 import safetensors
 import torch
 import trained_there as there
+from lerobot.configs import FeatureType, PolicyFeature
 from lerobot.policies import make_pre_post_processors
 from lerobot.policies.diffusion.modeling_diffusion import DiffusionPolicy
 from toy_arm import FPS, JOINTS
 
 import diffusion_policy
 from diffusion_policy.cli import main
+from diffusion_policy.datasets.writer import write_episodes
 
 DDIM = {"noise_scheduler_type": "DDIM", "num_inference_steps": 10}
 BLIND = {"cameras": (), "scene": True}
@@ -91,6 +93,20 @@ def test_statistics_in_the_model_as_an_older_lerobot_saved_them(run_program, tmp
         assert "normalize_inputs.buffer_observation_state.min" in set(file.keys())
     shown = dict(np.load(tmp_path / "expected.npz"))
     assert_same(imported(tmp_path / "theirs", tmp_path / "ours"), shown, shown["chunk"])
+
+
+def test_data_of_a_known_task_lets_it_be_rolled_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("diffusion_policy.tasks.pusht.task.PushT.max_steps", 8)
+    config = there.configured(shape=(96, 96), **DDIM)
+    config.input_features[there.STATE] = PolicyFeature(FeatureType.STATE, (2,))
+    config.output_features["action"] = PolicyFeature(FeatureType.ACTION, (2,))
+    trained(tmp_path / "theirs", config)
+    places = np.random.default_rng(0).uniform(100, 400, (12, 2)).astype(np.float32)
+    episode = {"observation.images.front": np.zeros((12, 96, 96, 3), np.uint8), there.STATE: places, "action": places}
+    write_episodes(tmp_path / "demos.zarr", [episode], {})
+    policy = imported(tmp_path / "theirs", tmp_path / "ours", "--data", tmp_path / "demos.zarr")
+    result = diffusion_policy.evaluate(policy, 1, seed=50_000)
+    assert result.mean_length == 8 and result.protocol["env_keys"][there.STATE] == "agent_pos"
 
 
 @pytest.fixture(scope="module")
