@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import torch
 from diffusers import DDPMScheduler
 from msgspec import Meta
 from torch import Tensor
@@ -23,6 +24,11 @@ class DiffusersPrediction(NoisePrediction):
     def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sample, time, target = super().corrupt(clean, noise, level)
         return sample, time, clean if self.prediction_type == "sample" else target
+
+    def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
+        if self.prediction_type == "sample":
+            return torch.zeros_like(time, dtype=torch.float32), torch.ones_like(time, dtype=torch.float32)
+        return super().shares(time)
 
     def scheduler(self) -> DDPMScheduler:
         return schedule(self.noise_levels, self.beta_schedule, self.beta_start, self.beta_end)

@@ -12,10 +12,8 @@ from toy_arm import CAMERAS, FPS, JOINTS, SHAPE, Arm
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_caches(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DIFFUSION_POLICY_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
+def private_cache(tmp_path_factory):
+    os.environ["DIFFUSION_POLICY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
