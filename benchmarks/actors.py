@@ -12,11 +12,11 @@ import torch
 
 import diffusion_policy
 from diffusion_policy.evaluation.evaluate import task_for_policy
-from diffusion_policy.improve.actor import Actor, Weights
+from diffusion_policy.improve.choosing.actor import Actor, Weights
+from diffusion_policy.improve.choosing.runner import Runner
+from diffusion_policy.improve.choosing.setup import first_round, make_learner, with_chooser
 from diffusion_policy.improve.cluster.ray_session import LOOPBACK, OBJECT_STORE_BYTES, import_ray
-from diffusion_policy.improve.runner import Runner
 from diffusion_policy.improve.settings import Algorithm, Practice
-from diffusion_policy.improve.setup import first_round, make_learner, with_chooser
 from diffusion_policy.tasks.loading import load_torch
 
 
@@ -65,7 +65,7 @@ def one_core_each(name: str, algo: Algorithm) -> None:
 
 def on_two_nodes(minutes: float) -> None:
     with two_nodes() as address, tempfile.TemporaryDirectory() as folder:
-        options = {"actors": 2, "address": address, "minutes": minutes, "rollouts": 0, "threads": 1}
+        options: dict = {"actors": 2, "address": address, "minutes": minutes, "rollouts": 0, "threads": 1}
         run = diffusion_policy.practise("pusht-state", out=Path(folder), resume=False, progress=False, **options)
     steady = [record for record in run.metrics if record.get("nodes_heard") == 2][1:]
     rate, size, lag = (

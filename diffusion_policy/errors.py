@@ -45,6 +45,10 @@ class LatePlanError(UserError, TimeoutError):
     """A controller has no action left, and the next plan has not arrived."""
 
 
+class SimulatorError(UserError, RuntimeError):
+    """An environment crashed or hung."""
+
+
 class AlarmError(UserError, RuntimeError):
     """A controller's alarm went off, and it was asked to stop for that."""
 

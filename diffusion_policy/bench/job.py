@@ -13,14 +13,17 @@ from diffusion_policy.bench.plan import Plan
 from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.evaluate import evaluate
 from diffusion_policy.evaluation.result import RESULT_FILE
-from diffusion_policy.storage import LOCK_FILE, make_folder, write_bytes, write_json
+from diffusion_policy.improve.practise import practise
+from diffusion_policy.policy.checkpoint import CONFIG_FILE, FORMAT_VERSION, RUN_CHECKPOINT
+from diffusion_policy.storage import LOCK_FILE, make_folder, read_versioned_json, write_bytes, write_json
 from diffusion_policy.tasks.named_data import locate_data
 from diffusion_policy.training.run import torch_state
 from diffusion_policy.training.train import train
 
 TRAINED_FILE = "trained.json"
-PLAIN, NUDGED, REWORDED = "eval", "eval-nudged", "eval-reworded"
-ENV_KWARGS = {PLAIN: {}, NUDGED: {"nudged": True}, REWORDED: {"reworded": True}}
+PRACTICE = "practice"
+PLAIN, NUDGED, REWORDED, PRACTISED = "eval", "eval-nudged", "eval-reworded", f"{PRACTICE}/eval"
+ENV_KWARGS = {PLAIN: {}, NUDGED: {"nudged": True}, REWORDED: {"reworded": True}, PRACTISED: {}}
 VIDEOS = 2
 
 Files = dict[str, bytes]
@@ -42,7 +45,8 @@ class Job:
     def is_done(self, folder: Path) -> bool:
         return all((folder / name / RESULT_FILE).exists() for name in self.evaluations)
 
-    def run(self, folder: Path, *, progress: bool = False) -> None:
+    def run(self, folder: Path, *, progress: bool = False, actors: bool = True) -> None:
+        """Without `actors`, practice starts no Ray of its own."""
         plan = self.plan
         if read_trained(folder) is None:
             data = plan.data(self.task, self.file)
@@ -59,8 +63,10 @@ class Job:
         for name in self.evaluations:
             if not (folder / name / RESULT_FILE).exists():
                 with torch_state(plan.threads, torch.device("cpu")):
+                    if name == PRACTISED:
+                        self._practise(folder, progress, plan.threads * (actors and plan.threads > 1))
                     evaluate(
-                        folder,
+                        (folder / name).parent,
                         plan.episodes_a_run,
                         seed=plan.first_seed,
                         out=folder / name,
@@ -70,12 +76,17 @@ class Job:
                         progress=progress,
                     )
 
+    def _practise(self, folder: Path, progress: bool, actors: int) -> None:
+        data, budget = self.plan.data(self.task, self.file), self.plan.practice_minutes
+        settings: dict = {"data": data, "minutes": budget, "seed": self.plan.seed, "actors": actors, "device": "cpu"}
+        practise(folder, out=folder / PRACTICE, resume=True, progress=progress, **settings)
+
     def run_elsewhere(self, files: Files) -> Files:
         """On a machine that shares no folder: from the files that the task has so far, to those that it adds."""
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, self.task)
             write_files(folder, files)
-            self.run(folder)
+            self.run(folder, actors=False)
             return {name: content for name, content in read_files(folder).items() if content != files.get(name)}
 
 
@@ -86,6 +97,12 @@ def read_trained(folder: Path) -> Trained | None:
         return msgspec.json.decode(path.read_bytes(), type=Trained)
     except msgspec.DecodeError as error:
         raise DataError(f"{path} is damaged ({error}). Delete {folder}, to train that task again.") from error
+
+
+def simulator_steps(folder: Path) -> int:
+    """Those of a task's practice, without its checks."""
+    path = folder / PRACTICE / RUN_CHECKPOINT / CONFIG_FILE
+    return read_versioned_json(path, FORMAT_VERSION).get("training", {}).get("simulator_steps", 0)
 
 
 def read_files(folder: Path) -> Files:

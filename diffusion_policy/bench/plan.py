@@ -24,6 +24,8 @@ class Plan:
     """Other settings of `train`."""
     data_digest: str | None = None
     """Of the user's file, where the suite needs one."""
+    practice_minutes: float | None = None
+    """Of each policy, after it has been scored."""
     version: str = field(default_factory=lambda: version("diffusion-policy"))
 
     @property

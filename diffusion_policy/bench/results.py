@@ -8,7 +8,7 @@ from statistics import fmean
 
 import msgspec
 
-from diffusion_policy.bench.job import NUDGED, PLAIN, REWORDED, read_trained
+from diffusion_policy.bench.job import NUDGED, PLAIN, PRACTISED, REWORDED, read_trained, simulator_steps
 from diffusion_policy.bench.plan import Plan
 from diffusion_policy.bench.suites import ALL, SUITES, TIER_MEAN, Suite, System
 from diffusion_policy.errors import DataError
@@ -61,6 +61,17 @@ class Mean:
 
 
 @dataclass(frozen=True)
+class Practised:
+    """Of a task, or of the tasks of a group that have practised."""
+
+    tasks: int
+    before: Rate
+    after: Rate
+    simulator_steps: int
+    """Of a run, on average."""
+
+
+@dataclass(frozen=True)
 class Bench:
     plan: Plan
     tasks: dict[str, TaskResult]
@@ -69,6 +80,8 @@ class Bench:
     """The suite's other tasks."""
     failures: dict[str, str]
     """Why a task stopped, in the latest sitting."""
+    practice: dict[str, Practised]
+    """By task and by group. These learned from success in the simulator, so they stand apart from imitation."""
 
 
 def gather(plan: Plan, folder: Path, failures: Mapping[str, str]) -> Bench:
@@ -87,7 +100,23 @@ def gather(plan: Plan, folder: Path, failures: Mapping[str, str]) -> Bench:
     if suite.one_policy and tasks:
         published = _published(suite.published, TIER_MEAN, [])
         means[TIER_MEAN] = _mean([means[tier] for tier in TIERS], _evenly, len(tasks), len(tasks), published)
-    return Bench(plan, tasks, means, tuple(task for task in suite.tasks if task not in tasks), dict(failures))
+    not_done = tuple(task for task in suite.tasks if task not in tasks)
+    return Bench(plan, tasks, means, not_done, dict(failures), _practice(suite, folder, tasks, played))
+
+
+def _practice(
+    suite: Suite, folder: Path, tasks: Mapping[str, TaskResult], played: Callable[[Path], Sequence[Episode]]
+) -> dict[str, Practised]:
+    own, groups = {}, {}
+    for task, result in tasks.items():
+        run = folder / suite.runs([task])[0]
+        if after := _rate(suite, task, played(run / PRACTISED)):
+            own[task] = Practised(1, result.ours, after, simulator_steps(run))
+    for group, members in ({ALL: suite.tasks} | suite.groups).items():
+        if len(done := [own[task] for task in members if task in own]) > 1:
+            before, after = _pooled([each.before for each in done]), _pooled([each.after for each in done])
+            groups[group] = Practised(len(done), before, after, round(fmean(each.simulator_steps for each in done)))
+    return groups | own
 
 
 def _mean(

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import msgspec
 
 from diffusion_policy.bench import workers
-from diffusion_policy.bench.job import NUDGED, PLAIN, REWORDED, Job
+from diffusion_policy.bench.job import NUDGED, PLAIN, PRACTISED, REWORDED, Job
 from diffusion_policy.bench.page import write_page
 from diffusion_policy.bench.plan import Plan
 from diffusion_policy.bench.results import BENCH_FILE, Bench, gather, read_plan, write_bench
@@ -46,6 +47,7 @@ def run_bench(
     seed: int = 0,
     config: Path | None = None,
     nudged: bool = False,
+    practice: float | None = None,
     jobs: int | None = None,
     address: str | None = None,
 ) -> Bench:
@@ -65,8 +67,10 @@ def run_bench(
         seed=seed,
         config=_training_settings(config),
         data_digest=_digest(suite, file),
+        practice_minutes=practice,
     )
     require_range("minutes", plan.minutes, 0.001)
+    require_range("practice", 1 if practice is None else practice, 0.001)
     require_range("threads", plan.threads, 1, 1024)
     require_range("episodes", plan.episodes_a_run, 1, MAX_EPISODES)
     require_range("first_seed", first_seed, SELECTION_SEEDS.start, REPORTING_SEEDS.stop - plan.episodes_a_run)
@@ -83,8 +87,10 @@ def run_bench(
         require_unused(out)
     with RunFolder(out).locked():
         if (out / BENCH_FILE).exists():
-            plan.require_same(read_plan(out), out)
-        evaluations = (PLAIN, *[NUDGED] * nudged, *[REWORDED] * standard.one_policy)
+            began = read_plan(out)  # Practice may be added later, and left out of a later sitting.
+            plan = replace(plan, practice_minutes=practice or began.practice_minutes)
+            plan.require_same(replace(began, practice_minutes=began.practice_minutes or practice), out)
+        evaluations = (PLAIN, *[NUDGED] * nudged, *[REWORDED] * standard.one_policy, *[PRACTISED] * bool(practice))
         wanted = [Job(plan, task, file, evaluations) for task in chosen]
         waiting = [job for job in wanted if not job.is_done(out / job.task)]
         failures: dict[str, str] = {}

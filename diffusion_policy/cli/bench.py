@@ -31,6 +31,8 @@ class Options:
     """Episodes to score each task on. By default the suite's."""
     nudged: bool = False
     """Also score each policy with its cameras nudged, other light and sensor noise. It can be added later."""
+    practice: float | None = None
+    """Then let each policy practise for this many minutes, and score it again. It too can be added later."""
     first_seed: int = REPORTING_SEEDS.start
     """The first episode's seed. To choose between settings use 50000."""
     seed: int = 0
@@ -56,6 +58,8 @@ def main(arguments: list[str]) -> None:
         nudged = f", nudged {mean.nudged}" if mean.nudged else ""
         reworded = f", reworded {mean.reworded}" if mean.reworded else ""
         print(f"{group}, {mean.tasks_done} of {mean.tasks_in_group} tasks: success {mean.ours}{nudged}{reworded}")
+    for name, found in bench.practice.items():
+        print(f"{name}, after practice: {found.after}, from {found.before.success_rate:.1%}")
     print(f"Results: {out / BENCH_FILE}\nReport: {out / REPORT_FILE}")
     if bench.failures:
         raise UserError(f"{', '.join(bench.failures)} failed. Put right what is said above, and run the command again.")

@@ -12,7 +12,7 @@ from diffusion_policy.improve.settings import Practice
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions, Practice):
-    """Improve a policy by practice: it stays frozen and proposes chunks, and a small chooser learns to pick one."""
+    """Improve a policy by practice in its simulator, and keep whichever does best on selection seeds."""
 
     policy: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")] = None
     """A run folder, a checkpoint folder or a bundled name."""
@@ -25,8 +25,9 @@ def main(arguments: list[str]) -> None:
     from diffusion_policy.improve.practise import practise
 
     run = practise(options.policy, out=options.out, resume=options.resume, **changes)
-    played = run.policy.config.training["practice_episodes"]
+    played, steps = (run.policy.config.training[name] for name in ("practice_episodes", "simulator_steps"))
     print(
-        f"Practised {played:,} episodes in {run.steps:,} updates. The checkpoint, metrics and curves are in {run.out}"
+        f"Practised {played:,} episodes of {steps:,} steps in all, with {run.steps:,} updates. The checkpoint, metrics "
+        f"and curves are in {run.out}"
     )
     print("Next:", shlex.join(["diffusion-policy", "eval", str(run.out)]))

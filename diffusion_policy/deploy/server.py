@@ -118,8 +118,8 @@ class PolicyServer:
     def _warm_up(self) -> float:
         """Returns a prediction's seconds. A first one may trace the network, which no robot should have to wait for."""
         spec = self._policy.spec
-        history, delayed = blank_history(spec), {"committed": np.ones((1, 1, spec.action_size))}
-        options: dict[str, Any]
+        history = blank_history(spec)
+        delayed: dict[str, Any] = {"committed": np.ones((1, 1, spec.action_size))}
         for options in [*[delayed] * bool(spec.prefix_steps), {}, {}]:
             began = time.perf_counter()
             with suppress(NonFiniteError):

@@ -1,1 +1,1 @@
-"""Practice in a simulator: the policy stays frozen and proposes chunks, and a small chooser learns to pick one."""
+"""Practice in a simulator: actors play, a learner learns, and the best policy on selection seeds is kept."""

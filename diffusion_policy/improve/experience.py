@@ -1,4 +1,4 @@
-"""What actors send to the learner."""
+"""What actors and the learner send each other."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,16 @@ import numpy as np
 from diffusion_policy.evaluation.rollout import Episode
 
 Columns = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of the chooser or, in self-imitation, of the whole policy."""
+
+    arrays: dict[str, np.ndarray]
+    version: int
+    progress: float = 0.0
+    """The share of the budget that is spent."""
 
 
 @dataclass
@@ -19,7 +29,8 @@ class Experience:
     columns: Columns
     """`features`, `chunks` (decisions, proposals, steps, size), `reward`, and what the exploration adds.
 
-    A team's have an agent axis after the first, apart from `reward` and the global `state`.
+    A team's have an agent axis after the first, apart from `reward` and the global `state`. In
+    self-imitation they are windows, of the successful episodes alone.
     """
     lengths: np.ndarray
     """(episodes,), in decisions."""
@@ -36,7 +47,7 @@ class Experience:
 
     @property
     def decisions(self) -> int:
-        return len(self.columns["reward"])
+        return int(self.lengths.sum())
 
     @property
     def size_bytes(self) -> int:

@@ -1,21 +1,63 @@
-"""Practice's part of a run: collect experience whenever the learner wants it, and update."""
+"""Practice's part of a run: collect experience whenever the learner wants it, update, and keep the best policy."""
 
+import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from diffusion_policy.improve.actor import Weights
-from diffusion_policy.improve.learner import Learner
+from diffusion_policy.errors import SimulatorError, UserError
+from diffusion_policy.improve.experience import Experience, Weights
+from diffusion_policy.improve.keeper import Keeper
 from diffusion_policy.improve.pool import Pool
+from diffusion_policy.improve.settings import Practice
 from diffusion_policy.improve.tally import Tally
-from diffusion_policy.policy.choosing import ChoosingNetwork
+from diffusion_policy.policy.choosing import Network
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
-from diffusion_policy.training.curves import PRACTICE_PANELS, REWARD_PANEL
-from diffusion_policy.training.run import RunLoop
+from diffusion_policy.training.checks import describe
+from diffusion_policy.training.curves import practice_panels
+from diffusion_policy.training.run import Run, RunLoop
 from diffusion_policy.training.run_folder import RunFolder
+from diffusion_policy.training.state import Resumable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+MOST_FAULTS = 3
+"""In a row."""
+HOPELESS_EPISODES = 300
+START_SHARE = 0.8
+"""Of a check's time, for the starting policy. A later one may be slower."""
+
+
+class Learning(Resumable, Protocol):
+    settings: Practice
+    hoards: bool
+    """Whether it takes all that actors play. Otherwise it takes a round only when it has used up the last."""
+
+    @property
+    def acting(self) -> nn.Module:
+        """The weights that actors play with."""
+
+    @property
+    def hungry(self) -> bool:
+        """Whether the next update has to wait for more experience."""
+
+    def trained(self, network: Any) -> Network:
+        """`network`, with the average of what has been learnt."""
+
+    def absorb(self, experience: Experience) -> None: ...
+
+    def update(self, progress: float) -> dict[str, Tensor]: ...
+
+    def learning_rate(self, progress: float) -> float: ...
+
+
+class TooFewSuccessesError(UserError):
+    """There is nothing to learn from."""
 
 
 class PracticeLoop(RunLoop):
@@ -23,26 +65,66 @@ class PracticeLoop(RunLoop):
     pool: Pool
 
     def __init__(
-        self, learner: Learner, network: ChoosingNetwork, task: Task, folder: RunFolder, started: float
+        self, learner: Learning, start: Network, network: Network, task: Task, folder: RunFolder, started: float
     ) -> None:
-        super().__init__(learner, learner.settings, task, folder, started)
-        self.learner, self.network = learner, network
+        """`start` is the policy to beat, and `network` the one that learns."""
+        super().__init__(learner, settings := learner.settings, None, folder, started)
+        self.learner, self.network, self._task = learner, network, task
+        self.keeper = Keeper(start, task, settings) if settings.rollouts else None
         self.shown = ("practice_success" if task.success() else "practice_total_reward",)
-        # Where success is what pays, the environment's own reward may well fall as episodes get shorter.
-        hidden = REWARD_PANEL if learner.settings.reward == "success" else None
-        self.panels = {title: series for title, series in PRACTICE_PANELS.items() if title != hidden}
+        self.panels = practice_panels(by_success=settings.reward == "success", critic=settings.algo != "self")
         self._tally, self._spent = Tally(self.metrics.latest, reports_success=bool(task.success())), 0.0
+
+    def begin(self) -> None:
+        """From here on, the run folder holds a policy that is no worse than the start."""
+        if self.keeper and not self.keeper.selection:
+            keeper, allowance_s = self.keeper, START_SHARE * self.budget.check_allowance_s
+            figures = self._patiently(lambda: keeper.begin(allowance_s))
+            self.metrics.record(self.position.step, self.budget.elapsed_s(), figures)
+            log.info("At the start: %s.", describe(figures))
+            self._save()
 
     def update(self, spent: float) -> dict[str, Tensor]:
         self._spent, learner = spent, self.learner
         if (waits := learner.hungry) or learner.hoards:
             began = time.monotonic()
-            rounds = self.pool.collect(self._weights, wait=waits)
+            rounds = self._patiently(lambda: self.pool.collect(self._weights, wait=waits))
             self._tally.waited_s += waits * (time.monotonic() - began)
             for experience in rounds:
                 self._tally.add(experience, self.position.step)
                 learner.absorb(experience)
-        return {} if learner.hungry else learner.update(spent)
+        if not learner.hungry:
+            return learner.update(spent)
+        if learner.settings.algo == "self" and not self.position.step:
+            self._require_hope()
+        return {}
+
+    def _require_hope(self) -> None:
+        played, successes = self._tally.counts["practice_episodes"], self._tally.counts["practice_successes"]
+        if played >= HOPELESS_EPISODES or (played and self.budget.spent() >= 1):
+            raise TooFewSuccessesError(
+                f"Only {successes} of {played} episodes in {self._task.name} succeeded, which is too few to learn "
+                "from. Check that it reports success, and watch eval's videos. Then record more demonstrations or "
+                "corrections, or give more --minutes."
+            )
+
+    def _patiently(self, play: Callable[[], T]) -> T:
+        for _ in range(MOST_FAULTS - 1):
+            try:
+                return play()
+            except SimulatorError as error:
+                log.warning("%s It is made anew.", error)
+        try:
+            return play()
+        except SimulatorError as error:
+            remedy = "Mend the environment, and go on with --resume."
+            raise SimulatorError(f"{error} That is {MOST_FAULTS} faults in a row. {remedy}") from error.__cause__
+
+    def give_up(self, error: UserError) -> UserError:
+        """Save what there is, and add that to the error."""
+        self._save()
+        kept = self.keeper.verdict() if self.keeper else "The latest policy is kept."
+        return type(error)(f"{error} {kept} It is in {self.folder.path}.")
 
     def _weights(self) -> Weights:
         arrays = {name: value.cpu().numpy().copy() for name, value in self.learner.acting.state_dict().items()}
@@ -52,8 +134,25 @@ class PracticeLoop(RunLoop):
         rate = self.learner.learning_rate(self._spent)
         return {"learning_rate": rate, **self._tally.take(), "actors_replaced": self.pool.replaced}
 
+    def validate(self) -> tuple[TorchPolicy, dict[str, Any]]:
+        policy, keeper = TorchPolicy(self.learner.trained(self.network)), self.keeper
+        return policy, self._patiently(lambda: keeper.challenge(policy, self.position.step)) if keeper else {}
+
     def policy(self) -> TorchPolicy:
-        config, played = self.network.config, self.metrics.latest.get("practice_episodes", 0)
-        self.network.config = replace(config, training=config.training | {"practice_episodes": played})
-        self.network.chooser.load_state_dict(self.learner.ema.chooser.state_dict())
-        return TorchPolicy(self.network)
+        network = self.keeper.network if self.keeper else self.learner.trained(self.network)
+        counts = {name: self._tally.counts[name] for name in ("practice_episodes", "simulator_steps")}
+        found = self.keeper.record() if self.keeper else {}
+        network.config = replace(network.config, training=network.config.training | counts | found)
+        return TorchPolicy(network)
+
+    def finish(self) -> Run:
+        run = super().finish()
+        if self.learner.settings.reward == "success" and not self._tally.counts["practice_successes"]:
+            log.warning("No episode in %s succeeded, so there was nothing to learn from.", self._task.name)
+        log.info(self.keeper.verdict() if self.keeper else "With --rollouts 0, the last policy is kept unseen.")
+        return run
+
+    def close(self) -> None:
+        super().close()
+        if self.keeper:
+            self.keeper.close()

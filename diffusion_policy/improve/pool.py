@@ -4,12 +4,15 @@ from collections.abc import Callable
 from itertools import cycle
 from typing import Protocol
 
-from diffusion_policy.improve.actor import Actor, Weights
-from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.runner import Runner
-from diffusion_policy.improve.settings import Practice
+from diffusion_policy.improve.experience import Experience, Weights
 
-LOCAL_ACTORS = 4
+
+class Player(Protocol):
+    """An actor: it plays rounds of episodes with the last weights that it was given. Ray or not, this is what runs."""
+
+    def play(self, weights: Weights) -> Experience: ...
+
+    def close(self) -> None: ...
 
 
 class Pool(Protocol):
@@ -26,8 +29,12 @@ class LocalPool:
 
     replaced = 0
 
-    def __init__(self, runner: Runner, settings: Practice, step: int) -> None:
-        self._actors = cycle([Actor(runner, settings, index, LOCAL_ACTORS, (step,)) for index in range(LOCAL_ACTORS)])
+    def __init__(self, actors: list[Player]) -> None:
+        self._actors, self._turns = actors, cycle(actors)
 
     def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
-        return [next(self._actors).play(weights())] if wait else []
+        return [next(self._turns).play(weights())] if wait else []
+
+    def close(self) -> None:
+        for actor in self._actors:
+            actor.close()

@@ -13,26 +13,32 @@ from typing import Any
 import torch
 
 from diffusion_policy.configs import with_changes
-from diffusion_policy.errors import CheckpointError, SettingsError
+from diffusion_policy.errors import CheckpointError, SettingsError, SimulatorError
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.extras import require
-from diffusion_policy.improve.cluster.ray_pool import RayPool
+from diffusion_policy.improve.actors import make_actors
+from diffusion_policy.improve.choosing.setup import first_round, make_learner, with_chooser, with_rewards
+from diffusion_policy.improve.choosing.team.teams import require_fit
+from diffusion_policy.improve.cluster.ray_pool import ActorsLostError, RayPool
 from diffusion_policy.improve.cluster.ray_session import import_ray, ray_session
-from diffusion_policy.improve.loop import PracticeLoop
+from diffusion_policy.improve.demonstrations import Taught, load_taught, recipe_of
+from diffusion_policy.improve.imitating.learner import SelfImitation
+from diffusion_policy.improve.keeper import stored_selection
+from diffusion_policy.improve.loop import Learning, PracticeLoop, TooFewSuccessesError
+from diffusion_policy.improve.plan import note_provenance, settled
 from diffusion_policy.improve.pool import LocalPool, Pool
-from diffusion_policy.improve.runner import Runner
-from diffusion_policy.improve.settings import DEFAULT_MINUTES, Practice
-from diffusion_policy.improve.setup import first_round, make_learner, note_provenance, with_chooser, with_rewards
-from diffusion_policy.improve.team.teams import require_fit
+from diffusion_policy.improve.settings import Practice
 from diffusion_policy.policy.checkpoint import find_checkpoint
-from diffusion_policy.policy.choosing import ChoosingNetwork, Network
+from diffusion_policy.policy.choosing import ChoosingNetwork, Network, proposer_of
 from diffusion_policy.policy.devices import pick_device, suited_device
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
 from diffusion_policy.tasks.catalogue import task_class
 from diffusion_policy.tasks.gym_registry import import_typed
 from diffusion_policy.tasks.loading import load_torch
+from diffusion_policy.tasks.named_data import absolute_data
 from diffusion_policy.tasks.task import Task
+from diffusion_policy.training.metrics import OnMetrics
 from diffusion_policy.training.run import Run, torch_state
 from diffusion_policy.training.run_folder import RunFolder, has_begun, resumed_settings
 
@@ -48,25 +54,29 @@ def practise(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = True,
+    on_metrics: OnMetrics | None = None,
     **changes: Any,
 ) -> Run:
     """Improve `policy` by practice in its environment. The policy given is not changed.
 
     `changes` are the other flags of `diffusion-policy improve`, such as `algo="impala"`, `minutes=5` or `actors=4`.
     The run goes into `out`, which must be new or empty, or into a new folder under `runs`. With `resume`, the run in
-    `out` goes on with its own settings.
+    `out` goes on with its own settings. `on_metrics` is as in `train`.
     """
     started = time.monotonic()
     import_typed(changes.get("env"))
     folder = None if out is None else RunFolder(Path(out).expanduser())
-    settings, begun = _plan(folder, resume, policy is not None, changes)
+    if changes.get("data"):
+        paths = changes["data"] if isinstance(changes["data"], list | tuple) else [changes["data"]]
+        changes["data"] = [absolute_data(path) for path in paths]
+    settings, begun = _asked(folder, resume, policy is not None, changes)
     if settings.tensorboard:
         require("tensorboard", "tensorboard")
     if settings.actors:
         import_ray(settings.address)
-    folder = folder or RunFolder(numbered_folder(Path("runs"), settings.algo))
-    saved = find_checkpoint(folder.checkpoint) if begun else None
-    if (start := saved or policy) is None:
+    saved = find_checkpoint(folder.checkpoint) if folder and begun else None
+    if (source := saved or policy) is None:
+        assert folder is not None
         raise CheckpointError(f"{folder.path} was stopped before its first save. Repeat its command, with --resume.")
     if saved and policy is not None:
         log.info("The run goes on with its own copy of the policy.")
@@ -75,29 +85,64 @@ def practise(
     cores_left = torch.get_num_threads() - (0 if settings.address else settings.actors)
     with torch_state(settings.threads or max(cores_left, 1), device):
         torch.manual_seed(settings.seed)
-        frozen = _frozen_copy(load_torch(start, device="cpu").with_sampler(settings.sampler, settings.sampling_steps))
-        task = _task(frozen, settings)
-        settings = replace(settings, reward=settings.reward or task.practice_reward)
-        network, warm = (
-            (frozen, True) if saved and isinstance(frozen, ChoosingNetwork) else with_chooser(frozen, task, settings)
+        given = load_torch(source, device="cpu").with_sampler(settings.sampler, settings.sampling_steps)
+        start = _frozen_copy(given)
+        task = _task(start, settings)
+        settings = settings if begun else settled(changes, given, task)
+        device = suited_device(device, settings.device, start)
+        taught = (
+            load_taught(given, settings.data, device) if settings.data and "data" not in settings.unread() else None
         )
-        if settings.for_teams and settings.first_epsilon is None:
-            settings = replace(settings, first_epsilon=0.1 if warm else 1.0)
-        example = first_round(network.to(suited_device(device, settings.device, network)), task, settings)
-        settings = with_rewards(settings, task, example)
-        if not saved:
-            note_provenance(network, task, settings)
-        learner = make_learner(network, task, settings, example)
+        network, learner = _learning(start, task, settings, taught, device, resumed=bool(saved))
+        settings = learner.settings
+        for each in () if saved else (network, start):
+            note_provenance(each, task, settings)
+        folder = folder or RunFolder(numbered_folder(Path("runs"), settings.algo))
         with folder.locked():
             if not begun:
                 require_unused(folder.path)  # Again: another run may have taken it meanwhile.
-            with closing(PracticeLoop(learner, network, task, folder, started)) as loop:
-                if not loop.position.finished:
-                    with _pool(network, task, settings, loop.position.step) as loop.pool:
-                        # Only now, so that a cluster that cannot be reached leaves the folder free.
-                        folder.write_settings(replace(settings, address=settings.address and UNSTORED), "improve")
-                        loop.spend(progress=progress)
-                return loop.finish()  # The actors have given their cores back for the last check.
+            with closing(PracticeLoop(learner, start.to(device), network, task, folder, started)) as loop:
+                loop.metrics.on_metrics = on_metrics
+                return _run(loop, task, progress)
+
+
+def _run(loop: PracticeLoop, task: Task, progress: bool) -> Run:
+    settings = loop.learner.settings
+    try:
+        if not loop.position.finished:
+            with _pool(loop.network, task, settings, loop.position.step) as loop.pool:
+                # Only now, so that a cluster that cannot be reached leaves the folder free.
+                loop.folder.write_settings(replace(settings, address=settings.address and UNSTORED), "improve")
+                loop.begin()
+                loop.spend(progress=progress)
+        return loop.finish()  # The actors have given their cores back for the last check.
+    except (SimulatorError, ActorsLostError, TooFewSuccessesError) as error:
+        raise loop.give_up(error) from error.__cause__
+
+
+def _learning(
+    start: Network, task: Task, settings: Practice, taught: Taught | None, device: torch.device, *, resumed: bool
+) -> tuple[Network, Learning]:
+    """The network that practises, which shares nothing with `start`, and its learner."""
+    network = copy.deepcopy(start)
+    if settings.algo == "self":
+        log.info("The policy learns from its own successes. It is told nothing else by the simulator.")
+        if taught is None:
+            log.warning("Without its demonstrations it may forget what they taught. Name them with --data.")
+        network = proposer_of(network).to(device)
+        return network, SelfImitation(network, settings, recipe_of(start.config), taught)
+    full_state = " and the simulator's full state" * settings.privileged
+    log.info("A chooser learns by %s. Its critic reads the policy's encoded observations%s.", settings.algo, full_state)
+    # Where the run has so far kept the policy that it began with, the chooser is made as it was then.
+    selection, warm = stored_selection(start) if resumed else None, True
+    if not (resumed and isinstance(network, ChoosingNetwork)) or (selection and not selection.kept.update):
+        network, warm = with_chooser(network, task, settings)
+    if settings.for_teams and settings.first_epsilon is None:
+        settings = replace(settings, first_epsilon=0.1 if warm else 1.0)
+    example = first_round(network.to(device), task, settings)
+    return network, make_learner(
+        network, task, with_rewards(settings, example), example, taught.data if taught else None
+    )
 
 
 def _frozen_copy(policy: TorchPolicy) -> Network:
@@ -118,7 +163,7 @@ def _task(network: Network, settings: Practice) -> Task:
 
 
 @contextmanager
-def _pool(network: ChoosingNetwork, task: Task, settings: Practice, step: int) -> Iterator[Pool]:
+def _pool(network: Network, task: Task, settings: Practice, step: int) -> Iterator[Pool]:
     if settings.actors:
         with (
             ray_session(settings.address, settings.actors) as ray,
@@ -126,22 +171,19 @@ def _pool(network: ChoosingNetwork, task: Task, settings: Practice, step: int) -
         ):
             yield pool
     else:
-        with closing(Runner(network, task, settings)) as runner:
-            yield LocalPool(runner, settings, step)
+        with closing(LocalPool(make_actors(network, task, settings, (step,)))) as local:
+            yield local
 
 
-def _plan(folder: RunFolder | None, resume: bool, has_policy: bool, changes: dict[str, Any]) -> tuple[Practice, bool]:
-    """The run's settings, and whether it has already begun."""
+def _asked(folder: RunFolder | None, resume: bool, has_policy: bool, changes: dict[str, Any]) -> tuple[Practice, bool]:
+    """The settings as given, or as stored if the run has already begun, and whether it has."""
     if has_begun(folder, resume, has_policy) and folder:
         stored, _ = folder.read_settings(Practice, "improve")
         if stored.address and not changes.keys() & {"address", "actors"}:
             raise SettingsError(
                 "The run's actors were on a cluster. Give --address again, or --actors N for local ones."
             )
-        return resumed_settings(replace(stored, address=None), changes, ("actors", "address")), True
+        return resumed_settings(replace(stored, address=None), changes, ("actors", "address", "data")), True
     if not has_policy:
         raise SettingsError("Name the policy to improve: a run folder, a checkpoint folder or a bundled name.")
-    settings = with_changes(Practice(), changes)
-    for name in sorted(settings.unread() & changes.keys()):
-        log.warning("--%s has no effect on %s.", name.replace("_", "-"), settings.algo)
-    return (settings if settings.steps or settings.minutes else replace(settings, minutes=DEFAULT_MINUTES)), False
+    return with_changes(Practice(), changes), False

@@ -9,21 +9,26 @@ from diffusion_policy.configs import Share, Width
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.training.recipes.settings import LearningRate, Rollouts, RunSettings
 
-Algorithm = Literal["apex", "apex-ddpg", "impala", "qmix", "vdn", "iql"]
+Algorithm = Literal["self", "apex", "apex-ddpg", "impala", "qmix", "vdn", "iql"]
 DEFAULT_MINUTES = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Practice(RunSettings):
     algo: Algorithm = "apex"
-    """The learner. The last three train a team."""
+    """The learner. self trains the policy on its own successes, and is the default where those can be imitated and
+    the simulator is slow. The others train a chooser, the last three for a team."""
+    data: Annotated[tuple[str, ...], Meta(max_length=1000)] = ()
+    """The policy's demonstrations, for self and apex. By default those that its run folder names."""
+    privileged: bool = False
+    """impala: let the value function, which is not saved, also read the simulator's full state."""
     actors: Annotated[int, Meta(ge=0, le=1024)] = 0
     """Processes that play, on Ray. With 0, playing and learning take turns in this process."""
     address: str | None = None
     """Join the Ray cluster at HOST:PORT, in place of starting a local one."""
 
     reward: Literal["success", "env"] | None = None
-    """1 at the first success, or the environment's reward. By default, the task's choice."""
+    """1 at the first success, or the environment's reward. By default success, if it is reported."""
     reward_scale: Annotated[float, Meta(ge=1e-30, le=1e30)] | None = None
     """Multiplies rewards. By default, what brings the first episodes' returns to about 1."""
     discount: Share = 0.95
@@ -43,12 +48,12 @@ class Practice(RunSettings):
     """Teams: give the chooser a GRU, which also reads the chunk last taken."""
 
     round_episodes: Annotated[int, Meta(ge=1, le=4096)] = 128
-    """Episodes that an actor plays side by side. In a Gymnasium environment, at most 32."""
+    """Episodes that an actor plays in a round; 8 for self and for arms. In a Gymnasium environment, at most 32."""
     batch_size: Annotated[int, Meta(ge=1, le=65_536)] = 512
-    """Decisions an update."""
+    """Decisions an update. For self, as in the policy's training."""
     reuse: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
-    """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2, and
-    for a team 8."""
+    """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2,
+    for a team 8, for apex on an arm 32, and for self what makes an update every ten steps."""
     capacity: Annotated[int, Meta(ge=1, le=10**8)] = 100_000
     """Decisions that the replay holds. A team's episodes count as if they ran to the step limit."""
     replay: Literal["uniform", "proportional", "rank"] = "proportional"
@@ -62,18 +67,20 @@ class Practice(RunSettings):
     entropy: Annotated[float, Meta(ge=0, le=10)] = 0.001
     """impala: the weight of the entropy bonus."""
     learning_rate: LearningRate = 1e-3
-    """It falls to a tenth over the second half of the budget."""
+    """It falls to a tenth over the second half of the budget. For self, half that of training, and falling to zero."""
     average_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
     """How fast the averaged weights follow. They give the targets, and they are what is saved."""
 
     rollouts: Rollouts = 256
-    """Episodes on selection seeds at each check; 0 turns them off."""
+    """The most episodes on selection seeds at each check. With 0, the last policy is kept even if it is worse."""
 
     def __post_init__(self) -> None:
         if self.address is not None and not self.actors:
             raise SettingsError("--address is where the actors run, and there are none. Add --actors N.")
         if self.recurrent and not self.for_teams:
             raise SettingsError(f"--recurrent is for a team's learners, not for {self.algo}. Leave it out.")
+        if self.privileged and self.algo != "impala":
+            raise SettingsError("Only impala has a critic that is not saved, for --privileged. Add --algo impala.")
         if self.proposals == 1 and self.algo != "apex-ddpg":
             raise SettingsError(f"With one proposal, {self.algo} has nothing to choose. Use --proposals 2 or more.")
 
@@ -83,8 +90,11 @@ class Practice(RunSettings):
 
     def unread(self) -> set[str]:
         """The settings that this learner has no use for."""
-        readers = {"offset": ["apex-ddpg"], "n_steps": ["apex", "apex-ddpg"], "entropy": ["impala"]}
+        apex = ["apex", "apex-ddpg"]
+        readers = {"offset": ["apex-ddpg"], "n_steps": apex, "entropy": ["impala"], "data": ["self", *apex]}
         names = {name for name, algorithms in readers.items() if self.algo not in algorithms}
+        if self.algo == "self":
+            names |= {"proposals", "jitter", "width", "layers", "replay", "discount", "reward_scale"}
         names |= {"capacity", "replay"} if self.algo == "impala" else set() if self.for_teams else {"trace"}
         return names if self.for_teams else names | {"first_epsilon"}
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from diffusion_policy.improve.experience import Experience
 
+COUNTED = ("practice_episodes", "practice_successes", "simulator_steps", "decisions", "dropped_rounds")
+
 
 class Tally:
     def __init__(self, latest: dict[str, Any], *, reports_success: bool) -> None:
         """Counts go on from the `latest` metrics of a resumed run."""
-        self._counts = {name: latest.get(name, 0) for name in ("practice_episodes", "decisions", "dropped_rounds")}
+        self.counts = {name: latest.get(name, 0) for name in COUNTED}
         self._reports_success = reports_success or bool(latest.get("practice_success"))
         self._rounds: list[tuple[Experience, int]] = []
         self._bytes = self._decisions = 0
@@ -20,9 +22,11 @@ class Tally:
         """Time in which the learner had nothing to learn from."""
 
     def add(self, experience: Experience, step: int) -> None:
-        self._counts["practice_episodes"] += len(experience.episodes)
-        self._counts["decisions"] += experience.decisions
-        self._counts["dropped_rounds"] += experience.dropped
+        self.counts["practice_episodes"] += len(experience.episodes)
+        self.counts["practice_successes"] += sum(bool(episode.success) for episode in experience.episodes)
+        self.counts["simulator_steps"] += sum(episode.length for episode in experience.episodes)
+        self.counts["decisions"] += experience.decisions
+        self.counts["dropped_rounds"] += experience.dropped
         self._bytes, self._decisions = self._bytes + experience.size_bytes, self._decisions + experience.decisions
         self._rounds.append((replace(experience, columns={}, first_errors=None), step - experience.version))
 
@@ -35,7 +39,7 @@ class Tally:
         success = fmean(bool(episode.success) for episode in episodes)
         self._reports_success |= success > 0
         figures = {
-            **self._counts,
+            **self.counts,
             **({"practice_success": success} if self._reports_success else {}),
             "practice_length": fmean(episode.length for episode in episodes),
             "practice_total_reward": fmean(episode.total_reward for episode in episodes),

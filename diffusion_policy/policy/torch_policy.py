@@ -62,7 +62,7 @@ class TorchPolicy(LoadedPolicy):
             "environment": msgspec.to_builtins(config.environment),
             "sampler": self.sampler,
             "sampling_steps": self.sampling_steps,
-            "after_practice": config.chooser is not None,
+            "after_practice": config.chooser is not None or config.training.get("method") == "practice",
             "training": config.training,
             "usual": config.usual,
             "frames_read": max((latest for latest, _ in self._frames.values()), default=0),

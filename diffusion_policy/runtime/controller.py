@@ -149,7 +149,8 @@ class Controller:
             action = self._still(fault) if (fault := self._fault(step, age_s)) else self._planned(step)
             self._last = self._limit(action, self._last, holding=self.holding)
         finally:  # Time passes even if this step gives no action.
-            self._age, self._steps = self._age + 1, self._steps + 1
+            self._age += 1
+            self._steps += 1
         return self._last.copy()
 
     def close(self) -> None:

@@ -83,6 +83,15 @@ class Mapped:
     def _offered(self, rows: np.ndarray) -> Arrays:
         return self._simulator.observe(rows)
 
+    def observe_without_drawing(self, rows: np.ndarray) -> Arrays:
+        """For a step whose frames the policy does not read. A simulator may then give older ones."""
+        return self.observe(rows)
+
+    def full_state(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, size): the snapshot, and every vector that is offered, whether the policy observes it or not."""
+        known = [self.snapshot(rows), *self._offered(rows).values()]
+        return np.hstack([each for each in known if each.ndim == 2], dtype=np.float32)
+
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         step = self._simulator.step(rows, actions)
         if self.ends_at_success:

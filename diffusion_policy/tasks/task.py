@@ -37,7 +37,10 @@ class Task(ABC):
     """Episodes. Each may hold a renderer and a large model."""
     quick_to_simulate = True
     """Otherwise training plays no episodes unless it is asked to."""
+    millions_of_steps = False
+    """Whether practice can play that many. A critic then has all the experience that it needs."""
     practice_reward: Literal["success", "env"] = "env"
+    """Whether its own reward means anything to a policy."""
     agents: tuple[str, ...] = ()
     """Empty, unless it is a `TeamTask`."""
     team_env: str | None = None

@@ -107,7 +107,7 @@ def _view(small: np.ndarray) -> UsualView:
 
 def _states(states: np.ndarray, scale: np.ndarray) -> UsualStates:
     """Each visited state is the farthest from those before it, so that rare places are kept."""
-    scaled, gaps, chosen = states / scale, np.full(len(states), np.inf), []
+    scaled, gaps, chosen = states / scale, np.full(len(states), np.inf), list[int]()
     while len(chosen) < VISITED and gaps.max() > 0:
         chosen.append(int(gaps.argmax()))
         gaps = np.minimum(gaps, np.square(scaled - scaled[chosen[-1]]).sum(1))

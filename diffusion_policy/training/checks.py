@@ -8,7 +8,7 @@ import torch
 
 from diffusion_policy.encoders.base import Auxiliary
 from diffusion_policy.evaluation.result import summarise
-from diffusion_policy.evaluation.rollout import roll_out
+from diffusion_policy.evaluation.rollout import Episode, roll_out
 from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.rotations import aligned
@@ -82,13 +82,17 @@ class SelectionRollouts:
         except TimeoutError:
             log.info("The rollouts did not fit in the time budget. Use fewer --rollouts or more --minutes.")
             return {}
-        result = vars(summarise(episodes, {"success": self._task.success()}))
-        names = ("score", "score_interval", "success_rate", "success_interval", "mean_length", "mean_total_reward")
-        return {"episodes": len(self._seeds), **{name: result[name] for name in names if result[name] is not None}}
+        return rollout_figures(episodes, self._task)
 
     def close(self) -> None:
         if self._simulator:
             self._simulator.close()
+
+
+def rollout_figures(episodes: list[Episode], task: Task) -> dict[str, Any]:
+    result = vars(summarise(episodes, {"success": task.success()}))
+    names = ("score", "score_interval", "success_rate", "success_interval", "mean_length", "mean_total_reward")
+    return {"episodes": len(episodes), **{name: result[name] for name in names if result[name] is not None}}
 
 
 def describe(record: dict) -> str:

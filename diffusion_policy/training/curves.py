@@ -14,20 +14,21 @@ IMITATION_PANELS = {
     "Held-out action error": {"action_error": "as recorded", "action_error_shuffled_images": "images shuffled"},
     "Rollouts on selection seeds, with 95% intervals": {"score": "score", "success_rate": "success"},
 }
-REWARD_PANEL = "The environment's total reward"
-PRACTICE_PANELS = {
-    "Success": {"practice_success": "in practice, exploring", "success_rate": "on selection seeds, 95% interval"},
-    "Episode length, in steps": {"practice_length": "in practice", "mean_length": "on selection seeds"},
-    REWARD_PANEL: {
-        "practice_total_reward": "in practice",
-        "mean_total_reward": "on selection seeds",
-    },
-    "Value loss": {"loss": "squared error"},
-    "Predicted value": {"value": "mean over a batch"},
-    "Policy lag, in updates": {"policy_lag": "from sending weights to getting episodes"},
-}
 COLUMNS = 3
 _INTERVALS = {"score": "score_interval", "success_rate": "success_interval"}
+
+
+def practice_panels(*, by_success: bool, critic: bool) -> Panels:
+    """Where success is what pays, the environment's own reward may well fall as episodes get shorter."""
+    rewards = {"practice_total_reward": "in practice", "mean_total_reward": "on selection seeds"}
+    return {
+        "Success": {"practice_success": "in practice, exploring", "success_rate": "on selection seeds, 95% interval"},
+        "Episode length, in steps": {"practice_length": "in practice", "mean_length": "on selection seeds"},
+        "The environment's total reward": {} if by_success else rewards,
+        "Value loss" if critic else "Training loss": {"loss": "squared error" if critic else "denoising"},
+        "Predicted value": {"value": "mean over a batch"},
+        "Policy lag, in updates": {"policy_lag": "from sending weights to getting episodes"},
+    }
 
 
 def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels) -> None:

@@ -101,6 +101,14 @@ class RunFolder:
         except (KeyError, msgspec.ValidationError) as error:
             raise CheckpointError(f"{self.settings_file} is not valid ({error}). Undo the edit to resume.") from error
 
+    def data_names(self) -> tuple[str, ...]:
+        """The datasets that the run read, if this is a run."""
+        content = read_versioned_json(self.settings_file, FORMAT_VERSION) if self.settings_file.is_file() else {}
+        try:
+            return msgspec.convert(content.get("data", ()), tuple[str, ...])
+        except msgspec.ValidationError as error:
+            raise CheckpointError(f"{self.settings_file} is not valid ({error}). Undo the edit.") from error
+
     def write_state(self, tensors: dict[str, Tensor], position: Position) -> None:
         """The position is stored inside the tensors' file, so that the two can never disagree."""
         make_folder(self.checkpoint)
@@ -120,7 +128,8 @@ class RunFolder:
             position = msgspec.json.decode(metadata.get("position", ""), type=Position)
         except msgspec.DecodeError as error:
             raise CheckpointError(f"{self.resume_file} does not say where the run was. Start a new run.") from error
-        restore(tensors, self.resume_file)
+        if position.step:  # Practice saves before its first update.
+            restore(tensors, self.resume_file)
         if position.finished:
             log.info("The run has already spent its budget, in %d updates.", position.step)
         else:

@@ -59,7 +59,7 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
     parent = replace(earlier.config, chooser=None) if earlier else None
     if earlier and earlier.config.chooser:
         log.warning("Fine-tuning changes the proposals, so the chooser is left out. Run improve again afterwards.")
-    with _opened(settings) as source:
+    with opened(settings) as source:
         task = _task(source, settings, parent)
         layout = layout_for_policy(parent, source) if parent else _layout(source, settings, task)
         require_used(settings.instructions, layout)
@@ -137,7 +137,7 @@ def _first_network(
 
 
 @contextmanager
-def _opened(settings: Settings) -> Iterator[EpisodeSource]:
+def opened(settings: Settings) -> Iterator[EpisodeSource]:
     with ExitStack() as stack:
         parts = [part for name in settings.data for part in open_parts(name, stack)]
         if settings.instructions and len(settings.instructions) != len(parts):

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 import diffusion_policy
 from diffusion_policy import UserError
-from diffusion_policy.improve.learner import Learner
+from diffusion_policy.improve.choosing.learner import Learner
 from pusht_sim import PushTImageEnv
 
 

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diffusion_policy.improve.apex import Apex, first_errors
+from diffusion_policy.improve.choosing.apex import Apex, first_errors
+from diffusion_policy.improve.choosing.exploration import EpsilonGreedy, exploration_rate, softmax_draw
+from diffusion_policy.improve.choosing.impala import Impala, v_trace
 from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.exploration import EpsilonGreedy, exploration_rate, softmax_draw
-from diffusion_policy.improve.impala import Impala, v_trace
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.policy.chooser import Chooser, Scorer
 

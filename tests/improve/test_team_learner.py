@@ -4,11 +4,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from diffusion_policy.improve.choosing.exploration import EpsilonGreedy
+from diffusion_policy.improve.choosing.team.mixers import Monotonic
+from diffusion_policy.improve.choosing.team.team_learner import TeamLearner, td_lambda
 from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.exploration import EpsilonGreedy
 from diffusion_policy.improve.settings import Practice
-from diffusion_policy.improve.team.mixers import Monotonic
-from diffusion_policy.improve.team.team_learner import TeamLearner, td_lambda
 from diffusion_policy.policy.chooser import Chooser, Scorer
 
 quick = settings(max_examples=20, derandomize=True, deadline=None)

@@ -14,7 +14,7 @@ import diffusion_policy
 from diffusion_policy import PolicyServer, UserError
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.evaluation.rollout import roll_out
-from diffusion_policy.improve.learner import Learner
+from diffusion_policy.improve.choosing.learner import Learner
 from pusht_sim import PushTPairEnv
 
 UNIT = spaces.Box(-1, 1, (1,), np.float32)

@@ -14,14 +14,13 @@ import gymnasium
 import numpy as np
 import torch
 
-from diffusion_policy.errors import SettingsError, UserError
-from diffusion_policy.improve.actor import Actor, Weights
-from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.runner import Runner
+from diffusion_policy.errors import SettingsError, SimulatorError, UserError
+from diffusion_policy.improve.actors import make_actors
+from diffusion_policy.improve.experience import Experience, Weights
+from diffusion_policy.improve.pool import Player
 from diffusion_policy.improve.settings import Practice
-from diffusion_policy.policy.choosing import ChoosingNetwork
+from diffusion_policy.policy.choosing import Network, build_network
 from diffusion_policy.policy.config import PolicyConfig
-from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.tasks.catalogue import make_task
 from diffusion_policy.tasks.gym_registry import import_typed
 
@@ -32,7 +31,13 @@ QUEUE_ROUNDS = 2
 WAIT_S = 0.5
 MOST_DEATHS = 3
 """In a row, without a round delivered between them."""
-SILENCE_S, FIRST_ROUND_S = 120.0, 900.0
+FIRST_ROUND_S = 900.0
+SILENCE_S, SILENT_ROUNDS = 60.0, 10
+"""An actor has hung if it is silent for this long, and for as long as so many of the slowest round."""
+
+
+class ActorsLostError(UserError):
+    """They keep dying."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class Worker:
 
     def _play(self, kit: Kit, index: int, life: tuple[int, ...]) -> None:
         try:
-            actor = Actor(_runner(kit), kit.settings, index, kit.settings.actors, life)
+            actor = _actor(kit, index, life)
             while self._weights:
                 experience = actor.play(self._weights)
                 with self._changed:
@@ -86,20 +91,21 @@ class Worker:
                 self._changed.notify()
 
 
-def _runner(kit: Kit) -> Runner:
+def _actor(kit: Kit, index: int, life: tuple[int, ...]) -> Player:
     torch.set_num_threads(1)
     environment = kit.config.environment
     assert environment is not None
     if kit.registration:
         gymnasium.registry[kit.registration.id] = kit.registration
     import_typed(environment.id)  # The learner has made this environment, so its module is one that the user trusts.
-    network = ChoosingNetwork(PolicyNetwork(kit.config), kit.config)
+    network = build_network(kit.config)
     network.load_state_dict({name: torch.tensor(array) for name, array in kit.arrays.items()})
-    return Runner(network, make_task(environment.id, environment.kwargs, environment.keys), kit.settings)
+    task = make_task(environment.id, environment.kwargs, environment.keys)
+    return make_actors(network, task, kit.settings, life, index)[0]
 
 
 class RayPool:
-    def __init__(self, ray: ModuleType, network: ChoosingNetwork, settings: Practice, step: int) -> None:
+    def __init__(self, ray: ModuleType, network: Network, settings: Practice, step: int) -> None:
         if (cpus := ray.cluster_resources().get("CPU", 0)) < settings.actors:
             log.warning("The cluster has %d CPUs, so some of the %d actors wait for more.", cpus, settings.actors)
         config = network.config
@@ -112,8 +118,8 @@ class RayPool:
         self._deaths = [0] * settings.actors
         self._asked: dict[Any, int] = {}
         """At most one open request an actor, oldest first."""
-        self._heard_at = self._started_at = time.monotonic()
-        self._ever_heard = False
+        self._asked_at = [time.monotonic()] * settings.actors
+        self._started_at, self._slowest_s = time.monotonic(), 0.0
 
     def _start(self, index: int) -> Any:
         return self._kind.remote(self._kit, index, (self._step, self.replaced))
@@ -123,21 +129,20 @@ class RayPool:
         ready, _ = self._ray.wait(list(self._asked), timeout=WAIT_S * wait)
         rounds = [experience for request in ready if (experience := self._receive(request))]
         self._ask(weights)
-        self._ever_heard |= bool(rounds)
-        if not self._ever_heard and time.monotonic() > self._started_at + FIRST_ROUND_S:
+        if not self._slowest_s and time.monotonic() > self._started_at + FIRST_ROUND_S:
             raise SettingsError(
                 f"No actor has delivered a round in {FIRST_ROUND_S / 60:g} minutes. Check that the cluster has free "
                 "CPUs, or lower --round-episodes."
             )
-        if rounds or not wait:
-            self._heard_at = time.monotonic()
-        elif time.monotonic() > self._heard_at + SILENCE_S:
-            log.warning("No actor has delivered for %d seconds. Check that the cluster has free CPUs.", SILENCE_S)
-            self._heard_at = time.monotonic()
+        for request, index in list(self._asked.items()) if self._slowest_s and not ready else ():
+            if (silent_s := time.monotonic() - self._asked_at[index]) > max(SILENCE_S, SILENT_ROUNDS * self._slowest_s):
+                del self._asked[request]
+                self._replace(index, f"it hung for {silent_s:.0f} s")
         return rounds
 
     def _ask(self, weights: Callable[[], Weights]) -> None:
         for index in set(range(len(self._workers))) - set(self._asked.values()):
+            self._asked_at[index] = time.monotonic()
             self._asked[self._workers[index].exchange.remote(weights())] = index
 
     def _receive(self, request: Any) -> Experience | None:
@@ -147,22 +152,24 @@ class RayPool:
         except self._ray.exceptions.RayError as error:
             answer = error
         if isinstance(answer, Experience):
-            self._deaths[index] = 0
+            self._deaths[index], self._slowest_s = 0, max(self._slowest_s, time.monotonic() - self._asked_at[index])
             return copy.deepcopy(answer)  # Ray's arrays are read-only, and each pins the whole round in its store.
-        if isinstance(answer, UserError):
+        if isinstance(answer, UserError) and not isinstance(answer, SimulatorError):
             raise answer
+        self._replace(index, str(answer).strip().splitlines()[-1])
+        return None
+
+    def _replace(self, index: int, cause: str) -> None:
         self._deaths[index] += 1
         if self._deaths[index] >= MOST_DEATHS:
-            cause = str(answer).strip().splitlines()[-1]
-            raise SettingsError(
-                f"Actor {index} died {MOST_DEATHS} times in a row ({cause}). Every node needs this package and the "
-                "environment installed, and enough memory. With --actors 0 the error shows in full."
+            raise ActorsLostError(
+                f"Actor {index} died {MOST_DEATHS} times in a row ({cause}). Every node needs this package, a "
+                "working environment, and enough memory. Then go on with --resume."
             )
-        log.warning("Actor %d died, and a new one takes its place.", index)
+        log.warning("Actor %d died (%s), and a new one takes its place.", index, cause)
         self._ray.kill(self._workers[index])
         self.replaced += 1
         self._workers[index] = self._start(index)
-        return None
 
     def close(self) -> None:
         for worker in self._workers:

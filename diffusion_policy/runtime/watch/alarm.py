@@ -112,7 +112,8 @@ class Watch:
         spec, plans = self._lookout.spec, self._lookout.usual.plans
         if plans is None or not (steps := min(len(old), len(new), spec.action_horizon)):
             return []
-        before, self._wavered = self._wavered, plans.distance(difference(spec.action, new[:steps], old[:steps])) > 1
+        gaps = difference(spec.action, new[:steps], old[:steps])
+        before, self._wavered = self._wavered, bool(plans.distance(gaps) > 1)
         message = "The policy's plans disagree more than they did on the demonstrations. It is unsure here."
         return self._raised([("plans", message)] if before and self._wavered else [], step)
 

@@ -18,9 +18,11 @@ class ArmSimulator(Mapped):
         super().__init__(self._episode, matches)
 
     def observe_without_drawing(self, rows: np.ndarray) -> Arrays:
-        """For a step whose frames the policy does not read. They are those that were drawn last."""
         self._episode.skips_frames = True
         return self.observe(rows)
+
+    def full_state(self, rows: np.ndarray) -> np.ndarray:
+        return self.snapshot(rows).astype(np.float32)
 
 
 class _OneEpisode:

@@ -47,7 +47,7 @@ class PushT(Task):
     name, team_env = "Push-T", "pusht-pair"
     max_steps, most_side_by_side, control_hz = geometry.MAX_STEPS, 4096, float(geometry.CONTROL_HZ)
     action_low, action_high = (0.0, 0.0), (float(WORLD_SIZE), float(WORLD_SIZE))
-    corrector = "the mouse"
+    corrector, millions_of_steps = "the mouse", True
     practice_reward = "success"
     """Its own reward is paid at every step and stops at success, so it would teach the policy never to finish."""
 

@@ -134,6 +134,7 @@ class TrainingData:
             log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
         self.waited_s = 0.0
         """The time spent gathering batches."""
+        self._finishing = np.isin(np.arange(self.steps), stretches_within(episode_spans(ends), active_steps)[:, 1] - 1)
         self.longest_steps = int(np.add.reduceat(active_steps, episode_spans(ends)[:, 0]).max())
         """Of any episode, without its idle ends."""
         self.trained_on = {marks[start]: stop - start for start, stop in whole.training.tolist()}
@@ -195,6 +196,10 @@ class TrainingData:
         taken = move(self.read(name, rows), self.device)
         self.waited_s += time.perf_counter() - began
         return self._embeddings[taken] if self._embeddings is not None and taken.dtype == torch.int64 else taken
+
+    def reaches_the_end(self) -> np.ndarray:
+        """bool: which training stretches go on to the end of their episode, but for idling."""
+        return self._finishing[self.split.training[:, 1] - 1]
 
     def tasks_of(self, windows: Tensor) -> np.ndarray | None:
         """The number of each window's instruction."""

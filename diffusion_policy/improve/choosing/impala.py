@@ -3,11 +3,13 @@
 from collections import deque
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from diffusion_policy.improve.choosing.learner import Learner, Networks
 from diffusion_policy.improve.experience import Experience, learnable, padded, step_mask
-from diffusion_policy.improve.learner import Learner, Networks
 from diffusion_policy.improve.settings import Practice
+from diffusion_policy.layers.scaling import MinMax
 from diffusion_policy.policy.chooser import Chooser, head, pick
 
 VALUE_WEIGHT = 0.5
@@ -36,13 +38,23 @@ def v_trace(
     return targets, advantages
 
 
+def _scaling(features: int, states: np.ndarray) -> MinMax:
+    """It leaves the features as they are."""
+    scaling, ends = MinMax(features + states.shape[1]), np.array([states.min(0), states.max(0)])
+    scaling.fit(np.hstack([np.tile([[-1], [1]], features), ends]))
+    return scaling
+
+
 class Impala(Learner):
     default_reuse = 2.0
     hoards = False
 
-    def __init__(self, chooser: Chooser, settings: Practice) -> None:
-        first = chooser.scorer.features
-        value = nn.Sequential(nn.Linear(first.in_features, settings.width), head(settings.width, settings.layers, 1))
+    def __init__(self, chooser: Chooser, settings: Practice, states: np.ndarray | None = None) -> None:
+        """With examples of the simulator's full `states`, the value function reads those too."""
+        first, inputs = chooser.scorer.features, chooser.scorer.features.in_features
+        scaling = [] if states is None else [_scaling(inputs, states)]
+        inputs += 0 if states is None else states.shape[1]
+        value = nn.Sequential(*scaling, nn.Linear(inputs, settings.width), head(settings.width, settings.layers, 1))
         super().__init__(Networks(chooser, value.to(first.weight.device)), settings)
         self._batches: deque[Experience] = deque()
 
@@ -69,7 +81,8 @@ class Impala(Learner):
         episodes = self._batches.popleft()
         batch = self.tensors(episodes.columns)
         log_probabilities = self.live.chooser(batch["features"], batch["chunks"]).log_softmax(-1)
-        chosen, values = pick(log_probabilities, batch["choice"]), self.live.helper(batch["features"])[:, 0]
+        known = torch.cat([batch["features"], batch["state"]], -1) if "state" in batch else batch["features"]
+        chosen, values = pick(log_probabilities, batch["choice"]), self.live.helper(known)[:, 0]
         log_ratios = (chosen - batch["log_probability"]).detach()
         lesson = self.tensors(self._lesson(episodes, log_ratios.cpu().numpy(), values.detach().cpu().numpy()))
         entropy = -(log_probabilities.exp() * log_probabilities).sum(-1).mean()

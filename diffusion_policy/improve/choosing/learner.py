@@ -1,4 +1,4 @@
-"""What the learners share: the weights with their average, the optimiser, and when to wait for new experience."""
+"""What a chooser's learners share: the weights with their average, the optimiser, and when to wait."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from diffusion_policy.improve.experience import Columns, Experience
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.policy.chooser import Chooser
+from diffusion_policy.policy.choosing import ChoosingNetwork
 from diffusion_policy.replay import Buffer, ProportionalBuffer, RankBuffer, UniformBuffer
 from diffusion_policy.training.state import gather_state, restore_state
 
@@ -28,7 +29,6 @@ class Networks(nn.Module):
 class Learner(ABC):
     default_reuse = 4.0
     hoards = True
-    """Whether it takes all that actors play. Otherwise it takes a round only when it has used up the last."""
 
     def __init__(self, networks: Networks, settings: Practice) -> None:
         self.settings, self.device = settings, next(networks.parameters()).device
@@ -42,12 +42,14 @@ class Learner(ABC):
 
     @property
     def acting(self) -> Chooser:
-        """The weights that actors play with."""
         return self.ema.chooser
+
+    def trained(self, network: ChoosingNetwork) -> ChoosingNetwork:
+        network.chooser.load_state_dict(self.ema.chooser.state_dict())
+        return network
 
     @property
     def hungry(self) -> bool:
-        """Whether the next update has to wait for more experience."""
         return self._credit <= 0
 
     def absorb(self, experience: Experience) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from diffusion_policy.improve.choosing.learner import Learner, Networks, make_buffer
+from diffusion_policy.improve.choosing.team.episode_buffer import EpisodeBuffer
+from diffusion_policy.improve.choosing.team.mixers import Independent, Monotonic, Sum
 from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.learner import Learner, Networks, make_buffer
 from diffusion_policy.improve.settings import Practice
-from diffusion_policy.improve.team.episode_buffer import EpisodeBuffer
-from diffusion_policy.improve.team.mixers import Independent, Monotonic, Sum
 from diffusion_policy.layers.scaling import MinMax
 from diffusion_policy.policy.chooser import Chooser, best, pick
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffusion_policy.improve.choosing.learner import Learner, Networks, make_buffer
 from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.learner import Learner, Networks, make_buffer
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.policy.chooser import Chooser, pick
 from diffusion_policy.replay import NStep, n_step

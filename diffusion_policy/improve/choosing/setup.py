@@ -4,26 +4,26 @@ import logging
 import math
 from contextlib import closing
 from dataclasses import replace
-from importlib.metadata import version
 
-import msgspec
 import numpy as np
 from torch.nn import functional
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.improve.apex import Apex
+from diffusion_policy.improve.choosing.apex import Apex
+from diffusion_policy.improve.choosing.demonstrated import demonstrated
+from diffusion_policy.improve.choosing.exploration import EpsilonGreedy
+from diffusion_policy.improve.choosing.impala import Impala
+from diffusion_policy.improve.choosing.learner import Learner
+from diffusion_policy.improve.choosing.runner import Runner
+from diffusion_policy.improve.choosing.team.team_learner import TeamLearner
+from diffusion_policy.improve.choosing.team.teams import fit_extras, teamwork
 from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.exploration import EpsilonGreedy
-from diffusion_policy.improve.impala import Impala
-from diffusion_policy.improve.learner import Learner
-from diffusion_policy.improve.runner import Runner
 from diffusion_policy.improve.settings import Practice
-from diffusion_policy.improve.team.team_learner import TeamLearner
-from diffusion_policy.improve.team.teams import fit_extras, teamwork
 from diffusion_policy.policy.choosing import ChoosingNetwork, Network, proposer_of
 from diffusion_policy.policy.config import Choosing
 from diffusion_policy.replay import n_step
 from diffusion_policy.tasks.task import Task
+from diffusion_policy.training.batches.data import TrainingData
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +69,8 @@ def first_round(network: ChoosingNetwork, task: Task, settings: Practice) -> Exp
         return runner.play(EpsilonGreedy(1.0), np.random.default_rng(settings.seed))
 
 
-def with_rewards(settings: Practice, task: Task, experience: Experience) -> Practice:
-    """Check the reward and settle its scale, from the first round."""
-    if settings.reward == "success" and task.success() is None:
-        raise SettingsError(f"{task.name} gives no is_success in its info, so nothing would pay. Use --reward env.")
+def with_rewards(settings: Practice, experience: Experience) -> Practice:
+    """Settle the reward's scale, from the first round."""
     if not experience.columns["reward"].any():
         log.warning(
             "None of the first %d episodes earned anything, so learning may not start.", len(experience.lengths)
@@ -87,19 +85,9 @@ def _typical_return(experience: Experience, discount: float) -> float:
     return float(np.sqrt(np.square(returns, dtype=np.float64).mean()))
 
 
-def note_provenance(network: ChoosingNetwork, task: Task, settings: Practice) -> None:
-    local = ("address",)  # It says where a cluster was, not how the policy was made.
-    training = {
-        "method": "practice",
-        "algo": settings.algo,
-        "settings": {name: value for name, value in msgspec.to_builtins(settings).items() if name not in local},
-        "versions": {name: version(name) for name in ("diffusion-policy", "torch")},
-        "started_from": network.config.training,
-    }
-    network.config = replace(network.config, environment=task.environment, training=training)
-
-
-def make_learner(network: ChoosingNetwork, task: Task, settings: Practice, example: Experience) -> Learner:
+def make_learner(
+    network: ChoosingNetwork, task: Task, settings: Practice, example: Experience, data: TrainingData | None = None
+) -> Learner:
     if settings.for_teams:
         longest = math.ceil(task.max_steps / network.config.spec.action_horizon) + 1
         if settings.capacity < (least := longest * min(settings.round_episodes, task.most_side_by_side)):
@@ -108,4 +96,9 @@ def make_learner(network: ChoosingNetwork, task: Task, settings: Practice, examp
                 "--capacity to that or more, or lower --round-episodes or the environment's max_episode_steps."
             )
         return TeamLearner(network.chooser, settings, example, longest)
-    return (Impala if settings.algo == "impala" else Apex)(network.chooser, settings)
+    if settings.algo == "impala":
+        return Impala(network.chooser, settings, example.columns.get("state"))
+    learner = Apex(network.chooser, settings)
+    if data and data.reaches_the_end().any():
+        learner.store(demonstrated(network, data, settings.reward_scale or 1))
+    return learner

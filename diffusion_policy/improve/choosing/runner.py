@@ -12,8 +12,9 @@ from torch import Tensor
 from diffusion_policy.errors import NonFiniteError
 from diffusion_policy.evaluation.rollout import Rollout, Timing, roll_out
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
+from diffusion_policy.improve.choosing.exploration import Exploration
 from diffusion_policy.improve.experience import Columns, Experience
-from diffusion_policy.improve.exploration import Exploration
+from diffusion_policy.improve.guard import Guarded
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.policy.chooser import pick
 from diffusion_policy.policy.choosing import ChoosingNetwork
@@ -22,22 +23,24 @@ from diffusion_policy.runtime.noise import Seed, episode_seed
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.tasks.task import Task, TeamTask
 
+MOST_IN_TURN = 8
+"""A round of a simulator that plays fewer side by side has this many episodes."""
 _PRESENT = "the agent is present"
 
 
 class Runner:
     def __init__(self, network: ChoosingNetwork, task: Task, settings: Practice) -> None:
         self.network, self.policy, self._task, self._settings = network, TorchPolicy(network), task, settings
-        self._simulator = task.simulator(self.policy.spec, None)
-        self._simulator.ends_at_success = settings.reward == "success"
+        self._simulator = Guarded(task, self.policy.spec, ends_at_success=settings.reward == "success")
 
     def play(self, explore: Exploration, random: np.random.Generator) -> Experience:
-        count = min(self._settings.round_episodes, self._task.most_side_by_side)
+        count = min(self._settings.round_episodes, max(self._task.most_side_by_side, MOST_IN_TURN))
+        batch = min(count, self._task.most_side_by_side)
         # In rising order, so that sorting the decisions by seed puts them in the order of the rollouts.
         seeds = np.sort(random.choice(len(RECORDING_SEEDS), count, replace=False)) + RECORDING_SEEDS.start
-        explorer = _Explorer(self.policy, explore, random, partial(self._look, seeds))
+        explorer = _Explorer(self.policy, explore, random, partial(self._look, seeds, batch))
         limit, last_look = self._task.max_steps, Timing(last_look=True)
-        rollouts = list(roll_out(explorer, self._simulator, seeds.tolist(), limit, count, timing=last_look))
+        rollouts = list(roll_out(explorer, self._simulator, seeds.tolist(), limit, batch, timing=last_look))
         rewards = [self._rewards(rollout) for rollout in rollouts]
         columns = explorer.by_episode() | {"reward": np.concatenate(rewards)}
         if not np.isfinite(columns["reward"]).all():
@@ -47,10 +50,11 @@ class Runner:
         terminated = np.array([rollout.terminated for rollout in rollouts]) | (lengths == 1)
         return Experience(columns, lengths, terminated, [rollout.episode for rollout in rollouts])
 
-    def _look(self, all_seeds: np.ndarray, seeds: list[int]) -> Columns:
+    def _look(self, all_seeds: np.ndarray, batch: int, seeds: list[int]) -> Columns:
+        rows = np.searchsorted(all_seeds, seeds) % batch
         if not self._task.agents:
-            return {}
-        state, present = cast(TeamTask, self._task).split(self._simulator.snapshot(np.searchsorted(all_seeds, seeds)))
+            return {"state": self._simulator.full_state(rows)} if self._settings.privileged else {}
+        state, present = cast(TeamTask, self._task).split(self._simulator.snapshot(rows))
         return {"state": state.astype(np.float32), "present": present}
 
     def _rewards(self, rollout: Rollout) -> np.ndarray:
@@ -80,6 +84,7 @@ class _Explorer(Policy):
     ) -> None:
         """`look(seeds)` gives what only training knows of those episodes now."""
         self.spec, self._policy, self._explore, self._random, self._look = policy.spec, policy, explore, random, look
+        self.about = policy.about
         self._agents = len(self.spec.agents) or 1
         self._decisions: list[dict[str, Tensor]] = []
         self._looks: list[Columns] = []

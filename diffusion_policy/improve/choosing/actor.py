@@ -1,36 +1,25 @@
-"""An actor: it plays rounds of episodes with the last weights that it was given. Ray or not, this is what runs."""
+"""An actor that explores among a policy's proposals."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from diffusion_policy.improve.apex import first_errors
-from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.exploration import (
+from diffusion_policy.improve.choosing.apex import first_errors
+from diffusion_policy.improve.choosing.exploration import (
     EpsilonGreedy,
     NoisyOffsets,
     exploration_rate,
     softmax_draw,
     team_exploration_rate,
 )
-from diffusion_policy.improve.runner import Runner
+from diffusion_policy.improve.choosing.runner import Runner
+from diffusion_policy.improve.experience import Experience, Weights
 from diffusion_policy.improve.settings import Practice
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Of the chooser."""
-
-    arrays: dict[str, np.ndarray]
-    version: int
-    progress: float = 0.0
-    """The share of the budget that is spent."""
 
 
 class Actor:
     def __init__(self, runner: Runner, settings: Practice, index: int, count: int, life: tuple[int, ...]) -> None:
-        """`life` sets a replacement, or an actor of a resumed run, apart from the one before it."""
         self._runner, self._settings, self._index = runner, settings, index
         self._epsilon = exploration_rate(index, count)
         self._random = np.random.default_rng([settings.seed, index, *life])
@@ -48,3 +37,6 @@ class Actor:
             experience = self._runner.play(explore, self._random)
             experience.first_errors = first_errors(experience, self._settings)
         return replace(experience, version=weights.version, actor=self._index)
+
+    def close(self) -> None:
+        self._runner.close()

@@ -1,0 +1,1 @@
+"""The policy itself trains on its own successes, beside the demonstrations."""

@@ -1,0 +1,104 @@
+"""Self-imitation (after Oh et al., 2018): the whole policy, encoders included, learns from what it got right."""
+
+import copy
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.improve.demonstrations import Taught
+from diffusion_policy.improve.experience import Experience
+from diffusion_policy.improve.imitating.actor import WORTH
+from diffusion_policy.improve.settings import Practice
+from diffusion_policy.layers import Tensors
+from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.replay import ProportionalBuffer
+from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.optim.ema import Ema
+from diffusion_policy.training.optim.optimisation import OptimizerStep
+from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.training.state import gather_state, restore_state
+from diffusion_policy.transforms.base import ACTIONS
+
+UPDATES_A_STEP = 0.06
+"""Of the simulator. An arm's then takes about two thirds of the time."""
+DEMONSTRATED_SHARE = 0.25
+FIRST_SUCCESSES = 8
+"""Fewer would be learnt by heart."""
+OWN_BLUR = 0.5
+"""With more starts to learn from, the state needs less hiding than in the demonstrations."""
+WARMUP_STEPS, DECAY_SHARE = 50, 0.3
+REPLAY_BYTES = 10**9
+
+
+class SelfImitation:
+    hoards = True
+
+    def __init__(self, network: PolicyNetwork, settings: Practice, recipe: Settings, taught: Taught | None) -> None:
+        """`recipe` is how the policy was trained."""
+        self.settings, self._recipe, self._taught = settings, recipe, taught
+        self.live, self.device = copy.deepcopy(network).requires_grad_(True).train(), next(network.parameters()).device
+        self._ema, apart = Ema(self.live), [*filter(None, [self.live.continuation])]
+        self._step = OptimizerStep(self.live, recipe, torch.float32, ProcessGroup(self.device), apart)
+        self._replay: ProportionalBuffer | None = None
+        self._credit, self._successes, self._updates = 0.0, 0, 0
+        steps = network.config.spec.action_horizon
+        self._reuse = settings.reuse or UPDATES_A_STEP * steps * settings.batch_size
+
+    @property
+    def acting(self) -> nn.Module:
+        return self._ema.network
+
+    def trained(self, network: PolicyNetwork) -> PolicyNetwork:
+        network.load_state_dict(self._ema.network.state_dict())
+        return network
+
+    @property
+    def hungry(self) -> bool:
+        return self._credit <= 0 or self._successes < FIRST_SUCCESSES
+
+    def absorb(self, experience: Experience) -> None:
+        self._credit += self._reuse * experience.decisions
+        self._successes += sum(bool(episode.success) for episode in experience.episodes)
+        if not (windows := dict(experience.columns)):
+            return
+        worth = windows.pop(WORTH)
+        if self._replay is None:
+            fitting = REPLAY_BYTES // sum(column[0].nbytes for column in windows.values())
+            capacity = max(min(self.settings.capacity, fitting), 1)
+            self._replay = ProportionalBuffer(capacity, alpha=1, epsilon=0, seed=self.settings.seed)
+        self._replay.add(windows, worth)
+
+    def update(self, progress: float) -> dict[str, Tensor]:
+        history, actions = self._batch(self.settings.batch_size)
+        rows = self._recipe.noise_draws * len(actions)
+        noise = torch.randn(rows, actions.shape[1], self.live.config.sample_size, device=self.device)
+        loss = self.live.denoise(history, actions, noise, torch.rand(rows, device=self.device)).losses.mean()
+        self._credit, self._updates = self._credit - len(actions), self._updates + 1
+        loss = self._step(loss, self.learning_rate(progress))
+        self._ema.update(self.settings.average_rate)
+        return {"loss": loss}
+
+    def learning_rate(self, progress: float) -> float:
+        return self.settings.learning_rate * min(1, self._updates / WARMUP_STEPS, (1 - progress) / DECAY_SHARE)
+
+    def _batch(self, size: int) -> tuple[Tensors, Tensor]:
+        assert self._replay is not None
+        shown = int(DEMONSTRATED_SHARE * size) if self._taught else 0
+        own = {
+            name: torch.from_numpy(rows).to(self.device)
+            for name, rows in self._replay.sample(size - shown).items.items()
+        }
+        if not (self._taught and shown):
+            return own, own.pop(ACTIONS)
+        batch = self._taught.batch(shown)
+        for name in batch.history.keys() - own.keys():  # What a transform added: the blur of a state.
+            own[name] = OWN_BLUR * batch.history[name][torch.arange(size - shown) % shown]
+        history = {name: torch.cat([rows, own[name]]) for name, rows in batch.history.items()}
+        return history, torch.cat([batch.actions, own[ACTIONS]])
+
+    def state(self) -> Tensors:
+        return gather_state(self.live, self._ema.network, self._step.optimizers)
+
+    def restore(self, tensors: Tensors, source: Path) -> None:
+        restore_state(self.live, self._ema.network, self._step.optimizers, tensors, source)
