@@ -11,12 +11,14 @@ from diffusion_policy.cli.parsing import EpisodeOptions, parse
 from diffusion_policy.storage import require_unused
 
 MOST_RANGES = 8
+MOST_NAMED = 64
 MOST_TASKS = 50
+LOWEST, MOST_SUSPECTS = 10, 30
 
 
 @dataclass(frozen=True)
 class Options(EpisodeOptions):
-    """Describe a dataset, and warn of what would spoil training."""
+    """Describe a dataset, rank its episodes, and warn of what would spoil training."""
 
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """A dataset's path, Hub id or name."""
@@ -45,7 +47,9 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print(json.dumps({**summary, "pictures": pictures}, indent=2))
         return
-    lines = [*_describe(summary), f"pictures: {', '.join(pictures) or 'add --out DIR to get them'}"]
+    lines = [*_describe(summary), *_ranking(summary, options.skip_episodes)]
+    lines += [f"warnings: {len(summary['warnings']) or 'none'}", *(f"  {text}" for text in summary["warnings"])]
+    lines.append(f"pictures: {', '.join(pictures) or 'add --out DIR to get them'}")
     print("\n".join(map(printable, lines)))
 
 
@@ -56,18 +60,45 @@ def _describe(summary: dict[str, Any]) -> list[str]:
     width = max(map(len, summary["features"]))
     for name, feature in summary["features"].items():
         low, high = feature["min"], feature["max"]
+        names = feature.get("names") if low and feature["kind"] == "vector" and 1 < len(low) <= MOST_NAMED else None
         if low is None:
             ranges = {"other": "not used in training", "text": ""}.get(feature["kind"], "see the warning")
         elif feature["kind"] != "vector":
             ranges = f"{low:.5g} to {high:.5g}"
-        elif len(low) > MOST_RANGES:
+        elif names or len(low) > MOST_RANGES:
             ranges = f"{min(low):.4g} to {max(high):.4g} overall"
         else:
             ranges = ", ".join(f"{first:.4g} to {last:.4g}" for first, last in zip(low, high, strict=True))
         kind = "action" if f"+{name}+" in f"+{summary['action']}+" else feature["kind"]
         ranges += " (not observed by default)" * (name in summary["bookkeeping"])
         lines.append(f"  {name:<{width}}  {kind:<6}  {tuple(feature['shape'])!s:<14} {ranges}")
+        for entry, first, last in zip(names, low, high, strict=False) if names else ():
+            lines.append(f"    {entry:<{width + 22}} {first:.4g} to {last:.4g}")
     if tasks := summary["tasks"]:
         lines.append(f"tasks: {len(tasks):,}")
         lines += [f"  {text!r}: episodes {count:,}" for text, count in list(tasks.items())[:MOST_TASKS]]
-    return [*lines, f"warnings: {len(summary['warnings']) or 'none'}", *(f"  {text}" for text in summary["warnings"])]
+    return lines
+
+
+def _ranking(summary: dict[str, Any], skipped: str | None) -> list[str]:
+    from diffusion_policy.datasets.subset import as_ranges
+
+    if summary["idle_share"] is None:
+        return ["ranking: none, since there is no action to read"]
+    lines = ["idle: {idle_share:.0%} of the steps, {trimmed_share:.0%} in starts and ends".format(**summary)]
+    if (lag := summary["lag_steps"]) is not None:
+        seconds = f" ({lag / summary['fps']:z.2f} s)" if summary["fps"] else ""
+        lines.append(f"lag: an action shows in the state after {lag:z.1f} steps{seconds}")
+    if not summary["ranking"]:
+        return [*lines, "ranking: none, since too few episodes move to tell what is usual"]
+    suspects = summary["skip_episodes"]
+    lines.append("ranking, the worst first (a score counts deviations from the usual episode; --json has all):")
+    for each in summary["ranking"][: min(max(LOWEST, len(suspects)), MOST_SUSPECTS)]:
+        faults = "; ".join(each["faults"].values()) or "nothing stands out"
+        lines.append(
+            f" {'*' if each['episode'] in suspects else ' '}episode {each['episode']:<4} {each['score']:5.1f}  {faults}"
+        )
+    if not suspects:
+        return [*lines, "  None is worth skipping."]
+    flag = ",".join(filter(None, ["".join((skipped or "").split()), as_ranges(suspects)]))
+    return [*lines, f"  Look at those with a *. To train without them: --skip-episodes {flag}"]

@@ -126,16 +126,20 @@ class Findings:
             places = ["episode {} step {}".format(*self._source.locate(row)) for row in rows[:MOST_LISTED]]
             rest = f", where the rest lie from {stats['min'][entry]:.4g} to {stats['max'][entry]:.4g}"
             self.warnings.append(
-                f"{key!r} {_WILD}, {values[rows[0], entry]:g}, in dimension {entry} of row {rows[0]} "
-                f"({places[0]}){rest * (len(rows) < len(values))}. "
+                f"{key!r} {_WILD}, {values[rows[0], entry]:g}, in dimension {entry}"
+                f"{self._named(key, [entry])} of row {rows[0]} ({places[0]}){rest * (len(rows) < len(values))}. "
                 + f"{len(rows):,} rows have such values, next {', '.join(places[1:])}. " * (len(rows) > 1)
                 + "Training leaves those steps out, of its windows and of its scaling. Check how they were recorded."
             )
         if constant := [entry for entry in constant_dimensions(stats) if used[entry]]:
             self.warnings.append(
-                f"{key!r} is constant in dimensions {some(constant, MOST_LISTED)}, which are scaled to 0. "
-                "Check that they were recorded."
+                f"{key!r} is constant in dimensions {some(constant, MOST_LISTED)}{self._named(key, constant)}, which "
+                "are scaled to 0. Check that they were recorded."
             )
+
+    def _named(self, key: str, entries: Sequence[int]) -> str:
+        names = self._source.columns[key].names
+        return f" ({', '.join(names[entry] for entry in entries[:MOST_LISTED])})" if names else ""
 
     def _excuse_tasks(self, values: np.ndarray, wild: np.ndarray) -> None:
         """What all episodes of a task do is not wild, however far it is from what the other tasks do."""

@@ -4,23 +4,17 @@ Each entry is measured against its own reach and noise, and time against the usu
 In doubt a step is not idle, because training leaves idle steps out.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import numpy as np
 
+from diffusion_policy.datasets.checks.reach import STILL, entries_of
 from diffusion_policy.datasets.entries.commands import find_roles
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.spec import Feature, Role, Spec
 
-STILL = 0.02
-"""A still entry stays within this share of its reach,"""
 SHORTEST_SHARE, SHORTEST_STEPS = 0.03, 6
-"""for this share of the usual episode, and at least these steps."""
-NOISE_WIDTH = 7
-"""In standard deviations."""
-MOST_NOISE = 0.3
-"""Of an entry's reach."""
+"""Stillness counts if it lasts this share of the usual episode, and at least these steps."""
 FEWEST_TRIMMED = 10
 """Steps. A shorter idle start or end does no harm, and may be a last fine touch."""
 TREMOR = 3
@@ -54,37 +48,49 @@ def idle_rows(
 
     `action` gives the entries' names and roles. Without roles, they are worked out from the data.
     """
+    return idle_and_still_rows(actions, vectors, episode_ends, action)[0]
+
+
+def idle_and_still_rows(
+    actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """`idle_rows`, and the rows in which nothing is seen to move, whatever the robot is told."""
     spans = episode_spans(episode_ends)
     lengths, rows = spans[:, 1] - spans[:, 0], np.arange(len(actions))
     steps = max(SHORTEST_STEPS, round(SHORTEST_SHARE * float(np.median(lengths))))
     firsts, ends = np.repeat(spans, lengths, axis=0).T
     still = rows + steps <= ends  # Whether the window that begins at each row is still.
     if not still.any():
-        return still
+        return still, still
     watched = False
-    for values in vectors.values():
-        # The median of three drops a lone glitch, such as a first reading left over from the episode before.
-        middle = np.maximum(np.minimum(np.maximum(rows, firsts + 1), ends - 2), 1)
-        for entry in _entries(values, spans):
-            if not entry.only_noise:
-                before, own, after = (entry.values[middle + shift] for shift in (-1, 0, 1))
-                low, high = _extremes(own.clip(np.minimum(before, after), np.maximum(before, after)), steps)
-                still &= high - low <= entry.tolerance
-                watched |= entry.reach > 0
+    # The median of three drops a lone glitch, such as a first reading left over from the episode before.
+    middle = np.maximum(np.minimum(np.maximum(rows, firsts + 1), ends - 2), 1)
+    for entry in (each for values in vectors.values() for each in entries_of(values, spans)):
+        if entry.reach and not entry.only_noise:
+            before, own, after = entry.values[middle - 1], entry.values[middle], entry.values[middle + 1]
+            low, high = _extremes(own.clip(np.minimum(before, after), np.maximum(before, after)), steps)
+            still &= high - low <= entry.tolerance
+            watched = True
+    idle = still.copy()
     roles = roles_of(actions, vectors, episode_ends, action)
-    for entry, role in zip(_entries(actions, spans), roles, strict=True):
+    for entry, role in zip(entries_of(actions, spans), roles, strict=True):
         if entry.only_noise and entry.slight:
             continue
         low, high = _extremes(entry.values, steps)
         trembles = watched and role == "position" and not entry.switches
-        steady = high - low <= max(entry.tolerance, min(TREMOR * entry.tolerance, 0.9 * entry.reach) * trembles)
+        steady = high - low <= max(entry.tolerance, min(TREMOR * STILL * entry.size, 0.9 * entry.reach) * trembles)
         if role == "gripper" or (role is None and entry.switches):
             steady &= steady[np.maximum(rows - steps + 1, firsts)]  # The fingers take time to follow.
         elif role == "velocity" or (role is None and "position" not in roles):
             nearly_zero = STILL * np.quantile(np.abs(entry.values), 0.99)
             steady &= (low <= nearly_zero) & (high >= -nearly_zero)
-        still &= steady
-    begun = np.cumsum(still)
+        idle &= steady
+    return _covered(idle, steps), _covered(still if watched else idle, steps)
+
+
+def _covered(windows: np.ndarray, steps: int) -> np.ndarray:
+    """The rows that lie in one of the windows, which are marked at their first rows."""
+    begun = np.cumsum(windows)
     return begun > np.concatenate([np.zeros(steps, int), begun[:-steps]])
 
 
@@ -96,36 +102,6 @@ def roles_of(
     observations = {name: Feature("vector", values.shape[1:]) for name, values in vectors.items()}
     spec = Spec(observations=observations, action=action or Feature("vector", actions.shape[1:]))
     return find_roles(spec, vectors, actions, np.searchsorted(episode_ends, np.arange(len(actions)), side="right"))
-
-
-@dataclass(frozen=True)
-class _Entry:
-    values: np.ndarray
-    reach: float
-    """Its range within an episode that uses it."""
-    tolerance: float
-    only_noise: bool
-    slight: bool
-    """Beside the other entries of its vector."""
-    switches: bool
-
-
-def _entries(values: np.ndarray, spans: np.ndarray) -> Iterator[_Entry]:
-    ranges = np.maximum.reduceat(values, spans[:, 0]).astype(float) - np.minimum.reduceat(values, spans[:, 0])
-    reaches = [float(np.quantile(each[each > 0], 0.75, method="lower")) if each.any() else 0.0 for each in ranges.T]
-    common = float(np.quantile(reaches, 0.75, method="lower"))
-    within = ~np.isin(np.arange(len(values) - 2), [spans[:, 1] - 1, spans[:, 1] - 2])
-    for index, reach in enumerate(reaches):
-        column = values[:, index].astype(float)
-        bends = np.abs(np.diff(column, 2))[within]
-        # White noise of deviation 1 gives second differences whose lower quartile is 0.78, and whose mean is 1.95.
-        noise = min(NOISE_WIDTH * float(np.quantile(bends, 0.25)) / 0.78, MOST_NOISE * reach)
-        # A joint that only trembles is held to the others' measure. One in smaller units differs by its short path.
-        path = float(np.abs(np.diff(column))[1:][within].sum()) / len(spans)
-        tolerance = max(STILL * reach, min(STILL * common, reach / 2, path / 12), noise)
-        only_noise = NOISE_WIDTH * float(np.minimum(bends, 2 * reach).mean()) / 1.95 > reach > 0
-        switches = reach > 0 and bool(np.isin(column, [column.min(), column.max()]).all())
-        yield _Entry(column, reach, tolerance, only_noise, reach < common / 4, switches)
 
 
 def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,17 +1,20 @@
 """What a dataset holds, and what in it would spoil training. Frames are read a block at a time."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from diffusion_policy.datasets.checks.findings import Findings
+from diffusion_policy.datasets.checks.ranking.cameras import Camera
 from diffusion_policy.datasets.frame_cache import Survey, cached_frames, survey
 from diffusion_policy.datasets.instructed import has_several, read_instructions
 from diffusion_policy.datasets.layout import default_action
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.windows import fewest_steps
 from diffusion_policy.errors import DataError, OutputError
+from diffusion_policy.evaluation.on_data.inspection_ranks import ranks
 from diffusion_policy.runtime.senses.instructions import MOST_CHARACTERS
 from diffusion_policy.spec import SENSORS, USUAL_SIDE, Spec
 
@@ -21,17 +24,20 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
     lengths = np.diff(source.episode_ends, prepend=0)
     action, warnings = _action(source)
     features: dict[str, dict[str, Any]] = {}
-    vectors, repeats, empty = {}, {}, {}
+    vectors, repeats, empty, cameras = {}, {}, {}, {}
     for name, column in source.columns.items():
         feature = features[name] = {"kind": column.kind, "shape": list(column.shape), "min": None, "max": None}
         try:
             if column.kind in SENSORS:
-                found = _survey(source, name)
+                found, frame = _survey(source, name)
                 feature["min"], feature["max"], repeats[name] = found.low, found.high, found.repeats
                 empty[name] = found.empty
+                if column.kind == "image":
+                    cameras[name] = Camera(frame, found.repeats)
             elif column.kind == "vector":
                 values = source.read_all(name)
                 feature["min"], feature["max"] = values.min(0).tolist(), values.max(0).tolist()
+                feature["names"] = column.names and list(column.names)
                 if name not in source.bookkeeping:
                     vectors[name] = values
         except DataError as error:
@@ -45,6 +51,11 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
     for name in sorted(repeats):
         findings.check_empty(name, empty[name])
         findings.check_camera(name, repeats[name])
+    tasks = _tasks(source, warnings)
+    told = source.instructions() if len(tasks) > 1 else None
+    ranked, doubts = ranks(
+        source, action, vectors, cameras, told.merged().numbers[source.episode_ends - 1] if told else None
+    )
     origin = source.attributes.get("source")
     return {
         "episodes": len(lengths),
@@ -55,8 +66,9 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
         "action": action,
         "bookkeeping": sorted(source.bookkeeping),
         "features": features,
-        "tasks": _tasks(source, warnings),
-        "warnings": [*source.warnings, *warnings, *findings.warnings],
+        "tasks": tasks,
+        **ranked,
+        "warnings": [*source.warnings, *warnings, *findings.warnings, *doubts],
     }
 
 
@@ -82,11 +94,17 @@ def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
         return None, [str(error)]
 
 
-def _survey(source: EpisodeSource, name: str) -> Survey:
-    """Frames that are slow to decode are left in the cache, where training finds them."""
+def _survey(source: EpisodeSource, name: str) -> tuple[Survey, Callable[[int], np.ndarray]]:
+    """With a reader of single frames. Those that are slow to decode stay in the cache, where training finds them."""
     if not source.quick_to_read and source.columns[name].kind == "image":
         from diffusion_policy.layers.images import resize_array, shrunk_size
 
         with suppress(OutputError):  # A look at the data needs no room on disk.
-            return cached_frames(source, name, shrunk_size(source.columns[name].shape, USUAL_SIDE), resize_array).survey
-    return survey(source, name)
+            cached = cached_frames(source, name, shrunk_size(source.columns[name].shape, USUAL_SIDE), resize_array)
+
+            def frame(row: int) -> np.ndarray:
+                cached.read(row, out := np.empty(cached.shape[1:], cached.dtype))
+                return out
+
+            return cached.survey, frame
+    return survey(source, name), lambda row: source.read(name, row, row + 1)[0]

@@ -110,7 +110,8 @@ def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
 
 
 def _actions(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]]) -> Figure:
-    selection = view_of(source, name).selection
+    view = view_of(source, name)
+    selection, names = view.selection, view.feature.names
     size = selection.shape[0]
     shown = min(size, MOST_DIMENSIONS)
     columns = 1 if shown <= 4 else 2 if shown <= 16 else 4
@@ -122,7 +123,8 @@ def _actions(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, in
         for episode, (start, stop) in episodes.items()
     }
     for dimension in range(shown):
-        axes = figure.add_subplot(rows, columns, dimension + 1, ylabel=f"dimension {dimension}")
+        label = names[dimension][:24] if names else f"dimension {dimension}"
+        axes = figure.add_subplot(rows, columns, dimension + 1, ylabel=label)
         for episode, actions in values.items():
             axes.plot(actions[:, dimension], linewidth=1, label=f"episode {episode}")
         if dimension >= shown - columns:

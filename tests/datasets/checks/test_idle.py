@@ -66,5 +66,10 @@ def test_random_actions_are_not_mistaken_for_noise():
     assert (found(actions, state, ("position",) * 3) == [0, STEPS]).all()
 
 
+def test_rough_motion_is_not_mistaken_for_noise():
+    walk = np.sin(np.random.default_rng(0).normal(0, 0.2, (ENDS[-1] + 1, 3)).cumsum(0))
+    assert idle_rows(walk[1:], {"state": walk[:-1]}, ENDS).mean() < 0.02
+
+
 def test_episodes_too_short_to_judge_are_kept():
     assert active_rows(np.zeros((3, 2)), {}, np.array([1, 3])).tolist() == [[0, 1], [1, 3]]

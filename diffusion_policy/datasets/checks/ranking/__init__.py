@@ -1,0 +1,1 @@
+"""Which demonstrations stand out from the rest, and for what."""
