@@ -38,7 +38,7 @@ class Options:
     instruction: str | None = None
     """For a policy of several tasks: what to do, in place of what the environment or the dataset says."""
     data: str | None = None
-    """In place of rollouts, measure the action error on this dataset's episodes that training did not see."""
+    """In place of rollouts, judge the policy on this dataset's episodes that training did not see."""
     windows: int = 256
     """With --data, the most windows to measure."""
     skip_episodes: str | None = None

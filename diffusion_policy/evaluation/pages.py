@@ -17,10 +17,14 @@ from diffusion_policy.storage import write_bytes
 REPORT_FILE = "report.html"
 
 
-def write_page(folder: Path, template: str, policy: Policy, protocol: dict[str, Any], **content: Any) -> None:
+def run_folder(policy: Policy) -> Path | None:
+    """Where a checkpoint's curves and metrics would lie."""
     home = policy.folder if isinstance(policy, TorchPolicy) else None
-    if home and home.name == RUN_CHECKPOINT:
-        home = home.parent
+    return home.parent if home and home.name == RUN_CHECKPOINT else home
+
+
+def write_page(folder: Path, template: str, policy: Policy, protocol: dict[str, Any], **content: Any) -> None:
+    home = run_folder(policy)
     curves = home / CURVES_FILE if home else None
     write_template(
         folder / REPORT_FILE,

@@ -64,38 +64,6 @@ class Result:
         return f"<Result: {self}>"
 
 
-@dataclass(frozen=True, kw_only=True)
-class DataResult:
-    """Errors are means of absolute differences over the executed actions, in the actions' own units."""
-
-    action_error: float | None
-    """On windows that training did not see. None if there are none, or if that is not known."""
-    seen_action_error: float | None = None
-    """In its place, on windows that training saw or may have seen."""
-    repeat_last_action_error: float
-    shuffled_camera_errors: dict[str, float]
-    """The error when that camera shows another window's frames."""
-    errors_by_dimension: list[float]
-    repeat_errors_by_dimension: list[float]
-    errors_by_task: dict[str, float] = field(default_factory=dict)
-    repeat_errors_by_task: dict[str, float] = field(default_factory=dict)
-    held_out: bool
-    """Whether training is known not to have seen these windows."""
-    windows: int
-
-    def __str__(self) -> str:
-        lines = [
-            f"Held-out action error over {self.windows} windows: {self.action_error:.4g}"
-            if self.held_out
-            else f"No held-out figure. On {self.windows} windows, perhaps trained on: {self.seen_action_error:.4g}",
-            f"Repeating the last action: {self.repeat_last_action_error:.4g}",
-        ]
-        lines += [f"With {name} shuffled: {error:.4g}" for name, error in self.shuffled_camera_errors.items()]
-        for task, error in self.errors_by_task.items():
-            lines.append(f"  {task!r}: {error:.4g}, against {self.repeat_errors_by_task[task]:.4g} for repeating")
-        return "\n".join(lines)
-
-
 def summarise(episodes: Sequence[Episode], protocol: dict[str, Any]) -> Result:
     scores, successes = [episode.score for episode in episodes], sum(bool(each.success) for each in episodes)
     result = Result(
@@ -135,18 +103,22 @@ def write_result(result: Result, folder: Path) -> None:
     write_json(folder / RESULT_FILE, {"format_version": FORMAT_VERSION, **content})
 
 
-def read_result(path: Path) -> Result:
+def find_result(path: Path) -> Path:
     """From an `eval.json`, its folder, or a run folder that has been evaluated once."""
     found = [file for file in (path, path / RESULT_FILE) if file.is_file()] or sorted(path.glob(f"*/{RESULT_FILE}"))
     if not found:
         raise DataError(f"There is no {RESULT_FILE} at {path}. Give the folder that `diffusion-policy eval` wrote.")
     if len(found) > 1:
         raise DataError(f"{path} holds several results. Give one of {', '.join(str(file.parent) for file in found)}.")
-    content = read_versioned_json(found[0], FORMAT_VERSION)
+    return found[0]
+
+
+def read_result(path: Path) -> Result:
+    content = read_versioned_json(file := find_result(path), FORMAT_VERSION)
     try:
         result = msgspec.convert(content | {"out": None, "videos": ()}, Result)
     except msgspec.ValidationError as error:
-        raise DataError(f"{found[0]} is not a result ({error}). Evaluate the policy again.") from error
+        raise DataError(f"{file} is not a result ({error}). Evaluate the policy again.") from error
     if not all(math.isfinite(episode.score) for episode in result.episodes):
-        raise DataError(f"{found[0]} holds a score that is not finite. Evaluate the policy again.")
+        raise DataError(f"{file} holds a score that is not finite. Evaluate the policy again.")
     return _as_reported(result)  # Version 0.1 wrote 0 for it.

@@ -3,7 +3,7 @@
 import json
 import logging
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from diffusion_policy.datasets.columns.texts import TASK_NUMBER
 from diffusion_policy.datasets.layout import Layout, default_action, view_of
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
-from diffusion_policy.policy.config import Environment, PolicyConfig
+from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS
 from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.gym_task import GymTask
@@ -92,7 +92,22 @@ def task_texts(source: EpisodeSource, layout: Layout) -> dict[str, str]:
     return {str(number): str(text) for number, text in texts.items()} if observed and isinstance(texts, dict) else {}
 
 
-def layout_for_policy(config: PolicyConfig, source: EpisodeSource, *, told: bool = False) -> Layout:
+class Trained(Protocol):
+    """What a `PolicyConfig` says of the data that it was trained on."""
+
+    @property
+    def spec(self) -> Spec: ...
+    @property
+    def columns(self) -> dict[str, str]: ...
+    @property
+    def action_columns(self) -> str | None: ...
+    @property
+    def layout_task(self) -> str | None: ...
+    @property
+    def task_texts(self) -> dict[str, str]: ...
+
+
+def layout_for_policy(config: Trained, source: EpisodeSource, *, told: bool = False) -> Layout:
     """Where a trained policy's features lie in a dataset. If it is `told` its instruction, that is left out."""
     spec = config.spec
     if told:

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from diffusion_policy import evaluate_on_data
+from diffusion_policy import evaluate_on_data, load
 
 
 def ramps(count, seed):
@@ -73,3 +73,15 @@ def test_skipped_episodes_are_not_measured(ramp_run, write_demos, command):
     assert command("eval", ramp_run.out, "--data", write_demos(episodes[:2]), "--out", "b").status == 0
     first, second = (json.loads(Path(name, "eval.json").read_text()) for name in "ab")
     assert (first["windows"], first["action_error"]) == (second["windows"], second["action_error"])
+
+
+def test_an_export_and_a_server_are_judged_alike(tmp_path, pusht_zarr, blank_plots):
+    pytest.importorskip("onnxruntime")
+    serving = pytest.importorskip("diffusion_policy.deploy.server")
+    stored = Path(__file__).parents[1] / "format-1"
+    exported = evaluate_on_data(stored / "onnx", pusht_zarr, windows=8, progress=False)
+    with serving.PolicyServer(load(stored / "onnx"), port=0) as server:
+        served = evaluate_on_data(server.url, pusht_zarr, windows=8, out=tmp_path, progress=False)
+    assert served.errors_by_dimension == pytest.approx(exported.errors_by_dimension, abs=1e-5)
+    assert served.verdict == exported.verdict and served.verdict in (tmp_path / "report.html").read_text()
+    assert not served.held_out and "does not record" in served.findings[0].text

@@ -7,9 +7,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from diffusion_policy.evaluation.on_data.data_result import DataResult
+from diffusion_policy.evaluation.on_data.replay import Trace
 from diffusion_policy.evaluation.pages import png, write_page
-from diffusion_policy.evaluation.result import DataResult
-from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.storage import write_bytes
 
 MOST_DIMENSIONS = 16
@@ -19,10 +20,10 @@ def write_data_report(
     folder: Path,
     result: DataResult,
     protocol: dict[str, Any],
-    policy: TorchPolicy,
-    traces: list[tuple[str, np.ndarray, np.ndarray, np.ndarray]],
+    policy: Policy,
+    traces: list[Trace],
 ) -> None:
-    names = policy.spec.action.names or [f"dimension {index}" for index in range(policy.spec.action_size)]
+    names = result.names
     shown = np.sort(np.argsort(result.errors_by_dimension)[-MOST_DIMENSIONS:])
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(10, 1.5 * len(shown) + 1.2), layout="constrained")
@@ -39,5 +40,4 @@ def write_data_report(
             figure.suptitle(f"The {len(shown)} of {len(names)} dimensions with the largest errors")
         picture = png(figure)
     write_bytes(folder / "actions.png", picture)
-    dimensions = zip(names, result.errors_by_dimension, result.repeat_errors_by_dimension, strict=True)
-    write_page(folder, "data.html.jinja", policy, protocol, result=result, actions=picture, dimensions=dimensions)
+    write_page(folder, "data.html.jinja", policy, protocol, result=result, actions=picture)

@@ -1,0 +1,1 @@
+"""What the errors on recorded data say about a policy, in plain words."""
