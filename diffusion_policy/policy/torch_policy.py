@@ -24,6 +24,8 @@ from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memor
 from diffusion_policy.spec import COMMITTED
 
 MOST_TRACED_STEPS = 10
+DATA_FIELDS = ("columns", "action_columns", "layout_task", "task_texts", "trained_on")
+"""With these, an export or a server can be measured on the episodes that training did not see."""
 
 Act = Callable[[Tensors, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
@@ -65,6 +67,7 @@ class TorchPolicy(LoadedPolicy):
             "after_practice": config.chooser is not None or config.training.get("method") == "practice",
             "training": config.training,
             "usual": config.usual,
+            "data": {name: getattr(config, name) for name in DATA_FIELDS},
             "frames_read": max((latest for latest, _ in self._frames.values()), default=0),
             **{name: fact for encoder in config.encoders for name, fact in encoder.facts().items()},
         }

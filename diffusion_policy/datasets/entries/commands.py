@@ -45,6 +45,10 @@ def find_roles(
         return named or (None if tracked[at] == "position" and rests[at] else tracked[at])
 
     own = [by_itself(at) for at in range(size)]
+    for at in np.flatnonzero((drives < SURELY_DRIVES) & (low > -little)).tolist():
+        # Among positions, a grip that is open while the arm comes down would pass for a velocity that goes one way.
+        if own[at] == "velocity" and own.count("position") > size / 2 and not spec.action.names:
+            own[at] = None
     arm = _manner(own)
 
     def by_the_others(at: int) -> Role | None:
