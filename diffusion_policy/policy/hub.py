@@ -40,8 +40,11 @@ def download(policy_id: str, descriptions: Sequence[str], choose: Callable[[Path
     log.info("Downloading %s from the Hugging Face Hub. Files already in its cache are reused.", policy_id)
     try:
         folder = Path(fetch(revision=revision or None, allow_patterns=list(descriptions)))
+        files = choose(folder)
+        if all((folder / file).is_file() for file in files):
+            return folder
         # The folder is named after its commit, which keeps the two steps from straddling an upload.
-        return Path(fetch(revision=folder.name, allow_patterns=choose(folder)))
+        return Path(fetch(revision=folder.name, allow_patterns=files))
     except UserError:
         raise
     except Exception as error:  # The classes depend on the release, and on the HTTP library beneath it.
@@ -50,16 +53,19 @@ def download(policy_id: str, descriptions: Sequence[str], choose: Callable[[Path
         ) from error
 
 
-def download_policy(policy_id: str) -> Path:
+def download_policy(policy_id: str, within: str = "") -> Path:
+    """`within` is a folder of the repository, with its slash."""
+    known = {within + name: within + file for name, file in WEIGHTS.items()}
+
     def weights(folder: Path) -> list[str]:
-        refuse_lerobots(folder, policy_id)
-        if files := [file for name, file in WEIGHTS.items() if "format_version" in _described(folder / name)]:
+        refuse_lerobots(folder / within, policy_id)
+        if files := [file for name, file in known.items() if "format_version" in _described(folder / name)]:
             return files
         raise CheckpointError(
             f"{policy_id} on the Hugging Face Hub holds no run, checkpoint or export of this package. Check the name."
         )
 
-    return download(policy_id, list(WEIGHTS), weights)
+    return download(policy_id, list(known), weights) / within
 
 
 def refuse_lerobots(folder: Path, name: str) -> None:

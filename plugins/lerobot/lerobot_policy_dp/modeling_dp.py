@@ -16,7 +16,7 @@ from diffusion_policy.configs import require_known
 from diffusion_policy.deploy.lerobot.folder import POLICY_FOLDER, POLICY_TYPE
 from diffusion_policy.deploy.lerobot.wiring import ACTION, PREFIX, Wiring, joint_names
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.hub import WEIGHTS, download
+from diffusion_policy.policy.hub import download_policy
 from diffusion_policy.runtime.observations import as_array
 from diffusion_policy.spec import INSTRUCTION
 from lerobot_policy_dp import hooks
@@ -114,11 +114,10 @@ class DPPolicy(PreTrainedPolicy):
 def _policy_folder(config: DPConfig) -> Path:
     if config.pretrained_path is None:
         raise SettingsError("Give --policy.path a folder from: diffusion-policy export RUN --to lerobot")
-    if not (folder := Path(config.pretrained_path)).is_dir():
-        files = [f"{POLICY_FOLDER}/{file}" for pair in WEIGHTS.items() for file in pair]
-        name = "@".join(filter(None, [folder.as_posix(), config.pretrained_revision]))
-        folder = download(name, ["config.json"], lambda _: files)
-    return folder / POLICY_FOLDER
+    if (folder := Path(config.pretrained_path)).is_dir():
+        return folder / POLICY_FOLDER
+    name = "@".join(filter(None, [folder.as_posix(), config.pretrained_revision]))
+    return download_policy(name, f"{POLICY_FOLDER}/")
 
 
 def _rows(batch: dict[str, Any]) -> list[dict[str, Any]]:
