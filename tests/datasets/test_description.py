@@ -57,6 +57,15 @@ def test_velocities_that_pass_for_something_else():
     assert letters(described(np.hstack([hand, drive]), state=np.hstack([hand, drive]))) == "ppp?"
 
 
+def test_a_grip_among_positions_is_no_velocity_for_being_open_while_something_moves():
+    _, hand = reaching()
+    grip = np.tile(np.interp(np.arange(60), [0, 15, 25, 35], [0, 1, 1, 0]), 10)[:, None]
+    lowered = (grip + np.random.default_rng(0).normal(0, 1.5, grip.shape)).reshape(10, 60).cumsum(1).reshape(-1, 1)
+    joints = np.hstack([hand, -hand])
+    assert letters(described(np.hstack([joints, grip]), joints=joints, lowered=lowered)) == "pppppp?"
+    assert letters(described(np.hstack([grip]), lowered=lowered)) == "v"
+
+
 def test_without_evidence_only_a_name_tells():
     steps, _ = reaching()
     assert letters(described(steps)) == "???"

@@ -66,7 +66,7 @@ def same_weights(one, other):
 
 def test_the_plain_command_learns_from_success_alone_and_says_what_it_found(practise, timid, caplog):
     run = practise(timid, steps=500, reuse=16, round_episodes=32)
-    assert success(timid) < 0.6 and success(run.out) > 0.75
+    assert success(run.out) > success(timid) + 0.12  # Over 300 episodes each, luck moves the gap by about 0.04.
     training = diffusion_policy.load(run.out).config.training
     assert (training["algo"], training["settings"]["reward"]) == ("self", "success")
     assert training["simulator_steps"] == training["practice_episodes"] > 900

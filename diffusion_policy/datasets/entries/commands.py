@@ -47,7 +47,7 @@ def find_roles(
     own = [by_itself(at) for at in range(size)]
     for at in np.flatnonzero((drives < SURELY_DRIVES) & (low > -little)).tolist():
         # Among positions, a grip that is open while the arm comes down would pass for a velocity that goes one way.
-        if own[at] == "velocity" and own.count("position") > size / 2 and not spec.action.names:
+        if own[at] == "velocity" and own.count("position") > 3 * own.count("velocity") and not spec.action.names:
             own[at] = None
     arm = _manner(own)
 
