@@ -15,13 +15,13 @@ COMMANDS = {
     "eval": "Score a policy in its environment, with videos.",
     "improve": "Improve a policy by practice in its environment.",
     "bench": "Train and score each task of a suite of simulated arms.",
-    "export": "Write a policy as ONNX, to run without torch.",
+    "export": "Write a policy as ONNX, to run without torch, or for LeRobot's commands.",
     "serve": "Serve a policy over a WebSocket, in openpi's protocol.",
     "compare": "Say whether two results differ by more than noise.",
     "inspect": "Describe a dataset, and warn of what would spoil training.",
-    "record": "Record demonstrations with the mouse, or a policy's rollouts.",
+    "record": "Record demonstrations with the mouse, a policy's rollouts, or corrections.",
     "convert": "Copy a dataset of any format into a replay-buffer zarr.",
-    "import-checkpoint": "Turn a checkpoint of the authors' notebooks into ours.",
+    "import-checkpoint": "Turn a diffusion policy of LeRobot, or of the authors' notebooks, into ours.",
 }
 
 
