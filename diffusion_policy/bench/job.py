@@ -3,6 +3,7 @@
 import platform
 import re
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from diffusion_policy.bench.plan import Plan
 from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.evaluate import evaluate
 from diffusion_policy.evaluation.result import RESULT_FILE
+from diffusion_policy.improve.loop import TooFewSuccessesError
 from diffusion_policy.improve.practise import practise
 from diffusion_policy.policy.checkpoint import CONFIG_FILE, FORMAT_VERSION, RUN_CHECKPOINT
 from diffusion_policy.storage import LOCK_FILE, make_folder, read_versioned_json, write_bytes, write_json
@@ -79,7 +81,8 @@ class Job:
     def _practise(self, folder: Path, progress: bool, actors: int) -> None:
         data, budget = self.plan.data(self.task, self.file), self.plan.practice_minutes
         settings: dict = {"data": data, "minutes": budget, "seed": self.plan.seed, "actors": actors, "device": "cpu"}
-        practise(folder, out=folder / PRACTICE, resume=True, progress=progress, **settings)
+        with suppress(TooFewSuccessesError):  # The start is then kept and scored, or the means would lose a hard task.
+            practise(folder, out=folder / PRACTICE, resume=True, progress=progress, **settings)
 
     def run_elsewhere(self, files: Files) -> Files:
         """On a machine that shares no folder: from the files that the task has so far, to those that it adds."""

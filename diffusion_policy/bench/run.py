@@ -79,6 +79,8 @@ def run_bench(
         raise SettingsError("--nudged moves the cameras, and this suite has none. Use robomimic-cameras.")
     if address is None:
         jobs = _side_by_side(jobs, plan.threads)
+        if practice and plan.threads > 1:  # For its actors.
+            require("ray", "ray")
         cast(ArmTask, make_task(plan.env(chosen[0]), {})).world()  # Now, and not after the first task's training.
     elif jobs is not None:
         raise SettingsError("A cluster runs as many tasks as it has CPUs for. Leave out --jobs or --address.")

@@ -105,7 +105,7 @@ class PracticeLoop(RunLoop):
             raise TooFewSuccessesError(
                 f"Only {successes} of {played} episodes in {self._task.name} succeeded, which is too few to learn "
                 "from. Check that it reports success, and watch eval's videos. Then record more demonstrations or "
-                "corrections, or give more --minutes."
+                "corrections, or start again with more --minutes."
             )
 
     def _patiently(self, play: Callable[[], T]) -> T:

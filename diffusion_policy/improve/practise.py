@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from diffusion_policy.configs import with_changes
-from diffusion_policy.errors import CheckpointError, SettingsError, SimulatorError
+from diffusion_policy.errors import CheckpointError, DataError, SettingsError, SimulatorError
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.extras import require
 from diffusion_policy.improve.actors import make_actors
 from diffusion_policy.improve.choosing.setup import first_round, make_learner, with_chooser, with_rewards
-from diffusion_policy.improve.choosing.team.teams import require_fit
+from diffusion_policy.improve.choosing.team.teams import as_team, require_fit
 from diffusion_policy.improve.cluster.ray_pool import ActorsLostError, RayPool
 from diffusion_policy.improve.cluster.ray_session import import_ray, ray_session
 from diffusion_policy.improve.demonstrations import Taught, load_taught, recipe_of
@@ -90,11 +90,16 @@ def practise(
         task = _task(start, settings)
         settings = settings if begun else settled(changes, given, task)
         device = suited_device(device, settings.device, start)
-        taught = (
-            load_taught(given, settings.data, device) if settings.data and "data" not in settings.unread() else None
-        )
+        try:
+            reads = settings.data and "data" not in settings.unread()
+            taught = load_taught(given, settings.data, device) if reads else None
+        except DataError as error:
+            if begun or changes.get("data"):
+                raise
+            log.warning("%s It goes on without them.", error)
+            taught, settings = None, replace(settings, data=())
         network, learner = _learning(start, task, settings, taught, device, resumed=bool(saved))
-        settings = learner.settings
+        settings, start = learner.settings, as_team(start, task) if settings.for_teams else start
         for each in () if saved else (network, start):
             note_provenance(each, task, settings)
         folder = folder or RunFolder(numbered_folder(Path("runs"), settings.algo))

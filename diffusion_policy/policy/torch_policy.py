@@ -86,7 +86,13 @@ class TorchPolicy(LoadedPolicy):
         memory: np.ndarray | None = None,
         committed: ArrayLike | None = None,
     ) -> np.ndarray:
-        return self.in_blocks(self.tensors(history, committed), seed, self._forward, full=full, memory=memory)
+        tensors, spec = self.tensors(history, committed), self.spec
+        alone = self._traces and not spec.memory_size and len(next(iter(tensors.values()))) == 1
+        if alone and full and spec.prefix_steps and True not in self._traced:
+            # Now, while a controller waits for its first plan, and not during the second, while the robot moves.
+            empty = torch.full((1, spec.prefix_steps, spec.action_size), torch.nan)
+            self._forward(tensors | {COMMITTED: empty}, self._noise(0, 1), None)
+        return self.in_blocks(tensors, seed, self._forward, full=full, memory=memory)
 
     def tensors(self, history: Mapping[str, ArrayLike], committed: ArrayLike | None = None) -> Tensors:
         """A checked history as the network takes it, on the CPU."""

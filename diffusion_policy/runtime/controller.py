@@ -88,13 +88,16 @@ class Controller:
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
         self._familiar = Familiar(spec) if check_observations else None
-        self._freshness, self._max_age_s = Freshness(spec) if check_observations else None, max_age_s
-        self._lookout = Lookout.of(spec, getattr(policy, "about", {})) if on_alarm else None
+        lookout = Lookout.of(spec, getattr(policy, "about", {}))
+        self._lookout, self._max_age_s = lookout if on_alarm else None, max_age_s
         if on_alarm in ("hold", "raise") and not self._lookout:
             raise SettingsError("This policy has no alarm. Leave out on_alarm, or give it one with train --init.")
         self._on_alarm, self._holds_when_late = on_alarm, on_late == "hold"
         asked = "hold" in (on_late, on_alarm) or hold_action is not None
         self._hold = Hold(spec, hold_action) if asked or can_hold(spec) else None
+        # Without a camera, a simulated robot that is blocked looks stale too. That may make it hold, but never raise.
+        guarded = check_observations and (spec.sensors or self._hold)
+        self._freshness = Freshness(spec, lookout.usual.repeats if lookout else {}) if guarded else None
         self._interval = replan_interval(spec) if background else spec.action_horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)

@@ -14,6 +14,7 @@ from diffusion_policy.runtime.rotations import difference
 from diffusion_policy.runtime.watch.usual import EDGES, SIDE, Usual, UsualPlans, UsualStates, UsualView, thumbnails
 from diffusion_policy.training.batches.data import TrainingData
 from diffusion_policy.training.batches.split import rows_of
+from diffusion_policy.training.batches.taught import stretches_within
 from diffusion_policy.transforms.base import ACTIONS
 
 Fit = TypeVar("Fit")
@@ -53,7 +54,14 @@ def usual_observations(data: TrainingData) -> Usual:
         fit = partial(_states, scale=balanced_spread(vectors).numpy())
         distances = (each.distance(own) for each, own in _folds(fit, vectors.numpy(), episodes))
         states = replace(fit(vectors.numpy()), limit=MARGIN * _limit(distances, LEAST_STATE_SPREAD))
-    return Usual(views, states, None, round(LENGTH_MARGIN * data.longest_steps))
+    repeats = {name: _usual_repeats(rows, stretches, data.steps) for name, rows in data.repeated_rows.items()}
+    return Usual(views, states, None, round(LENGTH_MARGIN * data.longest_steps), repeats)
+
+
+def _usual_repeats(repeated_rows: list[int], stretches: np.ndarray, steps: int) -> int | None:
+    repeated = np.isin(np.arange(steps), repeated_rows)
+    longest = np.array([np.diff(stretches_within(each[None], repeated)).max(initial=0) for each in stretches])
+    return None if np.median(longest / np.diff(stretches)[:, 0]) > 0.5 else int(np.median(longest))
 
 
 def usual_plans(policy: TorchPolicy, data: TrainingData) -> UsualPlans | None:

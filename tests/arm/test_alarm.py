@@ -109,6 +109,16 @@ def test_the_robot_holds_while_a_camera_is_frozen_and_then_starts_afresh(policy,
     assert np.ptp(actions[8:20], axis=0).max() == 0 and caplog.text.count("'side' is frozen") == 1
 
 
+def test_a_picture_that_was_still_in_the_demonstrations_is_not_frozen(train_tiny, write_demos, film_arms, steps):
+    episodes = [with_two_cameras(each) for each in film_arms(1, episodes=2, steps=20)]
+    data = write_demos([each | {"side": each["side"][-1:].repeat(20, 0)} for each in episodes])
+    policy = train_tiny(data, preset="arm", set={"hand.hands": 0, "hand.whole_size": 8}).policy
+    for still, holds in [("side", False), ("front", True)]:
+        controller = policy.controller()
+        causes(controller, [seen | {still: steps[0][still]} for seen in steps[:12]])
+        assert controller.holding == holds
+
+
 def test_a_slow_camera_and_a_robot_at_rest_are_no_fault(policy, steps):
     controller, noise = policy.controller(0), np.random.default_rng(0).normal(0, 1e-3, (40, 2))
     for step, seen in enumerate(steps[:20]):

@@ -67,6 +67,15 @@ def test_a_bench_goes_on_after_a_failure_and_a_stop_and_mixes_nothing(bench, mon
     links = re.findall(r'href="([^"]+html)"', page)
     assert "Partial: 2 of 50" in page and len(links) == 3 and all((out / link).is_file() for link in links)
 
+    # Episodes of eight steps cannot succeed, so the start is kept. It is scored all the same, and reported apart.
+    imitation = json.loads((out / "bench.json").read_text())["tasks"]
+    assert bench("--tasks", TASKS[0], "--episodes", 1, "--practice", 0.001).status == 0
+    content = json.loads((out / "bench.json").read_text())
+    assert content["tasks"] == imitation and list(content["practice"]) == TASKS[:1] and len(trained) == 2
+    assert content["practice"][TASKS[0]]["simulator_steps"] == 8 * 8
+    assert f"{TASKS[0]}/practice/eval/report.html" in (out / "report.html").read_text().partition("After practice")[2]
+    assert "began with practice_minutes" in bench("--episodes", 1, "--practice", 1).err
+
 
 def test_a_mean_stands_only_beside_figures_for_the_same_tasks(tmp_path):
     suite = SUITES["metaworld"]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import signal
 import time
 
@@ -143,7 +144,10 @@ def test_the_full_state_reaches_only_a_critic_that_is_not_saved(practise_tiny, i
             practise_tiny(image_run.out, **changes)
 
 
-def test_demonstrations_that_have_moved_are_asked_for(practise, timid, tmp_path):
+def test_demonstrations_that_have_moved_are_asked_for(practise, timid, tmp_path, caplog):
     with pytest.raises(UserError, match="name them with --data"):
         practise(timid, data=tmp_path / "gone.zarr")
     assert not (tmp_path / "run").exists()
+    settings = shutil.copytree(timid, tmp_path / "copy") / "settings.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"data": [str(tmp_path / "gone.zarr")]}))
+    assert practise(settings.parent, rollouts=0).steps == 20 and "goes on without them" in caplog.text

@@ -120,6 +120,14 @@ def test_a_team_starts_as_two_copies_of_an_improved_pusher_that_may_also_hold(pr
     assert (copies | holds).all() and copies.mean() > 0.5 and holds.any()
 
 
+def test_a_team_that_is_no_better_than_its_start_is_still_a_team(practise_tiny, state_run, short_episodes):
+    kept, trained = (practise_tiny(state_run.out, algo="qmix", rollouts=each).policy for each in (4, 0))
+    assert kept.config.training["selection"]["kept"]["update"] == 0
+    for team in (kept, trained):  # The alarm knows nothing of what only a team observes.
+        seen = {name: np.full(feature.shape, 3.0) for name, feature in team.spec.observations.items()}
+        assert [each.act(seen).shape for each in team.controllers().values()] == [(2,), (2,)]
+
+
 def test_no_agent_holds_while_nothing_moves(practise_tiny, short_episodes):
     team = practise_tiny("pusht-state", algo="vdn", learning_rate=1e-12, steps=1).policy
     state, partner = np.random.default_rng(0).uniform(100, 400, (300, 1, 5)).repeat(2, 1), np.full((300, 2, 2), 50.0)

@@ -119,6 +119,8 @@ class RayPool:
         self._asked: dict[Any, int] = {}
         """At most one open request an actor, oldest first."""
         self._asked_at = [time.monotonic()] * settings.actors
+        self._heard: set[int] = set()
+        """The others may still be waiting for a CPU."""
         self._started_at, self._slowest_s = time.monotonic(), 0.0
 
     def _start(self, index: int) -> Any:
@@ -134,8 +136,9 @@ class RayPool:
                 f"No actor has delivered a round in {FIRST_ROUND_S / 60:g} minutes. Check that the cluster has free "
                 "CPUs, or lower --round-episodes."
             )
-        for request, index in list(self._asked.items()) if self._slowest_s and not ready else ():
-            if (silent_s := time.monotonic() - self._asked_at[index]) > max(SILENCE_S, SILENT_ROUNDS * self._slowest_s):
+        for request, index in list(self._asked.items()) if not ready else ():
+            silent_s = time.monotonic() - self._asked_at[index]
+            if index in self._heard and silent_s > max(SILENCE_S, SILENT_ROUNDS * self._slowest_s):
                 del self._asked[request]
                 self._replace(index, f"it hung for {silent_s:.0f} s")
         return rounds
@@ -153,6 +156,7 @@ class RayPool:
             answer = error
         if isinstance(answer, Experience):
             self._deaths[index], self._slowest_s = 0, max(self._slowest_s, time.monotonic() - self._asked_at[index])
+            self._heard.add(index)
             return copy.deepcopy(answer)  # Ray's arrays are read-only, and each pins the whole round in its store.
         if isinstance(answer, UserError) and not isinstance(answer, SimulatorError):
             raise answer

@@ -61,7 +61,9 @@ class ImitatingActor:
         self._policy.network.load_state_dict({name: torch.tensor(array) for name, array in weights.arrays.items()})
         failures, self._failures = self._failures, {}
         fresh = self._random.choice(RECORDING_SEEDS.stop, self._count - len(failures), replace=False).tolist()
-        usual = np.quantile(self._lengths, 0.75) if len(self._lengths) == TIMED_SUCCESSES else self._task.max_steps
+        # Of several tasks, the quick ones would set the limit for all.
+        timed = len(self._lengths) == TIMED_SUCCESSES and not self._policy.spec.instructions
+        usual = np.quantile(self._lengths, 0.75) if timed else self._task.max_steps
         tries = {seed: _Try(self._spread(TREMORS)) for seed in fresh} | {
             seed: self._retry(float(usual)) for seed in failures
         }

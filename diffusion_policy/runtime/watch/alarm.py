@@ -35,6 +35,9 @@ class Lookout:
 
     def __init__(self, spec: Spec, usual: Usual) -> None:
         self.spec, self.usual = spec, usual
+        ends = np.cumsum([spec.observations[name].shape[0] for name in spec.vectors])
+        # A team observes further vectors, after those that were demonstrated.
+        self._vectors = spec.vectors[: (ends <= len(usual.states.scale)).sum()] if usual.states else []
 
     @classmethod
     def of(cls, spec: Spec, about: Mapping[str, Any]) -> "Lookout | None":
@@ -73,14 +76,14 @@ class Lookout:
         states = self.usual.states
         assert states is not None
         state = self._joined(step)
-        for name in self.spec.vectors:
+        for name in self._vectors:
             for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
                 converted = self._joined(step | {name: step[name] * factor})
                 # Entry by entry, since a gripper among the joints has other units.
                 nearer = np.where(states.outside(converted) < states.outside(state), converted, state)
                 if states.distance(nearer) < min(1, states.distance(state) / 3) and (nearer != state).sum() > 1:
                     return "units", f"{name!r} seems to be in {given}, and was recorded in {wanted}. Convert it."
-        entries = [(name, index) for name in self.spec.vectors for index in range(len(step[name]))]
+        entries = [(name, index) for name in self._vectors for index in range(len(step[name]))]
         name, index = entries[states.farthest_entry(state)]
         return "state", (
             f"The robot is where no demonstration went, most of all in entry "
@@ -89,7 +92,7 @@ class Lookout:
         )
 
     def _joined(self, step: Arrays) -> np.ndarray:
-        return np.concatenate([step[name] for name in self.spec.vectors])
+        return np.concatenate([step[name] for name in self._vectors])
 
 
 class Watch:

@@ -1,5 +1,7 @@
 """Noticing that a sensor has stopped. A picture may rest while the robot does, so each is judged by the others."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from diffusion_policy.runtime.observations import Arrays
@@ -16,9 +18,16 @@ SAMPLES = 4096
 
 
 class Freshness:
-    def __init__(self, spec: Spec) -> None:
-        rate = spec.control_hz or 0
-        self._spec, self._frozen_steps = spec, max(FEWEST_STEPS, round(FROZEN_S * rate))
+    def __init__(self, spec: Spec, repeats: Mapping[str, int | None]) -> None:
+        """`repeats` is how long each sensor's frames usually repeated in the demonstrations. None is for good."""
+        rate, self._spec = spec.control_hz or 0, spec
+        self._frozen_steps = {
+            name: max(FEWEST_STEPS, round(FROZEN_S * rate), 2 * usual)
+            for name in spec.sensors
+            if (usual := repeats.get(name, 0)) is not None
+        }
+        # One of several may be a picture of the goal. If nothing says so, it has to be seen to change first.
+        self._known_to_change = {name for name in spec.sensors if name in repeats or len(spec.sensors) == 1}
         self._stale_steps = max(FEWEST_STALE_STEPS, round(STALE_S * rate))
         self._least = {name: _least_motion(spec.observations[name]) for name in spec.vectors}
         self._least_command = _least_motion(spec.action)
@@ -29,6 +38,7 @@ class Freshness:
         self._since: dict[str, Arrays] = {}
         """For each feature, the observation in which it last changed."""
         self._repeats: dict[str, int] = {}
+        self._live = set(self._known_to_change)
         self._first_action: np.ndarray | None = None
         """Since anything last changed."""
         self._fault: tuple[str, str] | None = None
@@ -39,14 +49,16 @@ class Freshness:
             if name in self._since and _same(step[name], self._since[name][name]):
                 self._repeats[name] += 1
             else:
+                self._live |= {name} & self._since.keys()
                 self._since[name], self._repeats[name] = step, 0
         unchanged = min(self._repeats.values())
         if not unchanged or self._first_action is None:
             self._first_action = last_action
         if self._fault and not self._repeats.get(self._fault[0], unchanged):
             self._fault = None
-        for name in self._spec.sensors:
-            if not self._fault and self._repeats[name] >= self._frozen_steps and self._moved(self._since[name], step):
+        for name, steps in self._frozen_steps.items():
+            stopped = name in self._live and self._repeats[name] >= steps
+            if stopped and not self._fault and self._moved(self._since[name], step):
                 self._fault = name, f"{name!r} is frozen: it has not changed while the robot moved. Check the camera."
         if not self._fault and unchanged >= self._stale_steps and self._commanded(last_action):
             self._fault = (

@@ -104,6 +104,8 @@ class Usual:
     states: UsualStates | None
     plans: UsualPlans | None
     most_steps: int
+    repeats: dict[str, int | None]
+    """For each sensor, the longest that a frame repeated in a usual episode. None if it was most of it."""
 
     def to_plain(self) -> dict[str, Any]:
         return {
@@ -111,6 +113,7 @@ class Usual:
             "states": self.states and _plain(self.states),
             "plans": self.plans and _plain(self.plans),
             "most_steps": self.most_steps,
+            "repeats": self.repeats,
         }
 
     @classmethod
@@ -119,7 +122,8 @@ class Usual:
         views = {name: UsualView(**_fields(view)) for name, view in plain["views"].items()}
         states, plans = plain["states"], plain["plans"]
         states, plans = states and UsualStates(**_fields(states)), plans and UsualPlans(**_fields(plans))
-        return cls(views, states, plans, int(plain["most_steps"]))
+        repeats = {name: steps and int(steps) for name, steps in plain["repeats"].items()}
+        return cls(views, states, plans, int(plain["most_steps"]), repeats)
 
 
 def _plain(part: object) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class TrainingData:
         active_steps = np.ones(self.steps, bool)
         if settings.trim_idle:
             active_steps = without_idling(actions, {name: vectors[name] for name in spec.vectors}, ends, spec)
-        taught = active_steps & without_mistakes(self._taken_over, ends)
+        taught = active_steps & without_mistakes(self._taken_over, ends, shortest)
         # The ends that are held out of a few episodes may be all idle.
         active = stretches_within(whole.held_out, taught)
         held_out = active if len(windows_of(active, spec)) else whole.held_out
@@ -107,6 +107,8 @@ class TrainingData:
         row_bytes = sum(math.prod(size) * (3 if name in spec.images else 4) for name, size in sizes.items())
         self.streams = self.steps * row_bytes > 1e9 * settings.frames_in_memory_gb
         cameras = []
+        self.repeated_rows: dict[str, list[int]] = {}
+        """For each sensor, those whose frame equals the one before."""
         for name, size in sizes.items():
             key = layout.observations[name].selection.parts[0].key
             loaded = load_frames(source, key, size, in_memory=not self.streams)
@@ -115,7 +117,7 @@ class TrainingData:
                     f"{key!r} of {source.path} is empty in every step: all is zero or NaN. Record it again, or list "
                     "the other columns with --observe."
                 )
-            self.columns[name] = loaded.frames
+            self.columns[name], self.repeated_rows[name] = loaded.frames, loaded.repeats
             cameras.append(loaded.mark)
             findings.check_empty(key, loaded.empty)
             findings.check_camera(key, loaded.repeats)

@@ -33,16 +33,19 @@ def corrected_episodes(taken_over: np.ndarray, episode_ends: np.ndarray) -> np.n
     return np.unique(np.searchsorted(episode_ends, np.flatnonzero(taken_over), side="right"))
 
 
-def without_mistakes(taken_over: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
-    """bool (steps,)."""
+def without_mistakes(taken_over: np.ndarray, episode_ends: np.ndarray, fewest_steps: int) -> np.ndarray:
+    """bool (steps,). `fewest_steps` give one window."""
     corrected, taught = corrected_episodes(taken_over, episode_ends), np.ones(len(taken_over), bool)
     for start, stop in episode_spans(episode_ends)[corrected]:
         taught[start:stop] = taken_over[start:stop]
     if len(corrected):
         log.info(
             f"{len(corrected):,} episodes hold corrections. Training takes the {taken_over.sum():,} steps in which "
-            f"they were made, and not the policy's own {(~taught).sum():,}."
+            f"they were made, and not the policy's own {(~taught).sum():,}. The other "
+            f"{len(episode_ends) - len(corrected):,} episodes are taken whole, as demonstrations."
         )
+    if short := int((np.diff(stretches_within(episode_spans(episode_ends), taken_over)) < fewest_steps).sum()):
+        log.warning("%d corrections last under %d steps, and teach nothing. Take over for longer.", short, fewest_steps)
     return taught
 
 

@@ -1,6 +1,7 @@
 """Making a member of a team out of a single-agent policy."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -10,8 +11,8 @@ from diffusion_policy.encoders.vector import Vector, VectorConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.improve.settings import Practice
-from diffusion_policy.policy.choosing import ChoosingNetwork
-from diffusion_policy.policy.config import PolicyConfig, Teamwork
+from diffusion_policy.policy.choosing import ChoosingNetwork, Network, build_network, proposer_of
+from diffusion_policy.policy.config import Choosing, PolicyConfig, Teamwork
 from diffusion_policy.tasks.keys import match_keys
 from diffusion_policy.tasks.task import Task, TeamTask
 
@@ -55,3 +56,14 @@ def fit_extras(network: ChoosingNetwork, task: Task) -> None:
         for encoder in vectors:
             [name] = encoder.six_d
             encoder.scaling.fit(seen[name].reshape(-1, seen[name].shape[-1]).astype(np.float32))
+
+
+def as_team(network: Network, task: Task) -> Network:
+    """Copies of a single policy, which act as it does, in the form of a team."""
+    config = network.config
+    if config.outer_spec.agents:
+        return network
+    alone = config.chooser or Choosing(proposals=1, jitter=0, width=2, layers=1)
+    team = build_network(replace(config, chooser=replace(alone, team=Teamwork(agents=task.agents, extras={}))))
+    (team if config.chooser else proposer_of(team)).load_state_dict(network.state_dict())
+    return team
