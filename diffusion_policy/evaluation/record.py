@@ -59,11 +59,12 @@ def record_corrections(
     }
     with closing(task.simulator(policy.spec, "reference")) as simulator:
 
-        def play(seed: int) -> np.ndarray:
-            return next(roll_out(policy, simulator, [seed], task.max_steps)).actions
+        def failure(seed: int) -> np.ndarray | None:
+            rollout = next(roll_out(policy, simulator, [seed], task.max_steps))
+            return None if rollout.episode.success else rollout.actions
 
         return _appended(
-            out, episodes, seed, attributes, partial(task.correct, policy, play=play), ATTEMPTS_PER_EPISODE
+            out, episodes, seed, attributes, partial(task.correct, policy, failure=failure), ATTEMPTS_PER_EPISODE
         )
 
 

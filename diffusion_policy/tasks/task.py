@@ -162,9 +162,9 @@ class Corrected(Protocol):
     """Who takes over, for the dataset's label."""
 
     def correct(
-        self, policy: Policy, seeds: Sequence[int], saved: int, play: Callable[[int], np.ndarray]
+        self, policy: Policy, seeds: Sequence[int], saved: int, failure: Callable[[int], np.ndarray | None]
     ) -> Generator[Arrays, None, None]:
         """Yield, as dataset columns, each episode of `policy` that needed a correction.
 
-        `play(seed)` gives the actions that it takes when left alone.
+        `failure(seed)` gives the actions that it takes when left alone, unless it succeeds.
         """

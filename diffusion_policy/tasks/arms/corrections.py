@@ -1,4 +1,4 @@
-"""A script that watches a policy, and takes over as a person would: once it has been going wrong for a while."""
+"""A script that watches a policy, and takes over as a person would who has just seen it fail from the same start."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,10 @@ from diffusion_policy.tasks.arms.demonstrations import drawn_episode, successful
 from diffusion_policy.tasks.arms.world import ScriptedWorld
 from diffusion_policy.tasks.task import INTERVENTION
 
-TOLERANCE = 0.4
+TOLERANCE = 0.2
 """The most by which an entry of the action may differ from the script's, in actions that go from -1 to 1."""
-PATIENCE = 8
-"""Steps in a row. A change of phase that comes a little early or late is no mistake."""
+PATIENCE = 3
+"""Steps in a row. Waiting longer would teach how to recover, and not how to avoid the mistake."""
 LATEST_SHARE = 0.6
 """Of the step limit. By then it takes over in any case."""
 
@@ -22,7 +22,7 @@ def corrected(
 ) -> Arrays | None:
     """The episode in which a policy `played` these actions, up to the takeover, and then the script's.
 
-    None if the policy finished first, or if the script could not. The decision reads nothing that came after it.
+    None if the script cannot finish it either.
     """
     world.reset(seed)
     script, wrong_for = world.script(), 0

@@ -65,13 +65,13 @@ class MetaWorldTask(ScriptedTask):
         return self._recorded, {INSTRUCTION: INSTRUCTIONS[self.tasks[0]]}
 
     def correct(
-        self, policy: Policy, seeds: Sequence[int], saved: int, play: Callable[[int], np.ndarray]
+        self, policy: Policy, seeds: Sequence[int], saved: int, failure: Callable[[int], np.ndarray | None]
     ) -> Generator[Arrays, None, None]:
-        world, keys = cast(MetaWorld, self.world(policy.spec)), (*self._recorded, INSTRUCTION)
+        world = cast(MetaWorld, self.world(policy.spec))
+        keys = (*self._recorded, INSTRUCTION) if self.tasks[1:] else self._recorded
         for seed in seeds:
-            if episode := corrected(
-                world, seed, play(seed), self.max_steps, keys if self.tasks[1:] else self._recorded
-            ):
+            played = failure(seed)
+            if played is not None and (episode := corrected(world, seed, played, self.max_steps, keys)):
                 yield episode
 
     @classmethod

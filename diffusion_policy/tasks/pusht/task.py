@@ -127,7 +127,7 @@ class PushT(Task):
             yield self.demonstration(states, actions)
 
     def correct(
-        self, policy: Policy, seeds: Sequence[int], saved: int, play: Callable[[int], np.ndarray]
+        self, policy: Policy, seeds: Sequence[int], saved: int, failure: Callable[[int], np.ndarray | None]
     ) -> Generator[Arrays, None, None]:
         pilot = Pilot(policy, self._matches(policy.spec), self.goal)
         for states, actions, taken_over in with_the_mouse(PushTEnv(**self._options), seeds, saved, pilot):
