@@ -22,13 +22,13 @@ Fit = TypeVar("Fit")
 FOLDS = 5
 MOST_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 600, 4000, 96, 32
 AXES, VISITED = 24, 256
-USUAL_SHARE = 0.995
+USUAL_SHARE = 0.999
 """Of the held-out steps, a limit covers this share, and then has a margin."""
 MARGIN, BACKGROUND_MARGIN, LENGTH_MARGIN = 1.1, 1.3, 1.2
 LEAST_VIEW_SPREAD = 0.01
 """As a share of a thumbnail's mean: sensor noise, and frames that were resized in another way."""
-LEAST_BACKGROUND = 0.15
-"""Of a thumbnail's pixel, which makes 1% of the frame."""
+LEAST_BACKGROUND = 0.12
+"""Of a thumbnail's pixel, which makes under 1% of the frame."""
 LEAST_STATE_SPREAD = 0.05
 LEAST_PLAN_SPREAD = 0.6
 """In standard deviations of the action. With no episode held out, plans agree far better than they will later."""

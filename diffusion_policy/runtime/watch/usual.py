@@ -12,7 +12,7 @@ import numpy as np
 
 SIDE, SAMPLES = 16, 4
 """A thumbnail's pixels each way, and the frame's pixels each way that one of them averages."""
-EDGES = 120
+EDGES = 48
 
 
 def thumbnails(frames: np.ndarray) -> np.ndarray:
@@ -48,9 +48,9 @@ class UsualView:
         return bool(self.distance(thumbnail) <= 1 and self.background_distance(thumbnail) <= 1)
 
     def background_distance(self, thumbnails: np.ndarray) -> np.ndarray:
-        """How far a third of the edges have moved, in a thumbnail's pixels. An arm hides fewer than that."""
+        """How far a quarter of the edges have moved, in a thumbnail's pixels. An arm hides fewer than that."""
         moves = np.abs(thumbnails - self.mean) * self.edges
-        return np.partition(moves, -EDGES // 3)[..., -EDGES // 3] / self.background_limit
+        return np.partition(moves, -EDGES // 4)[..., -EDGES // 4] / self.background_limit
 
     def tint(self, thumbnails: np.ndarray) -> np.ndarray:
         """How well red less blue goes with what it usually is. Swapping the two changes the sign."""
