@@ -49,7 +49,7 @@ class Learning(Resumable, Protocol):
     def trained(self, network: Any) -> Network:
         """`network`, with the average of what has been learnt."""
 
-    def absorb(self, experience: Experience) -> None: ...
+    def absorb(self, experience: Experience, progress: float) -> None: ...
 
     def update(self, progress: float) -> dict[str, Tensor]: ...
 
@@ -90,9 +90,10 @@ class PracticeLoop(RunLoop):
             began = time.monotonic()
             rounds = self._patiently(lambda: self.pool.collect(self._weights, wait=waits))
             self._tally.waited_s += waits * (time.monotonic() - began)
+            spent = self._spent = min(self.budget.spent(), 0.999999) if rounds else spent  # A round takes a while.
             for experience in rounds:
                 self._tally.add(experience, self.position.step)
-                learner.absorb(experience)
+                learner.absorb(experience, spent)
         if not learner.hungry:
             return learner.update(spent)
         if learner.settings.algo == "self" and not self.position.step:

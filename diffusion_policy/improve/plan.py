@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 PROBES = 8
 """Episodes in which to find out whether an environment reports success. Some say so only when it comes."""
-SLOW: dict[str, Any] = {"round_episodes": 8, "rollouts": 100, "checks": 2}
+SLOW: dict[str, Any] = {"round_episodes": 8, "rollouts": 100, "checks": 1}
 SLOW_REUSE = 32.0
 RATE_SHARE = 0.5
 """Of the learning rate that the policy was trained with."""

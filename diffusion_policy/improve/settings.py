@@ -53,7 +53,7 @@ class Practice(RunSettings):
     """Decisions an update. For self, as in the policy's training."""
     reuse: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2,
-    for a team 8, for apex on an arm 32, and for self what makes an update every ten steps."""
+    for a team 8, for apex on an arm 32, and for self what makes an update for every twenty steps."""
     capacity: Annotated[int, Meta(ge=1, le=10**8)] = 100_000
     """Decisions that the replay holds. A team's episodes count as if they ran to the step limit."""
     replay: Literal["uniform", "proportional", "rank"] = "proportional"
@@ -67,7 +67,7 @@ class Practice(RunSettings):
     entropy: Annotated[float, Meta(ge=0, le=10)] = 0.001
     """impala: the weight of the entropy bonus."""
     learning_rate: LearningRate = 1e-3
-    """It falls to a tenth over the second half of the budget. For self, half that of training, and falling to zero."""
+    """It falls to a tenth over the second half of the budget. For self, half that of training, and falling to zero in each burst."""
     average_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
     """How fast the averaged weights follow. They give the targets, and they are what is saved."""
 

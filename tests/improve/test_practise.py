@@ -175,7 +175,7 @@ def test_what_an_episode_pays_and_how_it_ends(practise_tiny, aimless, monkeypatc
 
     monkeypatch.setitem(gymnasium.registry, "Clocked-v0", EnvSpec("Clocked-v0", Clocked, max_episode_steps=5))
     rounds, absorb = [], Learner.absorb
-    monkeypatch.setattr(Learner, "absorb", lambda self, played: (rounds.append(played), absorb(self, played)))
+    monkeypatch.setattr(Learner, "absorb", lambda self, played, _: (rounds.append(played), absorb(self, played)))
     run = practise_tiny(aimless, env="Clocked-v0", reward=reward, reward_scale=1, round_episodes=1, steps=1)
     assert rounds[0].columns["reward"].tolist() == rewards and rounds[0].terminated.tolist() == [terminated]
     times = run.policy.network.proposer.encoders[0].scaling.inverse(torch.tensor(rounds[0].columns["features"]))

@@ -52,7 +52,7 @@ class Learner(ABC):
     def hungry(self) -> bool:
         return self._credit <= 0
 
-    def absorb(self, experience: Experience) -> None:
+    def absorb(self, experience: Experience, progress: float = 0.0) -> None:
         # Capped, so that a learner that fell behind does not later go over old decisions without end.
         limit = self.reuse * self.settings.capacity
         self._credit = min(self._credit + self.reuse * self.store(experience), limit)

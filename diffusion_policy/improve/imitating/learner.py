@@ -1,6 +1,7 @@
 """Self-imitation (after Oh et al., 2018): the whole policy, encoders included, learns from what it got right."""
 
 import copy
+import math
 from pathlib import Path
 
 import torch
@@ -20,14 +21,17 @@ from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.state import gather_state, restore_state
 from diffusion_policy.transforms.base import ACTIONS
 
-UPDATES_A_STEP = 0.06
-"""Of the simulator. An arm's then takes about two thirds of the time."""
+UPDATES_A_STEP = 0.05
+"""Of the simulator."""
+FEWEST_SUCCESSES, BURST_SUCCESSES, BURST_EPISODES, LAST_BURST = 8, 120, 300, 0.83
+"""It learns in bursts: after so many more successes or episodes, and once this share of the budget is gone.
+
+A policy that learnt from each success as it came would learn its random shifts by heart, and then add more to those.
+"""
 DEMONSTRATED_SHARE = 0.25
-FIRST_SUCCESSES = 8
-"""Fewer would be learnt by heart."""
 OWN_BLUR = 0.5
 """With more starts to learn from, the state needs less hiding than in the demonstrations."""
-WARMUP_STEPS, DECAY_SHARE = 50, 0.3
+WARMUP_STEPS, DECAY_SHARE = 30, 0.7
 REPLAY_BYTES = 10**9
 
 
@@ -41,7 +45,10 @@ class SelfImitation:
         self._ema, apart = Ema(self.live), [*filter(None, [self.live.continuation])]
         self._step = OptimizerStep(self.live, recipe, torch.float32, ProcessGroup(self.device), apart)
         self._replay: ProportionalBuffer | None = None
-        self._credit, self._successes, self._updates = 0.0, 0, 0
+        self._successes, self._news, self._credit = 0, list[bool](), 0.0
+        """The news are the outcomes since the last burst, and the credit is the rows that they have earned."""
+        self._burst, self._done, self._began = 0, 0, 0.0
+        """Its updates, those that are done, and the progress at its start."""
         steps = network.config.spec.action_horizon
         self._reuse = settings.reuse or UPDATES_A_STEP * steps * settings.batch_size
 
@@ -55,11 +62,17 @@ class SelfImitation:
 
     @property
     def hungry(self) -> bool:
-        return self._credit <= 0 or self._successes < FIRST_SUCCESSES
+        return self._done >= self._burst
 
-    def absorb(self, experience: Experience) -> None:
+    def absorb(self, experience: Experience, progress: float) -> None:
+        outcomes = [bool(episode.success) for episode in experience.episodes]
+        self._successes, self._news = self._successes + sum(outcomes), self._news + outcomes
         self._credit += self._reuse * experience.decisions
-        self._successes += sum(bool(episode.success) for episode in experience.episodes)
+        due = sum(self._news) >= BURST_SUCCESSES or len(self._news) >= BURST_EPISODES
+        last = progress >= LAST_BURST > self._began
+        if self.hungry and self._successes >= FEWEST_SUCCESSES and (due or last):
+            self._burst, self._done, self._began = math.ceil(self._credit / self.settings.batch_size), 0, progress
+            self._news, self._credit = [], 0.0
         if not (windows := dict(experience.columns)):
             return
         worth = windows.pop(WORTH)
@@ -74,13 +87,15 @@ class SelfImitation:
         rows = self._recipe.noise_draws * len(actions)
         noise = torch.randn(rows, actions.shape[1], self.live.config.sample_size, device=self.device)
         loss = self.live.denoise(history, actions, noise, torch.rand(rows, device=self.device)).losses.mean()
-        self._credit, self._updates = self._credit - len(actions), self._updates + 1
         loss = self._step(loss, self.learning_rate(progress))
+        self._done += 1
         self._ema.update(self.settings.average_rate)
         return {"loss": loss}
 
     def learning_rate(self, progress: float) -> float:
-        return self.settings.learning_rate * min(1, self._updates / WARMUP_STEPS, (1 - progress) / DECAY_SHARE)
+        """It falls to zero by the end of each burst, also of one that the budget cuts short."""
+        left = min(1 - self._done / max(self._burst, 1), (1 - progress) / (1 - self._began))
+        return self.settings.learning_rate * min(1, (self._done + 1) / WARMUP_STEPS, left / DECAY_SHARE)
 
     def _batch(self, size: int) -> tuple[Tensors, Tensor]:
         assert self._replay is not None

@@ -81,7 +81,9 @@ class Lookout:
                 converted = self._joined(step | {name: step[name] * factor})
                 # Entry by entry, since a gripper among the joints has other units.
                 nearer = np.where(states.outside(converted) < states.outside(state), converted, state)
-                if states.distance(nearer) < min(1, states.distance(state) / 3) and 2 * (nearer != state).sum() > len(step[name]):
+                if states.distance(nearer) < min(1, states.distance(state) / 3) and 2 * (nearer != state).sum() > len(
+                    step[name]
+                ):
                     return "units", f"{name!r} seems to be in {given}, and was recorded in {wanted}. Convert it."
         entries = [(name, index) for name in self._vectors for index in range(len(step[name]))]
         name, index = entries[states.farthest_entry(state)]
