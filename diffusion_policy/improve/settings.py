@@ -67,7 +67,8 @@ class Practice(RunSettings):
     entropy: Annotated[float, Meta(ge=0, le=10)] = 0.001
     """impala: the weight of the entropy bonus."""
     learning_rate: LearningRate = 1e-3
-    """It falls to a tenth over the second half of the budget. For self, half that of training, and falling to zero in each burst."""
+    """It falls to a tenth over the second half of the budget. For self it is half that of training, and falls to
+    zero in each burst."""
     average_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
     """How fast the averaged weights follow. They give the targets, and they are what is saved."""
 

@@ -39,7 +39,7 @@ class Tally:
         success = fmean(bool(episode.success) for episode in episodes)
         self._reports_success |= success > 0
         figures = {
-            **self.counts,
+            **{name: count for name, count in self.counts.items() if self._reports_success or "success" not in name},
             **({"practice_success": success} if self._reports_success else {}),
             "practice_length": fmean(episode.length for episode in episodes),
             "practice_total_reward": fmean(episode.total_reward for episode in episodes),

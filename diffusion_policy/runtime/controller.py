@@ -203,6 +203,8 @@ class Controller:
             self._pending.cancel()
         self._history.clear()
         self._actions = np.empty((1, 0, self.policy.spec.action_size), np.float32)
+        self._spare = self._actions
+        """The rest of the prediction, if it was asked for only so that the alarm can compare it with the next."""
         # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
         self._pending, self._age, self._moved = None, self._interval, 0
 
@@ -246,7 +248,10 @@ class Controller:
         if self._age:
             self._delays.append(self._age)
         if self._watch:
-            self._report(self._watch.compare(self._actions[0], chunk[0, self._moved :], self._steps))
+            old = np.concatenate([self._actions, self._spare], 1)
+            self._report(self._watch.compare(old[0], chunk[0, self._moved :], self._steps))
+            if not self._splicing.overlaps(delayed=bool(self._planner)):
+                chunk, self._spare = np.split(chunk, [self.policy.spec.action_horizon], 1)
         expected = None if self._last is None else self._last[None]
         expected = self._actions[:, 0] if self._actions.size else expected
         self._actions = self._splicing.join(self.policy.spec.action, chunk, expected, self._moved)

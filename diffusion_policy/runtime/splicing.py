@@ -38,6 +38,10 @@ class Splicing:
             if not isinstance(value := getattr(self, name), int | np.integer) or not low <= value <= high:
                 raise SettingsError(f"{name} is {value!r}. Use a whole number from {low} to {high}.")
 
+    def overlaps(self, *, delayed: bool) -> bool:
+        """Whether chunks run past the action horizon."""
+        return delayed or self.blend > 0 or self.candidates > 1
+
     def plan(
         self,
         policy: Predictor,
@@ -57,7 +61,7 @@ class Splicing:
         policy gets no argument that it may lack.
         """
         count = self.candidates if old.shape[1] else 1
-        options: dict[str, Any] = {"full": True} if full or delayed or self.blend or self.candidates > 1 else {}
+        options: dict[str, Any] = {"full": True} if full or self.overlaps(delayed=delayed) else {}
         memory = memory.repeat(count, 0)
         if memory.size:
             options["memory"] = memory

@@ -1,5 +1,6 @@
 """One update of imitation learning, and the state that it carries from one to the next."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -127,16 +128,16 @@ class Learner:
             return
         condition, clean = torch.cat([each.condition for each in shares]), torch.cat([each.clean for each in shares])
         # Window after window, small batches serve several times and large ones in part.
-        places = torch.arange(CONTINUATION_ROWS, device=clean.device) * batch_size // CONTINUATION_ROWS
-        places -= self._my_windows.start
-        mine = (places >= 0) & (places < len(clean))
+        start = self._my_windows.start
+        mine = slice(*(math.ceil(row * CONTINUATION_ROWS / batch_size) for row in (start, start + len(clean))))
+        places = torch.arange(mine.start, mine.stop, device=clean.device) * batch_size // CONTINUATION_ROWS - start
         self._seed(step, 0)
         noise = torch.randn(CONTINUATION_ROWS, clean.shape[1] + 2, clean.shape[2], device=clean.device)
         chances = torch.rand(CONTINUATION_ROWS, 3, device=clean.device)
         with self._autocast():
-            rows = (condition[places[mine]].float(), clean[places[mine]], noise[mine], chances[mine])
+            rows = (condition[places].float(), clean[places], noise[mine], chances[mine])
             loss = network.continuation.loss(network.denoiser, *rows)
-        self._steps[network.continuation](loss, CONTINUATION_RATE * rate / self.settings.learning_rate)
+        self._steps[network.continuation](loss, rate * min(CONTINUATION_RATE / self.settings.learning_rate, 1))
 
     def _update_auxiliary(self, auxiliary: Auxiliary, step: int, rate: float) -> Tensor:
         data, mine = self.data, self._my_rows

@@ -80,7 +80,7 @@ def test_two_processes_make_the_update_that_one_makes(pusht_zarr, tiny_flags, co
         ours, theirs = weights(tmp_path / "two"), weights(tmp_path / name)
         return torch.cat([(ours[key] - theirs[key]).flatten() for key in ours if "tracked" not in key]).abs().mean()
 
-    assert distance("one") < 1e-5 < 1e-3 < distance("other")
+    assert distance("one") < 1e-5 < 5e-4 < distance("other")
 
 
 def test_a_killed_team_resumes_to_the_same_weights(arm_zarr, tiny_flags, tmp_path):

@@ -126,15 +126,15 @@ def test_mixed_precision_follows_the_hardware(train_tiny, pusht_zarr, monkeypatc
 def test_divergence_stops_the_run_and_spares_the_last_save(
     train_tiny, pusht_zarr, history, tmp_path, monkeypatch, broken
 ):
-    loss, calls = PolicyNetwork.losses, []
+    loss, calls = PolicyNetwork.denoise, []
 
     def diverging(*arguments, **options):
-        calls.append(value := loss(*arguments, **options))
+        calls.append(value := (denoised := loss(*arguments, **options)).losses)
         if len(calls) >= 3 and broken == "gradient":
             value.register_hook(lambda gradient: gradient * torch.nan)
-        return value * torch.nan if len(calls) >= 3 and broken == "loss" else value
+        return denoised._replace(losses=value * torch.nan) if len(calls) >= 3 and broken == "loss" else denoised
 
-    monkeypatch.setattr(PolicyNetwork, "losses", diverging)
+    monkeypatch.setattr(PolicyNetwork, "denoise", diverging)
     with pytest.raises(NonFiniteError, match="learning-rate"):
         train_tiny(pusht_zarr, preset="state", steps=6, save_every_s=0, out=tmp_path)
     assert np.isfinite(diffusion_policy.load(tmp_path).predict(history)).all()

@@ -80,15 +80,14 @@ class TrainingData:
         self._embeddings = None if embeddings is None else torch.from_numpy(embeddings).to(device)
         ends, self._taken_over = source.episode_ends, interventions(source)
         corrected = corrected_episodes(self._taken_over, ends).tolist()
-        whole = split_episodes(ends, settings, source.validation_episodes, known, copies, self.tasks, corrected)
         active_steps = np.ones(self.steps, bool)
         if settings.trim_idle:
             active_steps = without_idling(actions, {name: vectors[name] for name in spec.vectors}, ends, spec)
         taught = active_steps & without_mistakes(self._taken_over, ends, shortest)
-        # The ends that are held out of a few episodes may be all idle.
-        active = stretches_within(whole.held_out, taught)
-        held_out = active if len(windows_of(active, spec)) else whole.held_out
-        self.split = Split(stretches_within(whole.training, taught), held_out)
+        whole = split_episodes(
+            ends, settings, source.validation_episodes, known, copies, self.tasks, corrected, active_steps
+        )
+        self.split = Split(stretches_within(whole.training, taught), stretches_within(whole.held_out, taught))
         self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
         held_out = windows_of(self.split.held_out, spec)
         tame = held_out[~findings.wild_rows[held_out].any(axis=1)]

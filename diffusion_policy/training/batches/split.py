@@ -40,13 +40,14 @@ def split_episodes(
     copies: Mapping[int, tuple[int, int]] | None = None,
     tasks: np.ndarray | None = None,
     corrected: Collection[int] = (),
+    active: np.ndarray | None = None,
 ) -> Split:
     """The same for every training seed, so that held-out errors compare across runs.
 
     The data's own `validation` episodes win. The `known` ones, which a policy has already seen, are held out last.
     The `copies`, as `find_copies` gives them, take no part in the split: each is trained on as far as its original is.
     With each row's number of its `tasks`, every task gives its share, and keeps at least one episode to train on.
-    The `corrected` episodes are always trained on.
+    The `corrected` episodes are always trained on. Given which rows are `active`, no idle end is held out.
     """
     spans, copies = episode_spans(episode_ends), copies or {}
     originals = np.array([copies.get(episode, (episode,))[0] for episode in range(len(spans))])
@@ -57,6 +58,8 @@ def split_episodes(
         training, held_out = episodes[~marked], episodes[marked]
     elif settings.holdout and len(episodes) < FEW_EPISODES:
         starts, stops = episodes.T
+        if active is not None:
+            stops = np.maximum.accumulate(np.arange(1, len(active) + 1) * active)[stops - 1]
         tails = np.floor((stops - starts) * max(settings.holdout, HELD_OUT_TAIL)).astype(np.int64)
         cuts = stops - np.maximum(tails, shortest_stretch(settings))
         # An episode too short to spare a window is trained on whole.
