@@ -65,7 +65,9 @@ def model_card(config: PolicyConfig, metrics: Mapping[str, Any]) -> str:
     lines = _history(config.training)
     if config.environment:
         lines.append(f"Its environment is {_literal(config.environment.id)}.")
-    lines += [line.format_map(metrics) for name, line in _CHECKS.items() if metrics.get(name) is not None]
+    selection = config.training.get("selection") or {}
+    if selection.get("kept") == selection.get("last"):  # Otherwise the last check was of a policy that was not kept.
+        lines += [line.format_map(metrics) for name, line in _CHECKS.items() if metrics.get(name) is not None]
     return _CARD.format(
         features="\n".join(_row(*each) for each in [*spec.observations.items(), ("action", spec.action)]),
         spec=spec,
