@@ -55,7 +55,7 @@ def mistakes(spec: Spec, random: np.random.Generator) -> dict[str, Callable[[Arr
 
 def play(controller: Controller, simulator: Mapped, seed: int, max_steps: int) -> tuple[bool, list[Arrays]]:
     """Whether it succeeded, and what it saw. Only the frames that the policy or the alarm reads are drawn."""
-    glance, seen = getattr(simulator, "observe_without_drawing", simulator.observe), list[Arrays]()
+    glance, seen = simulator.observe_without_drawing, list[Arrays]()
     every = math.gcd(ALARM_STEPS, controller.policy.spec.action_horizon)
     simulator.reset([seed])
     controller.reset(seed)

@@ -16,6 +16,14 @@ def episode_spans(episode_ends: np.ndarray) -> np.ndarray:
     return np.stack([np.concatenate([[0], episode_ends[:-1]]), episode_ends], axis=1)
 
 
+def stretches_within(stretches: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """The unbroken runs of `kept` rows in each of the stretches, (count, 2), in their order."""
+    edges = (
+        start + np.flatnonzero(np.diff(kept[start:stop], prepend=False, append=False)) for start, stop in stretches
+    )
+    return np.concatenate([np.empty(0, np.int64), *edges]).reshape(-1, 2)
+
+
 def episode_mark(actions: np.ndarray) -> str:
     return hashlib.sha256(actions.astype("<f4").tobytes()).hexdigest()[:12]
 

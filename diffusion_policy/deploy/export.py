@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from diffusion_policy.configs import SamplerName
-from diffusion_policy.deploy.export_check import largest_error, sample_history
+from diffusion_policy.deploy.export_check import ROWS, largest_error, sample_history
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.extras import require
 from diffusion_policy.policy.torch_policy import TorchPolicy
@@ -93,7 +93,7 @@ def export(
     history = sample_history(source)
     noise_shape = source.network.noise_shape(source.sample)
     # Two rows: with one, torch would take the batch for a constant.
-    committed = source.predict(history, seed=0)[:, :1] if source.spec.prefix_steps else None
+    committed = np.ones((ROWS, 1, source.spec.action_size)) if source.spec.prefix_steps else None
     inputs = [torch.tensor(values[:2]) for values in source.inputs(history, committed).values()]
     graph = _graph(source, [*inputs, torch.zeros(2, *noise_shape)])
     description = {

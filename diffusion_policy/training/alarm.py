@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from diffusion_policy.datasets.identity import stretches_within
 from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.rotations import difference
 from diffusion_policy.runtime.watch.usual import EDGES, SIDE, Usual, UsualPlans, UsualStates, UsualView, thumbnails
 from diffusion_policy.training.batches.data import TrainingData
 from diffusion_policy.training.batches.split import rows_of
-from diffusion_policy.training.batches.taught import stretches_within
 from diffusion_policy.transforms.base import ACTIONS
 
 Fit = TypeVar("Fit")

@@ -8,7 +8,6 @@ from diffusion_policy import kinds
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.config import Environment
-from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.spec import Spec
 
@@ -30,8 +29,6 @@ class Origin(_Stated):
 
 
 def origin_of(policy: Policy, source: EpisodeSource) -> Origin:
-    if isinstance(policy, TorchPolicy):
-        return Origin(spec=policy.config.spec, **{name: getattr(policy.config, name) for name in vars(_Stated())})
     facts = about(policy)
     try:
         origin = Origin(spec=policy.spec, **vars(msgspec.convert(facts.get("data", {}), _Stated)))

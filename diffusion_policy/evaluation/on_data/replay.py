@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,7 +49,8 @@ class Replay:
         self.roles = roles_of(self.actions, self.vectors, source.episode_ends, self.spec.action)
 
         # Training trims idle starts and ends, and any policy would be right there.
-        active = active_rows(self.actions, self.vectors, source.episode_ends, self.spec.action)
+        action = replace(self.spec.action, roles=self.roles)
+        active = active_rows(self.actions, self.vectors, source.episode_ends, action)
         every = self._moments(spans[:, 0], spans[:, 1])
         if not len(every):
             raise DataError(

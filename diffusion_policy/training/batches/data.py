@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diffusion_policy.datasets.checks.findings import check_layout
-from diffusion_policy.datasets.identity import episode_mark, episode_spans
+from diffusion_policy.datasets.identity import episode_mark, episode_spans, stretches_within
 from diffusion_policy.datasets.instructed import read_instructions
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
@@ -26,7 +26,6 @@ from diffusion_policy.training.batches.split import Split, rows_of, shortest_str
 from diffusion_policy.training.batches.taught import (
     corrected_episodes,
     interventions,
-    stretches_within,
     without_idling,
     without_mistakes,
 )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from diffusion_policy.datasets.checks.idle import active_rows
-from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.spec import Spec
@@ -66,11 +66,3 @@ def without_idling(
             "--no-trim-idle keeps them."
         )
     return kept
-
-
-def stretches_within(stretches: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    """The unbroken runs of `kept` rows in each of the stretches, (count, 2), in their order."""
-    edges = (
-        start + np.flatnonzero(np.diff(kept[start:stop], prepend=False, append=False)) for start, stop in stretches
-    )
-    return np.concatenate([np.empty(0, np.int64), *edges]).reshape(-1, 2)

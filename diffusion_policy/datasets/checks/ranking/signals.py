@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from diffusion_policy.datasets.checks.reach import entries_of
+from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.spec import Feature
 
 MOST_ENTRIES = 64
@@ -58,7 +59,7 @@ def make_signals(
     """`active`, (episodes, 2), has the rows to keep, and `action` has roles."""
     rows = np.concatenate([np.arange(start, stop) for start, stop in active])
     ends = np.cumsum(active[:, 1] - active[:, 0])
-    spans, roles = np.stack([np.append(0, ends[:-1]), ends], 1), action.roles or ()
+    spans, roles = episode_spans(ends), action.roles or ()
     usual = "position" if "position" in roles else "velocity"
     columns: list[np.ndarray] = []
     labels, kinds = [], []

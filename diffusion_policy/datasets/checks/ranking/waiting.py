@@ -6,6 +6,7 @@ import numpy as np
 
 from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, SHORTEST_STEPS
 from diffusion_policy.datasets.checks.ranking.measure import Measure
+from diffusion_policy.datasets.identity import stretches_within
 
 SHORT_SHARE = 0.025
 """Of the usual episode: a wait that means nothing."""
@@ -20,10 +21,10 @@ def waiting(still: np.ndarray, spans: np.ndarray, active: np.ndarray) -> Iterato
     yield Measure("idle", starts, short, lambda at, _: f"idle for its first {edges[at, 0]} steps")
     yield Measure("idle", ends, short, lambda at, _: f"idle for its last {edges[at, 1]} steps")
     longest, begins = np.zeros((2, len(spans), 1), int)
-    for episode, (start, stop) in enumerate(active):
-        firsts, stops = np.flatnonzero(np.diff(still[start:stop], prepend=False, append=False)).reshape(-1, 2).T
+    for episode, stretch in enumerate(active):
+        firsts, stops = stretches_within(stretch[None], still).T
         if len(firsts):
             longest[episode] = (stops - firsts).max()
-            begins[episode] = firsts[(stops - firsts).argmax()] + start - spans[episode, 0]
+            begins[episode] = firsts[(stops - firsts).argmax()] - spans[episode, 0]
     pauses = longest.clip(min=SHORTEST_STEPS)
     yield Measure("pause", pauses, short, lambda at, _: f"pauses for {longest[at, 0]} steps from step {begins[at, 0]}")
