@@ -78,8 +78,9 @@ class PracticeLoop(RunLoop):
     def begin(self) -> None:
         """From here on, the run folder holds a policy that is no worse than the start."""
         if self.keeper and not self.keeper.selection:
-            keeper, allowance_s = self.keeper, START_SHARE * self.budget.check_allowance_s
+            keeper, allowance_s, began = self.keeper, START_SHARE * self.budget.check_allowance_s, time.monotonic()
             figures = self._patiently(lambda: keeper.begin(allowance_s))
+            self.position.check_s = time.monotonic() - began
             self.metrics.record(self.position.step, self.budget.elapsed_s(), figures)
             log.info("At the start: %s.", describe(figures))
             self._save()

@@ -24,10 +24,12 @@ log = logging.getLogger(__name__)
 
 PROBES = 8
 """Episodes in which to find out whether an environment reports success. Some say so only when it comes."""
-SLOW: dict[str, Any] = {"round_episodes": 8, "rollouts": 100, "checks": 1}
+SLOW: dict[str, Any] = {"round_episodes": 8, "rollouts": 64, "checks": 1}
 SLOW_REUSE = 32.0
 RATE_SHARE = 0.5
 """Of the learning rate that the policy was trained with."""
+LARGEST_BATCH = 128
+SELF_AVERAGE_RATE = 0.005
 
 
 def settled(given: Mapping[str, Any], policy: TorchPolicy, task: Task) -> Practice:
@@ -45,7 +47,11 @@ def settled(given: Mapping[str, Any], policy: TorchPolicy, task: Task) -> Practi
         if obstacle:
             raise SettingsError(f"The policy cannot imitate its own successes, because {obstacle}. Use --algo apex.")
         recipe = recipe_of(policy.config)
-        chosen |= SLOW | {"batch_size": recipe.batch_size, "learning_rate": RATE_SHARE * recipe.learning_rate}
+        chosen |= SLOW | {
+            "batch_size": min(recipe.batch_size, LARGEST_BATCH),
+            "learning_rate": RATE_SHARE * recipe.learning_rate,
+            "average_rate": SELF_AVERAGE_RATE,
+        }
     elif not task.quick_to_simulate:
         chosen |= SLOW | ({"reuse": SLOW_REUSE} if chosen["algo"].startswith("apex") else {})
     if not obstacle and chosen["algo"] in ("self", "apex", "apex-ddpg"):

@@ -50,10 +50,10 @@ class Practice(RunSettings):
     round_episodes: Annotated[int, Meta(ge=1, le=4096)] = 128
     """Episodes that an actor plays in a round; 8 for self and for arms. In a Gymnasium environment, at most 32."""
     batch_size: Annotated[int, Meta(ge=1, le=65_536)] = 512
-    """Decisions an update. For self, as in the policy's training."""
+    """Decisions an update. For self, as in the policy's training, up to 128."""
     reuse: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2,
-    for a team 8, for apex on an arm 32, and for self what makes an update for every twenty steps."""
+    for a team 8, for apex on an arm 32, and for self 3.2 for each step of a chunk."""
     capacity: Annotated[int, Meta(ge=1, le=10**8)] = 100_000
     """Decisions that the replay holds. A team's episodes count as if they ran to the step limit."""
     replay: Literal["uniform", "proportional", "rank"] = "proportional"
@@ -68,12 +68,13 @@ class Practice(RunSettings):
     """impala: the weight of the entropy bonus."""
     learning_rate: LearningRate = 1e-3
     """It falls to a tenth over the second half of the budget. For self it is half that of training, and falls to
-    zero in each burst."""
+    zero."""
     average_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
-    """How fast the averaged weights follow. They give the targets, and they are what is saved."""
+    """How fast the averaged weights follow. They give the targets, and they are what is saved. For self 0.005."""
 
     rollouts: Rollouts = 256
-    """The most episodes on selection seeds at each check. With 0, the last policy is kept even if it is worse."""
+    """The most episodes on selection seeds at each check; 64 for self and for arms. With 0, the last policy is kept
+    even if it is worse."""
 
     def __post_init__(self) -> None:
         if self.address is not None and not self.actors:

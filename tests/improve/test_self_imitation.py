@@ -89,8 +89,8 @@ def test_an_environment_that_never_succeeds(practise, timid, tmp_path):
 
 
 def test_a_crash_now_and_then_costs_only_its_round(practise, timid, monkeypatch, caplog):
-    monkeypatch.setattr(Target, "fault", staticmethod(lambda steps: 1 / (steps not in (120, 150, 180))))
-    assert practise(timid, steps=60).steps == 60 and caplog.text.count("raised ZeroDivisionError") == 3
+    monkeypatch.setattr(Target, "fault", staticmethod(lambda steps: 1 / (steps not in (80, 95, 110))))
+    assert practise(timid, steps=80).steps == 80 and caplog.text.count("raised ZeroDivisionError") == 3
 
 
 @pytest.mark.parametrize(("fault", "said"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: time.sleep(60), "hung")])
@@ -101,7 +101,7 @@ def test_one_that_breaks_for_good_leaves_the_best_policy_and_resumes(
         pytest.skip("needs a timer")
     with monkeypatch.context() as patch:
         patch.setattr("diffusion_policy.improve.guard.STEP_S", 0.5)
-        patch.setattr(Target, "fault", staticmethod(lambda steps: steps > 112 and fault()))
+        patch.setattr(Target, "fault", staticmethod(lambda steps: steps > 76 and fault()))
         with pytest.raises(UserError, match=f"{said}.*3 faults in a row.*--resume.*starting policy is kept"):
             practise(timid)
     assert same_weights(tmp_path / "run", timid)

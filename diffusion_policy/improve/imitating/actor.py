@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from statistics import median
 from typing import Any, cast
 
 import numpy as np
@@ -11,10 +11,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from diffusion_policy.evaluation.rollout import Rollout, roll_out
+from diffusion_policy.evaluation.rollout import Episode, Rollout, roll_out
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.improve.experience import Columns, Experience, Weights
 from diffusion_policy.improve.guard import Guarded
+from diffusion_policy.improve.imitating.straying import Detour, Straying, overdue, worth
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.network import PolicyNetwork
@@ -26,24 +27,11 @@ from diffusion_policy.training.batches.frames import SHRINKERS
 from diffusion_policy.transforms.base import ACTIONS
 
 WORTH = "the worth of a window"
-RETRIES = 3
-RESCUE_WORTH = 3.0
-"""A success at a start that had failed counts as so many others. It is where the policy has most to learn."""
-TREMORS, STRAYS = (0.1, 0.4), (0.15, 0.6)
-"""The least and the most spread of an episode's shifts, in the denoiser's units: on a first try, and on a later one."""
-PERSISTENCE = 0.9
-"""Of a later try's shift, from one chunk to the next. The policy would undo a shift that kept changing."""
-TIMED_SUCCESSES, PATIENCE = 16, 1.35
-"""Once so many have been timed, an episode is given up at this multiple of the length that three in four keep to."""
-
-
-@dataclass
-class _Try:
-    spread: float
-    persistence: float = 0.0
-    first_chunk: float = 0.0
-    """Until then it does not stray, so that a late mistake can be mended without making an early one."""
-    shift: np.ndarray | None = None
+RETRIES = 2
+TIMED_EPISODES = 16
+"""An actor's first ones are played as the policy would, to see how long it takes."""
+PATIENCE = 1.8
+"""An episode is given up at this multiple of a usual success's length."""
 
 
 class ImitatingActor:
@@ -53,47 +41,49 @@ class ImitatingActor:
         self._policy, self._task, self._count, self._index = TorchPolicy(network), task, settings.round_episodes, index
         self._simulator = Guarded(task, self._policy.spec, ends_at_success=True)
         self._random = np.random.default_rng([settings.seed, index, *life])
-        self._failures: dict[int, int] = {}
-        """The starts to try again, and how often each has failed."""
-        self._lengths: list[int] = []
+        self._straying = Straying(network.config.sample_size, self._random)
+        self._failures: dict[int, tuple[int, Detour | None]] = {}
+        """The starts to try again: how often each has failed, and on which detour."""
+        self._timed: list[Episode] = []
 
     def play(self, weights: Weights) -> Experience:
         self._policy.network.load_state_dict({name: torch.tensor(array) for name, array in weights.arrays.items()})
-        failures, self._failures = self._failures, {}
+        task, failures, self._failures = self._task, self._failures, {}
         fresh = self._random.choice(RECORDING_SEEDS.stop, self._count - len(failures), replace=False).tolist()
-        # Of several tasks, the quick ones would set the limit for all.
-        timed = len(self._lengths) == TIMED_SUCCESSES and not self._policy.spec.instructions
-        usual = np.quantile(self._lengths, 0.75) if timed else self._task.max_steps
-        tries = {seed: _Try(self._spread(TREMORS)) for seed in fresh} | {
-            seed: self._retry(float(usual)) for seed in failures
-        }
-        explorer, limit = (
-            _Explorer(self._policy, tries, self._random),
-            min(math.ceil(PATIENCE * usual), self._task.max_steps),
-        )
-        rollouts = list(roll_out(explorer, self._simulator, [*tries], limit, self._task.most_side_by_side))
-        successes = []
+        detours: dict[int, Detour | None] = dict.fromkeys(fresh)
+        detours |= {seed: self._straying.detour(failed) for seed, (_, failed) in failures.items()}
+        usual = self._usual_steps()
+        times, limit = np.arange(task.max_steps) / usual, min(math.ceil(PATIENCE * usual), task.max_steps)
+        planned = times[:: self._policy.spec.action_horizon]
+        shifts = {seed: self._straying.shifts(planned, detour) for seed, detour in detours.items()}
+        explorer, successes = _Explorer(self._policy, shifts, self._random), []
+        rollouts = list(roll_out(explorer, self._simulator, [*detours], limit, task.most_side_by_side))
         for rollout in rollouts:
-            seed = rollout.episode.seed
+            seed, own = rollout.episode.seed, times[rollout.switches]
+            detour, (tries, _) = detours[seed], failures.get(seed, (0, None))
             if rollout.episode.success:
-                successes.append(self._windows(rollout, explorer.seen[seed], RESCUE_WORTH if seed in failures else 1))
-                self._lengths = [*self._lengths, rollout.episode.length][:TIMED_SUCCESSES]
-            elif failures.get(seed, 0) < RETRIES:
-                self._failures[seed] = failures.get(seed, 0) + 1
+                successes.append(self._windows(rollout, explorer.seen[seed]) | {WORTH: worth(own, detour)})
+                if detour and not overdue(own).any():
+                    self._straying.helped.append(detour)
+            elif tries < RETRIES and len(self._timed) >= TIMED_EPISODES:
+                self._failures[seed] = (tries + 1, detour)
         columns = {name: np.concatenate([each[name] for each in successes]) for name in next(iter(successes), ())}
         lengths, ended = np.array([(len(each.switches), each.terminated) for each in rollouts]).T
         episodes = [each.episode for each in rollouts]
+        self._timed = [*self._timed, *episodes][:TIMED_EPISODES]
         return Experience(columns, lengths, ended.astype(bool), episodes, weights.version, actor=self._index)
 
-    def _spread(self, bounds: tuple[float, float]) -> float:
-        return math.exp(self._random.uniform(*np.log(bounds)))
+    def _usual_steps(self) -> float:
+        """What three in four demonstrations keep to, or the policy's median if that is longer."""
+        lengths = [each.length for each in self._timed if each.success]
+        shown, most = [*self._policy.config.trained_on.values()], self._task.max_steps
+        # Of several tasks, the quick ones would set the limit for all.
+        if len(self._timed) < TIMED_EPISODES or self._policy.spec.instructions or not (lengths or shown):
+            return most
+        return min(max(float(np.quantile(shown or [0], 0.75)), median(lengths or [0])), most)
 
-    def _retry(self, usual_steps: float) -> _Try:
-        chunks = usual_steps / self._policy.spec.action_horizon
-        return _Try(self._spread(STRAYS), PERSISTENCE, chunks * self._random.uniform(-0.2, 0.8))
-
-    def _windows(self, rollout: Rollout, seen: list[Tensors], worth: float) -> Columns:
-        """One for each plan, with the actions that were taken. A long episode is worth no more than a short one."""
+    def _windows(self, rollout: Rollout, seen: list[Tensors]) -> Columns:
+        """One for each plan, with the actions that were taken."""
         spec, count = self._policy.spec, len(seen)
         columns = {name: torch.stack([each[name] for each in seen]).numpy() for name in spec.observations}
         for name, (latest, size) in self._policy.config.frames.items():
@@ -101,7 +91,7 @@ class ImitatingActor:
             columns[name] = frames.reshape(count, latest, *frames.shape[1:])
         rows = rollout.switches[:, None] + np.arange(spec.pred_horizon) - spec.executed.start
         actions = rollout.actions[rows.clip(0, rollout.episode.length - 1)]
-        return columns | {ACTIONS: actions, WORTH: np.full(count, worth / count)}
+        return columns | {ACTIONS: actions}
 
     def close(self) -> None:
         self._simulator.close()
@@ -110,14 +100,9 @@ class ImitatingActor:
 class _Explorer(Policy):
     """Stands in for the policy in the rollout loop, and keeps what each episode saw."""
 
-    def __init__(self, policy: TorchPolicy, tries: Mapping[int, _Try], random: np.random.Generator) -> None:
-        self.spec, self.about, self._policy, self._tries, self._random = (
-            policy.spec,
-            policy.about,
-            policy,
-            tries,
-            random,
-        )
+    def __init__(self, policy: TorchPolicy, shifts: Mapping[int, np.ndarray], random: np.random.Generator) -> None:
+        self.spec, self.about = policy.spec, policy.about
+        self._policy, self._shifts, self._random = policy, shifts, random
         self.seen: dict[int, list[Tensors]] = defaultdict(list)
         # A grip that is a little off only drops things.
         self._grips = torch.tensor(
@@ -128,10 +113,7 @@ class _Explorer(Policy):
     def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, **options: Any) -> np.ndarray:
         tensors, shifts = self._policy.tensors(history), []
         for row, episode in enumerate(map(episode_seed, cast(list[int], seed))):
-            own, fresh = self._tries[episode], self._random.standard_normal(self._policy.config.sample_size)
-            kept = own.persistence
-            own.shift = fresh if own.shift is None else kept * own.shift + math.sqrt(1 - kept**2) * fresh
-            shifts.append(own.spread * own.shift * (len(self.seen[episode]) >= own.first_chunk))
+            shifts.append(self._shifts[episode][len(self.seen[episode])])
             self.seen[episode].append({name: values[row] for name, values in tensors.items()})
         shifted = tensors | {_SHIFT: torch.tensor(np.array(shifts), dtype=torch.float32)}
         return self._policy.in_blocks(shifted, int(self._random.integers(2**63)), self._decide, **options)

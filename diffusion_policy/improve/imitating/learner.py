@@ -1,7 +1,6 @@
 """Self-imitation (after Oh et al., 2018): the whole policy, encoders included, learns from what it got right."""
 
 import copy
-import math
 from pathlib import Path
 
 import torch
@@ -21,17 +20,14 @@ from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.state import gather_state, restore_state
 from diffusion_policy.transforms.base import ACTIONS
 
-UPDATES_A_STEP = 0.05
-"""Of the simulator."""
-FEWEST_SUCCESSES, BURST_SUCCESSES, BURST_EPISODES, LAST_BURST = 8, 120, 300, 0.83
-"""It learns in bursts: after so many more successes or episodes, and once this share of the budget is gone.
-
-A policy that learnt from each success as it came would learn its random shifts by heart, and then add more to those.
-"""
-DEMONSTRATED_SHARE = 0.25
+ROWS_A_STEP = 3.2
+"""So many windows are learnt from for each step of the simulator."""
+FEWEST_SUCCESSES = 8
+DEMONSTRATED_SHARE = 0.2
+"""Of a batch, at the least. While successes are few, each counts as one demonstration."""
 OWN_BLUR = 0.5
 """With more starts to learn from, the state needs less hiding than in the demonstrations."""
-WARMUP_STEPS, DECAY_SHARE = 30, 0.7
+WARMUP_STEPS, DECAY_SHARE = 100, 0.5
 REPLAY_BYTES = 10**9
 
 
@@ -45,12 +41,9 @@ class SelfImitation:
         self._ema, apart = Ema(self.live), [*filter(None, [self.live.continuation])]
         self._step = OptimizerStep(self.live, recipe, torch.float32, ProcessGroup(self.device), apart)
         self._replay: ProportionalBuffer | None = None
-        self._successes, self._news, self._credit = 0, list[bool](), 0.0
-        """The news are the outcomes since the last burst, and the credit is the rows that they have earned."""
-        self._burst, self._done, self._began = 0, 0, 0.0
-        """Its updates, those that are done, and the progress at its start."""
-        steps = network.config.spec.action_horizon
-        self._reuse = settings.reuse or UPDATES_A_STEP * steps * settings.batch_size
+        self._successes, self._updates, self._credit = 0, 0, 0.0
+        """The credit is the rows that the actors' decisions have earned, and that no update has used yet."""
+        self._reuse = settings.reuse or ROWS_A_STEP * network.config.spec.action_horizon
 
     @property
     def acting(self) -> nn.Module:
@@ -62,17 +55,11 @@ class SelfImitation:
 
     @property
     def hungry(self) -> bool:
-        return self._done >= self._burst
+        return self._successes < FEWEST_SUCCESSES or self._credit <= 0
 
     def absorb(self, experience: Experience, progress: float) -> None:
-        outcomes = [bool(episode.success) for episode in experience.episodes]
-        self._successes, self._news = self._successes + sum(outcomes), self._news + outcomes
+        self._successes += sum(bool(episode.success) for episode in experience.episodes)
         self._credit += self._reuse * experience.decisions
-        due = sum(self._news) >= BURST_SUCCESSES or len(self._news) >= BURST_EPISODES
-        last = progress >= LAST_BURST > self._began
-        if self.hungry and self._successes >= FEWEST_SUCCESSES and (due or last):
-            self._burst, self._done, self._began = math.ceil(self._credit / self.settings.batch_size), 0, progress
-            self._news, self._credit = [], 0.0
         if not (windows := dict(experience.columns)):
             return
         worth = windows.pop(WORTH)
@@ -88,18 +75,17 @@ class SelfImitation:
         noise = torch.randn(rows, actions.shape[1], self.live.config.sample_size, device=self.device)
         loss = self.live.denoise(history, actions, noise, torch.rand(rows, device=self.device)).losses.mean()
         loss = self._step(loss, self.learning_rate(progress))
-        self._done += 1
+        self._updates, self._credit = self._updates + 1, self._credit - self.settings.batch_size
         self._ema.update(self.settings.average_rate)
         return {"loss": loss}
 
     def learning_rate(self, progress: float) -> float:
-        """It falls to zero by the end of each burst, also of one that the budget cuts short."""
-        left = min(1 - self._done / max(self._burst, 1), (1 - progress) / (1 - self._began))
-        return self.settings.learning_rate * min(1, (self._done + 1) / WARMUP_STEPS, left / DECAY_SHARE)
+        return self.settings.learning_rate * min(1, (self._updates + 1) / WARMUP_STEPS, (1 - progress) / DECAY_SHARE)
 
     def _batch(self, size: int) -> tuple[Tensors, Tensor]:
         assert self._replay is not None
-        shown = int(DEMONSTRATED_SHARE * size) if self._taught else 0
+        episodes = len(self._taught.data.trained_on) if self._taught else 0
+        shown = int(size * max(DEMONSTRATED_SHARE, episodes / (episodes + self._successes))) if episodes else 0
         own = {
             name: torch.from_numpy(rows).to(self.device)
             for name, rows in self._replay.sample(size - shown).items.items()
