@@ -1,6 +1,7 @@
 """Self-imitation (after Oh et al., 2018): the whole policy, encoders included, learns from what it got right."""
 
 import copy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,8 +12,9 @@ from diffusion_policy.improve.experience import Experience
 from diffusion_policy.improve.imitating.actor import WORTH
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.layers import Tensors
-from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.policy.network import Denoised, PolicyNetwork
 from diffusion_policy.replay import ProportionalBuffer
+from diffusion_policy.training.learner import CONTINUATION_EVERY, CONTINUATION_RATE
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.optim.ema import Ema
 from diffusion_policy.training.optim.optimisation import OptimizerStep
@@ -38,8 +40,10 @@ class SelfImitation:
         """`recipe` is how the policy was trained."""
         self.settings, self._recipe, self._taught = settings, recipe, taught
         self.live, self.device = copy.deepcopy(network).requires_grad_(True).train(), next(network.parameters()).device
-        self._ema, apart = Ema(self.live), [*filter(None, [self.live.continuation])]
-        self._step = OptimizerStep(self.live, recipe, torch.float32, ProcessGroup(self.device), apart)
+        self._ema, apart = Ema(self.live), list[nn.Module](filter(None, [self.live.continuation]))
+        step = partial(OptimizerStep, settings=recipe, dtype=torch.float32, group=ProcessGroup(self.device))
+        self._steps = {self.live: step(self.live, apart=apart)} | {each: step(each) for each in apart}
+        self._optimizers = [optimizer for each in self._steps.values() for optimizer in each.optimizers]
         self._replay: ProportionalBuffer | None = None
         self._successes, self._updates, self._credit = 0, 0, 0.0
         """The credit is the rows that the actors' decisions have earned, and that no update has used yet."""
@@ -73,11 +77,21 @@ class SelfImitation:
         history, actions = self._batch(self.settings.batch_size)
         rows = self._recipe.noise_draws * len(actions)
         noise = torch.randn(rows, actions.shape[1], self.live.config.sample_size, device=self.device)
-        loss = self.live.denoise(history, actions, noise, torch.rand(rows, device=self.device)).losses.mean()
-        loss = self._step(loss, self.learning_rate(progress))
+        denoised = self.live.denoise(history, actions, noise, torch.rand(rows, device=self.device))
+        loss = self._steps[self.live](denoised.losses.mean(), rate := self.learning_rate(progress))
+        self._update_continuation(denoised, rate)
         self._updates, self._credit = self._updates + 1, self._credit - self.settings.batch_size
         self._ema.update(self.settings.average_rate)
         return {"loss": loss}
+
+    def _update_continuation(self, denoised: Denoised, rate: float) -> None:
+        """It reads the encoders' output, whose meaning changes as they learn."""
+        if (continuation := self.live.continuation) is None or self._updates % CONTINUATION_EVERY:
+            return
+        count, steps, size = denoised.clean.shape
+        draws = torch.randn(count, steps + 2, size, device=self.device), torch.rand(count, 3, device=self.device)
+        loss = continuation.loss(self.live.denoiser, denoised.condition, denoised.clean, *draws)
+        self._steps[continuation](loss, rate * min(CONTINUATION_RATE / self._recipe.learning_rate, 1))
 
     def learning_rate(self, progress: float) -> float:
         return self.settings.learning_rate * min(1, (self._updates + 1) / WARMUP_STEPS, (1 - progress) / DECAY_SHARE)
@@ -99,7 +113,7 @@ class SelfImitation:
         return history, torch.cat([batch.actions, own[ACTIONS]])
 
     def state(self) -> Tensors:
-        return gather_state(self.live, self._ema.network, self._step.optimizers)
+        return gather_state(self.live, self._ema.network, self._optimizers)
 
     def restore(self, tensors: Tensors, source: Path) -> None:
-        restore_state(self.live, self._ema.network, self._step.optimizers, tensors, source)
+        restore_state(self.live, self._ema.network, self._optimizers, tensors, source)
