@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -68,3 +69,28 @@ def test_the_files_of_each_later_format_give_their_chunks_and_resume(version, tm
     assert diffusion_policy.train(STORED / "demos.zarr", out=folder / "run", resume=True, progress=False).steps == 4
     assert diffusion_policy.practise(out=folder / "practice", resume=True, progress=False).steps == 2
     assert "Resuming from update 2" in caplog.text and "Resuming from update 1" in caplog.text
+
+
+class Swing(gymnasium.Wrapper):
+    """A pendulum that is content with whatever is done."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("Pendulum-v1"))
+
+    def step(self, action):
+        return *super().step(action)[:4], {"is_success": True}
+
+
+def test_self_imitation_keeps_its_continuation_and_its_alarm_and_resumes(tmp_path, caplog, blank_plots):
+    caplog.set_level("INFO", "diffusion_policy")
+    gymnasium.register("Swing-v0", Swing, max_episode_steps=20)
+    folder = shutil.copytree(STORED.with_name("format-2") / "self", tmp_path / "self")
+    example, policy = json.loads((folder / "example.json").read_text()), diffusion_policy.load(folder, device="cpu")
+    found = policy.predict(example["history"], seed=0, committed=example["committed"])
+    assert found == pytest.approx(np.array(example["chunks"]), abs=1e-3)
+    controller = policy.controller()
+    for _ in range(30):
+        controller.act({"sensors": example["strange"]})
+    assert [alarm.cause for alarm in controller.alarms] == example["alarms"] != []
+    assert diffusion_policy.practise(out=folder, resume=True, data=STORED / "demos.zarr", progress=False).steps == 2
+    assert "Resuming from update 1" in caplog.text
