@@ -111,7 +111,8 @@ class ConditionalUnet1D(nn.Module):
             condition = torch.cat([condition, global_cond], -1)
         condition = functional.mish(condition)
 
-        # Each level halves the length, and GroupNorm needs at least two values at the bottom.
+        # Each level halves the length, and GroupNorm needs at least two values at the bottom. This also keeps the
+        # strided convolutions off sequences of one step, where torch's gradient is wrong (see `layers.convolution`).
         stride = 2 ** len(self.up_modules)
         x = functional.pad(sample.transpose(1, 2), (0, max(-length % stride, 2 * stride - length)))
         skips = []

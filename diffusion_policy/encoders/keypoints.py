@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from diffusion_policy.configs import Width
 from diffusion_policy.encoders.camera import CameraConfig
+from diffusion_policy.layers.convolution import Convolution
 from diffusion_policy.layers.norms import SharedBatchNorm
 from diffusion_policy.layers.precision import full_precision
 from diffusion_policy.spec import Spec
@@ -68,5 +69,5 @@ def trunk(width: int) -> tuple[nn.Module, nn.Module]:
 
 
 def stage(inputs: int, outputs: int, kernel_size: int, stride: int = 1, padding: int = 0) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel_size, stride, padding=padding or kernel_size % 2, bias=False)
+    convolution = Convolution(inputs, outputs, kernel_size, stride, padding=padding or kernel_size % 2, bias=False)
     return nn.Sequential(convolution, SharedBatchNorm(outputs), nn.ReLU(inplace=True))

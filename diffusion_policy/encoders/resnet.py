@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from diffusion_policy.encoders.camera import CameraConfig
 from diffusion_policy.encoders.keypoints import SpatialSoftmax
+from diffusion_policy.layers.convolution import Convolution
 from diffusion_policy.layers.images import Levels
 from diffusion_policy.layers.norms import FrozenBatchNorm
 
@@ -39,7 +40,7 @@ def _group_norm(channels: int) -> nn.GroupNorm:
 
 
 def _convolution(inputs: int, outputs: int, kernel_size: int, stride: int) -> nn.Conv2d:
-    convolution = nn.Conv2d(inputs, outputs, kernel_size, stride, padding=kernel_size // 2, bias=False)
+    convolution = Convolution(inputs, outputs, kernel_size, stride, padding=kernel_size // 2, bias=False)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
     return convolution
 

@@ -21,15 +21,15 @@ def shrunk_size(shape: tuple[int, ...], longest: int | None) -> tuple[int, int]:
 
 
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
-    """uint8 (batch, height, width, 3), to the same at `size`, without aliasing."""
+    """Resize uint8 frames (batch, height, width, 3) to `size`, without aliasing.
+
+    The CPU does it for every device, so a policy sees the same bytes wherever it runs. Training resizes its frames once
+    beforehand, so no update waits for the copy.
+    """
     if frames.shape[1:3] == size:
         return frames
-    planes = frames.permute(0, 3, 1, 2)
-    if frames.device.type == "cpu":  # Only the CPU resizes bytes, and far faster than floats.
-        return functional.interpolate(planes, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
-    return (
-        functional.interpolate(planes.float(), size, mode="bilinear", antialias=True).round().byte().permute(0, 2, 3, 1)
-    )
+    planes = functional.interpolate(frames.cpu().permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
+    return planes.permute(0, 2, 3, 1).to(frames.device)
 
 
 def resize_array(frames: np.ndarray, size: tuple[int, int]) -> np.ndarray:

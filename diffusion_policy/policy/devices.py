@@ -13,8 +13,11 @@ FEWEST_MPS_WEIGHTS = 5_000_000
 that it takes to dispatch it to MPS."""
 
 
-def pick_device(name: str = "auto") -> torch.device:
-    """ "auto" is CUDA if it starts, else MPS, else the CPU. Once the network is known, ask `suited_device` too."""
+def pick_device(name: str = "auto", local_rank: int | None = None) -> torch.device:
+    """ "auto" is CUDA if it starts, else MPS, else the CPU. Once the network is known, ask `suited_device` too.
+
+    A process with a `local_rank` is one of several on this machine. It gets its own GPU, and touches no other.
+    """
     if name == "cpu":
         return torch.device("cpu")
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
@@ -22,6 +25,8 @@ def pick_device(name: str = "auto") -> torch.device:
     if name not in ["auto", *present, *(f"{kind}:{index}" for kind in present for index in range(counts[kind]))]:
         raise SettingsError(f"There is no device {name!r} here. Use auto or {' or '.join(present)}.")
     device = torch.device(present[0] if name == "auto" else name)
+    if device.type == "cuda" and local_rank is not None:
+        device = torch.device("cuda", local_rank % counts["cuda"])
     try:
         # A GPU is counted even if it is taken, or its driver or its age does not suit this torch.
         torch.ones(1, device=device).add(1).item()

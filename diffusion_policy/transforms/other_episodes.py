@@ -17,7 +17,7 @@ def blur_of(name: str) -> str:
     return f"the blur of {name}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class EpisodeBlur:
     """Draws, for each window, a multiple of how two other episodes differ at the same stage of the task.
 
@@ -56,7 +56,8 @@ class EpisodeBlur:
     def __call__(self, batch: Batch) -> None:
         count, home = len(batch.windows), batch.windows.device
         pairs = torch.randint(self.peers.shape[1], (count, 2), device=home)
-        rows = self.peers.to(home)[batch.windows[:, self.now, None], pairs][batch.mine]
+        self.peers = self.peers.to(home)  # The table is copied to the device at the first update only.
+        rows = self.peers[batch.windows[:, self.now, None], pairs][batch.mine]
         multiple = torch.randn(count, 1, device=batch.actions.device)[batch.mine]
         for name in self.vectors:
             batch.history[blur_of(name)] = multiple * batch.take(name, rows).diff(dim=1)[:, 0]

@@ -7,6 +7,7 @@ import diffusion_policy
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.layers.norms import FrozenBatchNorm, SharedBatchNorm
 from diffusion_policy.policy.devices import has_bfloat16, move, pick_device, suited_device
+from diffusion_policy.training.optim.distributed import ProcessGroup
 
 
 @pytest.fixture
@@ -39,6 +40,20 @@ def hardware(monkeypatch):
 def test_the_best_device_is_picked_unless_one_is_named(hardware, gpus, mps, name, expected):
     hardware(gpus, mps)
     assert pick_device(name) == torch.device(expected)
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda"])
+def test_each_process_of_a_launch_touches_only_its_own_gpu(hardware, monkeypatch, name):
+    pytest.importorskip("accelerate")
+    hardware(4, False)
+    monkeypatch.setattr(torch, "ones", probe := Mock())
+    state = Mock(device=torch.device("cuda:2"), process_index=6, num_processes=8)
+    monkeypatch.setattr("accelerate.PartialState", lambda cpu: state)
+    monkeypatch.setattr(torch.distributed, "new_group", Mock())
+    for variable, value in {"WORLD_SIZE": "8", "RANK": "6", "LOCAL_RANK": "2"}.items():
+        monkeypatch.setenv(variable, value)
+    assert ProcessGroup.join(name).device == state.device
+    probe.assert_called_once_with(1, device=state.device)
 
 
 @pytest.mark.parametrize("name", ["mps", "cuda:1", "cuda:x", "cuda:-1", "gpu", "", "cuda:", "cuda:00"])
@@ -86,10 +101,12 @@ class OnMps(torch.Tensor):
 
 @pytest.mark.parametrize("norm", [FrozenBatchNorm, SharedBatchNorm])
 def test_batch_norm_leaves_channels_last_on_mps_only(norm):
-    maps = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
-    on_cpu, on_mps = norm(3)(maps), norm(3)(maps.as_subclass(OnMps))
+    maps = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
+    on_cpu, on_mps = norm(3).train()(maps), norm(3).train()(maps.as_subclass(OnMps))
     assert on_mps.is_contiguous() and not on_cpu.is_contiguous()
     torch.testing.assert_close(on_mps.as_subclass(torch.Tensor), on_cpu)
+    weights = torch.randn(maps.shape)
+    torch.testing.assert_close(*(torch.autograd.grad(each, maps, weights) for each in (on_mps, on_cpu)))
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -132,8 +132,8 @@ class _Stage(nn.Module):
         return maps, gain, fits[1], fits[0]
 
     def _at(self, blurred: Tensor, pixels: Tensor) -> Tensor:
-        grid = pixels * self.to_grid - 1
-        return functional.grid_sample(blurred[:, None], grid, padding_mode="border", align_corners=True)[:, 0]
+        grid = (pixels * self.to_grid - 1).clamp(-1, 1)  # This is border padding, which MPS lacks in torch 2.6.
+        return functional.grid_sample(blurred[:, None], grid, align_corners=True)[:, 0]
 
 
 def _nearness(errors: Tensor) -> Tensor:

@@ -44,10 +44,10 @@ class Jitter:
         return cls(SHIFT * shift, twist, gain[:, None, None], colour / 8 * offset[:, None, None])
 
     def lit(self, views: Tensor) -> Tensor:
-        """In place, float (batch, height, width, 3) of 0 to 255, to about 0 to 1."""
-        rows = views.flatten(2)  # Broadcasting over a last axis of three is several times slower.
-        rows.mul_((self.gain / 255).expand(-1, -1, views.shape[2], -1).flatten(2)).clamp_(max=1)
-        views.add_(self.offset - NOISE)
+        """Scale float views (batch, height, width, 3) from 0 to 255 to about 0 to 1, under this draw's light."""
+        # Broadcasting over a last axis of three is several times slower than over whole rows.
+        gains = (self.gain / 255).expand(-1, -1, views.shape[2], -1).flatten(2)
+        views = (views.flatten(2) * gains).clamp_(max=1).view(views.shape).add_(self.offset - NOISE)
         return views.add_(uniform(*views.shape[1:], like=views), alpha=2 * NOISE)
 
 

@@ -25,9 +25,9 @@ class ProcessGroup:
 
     @classmethod
     def join(cls, device_name: str) -> "ProcessGroup":
-        device = pick_device(device_name)
         if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-            return cls(device)
+            return cls(pick_device(device_name))
+        device = pick_device(device_name, int(os.environ.get("LOCAL_RANK", "0")))
         state = require("accelerate", "accelerate").PartialState(cpu=device.type != "cuda")
         return cls(
             state.device if device.type == "cuda" else torch.device("cpu"), state.process_index, state.num_processes
