@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -13,6 +14,7 @@ import torch
 from diffusion_policy.bench.plan import Plan
 from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.evaluate import evaluate
+from diffusion_policy.evaluation.pages import REPORT_FILE
 from diffusion_policy.evaluation.result import RESULT_FILE
 from diffusion_policy.improve.loop import TooFewSuccessesError
 from diffusion_policy.improve.practise import practise
@@ -35,6 +37,7 @@ Files = dict[str, bytes]
 class Trained:
     updates: int
     cpu: str
+    """The processor's name, followed by the GPU's if one was used."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,11 @@ class Job:
     evaluations: tuple[str, ...]
 
     def is_done(self, folder: Path) -> bool:
-        return all((folder / name / RESULT_FILE).exists() for name in self.evaluations)
+        return all(_is_evaluated(folder / name) for name in self.evaluations)
 
     def run(self, folder: Path, *, progress: bool = False, actors: bool = True) -> None:
         """Without `actors`, practice starts no Ray of its own."""
-        plan = self.plan
+        plan, device = self.plan, torch.device(self.plan.device)
         if read_trained(folder) is None:
             data = plan.data(self.task, self.file)
             locate_data(data)  # Making the demonstrations is no part of the budget.
@@ -60,11 +63,13 @@ class Job:
                 "seed": plan.seed,
             }
             settings: dict = {"rollouts": 0, **plan.config, **fixed}
-            run = train(data, out=folder, resume=True, device="cpu", progress=progress, **settings)
-            write_json(folder / TRAINED_FILE, asdict(Trained(run.steps, cpu_name())))
+            run = train(data, out=folder, resume=True, device=plan.device, progress=progress, **settings)
+            write_json(folder / TRAINED_FILE, asdict(Trained(run.steps, hardware_name(device))))
         for name in self.evaluations:
-            if not (folder / name / RESULT_FILE).exists():
-                with torch_state(plan.threads, torch.device("cpu")):
+            if not _is_evaluated(folder / name):
+                if (folder / name).exists():  # It was stopped halfway. The same seeds are played and filmed again.
+                    shutil.rmtree(folder / name)
+                with torch_state(plan.threads, device):
                     if name == PRACTISED:
                         self._practise(folder, progress, plan.threads * (actors and plan.threads > 1))
                     evaluate(
@@ -74,13 +79,14 @@ class Job:
                         out=folder / name,
                         videos=VIDEOS,
                         env_kwargs=ENV_KWARGS[name],
-                        device="cpu",
+                        device=plan.device,
                         progress=progress,
                     )
 
     def _practise(self, folder: Path, progress: bool, actors: int) -> None:
-        data, budget = self.plan.data(self.task, self.file), self.plan.practice_minutes
-        settings: dict = {"data": data, "minutes": budget, "seed": self.plan.seed, "actors": actors, "device": "cpu"}
+        plan = self.plan
+        settings: dict = {"data": plan.data(self.task, self.file), "minutes": plan.practice_minutes, "seed": plan.seed}
+        settings |= {"actors": actors, "device": plan.device}
         with suppress(TooFewSuccessesError):  # The start is then kept and scored, or the means would lose a hard task.
             practise(folder, out=folder / PRACTICE, resume=True, progress=progress, **settings)
 
@@ -91,6 +97,11 @@ class Job:
             write_files(folder, files)
             self.run(folder, actors=False)
             return {name: content for name, content in read_files(folder).items() if content != files.get(name)}
+
+
+def _is_evaluated(folder: Path) -> bool:
+    """An evaluation writes its result first, then its videos, and its report last."""
+    return (folder / RESULT_FILE).exists() and (folder / REPORT_FILE).exists()
 
 
 def read_trained(folder: Path) -> Trained | None:
@@ -115,13 +126,17 @@ def read_files(folder: Path) -> Files:
 
 def write_files(folder: Path, files: Files) -> None:
     # The files that mark a stage as done go last.
-    for name in sorted(files, key=lambda name: name.endswith(TRAINED_FILE) + 2 * name.endswith(RESULT_FILE)):
+    last = {TRAINED_FILE: 1, RESULT_FILE: 2, REPORT_FILE: 3}
+    for name in sorted(files, key=lambda name: last.get(Path(name).name, 0)):
         make_folder((folder / name).parent)
         write_bytes(folder / name, files[name])
 
 
-def cpu_name() -> str:
+def hardware_name(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
     name = named[1].strip() if named else platform.processor() or platform.machine()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+    cpu = f"{name} ({torch.backends.cpu.get_cpu_capability()})"
+    if device.type == "cpu":
+        return cpu
+    return f"{cpu} with {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type.upper()}"

@@ -20,6 +20,8 @@ class Plan:
     episodes: int
     first_seed: int = REPORTING_SEEDS.start
     seed: int = 0
+    device: str = "cpu"
+    """Where every policy is trained and scored."""
     config: dict[str, Any] = field(default_factory=dict)
     """Other settings of `train`."""
     data_digest: str | None = None

@@ -21,6 +21,7 @@ from diffusion_policy.errors import SettingsError, require_range
 from diffusion_policy.evaluation.evaluate import MAX_EPISODES
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
 from diffusion_policy.extras import require
+from diffusion_policy.policy.devices import pick_device
 from diffusion_policy.storage import require_unused
 from diffusion_policy.tasks.arms.headless import EXTRA
 from diffusion_policy.tasks.arms.task import ArmTask
@@ -45,6 +46,7 @@ def run_bench(
     episodes: int | None = None,
     first_seed: int = REPORTING_SEEDS.start,
     seed: int = 0,
+    device: str = "auto",
     config: Path | None = None,
     nudged: bool = False,
     practice: float | None = None,
@@ -65,6 +67,7 @@ def run_bench(
         episodes=standard.episodes if episodes is None else episodes,
         first_seed=first_seed,
         seed=seed,
+        device=_device(device, out, address),
         config=_training_settings(config),
         data_digest=_digest(suite, file),
         practice_minutes=practice,
@@ -121,6 +124,19 @@ def _publish(plan: Plan, out: Path, failures: dict[str, str]) -> Bench:
     write_bench(bench, out)
     write_page(bench, out)
     return bench
+
+
+def _device(name: str, out: Path, address: str | None) -> str:
+    """One device for all tasks. With "auto", a bench that has begun stays on the device that it began on."""
+    if name == "auto" and (out / BENCH_FILE).exists():
+        name = read_plan(out).device
+    if address is not None:
+        if name not in ("auto", "cpu"):
+            raise SettingsError(f"A cluster runs a bench on CPUs, and this one is on {name}. Leave out --address.")
+        return "cpu"
+    device = pick_device(name)
+    # As in training, the default recipe's small networks get MPS only if it is named.
+    return "cpu" if name == "auto" and device.type == "mps" else str(device)
 
 
 def _side_by_side(jobs: int | None, threads: int) -> int:

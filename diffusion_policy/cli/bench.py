@@ -37,6 +37,8 @@ class Options:
     """The first episode's seed. To choose between settings use 50000."""
     seed: int = 0
     """The seed of each training run."""
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N. The tasks that run side by side share it."""
     config: Path | None = None
     """A TOML file with other flags of train, to measure a change of recipe."""
     jobs: int | None = None

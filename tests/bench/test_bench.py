@@ -1,9 +1,11 @@
 import json
 import re
+import shutil
 from statistics import fmean
 
 import av
 import pytest
+import torch
 
 from diffusion_policy.bench import job
 from diffusion_policy.bench.job import Job, read_files, write_files
@@ -57,6 +59,12 @@ def test_a_bench_goes_on_after_a_failure_and_a_stop_and_mixes_nothing(bench, mon
     assert refused.status == 2 and "began with episodes 1" in refused.err
     assert bench(*words).status == 0 and files_in(out) == before
 
+    # A bench that was killed while it filmed has that task's result, but neither its videos nor its report.
+    shutil.rmtree(out / "handle-press/eval/videos")
+    (out / "handle-press/eval/report.html").unlink()
+    assert bench(*words).status == 0 and files_in(out).keys() == before.keys() and len(trained) == 2
+    assert all(files_in(out)[name] == before[name] for name in ("bench.json", "report.html"))
+
     # What a node of a cluster does: it gets the task's files, and gives back only the evaluation that was missing.
     plan = Plan(**content["plan"])
     added = Job(plan, TASKS[0], None, (job.PLAIN, job.NUDGED)).run_elsewhere(read_files(out / TASKS[0]))
@@ -75,6 +83,26 @@ def test_a_bench_goes_on_after_a_failure_and_a_stop_and_mixes_nothing(bench, mon
     assert content["practice"][TASKS[0]]["simulator_steps"] == 8 * 8
     assert f"{TASKS[0]}/practice/eval/report.html" in (out / "report.html").read_text().partition("After practice")[2]
     assert "began with practice_minutes" in bench("--episodes", 1, "--practice", 1).err
+
+
+def test_a_bench_trains_on_its_device_and_stays_there(bench, monkeypatch, tmp_path):
+    devices = []
+
+    def train(data, device, **settings):
+        devices.append(device)
+        raise NonFiniteError("The policy diverged.")
+
+    monkeypatch.setattr(job, "train", train)
+    monkeypatch.setattr(
+        "diffusion_policy.bench.run.pick_device", lambda name: torch.device("cuda" if name == "auto" else name)
+    )
+    words = ["--tasks", TASKS[0]]
+    bench(*words)
+    assert "began with device cuda" in bench(*words, "--device", "cpu").err
+    shutil.rmtree(tmp_path / "out")
+    bench(*words, "--device", "cpu")
+    bench(*words)
+    assert devices == ["cuda", "cpu", "cpu"]
 
 
 def test_a_mean_stands_only_beside_figures_for_the_same_tasks(tmp_path):
@@ -109,6 +137,8 @@ def test_the_published_figures_add_up():
         (["metaworld", "--first-seed", 0], "first_seed"),
         (["metaworld", "--jobs", 1000], "less than their budget"),
         (["metaworld", "--data", "file.hdf5"], "Leave out --data"),
+        (["metaworld", "--device", "gpu"], "no device 'gpu'"),
+        (["metaworld", "--device", "cuda", "--address", "127.0.0.1:1"], "runs a bench on CPUs"),
         (["robomimic"], "Give it with --data"),
     ],
 )
