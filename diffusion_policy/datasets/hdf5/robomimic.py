@@ -13,6 +13,8 @@ from diffusion_policy.datasets.source import valid_fps
 from diffusion_policy.errors import DataError
 
 LAYOUT = "a robomimic or Isaac Lab file, with data/demo_0/actions and data/demo_0/obs/"
+MULTI_HUMAN = "multi_human"
+"""The attribute that marks robomimic's multi-human sets, which sort their demos by the operator's skill."""
 
 
 class RobomimicSource(Hdf5Source):
@@ -24,6 +26,8 @@ class RobomimicSource(Hdf5Source):
                 raise DataError(f"{path} has no demos under data/. Pass {LAYOUT}.")
             super().__init__(path, demos, LAYOUT, fps=_control_rate(arguments := _environment_arguments(self._file)))
             self.attributes = {"env_args": arguments} if arguments else {}
+            if any(child(child(self._file, "mask"), skill) is not None for skill in ("better", "okay", "worse")):
+                self.attributes = {**self.attributes, MULTI_HUMAN: True}
             self.validation_episodes = _validation_episodes(self._file, self._demos)
             on_failure.pop_all()
         if not any(map(is_observation, self.columns)):

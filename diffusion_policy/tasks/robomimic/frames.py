@@ -11,6 +11,7 @@ import numpy as np
 
 from diffusion_policy.datasets.download import digest
 from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.hdf5.robomimic import MULTI_HUMAN
 from diffusion_policy.datasets.zarr.attributes import to_attributes
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.observations import Arrays
@@ -29,17 +30,16 @@ def drawn_data(name: str) -> Path:
                 f"Frames cannot be drawn for {source.path}: that needs its `states`, and `env_args` that name a "
                 f"robosuite task. Use the file as robomimic gives it, or leave out {PREFIX}"
             )
-        options, cameras = recording.recorded_options(source, env), recording.standard_cameras(env)
-        options.pop("object_pose_first", None)
+        recorded, cameras = recording.recorded_options(source, env), recording.standard_cameras(env)
+        options = {key: value for key, value in recorded.items() if key in recording.PHYSICAL_OPTIONS}
         kept = [*filter(recording.ROBOT_STATE.fullmatch, source.columns), *source.action_keys]
         arguments = {"env_name": recording.env_name(env), "type": recording.ROBOSUITE_TYPE, "env_kwargs": options}
         attributes = to_attributes(source, kept) | {"env_args": arguments}
-        content = json.dumps([arguments, source.validation_episodes, digest(source, ["states", *kept])], sort_keys=True)
+        identity = [arguments, source.validation_episodes, digest(source, ["states", *kept])]
+        content = json.dumps(identity + [MULTI_HUMAN] * (MULTI_HUMAN in attributes), sort_keys=True)
 
         def episodes() -> Iterator[Arrays]:
-            with closing(
-                Robosuite(recording.env_name(env), recording.default_options(env) | options, cameras)
-            ) as world:
+            with closing(Robosuite(recording.env_name(env), recording.with_defaults(env, options), cameras)) as world:
                 world.reset(0)
                 positions, size = world.model.nq, 1 + world.model.nq + world.model.nv
                 if source.columns["states"].shape != (size,):

@@ -1,12 +1,17 @@
 """What a robomimic file says of the simulator that recorded it."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from diffusion_policy.datasets.hdf5.robomimic import MULTI_HUMAN
 from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.errors import DataError
 from diffusion_policy.tasks.arms.renderer import Camera
+from diffusion_policy.tasks.robomimic.controllers import predates_1_5
 
 PREFIX = "robomimic/"
 ENV_NAMES = {
@@ -35,8 +40,12 @@ PHYSICAL_OPTIONS = (
 """The arguments of `robosuite.make` that a file may set. The others concern drawing and rewards."""
 REORDERED = ("NutAssembly", "PickPlace")
 """The tasks whose `object` changed its order in robosuite 1.5."""
+HAND = "obs/robot0_eef_pos"
+GOAL_DISTANCE_M = 0.25
+"""The range of a controller's goals ends within this distance of the range of the hand that follows them."""
 ROBOT_STATE = re.compile(r"obs/robot\d+_(eef_pos|eef_quat|gripper_qpos)")
 IMAGE_KEY = re.compile(r"obs/(.+)_image")
+_DEFAULT_CONTROLLER_1_5 = {"type": "OSC_POSE", "input_ref_frame": "base", "interpolation": None}
 _SQUARE_SHAPES = {"states": (45,), "obs/object": (14,), "obs/robot0_eef_pos": (3,), "actions": (7,)}
 
 
@@ -61,6 +70,12 @@ def recorded_options(source: EpisodeSource, env: str) -> dict[str, Any]:
     arguments, options = source.attributes.get("env_args"), {}
     if isinstance(arguments, dict) and recorded_env(source) == env and isinstance(arguments.get("env_kwargs"), dict):
         options = {key: value for key, value in arguments["env_kwargs"].items() if key in PHYSICAL_OPTIONS}
+        if not options.get("controller_configs") and str(arguments.get("env_version")).startswith("1.5"):
+            options = {"lite_physics": True} | options | {"controller_configs": _DEFAULT_CONTROLLER_1_5}
+    if _has_absolute_actions(source):
+        options["absolute_actions"] = True
+    if any(part.attributes.get(MULTI_HUMAN) for part in source.parts):
+        options["max_steps"] = step_limit(env, multi_human=True)
     if env_name(env).startswith(REORDERED) and {"states", "obs/object"} <= source.columns.keys():
         # A position in the world is among the simulator's own numbers, and one from the hand is not.
         row = int(source.episode_ends[0]) - 1
@@ -70,9 +85,43 @@ def recorded_options(source: EpisodeSource, env: str) -> dict[str, Any]:
     return options
 
 
-def default_options(env: str) -> dict[str, Any]:
-    """Those of robomimic's own datasets."""
-    return {"robots": ["Panda"] * (1 + env_name(env).startswith("TwoArm")), "control_freq": 20}
+def are_goals(action_range: ArrayLike, hand_range: ArrayLike) -> bool:
+    """Whether actions begin with a position for the hand. Each range is (2, size): the lowest and highest values.
+
+    Steps lie around zero, while the hand stays above a table that is 0.8 m high.
+    """
+    goals, hand = np.asarray(action_range)[:, :3], np.asarray(hand_range)
+    return goals.shape == hand.shape and bool(np.abs(goals - hand).max() < GOAL_DISTANCE_M)
+
+
+def _has_absolute_actions(source: EpisodeSource) -> bool:
+    """The `*_abs.hdf5` files of Diffusion Policy's authors hold poses, under `env_args` that still declare steps."""
+    found = {}
+    for part in source.parts:
+        if HAND in part.columns and part.action_keys:
+            columns = (part.read_all(key) for key in (part.action_keys[0], HAND))
+            found[are_goals(*([each.min(axis=0), each.max(axis=0)] for each in columns))] = part.path
+    if len(found) > 1:
+        raise DataError(
+            f"The actions of {found[True]} are absolute poses, and those of {found[False]} are steps. "
+            "Train on files of one kind."
+        )
+    return True in found
+
+
+def step_limit(env: str, *, multi_human: bool = False) -> int:
+    """The length of robomimic's own evaluation episodes. Its less practised operators are given longer."""
+    name = env_name(env)
+    if multi_human and name != "ToolHang":
+        return 1100 if name == "TwoArmTransport" else 500
+    return 700 if name in ("TwoArmTransport", "ToolHang") else 400
+
+
+def with_defaults(env: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `robosuite.make`: those among `options`, and otherwise those of robomimic's own datasets."""
+    given = {key: value for key, value in options.items() if key in PHYSICAL_OPTIONS}
+    robots = ["Panda"] * (1 + env_name(env).startswith("TwoArm"))
+    return {"robots": robots, "control_freq": 20, "lite_physics": not predates_1_5(given)} | given
 
 
 def standard_cameras(env: str) -> dict[str, Camera]:

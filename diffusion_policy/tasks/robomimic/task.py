@@ -14,22 +14,24 @@ from diffusion_policy.tasks.arms.task import ArmTask
 from diffusion_policy.tasks.robomimic import recording
 from diffusion_policy.tasks.robomimic.world import Robosuite
 
-LONG_TASKS = ("TwoArmTransport", "ToolHang")
+MAX_EPISODE_STEPS = 100_000
 MAX_CONTROL_HZ = 500
 """That of the physics."""
 
 
 class RobomimicTask(ArmTask):
     packages = ("robosuite",)
-    options = (*ArmTask.options, "object_pose_first", *recording.PHYSICAL_OPTIONS)
+    options = (*ArmTask.options, "object_pose_first", "absolute_actions", "max_steps", *recording.PHYSICAL_OPTIONS)
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         self._env_name = name = recording.env_name(environment.id)
-        self.max_steps = 700 if name in LONG_TASKS else 400
+        self.max_steps = environment.kwargs.get("max_steps", recording.step_limit(environment.id))
+        if type(self.max_steps) is not int or not 1 <= self.max_steps <= MAX_EPISODE_STEPS:
+            raise SettingsError(f"In --env-kwargs, max_steps is {self.max_steps!r}. Use 1 to {MAX_EPISODE_STEPS}.")
         self._pose_first = self._switch("object_pose_first", default=name.startswith(recording.REORDERED))
-        given = {key: value for key, value in environment.kwargs.items() if key in recording.PHYSICAL_OPTIONS}
-        self._options = recording.default_options(environment.id) | given
+        self._absolute_actions = self._switch("absolute_actions", default=False)
+        self._options = recording.with_defaults(environment.id, environment.kwargs)
         self.control_hz = valid_fps(self._options["control_freq"])
         if not self.control_hz or not 1 <= self.control_hz <= MAX_CONTROL_HZ:
             raise SettingsError(f"control_freq is {self._options['control_freq']!r}. Use 1 to {MAX_CONTROL_HZ}.")
@@ -58,5 +60,19 @@ class RobomimicTask(ArmTask):
                 cameras[key] = Camera(match[1], height, width)
         if len(cameras) < len(images):  # Under other names: offer the usual ones, for --env-keys.
             cameras = recording.standard_cameras(self.name) | cameras
-        options = {"object_pose_first": self._pose_first, "nudged": self.nudged}
+        absolute = self._absolute_actions or (spec is not None and self._commands_goals(spec))
+        options = {"object_pose_first": self._pose_first, "absolute_actions": absolute, "nudged": self.nudged}
         return partial(Robosuite, self._env_name, self._options, cameras, **options)
+
+    def protocol(self) -> dict[str, Any]:
+        # A policy that commands poses and one that commands steps play the same task, and can be compared.
+        settings = {key: value for key, value in super().protocol().items() if key != "absolute_actions"}
+        return settings | {"lite_physics": self._options["lite_physics"]}
+
+    def _commands_goals(self, spec: Spec) -> bool:
+        """Whether the policy learnt absolute poses, perhaps from another column than the file's `actions`."""
+        action, keys = spec.action, self.environment.keys
+        hands = [each for name, each in spec.observations.items() if keys.get(name, name) == recording.HAND]
+        if not (hands and action.low and action.high and hands[0].low and hands[0].high):
+            return False
+        return recording.are_goals([action.low, action.high], [hands[0].low, hands[0].high])

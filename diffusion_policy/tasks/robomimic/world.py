@@ -12,6 +12,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.tasks.arms.headless import import_mujoco
 from diffusion_policy.tasks.arms.renderer import Camera
 from diffusion_policy.tasks.arms.world import World
+from diffusion_policy.tasks.robomimic.controllers import controller_configs
 
 INSTALL = 'pip install ".[arms]" && pip install --no-deps robosuite==1.5.2'
 FILM = Camera("agentview", 256, 256)
@@ -39,6 +40,7 @@ class Robosuite(World):
         cameras: Mapping[str, Camera],
         *,
         object_pose_first: bool = False,
+        absolute_actions: bool = False,
         nudged: bool = False,
     ) -> None:
         """With `object_pose_first`, the object's pose comes before its pose from the hand, as before robosuite 1.5."""
@@ -46,7 +48,8 @@ class Robosuite(World):
         with _quiet():
             robosuite = _import_robosuite()
             try:
-                self._env = robosuite.make(env_name, **_with_composite_controller(robosuite, options) | _FIXED)
+                configs = controller_configs(robosuite, options, absolute_actions=absolute_actions)
+                self._env = robosuite.make(env_name, **{**options, "controller_configs": configs} | _FIXED)
                 self._seen = self._env.reset()
                 for camera in cameras.values():
                     self._env.sim.model.camera_name2id(camera.name)
@@ -86,14 +89,6 @@ def _import_robosuite() -> Any:
             f"This needs robosuite, which cannot be imported ({error}). In the checkout, run: {INSTALL}"
         ) from error
     return robosuite
-
-
-def _with_composite_controller(robosuite: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Files from before robosuite 1.5 describe the controller of one arm."""
-    if not (controller := options.get("controller_configs")):
-        return dict(options)
-    convert = robosuite.controllers.composite.composite_controller_factory.refactor_composite_controller_config
-    return {**options, "controller_configs": convert(controller, np.ravel(options["robots"])[0], ["right"])}
 
 
 @contextmanager
