@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from diffusion_policy.errors import CheckpointError, OutputError
+from diffusion_policy.errors import CheckpointError, OutputError, UserError
 
 PARTIAL_SUFFIX = ".partial"
 CACHE_VARIABLE = "DIFFUSION_POLICY_CACHE"
@@ -18,6 +18,8 @@ LOCK_FILE = ".lock"
 IN_USE = (5, 32)
 """Windows's codes for a file that is open elsewhere: access denied, and a sharing violation."""
 PATIENCE_S, RETRY_S = 10.0, 0.05
+LFS_POINTER = b"version https://git-lfs"
+"""How the small text file begins that a clone made without Git LFS has in place of each large one."""
 
 
 def move_into_place(partial: Path, path: Path) -> None:
@@ -85,7 +87,25 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
 
 
+def is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError):  # The file's own reader reports that.
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(LFS_POINTER)) == LFS_POINTER
+    return False
+
+
+def lfs_message(label: object) -> str:
+    return f"{label} is a Git LFS pointer, and not the file itself. Install Git LFS, and in the clone run: git lfs pull"
+
+
+def refuse_lfs_pointer(path: Path, error: type[UserError]) -> None:
+    if is_lfs_pointer(path):
+        raise error(lfs_message(path))
+
+
 def read_versioned_json(path: Path, newest: int) -> dict:
+    refuse_lfs_pointer(path, CheckpointError)
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -10,6 +10,7 @@ from diffusion_policy.datasets.hdf5.aloha import AlohaSource, is_aloha
 from diffusion_policy.datasets.hdf5.robomimic import RobomimicSource
 from diffusion_policy.datasets.hdf5.source import is_hdf5
 from diffusion_policy.datasets.lerobot.source import LeRobotSource, is_lerobot
+from diffusion_policy.datasets.rate import correct_rate
 from diffusion_policy.datasets.source import EpisodeSource, some
 from diffusion_policy.datasets.subset import Episodes, Subset, chosen_episodes
 from diffusion_policy.datasets.zarr.umi import ZarrWithUmiAction
@@ -27,7 +28,9 @@ def open_source(
     try:
         with ExitStack() as on_failure:
             reader = next((reader for recognises, reader in READERS if recognises(path)), ZarrWithUmiAction)
-            source = _without_gaps(on_failure.enter_context(reader(path)))
+            source: EpisodeSource = on_failure.enter_context(reader(path))
+            correct_rate(source)
+            source = _without_gaps(source)
             (source,) = chosen_episodes([source], episodes, skip_episodes)
             on_failure.pop_all()
             return source

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from diffusion_policy.datasets.columns import roles
+from diffusion_policy.datasets.columns.action_parts import one_encoding
 from diffusion_policy.datasets.instructed import has_several, read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
@@ -77,6 +78,13 @@ def default_action(source: EpisodeSource) -> str:
     """The selection that is the action by the format's own rules or by its name."""
     keys = source.action_keys
     if keys and not {"action", "actions"} <= set(keys):
+        sizes = {key: source.columns[key].shape[0] for key in keys}
+        if len(kept := one_encoding(sizes)) < len(keys):
+            raise DataError(
+                f"{source.path} holds its action in several encodings, and a robot takes one: "
+                f"{listing({key: (size,) for key, size in sizes.items()})}. Choose the columns that yours takes, "
+                f"such as --action {'+'.join(kept)}"
+            )
         return "+".join(keys)
     for key in {"action", "actions"}.intersection(source.columns).difference(keys):
         if len(shape := source.columns[key].shape) > 1:

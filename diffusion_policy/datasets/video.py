@@ -11,6 +11,7 @@ from av.video.reformatter import VideoReformatter
 
 from diffusion_policy.datasets.source import COPY_AGAIN, require_plausible_row
 from diffusion_policy.errors import DataError
+from diffusion_policy.storage import refuse_lfs_pointer
 
 # FFmpeg goes by content, not by name, and would follow a playlist to other files and to the network.
 _PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
@@ -26,6 +27,7 @@ class Video:
     def __init__(self, file: Path, *, levels: bool = False) -> None:
         """Frames are uint8 (H, W, 3) in RGB. With `levels` they keep their bits: (H, W, 3) if in RGB, else (H, W)."""
         self.file, self._levels = file, levels
+        refuse_lfs_pointer(file, DataError)
         with self._blaming():
             self._container = av.open(str(file.absolute()), container_options=_PLAIN_FILES, metadata_errors="ignore")
         stream = next(iter(self._container.streams.video), None)

@@ -10,6 +10,7 @@ import msgspec
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.checkpoint import CONFIG_FILE, WEIGHTS_FILE
 from diffusion_policy.policy.hub import download, is_policy_id
+from diffusion_policy.storage import refuse_lfs_pointer
 
 PROCESSORS = ("policy_preprocessor", "policy_postprocessor")
 PLACES = (".", "pretrained_model", "checkpoints/last/pretrained_model")
@@ -85,6 +86,7 @@ def find_saved(name: str) -> Path | None:
 
 
 def read_json(file: Path) -> Any:
+    refuse_lfs_pointer(file, CheckpointError)
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError) as error:

@@ -16,7 +16,7 @@ from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.choosing import Network, build_network
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.migration import config_from_1, current_weights, described_from_1
-from diffusion_policy.storage import atomic_file, make_folder, read_versioned_json, write_json
+from diffusion_policy.storage import atomic_file, make_folder, read_versioned_json, refuse_lfs_pointer, write_json
 
 FORMAT_VERSION = 2
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
@@ -33,6 +33,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    refuse_lfs_pointer(path, CheckpointError)
     try:
         with safetensors.safe_open(path, "pt") as file:
             # Cloned, so that nothing keeps the file mapped: Windows could not replace it.
@@ -47,6 +48,7 @@ def read_state_dict(file: Path, remedy: str) -> dict[str, Tensor]:
     """Somebody else's weights, saved by torch or safetensors. Only tensors are loaded."""
     if not file.is_file():
         raise CheckpointError(f"There is no file {file}. {remedy}")
+    refuse_lfs_pointer(file, CheckpointError)
     if file.suffix == ".safetensors":
         return read_tensors(file)[0]
     try:

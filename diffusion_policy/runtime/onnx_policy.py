@@ -18,7 +18,7 @@ from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memor
 from diffusion_policy.runtime.rotations import with_quaternions
 from diffusion_policy.runtime.senses.instructions import Instructions
 from diffusion_policy.spec import COMMITTED, Spec
-from diffusion_policy.storage import read_versioned_json
+from diffusion_policy.storage import read_versioned_json, refuse_lfs_pointer
 
 FORMAT_VERSION = 2
 GRAPH_FILE, DESCRIPTION_FILE = "policy.onnx", "policy.json"
@@ -61,6 +61,7 @@ class OnnxPolicy(LoadedPolicy):
     def open(cls, folder: Path, threads: int | None = None) -> "OnnxPolicy":
         require("onnxruntime", "onnx")
         description = read_versioned_json(folder / DESCRIPTION_FILE, FORMAT_VERSION)
+        refuse_lfs_pointer(folder / GRAPH_FILE, CheckpointError)
         try:
             graph = (folder / GRAPH_FILE).read_bytes()
             if zlib.crc32(graph) != description["graph_crc32"]:

@@ -16,6 +16,7 @@ _LABELS = re.compile(
     r"|(.+[./_-])?(interven(tions?|ed|ing)|intv_labels?|success(ful)?|succeeded|failed|failure)(_(flag|label)s?)?"
     r"|.*(conflicted copy|sync-conflict).*"  # what file-sync programs call a second version, perhaps of the action
 )
+_CLOCK = re.compile(r"(.+[./_])?time_?stamps?(_[mun]?s)?|time")
 _UMI_PARTS = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _PRIVILEGED = re.compile(r"(.+[./])?(objects?([-_].+)?|env(ironment)?_states?|privileged.*|full_state)")
 
@@ -39,6 +40,11 @@ def umi_grippers(shapes: Mapping[str, tuple[int, ...]]) -> list[tuple[str, str, 
 def bookkeeping(keys: Iterable[str]) -> set[str]:
     """Columns that count or time the steps, or that give the answer away."""
     return {key for key in keys if _BOOKKEEPING.fullmatch(key) or _ACTION_COPY.fullmatch(key)}
+
+
+def clock(keys: Iterable[str]) -> str | None:
+    """The column that times the steps. The shortest name is the steps' own, and not that of one sensor."""
+    return min(filter(_CLOCK.fullmatch, sorted(keys)), key=len, default=None)
 
 
 def labels(keys: Iterable[str]) -> set[str]:

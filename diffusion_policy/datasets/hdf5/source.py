@@ -18,6 +18,7 @@ from diffusion_policy.datasets.source import COPY_AGAIN, Column, EpisodeSource, 
 from diffusion_policy.errors import DataError, UserError
 from diffusion_policy.extras import require
 from diffusion_policy.memory import raise_if_out_of_memory
+from diffusion_policy.storage import refuse_lfs_pointer
 
 SUFFIXES = (".hdf5", ".h5")
 MAX_BLOCK_BYTES = 32 * 2**20
@@ -32,6 +33,7 @@ def is_hdf5(path: Path) -> bool:
 
 
 def open_file(path: Path) -> Any:
+    refuse_lfs_pointer(path, DataError)
     return require("h5py", "hdf5").File(path, "r")
 
 

@@ -10,8 +10,7 @@ from diffusion_policy.datasets.lerobot.parquet import Footer, read_footer
 from diffusion_policy.datasets.lerobot.tables import Rows, read_rows
 from diffusion_policy.datasets.source import COPY_AGAIN, some
 from diffusion_policy.errors import DataError
-
-_LFS_POINTER = b"version https://git-lfs"
+from diffusion_policy.storage import is_lfs_pointer
 
 
 @dataclass(frozen=True)
@@ -181,8 +180,7 @@ class Inventory:
 def _absence(file: Path) -> str | None:
     if not file.is_file():
         return "missing"
-    with file.open("rb") as opened:
-        return "only in Git LFS (run `git lfs pull`)" if opened.read(len(_LFS_POINTER)) == _LFS_POINTER else None
+    return "replaced by a Git LFS pointer (run `git lfs pull`)" if is_lfs_pointer(file) else None
 
 
 def _by_offset(episode: Listed, residents: list[Listed], rows: Rows) -> list[Rows]:

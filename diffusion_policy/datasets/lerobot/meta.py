@@ -13,6 +13,7 @@ from typing import Any
 from diffusion_policy.datasets.lerobot.parquet import read_records
 from diffusion_policy.datasets.source import COPY_AGAIN, MAX_STEPS, require_plausible_row, valid_fps
 from diffusion_policy.errors import DataError
+from diffusion_policy.storage import refuse_lfs_pointer
 
 MAX_META_BYTES = 2**28
 MAX_EPISODES = 1_000_000
@@ -125,8 +126,9 @@ class Meta:
         )
 
     def tasks(self) -> dict[int, str]:
-        """What each `task_index` means. Training needs none of it, so an unreadable list counts as none."""
+        """What each `task_index` means. An unreadable list counts as none, and the episodes' own tasks serve."""
         lined, tabled = self.root / "meta/tasks.jsonl", self.root / "meta/tasks.parquet"
+        refuse_lfs_pointer(tabled if tabled.is_file() else lined, DataError)
         try:
             records = read_records(tabled, re.compile(".*"), MAX_EPISODES) if tabled.is_file() else _lines(lined)
             # pandas stores the text as the table's index, under a name of its own.
@@ -201,6 +203,7 @@ def _lines(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def _content(file: Path) -> bytes:
+    refuse_lfs_pointer(file, DataError)
     if (size := file.stat().st_size) > MAX_META_BYTES:
         raise DataError(f"{file} has {size:,} bytes, past the limit of {MAX_META_BYTES:,}. {COPY_AGAIN}")
     return file.read_bytes()

@@ -13,6 +13,7 @@ from diffusion_policy.datasets.source import COPY_AGAIN, MAX_STEPS
 from diffusion_policy.errors import DataError, UserError
 from diffusion_policy.extras import require
 from diffusion_policy.memory import raise_if_out_of_memory
+from diffusion_policy.storage import refuse_lfs_pointer
 
 BUFFER_BYTES = 2**20
 
@@ -98,6 +99,7 @@ class ColumnCursor:
 
 
 def _open(file: Path, most_rows: int = MAX_STEPS) -> Any:
+    refuse_lfs_pointer(file, DataError)
     table = require("pyarrow.parquet", "lerobot").ParquetFile(
         file.absolute(), buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
     )

@@ -96,6 +96,7 @@ class StoredArray:
             with _settling:
                 sync(_settle())
             raise_if_out_of_memory(error, f"reading {self.label}")
+            self._files.refuse_lfs_pointers(self._folder + name for name in self._files.walk(self._folder))
             raise DataError(f"A chunk of {self.label} is truncated or corrupt ({error}). {COPY_AGAIN}") from error
 
     def _open(self) -> zarr.Array:

@@ -7,8 +7,8 @@ import tempfile
 import zipfile
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from zarr.storage import LocalStore, ZipStore
 from diffusion_policy.datasets.source import COPY_AGAIN
 from diffusion_policy.errors import DataError, OutputError
 from diffusion_policy.memory import raise_if_out_of_memory
+from diffusion_policy.storage import LFS_POINTER, lfs_message, refuse_lfs_pointer
 
 MAX_WRAPPING_FOLDERS = 2
 MAX_HEADER_BYTES = 16 * 2**20
@@ -61,10 +62,20 @@ class Files(ABC):
         try:
             value = json.loads(self._head(name, MAX_HEADER_BYTES))
         except Exception as error:  # each of zip's compression methods fails with its own class
+            self.refuse_lfs_pointers([name])
             raise self._damaged(name, error) from error
         if not isinstance(value, dict):
             raise DataError(f"Cannot read {name} in {self.path}: it is damaged (not a JSON object). {COPY_AGAIN}")
         return value
+
+    def refuse_lfs_pointers(self, names: Iterable[str]) -> None:
+        """For a reader that has failed on one of these files, before it calls them damaged."""
+        for name in names:
+            head = b""
+            with suppress(Exception):  # Then it is damaged indeed.
+                head = self._head(name, len(LFS_POINTER))
+            if head == LFS_POINTER:
+                raise DataError(lfs_message(f"{name} in {self.path}"))
 
     def close(self) -> None:
         self.store.close()
@@ -94,6 +105,7 @@ class FolderFiles(Files):
 class ZipFiles(Files):
     def __init__(self, path: Path) -> None:
         self.path = path
+        refuse_lfs_pointer(path, DataError)
         try:
             self._zip = zipfile.ZipFile(path)
         except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:

@@ -144,7 +144,8 @@ def test_rows_that_were_removed_leave_the_others_their_frames(draft, version, ke
     else:
         table["timestamp"] = table["timestamp"] + np.float32(1.7e9)  # All the same, in float32.
     warnings = assert_own_frames(parts, 30 + len(kept))
-    assert ["frame_index jumps" in each for each in warnings] == [True] * (clock == "frame_index" and 0 in kept)
+    jumps, halved = clock == "frame_index" and 0 in kept, clock == "timestamp" and 2 * len(kept) == 12
+    assert [("frame_index jumps" if jumps else "as 5 Hz") in each for each in warnings] == [True] * (jumps or halved)
 
 
 def test_an_end_that_was_worked_out_from_the_remaining_rows(draft):

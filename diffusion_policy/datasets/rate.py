@@ -1,0 +1,65 @@
+"""The rate at which a dataset was really recorded. A recorder that cannot keep up still declares the rate asked for."""
+
+import numpy as np
+
+from diffusion_policy.datasets.source import EpisodeSource, some
+
+TOLERANCE = 1.1
+"""A measured rate within this factor of another is the same rate, with an ordinary control loop's jitter."""
+PLAUSIBLE = (1 / 12, 4.0)
+"""The range of measured over declared rates that a recorder can cause. Beyond it, the clock has another unit."""
+UNITS_PER_SECOND = np.array([1, 1e3, 1e6, 1e9])
+PAUSE_STEPS = 10
+"""A gap of more than this many usual steps is a pause in the recording, and says nothing about its rate."""
+FEWEST_STEPS = 5
+LONGEST_COUNTER_STRIDE = 4
+
+
+def correct_rate(source: EpisodeSource) -> None:
+    """Set `source.fps` to the rate that the timestamps show, with a warning, if that is not the declared one."""
+    # A simulator's steps have a fixed length, however long they took to compute.
+    simulated = source.attributes.keys() & {"env", "env_args"}
+    if not (declared := source.fps) or simulated or (stamps := source.timestamps()) is None:
+        return
+    periods = np.array([_period(each) for each in np.split(stamps, source.episode_ends[:-1])])
+    timed = np.isfinite(periods)
+    if 2 * timed.sum() < len(periods):
+        return
+    usual = np.quantile(periods[timed], 0.5, method="higher")
+    per_second = UNITS_PER_SECOND[np.abs(np.log(UNITS_PER_SECOND / usual / declared)).argmin()]
+    measured = float(per_second / usual)
+    if not PLAUSIBLE[0] <= measured / declared <= PLAUSIBLE[1]:
+        source.warn(
+            f"The timestamps of {source.path} rise by {usual:.3g} a step, which fits its {declared:g} Hz in no usual "
+            "unit, so they are ignored. Check the declared rate, and store the timestamps in seconds."
+        )
+        return
+    if _differ(measured, declared):
+        # Whole numbers, so that datasets from one recorder can still be joined.
+        source.fps = float(round(measured, 0 if measured >= 10 else 1)) or measured
+        source.warn(
+            f"The timestamps of {source.path} show {source.fps:g} Hz, not the {declared:g} that it declares. It is "
+            f"read as {source.fps:g} Hz, so run the robot at that rate. If the timestamps are wrong, remove them."
+        )
+    if (odd := timed & _differ(periods, usual)).any():
+        source.warn(
+            f"The timestamps of episodes {some(source.episode_numbers[odd].tolist())} of {source.path} show other "
+            f"rates than the usual {measured:.3g} Hz, such as {per_second / periods[odd][0]:.3g} Hz, so the policy "
+            "would learn them at another speed. Leave them out with --skip-episodes."
+        )
+
+
+def _period(stamps: np.ndarray) -> float:
+    """The mean time between the steps of one episode, in the clock's own unit. NaN if `stamps` are no such clock."""
+    gaps = np.diff(stamps)
+    if len(stamps) < FEWEST_STEPS or not (np.isfinite(gaps) & (gaps > 0)).all():
+        return np.nan
+    usual = np.median(gaps)
+    if usual <= LONGEST_COUNTER_STRIDE and (gaps == np.round(gaps)).all():  # They count steps or frames.
+        return np.nan
+    gaps = np.sort(gaps)[:-1]  # One hitch does not make a short episode a slow one.
+    return float(gaps[gaps <= PAUSE_STEPS * usual].mean())
+
+
+def _differ(one: np.ndarray | float, other: float) -> np.ndarray:
+    return np.abs(np.log(one / other)) > np.log(TOLERANCE)
