@@ -1,10 +1,11 @@
-"""A first day on a GPU: train each preset, interrupt and resume it, export it, and compare it with the CPU.
+"""Check a GPU: learn a task there and score it; then train, resume and export each preset, and compare it with the CPU.
 
     python benchmarks/gpu.py                 # CUDA; or --device mps
-    python benchmarks/gpu.py --device cpu --presets fast state
+    python benchmarks/gpu.py --device cpu --presets fast state --task none
 
-It needs the `onnx` extra and no network, and ends within --minutes. Other flags go to `train`, such as --batch-size.
-The exit status is 1 if any preset fails, disagrees with the CPU or runs out of time.
+It needs the `arms` and `onnx` extras and no network, and ends within --minutes. Other flags, such as --batch-size, go to
+each preset's `train`. The exit status is 1 if the task is not learnt, or if any preset fails, disagrees with the CPU or
+runs out of time.
 """
 
 import argparse
@@ -28,6 +29,7 @@ import diffusion_policy
 from diffusion_policy.cli import main as command
 from diffusion_policy.deploy.export_check import sample_history
 from diffusion_policy.encoders.resnet import ResNet18
+from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
 from diffusion_policy.policy.devices import pick_device
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.loading import load_torch
@@ -41,6 +43,21 @@ MOST_DIFFERENCE = {"chunks vs CPU": 0.01, "gradient vs CPU": 0.1}
 """Shares of the chunks' range, and of the length of the gradient of the tensor that differs most."""
 NEGLIGIBLE = 1e-5
 """A gradient below this share of the longest is only rounding, as that of a bias before a softmax is."""
+LEARNING = "learning"
+LEARNING_STEPS, EPISODES, LEAST_SUCCESS = 1500, 20, 0.5
+"""A policy that cannot see still reaches a healthy loss, so only its success tells."""
+
+
+def learn_and_score(task: str, device: torch.device, run: Path) -> dict[str, float]:
+    """Train the default recipe on the device, and play the same episodes there and on the CPU."""
+    diffusion_policy.open_data(task).close()  # This makes the demonstrations, which is no part of training.
+    began = time.monotonic()
+    diffusion_policy.train(task, steps=LEARNING_STEPS, device=str(device), out=run, progress=False)
+    figures = {"training, s": time.monotonic() - began}
+    for name, where in {"success": str(device), "success on the CPU": "cpu"}.items():
+        result = diffusion_policy.evaluate(run, EPISODES, seed=SELECTION_SEEDS.start, device=where, progress=False)
+        figures[name] = result.success_rate or 0.0
+    return figures
 
 
 def train_in_two_halves(preset: str, device: torch.device, steps: int, flags: list[str], run: Path) -> dict[str, float]:
@@ -113,11 +130,11 @@ def measure(preset: str, device: torch.device, steps: int, flags: list[str], fol
     return figures | {"ONNX vs torch": exported.error}  # An export that disagrees has raised.
 
 
-def measure_apart(preset: str, allowed_s: float) -> tuple[dict[str, float], str]:
+def measure_apart(check: str, allowed_s: float) -> tuple[dict[str, float], str]:
     """The figures and the verdict, from a process of its own: after a CUDA error nothing else would run in it."""
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        words = [sys.executable, __file__, *sys.argv[1:], "--one", preset, folder]
+        words = [sys.executable, __file__, *sys.argv[1:], "--one", check, folder]
         try:
             done = subprocess.run(words, capture_output=True, text=True, timeout=allowed_s)
         except subprocess.TimeoutExpired:
@@ -126,6 +143,9 @@ def measure_apart(preset: str, allowed_s: float) -> tuple[dict[str, float], str]
         print(done.stderr, file=sys.stderr)
         return {}, f"failed with status {done.returncode}"
     figures = json.loads(done.stdout.splitlines()[-1]) | {"in all, s": time.monotonic() - began}
+    if check == LEARNING:
+        learnt = min(figures["success"], figures["success on the CPU"]) >= LEAST_SUCCESS
+        return figures, "ok" if learnt else "not learnt"
     wrong = [name for name, most in MOST_DIFFERENCE.items() if not figures[name] <= most]
     return figures, f"too far apart: {', '.join(wrong)}" if wrong else "ok"
 
@@ -135,7 +155,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--presets", nargs="+", choices=list(PRESETS), default=list(PRESETS))
+    parser.add_argument("--task", default="metaworld/assembly", help="the data to learn from and score on, or none")
+    parser.add_argument("--presets", nargs="*", choices=list(PRESETS), default=list(PRESETS))
     parser.add_argument("--steps", type=int, help="updates a preset: by default 100, or 4 on a CPU")
     parser.add_argument("--minutes", type=float, default=9.5, help="for everything")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
@@ -147,10 +168,18 @@ def main() -> None:
         parser.error(str(error))
     steps = max(2, arguments.steps or (4 if device.type == "cpu" else 100))
     if arguments.one:
-        print(json.dumps(measure(arguments.one[0], device, steps, flags, Path(arguments.one[1]))))
+        check, folder = arguments.one[0], Path(arguments.one[1])
+        if check == LEARNING:
+            print(json.dumps(learn_and_score(arguments.task, device, folder / "run")))
+        else:
+            print(json.dumps(measure(check, device, steps, flags, folder)))
         return
 
-    results = {}
+    learnt, results = "ok", {}
+    if arguments.task != "none":
+        figures, learnt = measure_apart(LEARNING, deadline - time.monotonic())
+        told = [f"{name} {value:.3g}" for name, value in figures.items()]
+        print(f"{arguments.task}: {'; '.join([learnt, *told])}", flush=True)
     for preset in arguments.presets:
         results[preset] = measure_apart(preset, deadline - time.monotonic())
         print(f"{preset}: {results[preset][1]}", flush=True)
@@ -159,8 +188,9 @@ def main() -> None:
     table = Table("preset", *columns, "verdict", title=f"{hardware}, torch {torch.__version__}, {steps} updates")
     for preset, (figures, verdict) in results.items():
         table.add_row(preset, *(f"{figures[name]:.3g}" if figures else "" for name in columns), verdict)
-    Console(width=160).print(table)
-    sys.exit(any(verdict != "ok" for _, verdict in results.values()))
+    if results:
+        Console(width=160).print(table)
+    sys.exit(learnt != "ok" or any(verdict != "ok" for _, verdict in results.values()))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ jobs:
       - run: python -m pip install --only-binary ":all:" -c constraints.txt ".[all,dev]"
       - run: diffusion-policy train --data pusht-bundled --minutes 1 --out runs/first
       - run: diffusion-policy eval runs/first --episodes 10 --seed 50000
-      - run: python benchmarks/gpu.py --device cpu --presets fast
+      - run: python benchmarks/gpu.py --device cpu --presets fast --task none
       - run: >-
           pytest tests/test_release_files.py tests/test_public_surface.py tests/test_stored_files.py
           tests/test_storage.py tests/test_open_files.py
