@@ -4,6 +4,7 @@ There are no shadows, reflections or multisampling. Two savings leave the pictur
 is left out, and a fixed camera draws what cannot move only once an episode.
 """
 
+import atexit
 import math
 import weakref
 from collections.abc import Collection
@@ -38,6 +39,7 @@ class Renderer:
         self._gl[0].make_current()
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         self.close = weakref.finalize(self, _free, self._gl, self._context)
+        atexit.register(self.close)  # This runs before EGL shuts down. The finaliser's own hook would run after.
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         self._scene, self._option = mujoco.MjvScene(model, MOST_GEOMS), mujoco.MjvOption()
         for costly in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
