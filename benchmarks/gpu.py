@@ -3,9 +3,9 @@
     python benchmarks/gpu.py                 # CUDA; or --device mps
     python benchmarks/gpu.py --device cpu --presets fast state --task none
 
-It needs the `arms` and `onnx` extras and no network, and ends within --minutes. Other flags, such as --batch-size, go to
-each preset's `train`. The exit status is 1 if the task is not learnt, or if any preset fails, disagrees with the CPU or
-runs out of time.
+It needs the `arms` and `onnx` extras and no network, and ends within --minutes. Other flags, such as --batch-size, go
+to each preset's `train`. The exit status is 1 if the task is not learnt, or if any preset fails, disagrees with the CPU
+or runs out of time.
 """
 
 import argparse
