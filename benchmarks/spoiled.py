@@ -23,7 +23,9 @@ from diffusion_policy.datasets.checks.ranking.cameras import Camera
 from diffusion_policy.datasets.checks.ranking.order import Ranking, rank_episodes
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.layout import chosen_layout
+from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.spec import Feature, Spec
 
 TUNING = {
     "Square": "{}/robomimic_square_ph.hdf5",
@@ -167,9 +169,10 @@ class Data:
         parts = np.split(states.astype(np.float32), np.cumsum(list(self.sizes.values()))[:-1], axis=1)
         camera = Camera(lambda row: episodes[np.searchsorted(ends, row, side="right")].lens(self.frame(int(rows[row]))))
         cameras = {self.camera: camera} if self.camera else {}
-        return rank_episodes(
-            actions.astype(np.float32), dict(zip(self.sizes, parts, strict=True)), ends, self.action, cameras=cameras
-        )
+        actions, vectors = actions.astype(np.float32), dict(zip(self.sizes, parts, strict=True))
+        observed = {name: Feature("vector", (size,)) for name, size in self.sizes.items()}
+        spec = fit_profile(Spec(observations=observed, action=self.action), vectors, actions, episode_spans(ends))
+        return rank_episodes(actions, vectors, ends, spec, cameras=cameras)
 
     def trial(self, seed: int, kinds: tuple[str, ...]) -> tuple[Ranking, dict[int, str]]:
         """The ranking, and how each spoiled episode was spoiled."""

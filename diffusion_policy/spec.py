@@ -25,22 +25,65 @@ INSTRUCTION = "task"
 """The name of the text that a policy observes."""
 COMMITTED = "the committed actions"
 """Their name among a network's inputs: (batch, prefix_steps, action size), with NaN after the last."""
-RotationKind = Literal["xyzw", "wxyz", "axis-angle"]
-ROTATION_SIZES = {"xyzw": 4, "wxyz": 4, "axis-angle": 3}
-Role = Literal["position", "velocity", "gripper"]
-"""A robot stands still when its positions and its gripper repeat, and its velocities, steps or torques are zero."""
+RotationKind = Literal["xyzw", "wxyz", "axis-angle", "euler", "6d", "6d-interleaved", "angle"]
+"""Two orders of a quaternion; an axis times an angle; roll, pitch and yaw about fixed axes; two columns of a rotation
+matrix, one after the other or row by row; and a single angle that wraps."""
+ROTATION_SIZES = {"xyzw": 4, "wxyz": 4, "axis-angle": 3, "euler": 3, "6d": 6, "6d-interleaved": 6, "angle": 1}
+QUATERNIONS = ("xyzw", "wxyz")
+Role = Literal["position", "step", "velocity", "gripper"]
+"""A robot stands still when its positions and grippers repeat, and its steps and velocities are at their rest value."""
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """Entries of a vector that are a quaternion, or an axis times an angle."""
+    """Entries of a vector that lie on a sphere or a circle."""
 
     start: int
     kind: RotationKind
+    period: float = math.tau
+    """A full turn in the entries' units, such as 360."""
+    lowest: float = -math.pi
+    """Angles and Euler angles are written from this value to one period above it."""
+    learnt: bool = True
+    """False if the network was trained on the raw numbers, so that only the guards treat them as a rotation."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in ROTATION_SIZES or not (0 < self.period < math.inf and math.isfinite(self.lowest)):
+            raise SettingsError(f"{self} needs a period above 0, and one of the kinds {', '.join(ROTATION_SIZES)}.")
 
     @property
     def entries(self) -> slice:
         return slice(self.start, self.start + ROTATION_SIZES[self.kind])
+
+
+@dataclass(frozen=True)
+class Response:
+    """How an observed entry answers an entry of the action.
+
+    For a position or a gripper, `observed = scale * action + offset`. For a step or a velocity, the observed entry
+    moves by `scale * (action - rest)` in each control step.
+    """
+
+    feature: str
+    index: int | None
+    """None if only several entries of the feature together answer it, as joint angles answer a step of the hand."""
+    scale: float = 1.0
+    offset: float = 0.0
+    lag: float = 0.0
+    """In control steps. A step that shows in the very next observation has none."""
+    fit: float = 1.0
+    """The share of the action's variance that the response explains."""
+    frame: Literal["world", "body"] | None = None
+    """Set if the answer is the rotation that starts at `index`. A step then turns it by `scale` radians a unit in this
+    frame, and an orientation lies `offset` radians from it."""
+
+    def __post_init__(self) -> None:
+        if not self.scale or not all(map(math.isfinite, (self.scale, self.offset, self.lag, self.fit))):
+            raise SettingsError(f"{self} needs finite numbers, and a scale other than 0.")
+
+
+PER_ENTRY = ("low", "high", "change", "roles", "responses", "rest", "levels")
+"""The fields of a feature that hold one item for each entry. With `rotations`, they are the robot's profile."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +97,20 @@ class Feature:
     rotations: tuple[Rotation, ...] = ()
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
-    """With `low`, each entry's range in the demonstrations."""
+    """With `low`, each entry's range in the demonstrations. An action's rotation is measured as if it never wrapped,
+    so an angle may lie from 170 to 190."""
     change: tuple[float, ...] | None = None
-    """Of an action: each entry's largest change in one step. A rotation's entries hold its turn, in radians."""
+    """Each action entry's largest change in one step. The entries of a 3-D rotation hold its turn, in radians."""
     roles: tuple[Role | None, ...] | None = None
-    """Of an action: what each entry commands, or None where the data does not tell."""
+    """What each action entry commands, or None where the data does not tell."""
     magnitudes: tuple[float, ...] | None = None
     """What tells the demonstrations' units: the usual depth, or a cloud's radius and its strongest colour."""
+    responses: tuple[Response | None, ...] | None = None
+    """What answers each action entry, or None where nothing that is observed does."""
+    rest: tuple[float | None, ...] | None = None
+    """The value that keeps each action entry still, where that is one fixed number."""
+    levels: tuple[tuple[float, ...] | None, ...] | None = None
+    """The values of each action entry that only ever takes a few."""
 
     def __post_init__(self) -> None:
         if self.kind not in SHAPES:
@@ -72,14 +122,29 @@ class Feature:
             raise SettingsError(f"A feature of kind {self.kind} cannot have shape {self.shape}. Use ({wanted}).")
         if not all(0 <= each.start <= self.shape[0] - ROTATION_SIZES[each.kind] for each in self.rotations):
             raise SettingsError(f"A rotation lies outside its vector of {self.shape[0]} numbers. Check the spec.")
-        if any(each and len(each) != self.shape[0] for each in (self.low, self.high, self.change, self.roles)):
-            raise SettingsError(f"low, high, change and roles each need {self.shape[0]} entries. Check the spec.")
+        for name in PER_ENTRY:
+            if (each := getattr(self, name)) and len(each) != self.shape[0]:
+                raise SettingsError(f"The feature's {name} must have {self.shape[0]} entries. Check the spec.")
         low, high = self.low or (), self.high or ()
         ordered = [*zip(low, high, strict=False), *((0, each) for each in self.change or ())]
         if len(low) != len(high) or not all(-math.inf < least <= most < math.inf for least, most in ordered):
             raise SettingsError("A recorded range or change is not finite, or is below zero. Check the spec.")
         if not set(self.roles or ()) <= {*get_args(Role), None}:
             raise SettingsError(f"The roles are {self.roles}. Use {', '.join(get_args(Role))} or None for each.")
+
+    @property
+    def moves(self) -> tuple[bool, ...]:
+        """Which action entries are steps or velocities, and so keep the robot moving while they repeat."""
+        return tuple(role in ("step", "velocity") for role in self.roles or [None] * self.shape[0])
+
+    @property
+    def at_rest(self) -> tuple[float, ...]:
+        """`rest`, with zero where it has no value."""
+        return tuple(value or 0.0 for value in self.rest or [None] * self.shape[0])
+
+    def rotation_at(self, index: int) -> Rotation | None:
+        """The rotation that this entry is part of."""
+        return next((each for each in self.rotations if each.start <= index < each.entries.stop), None)
 
     def takes(self, shape: tuple[int, ...]) -> bool:
         """A cloud may have any number of points."""
@@ -125,6 +190,10 @@ class Spec:
 
     def __post_init__(self) -> None:
         check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)
+        for each in filter(None, self.action.responses or ()):
+            size = self.observations[each.feature].shape[0] if each.feature in self.vectors else 0
+            if not 0 <= (each.index or 0) < size:
+                raise SettingsError(f"{each} names no observed entry. Check the spec.")
 
     @property
     def action_size(self) -> int:
@@ -173,12 +242,16 @@ class Spec:
     def from_plain(cls, plain: dict[str, Any]) -> "Spec":
         """Raises KeyError, TypeError or ValueError for anything that `to_plain` did not make."""
 
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
         def tupled(fields: dict[str, Any]) -> dict[str, Any]:
-            return {key: tuple(value) if isinstance(value, list) else value for key, value in dict(fields).items()}
+            return {key: frozen(value) for key, value in dict(fields).items()}
 
         def feature(fields: dict[str, Any]) -> Feature:
             rotations = [Rotation(**each) for each in dict(fields).get("rotations", ())]
-            return Feature(**tupled({**fields, "rotations": rotations}))
+            responses = [each and Response(**each) for each in fields.get("responses") or ()]
+            return Feature(**tupled({**fields, "rotations": rotations, "responses": responses or None}))
 
         observations = {name: feature(each) for name, each in dict(plain["observations"]).items()}
         fields = tupled(plain)

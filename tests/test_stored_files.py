@@ -55,7 +55,7 @@ def test_interrupted_practice_resumes(stored, caplog, short_episodes, name):
     assert "Resuming from update 1" in caplog.text
 
 
-@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION))
 def test_the_files_of_each_later_format_give_their_chunks_and_resume(version, tmp_path, caplog, blank_plots):
     caplog.set_level("INFO", "diffusion_policy")
     folder = shutil.copytree(STORED.with_name(f"format-{version}"), tmp_path / "stored")

@@ -9,6 +9,7 @@ from torch.nn import functional
 from diffusion_policy.actions.base import Codec, CodecConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.layers import Tensors
+from diffusion_policy.layers.rotations import wrapped
 from diffusion_policy.spec import Spec
 
 
@@ -42,8 +43,11 @@ class Offsets(Codec):
         self.name, self.entries, self.whole = config.feature, slice(config.start, config.stop), config.covers(spec)
         mask = torch.ones(spec.action_size)
         mask[list(config.skipped)] = 0
-        for rotation in spec.action.rotations:  # The difference of two rotations' numbers is no rotation.
-            mask[rotation.entries] = 0
+        # The difference of two 3-D rotations' numbers is no rotation. That of two angles is an angle.
+        for rotation in spec.action.rotations:
+            if rotation.learnt and rotation.kind != "angle":
+                mask[rotation.entries] = 0
+        self.angles = [each for each in spec.action.rotations if each.learnt and each.kind == "angle"]
         self.register_buffer("mask", mask, persistent=False)
 
     def _origin(self, seen: Tensors) -> Tensor:
@@ -54,4 +58,12 @@ class Offsets(Codec):
         return actions - self._origin(seen)
 
     def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
-        return actions + self._origin(seen)
+        actions = actions + self._origin(seen)
+        for each in self.angles:
+            before, angle, after = (
+                actions[..., : each.start],
+                actions[..., each.entries],
+                actions[..., each.start + 1 :],
+            )
+            actions = torch.cat([before, wrapped(angle, each), after], -1)
+        return actions

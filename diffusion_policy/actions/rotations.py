@@ -1,4 +1,4 @@
-"""The action's rotations as six numbers each."""
+"""The action's rotations as six numbers each, and its angles as a cosine and a sine."""
 
 from dataclasses import dataclass
 

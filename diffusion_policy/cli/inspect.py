@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import tyro
 
 from diffusion_policy.cli.parsing import EpisodeOptions, parse
+from diffusion_policy.spec import Spec
 from diffusion_policy.storage import require_unused
 
 MOST_RANGES = 8
@@ -18,10 +19,12 @@ LOWEST, MOST_SUSPECTS = 10, 30
 
 @dataclass(frozen=True)
 class Options(EpisodeOptions):
-    """Describe a dataset, rank its episodes, and warn of what would spoil training."""
+    """Describe a dataset and its robot, rank its episodes, and warn of what would spoil training."""
 
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """A dataset's path, Hub id or name."""
+    profile: tuple[str, ...] = ()
+    """State parts of the robot's profile, as for train, to see what comes of them."""
     json: bool = False
     """Print only JSON."""
     out: Path | None = None
@@ -39,7 +42,7 @@ def main(arguments: list[str]) -> None:
     if out:
         require_unused(out)
     with open_data(options.data, episodes=options.episodes, skip_episodes=options.skip_episodes) as source:
-        summary = inspect(source)
+        summary = inspect(source, options.profile)
         if out:
             from diffusion_policy.evaluation.on_data.inspection_plots import write_pictures
 
@@ -47,7 +50,7 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print(json.dumps({**summary, "pictures": pictures}, indent=2))
         return
-    lines = [*_describe(summary), *_ranking(summary, options.skip_episodes)]
+    lines = [*_describe(summary), *_profile(summary), *_ranking(summary, options.skip_episodes)]
     lines += [f"warnings: {len(summary['warnings']) or 'none'}", *(f"  {text}" for text in summary["warnings"])]
     lines.append(f"pictures: {', '.join(pictures) or 'add --out DIR to get them'}")
     print("\n".join(map(printable, lines)))
@@ -78,6 +81,13 @@ def _describe(summary: dict[str, Any]) -> list[str]:
         lines.append(f"tasks: {len(tasks):,}")
         lines += [f"  {text!r}: episodes {count:,}" for text, count in list(tasks.items())[:MOST_TASKS]]
     return lines
+
+
+def _profile(summary: dict[str, Any]) -> list[str]:
+    from diffusion_policy.datasets.profile.table import profile_table
+
+    table = profile_table(Spec.from_plain(summary["profile"])) if summary["profile"] else []
+    return ["profile:", *(f"  {line}" for line in table)] if table else []
 
 
 def _ranking(summary: dict[str, Any], skipped: str | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Vectors, scaled: as they are, or as their change from step to step. Rotations become six numbers."""
+"""Vectors, scaled: as they are, or as their change from step to step. Rotations are read in a form that never jumps."""
 
 from dataclasses import dataclass
 

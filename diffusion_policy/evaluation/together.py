@@ -22,7 +22,7 @@ class Together(Policy):
         def tiled(source: object, *names: str) -> dict[str, Any]:
             return {name: getattr(source, name) * agents for name in names if getattr(source, name)}
 
-        described = tiled(own.action, "low", "high", "change", "roles")
+        described = tiled(own.action, "low", "high", "change", "roles", "rest", "levels")
         action = Feature("vector", (agents * size,), rotations=tuple(rotations), **described)
         self.spec = replace(own, action=action, **tiled(own, "action_low", "action_high", "memory_size"))
 

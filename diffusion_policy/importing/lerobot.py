@@ -9,7 +9,8 @@ import torch
 
 from diffusion_policy.actions.scale import ScaleConfig
 from diffusion_policy.configs import with_changes
-from diffusion_policy.datasets.entries.description import describe
+from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.denoisers.unet import UnetConfig
 from diffusion_policy.diffusion.diffusers import DiffusersPrediction
@@ -148,7 +149,8 @@ def _described(config: PolicyConfig, source: EpisodeSource) -> PolicyConfig:
         control_hz=source.fps,
     )
     vectors = {name: views[name].read(source) for name in spec.vectors}
-    config = replace(config, spec=describe(spec, vectors, layout.action.read(source), source.episode_ends))
+    spans = episode_spans(source.episode_ends)
+    config = replace(config, spec=fit_profile(spec, vectors, layout.action.read(source), spans, trained=True))
     if task := task_for_data(source, None, {}):
         own = task.layout(source, images=any(column.kind == "image" for column in source.columns.values()))
         offered = {str(view.selection): key for key, view in own.observations.items()}

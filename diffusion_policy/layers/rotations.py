@@ -2,15 +2,18 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from diffusion_policy.spec import ROTATION_SIZES, Feature, RotationKind
+from diffusion_policy.spec import QUATERNIONS, ROTATION_SIZES, Feature, Rotation, RotationKind
 
 
 def to_six(rotation: Tensor, kind: RotationKind) -> Tensor:
+    """From a quaternion, or from an axis-angle or Euler angles in radians."""
+    if kind == "euler":
+        (cx, cy, cz), (sx, sy, sz) = rotation.cos().unbind(-1), rotation.sin().unbind(-1)
+        return torch.stack([cz * cy, sz * cy, -sy, cz * sy * sx - sz * cx, sz * sy * sx + cz * cx, cy * sx], -1)
     if kind == "axis-angle":
         half = rotation.norm(dim=-1, keepdim=True) / 2
         rotation = torch.cat([half.cos(), rotation * half.sin() / (2 * half).clamp(min=1e-12)], -1)
@@ -20,10 +23,15 @@ def to_six(rotation: Tensor, kind: RotationKind) -> Tensor:
 
 
 def from_six(six: Tensor, kind: RotationKind) -> Tensor:
-    """Any six numbers give a rotation: a unit quaternion with w >= 0, or an angle of at most pi."""
+    """Any six numbers give a rotation: a unit quaternion with w >= 0, or angles of at most pi."""
     x_axis = functional.normalize(six[..., :3], dim=-1)
     z_axis = functional.normalize(torch.linalg.cross(x_axis, six[..., 3:]), dim=-1)
     (a, d, g), (b, e, h), (c, f, i) = (axis.unbind(-1) for axis in (x_axis, torch.linalg.cross(z_axis, x_axis), z_axis))
+    if kind == "euler":
+        # The roll is measured after undoing the yaw, so that the two agree even where the pitch is a right angle.
+        yaw = torch.atan2(d, a)
+        roll = torch.atan2(yaw.sin() * c - yaw.cos() * f, yaw.cos() * e - yaw.sin() * b)
+        return torch.stack([roll, torch.atan2(-g, (a * a + d * d).sqrt()), yaw], -1)
     # Each row is the quaternion times one of its entries. That with the largest entry is the accurate one.
     rows = [
         [1 + a + e + i, h - f, c - g, d - b],
@@ -43,40 +51,54 @@ def from_six(six: Tensor, kind: RotationKind) -> Tensor:
     return quaternion[..., 1:] * 2 * torch.atan2(sine, quaternion[..., :1]) / sine.clamp(min=1e-12)
 
 
-def aligned(feature: Feature, values: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """`values` with each rotation in whichever of its two forms is nearer to `others`, ready to subtract."""
-    values = np.array(np.broadcast_to(values, others.shape))
-    for rotation in feature.rotations:
-        own, other = values[..., rotation.entries], others[..., rotation.entries]
-        length = np.linalg.norm(own, axis=-1, keepdims=True).clip(min=1e-12)
-        twin = own - math.tau * own / length if rotation.kind == "axis-angle" else -own
-        nearer = np.linalg.norm(twin - other, axis=-1) < np.linalg.norm(own - other, axis=-1)
-        own[nearer] = twin[nearer]
-    return values
+def wrapped(angles: Tensor, rotation: Rotation) -> Tensor:
+    """The same angles, written as the demonstrations write them."""
+    return angles - rotation.period * ((angles - rotation.lowest) / rotation.period).floor()
+
+
+def _expanded(values: Tensor, rotation: Rotation) -> Tensor:
+    if rotation.kind in QUATERNIONS:
+        return to_six(values, rotation.kind)
+    radians = values * (math.tau / rotation.period)
+    if rotation.kind == "angle":
+        return torch.cat([radians.cos(), radians.sin()], -1)
+    return to_six(radians, rotation.kind)
+
+
+def _shrunk(wide: Tensor, rotation: Rotation) -> Tensor:
+    if rotation.kind in QUATERNIONS:
+        return from_six(wide, rotation.kind)
+    radians = torch.atan2(wide[..., 1:], wide[..., :1]) if rotation.kind == "angle" else from_six(wide, rotation.kind)
+    values = radians * (rotation.period / math.tau)
+    return values if rotation.kind == "axis-angle" else wrapped(values, rotation)
 
 
 class SixD:
-    """Expands the rotations inside a vector, and leaves the other entries in their order."""
+    """Expands each rotation inside a vector to six numbers, and each angle to its cosine and sine.
+
+    The other entries keep their order. A rotation that is already six numbers stays as it is.
+    """
 
     def __init__(self, feature: Feature) -> None:
-        self._pieces: list[tuple[int, RotationKind | None]] = []
+        self._pieces: list[tuple[int, int, Rotation | None]] = []
+        """Each piece's raw size, its expanded size and its rotation."""
         done = 0
         for rotation in sorted(feature.rotations, key=lambda rotation: rotation.start):
-            self._pieces += [(rotation.start - done, None), (ROTATION_SIZES[rotation.kind], rotation.kind)]
-            done = rotation.entries.stop
-        self._pieces.append((feature.shape[0] - done, None))
-        self.size = sum(6 if kind else length for length, kind in self._pieces)
+            if rotation.learnt and (size := ROTATION_SIZES[rotation.kind]) < 6:
+                self._pieces.append((rotation.start - done, rotation.start - done, None))
+                self._pieces.append((size, 2 if rotation.kind == "angle" else 6, rotation))
+                done = rotation.entries.stop
+        self._pieces.append((feature.shape[0] - done, feature.shape[0] - done, None))
+        self.size = sum(wide for _, wide, _ in self._pieces)
 
     def expand(self, raw: Tensor) -> Tensor:
         if len(self._pieces) == 1:
             return raw
-        pieces = zip(raw.split([length for length, _ in self._pieces], -1), self._pieces, strict=True)
-        return torch.cat([to_six(piece, kind) if kind else piece for piece, (_, kind) in pieces], -1)
+        pieces = zip(raw.split([size for size, _, _ in self._pieces], -1), self._pieces, strict=True)
+        return torch.cat([_expanded(piece, each) if each else piece for piece, (*_, each) in pieces], -1)
 
     def shrink(self, wide: Tensor) -> Tensor:
         if len(self._pieces) == 1:
             return wide
-        pieces = zip(
-            wide.split([6 if kind else length for length, kind in self._pieces], -1), self._pieces, strict=True
-        )
-        return torch.cat([from_six(piece, kind) if kind else piece for piece, (_, kind) in pieces], -1)
+        pieces = zip(wide.split([size for _, size, _ in self._pieces], -1), self._pieces, strict=True)
+        return torch.cat([_shrunk(piece, each) if each else piece for piece, (*_, each) in pieces], -1)

@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -16,9 +17,10 @@ from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.choosing import Network, build_network
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.migration import config_from_1, current_weights, described_from_1
+from diffusion_policy.runtime.format_2 import made_safe
 from diffusion_policy.storage import atomic_file, make_folder, read_versioned_json, refuse_lfs_pointer, write_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 RUN_CHECKPOINT = "checkpoint"
 """Where a run folder keeps its checkpoint."""
@@ -102,6 +104,8 @@ def load_checkpoint(folder: Path) -> Network:
     load_weights(network, current_weights(tensors, config), folder / WEIGHTS_FILE)
     if content["format_version"] == 1:
         network.config = described_from_1(config, content, tensors)
+    elif content["format_version"] == 2:
+        network.config = replace(config, spec=made_safe(config.spec))
     return network
 
 

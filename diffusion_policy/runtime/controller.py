@@ -24,7 +24,7 @@ from diffusion_policy.runtime.limits import Limits, as_action
 from diffusion_policy.runtime.noise import agent_seed, plan_seed, whole_seeds
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.predictor import Predictor
-from diffusion_policy.runtime.rotations import unit
+from diffusion_policy.runtime.rotations import normalised
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
 from diffusion_policy.runtime.watch.alarm import Alarm, Lookout, Watch
 from diffusion_policy.runtime.watch.freshness import Freshness
@@ -111,7 +111,9 @@ class Controller:
         `last_action` is where the robot stands, so that the largest step and holding also cover the first action.
         """
         spec = self.policy.spec
-        self._last = None if last_action is None else unit(spec.action, as_action("last_action", last_action, spec))
+        self._last = (
+            None if last_action is None else normalised(spec.action, as_action("last_action", last_action, spec))
+        )
         if seed is not None:
             whole_seeds(seed, 1)
             self._seed = seed

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.runtime.holding import named_role
+from diffusion_policy.runtime.format_2 import made_safe
+from diffusion_policy.runtime.names import hint, hints
 from diffusion_policy.selection import select
 from diffusion_policy.spec import Feature, Role, Rotation, Spec
 
@@ -15,6 +16,12 @@ Scalings = Mapping[str, np.ndarray]
 """By the names that format 1 gives the tensors, such as `action_scaler.centre`."""
 OFFSET_SPREADS = 10
 """Offsets were scaled by their standard deviation. At most 1% of any data lies this many of them away."""
+_NAMED: dict[str | None, Role] = {
+    "position": "position",
+    "step": "velocity",
+    "velocity": "velocity",
+    "gripper": "gripper",
+}
 _TENSOR = re.compile(rb"network\.([a-z_.0-9]+\.(?:centre|half_range))J([\x80-\xff]*[\x00-\x7f])")
 
 
@@ -28,7 +35,7 @@ def described(
     action, seen = spec.action, dict(spec.observations)
     ranges = {name: _range(seen[name], scalings, f"observer.scalers.{at}", 1) for at, name in enumerate(spec.vectors)}
     own = _range(action, scalings, "action_scaler", OFFSET_SPREADS if anchors else 1)
-    roles = [named_role(name) for name in action.names] if action.names else [None] * spec.action_size
+    roles = [_NAMED.get(each) for each in hints(action.names, spec.action_size)]
     positions: list[int] = []
     if planar and spec.action_low and spec.action_high:
         own, positions, name = np.array([spec.action_low, spec.action_high]), [0, 1], spec.vectors[0]
@@ -41,16 +48,16 @@ def described(
             own[:, :size] += [np.min(origins, (0, 1)), np.max(origins, (0, 1))]
         else:
             own = None
-        if not any(named_role(name) == "velocity" for name, _, _ in anchors):
+        if not any(hint(name) == "velocity" for name, _, _ in anchors):
             positions = [*range(size), *(at for each in action.rotations for at in range(len(roles))[each.entries])]
     elif own is not None and any(_same_places(own, each) for each in ranges.values() if each is not None):
         positions = list(range(spec.action_size))
     known: list[Role | None] = [role or ("position" if at in positions else None) for at, role in enumerate(roles)]
     action = replace(action, roles=tuple(known))
     if _settings(training).get("init") and not planar:  # Fine-tuning kept the scaling of other data.
-        return replace(spec, action=action)
+        return made_safe(replace(spec, action=action), positions)
     seen |= {name: _with_range(seen[name], each) for name, each in ranges.items()}
-    return replace(spec, observations=seen, action=_with_range(action, own))
+    return made_safe(replace(spec, observations=seen, action=_with_range(action, own)), positions)
 
 
 def described_export(spec: Spec, graph: bytes, about: Mapping[str, Any]) -> Spec:
@@ -76,6 +83,16 @@ def described_export(spec: Spec, graph: bytes, about: Mapping[str, Any]) -> Spec
     # The flags of fine-tuning do not say which entries the first run made offsets.
     scalings, anchors = ({}, []) if settings.get("init") else (_scalings(graph), anchors)
     return described(spec, scalings, anchors, training, planar=about.get("goal") is not None)
+
+
+def with_decoded_quaternions(spec: Spec, chunks: np.ndarray) -> Spec:
+    """With the quaternions that a graph decodes, which alone give four entries of length one and a w of at least 0."""
+    actions, found = chunks.reshape(-1, spec.action_size), list[Rotation]()
+    for start in range(spec.action_size - 3):
+        four = actions[:, start : start + 4]
+        if np.abs(np.linalg.norm(four, axis=1) - 1).max() < 1e-5 and not (found and start < found[-1].entries.stop):
+            found.append(Rotation(start, "xyzw" if four[:, 3].min() >= 0 else "wxyz"))
+    return replace(spec, action=replace(spec.action, rotations=tuple(found)))
 
 
 def _settings(training: Mapping[str, Any]) -> Mapping[str, Any]:

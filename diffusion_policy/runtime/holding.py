@@ -1,6 +1,5 @@
 """The action that keeps a robot still."""
 
-import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -9,22 +8,10 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.runtime.limits import as_action
-from diffusion_policy.spec import Role, Spec
+from diffusion_policy.spec import Spec
 
 HoldAction = ArrayLike | Sequence[float | Literal["last"]]
 """A number or "last", for all entries or for each."""
-_WORDS: dict[Role, str] = {
-    "velocity": r"q?vel|velocity|velocities|speeds?|twist|torques?|effort|delta|d[xyz]|[vw][xyz]",
-    "gripper": r"grip|gripper|grasp",
-}
-
-
-def named_role(name: str) -> Role | None:
-    """What a name such as `joint_0_vel` or `gripper.pos` says. A gripper's velocity is a velocity."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    said = (role for role, known in _WORDS.items() if any(re.fullmatch(known, word) for word in words))
-    # Only LeRobot's own suffix vouches for a position. Steps are often named after what they move.
-    return next(said, "position" if name.endswith(".pos") else None)
 
 
 def can_hold(spec: Spec) -> bool:
@@ -56,10 +43,10 @@ class Hold:
 def _from_roles(spec: Spec) -> list[float | Literal["last"]]:
     roles = spec.action.roles or [None] * spec.action_size
     if unknown := [spec.action.label(index) for index, role in enumerate(roles) if role is None]:
-        draft = ", ".join("?" if role is None else "0" if role == "velocity" else '"last"' for role in roles)
+        draft = ", ".join("?" if role is None else "0" if role in ("step", "velocity") else '"last"' for role in roles)
         raise SettingsError(
             f"Holding has to know what keeps the robot still, and this policy cannot tell for the action's "
             f"{'entries' if unknown[1:] else 'entry'} {', '.join(unknown)}. Pass hold_action=[{draft}], with "
             '"last" for each ? that is a position or a gripper, and 0 for a velocity, a step or a torque.'
         )
-    return [0 if role == "velocity" else "last" for role in roles]
+    return [0 if role in ("step", "velocity") else "last" for role in roles]

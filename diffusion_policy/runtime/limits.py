@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.runtime.observations import as_array
-from diffusion_policy.runtime.rotations import difference, nearest_form, shifted, unit
+from diffusion_policy.runtime.rotations import difference, nearest_form, normalised, shifted
 from diffusion_policy.spec import Feature, Spec
 
 RANGE_MARGIN = 0.25
@@ -54,7 +54,7 @@ class Limits:
         """What to send after `last`. A robot may stop at once, and anywhere: `holding` lifts the recorded bounds."""
         if self._range and not holding:
             action = action.clip(*self._range)
-        action = unit(self._action, action.clip(self._low, self._high))
+        action = normalised(self._action, action.clip(self._low, self._high))
         if last is None:
             return action
         if self._step is not None:
@@ -64,7 +64,7 @@ class Limits:
             action = self._shortened(action, last, self._change, whole=False)
         for each in self._action.rotations:
             rotation = action[..., each.entries]
-            form = nearest_form(rotation, last[..., each.entries], each.kind)
+            form = nearest_form(rotation, last[..., each.entries], each)
             allowed = (self._low[each.entries] <= form) & (form <= self._high[each.entries])
             action[..., each.entries] = np.where(allowed.all(-1, keepdims=True), form, rotation)
         return action
@@ -91,7 +91,7 @@ class Limits:
 def _recorded_range(action: Feature) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.array([action.low, action.high], np.float32)
     roles, spans = np.array(action.roles or [None] * len(low)), high - low
-    places, moves = roles == "position", roles == "velocity"
+    places, moves = roles == "position", np.array(action.moves)
     if places.any():  # A joint that was idle may be parked elsewhere on another day.
         spans[places] = spans[places].clip(min=np.quantile(spans[places], 0.75))
     low, high = low - RANGE_MARGIN * spans, high + RANGE_MARGIN * spans

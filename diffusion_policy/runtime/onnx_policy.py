@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,16 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.extras import require
-from diffusion_policy.runtime.format_1 import described_export
+from diffusion_policy.runtime.format_1 import described_export, with_decoded_quaternions
+from diffusion_policy.runtime.format_2 import made_safe
 from diffusion_policy.runtime.noise import Seed, draw_noise
 from diffusion_policy.runtime.observations import blank_history
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
-from diffusion_policy.runtime.rotations import with_quaternions
 from diffusion_policy.runtime.senses.instructions import Instructions
 from diffusion_policy.spec import COMMITTED, Spec
 from diffusion_policy.storage import read_versioned_json, refuse_lfs_pointer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GRAPH_FILE, DESCRIPTION_FILE = "policy.onnx", "policy.json"
 NOISE, MEMORY, PREFIX, ACTIONS, NEXT_MEMORY = "noise", "memory", "committed", "actions", "next_memory"
 _REMEDY = "Copy the whole folder again, or export it again."
@@ -52,10 +51,11 @@ class OnnxPolicy(LoadedPolicy):
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._inputs = {entry.name for entry in self._session.get_inputs()}
         if description["format_version"] == 1:
-            spec = self.spec = described_export(self.spec, graph, self.about)
-            if spec.action_size >= 4 and not spec.action.rotations:  # Fine-tuning did not pass the flag on.
-                actions = self.predict(blank_history(spec, 4), seed=0, full=True).reshape(-1, spec.action_size)
-                self.spec = replace(spec, action=with_quaternions(spec.action, actions))
+            self.spec = described_export(self.spec, graph, self.about)
+            if self.spec.action_size >= 4 and not self.spec.action.rotations:  # Fine-tuning did not pass the flag on.
+                self.spec = with_decoded_quaternions(self.spec, self.predict(blank_history(self.spec, 4), 0, full=True))
+        elif description["format_version"] == 2:
+            self.spec = made_safe(self.spec)
 
     @classmethod
     def open(cls, folder: Path, threads: int | None = None) -> "OnnxPolicy":

@@ -1,6 +1,7 @@
 """What every policy offers, wherever it runs."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -11,10 +12,12 @@ from diffusion_policy.runtime.controller import Controller
 from diffusion_policy.runtime.noise import Seed
 from diffusion_policy.runtime.observations import Arrays, as_numbers, conform
 from diffusion_policy.runtime.predictor import Predictor
+from diffusion_policy.runtime.rotations import as_recorded
 from diffusion_policy.runtime.senses.instructions import Instructions
-from diffusion_policy.spec import COMMITTED, Spec
+from diffusion_policy.spec import COMMITTED, QUATERNIONS, Feature, Spec
 
 IMAGE_BLOCK_ROWS, VECTOR_BLOCK_ROWS = 64, 1024
+NEARLY_ZERO = 0.07
 
 
 @runtime_checkable
@@ -111,6 +114,20 @@ def checked_prefix(spec: Spec, batch: int, committed: ArrayLike) -> np.ndarray:
     return actions
 
 
+def _with_doubtful_quaternions(action: Feature) -> Feature:
+    """With only the quaternions that keep their recorded sign in place of w >= 0.
+
+    Four numbers that only look like a quaternion, and must not change sign, always include one that is nearly zero.
+    """
+    if not (action.rotations and action.low and action.high):
+        return action
+    sizes = np.abs([action.low, action.high]).max(0)
+    doubtful = (
+        each for each in action.rotations if each.kind in QUATERNIONS and sizes[each.entries].min() < NEARLY_ZERO
+    )
+    return replace(action, rotations=tuple(doubtful))
+
+
 def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:
     """What `predict` returns, from chunks that reach to the end of the prediction."""
     if not np.isfinite(chunks).all():
@@ -118,4 +135,5 @@ def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:
             "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
             "the units of the training data, and that training did not diverge."
         )
+    chunks = as_recorded(_with_doubtful_quaternions(spec.action), chunks)
     return chunks if full else np.ascontiguousarray(chunks[:, : spec.action_horizon])

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from diffusion_policy.errors import MessageError, RemoteError, SettingsError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.format_2 import made_safe
 from diffusion_policy.runtime.noise import Seed, derived_seed, whole_seeds
 from diffusion_policy.runtime.observations import conform
 from diffusion_policy.runtime.policy import LoadedPolicy, checked, checked_prefix, memory_for
@@ -41,6 +42,8 @@ class RemotePolicy(LoadedPolicy):
             if metadata["protocol_version"] > wire.PROTOCOL_VERSION:
                 raise ValueError("it is a newer release")
             self.spec, self.about = Spec.from_plain(metadata["spec"]), dict(metadata["about"])
+            if metadata["protocol_version"] == 1:
+                self.spec = made_safe(self.spec)
             self._most_rows, self._most_bytes = int(metadata["max_batch"]), int(metadata["max_message_bytes"])
         except (KeyError, TypeError, ValueError) as error:
             self.close()

@@ -9,7 +9,7 @@ import numpy as np
 from diffusion_policy.errors import MessageError, SettingsError
 from diffusion_policy.extras import require
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 """Of what we add to openpi's: the metadata, and the keys below."""
 SEED, FULL, BATCH, MEMORY, COMMITTED, RAW = "_seed", "_full", "_batch", "_memory", "_committed", "_raw"
 KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"

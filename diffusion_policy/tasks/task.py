@@ -13,7 +13,7 @@ from diffusion_policy.encoders.base import EncoderConfig
 from diffusion_policy.policy.config import Choosing, Environment, PolicyConfig
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import Role, Spec
 from diffusion_policy.tasks.keys import Mapped
 from diffusion_policy.tasks.simulator import SimulatorName
 from diffusion_policy.transforms.base import Transform
@@ -33,6 +33,8 @@ class Task(ABC):
     control_hz: float | None = None
     action_low: tuple[float, ...] | None = None
     action_high: tuple[float, ...] | None = None
+    action_roles: ClassVar[tuple[Role, ...]] = ()
+    """What each entry of its action commands. A few scripted episodes may never use an entry, and so not show it."""
     most_side_by_side = 32
     """Episodes. Each may hold a renderer and a large model."""
     quick_to_simulate = True

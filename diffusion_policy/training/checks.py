@@ -11,8 +11,8 @@ from diffusion_policy.evaluation.result import summarise
 from diffusion_policy.evaluation.rollout import Episode, roll_out
 from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
 from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.rotations import aligned
 from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.rotations import aligned
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.simulator import Simulator
 from diffusion_policy.tasks.task import Task

@@ -14,6 +14,7 @@ import torch
 
 from diffusion_policy import kinds
 from diffusion_policy.configs import with_changes
+from diffusion_policy.datasets.identity import stretches_within
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_layout
 from diffusion_policy.datasets.source import EpisodeSource
@@ -23,6 +24,7 @@ from diffusion_policy.policy.choosing import proposer_of
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import suited_device
 from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.catalogue import (
     layout_for_policy,
     make_task,
@@ -41,8 +43,10 @@ from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
 from diffusion_policy.training.recipes.choices import Choices
+from diffusion_policy.training.recipes.geometry import with_trained_bounds
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
 from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.transforms.base import ACTIONS
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +96,7 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         marks = data.trained_on | seen if seen or not settings.init else {}
         network.config = replace(
             config,
-            spec=with_magnitudes(config.spec, demonstrations),
+            spec=with_magnitudes(_bounded_spec(config, parent, data, settings), demonstrations),
             environment=task.environment if task else None,
             columns={name: str(view.selection) for name, view in layout.observations.items()},
             task_texts=config.task_texts | task_texts(source, layout),
@@ -116,6 +120,13 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         f"{'bfloat16' if learner.mixed else 'float32'}."
     )
     return learner, task
+
+
+def _bounded_spec(config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, settings: Settings) -> Spec:
+    rows = torch.arange(data.steps)
+    vectors = {name: data.read(name, rows).numpy() for name in config.spec.vectors}
+    stretches = stretches_within(data.split.training, data.tame)
+    return with_trained_bounds(config, parent, vectors, data.read(ACTIONS, rows).numpy(), stretches, settings.profile)
 
 
 def _first_network(

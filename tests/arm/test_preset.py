@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import diffusion_policy
+from diffusion_policy.datasets.profile.fit import fit_profile
+from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.training.recipes.geometry import tracked_offsets
 
 QUIET = {"progress": False, "device": "cpu", "threads": 1}
@@ -84,7 +86,8 @@ def test_offsets_reach_past_a_gripper_between_two_arms():
     joints = generator.normal(size=(200, 8))
     targets = joints + generator.normal(0, 0.05, joints.shape)
     targets[:, [3, 7]] = generator.integers(2, size=(200, 2))
-    offsets = tracked_offsets({"joints": joints}, targets, gaps=True)
+    spec = Spec(observations={"joints": Feature("vector", (8,))}, action=Feature("vector", (8,)))
+    offsets = tracked_offsets(fit_profile(spec, {"joints": joints}, targets, np.array([[0, 200]])), gaps=True)
     assert (offsets.stop, offsets.skipped) == (7, (3,))
 
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from diffusion_policy.datasets.checks.reach import STILL, entries_of
-from diffusion_policy.datasets.entries.commands import find_roles
 from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.spec import Feature, Role, Spec
 
 SHORTEST_SHARE, SHORTEST_STEPS = 0.03, 6
@@ -81,7 +81,7 @@ def idle_and_still_rows(
         steady = high - low <= max(entry.tolerance, min(TREMOR * STILL * entry.size, 0.9 * entry.reach) * trembles)
         if role == "gripper" or (role is None and entry.switches):
             steady &= steady[np.maximum(rows - steps + 1, firsts)]  # The fingers take time to follow.
-        elif role == "velocity" or (role is None and "position" not in roles):
+        elif role in ("step", "velocity") or (role is None and "position" not in roles):
             nearly_zero = STILL * np.quantile(np.abs(entry.values), 0.99)
             steady &= (low <= nearly_zero) & (high >= -nearly_zero)
         idle &= steady
@@ -101,7 +101,7 @@ def roles_of(
         return action.roles
     observations = {name: Feature("vector", values.shape[1:]) for name, values in vectors.items()}
     spec = Spec(observations=observations, action=action or Feature("vector", actions.shape[1:]))
-    return find_roles(spec, vectors, actions, np.searchsorted(episode_ends, np.arange(len(actions)), side="right"))
+    return fit_profile(spec, vectors, actions, episode_spans(episode_ends)).action.roles or ()
 
 
 def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:

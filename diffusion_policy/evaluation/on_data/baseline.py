@@ -7,7 +7,7 @@ targets, or the action is a velocity, the state does not tell it either.
 import numpy as np
 
 from diffusion_policy.evaluation.on_data.replay import Replay
-from diffusion_policy.layers.rotations import aligned
+from diffusion_policy.runtime.rotations import aligned
 
 MOST_WINDOWS, MOST_INPUTS = 3000, 128
 FOLDS = 4

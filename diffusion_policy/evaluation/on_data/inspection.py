@@ -1,6 +1,6 @@
 """What a dataset holds, and what in it would spoil training. Frames are read a block at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,8 +19,8 @@ from diffusion_policy.runtime.senses.instructions import MOST_CHARACTERS
 from diffusion_policy.spec import SENSORS, USUAL_SIDE, Spec
 
 
-def inspect(source: EpisodeSource) -> dict[str, Any]:
-    """A summary that suits JSON."""
+def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any]:
+    """A summary that suits JSON. `profile` states parts of the robot's profile, as it does in training."""
     lengths = np.diff(source.episode_ends, prepend=0)
     action, warnings = _action(source)
     features: dict[str, dict[str, Any]] = {}
@@ -53,9 +53,8 @@ def inspect(source: EpisodeSource) -> dict[str, Any]:
         findings.check_camera(name, repeats[name])
     tasks = _tasks(source, warnings)
     told = source.instructions() if len(tasks) > 1 else None
-    ranked, doubts = ranks(
-        source, action, vectors, cameras, told.merged().numbers[source.episode_ends - 1] if told else None
-    )
+    numbers = told.merged().numbers[source.episode_ends - 1] if told else None
+    ranked, doubts = ranks(source, action, vectors, ~findings.wild_rows, cameras, numbers, profile)
     origin = source.attributes.get("source")
     return {
         "episodes": len(lengths),

@@ -14,9 +14,9 @@ from diffusion_policy.datasets.instructed import read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.on_data.origin import origin_of
-from diffusion_policy.layers.rotations import aligned
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.runtime.rotations import aligned
 from diffusion_policy.runtime.senses.groups import turns
 from diffusion_policy.tasks.catalogue import layout_for_policy
 

@@ -31,7 +31,7 @@ class Freshness:
         self._stale_steps = max(FEWEST_STALE_STEPS, round(STALE_S * rate))
         self._least = {name: _least_motion(spec.observations[name]) for name in spec.vectors}
         self._least_command = _least_motion(spec.action)
-        self._velocities = np.array(spec.action.roles or [None] * spec.action_size) == "velocity"
+        self._velocities = np.array(spec.action.moves)
         self.reset()
 
     def reset(self) -> None:

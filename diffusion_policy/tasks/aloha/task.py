@@ -14,6 +14,7 @@ class TransferCube(ScriptedTask):
     max_steps = 400
     """ACT's. gym-aloha registers 300."""
     control_hz = 50.0
+    action_roles = (("position",) * 6 + ("gripper",)) * 2
 
     def blueprint(self, spec: Spec | None) -> Callable[[], Aloha]:
         return partial(Aloha, nudged=self.nudged)

@@ -38,6 +38,7 @@ class MetaWorldTask(ScriptedTask):
     camera_m = CAMERA_M
     control_hz = 80.0
     action_low, action_high = (-1.0,) * 4, (1.0,) * 4
+    action_roles = ("step", "step", "step", "gripper")
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)

@@ -1,4 +1,4 @@
-"""Which of a robot's numbers are rotations, and which observation its actions are offsets from."""
+"""The robot's profile in a training run, and the frame in which it makes the policy predict its actions."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -8,38 +8,75 @@ import numpy as np
 
 from diffusion_policy.actions.gripper_frame import GripperFrameConfig
 from diffusion_policy.actions.offsets import OffsetsConfig
+from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.columns.roles import umi_grippers
+from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.interventions import without_corrected_steps
+from diffusion_policy.datasets.layout import Layout
+from diffusion_policy.datasets.profile.bounds import with_bounds
+from diffusion_policy.datasets.profile.fit import fit_profile
+from diffusion_policy.datasets.profile.statements import Statements, role_statements
+from diffusion_policy.datasets.profile.steps import Steps
+from diffusion_policy.datasets.profile.table import profile_remarks, profile_table
+from diffusion_policy.datasets.source import EpisodeSource, printable
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.selection import select
-from diffusion_policy.spec import ROTATION_SIZES, Rotation, Spec
+from diffusion_policy.spec import Response, Rotation, Spec
+from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-TRACKING = 0.6
-"""An action tracks an observation if, in each dimension, their difference varies less than this share of the action."""
+CLOSE_FIT = 0.9
+"""A gripper is learnt as an offset only if its fingers follow it this well. Those that stop on an object do not."""
 
 
-def with_rotations(words: tuple[str, ...], spec: Spec) -> Spec:
-    """Each word is like `action[3:7]=xyzw` or `eef_quat=wxyz`."""
-    features = {name: spec.observations[name] for name in spec.vectors} | {"action": spec.action}
-    covered: set[tuple[str, int]] = set()
-    for word in words:
-        text, _, kind = word.rpartition("=")
-        if kind not in ROTATION_SIZES:
-            raise SettingsError(
-                f"Cannot read the rotation {word!r}. Write it like 'action[3:7]=xyzw', with one of "
-                f"{', '.join(ROTATION_SIZES)}."
-            )
-        selection = select(text, {name: feature.shape for name, feature in features.items()}, "The policy")
-        part, size = selection.parts[0], ROTATION_SIZES[kind]
-        start = part.entries.start or 0
-        entries = {(part.key, index) for index in range(start, start + size)}
-        if len(selection.parts) > 1 or selection.shape != (size,) or entries & covered:
-            raise SettingsError(f"{word!r} must name {size} consecutive numbers that are in no other rotation.")
-        covered |= entries
-        rotations = (*features[part.key].rotations, Rotation(start, kind))  # type: ignore[arg-type]
-        features[part.key] = replace(features[part.key], rotations=rotations)
-    return replace(spec, action=features.pop("action"), observations=spec.observations | features)
+def with_profile(
+    spec: Spec, source: EpisodeSource, layout: Layout, task: Task | None, words: Iterable[str], *, trained: bool = False
+) -> Spec:
+    """`spec` with the profile of the demonstrated steps. `words` are the user's statements, which overrule the task's.
+
+    `trained` says that the spec is that of a policy which is being fine-tuned.
+    """
+    spans = episode_spans(source.episode_ends)
+    tame = np.isin(np.arange(source.steps), check_layout(source, layout).tame_rows())
+    stretches = stretches_within(spans, tame & without_corrected_steps(source))
+    vectors = {name: layout.observations[name].read(source) for name in spec.vectors} or _unobserved(source, layout)
+    words = [*role_statements(task.action_roles if task else (), spec.action_size), *words]
+    actions = layout.action.read(source)
+    spec = fit_profile(spec, vectors, actions, stretches if len(stretches) else spans, words, trained=trained)
+    if spec.action_low and spec.action_high and spec.leaves(spec.action_low, spec.action_high):
+        log.info("The demonstrations leave the environment's box of actions, so nothing is clipped to it.")
+        return replace(spec, action_low=None, action_high=None)
+    return spec
+
+
+def _unobserved(source: EpisodeSource, layout: Layout) -> dict[str, np.ndarray]:
+    """What was recorded of the robot tells what its actions command, even to a policy that sees only cameras."""
+    used = source.bookkeeping | {*source.action_keys, *(part.key for part in layout.action.selection.parts)}
+    keys = [key for key, column in source.columns.items() if column.kind == "vector" and key not in used]
+    stored = {key: source.read_stored(key, 0, source.steps).reshape(source.steps, -1) for key in keys}
+    return {key: values.astype(np.float32) for key, values in stored.items() if np.abs(values).max() < 1e19}
+
+
+def with_trained_bounds(
+    config: PolicyConfig,
+    parent: PolicyConfig | None,
+    vectors: Mapping[str, np.ndarray],
+    actions: np.ndarray,
+    stretches: np.ndarray,
+    words: Iterable[str],
+) -> Spec:
+    """The config's spec, with the bounds of the `stretches` that are trained on and no others. It logs the profile.
+
+    Which steps those are depends on the rest of the profile, since idle steps are known by the roles.
+    """
+    spec = with_bounds(config.spec, Steps.within(actions, vectors, stretches), parent.spec if parent else None)
+    spec = Statements.read(words, spec).over_bounds(in_any_world(spec, config.codecs))
+    log.info("The robot's profile:\n%s", "\n".join(f"  {printable(line)}" for line in profile_table(spec)))
+    for remark in profile_remarks(spec):
+        log.warning("%s", printable(remark))
+    return spec
 
 
 def named_offsets(text: str | None, spec: Spec) -> OffsetsConfig | None:
@@ -52,27 +89,32 @@ def named_offsets(text: str | None, spec: Spec) -> OffsetsConfig | None:
     return OffsetsConfig(feature=selection.parts[0].key, start=start, stop=start + selection.shape[0])
 
 
-def gripper_frame(
-    spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray
-) -> tuple[Spec, GripperFrameConfig | None]:
+def gripper_frame(spec: Spec) -> tuple[Spec, GripperFrameConfig | None]:
     """For UMI's observations, if the action is each gripper's target pose and width. The spec gets those rotations."""
-    grippers = umi_grippers({name: values.shape[1:] for name, values in vectors.items()})
+    grippers = umi_grippers({name: spec.observations[name].shape for name in spec.vectors})
     if not grippers or spec.action_size not in (6 * len(grippers), 7 * len(grippers)):
         return spec, None
     starts = range(0, spec.action_size, spec.action_size // len(grippers))
-    rotations = tuple(Rotation(start + 3, "axis-angle") for start in starts)
     for start, (position, _, _) in zip(starts, grippers, strict=True):
-        targets = actions[:, start : start + 3]
-        if np.linalg.norm(targets - vectors[position], axis=1).mean() > TRACKING * np.linalg.norm(targets.std(0)):
+        if sum(_followed_by(spec, start + axis) == (position, axis) for axis in range(3)) < 2:
             return spec, None  # They are steps or speeds.
-    if not set(spec.action.rotations) <= set(rotations):
+    rotations = tuple(Rotation(start + 3, "axis-angle") for start in starts)
+    if not all(
+        each in rotations or (each.kind, each.start % starts.step // 3) == ("angle", 1)
+        for each in spec.action.rotations
+    ):
         return spec, None
     log.info("These are UMI's poses, so the policy works in the gripper's frame (unless --no-relative-actions).")
     turns = (Rotation(0, "axis-angle"),)
     observed = {name: replace(spec.observations[name], rotations=turns) for _, name, _ in grippers}
-    spec = replace(spec, action=replace(spec.action, rotations=rotations), observations=spec.observations | observed)
+    roles, responses = list(spec.action.roles or ()), list(spec.action.responses or ())
+    for start, (_, name, _) in zip(starts, grippers, strict=True):
+        roles[start : start + 6] = ["position"] * 6
+        responses[start + 3 : start + 6] = [Response(name, 0, frame="world")] * 3
+    action = replace(spec.action, rotations=rotations, roles=tuple(roles), responses=tuple(responses), rest=None)
     features = tuple(name for gripper in grippers for name in gripper[:2])
-    return spec, GripperFrameConfig(features=features, starts=tuple(start + 3 * n for n, start in enumerate(starts)))
+    config = GripperFrameConfig(features=features, starts=tuple(start + 3 * n for n, start in enumerate(starts)))
+    return replace(spec, action=action, observations=spec.observations | observed), config
 
 
 def in_any_world(spec: Spec, codecs: Iterable[object]) -> Spec:
@@ -89,29 +131,36 @@ def in_any_world(spec: Spec, codecs: Iterable[object]) -> Spec:
     return replace(spec, action=action, observations=spec.observations | poses)
 
 
-def tracked_offsets(
-    vectors: Mapping[str, np.ndarray], actions: np.ndarray, *, gaps: bool = False
-) -> OffsetsConfig | None:
-    """From the vector whose leading numbers the most of the action's follow: all but a gripper, or at least three.
+def tracked_offsets(spec: Spec, *, gaps: bool = False) -> OffsetsConfig | None:
+    """From the vector whose leading numbers follow the most of the action's: all but a gripper, or at least three.
 
-    With `gaps`, a vector of the action's size is followed beyond an entry that does not track, if most of them do.
+    With `gaps`, a vector of the action's size is used beyond an entry that it does not follow, if it follows most.
     """
-    size, spread = actions.shape[1], actions.std(0, dtype=np.float64)
-    varying = spread > 1e-6 * np.maximum(1, np.abs(actions).max(0))
-    candidates = []
-    for name, values in vectors.items():
-        shared = min(size, values.shape[1])
-        misfits = (actions[:, :shared] - values[:, :shared]).std(0, dtype=np.float64) * varying[:shared]
-        misfits /= spread[:shared].clip(min=1e-30)
-        count = int(np.cumprod(misfits <= TRACKING).sum())
-        tracked = np.flatnonzero(misfits <= TRACKING)
-        if not (gaps and values.shape[1] == size and len(tracked) > size / 2):
-            tracked = tracked[:count]
-        if len(tracked) >= min(3, size - 1) and varying[tracked].any():
-            candidates.append((-len(tracked), misfits[tracked].max(), name, tracked.tolist()))
+    size, levels, candidates = spec.action_size, spec.action.levels or [None] * spec.action_size, []
+    for name in spec.vectors:
+        known = spec.observations[name].shape[0]
+        followed = [_followed_by(spec, index) == (name, index) for index in range(min(size, known))]
+        # A 3-D rotation is never an offset, and a constant needs none, so neither ends the run.
+        neutral = [bool(spec.action.rotation_at(index)) or len(levels[index] or ()) == 1 for index in range(size)]
+        usable = np.logical_or(followed, neutral[: len(followed)])
+        run = np.flatnonzero(usable if gaps and known == size and usable.sum() > size / 2 else usable.cumprod())
+        entries = [index for index in run.tolist() if followed[index]]
+        if entries and usable[: entries[-1] + 1].sum() + sum(neutral[entries[-1] + 1 :]) >= min(3, size - 1):
+            candidates.append((-len(entries), name, entries))
     if not candidates:
         return None
-    *_, name, entries = min(candidates)
+    _, name, entries = min(candidates)
     stop = entries[-1] + 1
     log.info("The action tracks %s[0:%d], so the policy predicts offsets (unless --no-relative-actions).", name, stop)
     return OffsetsConfig(feature=name, start=0, stop=stop, skipped=tuple(sorted(set(range(stop)) - set(entries))))
+
+
+def _followed_by(spec: Spec, index: int) -> tuple[str, int] | None:
+    """The observed entry that can be subtracted from this entry of the action, if there is one."""
+    role, response = (each[index] if each else None for each in (spec.action.roles, spec.action.responses))
+    if not isinstance(response, Response) or response.index is None or response.frame or response.scale != 1:
+        return None
+    own, seen = spec.action.rotation_at(index), spec.observations[response.feature].rotation_at(response.index)
+    close = role == "position" or (role == "gripper" and response.fit > CLOSE_FIT)
+    # An observed angle that wraps would make the offset of a plain number jump.
+    return (response.feature, response.index) if close and (own or not seen) else None

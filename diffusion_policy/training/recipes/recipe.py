@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ from diffusion_policy.actions.gripper_frame import GripperFrameConfig
 from diffusion_policy.actions.offsets import OffsetsConfig
 from diffusion_policy.actions.rotations import RotationsConfig
 from diffusion_policy.actions.scale import ScaleConfig
-from diffusion_policy.datasets.checks.findings import check_layout
-from diffusion_policy.datasets.entries.description import describe
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.denoisers.compact_unet import CompactUnetConfig
@@ -31,20 +28,13 @@ from diffusion_policy.encoders.vector import MotionConfig, VectorConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
 from diffusion_policy.policy.continuation import ContinuationConfig
-from diffusion_policy.runtime.rotations import with_quaternions
 from diffusion_policy.runtime.senses.clouds import magnitudes
 from diffusion_policy.spec import SENSORS, Spec
 from diffusion_policy.tasks.catalogue import make_spec
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.recipes.arm import choose_for_arm
 from diffusion_policy.training.recipes.choices import Choices
-from diffusion_policy.training.recipes.geometry import (
-    gripper_frame,
-    in_any_world,
-    named_offsets,
-    tracked_offsets,
-    with_rotations,
-)
+from diffusion_policy.training.recipes.geometry import gripper_frame, named_offsets, tracked_offsets, with_profile
 from diffusion_policy.training.recipes.presets import END_TO_END, END_TO_END_CAMERAS, PRESETS
 from diffusion_policy.training.recipes.settings import HORIZONS, Settings
 
@@ -67,12 +57,8 @@ def resolve(
     given: Mapping[str, Any], source: EpisodeSource, layout: Layout, task: Task | None, parent: PolicyConfig | None
 ) -> tuple[Settings, PolicyConfig]:
     """Changes nothing that is `given`, and logs each choice with its reason. `parent` is a policy to fine-tune."""
-    tame = check_layout(source, layout).tame_rows()
-    views = {name: view for name, view in layout.observations.items() if view.feature.kind == "vector"}
-    vectors = {name: view.read(source)[tame] for name, view in views.items()}
-    actions, ends = layout.action.read(source)[tame], np.unique(np.searchsorted(tame, source.episode_ends))
     if parent:
-        spec = in_any_world(_described(parent.spec, vectors, actions, ends), parent.codecs)
+        spec = with_profile(parent.spec, source, layout, task, Choices(given).settings().profile, trained=True)
         return _inherit(given, replace(parent, spec=spec), task, source.episode_ends, _task_count(layout))
     adviser = task.adviser if task else None
     cameras = any(view.feature.kind in SENSORS for view in layout.observations.values())
@@ -98,18 +84,13 @@ def resolve(
         raise SettingsError("--encoder-weights needs the pretrained encoder. Add --preset camera, or leave it out.")
 
     horizons = (settings.obs_horizon, settings.pred_horizon, settings.action_horizon)
-    spec = with_rotations(settings.rotations, make_spec(layout, task, horizons, source.fps))
-    if (action := with_quaternions(spec.action, actions)) != spec.action:
-        log.info(
-            "The action holds a quaternion, from entry %d, so it is learnt as a rotation.", action.rotations[-1].start
-        )
-    spec = replace(spec, action=action)
+    spec = make_spec(layout, task, horizons, source.fps)
+    spec = with_profile(spec, source, layout, task, settings.rotations + settings.profile)
     offsets, frame = named_offsets(settings.relative_to, spec), None
     advised = adviser and layout.task and not (offsets or settings.rotations)
     if settings.relative_actions and not (offsets or advised):
-        spec, frame = gripper_frame(spec, vectors, actions)
-        offsets = None if frame else tracked_offsets(vectors, actions, gaps=settings.preset == "arm")
-    spec = in_any_world(_described(spec, vectors, actions, ends), [frame])
+        spec, frame = gripper_frame(spec)
+        offsets = None if frame else tracked_offsets(spec, gaps=settings.preset == "arm")
     config = _general_parts(choices, spec, offsets, frame)
     if adviser and advised:
         config = adviser.parts(config, vars(settings), own_frame=not obstacle)
@@ -143,16 +124,6 @@ def with_magnitudes(spec: Spec, data: Demonstrations) -> Spec:
 def _task_count(layout: Layout) -> int:
     told = (view.feature for view in layout.observations.values() if view.feature.kind == "text")
     return next((len(each.names or ()) for each in told), 1)
-
-
-def _described(spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray, ends: np.ndarray) -> Spec:
-    spec = describe(spec, vectors, actions, ends)
-    runs = [(role, len(list(run))) for role, run in groupby(spec.action.roles or ())]
-    log.info("The action's entries, in order: %s.", ", ".join(f"{count} {role or 'unknown'}" for role, count in runs))
-    if spec.action_low and spec.action_high and spec.leaves(spec.action_low, spec.action_high):
-        log.info("The demonstrations leave the environment's box of actions, so nothing is clipped to it.")
-        return replace(spec, action_low=None, action_high=None)
-    return spec
 
 
 def _spare_slow_rollouts(choices: Choices, task: Task | None) -> None:

@@ -14,7 +14,7 @@ BUDGETS = ("steps", "minutes", "epochs")
 HORIZONS = ("obs_horizon", "pred_horizon", "action_horizon")
 FEW_EPISODES = 10
 """With fewer, the end of each episode is held out rather than whole ones."""
-LISTS = ("data", "observe", "action", "rotations", "instructions", "set")
+LISTS = ("data", "observe", "action", "rotations", "profile", "instructions", "set")
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 BatchSize = Annotated[int, Meta(ge=2, le=65_536)]
 Beta = Annotated[float, Meta(ge=0, lt=1)]
@@ -74,6 +74,8 @@ class Settings(RunSettings):
     """Predict the action's leading numbers as offsets from this observation, or from a slice of it."""
     rotations: tuple[str, ...] = ()
     """Learn these as 6-D rotations, such as: 'action[3:7]=xyzw' eef_quat=wxyz 'action[3:6]=axis-angle'."""
+    profile: tuple[str, ...] = ()
+    """State parts of the robot's profile, such as: 'action[0:3]=step' 'action[6]=step,rest:1' 'state[2]=period:360'."""
     init: str | None = None
     """Fine-tune this policy, keeping its networks and its scaling."""
     epochs: Count | None = None

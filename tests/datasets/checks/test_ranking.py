@@ -6,7 +6,9 @@ import pytest
 
 from diffusion_policy.datasets.checks.ranking.cameras import Camera
 from diffusion_policy.datasets.checks.ranking.order import rank_episodes
-from diffusion_policy.spec import Feature
+from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.datasets.profile.fit import fit_profile
+from diffusion_policy.spec import Feature, Spec
 
 NAMES = ("shoulder.pos", "elbow.pos", "wrist.pos")
 SCENE = cv2.resize(np.random.default_rng(0).integers(40, 200, (8, 8, 3), np.uint8), (48, 48))
@@ -44,7 +46,9 @@ def twitching(episode):
 def ranked(data, **options):
     action, state, frames = (np.concatenate([each[key] for each in data]) for key in ("action", "state", "cam"))
     ends, cameras = np.cumsum([len(each["action"]) for each in data]), {"cam": Camera(frames.__getitem__)}
-    return rank_episodes(action, {"state": state}, ends, Feature("vector", (3,), NAMES), cameras=cameras, **options)
+    spec = Spec(observations={"state": Feature("vector", (3,))}, action=Feature("vector", (3,), NAMES))
+    spec = fit_profile(spec, {"state": state}, action, episode_spans(ends))
+    return rank_episodes(action, {"state": state}, ends, spec, cameras=cameras, **options)
 
 
 @pytest.mark.parametrize(

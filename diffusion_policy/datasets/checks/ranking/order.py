@@ -1,21 +1,21 @@
 """The ranking: each episode is scored by the measures in which it lies farthest from the others."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 
-from diffusion_policy.datasets.checks.idle import active_spans, idle_and_still_rows, roles_of
+from diffusion_policy.datasets.checks.idle import active_spans, idle_and_still_rows
 from diffusion_policy.datasets.checks.ranking.cameras import Camera, camera_measures
 from diffusion_policy.datasets.checks.ranking.jerks import jerks
+from diffusion_policy.datasets.checks.ranking.lateness import Lateness
 from diffusion_policy.datasets.checks.ranking.measure import Fault, Measure
 from diffusion_policy.datasets.checks.ranking.paths import paths
-from diffusion_policy.datasets.checks.ranking.response import Response
 from diffusion_policy.datasets.checks.ranking.signals import make_signals
 from diffusion_policy.datasets.checks.ranking.waiting import waiting
 from diffusion_policy.datasets.identity import episode_spans
-from diffusion_policy.spec import Feature
+from diffusion_policy.spec import Spec
 from diffusion_policy.terminal import progress_bar
 
 FEWEST_EPISODES = 5
@@ -52,19 +52,17 @@ def rank_episodes(
     actions: np.ndarray,
     vectors: Mapping[str, np.ndarray],
     episode_ends: np.ndarray,
-    action: Feature,
+    spec: Spec,
     *,
-    names: Mapping[str, Sequence[str] | None] | None = None,
     cameras: Mapping[str, Camera] | None = None,
     tasks: np.ndarray | None = None,
     progress: bool = False,
 ) -> Ranking:
-    """`names` are those of the vectors' entries. With the number of each episode's task, it is judged within that."""
+    """`spec` has the robot's profile. With the number of each episode's task, it is judged within that."""
     spans, cameras = episode_spans(episode_ends), cameras or {}
     with progress_bar("Ranking", 3 + len(cameras), enabled=progress) as bar:
         bar(0, "idle steps")
-        action = replace(action, roles=roles_of(actions, vectors, episode_ends, action))
-        idle, still = idle_and_still_rows(actions, vectors, episode_ends, action)
+        idle, still = idle_and_still_rows(actions, vectors, episode_ends, spec.action)
         active = active_spans(idle, episode_ends)
         shares = float(idle.mean()), 1 - float(np.diff(active).sum()) / len(idle)
         empty = np.diff(active)[:, 0] < FEWEST_STEPS
@@ -73,11 +71,11 @@ def rank_episodes(
         groups = _groups(np.zeros(len(spans), int) if tasks is None else tasks, ~empty)
         active[empty] = spans[empty]
         bar(1, "motion")
-        signals = make_signals(actions, action, vectors, names or {}, active)
+        signals = make_signals(actions, vectors, spec, active)
         measures = [*waiting(still, spans, active), *jerks(signals, (active - spans)[:, 0]), *paths(signals, groups)]
         bar(2, "lag")
-        response = Response(signals)
-        measures += response.measures()
+        lateness = Lateness(signals)
+        measures += lateness.measures()
         ticks = count(1)
         for name, camera in cameras.items():
             measures += camera_measures(
@@ -87,7 +85,7 @@ def rank_episodes(
     ranked = [each for peers in groups for each in _scored(measures, peers)]
     for place in np.flatnonzero(empty).tolist():
         ranked.append(Ranked(place, EMPTY, {"idle": f"moves in fewer than {FEWEST_STEPS} steps"}, True))
-    return Ranking(sorted(ranked, key=lambda each: (-each.score, each.place)), *shares, response.usual_lag)
+    return Ranking(sorted(ranked, key=lambda each: (-each.score, each.place)), *shares, lateness.usual_lag)
 
 
 def _groups(tasks: np.ndarray, usable: np.ndarray) -> list[np.ndarray]:

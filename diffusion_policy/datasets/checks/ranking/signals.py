@@ -1,7 +1,6 @@
 """The actions and the states, made comparable: without units, wrapped angles, or idle starts and ends."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +8,8 @@ import numpy as np
 
 from diffusion_policy.datasets.checks.reach import entries_of
 from diffusion_policy.datasets.identity import episode_spans
-from diffusion_policy.spec import Feature
+from diffusion_policy.datasets.profile.rotations import continuous
+from diffusion_policy.spec import Spec
 
 MOST_ENTRIES = 64
 """Of the state. More are rarely the robot's own, and cost time."""
@@ -25,6 +25,8 @@ class Signals:
     kinds: np.ndarray
     """(n,): state, position, velocity, gripper, or switch for a state of two values."""
     spans: np.ndarray
+    delays: np.ndarray
+    """(n,): the steps until an entry of the action shows in the state. NaN if it never does, and for the state's."""
 
     @cached_property
     def episodes(self) -> np.ndarray:
@@ -49,62 +51,32 @@ class Signals:
         return np.add.reduceat(values, self.spans[:, 0], dtype=float) / self.lengths[:, None]
 
 
-def make_signals(
-    actions: np.ndarray,
-    action: Feature,
-    vectors: Mapping[str, np.ndarray],
-    names: Mapping[str, Sequence[str] | None],
-    active: np.ndarray,
-) -> Signals:
-    """`active`, (episodes, 2), has the rows to keep, and `action` has roles."""
+def make_signals(actions: np.ndarray, vectors: Mapping[str, np.ndarray], spec: Spec, active: np.ndarray) -> Signals:
+    """`spec` has the robot's profile, and `active`, (episodes, 2), the rows to keep."""
     rows = np.concatenate([np.arange(start, stop) for start, stop in active])
     ends = np.cumsum(active[:, 1] - active[:, 0])
-    spans, roles = episode_spans(ends), action.roles or ()
+    spans, action = episode_spans(ends), spec.action
+    roles = ["velocity" if moves else role for role, moves in zip(action.roles or (), action.moves, strict=True)]
     usual = "position" if "position" in roles else "velocity"
     columns: list[np.ndarray] = []
-    labels, kinds = [], []
+    labels, kinds, delays = [], [], []
     for key, values in [(None, actions), *sorted(vectors.items(), key=lambda item: item[1].shape[1])]:
-        known = action.names if key is None else names.get(key)
+        feature = action if key is None else spec.observations[key]
+        known = feature.names
         room = None if key is None else actions.shape[1] + MOST_ENTRIES - len(columns)
         if room == 0:
             break
-        for index, entry in enumerate(entries_of(_continuous(values[rows, :room], spans), spans)):
+        for index, entry in enumerate(entries_of(continuous(feature, values[rows], spans)[:, :room], spans)):
             if not entry.reach:
                 continue
             columns.append(((entry.values - entry.values.mean()) / entry.size).clip(-1e3, 1e3).astype(np.float32))
             title = f"{key or 'action'}[{index}]"
             labels.append(title if not known else known[index] if key is None else f"observed {known[index]}")
+            response = action.responses[index] if key is None and action.responses else None
+            delays.append(response.lag + action.moves[index] if response else np.nan)
             if key is None:
                 kinds.append("gripper" if entry.switches else roles[index] or usual)
             else:
                 kinds.append("switch" if entry.switches else "state")
     table = np.stack(columns, 1) if columns else np.zeros((len(rows), 0), np.float32)
-    return Signals(table, labels, np.array(kinds, str), spans)
-
-
-def _continuous(values: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """A quaternion that changes sign and an angle that wraps have not jumped. Changes `values`."""
-    for start in _quaternions(values[:: 1 + len(values) // 2000]):
-        own = values[:, start : start + 4]
-        own[1:] *= np.cumprod(np.where((own[1:] * own[:-1]).sum(1) < 0, -1, 1))[:, None]
-        usual = np.linalg.eigh(own.T @ own)[1][:, -1]
-        own *= np.repeat(np.where(np.add.reduceat(own @ usual, spans[:, 0]) < 0, -1, 1), np.diff(spans)[:, 0])[:, None]
-    for index in np.flatnonzero(np.abs(np.ptp(values, axis=0) - math.tau) < 0.1):
-        unwrapped = np.unwrap(values[:, index])
-        lasts = unwrapped[spans[:, 1] - 1]
-        turns = np.round((lasts - np.angle(np.exp(1j * lasts).mean())) / math.tau)
-        values[:, index] = unwrapped - math.tau * np.repeat(turns, np.diff(spans)[:, 0])
-    return values
-
-
-def _quaternions(sample: np.ndarray) -> list[int]:
-    """Where four entries nearly always have length one. A spoiled episode must not hide them."""
-    found: list[int] = []
-    fours = [np.abs(sample[:, start : start + 4]) for start in range(sample.shape[1] - 3)]
-    misses = [float(np.quantile(np.abs(np.linalg.norm(four, axis=1) - 1), 0.8)) for four in fours]
-    for start in np.argsort(misses).tolist():
-        # A gripper of -1 or 1 beside three small turns has that length too.
-        varies = len(np.unique(fours[start][:, fours[start].mean(0).argmax()])) > 3
-        if misses[start] < 0.005 and varies and all(abs(start - other) >= 4 for other in found):
-            found.append(start)
-    return found
+    return Signals(table, labels, np.array(kinds, str), spans, np.array(delays, float))

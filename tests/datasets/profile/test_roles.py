@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from diffusion_policy import Feature, Spec, UserError
-from diffusion_policy.datasets.entries.description import describe
 from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.layout import chosen_layout
+from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.runtime.familiar import Familiar
-from diffusion_policy.runtime.rotations import with_quaternions
 from diffusion_policy.spec import Rotation
 
 ENDS = 60 * np.arange(1, 11)
@@ -15,8 +15,8 @@ GRIP = np.tile(np.where(np.arange(60) < 30, -1, 0.6), 10)[:, None]
 
 def described(actions, ends=ENDS, names=None, **vectors):
     features = {name: Feature("vector", values.shape[1:]) for name, values in vectors.items()}
-    spec = Spec(observations=features, action=with_quaternions(Feature("vector", actions.shape[1:], names), actions))
-    return describe(spec, vectors, np.float32(actions), ends)
+    spec = Spec(observations=features, action=Feature("vector", actions.shape[1:], names))
+    return fit_profile(spec, vectors, np.float32(actions), episode_spans(ends))
 
 
 def letters(spec):
@@ -39,20 +39,20 @@ def reaching(seed=0):
 @pytest.mark.parametrize("seed", range(3))
 def test_steps_targets_and_grips(seed):
     steps, hand = reaching(seed)
-    for grip in (GRIP, GRIP * 0 + 1, GRIP + np.random.default_rng(seed).normal(0, 0.05, GRIP.shape)):
-        assert letters(described(np.hstack([steps, grip]), hand=hand)) == "vvvg"
+    assert letters(described(np.hstack([steps, GRIP]), hand=hand)) == "sssg"
+    assert letters(described(np.hstack([steps, GRIP * 0 + 1]), hand=hand)) == "sss?"
     targets = hand + 0.01 * steps
     assert letters(described(np.hstack([targets, GRIP]), hand=hand)) == "pppg"
-    assert letters(described(np.hstack([targets[:, :1], steps[:, 1:]]), hand=hand)) == "pvv"
-    assert letters(described(np.hstack([steps[:, :2], GRIP, steps[:, 2:], GRIP]), hand=hand)) == "vvgvg"
+    assert letters(described(np.hstack([targets[:, :1], steps[:, 1:]]), hand=hand)) == "pss"
+    assert letters(described(np.hstack([steps[:, :2], GRIP, steps[:, 2:], GRIP]), hand=hand)) == "ss?s?"
 
 
 def test_velocities_that_pass_for_something_else():
     steps, hand = reaching()
     keys = np.sign(steps.round(1))
-    assert letters(described(keys, hand=keys.cumsum(0) - keys)) == "vvv"
+    assert letters(described(keys, hand=keys.cumsum(0) - keys)) == "sss"
     assert letters(described(steps, state=np.hstack([steps, hand]))) == "vvv"  # The velocity is observed too.
-    assert letters(described(steps, qvel=steps)) == "vvv"
+    assert letters(described(steps, qvel=steps)) == "???"
     drive = np.tile(np.sin(np.linspace(0, 2 * np.pi, 60)), 10)[:, None]  # A base, from rest to rest, without odometry.
     assert letters(described(np.hstack([hand, drive]), state=np.hstack([hand, drive]))) == "ppp?"
 
@@ -63,13 +63,12 @@ def test_a_grip_among_positions_is_no_velocity_for_being_open_while_something_mo
     lowered = (grip + np.random.default_rng(0).normal(0, 1.5, grip.shape)).reshape(10, 60).cumsum(1).reshape(-1, 1)
     joints = np.hstack([hand, -hand])
     assert letters(described(np.hstack([joints, grip]), joints=joints, lowered=lowered)) == "pppppp?"
-    assert letters(described(np.hstack([grip]), lowered=lowered)) == "v"
 
 
-def test_without_evidence_only_a_name_tells():
+def test_without_evidence_a_name_tells_nothing():
     steps, _ = reaching()
     assert letters(described(steps)) == "???"
-    assert letters(described(steps, names=("lift.pos", "baseVel", "pos_z"))) == "pv?"
+    assert letters(described(steps, names=("lift.pos", "baseVel", "pos_z"))) == "???"
 
 
 def test_ranges_and_changes_leave_out_the_jump_between_episodes_and_a_stray_value():
@@ -79,7 +78,7 @@ def test_ranges_and_changes_leave_out_the_jump_between_episodes_and_a_stray_valu
     assert (*spec.action.low, *spec.action.high, *spec.action.change) == pytest.approx((-1, 1, 2 / 59), abs=1e-6)
     assert spec.observations["x"].high == (1000,)  # Nothing that was recorded may raise an alarm.
     assert Spec.from_plain(spec.to_plain()) == spec
-    again = describe(spec, {"x": actions[60:] - 1}, actions[60:] / 2 + 1, ENDS[:-1])
+    again = fit_profile(spec, {"x": actions[60:] - 1}, actions[60:] / 2 + 1, episode_spans(ENDS[:-1]), trained=True)
     assert (*again.action.low, *again.action.high, *again.action.change) == pytest.approx((-1, 1.5, 2 / 59), abs=1e-6)
 
 
@@ -97,10 +96,10 @@ def test_a_quaternion_is_found_and_its_change_is_a_turn():
     ("name", "roles"),
     [
         ("pusht_cchi_v7_replay.zarr.zip", "pp"),
-        ("robomimic_square_ph.hdf5", "vvvvvvg"),
-        ("samples/dp3/egg.zarr", "vvvvvvg"),
-        ("samples/lerobot_v20_gr00t_sim", "p" * 29 + "g" * 5 + "p" * 9 + "g"),
-        ("samples/lerobot_v21_cr5_wrist", "vvvvvvg"),
+        ("robomimic_square_ph.hdf5", "ssssssg"),
+        ("samples/dp3/egg.zarr", "ssssssp"),
+        ("samples/lerobot_v20_gr00t_sim", "p" * 29 + "g" * 5 + "p" * 10),
+        ("samples/lerobot_v21_cr5_wrist", "ssssss?"),
         ("samples/lerobot_v21_g1_head", "p" * 26),
     ],
 )

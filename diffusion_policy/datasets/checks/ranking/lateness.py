@@ -1,4 +1,4 @@
-"""How the state follows the action: how late, and how closely.
+"""Episodes in which the state follows the action later or less closely than the robot's profile says it does.
 
 One linear map for all episodes turns the state's motion into the commanded motion, so the two need not share their
 entries or their units. Each episode is then slid along until it fits best.
@@ -17,10 +17,11 @@ EXPLAINED = 0.3
 """An entry counts if the state explains this share of its variance."""
 
 
-class Response:
+class Lateness:
     def __init__(self, signals: Signals) -> None:
         self._signals, self.usual_lag = signals, None
         self._entries, states = signals.of_kind("position", "velocity"), signals.of_kind("state")
+        self._entries = self._entries[np.isfinite(signals.delays[self._entries])]
         if not len(self._entries) or not len(states):
             return
         values, self._states = signals.values[:, self._entries], signals.values[:, states]
@@ -35,7 +36,7 @@ class Response:
         rows, margin = np.arange(len(values)), np.minimum(3, (self._lasts - self._firsts) // 4)
         self._inner = (rows >= self._firsts + margin) & (rows <= self._lasts - margin)
         self._sample = rows[self._inner][:: 1 + len(rows) // MOST_ROWS]
-        self._lag = max(range(-3, MOST_LAG), key=self._agreement)
+        self._lag = int(np.clip(np.round(np.median(signals.delays[self._entries])) - 1, -3, MOST_LAG))
         weights, explained = self._fit(self._sent, self._moves, [self._lag])
         if (explained > EXPLAINED).any():
             lags = self._best_lags(self._moves @ weights, np.where(explained > EXPLAINED, explained**2, 0))
@@ -74,12 +75,6 @@ class Response:
 
         yield Measure("lag", misfit, 0.2, describe)
         yield Measure.of_all("lag", misfit, 0.08, describe)
-
-    def _agreement(self, lag: int) -> float:
-        """Of each entry with its one best counterpart. A mix of several could imitate any lag in smooth motion."""
-        sent, moves = self._sent[self._sample], self._moves[self._shifted(self._sample, lag)]
-        lengths = np.outer(np.linalg.norm(sent, axis=0), np.linalg.norm(moves, axis=0))
-        return float(((sent.T @ moves / (lengths + 1e-9)) ** 4).max(1).sum())
 
     def _shifted(self, rows: np.ndarray, lag: int) -> np.ndarray:
         return (rows + lag).clip(self._firsts[rows], self._lasts[rows])

@@ -1,1 +1,0 @@
-"""What the entries of the vectors are, going by the demonstrations."""

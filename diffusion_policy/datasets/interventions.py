@@ -1,0 +1,31 @@
+"""The steps in which a person had taken over from a policy."""
+
+import re
+
+import numpy as np
+
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.errors import DataError
+
+_INTERVENTION = re.compile(r"(.+[./])?(is_)?intervention")
+
+
+def intervention_key(part: EpisodeSource) -> str | None:
+    return next(filter(_INTERVENTION.fullmatch, sorted(part.columns, key=len)), None)
+
+
+def interventions(source: EpisodeSource) -> np.ndarray:
+    """bool (steps,). Of joined datasets, only some need have the column."""
+    marks = []
+    for part in source.parts:
+        key = intervention_key(part)
+        if key and (part.columns[key].kind, part.columns[key].shape) != ("vector", (1,)):
+            raise DataError(f"{key!r} of {part.path} is not one flag a step. Store it so, or give it another name.")
+        marks.append(part.read_all(key)[:, 0] != 0 if key else np.zeros(part.steps, bool))
+    return np.concatenate(marks)
+
+
+def without_corrected_steps(source: EpisodeSource) -> np.ndarray:
+    """bool (steps,): all but a policy's own steps in the episodes in which a person corrected it."""
+    taken_over, lengths = interventions(source), np.diff(source.episode_ends, prepend=0)
+    return taken_over | ~np.repeat(np.logical_or.reduceat(taken_over, source.episode_ends - lengths), lengths)

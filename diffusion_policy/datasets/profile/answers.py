@@ -1,0 +1,226 @@
+"""Which observed entry answers each entry of the action, going by the fitted models alone.
+
+The surest matches are made first, and each observed entry answers one entry of the action at most.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from diffusion_policy.datasets.profile.responses import Pairs
+from diffusion_policy.spec import Response
+
+EXACT, SURE, GOOD, FAIR, WEAK = 0.97, 0.9, 0.8, 0.5, 0.2
+"""Fits. A fair one needs equal units or motion both ways, and a weak one needs the support of its neighbours."""
+MOST_TOGETHER = 32
+Model = Literal["position", "step"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    model: Model
+    response: Response | None
+    rest: float = 0.0
+    measured: bool = False
+    """Whether a step is also observed as it is, as a speedometer shows a velocity."""
+
+
+class _Slot(NamedTuple):
+    """Where an entry's answer would lie, going by other entries whose answers lie in their own order."""
+
+    model: Model
+    place: int
+    between: bool = False
+    """Whether those lie on both sides of it."""
+    whole: bool = False
+    """Whether the observed vector has an entry for each of the action's, and no other."""
+
+
+class Matching:
+    def __init__(
+        self, pairs: Pairs, columns: Sequence[tuple[str, int]], counts: np.ndarray, wanted: Sequence[Model | None]
+    ) -> None:
+        """`columns` are the feature and the index of each observed entry, whose place is its number among them.
+
+        `counts` are how many values each action entry takes, and `wanted` any models that were stated for them.
+        """
+        self._pairs, self._columns, self._counts, self._wanted = pairs, columns, counts, wanted
+        self._places = {column: place for place, column in enumerate(columns)}
+        self._answers: dict[int, Answer] = {}
+        self._given: dict[int, int] = {}
+        """The action entry that each place answers."""
+        low, high = pairs.actions.min(0), pairs.actions.max(0)
+        self._one_way = np.minimum(-low, high) < 0.05 * (high - low)
+        # The share that each position model explains of what the step model leaves.
+        left = 1 - pairs.step.fit.clip(0, 1) + 1e-3
+        self._beyond_step = 1 - (1 - pairs.position.fit + 1e-3) / left
+        self._same_units = (1 - (1 - pairs.same_units.fit + 1e-3) / left > FAIR) & (pairs.position.fit > FAIR)
+        self._same_units &= np.abs(pairs.position.scale - 1.1) < 0.5
+        for entry, place in np.argwhere(self._same_units & (pairs.position.fit < SURE) & (pairs.changes_agree < FAIR)):
+            self._same_units[entry, place] = _meet(pairs.actions[:, entry], pairs.observed[:, place])
+
+    def answers(self, entries: Sequence[int], turning: np.ndarray) -> dict[int, Answer]:
+        """For those of `entries` that have one. The `turning` observed entries, bool (observed,), answer no step."""
+        position, step = self._pairs.position, self._pairs.step
+        varies = np.isin(np.arange(len(self._counts)), entries) & (self._counts > 1)
+        may_follow, may_drive = (
+            (varies & [each in (None, model) for each in self._wanted])[:, None] for model in ("position", "step")
+        )
+        # A step that a controller works out from the state fits a position too. But a follower comes later.
+        later = (position.lag > 0.5) | ((position.scale > 0) & (position.fit > 0.9999))
+        scaled = may_follow & later & (self._pairs.changes_agree > FAIR)
+        follows = (may_follow & self._same_units) | (scaled & (self._beyond_step > EXACT))
+        self._give(follows, np.log(1.0001 - position.fit) - 2 * self._same_units, "position")
+
+        # A target that decays to zero is in proportion to its own change too, with a negative sign.
+        drives = may_drive & ~follows & ~turning & ((step.scale > 0) | (self._pairs.same_units.fit < step.fit - FAIR))
+        drives[:, list(self._given)] = False
+        rivals = (step.fit * (drives & (step.scale > 0))).max(1, initial=0)
+        doubted = self._without_speedometers(drives & (step.scale > 0), rivals, ~follows.any(0))
+        drives &= (step.fit > SURE) | ((step.fit > FAIR) & (step.scale > 0) & ~self._one_way[:, None])
+        self._give(drives, np.log(1.03 - step.fit), "step")
+
+        for entry in entries:
+            self._by_slot(entry)
+        # Fingers stop on whatever they grasp, so they follow a switch only roughly.
+        switches = may_follow & later & ((self._counts == 2) & (rivals < FAIR))[:, None]
+        self._give(switches & (self._beyond_step > GOOD), np.log(1.0001 - position.fit), "position")
+        self._by_several([entry for entry in entries if entry not in self._answers and self._counts[entry] > 1])
+        doubted |= self._out_of_place()
+        return {entry: answer for entry, answer in self._answers.items() if entry not in doubted}
+
+    def _out_of_place(self) -> set[int]:
+        """An arm is commanded in one way, so a position among steps needs a good fit. A gripper comes last."""
+        models = [each.model for each in self._answers.values()]
+        return {
+            entry
+            for entry, each in self._answers.items()
+            if models.count("step") > models.count("position") and each.model == "position" and not self._wanted[entry]
+            if each.response and each.response.fit < GOOD and entry < len(self._counts) - 1
+        }
+
+    def _give(self, allowed: np.ndarray, costs: np.ndarray, model: Model) -> None:
+        entries, places = np.nonzero(allowed)
+        # Entries that move alike are told apart by their order.
+        astray = np.array([self._columns[place][1] for place in places.tolist()]) != entries
+        for at in np.argsort(costs[entries, places] + 0.5 * astray, kind="stable"):
+            if (entry := int(entries[at])) not in self._answers and (place := int(places[at])) not in self._given:
+                self._answer(entry, place, model)
+
+    def _answer(self, entry: int, place: int, model: Model, *, measured: bool = False) -> None:
+        pairs, self._given[place] = self._pairs, entry
+        fits = pairs.step if model == "step" else pairs.position
+        fit, scale, offset, lag = (float(each[entry, place]) for each in vars(fits).values())
+        sent, seen, rest = pairs.actions[:, entry], pairs.observed[:, place], 0.0
+        if model == "step":
+            rest, offset, rows = offset, 0.0, pairs.windows.last_rows
+            scale = pairs.windows.steady_gain(sent[:, None] - rest, (seen[rows + 1] - seen[rows])[:, None], scale)
+        elif fit > SURE and (abs(scale - 1) < 0.1 or pairs.same_units.fit[entry, place] > SURE):
+            scale, offset = 1.0, offset + (scale - 1) * float(pairs.sent[:, entry].mean())
+        elif fit <= SURE and (self._same_units[entry, place] or _meet(sent, seen)):
+            scale, offset = 1.0, 0.0
+        response = Response(*self._columns[place], scale or 1.0, offset, lag, min(max(fit, 0), 1))
+        self._answers[entry] = Answer(model, response, rest, measured)
+
+    def _without_speedometers(self, drives: np.ndarray, rivals: np.ndarray, free: np.ndarray) -> set[int]:
+        """A velocity whose speed is observed looks like a position, until something is seen to move at that speed.
+
+        Gives the entries that may be either. `free` marks the observed entries that follow nothing.
+        """
+        pairs, doubted = self._pairs, set()
+        for entry in [entry for entry in self._answers if self._wanted[entry] is None]:
+            fits = pairs.step.fit[entry] * drives[entry] * free
+            place = next(place for place, other in self._given.items() if other == entry)
+            if fits.max() > SURE:
+                self._answer(entry, int(fits.argmax()), "step", measured=bool(self._same_units[entry, place]))
+            elif rivals[entry] > FAIR or (pairs.planar_speed[entry] * free[1:] * free[:-1]).max(initial=0) > SURE:
+                doubted.add(entry)
+        return doubted
+
+    def _slots(self, entry: int) -> list[_Slot]:
+        groups: dict[tuple[Model, str, int], list[int]] = {}
+        for other, answer in self._answers.items():
+            if answer.response and answer.response.index is not None:
+                groups.setdefault((answer.model, answer.response.feature, answer.response.index - other), []).append(
+                    other
+                )
+        slots, size = [], len(self._counts)
+        for (model, name, shift), others in sorted(groups.items(), key=lambda group: -len(group[1])):
+            if len(others) > 1 and (name, entry + shift) in self._places:
+                whole = shift == 0 and (name, size - 1) in self._places and (name, size) not in self._places
+                slots.append(_Slot(model, self._places[name, entry + shift], min(others) < entry < max(others), whole))
+        if wanted := self._wanted[entry]:
+            fits = (self._pairs.step if wanted == "step" else self._pairs.position).fit[entry].copy()
+            fits[list(self._given)] = 0
+            slots += [_Slot(wanted, int(fits.argmax()))] * bool(fits.max() > FAIR)
+        return slots
+
+    def _by_slot(self, entry: int) -> None:
+        """An entry that hardly moved, or was often blocked, fits badly. Its neighbours tell where to look."""
+        for slot in [] if entry in self._answers else self._slots(entry):
+            if entry in self._answers or slot.place in self._given or self._wanted[entry] not in (None, slot.model):
+                continue
+            others = [place for place, other in self._given.items() if self._answers[other].model == slot.model]
+            lively = np.ptp(self._pairs.observed[:, others], axis=0).max(initial=0)
+            if self._counts[entry] == 1:
+                self._hold_still(entry, slot, lively)
+            elif self._wanted[entry] or self._agrees(entry, slot, lively):
+                self._answer(entry, slot.place, slot.model)
+
+    def _agrees(self, entry: int, slot: _Slot, lively: float) -> bool:
+        """`lively` is the widest range among the answers of the slot's group."""
+        pairs, pair = self._pairs, (entry, slot.place)
+        sent, seen = pairs.actions[:, entry], pairs.observed[:, slot.place]
+        if slot.model == "step":
+            drives = pairs.step.fit[pair] > WEAK and pairs.step.scale[pair] > 0
+            return bool(drives and (self._counts[entry] > 2 or slot.between) and self._beyond_step[pair] < FAIR)
+        if self._beyond_step[pair] < pairs.step.fit[pair] > WEAK:
+            return False
+        rises = pairs.position.fit[pair] > WEAK and pairs.position.scale[pair] > 0
+        never_zero = np.abs(sent).min() > 0.05 * np.ptp(sent)
+        near = np.abs(sent - seen).mean() < 0.05 * lively or _meet(sent, seen)
+        signed_switch = self._counts[entry] == 2 and sent.min() < 0 < sent.max()
+        return bool(((near or slot.between) and (rises or never_zero)) or (slot.whole and signed_switch))
+
+    def _hold_still(self, entry: int, slot: _Slot, lively: float) -> None:
+        """A constant is understood if its counterpart stands still under it."""
+        value, seen = self._pairs.actions[0, entry], self._pairs.observed[:, [slot.place]]
+        if np.median(np.abs(self._pairs.windows.change(seen))) > 1e-3 * lively:
+            return
+        # Zero says nothing of where the counterpart is, unless positions surround it.
+        if np.abs(seen - value).mean() < 0.05 * lively and (value or (slot.between and slot.model == "position")):
+            self._answers[entry] = Answer("position", Response(*self._columns[slot.place]))
+        elif not value or (slot.model == "position" and (slot.between or slot.whole)):
+            self._answers[entry] = Answer(slot.model, None)
+
+    def _by_several(self, entries: list[int]) -> None:
+        """The joints answer a command for the hand only all together."""
+        answers = {place: self._answers[entry] for place, entry in self._given.items()}
+        explained = [
+            place
+            for place, each in answers.items()
+            if each.model == "position" or (each.response and each.response.fit > SURE)
+        ]
+        for name in dict.fromkeys(name for name, _ in self._columns) if entries else ():
+            columns = np.setdiff1d([at for at, column in enumerate(self._columns) if column[0] == name], explained)
+            if not 1 < len(columns) <= min(MOST_TOGETHER, len(self._pairs.sent) / 20):
+                continue
+            steps, positions, changes = self._pairs.together(columns)
+            for entry in [entry for entry in entries if entry not in self._answers]:
+                wanted, switches = self._wanted[entry], self._counts[entry] == 2
+                if wanted != "position" and not switches and steps[entry] > (SURE if self._one_way[entry] else FAIR):
+                    self._answers[entry] = Answer("step", Response(name, None, fit=float(steps[entry])))
+            # Steps that a controller works out from the state fit a position too, and an arm is commanded in one way.
+            stepped = any(each.model == "step" for each in self._answers.values())
+            for entry in [entry for entry in entries if entry not in self._answers and self._wanted[entry] != "step"]:
+                smooth = positions[entry] > EXACT and changes[entry] > FAIR and not stepped
+                if steps[entry] < WEAK and (positions[entry] > SURE if self._counts[entry] == 2 else smooth):
+                    self._answers[entry] = Answer("position", Response(name, None, fit=float(positions[entry])))
+
+
+def _meet(sent: np.ndarray, seen: np.ndarray) -> bool:
+    """Whether the two are often equal, and at different values, as fingers are to their target while they are free."""
+    close = np.abs(sent - seen) < 0.1 * np.ptp(sent)
+    return bool(close.mean() > 0.25 and sent[close].std() > 0.5 * sent.std())

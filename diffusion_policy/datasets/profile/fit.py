@@ -1,0 +1,208 @@
+"""Fitting the profile: rotations first, then what answers each entry, then its role, and last the bounds."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from diffusion_policy.datasets.profile.answers import Answer, Matching, Model
+from diffusion_policy.datasets.profile.bounds import with_bounds, without_strays
+from diffusion_policy.datasets.profile.responses import FEWEST_ROWS, Pairs, Windows
+from diffusion_policy.datasets.profile.roles import Habits, role_of
+from diffusion_policy.datasets.profile.rotations import continuous, find_rotations, with_interval
+from diffusion_policy.datasets.profile.statements import ACTION, Statements
+from diffusion_policy.datasets.profile.steps import Steps
+from diffusion_policy.datasets.profile.turns import NO_TURN, Turn, find_turns, orders
+from diffusion_policy.runtime.names import Hint, hint, hints
+from diffusion_policy.runtime.rotations import quaternion, turn, written
+from diffusion_policy.spec import QUATERNIONS, Feature, Response, Role, Rotation, Spec
+
+MODELS: dict[Role | None, Model] = {"position": "position", "gripper": "position", "step": "step", "velocity": "step"}
+Features = dict[str, Feature]
+"""The observed vectors and the action, by name."""
+
+
+def fit_profile(
+    spec: Spec,
+    vectors: Mapping[str, np.ndarray],
+    actions: np.ndarray,
+    stretches: np.ndarray,
+    statements: Iterable[str] = (),
+    *,
+    trained: bool = False,
+) -> Spec:
+    """`spec` with the profile that the rows in `stretches`, (count, 2) of start and stop, show.
+
+    Args:
+        vectors: Each recorded vector, (steps, size). One that the spec does not observe is evidence all the same.
+        actions: (steps, action size).
+        statements: Words such as `action[0:3]=step`, which overrule the data.
+        trained: Whether `spec` is that of a network that is already trained. What it knows then still counts, and a
+            rotation that it did not learn as one is only guarded as one.
+    """
+    stated, recorded = Statements.read(statements, spec), Steps.within(actions, vectors, stretches)
+    steps = without_strays(recorded)
+    known = {name: spec.observations.get(name, Feature("vector", each.shape[1:])) for name, each in vectors.items()}
+    known[ACTION] = spec.action
+    features = {name: _with_rotations(name, feature, steps, stated) for name, feature in known.items()}
+    fixed = {(name, each.start) for name, own in stated.rotations.items() for each in own}
+    fixed |= {(name, each.start) for name, feature in known.items() for each in feature.rotations}
+
+    windows, turns = Windows(steps), []
+    if len(windows.rows) >= FEWEST_ROWS:
+        turns = find_turns(features[ACTION], {name: features[name] for name in vectors}, steps, windows, fixed)
+    features = _with_told_forms(features, turns, fixed, steps)
+    action = _with_roles(features, steps, windows, turns, stated, spec.control_hz)
+    observed = tuple(each if each and each.feature in spec.observations else None for each in action.responses or ())
+    features[ACTION] = replace(action, responses=observed)
+    if trained:
+        features = {name: _as_trained(feature, known[name]) for name, feature in features.items()}
+        features[ACTION] = _with_earlier(features[ACTION], spec.action, stated)
+    observations = {
+        name: features.get(name, own) if own.kind == "vector" else own for name, own in spec.observations.items()
+    }
+    fitted = replace(spec, action=features[ACTION], observations=observations)
+    return stated.over_bounds(with_bounds(fitted, recorded, spec if trained else None))
+
+
+def _values(name: str, steps: Steps) -> np.ndarray:
+    return steps.actions if name == ACTION else steps.vectors[name]
+
+
+def _with_rotations(name: str, feature: Feature, steps: Steps, stated: Statements) -> Feature:
+    values, said = _values(name, steps), stated.rotations.get(name, [])
+    named = replace(feature, rotations=tuple(with_interval(each, values) for each in said))
+    kept = [each for each in feature.rotations if not any(map(named.rotation_at, range(values.shape[1])[each.entries]))]
+    feature = replace(feature, rotations=(*kept, *named.rotations))
+    return replace(feature, rotations=find_rotations(feature, values, steps.spans, stated.plain.get(name, set())))
+
+
+def _with_told_forms(features: Features, turns: list[Turn], fixed: set[tuple[str, int]], steps: Steps) -> Features:
+    """With the forms that the responses tell. A robot writes its other quaternions in the order of those."""
+    told = {(each.response.feature, each.observed.start): each.observed for each in turns}
+    for each in turns:  # Three numbers that are a small step never wrap, so they stay plain.
+        if each.role == "position" or features[ACTION].rotation_at(each.action.start):
+            told[ACTION, each.action.start] = with_interval(each.action, steps.actions)
+    told_orders = {each.kind for each in told.values() if each.kind in QUATERNIONS}
+
+    def forms(name: str, feature: Feature) -> tuple[Rotation, ...]:
+        own = {each.start: each for each in feature.rotations}
+        for start, each in own.items() if len(told_orders) == 1 else ():
+            if each.kind in QUATERNIONS and (name, start) not in fixed and not feature.names:
+                own[start] = replace(each, kind=min(told_orders))
+        own |= {start: each for (owner, start), each in told.items() if owner == name and (name, start) not in fixed}
+        return tuple(own[start] for start in sorted(own))
+
+    return {name: replace(feature, rotations=forms(name, feature)) for name, feature in features.items()}
+
+
+def _with_roles(
+    features: Features, steps: Steps, windows: Windows, turns: list[Turn], stated: Statements, control_hz: float | None
+) -> Feature:
+    action, entries = features[ACTION], range(steps.actions.shape[1])
+    habits = [Habits.of(np.ascontiguousarray(column), steps.spans) for column in steps.actions.T]
+    turning = {index: Answer(each.role, each.response) for each in turns for index in entries[each.action.entries]}
+    answers = dict(turning)
+    if steps.vectors and len(windows.rows) >= FEWEST_ROWS:
+        columns = [(name, index) for name, values in steps.vectors.items() for index in range(values.shape[1])]
+        sent, *seen = (
+            continuous(features[name], _values(name, steps), steps.spans) for name in (ACTION, *steps.vectors)
+        )
+        rests = np.array([[0.0] * len(entries), [each.middle for each in habits]])
+        counts = np.array([len(each.levels) if each.levels else np.inf for each in habits])
+        wanted = [MODELS.get(stated.of_action(index).get("role")) for index in entries]
+        matching = Matching(Pairs(windows, sent, np.hstack(seen), rests), columns, counts, wanted)
+        spatial = [(each := features[name].rotation_at(index)) and each.kind != "angle" for name, index in columns]
+        answers |= matching.answers([index for index in entries if index not in turning], np.array(spatial, bool))
+
+    named, roles = hints(action.names, len(entries)), []
+    models = [answers[index].model if index in answers else None for index in entries]
+    firm = [model == "position" and not own.may_be_speed for model, own in zip(models, habits, strict=True)]
+    if models[-4:-1] == ["step"] * 3:  # A hand's steps, and then its gripper.
+        firm[-2] = True
+    for index in entries:
+        answer = answers.get(index)
+        answer_named = _answer_hint(answer.response, features) if answer and answer.response else None
+        neighbours = [firm[at] for at in (index - 1, index + 1) if at in entries]
+        role = role_of(answer, habits[index], named[index], answer_named, neighbours)
+        if role == "step" and answer and _per_second(answer.response, control_hz) and named[index] != "step":
+            role = "velocity"
+        roles.append(role)
+    rest = [answers[index].rest if MODELS.get(role) == "step" else None for index, role in enumerate(roles)]
+    for each in action.rotations:
+        if each.kind != "angle":
+            role = _rotation_role(each, steps.actions[:, each.entries], roles[each.entries], turns)
+            roles[each.entries] = [role] * len(entries[each.entries])
+    return _as_stated(action, stated, roles, rest, answers, habits)
+
+
+def _rotation_role(rotation: Rotation, values: np.ndarray, own: list[Role | None], turns: list[Turn]) -> Role | None:
+    """All entries of a rotation share one role."""
+    if told := [each.role for each in turns if each.action.start == rotation.start]:
+        return told[0]
+    sample = values[:: 1 + len(values) // 1000]
+    angles = [np.linalg.norm(turn(quaternion(sample, each), NO_TURN), axis=1) for each in orders(rotation)]
+    if np.median(angles, axis=1).min() > 1:  # No step turns by a radian, time after time.
+        return "position"
+    found = {MODELS[role] for role in own if role}
+    return found.pop() if len(found) == 1 else None
+
+
+def _as_stated(
+    action: Feature,
+    stated: Statements,
+    fitted: list[Role | None],
+    rest: list[float | None],
+    answers: Mapping[int, Answer],
+    habits: list[Habits],
+) -> Feature:
+    roles, responses, levels = [], [], []
+    for index, own in enumerate(habits):
+        facts, answer = stated.of_action(index), answers.get(index)
+        role = facts.get("role", fitted[index])
+        agrees = answer is not None and answer.model == MODELS.get(role)
+        roles.append(role)
+        responses.append(stated.response(index, answer.response if answer and agrees else None))
+        levels.append(facts.get("levels", own.levels))
+        # An entry that is zero throughout never moved the robot, whatever it commands.
+        idle = role is None and own.levels == (0,) and "role" not in facts
+        rest[index] = facts.get("rest", (rest[index] or 0.0) if MODELS.get(role) == "step" or idle else None)
+    for each in action.rotations:
+        if each.kind != "angle" and MODELS.get(roles[each.start]) == "step":
+            rest[each.entries] = written(NO_TURN, each).tolist()
+    return replace(action, roles=tuple(roles), responses=tuple(responses), rest=tuple(rest), levels=tuple(levels))
+
+
+def _answer_hint(response: Response, features: Features) -> Hint | None:
+    feature = features[response.feature]
+    own = None if response.index is None else hints(feature.names, feature.shape[0])[response.index]
+    return own or hint(response.feature)
+
+
+def _per_second(response: Response | None, control_hz: float | None) -> bool:
+    """Whether one unit of the action moves its answer by one unit in a second."""
+    return bool(response and control_hz and control_hz > 2 and abs(response.scale * control_hz - 1) < 0.15)
+
+
+def _as_trained(feature: Feature, known: Feature) -> Feature:
+    """The network keeps the rotations that it learnt, and only those."""
+    learnt = replace(known, rotations=tuple(each for each in known.rotations if each.learnt))
+    others = [
+        each for each in feature.rotations if not any(map(learnt.rotation_at, range(each.start, each.entries.stop)))
+    ]
+    rotations = [*learnt.rotations, *(replace(each, learnt=False) for each in others)]
+    return replace(feature, rotations=tuple(sorted(rotations, key=lambda each: each.start)))
+
+
+def _with_earlier(action: Feature, earlier: Feature, stated: Statements) -> Feature:
+    """Where the new steps tell nothing, the earlier profile stands. Where they contradict it, the role is unknown."""
+    size, fields = action.shape[0], ("roles", "responses", "rest", "levels")
+    new, old = ({key: list(getattr(each, key) or [None] * size) for key in fields} for each in (action, earlier))
+    for index in range(size):
+        role, before = new["roles"][index], old["roles"][index]
+        if before and "role" not in stated.of_action(index) and MODELS.get(role) != MODELS[before]:
+            for key in fields[:-1]:
+                new[key][index] = None if role else old[key][index]
+        if (levels := new["levels"][index]) and earlier.levels and "levels" not in stated.of_action(index):
+            new["levels"][index] = old["levels"][index] and tuple(sorted({*levels, *old["levels"][index]}))
+    return replace(action, **{key: tuple(values) for key, values in new.items()})  # type: ignore[arg-type]

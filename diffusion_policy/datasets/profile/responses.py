@@ -1,0 +1,184 @@
+"""How the observed entries respond to the action's.
+
+One linear model is fitted to each pair of an action entry `a` and an observed entry `s`, at several lags:
+
+    a = (s + tau * ds - offset) / scale      a position: `s` closes its gap to the target in about `tau` steps
+    a = rest + ds / scale                    a step or a velocity: the same without `s`
+
+`ds` is the change of `s` in one control step. The entry is a position if the term in `s` explains most of what the
+step model leaves. All terms are means over a few steps, which keeps an encoder's noise out of `ds`.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from diffusion_policy.datasets.profile.steps import Steps
+
+LAGS = (0, 1, 2, 4, 8)
+WINDOW = 4
+MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 3000, 300_000, 12
+TINY = 1e-30
+
+
+class Windows:
+    """A sample of short windows, each with room after it for the longest lag."""
+
+    def __init__(self, steps: Steps) -> None:
+        length = float(np.median(np.diff(steps.spans)))
+        self.size = int(np.clip(length // 8, 1, WINDOW))
+        self.lags = [lag for lag in LAGS if lag <= length / 8]
+        self.longest_lag = length / 2
+        usable = steps.remaining >= self.lags[-1] + self.size
+        usable[steps.spans[:, 0]] = False  # A first reading is often left over from the episode before.
+        width = steps.actions.shape[1] + sum(values.shape[1] for values in steps.vectors.values())
+        count = min(MOST_ROWS, max(MOST_VALUES // width, 300))
+        self.rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(usable))[:count])
+        self.last_rows = self.rows + self.lags[-1]
+        # Alternate stretches or, of a single one, its two halves.
+        stretch = np.searchsorted(steps.spans[:, 1], self.rows, side="right")
+        several = len(np.unique(stretch)) > 1
+        self.fold = np.unique(stretch, return_inverse=True)[1] % 2 == 0 if several else self.rows < len(usable) / 2
+
+    def mean(self, values: np.ndarray, lag: int = 0) -> np.ndarray:
+        """(rows, size), from `values` (steps, size)."""
+        return np.mean([values[self.rows + lag + step] for step in range(self.size)], 0)
+
+    def change(self, values: np.ndarray, lag: int = 0) -> np.ndarray:
+        """The mean change in one step."""
+        return (values[self.rows + lag + self.size] - values[self.rows + lag]) / self.size
+
+    def steady_gain(self, sent: np.ndarray, moved: np.ndarray, rough: float) -> float:
+        """How far one unit of a step moves its answer in the end, however the motion is spread over the next steps.
+
+        `sent` is (steps, axes), and `moved` (rows, axes) is the answer's change after each of `last_rows`. Steps in
+        which the robot was blocked count less. Where they tell too little, the `rough` gain of a single lag stands.
+        """
+        recent = np.stack([sent[self.last_rows - back].ravel() for back in range(self.lags[-1] + 1)], 1)
+        weights, moved = np.ones((len(recent), 1)), moved.ravel()
+        for _ in range(4):
+            gains = np.linalg.lstsq((recent * weights).T @ recent, (recent * weights).T @ moved, rcond=1e-9)[0]
+            misses = np.abs(moved - recent @ gains)[:, None]
+            weights = 1 / (1 + np.square(misses / (0.1 * moved.std() + TINY)))
+        return float(gains.sum()) if rough and 0.5 < gains.sum() / rough < 3 else rough
+
+
+@dataclass(frozen=True)
+class Fits:
+    """One model at each pair's best lag. Every array is (action entries, observed entries)."""
+
+    fit: np.ndarray
+    """The share of the action's variance that it explains."""
+    scale: np.ndarray
+    offset: np.ndarray
+    """For the step model, the rest value."""
+    lag: np.ndarray
+
+    @classmethod
+    def best(cls, candidates: list["Fits"]) -> "Fits":
+        stacked = np.array([np.broadcast_arrays(*vars(each).values()) for each in candidates])
+        return cls(*np.take_along_axis(stacked, stacked[:, :1].argmax(0)[None], 0)[0])
+
+
+class Pairs:
+    """Both models for every pair. `actions` and `observed` are (steps, size), without jumps."""
+
+    def __init__(self, windows: Windows, actions: np.ndarray, observed: np.ndarray, rests: np.ndarray) -> None:
+        """`rests` (candidates, action size) are the values at which each entry may be at rest."""
+        self.windows, self.actions, self.observed, self._rests = windows, actions, observed, rests
+        self.sent = windows.mean(actions)
+        self._lagged = [(lag, windows.mean(observed, lag), windows.change(observed, lag)) for lag in windows.lags]
+        self._variance = self.sent.var(0)[:, None] + TINY
+
+    @cached_property
+    def step(self) -> Fits:
+        candidates = []
+        for rest in self._rests:
+            sent = self.sent - rest
+            power = np.square(sent).mean(0)[:, None] + TINY
+            for lag, _, change in self._lagged:
+                product = sent.T @ change / len(sent)
+                left = power - product**2 / (np.square(change).mean(0) + TINY)
+                candidates.append(Fits(1 - left / self._variance, product / power, rest[:, None], np.array(lag)))
+        return Fits.best(candidates)
+
+    @cached_property
+    def position(self) -> Fits:
+        candidates = []
+        for lag, level, change in self._lagged:
+            with_level, with_change = _correlations(self.sent, level), _correlations(self.sent, change)
+            overlap = (_standard(level) * _standard(change)).mean(0).clip(-0.9999, 0.9999)
+            of_level = (with_level - with_change * overlap) / (1 - overlap**2)
+            of_change = (with_change - with_level * overlap) / (1 - overlap**2)
+            tau = of_change * level.std(0) / (_nonzero(of_level) * _nonzero(change.std(0)))
+            # What runs ahead of its target, or never gets there, is no follower, so that term is dropped.
+            follows = (
+                (tau > -1) & (tau < self.windows.longest_lag) & (np.abs(tau) * change.std(0) > 1e-4 * level.std(0))
+            )
+            of_level, of_change, tau = np.where(follows, of_level, with_level), of_change * follows, tau * follows
+            scale = level.std(0) / _nonzero(of_level * np.sqrt(self._variance))
+            offset = level.mean(0) + tau * change.mean(0) - scale * self.sent.mean(0)[:, None]
+            candidates.append(Fits(of_level * with_level + of_change * with_change, scale, offset, lag + tau))
+        return Fits.best(candidates)
+
+    @cached_property
+    def same_units(self) -> Fits:
+        """The position model with a scale of one and no offset."""
+        candidates, centre = [], self.sent.mean(0)
+        sent = self.sent - centre
+        for lag, level, change in self._lagged:
+            bias, level = centre[:, None] - level.mean(0), level - level.mean(0)
+            power = self._variance + level.var(0) - 2 * sent.T @ level / len(sent) + bias**2
+            product = sent.T @ change / len(sent) - (level * change).mean(0) + bias * change.mean(0)
+            tau = product.clip(min=0) / (np.square(change).mean(0) + TINY)
+            candidates.append(Fits(1 - (power - tau * product) / self._variance, np.array(1), -bias, lag + tau))
+        return Fits.best(candidates)
+
+    @cached_property
+    def changes_agree(self) -> np.ndarray:
+        """The correlation between the changes of the two. Any two drifts fit a position, but lack this."""
+        asked = self.windows.change(self.actions)
+        return np.max([np.abs(_correlations(asked, change)) for _, _, change in self._lagged], 0)
+
+    @cached_property
+    def planar_speed(self) -> np.ndarray:
+        """(action entries, observed entries - 1): the fit of each entry's size to the speed of two neighbours."""
+        speeds = [np.hypot(change[:, 1:], change[:, :-1]) for _, _, change in self._lagged]
+        return np.max([_correlations(np.abs(self.sent), each).clip(min=0) ** 2 for each in speeds], 0)
+
+    def together(self, columns: np.ndarray) -> np.ndarray:
+        """(3, action size): the fits of a step, a position and its changes to several observed entries at once.
+
+        With so many weights anything fits, so each half of the stretches is predicted from the other.
+        """
+        fits, asked = [], self.windows.change(self.actions)
+        for _, level, change in self._lagged:
+            level, change = level[:, columns], change[:, columns]
+            both = np.hstack([_standard(level), change, np.ones((len(level), 1))])
+            problems = (change, self.sent), (both, self.sent), (change, asked)
+            fits.append([_held_out_fit(*problem, self.windows.fold) for problem in problems])
+        return np.max(fits, 0)
+
+
+def _held_out_fit(inputs: np.ndarray, targets: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    inputs, errors = inputs / _nonzero(np.sqrt(np.square(inputs).mean(0))), np.empty_like(targets)
+    for rows in (fold, ~fold):
+        known = inputs[~rows]
+        ridge = (1e-5 * len(known) + 1e-9) * np.eye(known.shape[1])
+        errors[rows] = targets[rows] - inputs[rows] @ np.linalg.solve(known.T @ known + ridge, known.T @ targets[~rows])
+    return 1 - np.square(errors).mean(0) / (targets.var(0) + TINY)
+
+
+def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return _standard(first).T @ _standard(second) / len(first)
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    """Columns with a mean of 0 and a deviation of 1. One that varies by rounding alone becomes 0."""
+    centre, spread = values.mean(0), values.std(0)
+    return (values - centre) / np.where(spread > 1e-6 * np.abs(centre) + TINY, spread, np.inf)
+
+
+def _nonzero(values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(values) > TINY, values, TINY)

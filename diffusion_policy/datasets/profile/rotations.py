@@ -1,0 +1,183 @@
+"""Finding the rotations in a vector from its values alone, and writing them without jumps.
+
+A quaternion or a pair of axes is known by its length. An angle, an axis-angle or Euler angles are known by their
+jumps: the numbers leap, while the rotation that they stand for moves no more than in any other step.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from diffusion_policy.runtime.rotations import INTERLEAVED, distance, quaternion, written
+from diffusion_policy.spec import QUATERNIONS, Feature, Rotation, RotationKind
+
+SAMPLES = 1000
+LENGTH_TOLERANCE = 0.003
+"""Quaternions are often stored to three decimals."""
+SOUND_SHARE = 0.8
+"""The share of the steps, or of the jumps, that must agree. A spoiled episode must not hide a rotation."""
+USUAL_PERIODS = (math.tau, 360.0)
+
+
+def find_rotations(feature: Feature, values: np.ndarray, spans: np.ndarray, plain: set[int]) -> tuple[Rotation, ...]:
+    """The feature's own rotations, and those in `values` (steps, size) that take none of the `plain` entries."""
+    found = list(feature.rotations)
+    taken = plain | {index for each in found for index in range(each.start, each.entries.stop)}
+    sample = values[:: 1 + len(values) // SAMPLES].astype(float)
+    for each in (*_axes(sample), *_quaternions(feature, sample, values), *_wraps(values, spans)):
+        if taken.isdisjoint(entries := range(each.start, each.entries.stop)):
+            found.append(each)
+            taken.update(entries)
+    return tuple(sorted(found, key=lambda each: each.start))
+
+
+def with_interval(rotation: Rotation, values: np.ndarray) -> Rotation:
+    """With the interval in which `values`, the whole vector's, write its angles."""
+    if rotation.kind not in ("angle", "euler"):
+        return rotation
+    low, high, period = float(values[:, rotation.entries].min()), values[:, rotation.entries].max(), rotation.period
+    usual = (start for start in (-period / 2, 0.0) if start - 1e-3 * period <= low and high <= start + 1.001 * period)
+    return replace(rotation, lowest=next(usual, float(low + high - period) / 2))
+
+
+def continuous(feature: Feature, values: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """`values` as float64, with rotations that never jump within a stretch and are written alike in all stretches."""
+    values, lengths = values.astype(float), np.diff(spans)[:, 0]
+    for each in feature.rotations:
+        if each.kind in ("angle", "euler"):
+            for index in range(each.start, each.entries.stop):
+                values[:, index] = _unwrapped(values[:, index], each.period, spans)
+        elif each.kind in (*QUATERNIONS, "axis-angle"):
+            recorded = quaternion(values[:, each.entries], each)
+            flips = (recorded[1:] * recorded[:-1]).sum(1, keepdims=True) < 0
+            turned = recorded * np.cumprod(np.vstack([[1], np.where(flips, -1, 1)]), axis=0)
+            usual = np.linalg.eigh(turned.T @ turned)[1][:, -1]
+            usual *= 1 if (recorded @ usual > 0).mean() >= 0.5 else -1
+            signs = np.where(np.add.reduceat(turned @ usual, spans[:, 0]) < 0, -1, 1)
+            values[:, each.entries] = written(turned * np.repeat(signs, lengths)[:, None], each)
+    return values
+
+
+def _unwrapped(angles: np.ndarray, period: float, spans: np.ndarray) -> np.ndarray:
+    """The circle is cut in the widest arc in which no stretch begins."""
+    unwrapped, firsts = np.unwrap(angles, period=period), np.sort(angles[spans[:, 0]])
+    arcs = np.diff(firsts, prepend=firsts[-1] - period)
+    cut = firsts[arcs.argmax()] - arcs.max() / 2
+    return unwrapped - period * np.repeat(np.floor((unwrapped[spans[:, 0]] - cut) / period), np.diff(spans)[:, 0])
+
+
+def _axes(sample: np.ndarray) -> Iterator[Rotation]:
+    """Two perpendicular vectors of length one."""
+    if sample.shape[1] < 6:
+        return
+    kinds: dict[RotationKind, list[int]] = {"6d": list(range(6)), "6d-interleaved": INTERLEAVED}
+    varies = sliding_window_view(np.ptp(sample, axis=0), 6).max(1) > 0
+    for kind, order in kinds.items():
+        first, second = np.split(sliding_window_view(sample, 6, axis=1)[..., order], 2, -1)
+        misses = np.abs([(first**2).sum(-1) - 1, (second**2).sum(-1) - 1, (first * second).sum(-1)]).max(0) / 2
+        # Switches that are each 0 or 1 can have those lengths too.
+        smooth = (start for start in _best_starts(misses) if len(np.unique(first[:, start], axis=0)) > 3)
+        yield from (Rotation(start, kind) for start in smooth if varies[start])
+
+
+def _quaternions(feature: Feature, sample: np.ndarray, values: np.ndarray) -> Iterator[Rotation]:
+    if sample.shape[1] < 4:
+        return
+    fours = sliding_window_view(sample, 4, axis=1)
+    misses = np.abs(np.linalg.norm(fours, axis=-1) - 1)
+    for start in _best_starts(misses):
+        if _is_quaternion(fours[misses[:, start] < LENGTH_TOLERANCE, start], values[:, start : start + 4]):
+            w_first = feature.names and re.search(r"(?i)(^|[\W_q])w$", feature.names[start])
+            yield Rotation(start, "wxyz" if w_first else "xyzw")
+
+
+def _is_quaternion(four: np.ndarray, every_step: np.ndarray) -> bool:
+    """Whether four entries of length one are a rotation, so that their sign means nothing. `four` is a sample."""
+    squares = four**2
+    largest = squares[:, squares.mean(0).argmax()]
+    # A gripper of -1 or 1 beside three small steps is about that long too, but does not make up for them.
+    if len(np.unique(largest)) <= 3 or squares.sum(1).std() > 0.5 * (squares.sum(1) - largest).std():
+        return False
+    extents = np.linalg.svd(four, compute_uv=False) / math.sqrt(len(four))
+    dimensions = int((extents > 1e-4).sum())
+    if dimensions == 4 or ((every_step[1:] * every_step[:-1]).sum(1) < -0.99).sum() > 2:
+        return True
+    # Three dimensions are a direction beside a zero. Two are a turn about one axis, or else a heading's cosine and
+    # sine, which come to no harm as a quaternion if only one of the two signs is ever recorded.
+    one_sign = (four.min(0) > LENGTH_TOLERANCE) | (four.max(0) < -LENGTH_TOLERANCE)
+    return dimensions == 2 and bool(one_sign.any())
+
+
+def _best_starts(misses: np.ndarray) -> list[int]:
+    """The windows whose `misses`, (steps, windows), are small, best first. Of equals, one that follows a position."""
+    usual = np.quantile(misses, SOUND_SHARE, axis=0)
+    starts = np.flatnonzero(usual < LENGTH_TOLERANCE).tolist()
+    return sorted(starts, key=lambda start: (max(usual[start], 1e-6), start != 3))
+
+
+def _wraps(values: np.ndarray, spans: np.ndarray) -> list[Rotation]:
+    """Rotations that explain the jumps of an entry, the best explanation first."""
+    within = np.setdiff1d(np.arange(1, len(values)), spans[:, 0], assume_unique=True)
+    steps = np.abs(values[within] - values[within - 1])
+    ranges, explanations = np.ptp(values, axis=0), []
+    for index in np.flatnonzero(ranges > 1).tolist():
+        jumps = steps[:, index] > ranges[index] / 2
+        after = within[jumps]
+        # Where no stretch crosses the seam, they may still lie on both sides of it.
+        pairs = (after, after - 1) if len(after) else _far_starts(values[:, index], spans, ranges[index])
+        if not len(pairs[0]):
+            continue
+        for each in _candidates(values, index, after):
+            own = Feature("vector", (each.entries.stop - each.start,), rotations=(replace(each, start=0),))
+            left = distance(own, *(values[rows, each.entries].astype(float) for rows in pairs))[:, 0]
+            left *= 1 / each.period if each.kind == "angle" else 1 / math.tau
+            ordinary = np.linalg.norm(steps[~jumps, each.entries], axis=1).max(initial=0) / each.period
+            allowed = min(2 * ordinary + 1e-3, 1 / 8) if len(after) else 1 / 32
+            if (miss := np.quantile(left, SOUND_SHARE)) <= allowed:
+                explanations.append((_cost(values, each, pairs, miss), with_interval(each, values)))
+    return [each for _, each in sorted(explanations, key=lambda pair: pair[0])]
+
+
+def _far_starts(column: np.ndarray, spans: np.ndarray, extent: float) -> tuple[np.ndarray, np.ndarray]:
+    far = np.abs(np.diff(column[spans[:, 0]])) > extent / 2
+    return spans[1:, 0][far], spans[:-1, 0][far]
+
+
+def _candidates(values: np.ndarray, index: int, after: np.ndarray) -> Iterator[Rotation]:
+    """The rotations that an entry could be part of, going by their ranges. It jumps into the rows `after`."""
+    extent = float(np.ptp(values[:, index]))
+    periods = [period for period in USUAL_PERIODS if 0.8 * period < extent < 1.002 * period]
+    yield from (Rotation(index, "angle", period) for period in periods or _other_period(values[:, index], after))
+    for start in range(max(index - 2, 0), min(index + 1, values.shape[1] - 2)):
+        three = values[:, start : start + 3]
+        longest, pitch = np.linalg.norm(three, axis=1).max(), np.abs(three[:, 1]).max()
+        for period in USUAL_PERIODS:
+            if 0.45 * period < longest < 0.501 * period:
+                yield Rotation(start, "axis-angle", period)
+            if 0.22 * period < pitch < 0.251 * period and np.ptp(three, axis=0).max() < 1.002 * period:
+                yield Rotation(start, "euler", period)
+
+
+def _other_period(column: np.ndarray, after: np.ndarray) -> list[float]:
+    """The period of an entry in other units, such as an encoder's ticks, if it keeps its speed across each jump."""
+    after = after[(after > 1) & (after < len(column) - 1)]
+    before, jump, later = (column[after + shift].astype(float) - column[after + shift - 1] for shift in (-1, 0, 1))
+    onward = (before * jump < 0) & (later * jump < 0)
+    if len(after) < 5 or onward.mean() < SOUND_SHARE:
+        return []
+    period = float(np.median(np.abs(jump - (before + later) / 2)[onward]))
+    round_numbers = 2.0 ** round(math.log2(period)), float(f"{period:.1g}"), float(f"{period:.2g}")
+    return [next((each for each in round_numbers if abs(each / period - 1) < 0.004), period)]
+
+
+def _cost(values: np.ndarray, rotation: Rotation, pairs: tuple[np.ndarray, np.ndarray], miss: float) -> float:
+    """What is left of the jumps, in turns. A 3-D rotation wins only if wrapping each entry alone leaves far more."""
+    if rotation.kind == "angle":
+        return 1.0
+    gaps = (values[pairs[0], rotation.entries] - values[pairs[1], rotation.entries]) / rotation.period
+    alone = np.quantile(np.linalg.norm(gaps - np.round(gaps), axis=1), SOUND_SHARE)
+    return float((2 * miss + 1e-4) / (alone + 1e-9))

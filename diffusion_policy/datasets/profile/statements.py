@@ -1,0 +1,125 @@
+"""The parts of a profile that the user states, in words such as `action[0:3]=step` or `action[6]=step,rest:1`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.selection import select
+from diffusion_policy.spec import ROTATION_SIZES, Response, Role, Rotation, Spec
+
+ACTION = "the action"
+"""The action's name among the features. An observation may be called `action`."""
+PLAIN, UNKNOWN = "plain", "unknown"
+NUMBERS = ("period", "rest", "low", "high", "change", "scale", "offset", "lag")
+_GRAMMAR = (
+    f"After '=', join with commas any of: {', '.join(get_args(Role))} or {UNKNOWN}; {', '.join(ROTATION_SIZES)} or "
+    f"{PLAIN}; {', '.join(f'{key}:NUMBER' for key in NUMBERS)}; levels:0/1/2; answer:state[0:3]."
+)
+
+
+@dataclass
+class Statements:
+    rotations: dict[str, list[Rotation]] = field(default_factory=dict)
+    """By feature, where the action is one."""
+    plain: dict[str, set[int]] = field(default_factory=dict)
+    """The entries that are no rotation, whatever they look like."""
+    entries: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    """The other facts about each (feature, index), by their keys, and its `role`."""
+
+    @classmethod
+    def read(cls, words: Iterable[str], spec: Spec) -> "Statements":
+        stated = cls()
+        for word in words:
+            stated._add(word, spec)
+        return stated
+
+    def of_action(self, index: int) -> dict[str, Any]:
+        return self.entries.get((ACTION, index), {})
+
+    def response(self, index: int, fitted: Response | None) -> Response | None:
+        """The fitted response of an action entry, with what is stated laid over it."""
+        facts = self.of_action(index)
+        if "answer" in facts and not (fitted and (fitted.feature, fitted.index) == facts["answer"]):
+            fitted = Response(*facts["answer"])
+        numbers = {key: facts[key] for key in ("scale", "offset", "lag") if key in facts}
+        if numbers and not fitted:
+            raise SettingsError(f"Nothing is known to answer action[{index}]. State that too, as in answer:state[0].")
+        return fitted and replace(fitted, **numbers)
+
+    def over_bounds(self, spec: Spec) -> Spec:
+        """`spec`, whose bounds are measured, with those that are stated in their place."""
+        features = {**spec.observations, ACTION: spec.action}
+        for name in {name for name, _ in self.entries}:
+            bounds = {key: list(getattr(features[name], key) or ()) for key in ("low", "high", "change")}
+            for key, values in bounds.items():
+                values[:] = [self.entries.get((name, index), {}).get(key, own) for index, own in enumerate(values)]
+            if any(low > high for low, high in zip(bounds["low"], bounds["high"], strict=True)):
+                raise SettingsError(f"--profile puts a low of {name} above its high. State both, in order.")
+            features[name] = replace(features[name], **{key: tuple(each) or None for key, each in bounds.items()})  # type: ignore[arg-type]
+        return replace(spec, action=features.pop(ACTION), observations=features)
+
+    def _add(self, word: str, spec: Spec) -> None:
+        text, _, said = word.rpartition("=")
+        if not text:
+            raise SettingsError(f"Cannot read {word!r}. Write it like 'action[0:3]=step'. {_GRAMMAR}")
+        shapes = {name: spec.observations[name].shape for name in spec.vectors}
+        name, entries = _entries(text, shapes | {"action": spec.action.shape})
+        name = ACTION if name == "action" else name
+        facts = dict(_fact(item.strip(), word) for item in said.split(","))
+        if name != ACTION and facts.keys() - {"form", "period", "low", "high"}:
+            raise SettingsError(f"{word!r} names an observation, which has only a form, a period, a low and a high.")
+        if "form" in facts or "period" in facts:
+            self._add_form(word, name, entries, facts.pop("form", "angle"), facts.pop("period", math.tau))
+        answers: list[dict[str, Any]] = [{}] * len(entries)
+        if "answer" in facts:
+            feature, indices = _entries(facts["answer"], shapes)
+            if len(indices) != len(entries):
+                raise SettingsError(f"{word!r} needs {len(entries)} entries in its answer, one for each.")
+            answers = [{"answer": (feature, index)} for index in indices]
+        for index, answer in zip(entries, answers, strict=True):
+            self.entries.setdefault((name, index), {}).update(facts | answer)
+
+    def _add_form(self, word: str, name: str, entries: range, form: str, period: float) -> None:
+        rotations = self.rotations.setdefault(name, [])
+        size = len(entries) if form == PLAIN else ROTATION_SIZES[form]
+        overlaps = any(each.start < entries.stop and entries.start < each.entries.stop for each in rotations)
+        if overlaps or (size != len(entries) and form != "angle"):
+            raise SettingsError(f"{word!r} must name {size} consecutive numbers that are in no other rotation.")
+        if form == PLAIN:
+            self.plain.setdefault(name, set()).update(entries)
+        else:
+            rotations += [Rotation(start, form, period) for start in entries[::size]]  # type: ignore[arg-type]
+
+
+def role_statements(roles: Sequence[Role], size: int) -> list[str]:
+    """Words for the roles that a task knows, if they are those of an action of this size."""
+    return [f"action[{index}]={role}" for index, role in enumerate(roles) if len(roles) == size]
+
+
+def _entries(text: str, shapes: dict[str, tuple[int, ...]]) -> tuple[str, range]:
+    selection = select(text, shapes, "The policy")
+    if len(selection.parts) > 1:
+        raise SettingsError(f"{text!r} joins several vectors. Name consecutive numbers of one.")
+    start = selection.parts[0].entries.start or 0
+    return selection.parts[0].key, range(start, start + selection.shape[0])
+
+
+def _fact(item: str, word: str) -> tuple[str, Any]:
+    if item in (*get_args(Role), UNKNOWN):
+        return "role", None if item == UNKNOWN else item
+    if item in (*ROTATION_SIZES, PLAIN):
+        return "form", item
+    key, _, value = item.partition(":")
+    if key == "answer":
+        return key, value
+    try:
+        numbers = tuple(sorted(map(float, value.split("/"))))
+    except ValueError:
+        numbers = ()
+    if not (numbers and all(map(math.isfinite, numbers)) and (key == "levels" or (key in NUMBERS and not numbers[1:]))):
+        raise SettingsError(f"Cannot read {item!r} in {word!r}. {_GRAMMAR}")
+    if key in ("period", "change") and numbers[0] <= 0:
+        raise SettingsError(f"The {key} in {word!r} must be above 0.")
+    return key, numbers if key == "levels" else numbers[0]

@@ -1,0 +1,36 @@
+"""What an entry's name says that it commands. A name can confirm the data or cast doubt on it, and no more."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+Hint = Literal["position", "step", "velocity", "gripper", "force"]
+_WORDS: dict[Hint, str] = {
+    "force": r"torques?|tau|efforts?|forces?|currents?|pwm",
+    "velocity": r"q?vel|velocity|velocities|speeds?|v[xyz]|linear|angular|throttle",
+    "step": r"deltas?|d[xyz]|droll|dpitch|dyaw",
+}
+GRIPPER_TOPS = (1, 100, 255)
+"""By custom, a gripper is switched between zero and one of these."""
+_GRIPPER, _POSE = r"grip|gripper|grasp|jaw|claw|suction", r"[rwq]?[xyz]|qw|roll|pitch|yaw|rot|quat"
+
+
+def hints(names: Sequence[str] | None, size: int) -> list[Hint | None]:
+    """For each entry of a vector. `wz` is a turning speed only beside other speeds: LeRobot's `ee.wz` is not."""
+    said = [hint(name) for name in names or [""] * size]
+    turning = [_has(name, r"w[xyz]|omega|twist") and "velocity" in said for name in names or [""] * size]
+    return [own or ("velocity" if turns else None) for own, turns in zip(said, turning, strict=True)]
+
+
+def hint(name: str) -> Hint | None:
+    """A gripper's velocity is a velocity, and `gripper_x` says nothing, since steps are named after what they move."""
+    if not name.endswith(".pos") and (said := [each for each, words in _WORDS.items() if _has(name, words)]):
+        return said[0]
+    if _has(name, _GRIPPER) and not _has(name, _POSE):
+        return "gripper"
+    return "position" if name.endswith(".pos") else None
+
+
+def _has(name: str, pattern: str) -> bool:
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return any(re.fullmatch(pattern, word) for word in words)
