@@ -37,8 +37,9 @@ def sample_history(policy: TorchPolicy) -> Arrays:
     for name in spec.of_kind("depth", "points"):
         feature = spec.observations[name]
         history[name] = (feature.magnitudes or (1,))[0] * random.uniform(0.5, 1.5, (*leading, *feature.shape))
+    told_apart = policy.instructions.told_apart() if policy.instructions else []
     for name in spec.of_kind("text"):
-        history[name] = random.choice(spec.instructions, leading)
+        history[name] = random.choice(told_apart or spec.instructions, leading)
     for name in spec.vectors:
         values = random.uniform(-1, 1, (ROWS, 1, *spec.observations[name].shape)).repeat(spec.obs_horizon, 1)
         if (scaling := scalings.get((name,))) and not spec.observations[name].rotations:

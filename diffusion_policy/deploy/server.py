@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.deploy import requests
-from diffusion_policy.errors import NonFiniteError, SettingsError
+from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.observations import blank_history
@@ -122,7 +122,7 @@ class PolicyServer:
         delayed: dict[str, Any] = {"committed": np.ones((1, 1, spec.action_size))}
         for options in [*[delayed] * bool(spec.prefix_steps), {}, {}]:
             began = time.perf_counter()
-            with suppress(NonFiniteError):
+            with suppress(NonFiniteError, ObservationError):
                 self._policy.predict(history, seed=0, **options)
         return time.perf_counter() - began
 

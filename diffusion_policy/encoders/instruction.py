@@ -13,15 +13,13 @@ from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfi
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.precision import full_precision
 from diffusion_policy.layers.randomness import uniform
-from diffusion_policy.runtime.senses.instructions import Instructions
+from diffusion_policy.runtime.senses.instructions import SAME, Instructions
 from diffusion_policy.runtime.senses.sentences import DEFAULT_MODEL
 from diffusion_policy.spec import Spec
 
 RIDGE = 0.3
 """Axes along which the known instructions vary by less than this sum of squares are not magnified further."""
 SHARPNESS = 8.0
-SAME = 0.9999
-"""The cosine from which an embedding is a known one."""
 VAGUE_SHARE, VAGUENESS = 0.4, (-0.1, 0.75)
 """In training, this share of the instructions move towards a similar one, by about as much as rewordings do."""
 NEIGHBOURHOOD = 0.1
@@ -51,7 +49,7 @@ class Instruction(Encoder):
     """
 
     known: Tensor
-    """(instructions, embedding size), as the sentence model gave them."""
+    """(instructions, embedding size), as the sentence model gave them, but with no two the same."""
     whitening: Tensor
     """(embedding size, instructions), onto axes that magnify small differences, such as open from close."""
 

@@ -14,6 +14,8 @@ from diffusion_policy.runtime.senses import instructions
 from diffusion_policy.training.batches.split import BatchOrder
 
 LEFT, RIGHT = "go to the red block", "go to the blue block"
+FAR = "fold the cube"
+"""Its cosine with the nearer of those is 0.5."""
 START = {"place": np.zeros((50, 2, 2), np.float32)}
 
 
@@ -42,7 +44,7 @@ def test_a_rewording_is_followed_and_a_far_one_is_warned_of_once(told_run, caplo
     assert share_going_right(policy, task="head to the blue block") > 0.9
     assert "far from" not in caplog.text
     for _ in range(2):
-        share_going_right(policy, task="fold laundry fold laundry")
+        share_going_right(policy, task=FAR)
     assert caplog.text.count("far from every task") == 1 and f"{LEFT!r}, {RIGHT!r}" in caplog.text
 
 
@@ -53,11 +55,55 @@ def test_a_rewording_is_followed_and_a_far_one_is_warned_of_once(told_run, caplo
         ({"task": " "}, "is empty"),
         ({"task": "a" * 10_000}, "10,000 char"),
         ({"task": 1}, "one text"),
+        ({"task": "fold laundry fold laundry"}, "unlike every task"),
+        ({"task": "go to the 红 block"}, "cannot read"),
     ],
 )
 def test_a_bad_instruction_is_refused_with_the_known_ones(told_run, told, message):
     with pytest.raises(UserError, match=f"{message}.*{RIGHT}"):
         told_run[0].policy.controller(0).act({"place": [0, 0], **told})
+
+
+OPEN, CLOSE = "打开抽屉", "关闭抽屉"
+
+
+@pytest.fixture(scope="module")
+def unreadable_data(write_demos, two_tasks):
+    """The sentence model knows none of these characters, so it gives both instructions one embedding."""
+    return write_demos([each | {"task": np.where(each["task"] == LEFT, OPEN, CLOSE)} for each in two_tasks])
+
+
+def test_instructions_that_the_model_cannot_read_are_distinct_tasks(unreadable_data, told_settings, tmp_path):
+    policy = diffusion_policy.train(unreadable_data, out=tmp_path, steps=200, **told_settings).policy
+    assert (share_going_right(policy, task=OPEN), share_going_right(policy, task=CLOSE)) == (0, 1)
+    with pytest.raises(UserError, match="cannot read"):
+        share_going_right(policy, task="开启抽屉")
+
+
+def test_a_new_wording_is_refused_where_the_model_reads_two_tasks_as_one(
+    write_demos, two_tasks, told_settings, tmp_path
+):
+    data = write_demos(
+        [each | {"task": np.where(each["task"] == LEFT, LEFT, "go to the réd block")} for each in two_tasks]
+    )
+    policy = diffusion_policy.train(data, out=tmp_path, steps=1, **told_settings).policy
+    with pytest.raises(UserError, match="réd block' as one"):
+        share_going_right(policy, task="go for the red block")
+
+
+def test_a_stored_policy_refuses_the_tasks_that_it_confuses_until_it_is_fine_tuned(
+    unreadable_data, told_settings, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("diffusion_policy.training.instructions.SEPARATION", 0)
+        stored = diffusion_policy.train(unreadable_data, out=tmp_path / "a", steps=1, **told_settings).out
+    with pytest.raises(UserError, match=f"cannot tell '{OPEN}', '{CLOSE}' apart.*--init"):
+        share_going_right(diffusion_policy.load(stored), task=CLOSE)
+    settings = {"init": stored, "progress": False, "device": "cpu", "threads": 1, "batch_size": 64}
+    tuned = diffusion_policy.train(
+        unreadable_data, out=tmp_path / "b", steps=250, learning_rate=4e-3, **settings
+    ).policy
+    assert share_going_right(tuned, task=OPEN) < 0.1 and share_going_right(tuned, task=CLOSE) > 0.9
 
 
 def test_a_model_that_is_missing_or_another_is_refused(told_run, sentence_model, monkeypatch, tmp_path):
@@ -83,7 +129,7 @@ def test_onnx_and_the_server_take_words_and_openpis_prompt(told_run, tmp_path, c
         with connect(server.url, proxy=None) as client:
             assert b"sentences" not in client.recv()  # The model's folder is the owner's business.
             replies = []
-            for prompt in (RIGHT, "fold laundry fold laundry", ""):
+            for prompt in (RIGHT, FAR, ""):
                 client.send(wire.pack({"place": np.zeros(2), "prompt": prompt}))
                 replies.append(client.recv())
     known, far = map(wire.unpack, replies[:2])

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diffusion_policy.errors import CheckpointError
-from diffusion_policy.runtime.senses.sentences import embed_sentences
+from diffusion_policy.errors import CheckpointError, ObservationError
+from diffusion_policy.runtime.senses.sentences import can_read, embed_sentences
 
 log = logging.getLogger(__name__)
 
 MODEL_VARIABLE = "DIFFUSION_POLICY_TEXT_MODEL"
 MOST_CHARACTERS = 500
-LEAST_LIKENESS = 0.55
-"""The cosine below which a wording is far from a known one."""
+LEAST_LIKENESS, SURE_LIKENESS = 0.45, 0.55
+"""A new wording is refused if its cosine with every known one is under the first, and warned of under the second."""
+SAME = 0.9999
+"""The cosine from which a network takes two embeddings for one."""
 MOST_LISTED = 50
 
 
@@ -46,12 +48,13 @@ class Instructions:
 
     def embed(self, texts: np.ndarray) -> np.ndarray:
         """float32 (*texts.shape, size)."""
-        rows = [self._embedding(text) for text in texts.ravel().tolist()]
+        embeddings = {text: self._embedding(text) for text in dict.fromkeys(texts.ravel().tolist())}
+        rows = [embeddings[text] for text in texts.ravel().tolist()]
         return np.array(rows, np.float32).reshape(*texts.shape, self.embeddings.shape[1])
 
     def embed_new(self, texts: Sequence[str]) -> np.ndarray:
         """By the sentence model, which must be the one that embedded those that are known."""
-        model = os.environ.get(MODEL_VARIABLE) or self.model
+        model = self._model_here
         remedy = f"Set {MODEL_VARIABLE} to the folder of {self.model}, or use one of {listed(self.known)}."
         witness, *embeddings = embed_sentences([plain(text) for text in (self.known[0], *texts)], model, remedy)
         if witness.shape != self.embeddings[0].shape or witness @ self.embeddings[0] < 0.99:
@@ -61,19 +64,56 @@ class Instructions:
     def warning(self, text: str) -> str | None:
         return None if plain(text) in self._numbers else _new_wording(self, text)[1]
 
+    def told_apart(self) -> list[str]:
+        """The known instructions that have an embedding of their own."""
+        return [text for number, text in enumerate(self.known) if not self._twins(self.embeddings, number)]
+
+    @property
+    def _model_here(self) -> str:
+        return os.environ.get(MODEL_VARIABLE) or self.model
+
+    @functools.cached_property
+    def _as_read(self) -> np.ndarray:
+        """The known instructions as the sentence model embeds them, before training moved any apart."""
+        return self.embed_new(self.known)
+
     def _embedding(self, text: str) -> np.ndarray:
         number = self._numbers.get(plain(text))
-        return _new_wording(self, text)[0] if number is None else self.embeddings[number]
+        if number is None:
+            return _new_wording(self, text)[0]
+        if twins := self._twins(self.embeddings, number):
+            raise ObservationError(
+                f"This policy cannot tell {listed(twins)} apart, because it was trained with one embedding for them, "
+                "so there is no action. Fine-tune it on demonstrations of each, with train --init."
+            )
+        return self.embeddings[number]
+
+    def _twins(self, embeddings: np.ndarray, number: int) -> list[str]:
+        """The known instructions that share the embedding at `number`. Empty if it is that of only one."""
+        same = np.flatnonzero(embeddings @ embeddings[number] > SAME)
+        return [self.known[each] for each in same] if len(same) > 1 else []
+
+    def _judged(self, text: str) -> tuple[np.ndarray, str | None]:
+        """A new wording's embedding, and any warning. It is refused if the policy could only guess at its task."""
+        (embedding,) = self.embed_new([text])
+        likeness = self._as_read @ embedding
+        nearest, remedy = int(likeness.argmax()), f"so there is no action. Use one of {listed(self.known)}."
+        if not can_read(plain(text), self._model_here):
+            raise ObservationError(f"{text!r} is new, and has characters that the sentence model cannot read, {remedy}")
+        if likeness[nearest] < LEAST_LIKENESS:
+            raise ObservationError(f"{text!r} is unlike every task that the policy knows, {remedy}")
+        if twins := self._twins(self._as_read, nearest):
+            raise ObservationError(f"{text!r} is new, and the sentence model reads {listed(twins)} as one, {remedy}")
+        if likeness[nearest] >= SURE_LIKENESS:
+            log.info("The instruction %r is new, and most like %r.", text, self.known[nearest])
+            return embedding, None
+        warning = (
+            f"{text!r} is far from every task that the policy knows, and most like {self.known[nearest]!r}. It knows "
+            f"{listed(self.known)}."
+        )
+        log.warning("%s", warning)
+        return embedding, warning
 
 
-@functools.lru_cache(1024)
-def _new_wording(instructions: Instructions, text: str) -> tuple[np.ndarray, str | None]:
-    """Its embedding, and any warning, which is logged only this once."""
-    known, (embedding,) = instructions.known, instructions.embed_new([text])
-    likeness = instructions.embeddings @ embedding
-    if likeness.max() >= LEAST_LIKENESS:
-        log.info("The instruction %r is new, and most like %r.", text, known[likeness.argmax()])
-        return embedding, None
-    warning = f"{text!r} is far from every task that the policy knows, so it may do any of them: {listed(known)}."
-    log.warning("%s", warning)
-    return embedding, warning
+_new_wording = functools.lru_cache(1024)(Instructions._judged)
+"""So a wording is embedded, and logged, only once."""

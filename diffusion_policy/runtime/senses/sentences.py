@@ -34,6 +34,12 @@ def embed_sentences(texts: Sequence[str], model: str, remedy: str) -> np.ndarray
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
+def can_read(text: str, model: str) -> bool:
+    """Whether the vocabulary of `model`, which has embedded a sentence before, covers all of `text`."""
+    tokenizer, _ = _loaded(require("transformers", "text"), model)
+    return tokenizer.unk_token_id not in tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
 @functools.lru_cache(1)
 def _loaded(transformers: Any, model: str) -> tuple[Any, Any]:
     local = Path(model).is_absolute() or Path(model).is_dir()
