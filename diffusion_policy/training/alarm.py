@@ -8,11 +8,24 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from diffusion_policy.datasets.identity import stretches_within
+from diffusion_policy.datasets.checks.dead_cameras import blank_frames, subsampled
+from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.rotations import difference
-from diffusion_policy.runtime.watch.usual import EDGES, SIDE, Usual, UsualPlans, UsualStates, UsualView, thumbnails
+from diffusion_policy.runtime.senses.groups import turns
+from diffusion_policy.runtime.watch.usual import (
+    EDGES,
+    LEAST_MARGIN,
+    MOST_SHIFT,
+    SIDE,
+    Usual,
+    UsualPlans,
+    UsualStates,
+    UsualView,
+    contrast,
+    thumbnails,
+)
 from diffusion_policy.training.batches.data import TrainingData
 from diffusion_policy.training.batches.split import rows_of
 from diffusion_policy.transforms.base import ACTIONS
@@ -20,42 +33,94 @@ from diffusion_policy.transforms.base import ACTIONS
 Fit = TypeVar("Fit")
 
 FOLDS = 5
-MOST_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 600, 4000, 96, 32
+MOST_FRAMES, MOST_FITTED_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 1200, 400, 4000, 96, 32
 AXES, VISITED = 24, 256
 USUAL_SHARE = 0.999
 """Of the held-out steps, a limit covers this share, and then has a margin."""
-MARGIN, BACKGROUND_MARGIN, LENGTH_MARGIN = 1.1, 1.3, 1.2
 LEAST_VIEW_SPREAD = 0.01
 """As a share of a thumbnail's mean: sensor noise, and frames that were resized in another way."""
-LEAST_BACKGROUND = 0.12
+LEAST_BACKGROUND = 0.15
 """Of a thumbnail's pixel, which makes under 1% of the frame."""
+WAVERING = 0.06
+"""In a thumbnail's pixels, how far a real camera's background is off even in its steadiest frames."""
+SESSION_SHIFT = 16.0
+"""Such a background may be off by this many pixels over the number of episodes, since more span more sessions."""
 LEAST_STATE_SPREAD = 0.05
 LEAST_PLAN_SPREAD = 0.6
 """In standard deviations of the action. With no episode held out, plans agree far better than they will later."""
 
 
 def usual_observations(data: TrainingData) -> Usual:
-    stretches = np.concatenate([data.split.training, data.split.held_out])
+    """From the episodes that are trained on or held out, with their idle steps, which a running robot has too."""
+    spans, used = episode_spans(data.episode_ends), np.concatenate([data.split.training, data.split.held_out])
+    spans = spans[np.unique(np.searchsorted(data.episode_ends, used[:, 0], side="right"))]
+    rows = rows_of(spans)
+    rows = rows[(data.demonstrated & data.tame)[rows]]
+    episodes = np.searchsorted(spans[:, 1], rows, side="right")
+    folds = _fold_numbers(episodes, np.zeros(len(spans), int) if data.tasks is None else data.tasks[spans[:, 0]])
     views, states = {}, None
     for name in data.spec.images:
-        rows, episodes = _spread_over(stretches, data.tame, MOST_FRAMES)
-        small = np.concatenate([thumbnails(data.read(name, block).numpy()) for block in rows.split(BLOCK_ROWS)])
-        view, folds = _view(small), _folds(_view, small, episodes)
-        views[name] = replace(
-            view,
-            limit=MARGIN * _limit((fit.distance(own) for fit, own in folds), LEAST_VIEW_SPREAD),
-            background_limit=BACKGROUND_MARGIN
-            * _limit((fit.background_distance(own) for fit, own in folds), LEAST_BACKGROUND),
-            least_tint=min(float(fit.tint(own).min()) for fit, own in folds),
-        )
+        small, places = _thumbnails_of_live_frames(data, name, rows)
+        views[name] = _usual_view(small, folds[places], len(spans))
     if data.spec.vectors:
-        rows, episodes = _spread_over(stretches, data.tame, MOST_STATES)
-        vectors = torch.cat([data.read(name, rows) for name in data.spec.vectors], -1)
-        fit = partial(_states, scale=balanced_spread(vectors).numpy())
-        distances = (each.distance(own) for each, own in _folds(fit, vectors.numpy(), episodes))
-        states = replace(fit(vectors.numpy()), limit=MARGIN * _limit(distances, LEAST_STATE_SPREAD))
-    repeats = {name: _usual_repeats(rows, stretches, data.steps) for name, rows in data.repeated_rows.items()}
-    return Usual(views, states, None, round(LENGTH_MARGIN * data.longest_steps), repeats)
+        places = _sample(len(rows), MOST_STATES)
+        vectors = [data.read_array(name, rows[places]) for name in data.spec.vectors]
+        states = _usual_states(vectors, folds[places], len(spans))
+    most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
+    repeats = {name: _usual_repeats(rows, spans, data.steps) for name, rows in data.repeated_rows.items()}
+    return Usual(views, states, None, most_steps, repeats)
+
+
+def _chance_margin(episodes: int) -> float:
+    """A limit over the largest held-out distance. By chance alone, a new episode may go further than a few did."""
+    return LEAST_MARGIN + 3 / episodes
+
+
+def _session_margin(episodes: int) -> float:
+    """A few episodes come from one session, and the next differs from them by more than they do from each other."""
+    return LEAST_MARGIN + 20 / (episodes + 3)
+
+
+def _thumbnails_of_live_frames(data: TrainingData, name: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The thumbnails of a sample of the frames at `rows`, without blank ones, and their places among `rows`."""
+    places, small, coarse = _sample(len(rows), MOST_FRAMES), [], []
+    for start in range(0, len(places), BLOCK_ROWS):
+        frames = data.read_array(name, rows[places[start : start + BLOCK_ROWS]])
+        small.append(thumbnails(frames))
+        coarse.append(subsampled(frames))
+    live = ~blank_frames(np.concatenate(coarse), np.searchsorted(data.episode_ends, rows[places], side="right"))
+    return np.concatenate(small)[live], places[live]
+
+
+def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> UsualView:
+    folds = _folds(_view, small, fold_numbers)
+    shifts = np.concatenate([fit.background_distance(own) for fit, own in folds])
+    shift, margin = _largest([shifts]), _chance_margin(episodes)
+    if shift > MOST_SHIFT:  # The camera moves with the robot, so it has no still background.
+        background_limit = 2 * margin * shift
+    else:
+        # A background that never quite keeps still within a session, unlike a rendered one, is elsewhere in the next.
+        unsteadiness = min(float(np.quantile(shifts, 0.1)) / WAVERING, 1) ** 2
+        background_limit = max(1.3 * shift, unsteadiness * SESSION_SHIFT / (episodes + 2), LEAST_BACKGROUND)
+        margin += unsteadiness * (_session_margin(episodes) - margin)
+    return replace(
+        _view(small),
+        limit=margin * max(_largest(fit.distance(own) for fit, own in folds), LEAST_VIEW_SPREAD),
+        margin=margin,
+        background_limit=background_limit,
+        least_tint=min(float(fit.tint(own).min()) for fit, own in folds),
+        least_contrast=float(contrast(small).min()),
+    )
+
+
+def _usual_states(vectors: list[np.ndarray], fold_numbers: np.ndarray, episodes: int) -> UsualStates:
+    states, margin = np.concatenate(vectors, 1), _session_margin(episodes)
+    spreads = balanced_spread(torch.from_numpy(states)).numpy()
+    # A joint that the task does not use rests elsewhere in another session, so the joints in use set its scale.
+    parts = np.split(spreads, np.cumsum([each.shape[1] for each in vectors[:-1]], dtype=int))
+    fit = partial(_states, scale=np.concatenate([each.clip(min=np.quantile(each, 0.75)) for each in parts]))
+    distance = _largest(each.distance(own) for each, own in _folds(fit, states, fold_numbers))
+    return replace(fit(states), limit=margin * max(distance, LEAST_STATE_SPREAD), margin=margin)
 
 
 def _usual_repeats(repeated_rows: list[int], stretches: np.ndarray, steps: int) -> int | None:
@@ -81,27 +146,35 @@ def usual_plans(policy: TorchPolicy, data: TrainingData) -> UsualPlans | None:
     changes = difference(spec.action, actions.numpy(), actions[:1].numpy())
     plans = UsualPlans(balanced_spread(torch.from_numpy(changes)).numpy(), 1.0)
     distances = plans.distance(difference(spec.action, new[:, :steps], old[:, later : later + steps]))
-    return replace(plans, limit=MARGIN * _limit([distances], LEAST_PLAN_SPREAD))
+    return replace(plans, limit=LEAST_MARGIN * max(_largest([distances]), LEAST_PLAN_SPREAD))
 
 
-def _spread_over(stretches: np.ndarray, tame: np.ndarray, most: int) -> tuple[torch.Tensor, np.ndarray]:
-    """Rows, and the number of each one's stretch."""
-    rows, episodes = rows_of(stretches), np.repeat(np.arange(len(stretches)), np.diff(stretches)[:, 0])
-    places = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(tame[rows]))[:most])
-    return torch.from_numpy(rows[places]), episodes[places]
+def _sample(count: int, most: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
-def _folds(fit: Callable[[np.ndarray], Fit], values: np.ndarray, episodes: np.ndarray) -> list[tuple[Fit, np.ndarray]]:
-    """Each fit, with the values that were held out of it. A lone episode has to judge itself."""
-    held_out = (episodes % FOLDS == fold for fold in range(FOLDS))
+def _fold_numbers(episodes: np.ndarray, tasks: np.ndarray) -> np.ndarray:
+    """Each row's fold, from its episode and each episode's task. A lone episode is cut into its two halves.
+
+    A fold has consecutive episodes of each task, so that it differs from the others as a later session would.
+    """
+    if len(tasks) == 1:
+        return np.arange(len(episodes)) * 2 // len(episodes)
+    return ((turns(tasks) * FOLDS // np.bincount(tasks)[tasks] + tasks) % FOLDS)[episodes]
+
+
+def _folds(fit: Callable[[np.ndarray], Fit], values: np.ndarray, numbers: np.ndarray) -> list[tuple[Fit, np.ndarray]]:
+    """Each fit, with the values that were held out of it."""
+    held_out = (numbers == fold for fold in range(FOLDS))
     return [(fit(values[~own]), values[own]) for own in held_out if 0 < own.mean() < 1] or [(fit(values), values)]
 
 
-def _limit(distances: Iterable[np.ndarray], least: float) -> float:
-    return max(float(np.quantile(np.concatenate(list(distances)), USUAL_SHARE)), least)
+def _largest(distances: Iterable[np.ndarray]) -> float:
+    return float(np.quantile(np.concatenate(list(distances)), USUAL_SHARE))
 
 
 def _view(small: np.ndarray) -> UsualView:
+    small = small[_sample(len(small), MOST_FITTED_FRAMES)]
     gaps = (small - small.mean(0)).astype(np.float64)
     squares, mixtures = np.linalg.eigh(gaps @ gaps.T)
     squares, mixtures = squares[::-1].clip(min=0), mixtures[:, ::-1]

@@ -1,10 +1,12 @@
 """The alarm, and holding on stale observations, with a filmed arm that has two cameras."""
 
+import cv2
 import numpy as np
 import pytest
 
 import diffusion_policy
 from diffusion_policy import UserError
+from diffusion_policy.runtime.watch.alarm import Lookout
 
 
 def with_two_cameras(episode):
@@ -49,6 +51,31 @@ def test_a_mistake_is_named_within_ten_steps_whenever_it_begins(policy, steps, c
         spoiled = [seen | MISTAKES[cause](seen) for seen in steps[good : good + 10]]
         assert causes(controller, steps[:good] + spoiled)[0] == cause
         assert not controller.holding and str(controller.alarms[0]) in caplog.text
+
+
+def test_two_wrist_cameras_that_look_alike_get_the_right_cause_or_none(train_tiny, write_demos):
+    generator = np.random.default_rng(0)
+    table = cv2.resize(generator.uniform(40, 220, (12, 12, 3)), (96, 96), interpolation=cv2.INTER_CUBIC) * [1, 0.9, 0.8]
+
+    def episode():
+        hands = 32 + 28 * np.sin(np.arange(31)[:, None] / 9 + generator.uniform(0, 7, 4))
+        crops = [[table[y : y + 32, x : x + 32] for x, y in hands[:-1, own].astype(int)] for own in ([0, 1], [2, 3])]
+        left, right = (np.array(crops) + generator.normal(0, 2, (2, 30, 32, 32, 3))).clip(0, 255).astype(np.uint8)
+        left[:, 26:, 8:24], right[:, 26:, 10:26] = 20, 20  # Each sees its own fingers.
+        return {"left": left, "right": right, "q": hands[:-1].astype("f4"), "action": hands[1:].astype("f4")}
+
+    policy = train_tiny(write_demos([episode() for _ in range(20)]), steps=1).policy
+    lookout, seen = Lookout.of(policy.spec, policy.about), episode()
+    for change, right in [(lambda frame: frame[..., ::-1], "colours"), (lambda frame: frame[::-1, ::-1], "scene")]:
+        named = [
+            cause
+            for step in range(30)
+            for cameras in (["left"], ["left", "right"])
+            for cause, _ in lookout.findings(
+                {name: (change if name in cameras else np.asarray)(values[step]) for name, values in seen.items()}
+            )
+        ]
+        assert set(named) <= {right, "scene"} and named.count(right) > 45
 
 
 def test_an_ordinary_episode_in_other_light_raises_none_until_it_is_overdue(policy, steps):

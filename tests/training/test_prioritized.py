@@ -83,6 +83,12 @@ def test_it_is_off_by_default_and_cannot_be_turned_on_midway(learner_with):
         learner_with().restore(plain.state(), Path("resume.safetensors"))
 
 
+def test_priorities_start_afresh_if_training_now_takes_other_windows(caplog):
+    order = PrioritizedOrder(5, 8, 0, CPU)
+    order.restore(PrioritizedOrder(100, 8, 0, CPU).state(), Path("resume.safetensors"))
+    assert order.advance(0, 0.0)[0].max() < 5 and "start afresh" in caplog.text
+
+
 def test_several_processes_are_refused(learner_with):
     team = ProcessGroup(CPU)
     team.size = 2

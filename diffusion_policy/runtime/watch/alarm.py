@@ -10,12 +10,11 @@ import numpy as np
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import difference
-from diffusion_policy.runtime.watch.usual import Usual, thumbnails
+from diffusion_policy.runtime.watch.cameras import CameraCause, camera_finding
+from diffusion_policy.runtime.watch.usual import Usual, UsualStates, thumbnails
 from diffusion_policy.spec import Spec
 
-Cause = Literal["covered", "swapped", "colours", "moved", "units", "scene", "state", "plans", "overdue"]
-FLAT_SHARE = 0.3
-"""A camera is covered if its picture has less than this share of the usual contrast."""
+Cause = CameraCause | Literal["units", "state", "plans", "overdue"]
 DEGREES = 180 / math.pi
 
 
@@ -49,42 +48,26 @@ class Lookout:
 
     def findings(self, step: Arrays) -> Iterator[tuple[Cause, str]]:
         small = {name: thumbnails(step[name]) for name in self.usual.views}
-        for name in small:
-            yield from self._camera(name, small)
-        if (states := self.usual.states) and states.distance(self._joined(step)) > 1:
-            yield self._state(step)
+        yield from filter(None, (camera_finding(name, step[name], self.usual.views, small) for name in small))
+        if (states := self.usual.states) and (finding := self._state_finding(states, step)):
+            yield finding
 
-    def _camera(self, name: str, small: Arrays) -> Iterator[tuple[Cause, str]]:
-        view, picture = self.usual.views[name], small[name]
-        changed, odd = view.background_distance(picture) > 1, view.distance(picture) > 1
-        if not (changed or odd or view.has_reversed_colours(picture)):
-            return
-        others = (other for other, each in self.usual.views.items() if other != name and each.fits(picture))
-        if picture.reshape(-1, 3).std(0).mean() < FLAT_SHARE * view.mean.reshape(-1, 3).std(0).mean():
-            yield "covered", f"{name!r} shows next to nothing. Check whether it is covered, or the light is off."
-        elif other := next(others, None):
-            yield "swapped", f"{name!r} looks as {other!r} did. Check whether the cameras are swapped."
-        elif view.has_reversed_colours(picture):
-            yield "colours", f"{name!r} has red and blue swapped. Convert OpenCV's BGR frames to RGB."
-        elif changed:
-            advice = "Put the camera and the light back as they were, or record demonstrations as they are now."
-            yield "moved", f"The background in {name!r} has changed since the demonstrations. {advice}"
-        else:
-            yield "scene", f"{name!r} shows a scene unlike any in the demonstrations. The rollout may have gone astray."
-
-    def _state(self, step: Arrays) -> tuple[Cause, str]:
-        states = self.usual.states
-        assert states is not None
+    def _state_finding(self, states: UsualStates, step: Arrays) -> tuple[Cause, str] | None:
         state = self._joined(step)
+        # Other units are their own evidence, so they need none of the limit's margin.
+        if (distance := states.distance(state)) * states.margin <= 1:
+            return None
         for name in self._vectors:
             for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
                 converted = self._joined(step | {name: step[name] * factor})
-                # Entry by entry, since a gripper among the joints has other units.
-                nearer = np.where(states.outside(converted) < states.outside(state), converted, state)
-                if states.distance(nearer) < min(1, states.distance(state) / 3) and 2 * (nearer != state).sum() > len(
-                    step[name]
-                ):
+                # Entry by entry, since a gripper among the joints has other units. Within the limit, that would fit
+                # too much by chance.
+                helps = states.outside(converted) < states.outside(state)
+                nearer = np.where(helps | (distance <= 1), converted, state)
+                if states.distance(nearer) < min(1, distance / 3) and 2 * (nearer != state).sum() > len(step[name]):
                     return "units", f"{name!r} seems to be in {given}, and was recorded in {wanted}. Convert it."
+        if distance <= 1:
+            return None
         entries = [(name, index) for name in self._vectors for index in range(len(step[name]))]
         name, index = entries[states.farthest_entry(state)]
         return "state", (

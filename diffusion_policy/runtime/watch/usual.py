@@ -13,6 +13,9 @@ import numpy as np
 SIDE, SAMPLES = 16, 4
 """A thumbnail's pixels each way, and the frame's pixels each way that one of them averages."""
 EDGES = 48
+LEAST_MARGIN = 1.1
+MOST_SHIFT = 3.0
+"""In a thumbnail's pixels. A background that moves further than this in the demonstrations is not a still one."""
 
 
 def thumbnails(frames: np.ndarray) -> np.ndarray:
@@ -30,6 +33,11 @@ def _places(height: int, width: int) -> np.ndarray:
     return (rows[:, None, :, None] * width + columns[None, :, None, :]).ravel()
 
 
+def contrast(thumbnails: np.ndarray) -> np.ndarray:
+    """The standard deviation over each thumbnail's pixels, as a mean over its colours."""
+    return thumbnails.reshape(*thumbnails.shape[:-1], -1, 3).std(-2).mean(-1)
+
+
 @dataclass(frozen=True)
 class UsualView:
     """A camera's thumbnails. As a whole they are a Gaussian: wide along `axes`, and narrow in all other directions."""
@@ -43,9 +51,14 @@ class UsualView:
     background_limit: float = 1.0
     least_tint: float = 0.0
     """The lowest `tint` of any. Unless it is above 0, the colours do not tell their order."""
+    least_contrast: float = 0.0
+    margin: float = LEAST_MARGIN
+    """`limit` is this many times the largest distance of a held-out frame."""
 
-    def fits(self, thumbnail: np.ndarray) -> bool:
-        return bool(self.distance(thumbnail) <= 1 and self.background_distance(thumbnail) <= 1)
+    @property
+    def has_still_background(self) -> bool:
+        """A camera on the wrist has none."""
+        return self.background_limit <= 2 * MOST_SHIFT
 
     def background_distance(self, thumbnails: np.ndarray) -> np.ndarray:
         """How far a quarter of the edges have moved, in a thumbnail's pixels. An arm hides fewer than that."""
@@ -73,6 +86,8 @@ class UsualStates:
     visited: np.ndarray
     """(count, size), over `scale`."""
     limit: float = 1.0
+    margin: float = LEAST_MARGIN
+    """`limit` is this many times the largest distance of a held-out state."""
 
     def outside(self, state: np.ndarray) -> np.ndarray:
         """How far each entry is from the nearest value that it had."""

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Container, Iterable
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,8 +25,9 @@ from diffusion_policy.spec import Spec
 from diffusion_policy.training.batches.frames import FrameFile, load_frames
 from diffusion_policy.training.batches.split import Split, rows_of, shortest_stretch, split_episodes, windows_of
 from diffusion_policy.training.batches.taught import (
-    corrected_episodes,
+    dead_camera_episodes,
     interventions,
+    policy_episodes,
     without_idling,
     without_mistakes,
 )
@@ -77,29 +79,6 @@ class TrainingData:
         self.tasks = _task_numbers(source, layout, spec)
         """(steps,): each row's place among the spec's instructions, if it has any."""
         self._embeddings = None if embeddings is None else torch.from_numpy(embeddings).to(device)
-        ends, self._taken_over = source.episode_ends, interventions(source)
-        corrected = corrected_episodes(self._taken_over, ends).tolist()
-        active_steps = np.ones(self.steps, bool)
-        if settings.trim_idle:
-            active_steps = without_idling(actions, {name: vectors[name] for name in spec.vectors}, ends, spec)
-        taught = active_steps & without_mistakes(self._taken_over, ends, shortest)
-        whole = split_episodes(
-            ends, settings, source.validation_episodes, known, copies, self.tasks, corrected, active_steps
-        )
-        self.split = Split(stretches_within(whole.training, taught), stretches_within(whole.held_out, taught))
-        self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
-        held_out = windows_of(self.split.held_out, spec)
-        tame = held_out[~findings.wild_rows[held_out].any(axis=1)]
-        self.held_out = torch.from_numpy(tame if len(tame) else held_out)
-        if not len(self.training):
-            raise DataError(
-                f"No training episode of {source.path} has the {shortest} steps that one window needs. "
-                "Record longer episodes, or lower --pred-horizon."
-            )
-        if settings.holdout and not len(self.held_out):
-            cause = "too short" if self.tasks is None else "too short, or too few of each task,"
-            log.warning("The episodes are %s to hold any window out, so there is no held-out action error.", cause)
-
         self.columns: dict[str, Tensor | FrameFile] = {name: torch.from_numpy(rows) for name, rows in vectors.items()}
         sizes = {name: frames.size for name, frames in self.frames.items()}
         row_bytes = sum(math.prod(size) * (3 if name in spec.images else 4) for name, size in sizes.items())
@@ -122,6 +101,38 @@ class TrainingData:
         if self.tasks is not None:
             self.columns |= dict.fromkeys(spec.of_kind("text"), torch.from_numpy(self.tasks))
         findings.log()
+
+        self.episode_ends = ends = source.episode_ends
+        observed = {name: vectors[name] for name in spec.vectors}
+        sensors = {name: (spec.observations[name].kind, partial(self.read_array, name)) for name in sizes}
+        taken_over = interventions(source)
+        played = policy_episodes(source, actions, taken_over)
+        dead = dead_camera_episodes(source, observed, sensors, self.repeated_rows)
+        active_steps, waiting = np.ones(self.steps, bool), np.zeros(self.steps, bool)
+        if settings.trim_idle:
+            active_steps, waiting = without_idling(actions, observed, sensors, self.tasks, ends, spec)
+        self.demonstrated = without_mistakes(played, taken_over, ends, shortest)
+        """bool (steps,): the steps in which a demonstrator moved the robot or idled, and its cameras worked."""
+        self.demonstrated &= np.repeat(~dead, np.diff(ends, prepend=0))
+        taught, self._partial = active_steps & self.demonstrated, taken_over | waiting
+        never_held_out = np.flatnonzero(played | dead).tolist()
+        whole = split_episodes(
+            ends, settings, source.validation_episodes, known, copies, self.tasks, never_held_out, active_steps
+        )
+        self.split = Split(stretches_within(whole.training, taught), stretches_within(whole.held_out, taught))
+        self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
+        held_out = windows_of(self.split.held_out, spec)
+        tame = held_out[~findings.wild_rows[held_out].any(axis=1)]
+        self.held_out = torch.from_numpy(tame if len(tame) else held_out)
+        if not len(self.training):
+            raise DataError(
+                f"No training episode of {source.path} has the {shortest} steps that one window needs. "
+                "Record longer episodes, or lower --pred-horizon."
+            )
+        if settings.holdout and not len(self.held_out):
+            cause = "too short" if self.tasks is None else "too short, or too few of each task,"
+            log.warning("The episodes are %s to hold any window out, so there is no held-out action error.", cause)
+
         vectors |= {name: layout.extras[name].read(source) for name in extras}
         self.columns |= {name: torch.from_numpy(vectors[name]) for name in extras}
         # Decoders and resizing may round differently on another machine.
@@ -134,9 +145,8 @@ class TrainingData:
             log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
         self.waited_s = 0.0
         """The time spent gathering batches."""
-        self._finishing = np.isin(np.arange(self.steps), stretches_within(episode_spans(ends), active_steps)[:, 1] - 1)
-        self.longest_steps = int(np.add.reduceat(active_steps, episode_spans(ends)[:, 0]).max())
-        """Of any episode, without its idle ends."""
+        moving = stretches_within(episode_spans(ends), active_steps & ~waiting)
+        self._finishing = np.isin(np.arange(self.steps), moving[:, 1] - 1)
         self.trained_on = {marks[start]: stop - start for start, stop in whole.training.tolist()}
         self.fingerprint = self._fingerprint(source.episode_ends)
         """Tells a resumed run whether its data has changed. Any cameras add a second part, after a hyphen."""
@@ -181,11 +191,15 @@ class TrainingData:
         stretches = self.split.training
         tasks = None if self.tasks is None else self.tasks[stretches[:, 0]]
         embeddings = None if self._embeddings is None else self._embeddings.cpu()
-        actions, partial = self.read(ACTIONS, windows), self._taken_over[stretches[:, 0]]
-        return Demonstrations(rows, history, actions, stretches, self.read, tasks, embeddings, corrections=partial)
+        actions, parts = self.read(ACTIONS, windows), self._partial[stretches[:, 0]]
+        return Demonstrations(rows, history, actions, stretches, self.read, tasks, embeddings, corrections=parts)
 
     def read(self, name: str, rows: Tensor) -> Tensor:
         return self.columns[name].index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+    def read_array(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Call it before `hold_on_device`."""
+        return self.read(name, torch.from_numpy(rows)).numpy()
 
     def _observed(self, name: str, windows: Tensor) -> Tensor:
         rows = windows[:, : self.spec.obs_horizon]

@@ -1,5 +1,6 @@
 """Batches that favour the windows whose latest denoising loss was high."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from torch import Tensor
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.devices import move
 from diffusion_policy.replay import ProportionalBuffer
+from diffusion_policy.replay.saved import PRIORITIES
+
+log = logging.getLogger(__name__)
 
 
 class PrioritizedOrder:
@@ -47,6 +51,9 @@ class PrioritizedOrder:
         return tensors | {"upcoming": self._upcoming[0], "upcoming_weights": self._upcoming[1]}
 
     def restore(self, tensors: Mapping[str, Tensor], source: Path) -> None:
+        if len(tensors.get(PRIORITIES, ())) not in (0, self.buffer.capacity):
+            log.warning("Training now takes other steps of this data than the run did, so its priorities start afresh.")
+            return
         try:
             self.buffer.restore({name: tensor.numpy() for name, tensor in tensors.items()})
             self._upcoming = tensors["upcoming"], tensors["upcoming_weights"]

@@ -1,0 +1,77 @@
+"""Judging a camera's picture, and naming the mistake in its set-up where exactly one mistake explains it."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.watch.usual import LEAST_MARGIN, SIDE, UsualView, contrast
+
+CameraCause = Literal["covered", "swapped", "colours", "moved", "scene"]
+Finding = tuple[CameraCause, str]
+
+FLAT_SHARE = 0.3
+"""A covered camera's picture has less than this fraction of the usual contrast, or it is dark."""
+DARK_LEVEL = 10
+"""Of 255."""
+CLEARLY_NEARER = 0.65
+"""Undoing the mistake that is named leaves at most this fraction of the distance that any other explanation leaves."""
+
+
+def camera_finding(name: str, frame: np.ndarray, views: Mapping[str, UsualView], small: Arrays) -> Finding | None:
+    """What is wrong with the camera `name`, if anything. `small` has the thumbnail of each camera's latest frame."""
+    view, picture = views[name], small[name]
+    distance, own_contrast = view.distance(picture), contrast(picture)
+    background_changed = view.background_distance(picture) > 1
+    unlike, colours_reversed = distance > 1 or background_changed, view.has_reversed_colours(picture)
+    flat = own_contrast < FLAT_SHARE * contrast(view.mean)
+    if (flat and (unlike or own_contrast < view.least_contrast / 2)) or (unlike and frame.mean() < DARK_LEVEL):
+        return "covered", f"{name!r} shows next to nothing. Check whether it is covered, or the light is off."
+    # A mistake that can be undone is its own evidence, so it needs none of the limit's margin.
+    if not (unlike or colours_reversed or distance * view.margin > 1):
+        return None
+    mistake, nearness = _likeliest_mistake(name, views, small)
+    if mistake:
+        return mistake
+    if background_changed and view.has_still_background and nearness > CLEARLY_NEARER:
+        advice = "Put the camera and the light back as they were, or record demonstrations as they are now."
+        return "moved", f"The background in {name!r} has changed since the demonstrations. {advice}"
+    if unlike:
+        advice = "Check the camera; or the rollout has gone astray."
+        return "scene", f"{name!r} shows a scene unlike any in the demonstrations. {advice}"
+    return None
+
+
+def _likeliest_mistake(name: str, views: Mapping[str, UsualView], small: Arrays) -> tuple[Finding | None, float]:
+    """Undoes each known mistake in turn. Returns the one that is clearly best, if any, and the fraction of the
+    picture's distance that the best one leaves.
+    """
+    view, pixels = views[name], small[name].reshape(SIDE, SIDE, 3)
+    colours: Finding = "colours", f"{name!r} has red and blue swapped. Convert OpenCV's BGR frames to RGB."
+    turned: Finding = "scene", f"{name!r} is upside down or mirrored. Check how it is mounted and how it is read."
+    flipped = min((np.flip(pixels, axes).ravel() for axes in (0, 1, (0, 1))), key=lambda each: _gap(view, each))
+    trials = [(colours, view, pixels[..., ::-1].ravel()), (turned, view, flipped)]
+    for other in views.keys() - {name}:
+        # In a swap, the other camera's picture is out of place too, or it is the same picture.
+        if np.array_equal(small[other], small[name]) or _nearest_view(views, small[other]) != other:
+            swapped = f"{name!r} looks as {other!r} did. Check whether the cameras are swapped."
+            trials.append((("swapped", swapped), views[other], small[name]))
+    (finding, fitted, undone), runner_up, *_ = sorted(trials, key=lambda trial: _gap(*trial[1:]))
+    gap, as_it_is = _gap(fitted, undone), _gap(view, small[name])
+    fits = fitted.distance(undone) * fitted.margin <= LEAST_MARGIN
+    clear = fits and gap < CLEARLY_NEARER * min(as_it_is, _gap(*runner_up[1:]))
+    if finding == colours and view.has_reversed_colours(small[name]):  # In a nearly grey scene the gap changes little.
+        clear = gap < as_it_is
+    if finding == turned and not view.has_still_background:  # A wrist also turns its camera, so this needs more.
+        clear = clear and gap < as_it_is / 2
+    return finding if clear else None, gap / max(as_it_is, 1e-9)
+
+
+def _gap(view: UsualView, picture: np.ndarray) -> float:
+    """The distance in the thumbnail's own units, which can be compared between cameras."""
+    return float(view.distance(picture) * view.limit)
+
+
+def _nearest_view(views: Mapping[str, UsualView], picture: np.ndarray) -> str:
+    return min(views, key=lambda name: _gap(views[name], picture))
