@@ -88,6 +88,7 @@ DEATHS = {
 def test_an_episode_with_a_dead_camera_is_left_out_and_does_not_blind_the_alarm(write_demos, train_tiny, death, caplog):
     episodes = [filmed(n, DEATHS[death]) if n == 3 else filmed(n) for n in range(12)]
     data = write_demos(episodes)
+    caplog.set_level(logging.INFO, "diffusion_policy")
     assert set.union(*rows(data)) == set(range(480)) - set(range(120, 160))
     assert "Leaving out episodes 3, in which 'wrist' is blank or frozen" in caplog.text
     controller = train_tiny(data).policy.controller()

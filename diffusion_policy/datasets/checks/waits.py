@@ -111,7 +111,7 @@ def _depth_signals(frames: np.ndarray) -> _Signals:
 
 def _cloud_signals(clouds: np.ndarray) -> _Signals:
     """The fraction of the points in each cell of a grid, and of each colour that they have between them."""
-    box = np.stack([clouds[..., :3].min((0, 1)), clouds[..., :3].max((0, 1))], 1)
+    box = np.stack([clouds[..., :3].min((0, 1)), clouds[..., :3].max((0, 1))], 1).tolist()
     colours = clouds[..., 3:] / max(np.abs(clouds[..., 3:]).max(initial=0), 1e-12)
     weights = np.concatenate([np.ones_like(clouds[..., :1]), colours], -1) / clouds.shape[1]
     shares = [

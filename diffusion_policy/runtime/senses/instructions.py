@@ -91,7 +91,7 @@ class Instructions:
     def _twins(self, embeddings: np.ndarray, number: int) -> list[str]:
         """The known instructions that share the embedding at `number`. Empty if it is that of only one."""
         same = np.flatnonzero(embeddings @ embeddings[number] > SAME)
-        return [self.known[each] for each in same] if len(same) > 1 else []
+        return [self.known[each] for each in same.tolist()] if len(same) > 1 else []
 
     def _judged(self, text: str) -> tuple[np.ndarray, str | None]:
         """A new wording's embedding, and any warning. It is refused if the policy could only guess at its task."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from diffusion_policy.datasets.checks.dead_cameras import blank_episodes, frozen_episodes
+from diffusion_policy.datasets.checks.findings import FROZEN_STEPS
 from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, active_rows
 from diffusion_policy.datasets.checks.waits import ReadRows, wait_ends
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
@@ -109,12 +110,13 @@ def dead_camera_episodes(
     spans = episode_spans(source.episode_ends)
     dead = np.zeros(len(spans), bool)
     for name, (kind, read) in sensors.items():
-        own = frozen_episodes(np.isin(np.arange(source.steps), repeated_rows[name]), vectors, spans)
-        if kind == "image":
-            own |= blank_episodes(read, spans)
+        repeated = np.isin(np.arange(source.steps), repeated_rows[name])
+        own = frozen_episodes(repeated, vectors, spans) | (kind == "image" and blank_episodes(read, spans))
         if own.any():
+            warned = (np.add.reduceat(repeated, spans[:, 0])[own] >= FROZEN_STEPS).all()  # By the data's checks.
+            level = logging.INFO if warned else logging.WARNING
             episodes = as_ranges(source.episode_numbers[own])
-            log.warning(f"Leaving out episodes {episodes}, in which {name!r} is blank or frozen. Check the camera.")
+            log.log(level, f"Leaving out episodes {episodes}, in which {name!r} is blank or frozen. Check the camera.")
         dead |= own
     if dead.all():
         raise DataError(
