@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import combinations
 
 import numpy as np
 
 from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts
+from diffusion_policy.datasets.lerobot.units import Units, arms, recorded_units
 from diffusion_policy.datasets.source import Column, EpisodeSource, some
 from diffusion_policy.errors import DataError
 
@@ -30,6 +32,7 @@ class JoinedSource(EpisodeSource):
         }
         for pair in combinations(parts, 2):
             _require_compatible(*pair)
+        _require_same_units(parts)
         tasks, self._task_numbers, notes = _joined_tasks(parts) if TASK_NUMBER in columns else ({}, [], [])
         if self._task_numbers is None:
             del columns[TASK_NUMBER]
@@ -176,3 +179,27 @@ def _require_compatible(first: EpisodeSource, other: EpisodeSource) -> None:
                 f"{first.path} and {other.path} cannot be joined: {what} is {one_value} in one and {two_value} in the "
                 "other. Record or convert them alike, or train on one."
             )
+
+
+def _require_same_units(parts: Sequence[EpisodeSource]) -> None:
+    """LeRobot changed the units of its arms and kept their names, so old and new recordings look alike."""
+    for (first, ones), (other, twos) in combinations([(part, _joint_units(part)) for part in parts], 2):
+        for key, side in sorted(ones.keys() & twos.keys()):
+            if (one := ones[key, side]) != (two := twos[key, side]):
+                raise DataError(
+                    f"{first.path} and {other.path} cannot be joined: the joints of {key!r} are {one} in one and "
+                    f"{two} in the other. Record them with the same use_degrees, or train on one."
+                )
+
+
+def _joint_units(part: EpisodeSource) -> dict[tuple[str, str], Units]:
+    """The units of each arm whose values show them, by its column and its side."""
+    found = {}
+    for key, column in part.columns.items():
+        names = () if key in part.bookkeeping else column.names or ()
+        for side, joints in arms(names).items():
+            with suppress(DataError):  # Reading the column will say why, and the others can be read.
+                values = part.read_all(key)[:, [names.index(name) for name in joints]]
+                if units := recorded_units(np.array([values.min(axis=0), values.max(axis=0)])):
+                    found[key, side] = units
+    return found

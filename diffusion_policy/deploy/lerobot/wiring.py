@@ -88,6 +88,7 @@ class Wiring:
                 "Train on all of the robot's action, or use the robot that recorded the data."
             )
         self._reads = {vector: list(map(observed.index, each)) for vector, each in names.items() if vector != ACTION}
+        self._observed = observed
         self._sends = list(map(names[ACTION].index, commanded))
         self._whole = {**cameras, **dict.fromkeys(spec.of_kind("text"), INSTRUCTION)}
         self._whole |= {SCENE_STATE: SCENE_STATE} if SCENE_STATE in spec.observations else {}
@@ -104,6 +105,10 @@ class Wiring:
             )
         joints = {vector: frame[STATE][entries] for vector, entries in self._reads.items()}
         return joints | {name: frame[key] for name, key in self._whole.items()}
+
+    def joints(self, frame: Mapping[str, Any]) -> dict[str, float]:
+        """The robot's state by its own names."""
+        return dict(zip(self._observed, frame.get(STATE, ()), strict=False))
 
     def standing(self, frame: Mapping[str, Any]) -> np.ndarray | None:
         """The policy's action that keeps the robot where it is, if it commands only positions that are observed."""

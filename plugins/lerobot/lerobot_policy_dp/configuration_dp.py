@@ -19,6 +19,8 @@ class DPConfig(PreTrainedConfig):
     cameras: dict[str, str] = field(default_factory=dict)
     # A vector -> the robot's name for each of its entries, where the training data had other names or none.
     names: dict[str, list[str]] = field(default_factory=dict)
+    # The joints' units, where the demonstrations or the robot do not show them: degrees, normalized or radians.
+    units: str | None = None
     # Options of diffusion_policy.Controller, such as {"background": true}.
     controller: dict[str, Any] = field(default_factory=dict)
     # Fixes the noise. Without it, lerobot-eval uses each episode's own seed.

@@ -1,4 +1,4 @@
-"""Learning the robot's names from LeRobot's two commands.
+"""Learning the robot's names and units from LeRobot's two commands.
 
 LeRobot hands a policy bare tensors, and where the robot's names are not exactly the policy's, it falls back on their
 positions without a word. So the function of each command that holds both the policy and the names is wrapped. If
@@ -12,19 +12,25 @@ from inspect import signature
 from types import TracebackType
 from typing import Any
 
+from diffusion_policy.deploy.lerobot.units import declared_degrees
 from diffusion_policy.deploy.lerobot.wiring import STATE
 from diffusion_policy.errors import UserError
 
 
-def _on_robot(policy: Any, dataset_features: dict, ordered_action_keys: list[str], fps: float, **_: Any) -> None:
+def _on_robot(
+    policy: Any, robot_wrapper: Any, dataset_features: dict, ordered_action_keys: list[str], fps: float, **_: Any
+) -> None:
     """Before the robot is connected."""
-    policy.meet(dataset_features.get(STATE, {}).get("names", ()), ordered_action_keys, fps=fps)
+    robot, observed = robot_wrapper.inner, dataset_features.get(STATE, {}).get("names", ())
+    simulated = isinstance(robot, sys.modules["lerobot.rollout.context"].SimRobot)
+    use_degrees = declared_degrees(getattr(robot, "config", None))
+    policy.meet(observed, ordered_action_keys, fps=fps, use_degrees=use_degrees, simulated=simulated)
 
 
 def _in_simulator(policy: Any, env: Any, seeds: list[int] | None = None, **_: Any) -> None:
     if descriptor := getattr(env, "descriptor", None):
         observed = next((feature.names for feature in descriptor.features if feature.name == STATE), ())
-        policy.meet(observed, descriptor.action_feature.names, seeds=seeds)
+        policy.meet(observed, descriptor.action_feature.names, seeds=seeds, simulated=True)
 
 
 def install(policy_class: type) -> None:

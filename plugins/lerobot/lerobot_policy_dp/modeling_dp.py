@@ -1,7 +1,7 @@
 """Our `Controller` behind LeRobot's interface for a policy."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import signature
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -14,6 +14,7 @@ from torch import Tensor
 from diffusion_policy import Controller, load
 from diffusion_policy.configs import require_known
 from diffusion_policy.deploy.lerobot.folder import POLICY_FOLDER, POLICY_TYPE
+from diffusion_policy.deploy.lerobot.units import UnitsCheck
 from diffusion_policy.deploy.lerobot.wiring import ACTION, PREFIX, Wiring, joint_names
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.hub import download_policy
@@ -59,15 +60,22 @@ class DPPolicy(PreTrainedPolicy):
         *,
         fps: float | None = None,
         seeds: Sequence[int] | None = None,
+        use_degrees: Mapping[str, bool] | None = None,
+        simulated: bool = False,
     ) -> None:
-        """The robot's names for the entries of `observation.state` and of its action. `seeds` are one a row."""
-        spec = self.policy.spec
-        self._wiring, self._seeds = Wiring(spec, self._names, self.config.cameras, observed, commanded), seeds
+        """The robot's names for the entries of `observation.state` and of its action. `seeds` are one a row.
+
+        `use_degrees` is from `declared_degrees`. Without it, the robot's first reading has to show its units.
+        """
+        spec, self._wiring = self.policy.spec, None  # It stays None if anything is refused.
+        wiring = Wiring(spec, self._names, self.config.cameras, observed, commanded)
+        self._units = UnitsCheck(spec, self._names, use_degrees or {}, self.config.units, simulated=simulated)
         if fps and spec.control_hz and abs(fps / spec.control_hz - 1) > 0.02:
             rates = f"The demonstrations ran at {spec.control_hz:g} Hz, and --fps is {fps:g}"
             if fps > spec.control_hz:
                 raise SettingsError(f"{rates}, so the robot would move too fast. Pass --fps={spec.control_hz:g}.")
             log.warning("%s, so the robot will move more slowly.", rates)
+        self._wiring, self._seeds = wiring, seeds
 
     def reset(self) -> None:
         for controller in self.controllers:
@@ -87,6 +95,7 @@ class DPPolicy(PreTrainedPolicy):
             )
         frames = _rows(batch)
         if not self.controllers:
+            self._units.check_reading(wiring.joints(frames[0]))
             for row, frame in enumerate(frames):
                 seed = self._seeds[row] if self._seeds and self.config.seed is None else self.config.seed
                 self.controllers.append(self.policy.controller(seed, **self.config.controller))

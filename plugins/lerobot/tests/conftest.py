@@ -41,7 +41,10 @@ def run_program(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
 
     def run_program(name, *words, path=Path(__file__).parent):
-        environment = os.environ | {"PYTHONPATH": str(path), "HF_HOME": str(folder)}
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join([str(path), *filter(None, [os.environ.get("PYTHONPATH")])]),
+            "HF_HOME": str(folder),
+        }
         command = [Path(sys.executable).with_name(name), *map(str, words)]
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
 
