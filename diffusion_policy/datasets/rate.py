@@ -8,6 +8,8 @@ TOLERANCE = 1.1
 """A measured rate within this factor of another is the same rate, with an ordinary control loop's jitter."""
 PLAUSIBLE = (1 / 12, 4.0)
 """The range of measured over declared rates that a recorder can cause. Beyond it, the clock has another unit."""
+USUAL_HZ = 30.0
+"""What tells the unit of the timestamps where no rate is declared."""
 UNITS_PER_SECOND = np.array([1, 1e3, 1e6, 1e9])
 PAUSE_STEPS = 10
 """A gap of more than this many usual steps is a pause in the recording, and says nothing about its rate."""
@@ -16,27 +18,29 @@ LONGEST_COUNTER_STRIDE = 4
 
 
 def correct_rate(source: EpisodeSource) -> None:
-    """Set `source.fps` to the rate that the timestamps show, with a warning, if that is not the declared one."""
+    """Set `source.fps` to the rate that the timestamps show, unless the declared one agrees with them."""
     # A simulator's steps have a fixed length, however long they took to compute.
     simulated = source.attributes.keys() & {"env", "env_args"}
-    if not (declared := source.fps) or simulated or (stamps := source.timestamps()) is None:
+    if simulated or (stamps := source.timestamps()) is None:
         return
     periods = np.array([_period(each) for each in np.split(stamps, source.episode_ends[:-1])])
     timed = np.isfinite(periods)
     if 2 * timed.sum() < len(periods):
         return
-    usual = np.quantile(periods[timed], 0.5, method="higher")
-    per_second = UNITS_PER_SECOND[np.abs(np.log(UNITS_PER_SECOND / usual / declared)).argmin()]
+    usual, expected = np.quantile(periods[timed], 0.5, method="higher"), source.fps or USUAL_HZ
+    per_second = UNITS_PER_SECOND[np.abs(np.log(UNITS_PER_SECOND / usual / expected)).argmin()]
     measured = float(per_second / usual)
-    if not PLAUSIBLE[0] <= measured / declared <= PLAUSIBLE[1]:
+    if not PLAUSIBLE[0] <= measured / expected <= PLAUSIBLE[1]:
         source.warn(
-            f"The timestamps of {source.path} rise by {usual:.3g} a step, which fits its {declared:g} Hz in no usual "
-            "unit, so they are ignored. Check the declared rate, and store the timestamps in seconds."
+            f"The timestamps of {source.path} rise by {usual:.3g} a step, which is near {expected:g} Hz in no usual "
+            "unit, so they are ignored. Declare the right rate, and store the timestamps in seconds."
         )
         return
-    if _differ(measured, declared):
-        # Whole numbers, so that datasets from one recorder can still be joined.
-        source.fps = float(round(measured, 0 if measured >= 10 else 1)) or measured
+    rounded = round(measured, 0 if measured >= 10 else 1) or measured  # So that a recorder's datasets can be joined.
+    if not (declared := source.fps):
+        source.fps = rounded
+    elif _differ(measured, declared):
+        source.fps = rounded
         source.warn(
             f"The timestamps of {source.path} show {source.fps:g} Hz, not the {declared:g} that it declares. It is "
             f"read as {source.fps:g} Hz, so run the robot at that rate. If the timestamps are wrong, remove them."

@@ -46,6 +46,11 @@ def test_a_policy_runs_at_the_demonstrated_speed(tmp_path):
     assert run.policy.spec.control_hz == 15
 
 
+def test_timestamps_give_the_rate_where_none_is_declared(tmp_path):
+    with open_source(recorded(tmp_path, [STEPS * 100], key="timestamp_ms", fps=None)) as source:
+        assert source.fps == 10 and not source.warnings
+
+
 def test_a_simulator_keeps_its_rate_however_slowly_it_ran(tmp_path):
     with open_source(recorded(tmp_path, [STEPS / 15], env="metaworld/push")) as source:
         assert source.fps == 30 and not source.warnings
