@@ -177,14 +177,9 @@ class EpisodeSource(ABC):
         text = self.attributes.get(INSTRUCTION) if self.instruction is None else self.instruction
         return Texts((text,), np.zeros(self.steps, np.int64)) if isinstance(text, str) else None
 
-    def timestamps(self) -> np.ndarray | None:
-        """When each step was recorded, float64 (steps,), in the dataset's own unit. None if that cannot be read."""
-        scalars = (key for key, column in self.columns.items() if column.kind == "vector" and column.shape == (1,))
-        try:
-            key = roles.clock(scalars)
-            return self.read_stored(key, 0, self.steps).astype(np.float64).ravel() if key else None
-        except DataError:  # Reading the column will say why, and the others can be read.
-            return None
+    def read_clock(self, key: str) -> np.ndarray:
+        """A whole column of timestamps, float64 (steps,), in the dataset's own unit."""
+        return self.read_stored(key, 0, self.steps).astype(np.float64).ravel()
 
     def blocks(self, key: str) -> Iterator[tuple[int, int]]:
         """(start, stop) pairs that cover a column in pieces of a few megabytes, cut where the storage is cut."""

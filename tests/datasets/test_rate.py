@@ -65,7 +65,8 @@ def test_odd_episodes_and_unknown_units_are_reported_and_change_nothing(tmp_path
         assert source.fps == 30 and [warning in text for text in source.warnings] == [True]
 
 
-def test_lerobots_timestamps_count_too(lerobot_folder):
-    clock = np.concatenate([np.arange(length) / 5 for length in (13, 17, 6)]).astype("f4")
-    with open_source(lerobot_folder(extra={"timestamp": clock})[0]) as source:
-        assert source.fps == 5 and len(source.read_all("observation.image")) == 36
+@pytest.mark.parametrize("key", ["timestamp", "observation.capture_timestamp_s"])
+def test_lerobots_timestamps_count_too_and_a_real_clock_overrules_a_computed_one(lerobot_folder, key):
+    steps = np.concatenate([np.arange(length, dtype="f4") for length in (13, 17, 6)])
+    with open_source(lerobot_folder(extra={"timestamp": steps / 10} | {key: steps / 5})[0]) as source:
+        assert source.fps == 5 and key in source.bookkeeping and len(source.read_all("observation.image")) == 36

@@ -7,8 +7,8 @@ _ACTION_PART = re.compile(r"actions?[./].+")
 _ACTION_COPY = re.compile(r"actions?[./].+|(.+[./])?((last|prev|previous|processed)_)?actions?")
 _BOOKKEEPING = re.compile(
     r"(next|annotation)[./].+|next_(obs|state).*"
-    r"|(.+[./_])?(timestamps?|rewards?|(frame|episode|task|subtask|step)_(index|idx|id))"
-    r"|index|step|time|dones?|terminals?|terminated|truncated|success|discount|is_(first|last|terminal|success)"
+    r"|(.+[./_])?(rewards?|(frame|episode|task|subtask|step)_(index|idx|id))"
+    r"|index|step|dones?|terminals?|terminated|truncated|success|discount|is_(first|last|terminal|success)"
     r"|n_contacts|robot\d+_demo_(start|end)_pose"  # UMI repeats each episode's last pose on all its rows
 )
 _LABELS = re.compile(
@@ -39,12 +39,12 @@ def umi_grippers(shapes: Mapping[str, tuple[int, ...]]) -> list[tuple[str, str, 
 
 def bookkeeping(keys: Iterable[str]) -> set[str]:
     """Columns that count or time the steps, or that give the answer away."""
-    return {key for key in keys if _BOOKKEEPING.fullmatch(key) or _ACTION_COPY.fullmatch(key)}
+    return {key for key in keys if any(each.fullmatch(key) for each in (_BOOKKEEPING, _CLOCK, _ACTION_COPY))}
 
 
-def clock(keys: Iterable[str]) -> str | None:
-    """The column that times the steps. The shortest name is the steps' own, and not that of one sensor."""
-    return min(filter(_CLOCK.fullmatch, sorted(keys)), key=len, default=None)
+def clocks(keys: Iterable[str]) -> list[str]:
+    """The columns that say when each step, or one sensor's reading in it, was recorded."""
+    return list(filter(_CLOCK.fullmatch, keys))
 
 
 def labels(keys: Iterable[str]) -> set[str]:

@@ -81,11 +81,10 @@ class LeRobotSource(EpisodeSource):
     def holds_numbers(self, key: str) -> bool:
         return key in self._stored and super().holds_numbers(key)
 
-    def timestamps(self) -> np.ndarray | None:
-        # Opening has read them already.
-        unknown = np.full(max(each.rows.length for each in self._episodes), np.nan)
-        stamps = [each.rows.labels.get("timestamp", unknown[: each.rows.length]) for each in self._episodes]
-        return np.concatenate(stamps, dtype=np.float64)
+    def read_clock(self, key: str) -> np.ndarray:
+        if all(key in each.rows.labels for each in self._episodes):  # Opening has read it already.
+            return np.concatenate([each.rows.labels[key] for each in self._episodes], dtype=np.float64)
+        return super().read_clock(key)
 
     def blocks(self, key: str) -> Iterator[tuple[int, int]]:
         self._require_sound(key, self._episodes)  # Now, and not after an hour of decoding.
