@@ -84,7 +84,7 @@ def _reply(policy: Policy, request: dict[str, Any], lookout: Lookout | None) -> 
         reply["memory"] = options["memory"] = np.array(memory[None] if batch is None else memory, np.float32)
     history = conform(spec, history, history=True)
     if not raw:  # openpi's client has no controller of ours to guard it.
-        Familiar(spec).check(history, f"send {wire.RAW}: true")
+        Familiar(spec, lookout.usual if lookout else None).check(history, f"send {wire.RAW}: true")
     chunks = policy.predict(history, seed=seed, **options)
     reply["actions"] = chunks if raw else Limits(spec).along(chunks)
     notes = _warning(policy, history) | ({} if raw or lookout is None else _alarm(lookout, history))

@@ -87,8 +87,8 @@ class Controller:
         self.policy, self._seed, self._agent = policy, seed, agent
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
-        self._familiar = Familiar(spec) if check_observations else None
         lookout = Lookout.of(spec, getattr(policy, "about", {}))
+        self._familiar = Familiar(spec, lookout.usual if lookout else None) if check_observations else None
         self._lookout, self._max_age_s = lookout if on_alarm else None, max_age_s
         if on_alarm in ("hold", "raise") and not self._lookout:
             raise SettingsError("This policy has no alarm. Leave out on_alarm, or give it one with train --init.")
@@ -97,7 +97,7 @@ class Controller:
         self._hold = Hold(spec, hold_action) if asked or can_hold(spec) else None
         # Without a camera, a simulated robot that is blocked looks stale too. That may make it hold, but never raise.
         guarded = check_observations and (spec.sensors or self._hold)
-        self._freshness = Freshness(spec, lookout.usual.repeats if lookout else {}) if guarded else None
+        self._freshness = Freshness(spec, lookout.usual if lookout else None) if guarded else None
         self._interval = replan_interval(spec) if background else spec.action_horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 
 from diffusion_policy.datasets.checks.dead_cameras import blank_frames, subsampled
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.rotations import difference
+from diffusion_policy.runtime.senses.clouds import measures
 from diffusion_policy.runtime.senses.groups import turns
 from diffusion_policy.runtime.watch.usual import (
     EDGES,
     LEAST_MARGIN,
     MOST_SHIFT,
     SIDE,
+    Extent,
     Usual,
     UsualPlans,
     UsualStates,
@@ -28,13 +30,15 @@ from diffusion_policy.runtime.watch.usual import (
 )
 from diffusion_policy.training.batches.data import TrainingData
 from diffusion_policy.training.batches.split import rows_of
+from diffusion_policy.training.pauses import with_pauses
 from diffusion_policy.transforms.base import ACTIONS
 
 Fit = TypeVar("Fit")
 
 FOLDS = 5
 MOST_FRAMES, MOST_FITTED_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 1200, 400, 4000, 96, 32
-AXES, VISITED = 24, 256
+MOST_MEASURED_FRAMES = 400
+AXES, VISITED, PAUSE_PLACES = 24, 256, 64
 USUAL_SHARE = 0.999
 """Of the held-out steps, a limit covers this share, and then has a margin."""
 LEAST_VIEW_SPREAD = 0.01
@@ -62,13 +66,23 @@ def usual_observations(data: TrainingData) -> Usual:
     for name in data.spec.images:
         small, places = _thumbnails_of_live_frames(data, name, rows)
         views[name] = _usual_view(small, folds[places], len(spans))
+
+    def states_at(places: np.ndarray) -> list[np.ndarray]:
+        return [data.read_array(name, rows[places]) for name in data.spec.vectors]
+
+    def places_of(paused_rows: np.ndarray) -> UsualStates | None:
+        if not states:
+            return None
+        places = np.searchsorted(rows, paused_rows[_sample(len(paused_rows), MOST_STATES)])
+        fitted = _usual_states(states_at(places), states.scale, folds[places], len(spans), PAUSE_PLACES)
+        return replace(fitted, limit=max(fitted.limit, states.limit))
+
     if data.spec.vectors:
-        places = _sample(len(rows), MOST_STATES)
-        vectors = [data.read_array(name, rows[places]) for name in data.spec.vectors]
-        states = _usual_states(vectors, folds[places], len(spans))
+        vectors = states_at(places := _sample(len(rows), MOST_STATES))
+        states = _usual_states(vectors, _state_scale(vectors), folds[places], len(spans), VISITED)
     most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
-    repeats = {name: _usual_repeats(rows, spans, data.steps) for name, rows in data.repeated_rows.items()}
-    return Usual(views, states, None, most_steps, repeats)
+    extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
+    return with_pauses(Usual(views, states, None, most_steps, extents=extents), data, rows, places_of)
 
 
 def _chance_margin(episodes: int) -> float:
@@ -113,20 +127,30 @@ def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> U
     )
 
 
-def _usual_states(vectors: list[np.ndarray], fold_numbers: np.ndarray, episodes: int) -> UsualStates:
-    states, margin = np.concatenate(vectors, 1), _session_margin(episodes)
-    spreads = balanced_spread(torch.from_numpy(states)).numpy()
-    # A joint that the task does not use rests elsewhere in another session, so the joints in use set its scale.
+def _state_scale(vectors: list[np.ndarray]) -> np.ndarray:
+    """A joint that the task does not use rests elsewhere in another session, so the joints in use set its scale."""
+    spreads = balanced_spread(torch.from_numpy(np.concatenate(vectors, 1))).numpy()
     parts = np.split(spreads, np.cumsum([each.shape[1] for each in vectors[:-1]], dtype=int))
-    fit = partial(_states, scale=np.concatenate([each.clip(min=np.quantile(each, 0.75)) for each in parts]))
+    return np.concatenate([each.clip(min=np.quantile(each, 0.75)) for each in parts])
+
+
+def _usual_states(
+    vectors: list[np.ndarray], scale: np.ndarray, fold_numbers: np.ndarray, episodes: int, count: int
+) -> UsualStates:
+    """At most `count` of the states, and how far from them a new episode's may lie."""
+    states, margin = np.concatenate(vectors, 1), _session_margin(episodes)
+    fit = partial(_states, scale=scale, count=count)
     distance = _largest(each.distance(own) for each, own in _folds(fit, states, fold_numbers))
     return replace(fit(states), limit=margin * max(distance, LEAST_STATE_SPREAD), margin=margin)
 
 
-def _usual_repeats(repeated_rows: list[int], stretches: np.ndarray, steps: int) -> int | None:
-    repeated = np.isin(np.arange(steps), repeated_rows)
-    longest = np.array([np.diff(stretches_within(each[None], repeated)).max(initial=0) for each in stretches])
-    return None if np.median(longest / np.diff(stretches)[:, 0]) > 0.5 else int(np.median(longest))
+def _extent(data: TrainingData, name: str, rows: np.ndarray) -> Extent:
+    """Without the few frames that were empty, or emptier than nearly all others."""
+    kind, rows = data.spec.observations[name].kind, rows[_sample(len(rows), MOST_MEASURED_FRAMES)]
+    found = np.array([measures(kind, data.read_array(name, row)[0]) for row in rows[:, None]])
+    found = found[found[:, 0] >= np.quantile(found[:, 0], 0.02)]
+    found = found[found[:, 0] > 0] if found[:, 0].any() else found
+    return Extent(found.min(0), found.max(0))
 
 
 def usual_plans(policy: TorchPolicy, data: TrainingData) -> UsualPlans | None:
@@ -186,10 +210,10 @@ def _view(small: np.ndarray) -> UsualView:
     return UsualView(small.mean(0), axes.astype(np.float32), edges)
 
 
-def _states(states: np.ndarray, scale: np.ndarray) -> UsualStates:
+def _states(states: np.ndarray, scale: np.ndarray, count: int) -> UsualStates:
     """Each visited state is the farthest from those before it, so that rare places are kept."""
     scaled, gaps, chosen = states / scale, np.full(len(states), np.inf), list[int]()
-    while len(chosen) < VISITED and gaps.max() > 0:
+    while len(chosen) < count and gaps.max() > 0:
         chosen.append(int(gaps.argmax()))
         gaps = np.minimum(gaps, np.square(scaled - scaled[chosen[-1]]).sum(1))
     return UsualStates(scale, scaled[chosen])

@@ -1,12 +1,15 @@
 """Depth and points, from a file to an action."""
 
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import diffusion_policy
 from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
+from diffusion_policy.runtime.familiar import Familiar
+from diffusion_policy.runtime.observations import conform
 
 
 @pytest.fixture
@@ -56,14 +59,14 @@ def test_holes_and_bad_points_mean_the_same_however_they_are_written(ranged_run,
         ("point_cloud", lambda cloud: np.hstack([cloud, cloud]), r"x, y and z: \(points, 3\)"),
         ("point_cloud", lambda cloud: 1000 * cloud, "radius .* units"),
         ("depth", lambda depth: 0 * depth, "all holes"),
-        ("depth", lambda depth: depth / 1000, "usual value .* units"),
+        ("depth", lambda depth: depth / 1000, "median depth .* units"),
     ],
 )
 def test_a_controller_refuses_what_shows_nothing_or_is_in_other_units(ranged_run, seen, key, spoil, message):
     controller, step = ranged_run[0].policy.controller(0), {name: values[0, 0] for name, values in seen.items()}
     with pytest.raises(UserError, match=message):
         controller.act(step | {key: spoil(step[key])})
-    assert np.isfinite(controller.act(step | {"point_cloud": step["point_cloud"][:5]})).all()
+    assert np.isfinite(controller.act(step | {"point_cloud": step["point_cloud"][:40]})).all()
 
 
 def test_onnx_and_the_server_act_as_torch_does(ranged_run, seen, tmp_path):
@@ -131,3 +134,35 @@ def test_a_cloud_of_one_colour_still_gives_distinct_keypoints(write_demos, range
     encoder = train_tiny(data, preset="arm").policy.network.encoders[0].train()
     keypoints = encoder({"cloud": torch.from_numpy(white[0][:, None])})[:, :48].unflatten(1, (16, 3))
     assert keypoints.std(1).sum(1).min() > 1e-3
+
+
+SPOILED = {
+    "depth in tenths of a millimetre": ("depth", lambda depth: depth * 10, "median depth", True),
+    "depth in quarters of a millimetre": ("depth", lambda depth: depth * 4, "median depth", False),
+    "one pixel": ("depth", lambda depth: depth * (np.arange(depth.size).reshape(depth.shape) == 333), "empty", True),
+    "one point": ("point_cloud", lambda cloud: cloud[:1], "empty", True),
+    "one point many times": ("point_cloud", lambda cloud: cloud[:1].repeat(128, 0), "empty", True),
+    "another frame": ("point_cloud", lambda cloud: cloud[cloud.any(1)] + np.array([5, 0, 0]), "away from every", False),
+}
+
+
+@pytest.mark.parametrize("case", SPOILED)
+def test_a_controller_refuses_a_sensor_that_is_nearly_blind_or_elsewhere(ranged_run, ranged_episodes, case):
+    (name, spoil, message, known_to_format_2), policy = SPOILED[case], ranged_run[0].policy
+    step = {key: values[3] for key, values in ranged_episodes[0].items()}
+    spoiled = step | {name: spoil(step[name])}
+    with pytest.raises(UserError, match=message):
+        policy.controller().act(spoiled)
+    without_extents = Familiar(policy.spec)
+    without_extents.check(conform(policy.spec, step, history=False), "")
+    with pytest.raises(UserError, match=message) if known_to_format_2 else nullcontext():
+        without_extents.check(conform(policy.spec, spoiled, history=False), "")
+
+
+def test_it_takes_every_frame_of_a_real_recording_that_it_was_not_trained_on(train_tiny, test_data):
+    path = test_data / "samples/dp3/egg.zarr"
+    controller = train_tiny(path, preset="arm", steps=1, episodes=0).policy.controller(on_alarm=None)
+    with diffusion_policy.open_data(path, skip_episodes=0) as source:
+        columns = {name: source.read_all(name) for name in controller.policy.spec.observations}
+    for row in range(0, source.steps, 5):
+        assert np.isfinite(controller.act({name: values[row] for name, values in columns.items()})).all()

@@ -72,8 +72,9 @@ def idle_and_still_rows(
             still &= high - low <= entry.tolerance
             watched = True
     idle = still.copy()
-    roles = roles_of(actions, vectors, episode_ends, action)
-    for entry, role in zip(entries_of(actions, spans), roles, strict=True):
+    action = _profiled(actions, vectors, episode_ends, action)
+    roles = action.roles or ()
+    for entry, role, rest in zip(entries_of(actions, spans), roles, action.at_rest, strict=True):
         if entry.only_noise and entry.slight:
             continue
         low, high = _extremes(entry.values, steps)
@@ -82,8 +83,8 @@ def idle_and_still_rows(
         if role == "gripper" or (role is None and entry.switches):
             steady &= steady[np.maximum(rows - steps + 1, firsts)]  # The fingers take time to follow.
         elif role in ("step", "velocity") or (role is None and "position" not in roles):
-            nearly_zero = STILL * np.quantile(np.abs(entry.values), 0.99)
-            steady &= (low <= nearly_zero) & (high >= -nearly_zero)
+            nearly_zero = STILL * np.quantile(np.abs(entry.values - rest), 0.99)
+            steady &= (low <= rest + nearly_zero) & (high >= rest - nearly_zero)
         idle &= steady
     return _covered(idle, steps), _covered(still if watched else idle, steps)
 
@@ -97,11 +98,17 @@ def _covered(windows: np.ndarray, steps: int) -> np.ndarray:
 def roles_of(
     actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None
 ) -> tuple[Role | None, ...]:
+    return _profiled(actions, vectors, episode_ends, action).roles or ()
+
+
+def _profiled(
+    actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None
+) -> Feature:
     if action and action.roles:
-        return action.roles
+        return action
     observations = {name: Feature("vector", values.shape[1:]) for name, values in vectors.items()}
     spec = Spec(observations=observations, action=action or Feature("vector", actions.shape[1:]))
-    return fit_profile(spec, vectors, actions, episode_spans(episode_ends)).action.roles or ()
+    return fit_profile(spec, vectors, actions, episode_spans(episode_ends)).action
 
 
 def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,8 @@ CANDIDATES = 6
 """For each point that is wanted, how many take part in the sampling."""
 CELLS = 32
 """Along a cloud's longest side."""
+SAMPLED_SIDE = 48
+"""At least so many pixels each way are enough to measure a depth frame."""
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -60,6 +62,20 @@ def magnitudes(kind: str, values: np.ndarray) -> np.ndarray:
         return np.zeros(values.shape[-1] // 3)
     radius = np.median(np.linalg.norm(points[:, :3] - np.median(points[:, :3], axis=0), axis=1))
     return np.array([radius, *([np.abs(points[:, 3:]).max()] if points.shape[1] > 3 else [])])
+
+
+def measures(kind: str, frame: np.ndarray) -> np.ndarray:
+    """How full one frame is, and then its `magnitudes`. A cloud's centre follows as the last three.
+
+    Depth is as full as the fraction of its pixels that are no holes. A cloud, which must be `thinned` so that equal
+    points are neighbours, is as full as the number of its different points.
+    """
+    if kind == "depth":
+        sample = frame[:: max(1, len(frame) // SAMPLED_SIDE), :: max(1, frame.shape[1] // SAMPLED_SIDE)]
+        return np.array([np.count_nonzero(sample) / sample.size, *magnitudes(kind, sample)])
+    places = frame[frame[:, :3].any(1), :3]
+    different = len(places) and 1 + np.diff(places, axis=0).any(1).sum()
+    return np.array([different, *magnitudes(kind, frame), *(np.median(places, axis=0) if different else np.zeros(3))])
 
 
 def points_from_depth(

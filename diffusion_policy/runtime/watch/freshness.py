@@ -1,87 +1,174 @@
-"""Noticing that a sensor has stopped. A picture may rest while the robot does, so each is judged by the others."""
+"""Noticing that a sensor has stopped. A reading may rest while the robot does, so it has stopped only if it repeats
+exactly while the robot is seen to move, or is asked to.
+"""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
+from diffusion_policy.errors import ObservationError
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.runtime.watch.motion import AskedMotion, SeenMotion, responses_to_motion
+from diffusion_policy.runtime.watch.usual import Usual
+from diffusion_policy.spec import Spec
 
 FROZEN_S, FEWEST_STEPS = 0.3, 4
 """A camera that is slower than the control loop repeats its frames for less than this."""
 STALE_S, FEWEST_STALE_STEPS = 1.0, 24
 """A robot may take a while to follow its first command."""
-MOVED_SHARE = 0.05
-"""Of an entry's recorded range."""
+HOLDS = (2, 4, 8)
+"""In multiples of `STALE_S`, how long a robot that does not answer holds before each new try, and before the error."""
+FROZEN_HOLD = 8
+"""In the same unit, how long the robot waits for a frozen camera. It tries nothing meanwhile, since it is blind."""
+LONE_ENTRY_FACTOR = 4
+"""One joint may stick while the others move, so it must be asked to move this many times as far."""
 SAMPLES = 4096
-"""Of a frame's numbers. Only if these repeat are all compared."""
+"""So many of a frame's numbers are compared first, and the rest only if these repeat."""
+
+
+@dataclass
+class _Reading:
+    """A sensor, some vectors together, or one entry of a vector, and what has happened since it last changed."""
+
+    features: tuple[str, ...]
+    label: str
+    usual_repeats: int
+    """It may repeat for so many steps anywhere."""
+    least_asked: np.ndarray | None
+    """(action size,): the motion of each entry that it has to answer. None if it is not judged by the actions."""
+    entry: int | None = None
+    known_to_change: bool = True
+
+    def reset(self) -> None:
+        self.live = self.known_to_change
+        self.changed(None)
+
+    def changed(self, step: Arrays | None) -> None:
+        self.since, self.repeats, self.unanswered_steps = step, 0, 0
+        self.asked: np.ndarray | float = 0.0
+        self.frozen = self.stale = False
+
+    def follow(self, step: Arrays, asked: np.ndarray | float) -> None:
+        """Take in a step, and the motion that was `asked` for just before it."""
+        if self.since is None or not self._same(step, self.since):
+            self.live |= self.since is not None
+            self.changed(step)
+            return
+        self.repeats, self.asked = self.repeats + 1, self.asked + asked
+        if self.unanswered_steps or (self.least_asked is not None and (np.abs(self.asked) > self.least_asked).any()):
+            self.unanswered_steps += 1
+
+    def _same(self, one: Arrays, other: Arrays) -> bool:
+        if self.entry is not None:
+            return bool(one[self.features[0]][self.entry] == other[self.features[0]][self.entry])
+        return all(_same(one[name], other[name]) for name in self.features)
 
 
 class Freshness:
-    def __init__(self, spec: Spec, repeats: Mapping[str, int | None]) -> None:
-        """`repeats` is how long each sensor's frames usually repeated in the demonstrations. None is for good."""
-        rate, self._spec = spec.control_hz or 0, spec
-        self._frozen_steps = {
-            name: max(FEWEST_STEPS, round(FROZEN_S * rate), 2 * usual)
-            for name in spec.sensors
-            if (usual := repeats.get(name, 0)) is not None
-        }
-        # One of several may be a picture of the goal. If nothing says so, it has to be seen to change first.
-        self._known_to_change = {name for name in spec.sensors if name in repeats or len(spec.sensors) == 1}
+    """Judges each sensor alone. A fault ends when its sensor changes again, or else in an `ObservationError`."""
+
+    def __init__(self, spec: Spec, usual: Usual | None) -> None:
+        rate, self._spec, self._pauses = spec.control_hz or 0, spec, usual.pauses if usual else {}
+        self._frozen_steps = max(FEWEST_STEPS, round(FROZEN_S * rate))
         self._stale_steps = max(FEWEST_STALE_STEPS, round(STALE_S * rate))
-        self._least = {name: _least_motion(spec.observations[name]) for name in spec.vectors}
-        self._least_command = _least_motion(spec.action)
-        self._velocities = np.array(spec.action.moves)
+        self._seen, self._asked = SeenMotion(spec), AskedMotion(spec.action, self._stale_steps // 2)
+        self._sensors = _sensor_readings(spec, usual, self._asked.least)
+        self._readings = self._sensors + _vector_readings(spec, usual, self._asked.least)
         self.reset()
 
     def reset(self) -> None:
-        self._since: dict[str, Arrays] = {}
-        """For each feature, the observation in which it last changed."""
-        self._repeats: dict[str, int] = {}
-        self._live = set(self._known_to_change)
-        self._first_action: np.ndarray | None = None
-        """Since anything last changed."""
-        self._fault: tuple[str, str] | None = None
+        for reading in self._readings:
+            reading.reset()
+        self._action_before: np.ndarray | None = None
+        self._faulty_steps = 0
 
     def fault(self, step: Arrays, last_action: np.ndarray | None) -> str | None:
-        """Call it at every step. A fault lasts until what stopped changes again."""
-        for name in (*self._spec.sensors, *self._spec.vectors):
-            if name in self._since and _same(step[name], self._since[name][name]):
-                self._repeats[name] += 1
-            else:
-                self._live |= {name} & self._since.keys()
-                self._since[name], self._repeats[name] = step, 0
-        unchanged = min(self._repeats.values())
-        if not unchanged or self._first_action is None:
-            self._first_action = last_action
-        if self._fault and not self._repeats.get(self._fault[0], unchanged):
-            self._fault = None
-        for name, steps in self._frozen_steps.items():
-            stopped = name in self._live and self._repeats[name] >= steps
-            if stopped and not self._fault and self._moved(self._since[name], step):
-                self._fault = name, f"{name!r} is frozen: it has not changed while the robot moved. Check the camera."
-        if not self._fault and unchanged >= self._stale_steps and self._commanded(last_action):
-            self._fault = (
-                "",
-                "The observations are stale: none has changed while actions were sent. Check the robot's connection.",
+        """Why the robot has to hold still now, if it has to. Call it at every step."""
+        asked = 0.0 if last_action is None else self._asked.in_step(last_action, self._action_before)
+        self._action_before = last_action
+        for reading in self._readings:
+            reading.follow(step, asked)
+            if reading.repeats >= self._stale_steps and reading.unanswered_steps >= self._stale_steps // 2:
+                reading.stale = reading.stale or self._rests_too_long(reading, step)
+        for reading in self._sensors:
+            if reading.repeats < self._frozen_steps or reading.frozen:
+                continue
+            if self._rests_too_long(reading, step):
+                reading.frozen = self._seen.between(reading.since or step, step)
+            else:  # The motion so far is accounted for. So a robot may stay where its camera does not see it.
+                reading.since = step
+        frozen = next((each.label for each in self._sensors if each.frozen), None)
+        stale = next((each.label for each in self._readings if each.stale), None)
+        self._faulty_steps = self._faulty_steps + 1 if frozen or stale else 0
+        if frozen:
+            fault = f"{frozen} is frozen: it has not changed while the robot moved. Check the camera."
+            return self._held(fault, (FROZEN_HOLD,))
+        if stale:
+            advice = "Check the robot's connection, its brakes, and whether it is blocked."
+            return self._held(
+                f"{stale} is stale: it has not changed while the actions asked for motion. {advice}", HOLDS
             )
-        return self._fault[1] if self._fault else None
+        return None
 
-    def _moved(self, then: Arrays, now: Arrays) -> bool:
-        return any((np.abs(now[name] - then[name]) > least).any() for name, least in self._least.items())
-
-    def _commanded(self, action: np.ndarray | None) -> bool:
-        if action is None or self._first_action is None:
+    def _rests_too_long(self, reading: _Reading, step: Arrays) -> bool:
+        """Whether it has repeated for longer than it did in the demonstrations, near where the robot now is."""
+        if not reading.live or reading.repeats < 2 * reading.usual_repeats:
             return False
-        return bool((np.abs(action - np.where(self._velocities, 0, self._first_action)) > self._least_command).any())
+        state = np.concatenate([np.empty(0), *(step[name] for name in self._spec.vectors)])
+        pauses = (self._pauses.get(name) for name in reading.features)
+        return reading.entry is not None or not all(each and each.excuse(reading.repeats, state) for each in pauses)
+
+    def _held(self, fault: str, holds: tuple[int, ...]) -> str | None:
+        """`fault` during each of the `holds`, and None for a few steps between them.
+
+        A robot that was only braked cannot show that it is free again unless it is asked to move.
+        """
+        steps = self._faulty_steps
+        for number, hold in enumerate(holds):
+            if number and (steps := steps - self._frozen_steps) <= 0:
+                return None
+            if (steps := steps - hold * self._stale_steps) <= 0:
+                return fault
+        raise ObservationError(
+            f"{fault} This has lasted for {self._faulty_steps} steps, so there is no action until it changes, or until "
+            "reset()."
+        )
 
 
-def _least_motion(feature: Feature) -> np.ndarray | float:
-    """An entry that hardly moved is measured by the livelier ones, or its noise would count as motion."""
-    if not (feature.low and feature.high):
-        return np.inf
-    spans = np.subtract(feature.high, feature.low)
-    return MOVED_SHARE * spans.clip(min=np.median(spans))
+def _sensor_readings(spec: Spec, usual: Usual | None, least_asked: np.ndarray) -> list[_Reading]:
+    """Where no vector is known to show the robot's motion, the actions have to stand in for it."""
+    repeats, asked = usual.repeats if usual else {}, None if responses_to_motion(spec) else least_asked
+    # One of several may be a picture of the goal. If nothing says so, it has to be seen to change first.
+    return [
+        _Reading((name,), repr(name), steps, asked, known_to_change=name in repeats or len(spec.sensors) == 1)
+        for name in spec.sensors
+        if (steps := repeats.get(name, 0)) is not None
+    ]
+
+
+def _vector_readings(spec: Spec, usual: Usual | None, least_asked: np.ndarray) -> list[_Reading]:
+    """The vectors that answer the action or never paused, and the answering entries. A goal or a flag may rest."""
+    responses, repeats, readings = responses_to_motion(spec), usual.repeats if usual else {}, []
+
+    def only(entries: list[int]) -> np.ndarray:
+        return np.where(np.isin(np.arange(spec.action_size), entries), least_asked, np.inf)
+
+    for name in spec.vectors:
+        if answered := [index for index, response in responses.items() if response.feature == name]:
+            readings.append(_Reading((name,), repr(name), 0, only(answered)))
+        elif repeats.get(name) is not None:
+            readings.append(_Reading((name,), repr(name), 0, least_asked))
+    if spec.vectors and not responses:
+        shows_robot = not spec.sensors or any(role not in (None, "gripper") for role in spec.action.roles or ())
+        label = " with ".join(map(repr, spec.vectors))
+        readings.append(_Reading(tuple(spec.vectors), label, 0, least_asked, known_to_change=shows_robot))
+    # One of two arms may stop while the other, in the same vector, goes on.
+    for index, steps in enumerate(usual.response_repeats if usual else ()):
+        if (response := responses.get(index)) and response.index is not None and not response.frame:
+            label = f"Entry {spec.observations[response.feature].label(response.index)} of {response.feature!r}"
+            least = LONE_ENTRY_FACTOR * only([index])
+            readings.append(_Reading((response.feature,), label, steps, least, response.index))
+    return readings
 
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ Each distance is scaled by its limit, so that above 1 is unlike them.
 """
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -114,13 +114,39 @@ class UsualPlans:
 
 
 @dataclass(frozen=True)
+class Pauses:
+    """Where a sensor or a vector stopped changing for a while, as a picture does when the hand leaves it."""
+
+    most_steps: int
+    places: UsualStates | None
+    """None if the policy observes no vector."""
+
+    def excuse(self, steps: int, state: np.ndarray) -> bool:
+        """Whether so many repeats are to be expected at `state`. A team's has further entries at its end."""
+        places = self.places
+        return steps <= self.most_steps and (not places or bool(places.distance(state[: len(places.scale)]) <= 1))
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The least and the most that each measure of a depth frame or a cloud was. `clouds.measures` lists them."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
 class Usual:
     views: dict[str, UsualView]
     states: UsualStates | None
     plans: UsualPlans | None
     most_steps: int
-    repeats: dict[str, int | None]
-    """For each sensor, the longest that a frame repeated in a usual episode. None if it was most of it."""
+    repeats: dict[str, int | None] = field(default_factory=dict)
+    """For each sensor and vector, how often a reading usually repeats. None if it is not expected to change."""
+    pauses: dict[str, Pauses] = field(default_factory=dict)
+    response_repeats: tuple[int, ...] = ()
+    """For each entry of the action, the longest that the observed entry which answers it repeated."""
+    extents: dict[str, Extent] = field(default_factory=dict)
 
     def to_plain(self) -> dict[str, Any]:
         return {
@@ -129,16 +155,31 @@ class Usual:
             "plans": self.plans and _plain(self.plans),
             "most_steps": self.most_steps,
             "repeats": self.repeats,
+            "pauses": {
+                name: {"most_steps": each.most_steps, "places": each.places and _plain(each.places)}
+                for name, each in self.pauses.items()
+            },
+            "response_repeats": list(self.response_repeats),
+            "extents": {name: _plain(extent) for name, extent in self.extents.items()},
         }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Usual":
-        """Raises AttributeError, KeyError, TypeError or ValueError for anything that `to_plain` did not make."""
+        """Raises AttributeError, KeyError, TypeError or ValueError for anything that `to_plain` did not make.
+
+        Format 2 has nothing after `repeats`.
+        """
         views = {name: UsualView(**_fields(view)) for name, view in plain["views"].items()}
         states, plans = plain["states"], plain["plans"]
         states, plans = states and UsualStates(**_fields(states)), plans and UsualPlans(**_fields(plans))
         repeats = {name: steps and int(steps) for name, steps in plain["repeats"].items()}
-        return cls(views, states, plans, int(plain["most_steps"]), repeats)
+        pauses = {
+            name: Pauses(int(each["most_steps"]), each["places"] and UsualStates(**_fields(each["places"])))
+            for name, each in plain.get("pauses", {}).items()
+        }
+        response_repeats = tuple(map(int, plain.get("response_repeats", ())))
+        extents = {name: Extent(**_fields(extent)) for name, extent in plain.get("extents", {}).items()}
+        return cls(views, states, plans, int(plain["most_steps"]), repeats, pauses, response_repeats, extents)
 
 
 def _plain(part: object) -> dict[str, Any]:
