@@ -41,6 +41,10 @@ class RemoteError(UserError, ConnectionError):
     """A policy server cannot be reached, or refuses."""
 
 
+class WildPlanError(UserError):
+    """A plan lies so far outside the guards that none of it is executed."""
+
+
 class LatePlanError(UserError, TimeoutError):
     """A controller has no action left, and the next plan has not arrived."""
 

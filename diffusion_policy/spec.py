@@ -142,6 +142,15 @@ class Feature:
         """`rest`, with zero where it has no value."""
         return tuple(value or 0.0 for value in self.rest or [None] * self.shape[0])
 
+    @property
+    def hold(self) -> tuple[float | Literal["last"] | None, ...]:
+        """What keeps each action entry still: a number, its "last" value, or None where that is unknown."""
+        unset = [None] * self.shape[0]
+        entries = zip(self.roles or unset, self.rest or unset, self.moves, strict=True)
+        return tuple(
+            rest if rest is not None else 0.0 if moves else "last" if role else None for role, rest, moves in entries
+        )
+
     def rotation_at(self, index: int) -> Rotation | None:
         """The rotation that this entry is part of."""
         return next((each for each in self.rotations if each.start <= index < each.entries.stop), None)

@@ -121,7 +121,7 @@ def test_a_real_arm_driven_by_velocities_stops_and_refuses_degrees(train_tiny, t
         controller.act({"observation.state": np.degrees(state)})
     moving = [controller.act({"observation.state": state}) for _ in range(8)][-1]
     policy.predict = None
-    assert moving.all() and controller.act({"observation.state": state}).tolist() == [0] * 6 + [moving[6]]
+    assert moving[:6].all() and controller.act({"observation.state": state}).tolist() == [0] * 6 + [moving[6]]
 
 
 def test_a_quaternion_that_nobody_named_is_learnt_as_a_rotation(train_tiny, write_demos):

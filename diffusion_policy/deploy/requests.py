@@ -12,6 +12,7 @@ from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.runtime.observations import Arrays, conform, instruction_in, stored_shapes
 from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.runtime.standing import last_target
 from diffusion_policy.runtime.watch.alarm import Lookout
 from diffusion_policy.spec import SENSORS, Spec
 
@@ -86,9 +87,19 @@ def _reply(policy: Policy, request: dict[str, Any], lookout: Lookout | None) -> 
     if not raw:  # openpi's client has no controller of ours to guard it.
         Familiar(spec, lookout.usual if lookout else None).check(history, f"send {wire.RAW}: true")
     chunks = policy.predict(history, seed=seed, **options)
-    reply["actions"] = chunks if raw else Limits(spec).along(chunks)
+    reply["actions"] = (
+        chunks if raw else _guarded(spec, history, chunks, continued=bool(np.size(options.get("committed", ()))))
+    )
     notes = _warning(policy, history) | ({} if raw or lookout is None else _alarm(lookout, history))
     return {key: values[0] if batch is None else values for key, values in reply.items()} | notes
+
+
+def _guarded(spec: Spec, history: Arrays, chunks: np.ndarray, *, continued: bool) -> np.ndarray:
+    """A request does not say what was last sent, unless the chunk is `continued` from it, so the state has to tell."""
+    limit = Limits(spec)
+    start = chunks[:, 0] if continued else last_target(spec, history, limit(chunks[:, 0], None))
+    limit.check(chunks, start)
+    return limit.along(chunks, start)
 
 
 def _alarm(lookout: Lookout, history: Arrays) -> dict[str, str]:

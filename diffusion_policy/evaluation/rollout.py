@@ -14,6 +14,7 @@ from diffusion_policy.runtime.noise import plan_seed
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
+from diffusion_policy.runtime.standing import standing
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.simulator import Simulator
 from diffusion_policy.tasks.task import Filmed, Task
@@ -143,7 +144,9 @@ def _play(
                 for name in spec.observations
             }
             plan_seeds = [plan_seed(seeds[row], len(switches)) for row in rows.tolist()]
-            known = (history, plan_seeds, actions[rows, step:planned_to], memory[rows])
+            old = actions[rows, step:planned_to]
+            old = limit.along(old, actions[rows, step - 1]) if timing.latency else old  # As it will really be sent.
+            known = (history, plan_seeds, old, memory[rows])
             seen_delay = timing.latency if len(switches) > 1 else None  # As a controller knows it.
             chunks, memory[rows] = timing.splicing.plan(policy, *known, delayed=timing.latency > 0, delay=seen_delay)
             if step == max_steps:
@@ -152,7 +155,8 @@ def _play(
             pending, asks_at = (step + delay, rows, chunks), min(step + max(interval, delay), max_steps)
             if not delay:
                 planned_to = take_over(*pending, 0)
-        actions[rows, step] = limit(actions[rows, step], actions[rows, step - 1] if step else None)
+        last = actions[rows, step - 1] if step else standing(spec, seen[0][1], limit(actions[rows, 0], None))
+        actions[rows, step] = limit(actions[rows, step], last)
         rewards[rows, step], succeeded, ended, terminated[rows] = simulator.step(rows, actions[rows, step])
         snapshots[rows, step + 1] = simulator.snapshot(rows)
         lengths[rows[ended]], successes[rows[succeeded]] = step + 1, True

@@ -28,6 +28,8 @@ GAIN = 3.0
 """Gaps and changes from step to step are small beside the actions themselves."""
 NEAR_WEIGHT = 4.0
 """The steps just after the committed ones are those that are carried out."""
+MOST_CARRIED = 2.0
+"""No correction is more than this many times the largest gap. Far from the training data it would grow unbounded."""
 WILDEST = 10.0
 """From nearly pure noise, a prediction of the noise implies actions of any size."""
 
@@ -62,7 +64,7 @@ class Continuation(nn.Module):
 
     def around(self, denoiser: Denoiser, prefix: Tensor, condition: Tensor) -> Denoiser:
         """`denoiser`, corrected in the rows of the batch that have committed to any action."""
-        correct = self._corrector(prefix, condition)
+        correct = self._corrector(prefix, condition, bounded=True)
 
         def corrected(sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
             output = denoiser(sample, time, condition)
@@ -91,8 +93,10 @@ class Continuation(nn.Module):
         of_sample, of_output = (share[:, None, None] for share in self.objective.shares(time))
         return (of_sample * sample + of_output * output).clamp(-WILDEST, WILDEST), of_output
 
-    def _corrector(self, prefix: Tensor, condition: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """From an estimate of the clean actions and its time, to what has to be added."""
+    def _corrector(
+        self, prefix: Tensor, condition: Tensor, *, bounded: bool = False
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """From an estimate of the clean actions and its time, to what has to be added. Training needs no bound."""
         known, rows = ~prefix[..., :1].isnan(), torch.arange(prefix.shape[1], device=prefix.device)
         prefix, length = torch.where(known, prefix, 0), known.sum(1, keepdim=True)
         last = self.now + length - 1
@@ -109,7 +113,11 @@ class Continuation(nn.Module):
             facts = [GAIN * gaps, (later @ estimate - latest) * exists, level]
             hidden = given + self.first(torch.cat([each.flatten(1) for each in facts], -1))
             carried = self.last(functional.silu(hidden + self.block(hidden))).unflatten(1, (self.ahead, -1))
-            return torch.where(known, prefix - estimate, later.mT @ (carried @ gaps))
+            onward = carried @ gaps
+            if bounded:
+                most = MOST_CARRIED * gaps.abs().amax(1, keepdim=True)
+                onward = onward.minimum(most).maximum(-most)
+            return torch.where(known, prefix - estimate, later.mT @ onward)
 
         return correct
 

@@ -1,6 +1,7 @@
 """The state around a policy: its history, the chunk being executed and the noise seed."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,13 +20,14 @@ from diffusion_policy.errors import (
     require_range,
 )
 from diffusion_policy.runtime.familiar import Familiar
-from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold
+from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold, how_to_hold
 from diffusion_policy.runtime.limits import Limits, as_action
 from diffusion_policy.runtime.noise import agent_seed, plan_seed, whole_seeds
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.predictor import Predictor
 from diffusion_policy.runtime.rotations import normalised
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
+from diffusion_policy.runtime.standing import standing, stopped_short
 from diffusion_policy.runtime.watch.alarm import Alarm, Lookout, Watch
 from diffusion_policy.runtime.watch.freshness import Freshness
 
@@ -35,6 +37,8 @@ ALARM_STEPS = 8
 """The alarm looks at one observation in so many."""
 DELAYS_KEPT = 4
 """A plan is expected to take as long as the slowest of so many before it."""
+PAUSE_S = 1.0
+"""When a call comes this much later than it was due, or `max_age_s` if that is longer, the plan is stale."""
 
 
 class Controller:
@@ -51,12 +55,13 @@ class Controller:
             the recorded change. For a rotation it is in radians.
         check_observations: Refuse an observation far outside all that was recorded, and hold still while a camera is
             frozen or the observations are stale.
-        max_age_s: An observation that `act` is told is older than this is stale.
+        max_age_s: An observation that `act` is told is older than this is stale. So is a plan after a pause in the
+            calls that is longer than this and than a second.
         on_alarm: When what the policy sees or plans is unlike its demonstrations: "log" it, "hold" still until the
             next `reset`, "raise" an `AlarmError`, or None for no alarm.
-        on_late: When a plan fails or the actions run out: "raise", or "hold" until a plan arrives.
-        hold_action: What holding sends: a number or "last", for all entries or for each. By default positions and the
-            gripper repeat, and the rest is zero.
+        on_late: When a plan fails, is far outside the guards or runs out: "raise", or "hold" until a plan arrives.
+        hold_action: What holding sends: a number or "last", for all entries or for each. By default it is what the
+            robot's profile says: positions and grippers repeat, and steps and velocities are at rest.
         agent: Its number in a team, which sets its noise apart.
     """
 
@@ -101,6 +106,8 @@ class Controller:
         self._interval = replan_interval(spec) if background else spec.action_horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)
+        self._recent: deque[Arrays] = deque(maxlen=2)
+        """The last two sound observations, whatever the policy's horizon."""
         self._pending: Future[tuple[np.ndarray, np.ndarray]] | None = None
         self._closed = False
         self.reset(seed)
@@ -108,7 +115,8 @@ class Controller:
     def reset(self, seed: int | None = None, *, last_action: ArrayLike | None = None) -> None:
         """Start an episode: forget the history and the chunk, and restart the noise, from `seed` if one is given.
 
-        `last_action` is where the robot stands, so that the largest step and holding also cover the first action.
+        `last_action` is the action that keeps the robot where it stands. With it, the robot can hold before its first
+        action. Without it, the first step is guarded from where the observed state says that the robot is.
         """
         spec = self.policy.spec
         self._last = (
@@ -122,6 +130,9 @@ class Controller:
         self._forget()
         self._memory = np.zeros((1, spec.memory_size), np.float32)
         self._plans, self._failing = 0, False
+        self._returned_at: float | None = None
+        self._displaced = self._last is None
+        """Whether only the state can say where the robot is."""
         self._steps, self._delays = 0, deque[int](maxlen=DELAYS_KEPT)
         self._watch = Watch(self._lookout) if self._lookout else None
         if self._freshness:
@@ -141,6 +152,7 @@ class Controller:
         if self._closed:
             raise SettingsError("This controller is closed. Make a new one.")
         spec = self.policy.spec
+        self._notice_pause()
         try:
             # Copied, because camera drivers write each frame into the same buffer.
             step = {name: array.copy() for name, array in conform(spec, observation, history=False).items()}
@@ -151,11 +163,11 @@ class Controller:
                 self._forget()
             raise
         try:
-            action = self._still(fault) if (fault := self._fault(step, age_s)) else self._planned(step)
-            self._last = self._limit(action, self._last, holding=self.holding)
+            self._last = self._still(fault) if (fault := self._fault(step, age_s)) else self._planned(step)
         finally:  # Time passes even if this step gives no action.
             self._age += 1
             self._steps += 1
+        self._returned_at = time.monotonic()
         return self._last.copy()
 
     def close(self) -> None:
@@ -163,6 +175,17 @@ class Controller:
         self._closed = True
         if self._planner:
             self._planner.shutdown(wait=False, cancel_futures=True)
+
+    def _notice_pause(self) -> None:
+        """While no action is sent, the scene goes on and somebody may move the robot."""
+        spec, late_s = self.policy.spec, max(PAUSE_S, self._max_age_s)
+        if self._returned_at is None or self._last is None:
+            return
+        if (pause_s := time.monotonic() - self._returned_at) > late_s + 1 / (spec.control_hz or np.inf):
+            self._warn(f"There was no action for {pause_s:.1f} s, so the plan is dropped. Raise max_age_s to keep it.")
+            self._forget()
+            self._last = np.where(spec.action.moves, np.array(spec.action.at_rest, np.float32), self._last)
+            self._returned_at, self._displaced = None, True
 
     def _fault(self, step: Arrays, age_s: float) -> str | None:
         """Why the robot must not move now."""
@@ -183,10 +206,15 @@ class Controller:
 
     def _still(self, fault: str) -> np.ndarray:
         """What was planned no longer holds, so the robot starts afresh once the fault is over."""
+        held = self._held()
         self._forget()
-        if self._hold is None or (held := self._hold(self._last)) is None:
-            remedy = "reset(last_action=...)" if self._hold else "hold_action"
-            raise ObservationError(f"{fault} There is no action. With {remedy}, the robot would hold still.")
+        if held is None:
+            remedy = (
+                "With reset(last_action=...), the robot would hold still."
+                if self._hold
+                else how_to_hold(self.policy.spec)
+            )
+            raise ObservationError(f"{fault} There is no action. {remedy}")
         self._warn(f"The robot holds still. {fault}")
         self.holding = True
         return held
@@ -194,26 +222,63 @@ class Controller:
     def _planned(self, step: Arrays) -> np.ndarray:
         first = not self._history
         self._history.extend([step] * (self.policy.spec.obs_horizon if first else 1))
+        self._recent.append(step)
         self._receive()
         if self._pending is None and (self._age >= self._interval or not self._actions.shape[1]):
             self._request(waited_for=first or self._last is None)
             self._receive()
-        return self._next_action()
+        if self._actions.shape[1]:
+            action = self._next_action()
+            sent = self._limit(action, self._start(action))
+            self.holding = self._displaced = False
+            return sent
+        if not self._holds_when_late or (held := self._held()) is None:
+            raise LatePlanError(
+                "The actions ran out before the next plan arrived. Lower the control rate, plan on a faster machine "
+                "or with a longer --pred-horizon, or use on_late='hold'."
+            )
+        self.holding = True
+        return held
+
+    def _next_action(self) -> np.ndarray:
+        """Take the next planned action, before the guards. `self._history[-1]` is the observation that it answers."""
+        action, self._actions = self._actions[0, 0], self._actions[:, 1:]
+        self._moved += 1
+        return action
+
+    def _start(self, action: np.ndarray) -> np.ndarray:
+        """What the step to `action` is measured from: the last action or, failing that, where the robot is seen."""
+        known = self._limit(action, None) if self._last is None else self._last
+        return standing(self.policy.spec, self._history[-1], known) if self._displaced else known
+
+    def _held(self) -> np.ndarray | None:
+        """The action that holds, if one is known."""
+        last = self._last
+        if last is not None and not self.holding and len(self._recent) > 1:
+            last = stopped_short(self.policy.spec, self._recent[0], self._recent[1], last)
+        if self._hold is None or (held := self._hold(last)) is None:
+            return None
+        return self._limit.held(held, self._last, self._hold.stops)
 
     def _forget(self) -> None:
         if self._pending:
             self._pending.cancel()
         self._history.clear()
-        self._actions = np.empty((1, 0, self.policy.spec.action_size), np.float32)
+        self._recent.clear()
+        self._actions: np.ndarray = np.empty((1, 0, self.policy.spec.action_size), np.float32)
         self._spare = self._actions
         """The rest of the prediction, if it was asked for only so that the alarm can compare it with the next."""
         # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
-        self._pending, self._age, self._moved = None, self._interval, 0
+        self._pending, self._age = None, self._interval
+        self._moved: int = 0
 
     def _request(self, *, waited_for: bool) -> None:
         history = {name: np.stack([past[name] for past in self._history])[None] for name in self._history[0]}
         seeds = None if self._seed is None else [agent_seed(plan_seed(self._seed, self._plans), self._agent)]
-        known = (history, seeds, self._actions, self._memory)
+        old = self._actions
+        if self._planner and self._last is not None:  # The next plan continues from what will really be sent.
+            old = self._limit.along(old, self._last[None])
+        known = (history, seeds, old, self._memory)
         delay = max(self._delays, default=None)
         job = partial(
             self._splicing.plan, self.policy, *known, delayed=bool(self._planner), delay=delay, full=bool(self._watch)
@@ -238,9 +303,10 @@ class Controller:
             chunk, memory = future.result()
             if not np.isfinite(chunk).all():
                 raise NonFiniteError("The policy produced NaN or infinity, so no action is returned. Check the policy.")
+            self._limit.check(chunk, self._start(chunk[0, 0])[None])
         except Exception as error:
             self._age = self._interval  # Ask again at once.
-            if self._held() is None:
+            if not self._holds_when_late or self._held() is None:
                 raise
             self._warn(f"A plan failed, so the old one runs out and the robot then holds. {error}")
             return
@@ -264,19 +330,3 @@ class Controller:
         if not self._failing:
             log.warning("%s", message)
         self._failing = True
-
-    def _held(self) -> np.ndarray | None:
-        return self._hold(self._last) if self._hold and self._holds_when_late else None
-
-    def _next_action(self) -> np.ndarray:
-        if self._actions.shape[1]:
-            action, self._actions = self._actions[0, 0], self._actions[:, 1:]
-            self.holding, self._moved = False, self._moved + 1
-            return action
-        if (held := self._held()) is None:
-            raise LatePlanError(
-                "The actions ran out before the next plan arrived. Lower the control rate, plan on a faster machine "
-                "or with a longer --pred-horizon, or use on_late='hold'."
-            )
-        self.holding = True
-        return held

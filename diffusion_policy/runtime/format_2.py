@@ -117,5 +117,10 @@ def _with_wraps(action: Feature) -> Feature:
     for each in candidates:
         if not any(map(action.rotation_at, range(each.start, each.entries.stop))):
             change[each.entries] = TURN_A_STEP * each.period
-            action = replace(action, rotations=(*action.rotations, each), change=tuple(change.tolist()))
+            # An entry that keeps to the two ends of its range, because it wraps there, was taken for a gripper.
+            roles = tuple(
+                "position" if (at, role) == (each.start, "gripper") else role
+                for at, role in enumerate(action.roles or ())
+            )
+            action = replace(action, rotations=(*action.rotations, each), change=tuple(change.tolist()), roles=roles)
     return action

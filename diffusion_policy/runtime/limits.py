@@ -1,17 +1,31 @@
-"""The last guard before an action reaches a robot."""
+"""The last guards before an action reaches a robot: its range, its change in one step, and whether a plan is sane."""
+
+import math
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diffusion_policy.errors import SettingsError
+from diffusion_policy.errors import SettingsError, WildPlanError
 from diffusion_policy.runtime.observations import as_array
-from diffusion_policy.runtime.rotations import difference, nearest_form, normalised, shifted
-from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.runtime.rotations import (
+    aligned,
+    as_recorded,
+    difference,
+    distance,
+    nearest_form,
+    normalised,
+    shifted,
+)
+from diffusion_policy.spec import QUATERNIONS, Feature, Spec
 
 RANGE_MARGIN = 0.25
 """How far an action may leave its recorded range on either side, as a share of that range."""
 CHANGE_MARGIN = 2.0
 """How much faster it may change than it ever did."""
+WILD_RANGES = 5.0
+"""A plan that leaves the guarded range by this many times its width is not executed, not even within the guards."""
+WILD_TURNS = 2.0
+"""Nor is one that turns this many times as fast as the guard allows, in a rotation that was learnt as plain numbers."""
 
 
 def as_action(name: str, value: ArrayLike, spec: Spec, *, finite: bool = True) -> np.ndarray:
@@ -32,16 +46,13 @@ class Limits:
         self, spec: Spec, bounds: tuple[ArrayLike, ArrayLike] | bool | None = None, max_step: ArrayLike | None = None
     ) -> None:
         self._action = action = spec.action
-        recorded = bounds is None or bounds is True
+        recorded, self._lifted = bounds is None or bounds is True, bounds is False
         if bounds is True and not (action.low or spec.action_low):
             raise SettingsError("This policy's spec has no range of actions. Give your own: limits=(low, high).")
-        self._range = _recorded_range(action) if recorded and action.low else None
-        self._change = None
-        if action.change and bounds is not False and max_step is None:
-            change = np.array(action.change, np.float32)
-            # An entry that never moved says nothing of how fast it may.
-            self._change = np.where(change > 0, CHANGE_MARGIN * change, np.inf)
-        if recorded or bounds is False:
+        self._recorded = _recorded_range(action) if action.low else None
+        self._range = self._recorded if recorded else None
+        self._change = _recorded_change(action) if action.change and not self._lifted else None
+        if recorded or self._lifted:
             bounds = (recorded and spec.action_low) or -np.inf, (recorded and spec.action_high) or np.inf
         if not isinstance(bounds, tuple | list | np.ndarray) or len(bounds) != 2:
             raise SettingsError(f"limits is {bounds!r}. Give (low, high), or False for none.")
@@ -50,31 +61,93 @@ class Limits:
         if (self._low > self._high).any() or (self._step is not None and (self._step <= 0).any()):
             raise SettingsError("Each lower limit must be at most the upper one, and max_step above 0.")
 
-    def __call__(self, action: np.ndarray, last: np.ndarray | None, *, holding: bool = False) -> np.ndarray:
-        """What to send after `last`. A robot may stop at once, and anywhere: `holding` lifts the recorded bounds."""
-        if self._range and not holding:
-            action = action.clip(*self._range)
+    def __call__(self, action: np.ndarray, last: np.ndarray | None) -> np.ndarray:
+        """What to send after `last`. A robot that stands outside the range is led into it, step by step."""
+        action = as_recorded(self._action, action)
+        if self._range:
+            action = normalised(self._action, self._within_range(action, *self._range))
         action = normalised(self._action, action.clip(self._low, self._high))
+        return action if last is None else self._after(action, last)
+
+    def held(self, action: np.ndarray, last: np.ndarray | None, stops: np.ndarray) -> np.ndarray:
+        """What to send to hold. A robot may stop anywhere, and the entries that `stops` marks may stop at once."""
         if last is None:
-            return action
+            return normalised(self._action, action.clip(self._low, self._high))
+        repeats, action = action == last, normalised(self._action, action.clip(self._low, self._high))
+        start = last if self._step is not None else np.where(stops, action, last)
+        return np.where(repeats, last, self._after(np.where(repeats, last, action), start))
+
+    def along(self, chunks: np.ndarray, last: np.ndarray | None = None) -> np.ndarray:
+        """The actions that are sent for `chunks`, (batch, steps, size), after `last`, (batch, size)."""
+        sent = np.array(chunks, np.float32)
+        for step in range(sent.shape[1]):
+            sent[:, step] = last = self(sent[:, step], last)
+        return sent
+
+    def check(self, chunks: np.ndarray, start: np.ndarray) -> None:
+        """Refuse `chunks`, (batch, steps, size), far outside the guards. The robot is at `start`, (batch, size).
+
+        Clipping would turn such a plan into a drive to the limits at full speed.
+        """
+        if self._lifted:
+            return
+        action, start = self._action, start[:, None]
+        if self._recorded:
+            low, high = self._recorded
+            # An entry that never varied has no width to measure by, and the guard alone keeps it where it was.
+            width = np.where(high - low > 1e-5 * np.maximum(np.abs(high), 1), high - low, np.inf)
+            if not self._range:  # The caller's own limits may reach further.
+                low, high = np.minimum(low, _finite(self._low, low)), np.maximum(high, _finite(self._high, high))
+            beyond = np.maximum(np.minimum(low, start) - chunks, chunks - np.maximum(high, start))
+            wild = beyond > WILD_RANGES * width
+        else:
+            reach = np.inf if self._change is None else WILD_RANGES * chunks.shape[1] * self._change
+            wild = np.abs(chunks - start) > reach
+        for each in action.rotations:
+            wild[..., each.entries] = False
+        if wild.any():
+            *row, index = np.argwhere(wild)[0].tolist()
+            raise WildPlanError(
+                f"The plan sets entry {action.label(index)} to {chunks[*row, index]:.4g}, far outside the guards, so "
+                "it is not executed. Check that the observations are like those of the demonstrations."
+            )
+        if self._change is not None and not all(each.learnt for each in action.rotations):
+            self._check_turns(np.concatenate([start, chunks], 1), WILD_TURNS * self._change)
+
+    def _check_turns(self, path: np.ndarray, most: np.ndarray) -> None:
+        """A network that learnt the numbers of a rotation which wraps gives values between its two ends."""
+        fast = distance(self._action, path[:, 1:], path[:, :-1]) > most
+        for each in self._action.rotations:
+            if not each.learnt and each.kind in ("angle", "axis-angle", "euler") and fast[..., each.start].any():
+                raise WildPlanError(
+                    f"The plan leaps in entry {self._action.label(each.start)}, so it is not executed. That entry "
+                    "wraps, and this policy learnt it as a plain number. Train it again, without --init."
+                )
+
+    def _within_range(self, action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """An angle is clipped to its arc, on the turn that is nearest to the middle of that."""
+        if self._action.rotations:
+            middle = np.broadcast_to(np.add(self._action.low or 0, self._action.high or 0) / 2, action.shape)
+            action = np.where(self._angles, aligned(self._action, action, middle), action)
+        return action.clip(low, high)
+
+    @property
+    def _angles(self) -> list[bool]:
+        rotations = map(self._action.rotation_at, range(self._action.shape[0]))
+        return [each is not None and each.kind == "angle" for each in rotations]
+
+    def _after(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
         if self._step is not None:
             action = self._shortened(action, last, self._step, whole=True)
-        elif self._change is not None and not holding:
+        elif self._change is not None:
             # Entry by entry, or the noise in a joint that hardly moved would slow the whole arm.
             action = self._shortened(action, last, self._change, whole=False)
-        for each in self._action.rotations:
+        for each in (each for each in self._action.rotations if each.kind in (*QUATERNIONS, "axis-angle")):
             rotation = action[..., each.entries]
             form = nearest_form(rotation, last[..., each.entries], each)
             allowed = (self._low[each.entries] <= form) & (form <= self._high[each.entries])
             action[..., each.entries] = np.where(allowed.all(-1, keepdims=True), form, rotation)
         return action
-
-    def along(self, chunks: np.ndarray) -> np.ndarray:
-        """Of (batch, steps, size), each step after the one before."""
-        steps: list[np.ndarray] = []
-        for action in np.asarray(chunks, np.float32).swapaxes(0, 1):
-            steps.append(self(action, steps[-1] if steps else None))
-        return np.stack(steps, 1)
 
     def _shortened(self, action: np.ndarray, last: np.ndarray, most: np.ndarray, *, whole: bool) -> np.ndarray:
         """A step that is shortened as a whole keeps its direction."""
@@ -88,15 +161,35 @@ class Limits:
         return np.where(excess > 1, shifted(self._action, last, gap / np.maximum(excess, 1)), action)
 
 
+def _finite(values: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, otherwise)
+
+
+def _positions(action: Feature) -> np.ndarray:
+    """bool (size,): the positions that are no part of a rotation."""
+    roles = action.roles or [None] * action.shape[0]
+    return np.array([role == "position" and not action.rotation_at(index) for index, role in enumerate(roles)])
+
+
+def _recorded_change(action: Feature) -> np.ndarray:
+    change, positions = np.array(action.change, np.float32), _positions(action)
+    # An entry that never moved says nothing of how fast it may. A joint that is parked elsewhere comes back slowly.
+    slowest = change[positions & (change > 0)].min(initial=np.inf)
+    return CHANGE_MARGIN * np.where(change > 0, change, np.where(positions, slowest, np.inf)).astype(np.float32)
+
+
 def _recorded_range(action: Feature) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.array([action.low, action.high], np.float32)
-    roles, spans = np.array(action.roles or [None] * len(low)), high - low
-    places, moves = roles == "position", np.array(action.moves)
-    if places.any():  # A joint that was idle may be parked elsewhere on another day.
-        spans[places] = spans[places].clip(min=np.quantile(spans[places], 0.75))
-    low, high = low - RANGE_MARGIN * spans, high + RANGE_MARGIN * spans
-    low[moves], high[moves] = low[moves].clip(max=0), high[moves].clip(min=0)
+    spans, positions, moves = high - low, _positions(action), np.array(action.moves)
+    if positions.any():  # A joint that was idle may be parked elsewhere on another day.
+        spans[positions] = spans[positions].clip(min=np.quantile(spans[positions], 0.75))
     for each in action.rotations:
-        if each.kind != "axis-angle" or not moves[each.start]:  # An orientation's numbers have no range to speak of.
-            low[each.entries], high[each.entries] = -np.inf, np.inf
-    return low, high
+        if not moves[each.start]:  # Its range counts as a radian at least.
+            radian = 1 if each.kind in QUATERNIONS else each.period / math.tau
+            spans[each.entries] = np.inf if each.kind == "euler" else spans[each.entries].clip(min=radian)
+    # A gripper's ends, and the outermost of a few levels, are all that its driver may accept.
+    unset = [None] * len(low)
+    spans[[role == "gripper" for role in action.roles or unset]] = 0
+    spans[[len(each or ()) > 1 for each in action.levels or unset]] = 0
+    low, high, rest = low - RANGE_MARGIN * spans, high + RANGE_MARGIN * spans, np.array(action.at_rest, np.float32)
+    return np.where(moves, np.minimum(low, rest), low), np.where(moves, np.maximum(high, rest), high)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 Hint = Literal["position", "step", "velocity", "gripper", "force"]
@@ -12,16 +13,19 @@ _WORDS: dict[Hint, str] = {
 }
 GRIPPER_TOPS = (1, 100, 255)
 """By custom, a gripper is switched between zero and one of these."""
+_TURNING = r"w[xyz]|omega|twist"
 _GRIPPER, _POSE = r"grip|gripper|grasp|jaw|claw|suction", r"[rwq]?[xyz]|qw|roll|pitch|yaw|rot|quat"
 
 
 def hints(names: Sequence[str] | None, size: int) -> list[Hint | None]:
     """For each entry of a vector. `wz` is a turning speed only beside other speeds: LeRobot's `ee.wz` is not."""
     said = [hint(name) for name in names or [""] * size]
-    turning = [_has(name, r"w[xyz]|omega|twist") and "velocity" in said for name in names or [""] * size]
-    return [own or ("velocity" if turns else None) for own, turns in zip(said, turning, strict=True)]
+    if not names or "velocity" not in said:
+        return said
+    return [own or ("velocity" if _has(name, _TURNING) else None) for own, name in zip(said, names, strict=True)]
 
 
+@lru_cache(4096)
 def hint(name: str) -> Hint | None:
     """A gripper's velocity is a velocity, and `gripper_x` says nothing, since steps are named after what they move."""
     if not name.endswith(".pos") and (said := [each for each, words in _WORDS.items() if _has(name, words)]):

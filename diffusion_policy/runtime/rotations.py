@@ -9,6 +9,8 @@ import numpy as np
 
 from diffusion_policy.spec import QUATERNIONS, Feature, Rotation
 
+SAME_ORIENTATION = 0.15
+"""In radians. An orientation that usually lies nearer than this to an observed one is in the same frame."""
 INTERLEAVED = [0, 2, 4, 1, 3, 5]
 """Where a matrix that is written row by row holds its first column, and then its second."""
 

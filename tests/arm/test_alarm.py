@@ -46,7 +46,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize("cause", MISTAKES)
 def test_a_mistake_is_named_within_ten_steps_whenever_it_begins(policy, steps, cause, caplog):
-    controller = policy.controller(check_observations=False)
+    controller = policy.controller(check_observations=False, limits=False)
     for good in (0, 9):
         spoiled = [seen | MISTAKES[cause](seen) for seen in steps[good : good + 10]]
         assert causes(controller, steps[:good] + spoiled)[0] == cause

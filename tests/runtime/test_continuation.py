@@ -1,5 +1,7 @@
 """Continuing from committed actions, in every backend and under a controller."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,17 @@ def test_a_chunk_begins_with_the_committed_actions_and_is_drawn_towards_them(pol
     np.testing.assert_array_equal(chunks[:, :3], committed)
     pull = (chunks - free).mean((0, 2))
     assert 2 < pull[3] < 15 and abs(pull[8]) < pull[3] / 2
+
+
+def test_whatever_its_weights_the_correction_is_at_most_twice_the_gap(policy):
+    continuation, generator = deepcopy(policy.network.continuation), torch.Generator().manual_seed(0)
+    continuation.last.weight.data.normal_(generator=generator)
+    prefix, condition = torch.full((4, 16, 2), torch.nan), torch.zeros(4, continuation.given.in_features - 7)
+    prefix[:, 1:4] = 30 * torch.randn(4, 3, 2, generator=generator)
+    sample, time = torch.zeros(4, 16, 2), torch.full((4,), 500.0)
+    output = continuation.around(lambda sample, *_: 0 * sample, prefix, condition)(sample, time, condition)
+    clean = continuation.objective.shares(time)[1][:, None, None] * output
+    assert (clean[:, 4:].abs().amax(1) / prefix[:, 1:4].abs().amax(1)).max().item() == pytest.approx(2, abs=1e-3)
 
 
 def test_learning_it_changes_no_other_weight(train_tiny, pusht_zarr, policy):

@@ -63,7 +63,7 @@ class Matching:
 
     def answers(self, entries: Sequence[int], turning: np.ndarray) -> dict[int, Answer]:
         """For those of `entries` that have one. The `turning` observed entries, bool (observed,), answer no step."""
-        position, step = self._pairs.position, self._pairs.step
+        position, step, settled = self._pairs.position, self._pairs.step, self._pairs.settled.fit.clip(max=1)
         varies = np.isin(np.arange(len(self._counts)), entries) & (self._counts > 1)
         may_follow, may_drive = (
             (varies & [each in (None, model) for each in self._wanted])[:, None] for model in ("position", "step")
@@ -71,15 +71,20 @@ class Matching:
         # A step that a controller works out from the state fits a position too. But a follower comes later.
         later = (position.lag > 0.5) | ((position.scale > 0) & (position.fit > 0.9999))
         scaled = may_follow & later & (self._pairs.changes_agree > FAIR)
-        follows = (may_follow & self._same_units) | (scaled & (self._beyond_step > EXACT))
-        self._give(follows, np.log(1.0001 - position.fit) - 2 * self._same_units, "position")
+        follows = (may_follow & (self._same_units | (settled > EXACT))) | (scaled & (self._beyond_step > EXACT))
+        self._give(follows, np.log(1.0001 - np.maximum(position.fit, settled)) - 2 * self._same_units, "position")
 
         # A target that decays to zero is in proportion to its own change too, with a negative sign.
         drives = may_drive & ~follows & ~turning & ((step.scale > 0) | (self._pairs.same_units.fit < step.fit - FAIR))
         drives[:, list(self._given)] = False
         rivals = (step.fit * (drives & (step.scale > 0))).max(1, initial=0)
         doubted = self._without_speedometers(drives & (step.scale > 0), rivals, ~follows.any(0))
-        drives &= (step.fit > SURE) | ((step.fit > FAIR) & (step.scale > 0) & ~self._one_way[:, None])
+        # A far set-point and a force each go with the motion too, but then something else explains more.
+        rivalled = ((self._beyond_step > WEAK) & (position.scale > 0)) | (self._pairs.force > step.fit / 2)
+        stated = np.array([each == "step" for each in self._wanted])[:, None]
+        drives &= (step.fit > SURE) | (
+            (step.fit > FAIR) & (step.scale > 0) & (stated | ~(self._one_way[:, None] | rivalled))
+        )
         self._give(drives, np.log(1.03 - step.fit), "step")
 
         for entry in entries:
@@ -112,11 +117,16 @@ class Matching:
     def _answer(self, entry: int, place: int, model: Model, *, measured: bool = False) -> None:
         pairs, self._given[place] = self._pairs, entry
         fits = pairs.step if model == "step" else pairs.position
+        if model == "position" and fits.fit[entry, place] < EXACT < pairs.settled.fit[entry, place]:
+            fits = pairs.settled
         fit, scale, offset, lag = (float(each[entry, place]) for each in vars(fits).values())
         sent, seen, rest = pairs.actions[:, entry], pairs.observed[:, place], 0.0
         if model == "step":
             rest, offset, rows = offset, 0.0, pairs.windows.last_rows
             scale = pairs.windows.steady_gain(sent[:, None] - rest, (seen[rows + 1] - seen[rows])[:, None], scale)
+        elif 1 - pairs.same_units.fit[entry, place] < 1.1 * (1 - fit) + 1e-5:
+            # In steady motion an offset can stand in for the lag, so it has to earn its place.
+            scale, offset, lag = 1.0, 0.0, float(pairs.same_units.lag[entry, place])
         elif fit > SURE and (abs(scale - 1) < 0.1 or pairs.same_units.fit[entry, place] > SURE):
             scale, offset = 1.0, offset + (scale - 1) * float(pairs.sent[:, entry].mean())
         elif fit <= SURE and (self._same_units[entry, place] or _meet(sent, seen)):
@@ -148,7 +158,7 @@ class Matching:
                 )
         slots, size = [], len(self._counts)
         for (model, name, shift), others in sorted(groups.items(), key=lambda group: -len(group[1])):
-            if len(others) > 1 and (name, entry + shift) in self._places:
+            if len(others) + bool(self._wanted[entry]) > 1 and (name, entry + shift) in self._places:
                 whole = shift == 0 and (name, size - 1) in self._places and (name, size) not in self._places
                 slots.append(_Slot(model, self._places[name, entry + shift], min(others) < entry < max(others), whole))
         if wanted := self._wanted[entry]:
@@ -173,6 +183,8 @@ class Matching:
         """`lively` is the widest range among the answers of the slot's group."""
         pairs, pair = self._pairs, (entry, slot.place)
         sent, seen = pairs.actions[:, entry], pairs.observed[:, slot.place]
+        if pairs.force[pair] > max(pairs.step.fit[pair], pairs.position.fit[pair]) / 2:
+            return False
         if slot.model == "step":
             drives = pairs.step.fit[pair] > WEAK and pairs.step.scale[pair] > 0
             return bool(drives and (self._counts[entry] > 2 or slot.between) and self._beyond_step[pair] < FAIR)

@@ -100,14 +100,13 @@ def _with_roles(
     features: Features, steps: Steps, windows: Windows, turns: list[Turn], stated: Statements, control_hz: float | None
 ) -> Feature:
     action, entries = features[ACTION], range(steps.actions.shape[1])
-    habits = [Habits.of(np.ascontiguousarray(column), steps.spans) for column in steps.actions.T]
+    sent = continuous(action, steps.actions, steps.spans)
+    habits = [Habits.of(np.ascontiguousarray(column), steps.spans) for column in sent.T]
     turning = {index: Answer(each.role, each.response) for each in turns for index in entries[each.action.entries]}
     answers = dict(turning)
     if steps.vectors and len(windows.rows) >= FEWEST_ROWS:
         columns = [(name, index) for name, values in steps.vectors.items() for index in range(values.shape[1])]
-        sent, *seen = (
-            continuous(features[name], _values(name, steps), steps.spans) for name in (ACTION, *steps.vectors)
-        )
+        seen = [continuous(features[name], values, steps.spans) for name, values in steps.vectors.items()]
         rests = np.array([[0.0] * len(entries), [each.middle for each in habits]])
         counts = np.array([len(each.levels) if each.levels else np.inf for each in habits])
         wanted = [MODELS.get(stated.of_action(index).get("role")) for index in entries]
@@ -117,7 +116,16 @@ def _with_roles(
 
     named, roles = hints(action.names, len(entries)), []
     models = [answers[index].model if index in answers else None for index in entries]
-    firm = [model == "position" and not own.may_be_speed for model, own in zip(models, habits, strict=True)]
+    # A base's speeds come in a row and all start at zero, so a doubt about one is a doubt about its neighbour.
+    doubts = [models[at] == "position" and habits[at].may_be_speed and habits[at].starts_at_zero for at in entries]
+    habits = [
+        replace(own, ends_steady=False) if any(doubts[max(at - 1, 0) : at + 2]) else own
+        for at, own in enumerate(habits)
+    ]
+    firm = [
+        models[at] == "position" and not habits[at].may_be_speed and named[at] in (None, "position", "gripper")
+        for at in entries
+    ]
     if models[-4:-1] == ["step"] * 3:  # A hand's steps, and then its gripper.
         firm[-2] = True
     for index in entries:
@@ -127,7 +135,7 @@ def _with_roles(
         role = role_of(answer, habits[index], named[index], answer_named, neighbours)
         if role == "step" and answer and _per_second(answer.response, control_hz) and named[index] != "step":
             role = "velocity"
-        roles.append(role)
+        roles.append("position" if role == "gripper" and action.rotation_at(index) else role)
     rest = [answers[index].rest if MODELS.get(role) == "step" else None for index, role in enumerate(roles)]
     for each in action.rotations:
         if each.kind != "angle":

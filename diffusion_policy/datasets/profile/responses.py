@@ -136,10 +136,48 @@ class Pairs:
         return Fits.best(candidates)
 
     @cached_property
+    def settled(self) -> Fits:
+        """The position model in the windows in which both stand still. The fit is 0 if it says nothing of the motion.
+
+        A robot that goes to far set-points at a limited speed is linear only where it has arrived.
+        """
+        (_, level, change), (longest, _, later) = self._lagged[0], self._lagged[-1]
+        asked = np.abs(self.actions[self.windows.last_rows + self.windows.size] - self.actions[self.windows.rows])
+        steady = 1.0 * (asked < 0.01 * self.sent.std(0))
+        still = 1.0 * (np.maximum(np.abs(change), np.abs(later)) < 0.1 * change.std(0))
+        sent, seen, count = self.sent - self.sent.mean(0), level - level.mean(0), steady.T @ still
+
+        def mean(of_sent: np.ndarray | float, of_seen: np.ndarray | float) -> np.ndarray:
+            return (steady * of_sent).T @ (still * of_seen) / np.maximum(count, 1)
+
+        x, y = mean(sent, 1), mean(1, seen)
+        spread, both = mean(sent**2, 1) - x**2 + TINY, mean(sent, seen) - x * y
+        fit, scale = both**2 / (spread * (mean(1, seen**2) - y**2) + TINY), both / spread
+        # Elsewhere the robot must be on its way to where that line points.
+        bias, moved = y - scale * x, np.square(change).mean(0) + TINY
+        pull = scale * (sent.T @ change) / len(sent) + bias * change.mean(0) - (seen * change).mean(0)
+        gap = scale**2 * self._variance - 2 * scale * (sent.T @ seen) / len(sent) + seen.var(0) + bias**2
+        sound = (count > max(FEWEST_ROWS, 0.03 * len(sent))) & (spread > 0.3 * self._variance) & (longest > 0)
+        sound &= (pull > 0.5 * np.sqrt(np.abs(gap) * moved)) & (self.distinct_targets > 4)[:, None]
+        return Fits(fit * sound, scale, bias + level.mean(0) - scale * self.sent.mean(0)[:, None], pull / moved)
+
+    @property
+    def distinct_targets(self) -> np.ndarray:
+        """A line through a few points fits anything."""
+        return (np.diff(np.sort(self.actions[self.windows.rows], axis=0), axis=0) > 0).sum(0) + 1
+
+    @cached_property
     def changes_agree(self) -> np.ndarray:
         """The correlation between the changes of the two. Any two drifts fit a position, but lack this."""
         asked = self.windows.change(self.actions)
         return np.max([np.abs(_correlations(asked, change)) for _, _, change in self._lagged], 0)
+
+    @cached_property
+    def force(self) -> np.ndarray:
+        """The fit of each entry to the acceleration of each observed one. A force fits the later motion too."""
+        rows, size = self.windows.rows, self.windows.size
+        gained = np.diff(self.observed[[rows + size - 1, rows + size]] - self.observed[[rows - 1, rows]], axis=0)[0]
+        return _correlations(self.sent, gained) ** 2
 
     @cached_property
     def planar_speed(self) -> np.ndarray:

@@ -24,7 +24,7 @@ class Habits:
 
     levels: tuple[float, ...] | None
     switches: bool
-    """Whether it is nearly always at one end of its range."""
+    """Whether it is nearly always at either end of its range, or has a range that is usual for a gripper."""
     one_sided: bool
     """Whether it stays on one side of zero."""
     starts_at_zero: bool
@@ -43,10 +43,11 @@ class Habits:
         # A short recording has few values whatever it holds, so levels must repeat.
         few = len(values) <= min(MOST_LEVELS, len(column) / 4)
         little, lasts = ZERO * (high - low), spans[:, 1] - 1
+        ends = [float((np.abs(column - end) <= 0.2 * (high - low)).mean()) for end in (low, high)]
         inner = counts[1:-1]
         return cls(
             levels=(low,) if constant else tuple(values.tolist()) if few else None,
-            switches=not constant and (np.minimum(column - low, high - column) <= 0.2 * (high - low)).mean() > 0.95,
+            switches=not constant and ((sum(ends) > 0.95 and min(ends) > 0.05) or (low == 0 and high in GRIPPER_TOPS)),
             one_sided=min(-low, high) < little,
             starts_at_zero=bool(np.median(np.abs(column[spans[:, 0]])) < little),
             ends_at_zero=bool(np.median(np.abs(column[lasts])) < little),
@@ -57,7 +58,7 @@ class Habits:
     @property
     def may_be_speed(self) -> bool:
         """A speed is zero while the robot is at rest: after its work, and before it even if the recording is cut."""
-        return self.ends_at_zero or (self.starts_at_zero and not self.ends_steady)
+        return self.ends_at_zero or (self.starts_at_zero and (self.levels is not None or not self.ends_steady))
 
 
 def role_of(

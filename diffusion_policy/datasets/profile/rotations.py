@@ -156,9 +156,13 @@ def _candidates(values: np.ndarray, index: int, after: np.ndarray) -> Iterator[R
         three = values[:, start : start + 3]
         longest, pitch = np.linalg.norm(three, axis=1).max(), np.abs(three[:, 1]).max()
         for period in USUAL_PERIODS:
-            if 0.45 * period < longest < 0.501 * period:
+            if 0.45 * period < longest < 0.501 * period and extent > 0.5 * period:
                 yield Rotation(start, "axis-angle", period)
-            if 0.22 * period < pitch < 0.251 * period and np.ptp(three, axis=0).max() < 1.002 * period:
+            if (
+                0.22 * period < pitch < 0.251 * period
+                and 0.4 * period < extent
+                and np.ptp(three, axis=0).max() < 1.002 * period
+            ):
                 yield Rotation(start, "euler", period)
 
 

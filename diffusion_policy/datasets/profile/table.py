@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffusion_policy.spec import QUATERNIONS, Feature, Response, Rotation, Spec
+from diffusion_policy.spec import QUATERNIONS, Response, Rotation, Spec
 
 HEADINGS = ("entry", "role", "answered by", "scale", "offset", "lag", "fit", "form", "range", "change", "holds with")
 COPY_LAG, COPY_FIT = 0.2, 0.9999
@@ -20,7 +20,7 @@ def profile_table(spec: Spec) -> list[str]:
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     for name in spec.vectors:
         lines += [f"observed {_span(name, each)}: {_form(each)}" for each in spec.observations[name].rotations]
-    if unknown := [str(index) for index in range(spec.action_size) if _hold(spec.action, index) == "?"]:
+    if unknown := [str(index) for index, value in enumerate(spec.action.hold) if value is None]:
         lines.append(
             f"Nothing shows what keeps the robot still in the entries marked ?, so a controller raises an error where "
             f"it would hold. State their roles, as in --profile 'action[{unknown[0]}]=velocity'."
@@ -72,7 +72,7 @@ def _row(spec: Spec, index: int) -> tuple[str, ...]:
     if isinstance(response, Response):
         numbers = [f"{response.scale:.3g}", f"{response.offset:z.3g}", f"{response.lag:z.1f}"]
         answer = [_answer(spec, response), *(["-"] * 3 if response.index is None else numbers), f"{response.fit:.2f}"]
-    rotation = action.rotation_at(index)
+    rotation, hold = action.rotation_at(index), action.hold[index]
     steps = "/".join(f"{each:z.3g}" for each in levels) if isinstance(levels, tuple) else "-"
     return (
         action.names[index] if action.names else f"action[{index}]",
@@ -81,14 +81,8 @@ def _row(spec: Spec, index: int) -> tuple[str, ...]:
         _form(rotation) if rotation else steps,
         f"{action.low[index]:z.4g} to {action.high[index]:z.4g}" if action.low and action.high else "-",
         f"{action.change[index]:.3g}" if action.change else "-",
-        _hold(action, index),
+        "?" if hold is None else hold if hold == "last" else f"{hold:z.3g}",
     )
-
-
-def _hold(action: Feature, index: int) -> str:
-    if action.moves[index] or (action.rest and action.rest[index] is not None):
-        return f"{action.at_rest[index]:z.3g}"
-    return "last" if action.roles and action.roles[index] else "?"
 
 
 def _answer(spec: Spec, response: Response) -> str:

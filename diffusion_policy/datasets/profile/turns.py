@@ -10,12 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from diffusion_policy.datasets.profile.responses import TINY, Windows
 from diffusion_policy.datasets.profile.steps import Steps
-from diffusion_policy.runtime.rotations import quaternion, turn
+from diffusion_policy.runtime.rotations import SAME_ORIENTATION, quaternion, turn
 from diffusion_policy.spec import QUATERNIONS, Feature, Response, Rotation
 
 EXPLAINED = 0.5
-SAME_ORIENTATION = 0.15
-"""In radians: how far an orientation usually lies from the observed one that it commands, at most."""
 MOST_OBSERVED = 8
 NO_TURN = np.array([1.0, 0, 0, 0])
 Frame = Literal["world", "body"]

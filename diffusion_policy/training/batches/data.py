@@ -14,6 +14,7 @@ from torch import Tensor
 from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.identity import episode_mark, episode_spans, stretches_within
 from diffusion_policy.datasets.instructed import read_instructions
+from diffusion_policy.datasets.interventions import interventions
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import Demonstrations
@@ -26,7 +27,6 @@ from diffusion_policy.training.batches.frames import FrameFile, load_frames
 from diffusion_policy.training.batches.split import Split, rows_of, shortest_stretch, split_episodes, windows_of
 from diffusion_policy.training.batches.taught import (
     dead_camera_episodes,
-    interventions,
     policy_episodes,
     without_idling,
     without_mistakes,

@@ -1,7 +1,6 @@
 """The steps that are worth imitating: not a policy's own, not those with a dead camera, and not idle ones."""
 
 import logging
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,6 +10,7 @@ from diffusion_policy.datasets.checks.findings import FROZEN_STEPS
 from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, active_rows
 from diffusion_policy.datasets.checks.waits import ReadRows, wait_ends
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.interventions import intervention_key
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import as_ranges
 from diffusion_policy.errors import DataError
@@ -18,26 +18,10 @@ from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
 
-_INTERVENTION = re.compile(r"(.+[./])?(is_)?intervention")
 _LEROBOT_COLUMNS = {"episode_index", "index"}
 """Every LeRobot dataset has these, and so has a zarr that was converted from one."""
 JOINING_SHARE = 0.2
 """An episode goes on from the one before if the action jumps by less than this fraction of its jump to the others."""
-
-
-def _intervention_key(part: EpisodeSource) -> str | None:
-    return next(filter(_INTERVENTION.fullmatch, sorted(part.columns, key=len)), None)
-
-
-def interventions(source: EpisodeSource) -> np.ndarray:
-    """bool (steps,): where a person had taken over. Of joined datasets, only some need have the column."""
-    marks = []
-    for part in source.parts:
-        key = _intervention_key(part)
-        if key and (part.columns[key].kind, part.columns[key].shape) != ("vector", (1,)):
-            raise DataError(f"{key!r} of {part.path} is not one flag a step. Store it so, or give it another name.")
-        marks.append(part.read_all(key)[:, 0] != 0 if key else np.zeros(part.steps, bool))
-    return np.concatenate(marks)
 
 
 def policy_episodes(source: EpisodeSource, actions: np.ndarray, taken_over: np.ndarray) -> np.ndarray:
@@ -52,7 +36,7 @@ def policy_episodes(source: EpisodeSource, actions: np.ndarray, taken_over: np.n
     corrected, first = played.copy(), 0
     for part in source.parts:
         own = slice(first, first := first + len(part.episode_ends))
-        if _intervention_key(part) and part.columns.keys() >= _LEROBOT_COLUMNS:
+        if intervention_key(part) and part.columns.keys() >= _LEROBOT_COLUMNS:
             played[own] = True
         elif corrected[own].any():
             runs = _run_numbers(actions, spans[own])

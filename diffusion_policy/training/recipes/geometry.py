@@ -21,14 +21,12 @@ from diffusion_policy.datasets.profile.table import profile_remarks, profile_tab
 from diffusion_policy.datasets.source import EpisodeSource, printable
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.runtime.standing import CLOSE_FIT
 from diffusion_policy.selection import select
 from diffusion_policy.spec import Response, Rotation, Spec
 from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
-
-CLOSE_FIT = 0.9
-"""A gripper is learnt as an offset only if its fingers follow it this well. Those that stop on an object do not."""
 
 
 def with_profile(
