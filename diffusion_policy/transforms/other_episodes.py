@@ -1,6 +1,7 @@
 """Hiding which episode a state is from."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar, Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 from diffusion_policy.transforms.base import Batch
 
 MOST_PEERS = 24
+BAND_STEPS, THINNING = 512, 8
+"""`warp` weighs at most so many matches for each step. They lie around the match of every eighth step."""
 
 
 def blur_of(name: str) -> str:
@@ -48,9 +51,10 @@ class EpisodeBlur:
             chosen = paths[:, np.arange(peers.shape[1]) % len(stretches)]
             for (start, stop), path in zip(stretches, paths.T, strict=True):
                 peers[start:stop] = chosen[np.searchsorted(path, np.arange(start, stop))]
+            stride = -(-len(longest) // BAND_STEPS)
             for start, stop in corrections:
-                gaps = torch.cdist(torch.from_numpy(steps[start:stop]), torch.from_numpy(longest))
-                peers[start:stop] = chosen[gaps.argmin(1).numpy()]
+                gaps = torch.cdist(torch.from_numpy(steps[start:stop]), torch.from_numpy(longest[::stride]))
+                peers[start:stop] = chosen[stride * gaps.argmin(1).numpy()]
         return cls(vectors, torch.from_numpy(peers), now)
 
     def __call__(self, batch: Batch) -> None:
@@ -64,14 +68,24 @@ class EpisodeBlur:
 
 
 def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:
-    """For each step of `longer`, the matching step of `shorter`. It goes from first to last, by 0, 1 or 2 at a time."""
+    """For each step of `longer`, the matching step of `shorter`. It goes from first to last, by 0, 1 or 2 at a time.
+
+    This is dynamic time warping. Long episodes are matched only within a band around the match of thinned copies of
+    them, so the time grows in proportion to their length.
+    """
+    width, firsts = min(len(shorter), BAND_STEPS), np.zeros(len(longer), np.int64)
+    if width < len(shorter):
+        coarse = THINNING * warp(longer[::THINNING], shorter[::THINNING])
+        firsts = (coarse.repeat(THINNING)[: len(longer)] - width // 2).clip(0, len(shorter) - width)
     costs = np.full(2 + len(shorter), np.inf)
     before = np.lib.stride_tricks.sliding_window_view(costs, len(shorter))[::-1]  # After a move of 0, 1 and 2.
-    costs[2], moves = 0, []
-    for step in longer[1:]:
-        moves.append(before.argmin(0).astype(np.int8))
-        costs[2:] = before.min(0) + np.square(shorter - step).sum(1)
-    path = [len(shorter) - 1]
-    for move in reversed(moves):
-        path.append(path[-1] - int(move[path[-1]]))
-    return np.array(path[::-1])
+    costs[2], moves = 0, np.zeros((len(longer), width), np.int8)
+    for row, (earlier, first) in enumerate(pairwise(firsts.tolist()), 1):
+        band = slice(first, first + width)
+        moves[row] = before[:, band].argmin(0)
+        costs[2:][band] = before[:, band].min(0) + np.square(shorter[band] - longer[row]).sum(1)
+        costs[2:][earlier:first] = np.inf  # The band has left these behind.
+    path = np.full(len(longer), len(shorter) - 1)
+    for row in range(len(longer) - 1, 0, -1):
+        path[row - 1] = path[row] - moves[row, path[row] - firsts[row]]
+    return path

@@ -1,9 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 
 from diffusion_policy.transforms.base import Batch
-from diffusion_policy.transforms.other_episodes import EpisodeBlur, blur_of
+from diffusion_policy.transforms.other_episodes import EpisodeBlur, blur_of, warp
 
 
 def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
@@ -20,3 +22,19 @@ def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
     across, down = batch.history[blur_of("state")].std(0).tolist()
     assert across == pytest.approx(2**0.5 * np.std(places), rel=0.15)
     assert down < 0.05
+
+
+@pytest.mark.parametrize(("longer", "shorter"), [(300, 200), (513, 513), (6001, 4503)])
+def test_warping_finds_the_true_pace_in_memory_that_grows_with_the_length(longer, shorter):
+    share = np.linspace(0, 1, longer)
+    truth = (shorter - 1) * (share + 0.09 * np.sin(2 * np.pi * share))
+
+    def motion(steps):
+        return np.sin(steps[:, None] / shorter * [3, 17, 40])
+
+    tracemalloc.start()
+    path = warp(motion(truth), motion(np.arange(shorter)))
+    _, most_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert np.abs(path - truth).max() <= 1 and set(np.diff(path)) <= {0, 1, 2}
+    assert most_bytes < 1000 * longer
