@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts
-from diffusion_policy.datasets.lerobot.units import Units, arms, recorded_units
+from diffusion_policy.datasets.lerobot.units import Units, arms, units_by_arm
 from diffusion_policy.datasets.source import Column, EpisodeSource, some
 from diffusion_policy.errors import DataError
 
@@ -194,12 +194,9 @@ def _require_same_units(parts: Sequence[EpisodeSource]) -> None:
 
 def _joint_units(part: EpisodeSource) -> dict[tuple[str, str], Units]:
     """The units of each arm whose values show them, by its column and its side."""
-    found = {}
+    found: dict[tuple[str, str], Units] = {}
     for key, column in part.columns.items():
-        names = () if key in part.bookkeeping else column.names or ()
-        for side, joints in arms(names).items():
+        if column.names and arms(column.names) and key not in part.bookkeeping:
             with suppress(DataError):  # Reading the column will say why, and the others can be read.
-                values = part.read_all(key)[:, [names.index(name) for name in joints]]
-                if units := recorded_units(np.array([values.min(axis=0), values.max(axis=0)])):
-                    found[key, side] = units
+                found |= {(key, side): each for side, each in units_by_arm(column.names, part.read_all(key)).items()}
     return found

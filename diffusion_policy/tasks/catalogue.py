@@ -10,6 +10,7 @@ import numpy as np
 from diffusion_policy import kinds
 from diffusion_policy.datasets.columns.texts import TASK_NUMBER
 from diffusion_policy.datasets.layout import Layout, default_action, view_of
+from diffusion_policy.datasets.lerobot.units import arms, units_by_arm
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.policy.config import Environment
@@ -128,6 +129,11 @@ def layout_for_policy(config: Trained, source: EpisodeSource, *, told: bool = Fa
             pairs[f"the shape of {view.selection}"] = view.feature.shape, feature.shape
         if feature.kind == "vector":
             pairs[f"the order of {view.selection}"] = view.feature.names, feature.names
+        names = feature.names if view.feature.names == feature.names and view is not layout.action else None
+        if names and arms(names) and feature.low:
+            before = units_by_arm(names, np.array([feature.low, feature.high]))
+            for side, units in units_by_arm(names, view.read(source)).items():
+                pairs[f"the unit of the {side}joints in {view.selection}"] = units, before.get(side)
     for number, text in task_texts(source, layout).items():
         pairs[f"{TASK_NUMBER} {number}"] = repr(text), number in config.task_texts and repr(config.task_texts[number])
     pairs["the frame rate"] = source.fps and round(source.fps, 1), spec.control_hz and round(spec.control_hz, 1)

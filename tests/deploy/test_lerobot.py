@@ -9,7 +9,9 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import Feature, Spec, UserError
+from diffusion_policy.deploy.lerobot.pace import check_rate, require_step_guard
 from diffusion_policy.deploy.lerobot.wiring import STATE, Wiring, camera_keys, joint_names
+from diffusion_policy.spec import Response
 
 JOINTS = ("pan.pos", "lift.pos", "grip.pos")
 ANGLES = {"pan.pos": 1.0, "lift.pos": 2.0, "grip.pos": 3.0, "rail.pos": 4.0}
@@ -36,9 +38,37 @@ def test_given_names_stand_in_for_none():
     assert wired(UNNAMED, action=JOINTS[::-1]).command(np.array([3, 2, 1])).tolist() == [1, 2, 3]
 
 
-def test_an_observed_speed_is_not_taken_for_standing_still():
+def test_a_base_stands_at_speed_zero_whatever_it_reports_and_its_arm_where_it_is():
     names = ("pan.pos", "lift.pos", "x.vel")
-    assert wired(UNNAMED, (*JOINTS, "x.vel"), names, action=names).standing({STATE: np.ones(4)}) is None
+    frame = {STATE: np.array([1.0, 2, 3, 4]), "observation.images.eye": np.array(9)}
+    assert wired(UNNAMED, (*JOINTS, "x.vel"), names, action=names).standing(frame).tolist() == [1, 2, 0]
+    names = ("pan.pos", "lift.pos", "x")
+    assert wired(UNNAMED, (*JOINTS, "x"), names, action=names).standing(frame) is None
+
+
+def test_the_profile_overrules_the_names():
+    """The pan's reading settles 17 above its target, and the lift takes steps."""
+    responses = (Response("arm", 0, offset=17.0, fit=1.0), None, None)
+    action = replace(SPEC.action, roles=("position", "step", "gripper"), responses=responses)
+    frame = {STATE: np.array([20.0, 2, 3]), "observation.images.eye": np.array(9)}
+    assert wired(replace(SPEC, action=action)).standing(frame).tolist() == [3, 0, 3]
+
+
+def test_a_slower_rate_is_refused_only_where_a_speed_would_overshoot(caplog):
+    spec = replace(SPEC, control_hz=30.0)
+    check_rate(spec, JOINTS, 15)
+    assert "more slowly" in caplog.text
+    driven = replace(spec, action=replace(spec.action, roles=("position", "position", "velocity")))
+    for each, names, fps in [(spec, JOINTS, 60), (spec, (*JOINTS[:2], "x.vel"), 15), (driven, JOINTS, 15)]:
+        with pytest.raises(UserError, match="Pass --fps=30"):
+            check_rate(each, names, fps)
+
+
+def test_a_policy_without_a_step_guard_needs_one_from_the_user():
+    with pytest.raises(UserError, match="max_step"):
+        require_step_guard(SPEC, {"background": True})
+    require_step_guard(SPEC, {"max_step": 5})
+    require_step_guard(replace(SPEC, action=replace(SPEC.action, change=(1, 1, 1))), {})
 
 
 @pytest.mark.parametrize(

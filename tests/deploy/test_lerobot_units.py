@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from diffusion_policy import Feature, Spec, UserError, open_data
+from diffusion_policy import Feature, Spec, UserError, open_data, train
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.lerobot.units import recorded_units
 from diffusion_policy.datasets.writer import write_episodes
@@ -97,7 +97,7 @@ def test_radians_are_not_taken_for_degrees_on_any_robot():
         check(recorded, names=names).check_reading(dict(zip(names, np.radians(recorded[0]), strict=True)))
 
 
-def test_recordings_in_different_units_are_not_joined(tmp_path):
+def test_recordings_in_different_units_are_neither_joined_nor_fine_tuned_on(tmp_path):
     for name, units in {"old": "normalized", "new": "degrees", "newer": "degrees"}.items():
         episode = dict.fromkeys((STATE, "action"), readings(units, len(name)))
         write_episodes(tmp_path / name, [episode], attributes={"names": dict.fromkeys(episode, JOINTS)})
@@ -105,3 +105,6 @@ def test_recordings_in_different_units_are_not_joined(tmp_path):
         assert JoinedSource([new, newer]).steps == 80
         with pytest.raises(UserError, match="normalized in one and degrees in the other"):
             JoinedSource([old, new])
+    run = train(tmp_path / "old", out=tmp_path / "run", steps=1, checks=1, threads=1, progress=False)
+    with pytest.raises(UserError, match="is degrees, and the policy was trained on normalized"):
+        train(tmp_path / "new", init=run.out, out=tmp_path / "tuned", steps=1, progress=False)

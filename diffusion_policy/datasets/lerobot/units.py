@@ -40,6 +40,13 @@ def is_servo_arm(joints: Sequence[str]) -> bool:
     return bool(joints) and sum(name.endswith(SERVO_JOINTS) for name in joints) == len(joints) == len(SERVO_JOINTS)
 
 
+def units_by_arm(names: Sequence[str], values: np.ndarray) -> dict[str, Units]:
+    """The units of each arm among the entries `names` whose `values`, (steps, entries), show them."""
+    ranges = np.array([values.min(axis=0), values.max(axis=0)])
+    found = {side: recorded_units(ranges[:, [*map(names.index, joints)]]) for side, joints in arms(names).items()}
+    return {side: units for side, units in found.items() if units}
+
+
 def recorded_units(ranges: np.ndarray) -> Units | None:
     """The units of recordings whose lowest and highest readings are `ranges`, (2, joints). None if they do not show."""
     peak = np.abs(ranges).max()

@@ -100,6 +100,8 @@ def _recorded_arms(spec: Spec, names: Mapping[str, Sequence[str]], stated: Units
         feature = spec.action if vector == ACTION else spec.observations[vector]
         if feature.low and feature.high:
             ends |= zip(names[vector], zip(feature.low, feature.high, strict=True), strict=True)
+            if vector == ACTION:  # The range of an entry that wraps is stored unwrapped, and is then no reading.
+                ends |= {name: (0, 0) for index, name in enumerate(names[vector]) if feature.rotation_at(index)}
     found = []
     for side, joints in arms([name for vector in names.values() for name in vector]).items():
         ranges = np.array([ends[name] for name in joints]).T if ends.keys() >= set(joints) else None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.errors import ObservationError, SettingsError
+from diffusion_policy.runtime.standing import standing
 from diffusion_policy.spec import INSTRUCTION, Spec
 
 STATE, ACTION, SCENE_STATE = "observation.state", "action", "observation.environment_state"
@@ -92,8 +93,7 @@ class Wiring:
         self._sends = list(map(names[ACTION].index, commanded))
         self._whole = {**cameras, **dict.fromkeys(spec.of_kind("text"), INSTRUCTION)}
         self._whole |= {SCENE_STATE: SCENE_STATE} if SCENE_STATE in spec.observations else {}
-        placed = all(name.endswith(".pos") and name in observed for name in names[ACTION])
-        self._stands = list(map(observed.index, names[ACTION])) if placed else None
+        self._spec, self._commanded = spec, names[ACTION]
 
     def observation(self, frame: Mapping[str, Any]) -> dict[str, Any]:
         """The policy's observation from one step of LeRobot's, whose state is an array."""
@@ -111,8 +111,22 @@ class Wiring:
         return dict(zip(self._observed, frame.get(STATE, ()), strict=False))
 
     def standing(self, frame: Mapping[str, Any]) -> np.ndarray | None:
-        """The policy's action that keeps the robot where it is, if it commands only positions that are observed."""
-        return None if self._stands is None else frame[STATE][self._stands]
+        """The policy's action that keeps the robot where it is, or None if that is not known for every entry.
+
+        The profile decides. It knows only the joints that the policy observes, so for the others LeRobot's own rule
+        serves, where the profile does not contradict it: `NAME.pos` is a target for the reading of the same name, and
+        `NAME.vel` is a speed.
+        """
+        action, state, named = self._spec.action, self.joints(frame), []
+        for index, name in enumerate(self._commanded):
+            role = action.roles[index] if action.roles else None
+            if action.moves[index] or (role is None and name.endswith(".vel")):
+                named.append(action.at_rest[index])
+            else:
+                named.append(state.get(name, np.nan) if name.endswith(".pos") else np.nan)
+        if np.isnan(named).any():
+            return None
+        return standing(self._spec, self.observation(frame), np.array(named, np.float32))
 
     def command(self, action: np.ndarray) -> np.ndarray:
         """The policy's action in the robot's order."""

@@ -1,6 +1,5 @@
 """Our `Controller` behind LeRobot's interface for a policy."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from inspect import signature
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 from diffusion_policy import Controller, load
 from diffusion_policy.configs import require_known
 from diffusion_policy.deploy.lerobot.folder import POLICY_FOLDER, POLICY_TYPE
+from diffusion_policy.deploy.lerobot.pace import check_rate, require_step_guard
 from diffusion_policy.deploy.lerobot.units import UnitsCheck
 from diffusion_policy.deploy.lerobot.wiring import ACTION, PREFIX, Wiring, joint_names
 from diffusion_policy.errors import SettingsError
@@ -22,8 +22,6 @@ from diffusion_policy.runtime.observations import as_array
 from diffusion_policy.spec import INSTRUCTION
 from lerobot_policy_dp import hooks
 from lerobot_policy_dp.configuration_dp import DPConfig, refuse_training
-
-log = logging.getLogger(__name__)
 
 
 class DPPolicy(PreTrainedPolicy):
@@ -70,11 +68,10 @@ class DPPolicy(PreTrainedPolicy):
         spec, self._wiring = self.policy.spec, None  # It stays None if anything is refused.
         wiring = Wiring(spec, self._names, self.config.cameras, observed, commanded)
         self._units = UnitsCheck(spec, self._names, use_degrees or {}, self.config.units, simulated=simulated)
-        if fps and spec.control_hz and abs(fps / spec.control_hz - 1) > 0.02:
-            rates = f"The demonstrations ran at {spec.control_hz:g} Hz, and --fps is {fps:g}"
-            if fps > spec.control_hz:
-                raise SettingsError(f"{rates}, so the robot would move too fast. Pass --fps={spec.control_hz:g}.")
-            log.warning("%s, so the robot will move more slowly.", rates)
+        if fps:
+            check_rate(spec, self._names[ACTION], fps)
+        if not simulated:
+            require_step_guard(spec, self.config.controller)
         self._wiring, self._seeds = wiring, seeds
 
     def reset(self) -> None:
@@ -96,10 +93,12 @@ class DPPolicy(PreTrainedPolicy):
         frames = _rows(batch)
         if not self.controllers:
             self._units.check_reading(wiring.joints(frames[0]))
-            for row, frame in enumerate(frames):
+            # Before any controller is kept, so that none is left without its start if an observation is refused.
+            starts = [wiring.standing(frame) for frame in frames]
+            for row, start in enumerate(starts):
                 seed = self._seeds[row] if self._seeds and self.config.seed is None else self.config.seed
                 self.controllers.append(self.policy.controller(seed, **self.config.controller))
-                self.controllers[-1].reset(last_action=wiring.standing(frame))
+                self.controllers[-1].reset(last_action=start)
         with torch.inference_mode(False):  # The first plan traces the network, which that mode does not allow.
             actions = [each.act(wiring.observation(frames[row])) for row, each in enumerate(self.controllers)]
         return torch.from_numpy(np.stack([wiring.command(action) for action in actions]))

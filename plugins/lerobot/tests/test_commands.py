@@ -166,3 +166,11 @@ def test_a_loop_of_ones_own_has_to_name_the_joints(run, exported):
         policy.select_action(batch)
     policy.meet(OBSERVED, JOINTS[::-1])
     np.testing.assert_array_equal(policy.select_action(batch)[0], ours(run.policy, 7)[0, ::-1])
+
+
+def test_an_arm_that_is_parked_outside_the_recorded_range_is_led_back_step_by_step(run, roll_out, monkeypatch):
+    start, parked = Arm.__init__, {"shoulder_pan.pos": -95.0, "wrist_roll.pos": -60.0}
+    monkeypatch.setattr(Arm, "__init__", lambda arm, seed: start(arm, seed) or arm.angles.update(parked))
+    steps = np.abs(np.diff(roll_out({}), axis=0, prepend=Arm(0).state()[None]))
+    # The demonstrations moved by up to 10 a step, and the guard allows twice that.
+    assert steps.max() < 21 and steps[0, 4] > 15
