@@ -100,9 +100,7 @@ class Controller:
         self._on_alarm, self._holds_when_late = on_alarm, on_late == "hold"
         asked = "hold" in (on_late, on_alarm) or hold_action is not None
         self._hold = Hold(spec, hold_action) if asked or can_hold(spec) else None
-        # Without a camera, a simulated robot that is blocked looks stale too. That may make it hold, but never raise.
-        guarded = check_observations and (spec.sensors or self._hold)
-        self._freshness = Freshness(spec, lookout.usual if lookout else None) if guarded else None
+        self._freshness = Freshness(spec, lookout.usual if lookout else None) if check_observations else None
         self._interval = replan_interval(spec) if background else spec.action_horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)

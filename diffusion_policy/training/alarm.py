@@ -79,7 +79,7 @@ def usual_observations(data: TrainingData) -> Usual:
 
     if data.spec.vectors:
         vectors = states_at(places := _sample(len(rows), MOST_STATES))
-        states = _usual_states(vectors, _state_scale(vectors), folds[places], len(spans), VISITED)
+        states = _usual_states(vectors, _scale(vectors), folds[places], len(spans), VISITED)
     most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
     extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
     return with_pauses(Usual(views, states, None, most_steps, extents=extents), data, rows, places_of)
@@ -127,8 +127,8 @@ def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> U
     )
 
 
-def _state_scale(vectors: list[np.ndarray]) -> np.ndarray:
-    """A joint that the task does not use rests elsewhere in another session, so the joints in use set its scale."""
+def _scale(vectors: list[np.ndarray]) -> np.ndarray:
+    """Each entry's. A joint that the task does not use lies elsewhere in another session, so those in use set it."""
     spreads = balanced_spread(torch.from_numpy(np.concatenate(vectors, 1))).numpy()
     parts = np.split(spreads, np.cumsum([each.shape[1] for each in vectors[:-1]], dtype=int))
     return np.concatenate([each.clip(min=np.quantile(each, 0.75)) for each in parts])
@@ -168,9 +168,11 @@ def usual_plans(policy: TorchPolicy, data: TrainingData) -> UsualPlans | None:
     )
     actions = data.read(ACTIONS, data.training_rows).cpu()
     changes = difference(spec.action, actions.numpy(), actions[:1].numpy())
-    plans = UsualPlans(balanced_spread(torch.from_numpy(changes)).numpy(), 1.0)
+    plans = UsualPlans(_scale([changes]), 1.0)
     distances = plans.distance(difference(spec.action, new[:, :steps], old[:, later : later + steps]))
-    return replace(plans, limit=LEAST_MARGIN * max(_largest([distances]), LEAST_PLAN_SPREAD))
+    return replace(
+        plans, limit=_chance_margin(len(data.split.training)) * max(_largest([distances]), LEAST_PLAN_SPREAD)
+    )
 
 
 def _sample(count: int, most: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
-from diffusion_policy.runtime.watch.freshness import FEWEST_STALE_STEPS, FEWEST_STEPS
+from diffusion_policy.runtime.watch.freshness import FEWEST_STEPS, SHORTEST_PAUSE
 from diffusion_policy.runtime.watch.motion import SeenMotion, responses_to_motion
 from diffusion_policy.runtime.watch.usual import Pauses, Usual, UsualStates
 from diffusion_policy.training.batches.data import TrainingData
@@ -26,9 +26,9 @@ def with_pauses(
     counted[spans[:, 0]] = False  # An episode's first step repeats nothing.
     responses, motion = responses_to_motion(spec), SeenMotion(spec)
 
-    def runs_of(values: np.ndarray) -> np.ndarray:
-        """(count, 2): the stretches in which `values` (steps, size) equal those of the step before."""
-        return stretches_within(spans, counted & np.append(False, (values[1:] == values[:-1]).all(1)))
+    def unchanged(values: np.ndarray) -> np.ndarray:
+        """bool (steps,): where `values` (steps, size) equal those of the step before."""
+        return counted & np.append(False, (values[1:] == values[:-1]).all(1))
 
     def moves_during(start: int, stop: int) -> bool:
         then = {name: values[start - 1] for name, values in vectors.items()}
@@ -43,7 +43,7 @@ def with_pauses(
         # A picture that rests while the robot does excuses nothing.
         paused[name] = runs[[moves_during(*run) for run in runs.tolist()]] if responses else runs, SENSOR_MARGIN
     for name, values in vectors.items():
-        paused[name] = _at_least(FEWEST_STALE_STEPS // 2, runs := runs_of(values)), VECTOR_MARGIN
+        paused[name] = _at_least(SHORTEST_PAUSE, runs := stretches_within(spans, unchanged(values))), VECTOR_MARGIN
         repeats[name] = None if len(_at_least(FEWEST_STEPS, runs)) else 0
     pauses = {
         name: Pauses(round(margin * np.diff(runs).max()), places_of(rows_of(runs)))
@@ -53,7 +53,10 @@ def with_pauses(
     longest = [0] * spec.action_size
     for index, response in responses.items():
         if response.index is not None:
-            longest[index] = int(np.diff(runs_of(vectors[response.feature][:, [response.index]])).max(initial=0))
+            values = vectors[response.feature]
+            runs = stretches_within(spans, unchanged(values[:, [response.index]]))
+            steps_in_motion = np.append(0, np.cumsum(~unchanged(values)))[runs]
+            longest[index] = int(np.diff(steps_in_motion).max(initial=0))
     return replace(usual, repeats=repeats, pauses=pauses, response_repeats=tuple(longest))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from diffusion_policy import Policy, UserError
+from diffusion_policy import Feature, Policy, Spec, UserError
 
 STEPS, RATE = 80, 20
 
@@ -120,3 +120,18 @@ def test_without_a_state_each_camera_has_to_answer_the_actions(scripted):
         controller.policy.action = [0.2 * np.sin(step / 4), 0]
         controller.act({"a": frame, "b": frames[0]})
     assert controller.holding
+
+
+def test_a_robot_that_nobody_knows_how_to_hold_gets_an_error():
+    class Unknown(Policy):
+        feature, calls = Feature("vector", (1,), low=(0,), high=(1,)), 0
+        spec = Spec(observations={"x": feature}, action=feature, action_horizon=1)
+
+        def predict(self, history, seed=None):
+            self.calls += 1
+            return np.full((1, 1, 1), self.calls / 50)
+
+    controller = Unknown().controller()
+    with pytest.raises(UserError, match=r"'x' is stale.* no action"):
+        for _ in range(50):
+            controller.act({"x": [0.5]})

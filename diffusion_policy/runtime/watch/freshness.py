@@ -16,6 +16,8 @@ FROZEN_S, FEWEST_STEPS = 0.3, 4
 """A camera that is slower than the control loop repeats its frames for less than this."""
 STALE_S, FEWEST_STALE_STEPS = 1.0, 24
 """A robot may take a while to follow its first command."""
+SHORTEST_PAUSE = FEWEST_STALE_STEPS // 2
+"""A vector that repeated for so many steps in the demonstrations may well do so for long enough to seem stale."""
 HOLDS = (2, 4, 8)
 """In multiples of `STALE_S`, how long a robot that does not answer holds before each new try, and before the error."""
 FROZEN_HOLD = 8
@@ -48,12 +50,14 @@ class _Reading:
         self.asked: np.ndarray | float = 0.0
         self.frozen = self.stale = False
 
-    def follow(self, step: Arrays, asked: np.ndarray | float) -> None:
-        """Take in a step, and the motion that was `asked` for just before it."""
+    def follow(self, before: Arrays, step: Arrays, asked: np.ndarray | float) -> None:
+        """Take in a step, and the motion that was `asked` for since the one `before` it."""
         if self.since is None or not self._same(step, self.since):
             self.live |= self.since is not None
             self.changed(step)
             return
+        if self.entry is not None and _same(before[self.features[0]], step[self.features[0]]):
+            return  # While its whole vector rests, the vector is judged.
         self.repeats, self.asked = self.repeats + 1, self.asked + asked
         if self.unanswered_steps or (self.least_asked is not None and (np.abs(self.asked) > self.least_asked).any()):
             self.unanswered_steps += 1
@@ -80,14 +84,15 @@ class Freshness:
         for reading in self._readings:
             reading.reset()
         self._action_before: np.ndarray | None = None
+        self._step_before: Arrays | None = None
         self._faulty_steps = 0
 
     def fault(self, step: Arrays, last_action: np.ndarray | None) -> str | None:
         """Why the robot has to hold still now, if it has to. Call it at every step."""
         asked = 0.0 if last_action is None else self._asked.in_step(last_action, self._action_before)
-        self._action_before = last_action
+        before, self._step_before, self._action_before = self._step_before or step, step, last_action
         for reading in self._readings:
-            reading.follow(step, asked)
+            reading.follow(before, step, asked)
             if reading.repeats >= self._stale_steps and reading.unanswered_steps >= self._stale_steps // 2:
                 reading.stale = reading.stale or self._rests_too_long(reading, step)
         for reading in self._sensors:
@@ -159,12 +164,16 @@ def _vector_readings(spec: Spec, usual: Usual | None, least_asked: np.ndarray) -
         elif repeats.get(name) is not None:
             readings.append(_Reading((name,), repr(name), 0, least_asked))
     if spec.vectors and not responses:
-        shows_robot = not spec.sensors or any(role not in (None, "gripper") for role in spec.action.roles or ())
+        # Where nothing says that the action moves a robot, an unchanged reading is weaker evidence.
+        moves_robot = any(role not in (None, "gripper") for role in spec.action.roles or ())
+        steps, shows_robot = 0 if moves_robot else FEWEST_STALE_STEPS, moves_robot or not spec.sensors
         label = " with ".join(map(repr, spec.vectors))
-        readings.append(_Reading(tuple(spec.vectors), label, 0, least_asked, known_to_change=shows_robot))
-    # One of two arms may stop while the other, in the same vector, goes on.
+        readings.append(_Reading(tuple(spec.vectors), label, steps, least_asked, known_to_change=shows_robot))
+    # One of two arms may stop while the other, in the same vector, goes on. An entry that paused in the
+    # demonstrations, as a finger does on an object, may do so again.
     for index, steps in enumerate(usual.response_repeats if usual else ()):
-        if (response := responses.get(index)) and response.index is not None and not response.frame:
+        response = responses.get(index)
+        if response and response.index is not None and not response.frame and steps < SHORTEST_PAUSE:
             label = f"Entry {spec.observations[response.feature].label(response.index)} of {response.feature!r}"
             least = LONE_ENTRY_FACTOR * only([index])
             readings.append(_Reading((response.feature,), label, steps, least, response.index))

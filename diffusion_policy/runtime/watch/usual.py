@@ -145,7 +145,7 @@ class Usual:
     """For each sensor and vector, how often a reading usually repeats. None if it is not expected to change."""
     pauses: dict[str, Pauses] = field(default_factory=dict)
     response_repeats: tuple[int, ...] = ()
-    """For each entry of the action, the longest that the observed entry which answers it repeated."""
+    """For each entry of the action, the longest that the entry which answers it repeated while its vector changed."""
     extents: dict[str, Extent] = field(default_factory=dict)
 
     def to_plain(self) -> dict[str, Any]:
