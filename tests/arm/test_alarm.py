@@ -6,7 +6,8 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import UserError
-from diffusion_policy.runtime.watch.alarm import Lookout
+from diffusion_policy.runtime.watch.alarm import Lookout, Watch
+from diffusion_policy.runtime.watch.freshness import Freshness
 
 
 def with_two_cameras(episode):
@@ -82,6 +83,22 @@ def test_an_ordinary_episode_in_other_light_raises_none_until_it_is_overdue(poli
     dim = [seen | {"front": (0.7 * seen["front"]).astype(np.uint8)} for seen in steps]
     assert causes(policy.controller(), dim[:40]) == []
     assert causes(policy.controller(), dim) == ["overdue"]
+
+
+@pytest.mark.parametrize(("name", "count"), [("g1_head", 3), ("g1_head", 10), ("cr5_wrist", 10)])
+def test_a_real_robots_later_sessions_seldom_raise_it_and_are_never_held(train_tiny, test_data, name, count):
+    path = test_data / f"samples/lerobot_v21_{name}"
+    policy = train_tiny(path, preset="state", steps=1, episodes=range(count)).policy
+    with diffusion_policy.open_data(path, skip_episodes=range(count)) as source:
+        states, actions = (
+            np.split(source.read_all(key), source.episode_ends[:-1]) for key in ("observation.state", "action")
+        )
+    lookout, rung = Lookout.of(policy.spec, policy.about), []
+    for own_states, own_actions in zip(states, actions, strict=True):
+        steps, watch = [{"observation.state": state} for state in own_states], Watch(lookout)
+        rung.append(any(watch.look(steps[step], step) for step in range(0, len(steps), 8)))
+        assert not any(map(Freshness(policy.spec, lookout.usual).fault, steps[1:], own_actions))
+    assert np.mean(rung) <= 0.1
 
 
 def test_plans_that_keep_changing_raise_it(policy, steps):

@@ -96,6 +96,13 @@ def test_an_episode_with_a_dead_camera_is_left_out_and_does_not_blind_the_alarm(
     assert [alarm.cause for alarm in controller.alarms] == ["covered"]
 
 
+def test_so_is_one_whose_depth_is_empty_for_long(write_demos):
+    depth = np.random.default_rng(0).uniform(1, 2, (4, 40, 16, 16)).astype("f4")
+    depth[1, 25:] = 0
+    kept = rows(write_demos([episode(n) | {"depth": depth[n]} for n in range(4)]), holdout=0)[0]
+    assert kept == set(range(160)) - set(range(40, 80))
+
+
 def waiting(seed, signal, reaction=0):
     """The robot stands for 30 to 50 steps, and sets off `reaction` steps after the signal. Its sensors have noise."""
     generator = np.random.default_rng(seed)

@@ -50,10 +50,13 @@ def subsampled(frames: np.ndarray) -> np.ndarray:
     return frames[:, :: max(1, frames.shape[1] // SIDE), :: max(1, frames.shape[2] // SIDE)].copy()
 
 
-def blank_episodes(read: ReadRows, spans: np.ndarray) -> np.ndarray:
-    """bool (episodes,), of a camera's episodes `spans` (episodes, 2)."""
-    frames = np.concatenate([subsampled(read(_spread_within(span))) for span in spans])
-    blank = blank_frames(frames, np.repeat(np.arange(len(spans)), SAMPLES))
+def blank_episodes(kind: str, read: ReadRows, spans: np.ndarray) -> np.ndarray:
+    """bool (episodes,), of a sensor's episodes `spans` (episodes, 2). Depth or a cloud is blank if it is empty."""
+    samples = (read(_spread_within(span)) for span in spans)
+    if kind == "image":
+        blank = blank_frames(np.concatenate([*map(subsampled, samples)]), np.arange(len(spans)).repeat(SAMPLES))
+    else:
+        blank = np.concatenate([~each.any((1, 2)) for each in samples])
     return blank.reshape(-1, SAMPLES).mean(1) >= DEAD_SHARE
 
 

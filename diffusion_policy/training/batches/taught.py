@@ -95,7 +95,7 @@ def dead_camera_episodes(
     dead = np.zeros(len(spans), bool)
     for name, (kind, read) in sensors.items():
         repeated = np.isin(np.arange(source.steps), repeated_rows[name])
-        own = frozen_episodes(repeated, vectors, spans) | (kind == "image" and blank_episodes(read, spans))
+        own = frozen_episodes(repeated, vectors, spans) | blank_episodes(kind, read, spans)
         if own.any():
             warned = (np.add.reduceat(repeated, spans[:, 0])[own] >= FROZEN_STEPS).all()  # By the data's checks.
             level = logging.INFO if warned else logging.WARNING
