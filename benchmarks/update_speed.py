@@ -15,6 +15,9 @@ from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.setup import prepare
 from timing import script_figures, seconds
 
+LEROBOT_UPDATES, LEROBOT_BATCH_SIZE = 100_000, 8
+"""The defaults of `lerobot-train`."""
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -51,12 +54,19 @@ def main() -> None:
         for name, feature in spec.observations.items()
     }
     print(f"| Chunk, one thread | {1e3 * seconds(lambda: policy.predict(history, seed=0), 100, 3):.1f} ms | |")
-    if arguments.lerobot:
+    second_s = seconds(lambda: learner.update(next(steps), 1e-4, progress=0.99), 100, 10)
+    windows = f"{learner.settings.stored_batch_size} windows"
+    print(f"| Update on stored features, one thread | {1e3 * second_s:.1f} ms | {windows} |", flush=True)
+    for kind in ("act", "diffusion") if arguments.lerobot else ():
         state = sum(spec.observations[name].shape[0] for name in spec.vectors)
-        shapes = {"frame": learner.data.frames[spec.images[0]].size, "state": state, "action": spec.action_size}
-        theirs = script_figures(arguments.lerobot, "peers/lerobot_speed.py", json.dumps(shapes | {"batch": batch}))
-        ratio = f"{theirs['update_s'] / spent_s[cores]:,.0f} x ours"
-        print(f"| Update, LeRobot {theirs['version']}, all cores | {theirs['update_s']:.2f} s | {ratio} |")
+        shapes = {"frame": spec.observations[spec.images[0]].shape[:2], "state": state, "action": spec.action_size}
+        plain = json.dumps(shapes | {"batch": LEROBOT_BATCH_SIZE})
+        theirs = script_figures(arguments.lerobot, "peers/lerobot_speed.py", kind, plain, one_core=True)
+        whole_s, ours_s = LEROBOT_UPDATES * theirs["update_s"], 60 * (learner.settings.minutes or 0)
+        ratio = f"Its {LEROBOT_UPDATES:,} updates take {whole_s / 3600:.0f} hours, {whole_s / ours_s:,.0f} x our budget"
+        name = f"LeRobot {theirs['version']}'s {kind}"
+        print(f"| Update of {name}, one thread | {theirs['update_s']:.2f} s | {ratio} |")
+        print(f"| Chunk of {name}, one thread | {theirs['chunk_s']:.2f} s | |", flush=True)
 
 
 if __name__ == "__main__":

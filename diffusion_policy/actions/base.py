@@ -28,3 +28,11 @@ class CodecConfig(Part):
 
     def added_size(self, spec: Spec) -> int:
         return 0
+
+    def paths(self) -> tuple[str, ...]:
+        """The vectors whose recorded values it reads at every step of a training window, under `path_of`."""
+        return ()
+
+    def facts(self) -> dict[str, object]:
+        """What a controller should know."""
+        return {}

@@ -36,7 +36,7 @@ class Plan:
         return self.episodes * (len(suite.tasks) if suite.one_policy else 1)
 
     def data(self, task: str, file: Path | None) -> str:
-        return SUITES[self.suite].data.format(task=task, file=file)
+        return SUITES[self.suite].dataset(task, file)
 
     def env(self, task: str) -> str:
         return SUITES[self.suite].env.format(task=task)

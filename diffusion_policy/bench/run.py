@@ -16,7 +16,6 @@ from diffusion_policy.bench.plan import Plan
 from diffusion_policy.bench.results import BENCH_FILE, Bench, gather, read_plan, write_bench
 from diffusion_policy.bench.suites import SUITES
 from diffusion_policy.datasets.download import digest
-from diffusion_policy.datasets.formats import open_source
 from diffusion_policy.errors import SettingsError, require_range
 from diffusion_policy.evaluation.evaluate import MAX_EPISODES
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
@@ -26,11 +25,14 @@ from diffusion_policy.storage import require_unused
 from diffusion_policy.tasks.arms.headless import EXTRA
 from diffusion_policy.tasks.arms.task import ArmTask
 from diffusion_policy.tasks.catalogue import make_task
+from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.training.recipes.settings_file import read_settings_file
 from diffusion_policy.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+HUB_OWNER = Path("lerobot")
+"""As --data, the owner of the datasets on the Hugging Face Hub, unless a folder has this name."""
 OWN_SETTINGS = ("data", "env", "out", "resume", "minutes", "threads", "seed", "device")
 """Those of `train` that a bench sets itself."""
 
@@ -56,7 +58,9 @@ def run_bench(
     """Do whatever `out` still lacks. The JSON file and the page are written again as each task ends."""
     if suite not in SUITES:
         raise SettingsError(f"There is no suite {suite!r}. Use one of {', '.join(SUITES)}.")
-    standard, file = SUITES[suite], data and data.expanduser().absolute()
+    standard, file = SUITES[suite], data
+    if data and (data != HUB_OWNER or data.exists()):
+        file = data.expanduser().absolute()
     chosen = standard.runs(standard.choose(tasks))
     if standard.one_policy and tasks:
         raise SettingsError(f"In {suite}, one policy learns all tasks. Leave out --tasks.")
@@ -159,13 +163,17 @@ def _training_settings(config: Path | None) -> dict[str, Any]:
 
 
 def _digest(suite: str, file: Path | None) -> str | None:
-    if ("{file}" in SUITES[suite].data) != (file is not None):
-        raise SettingsError(
-            f"The suite {suite} makes its own demonstrations. Leave out --data."
-            if file
-            else f"The suite {suite} needs robomimic's file of Square demonstrations. Give it with --data."
-        )
+    """Of the actions in the user's data for all of the suite's tasks."""
+    standard = SUITES[suite]
+    if standard.needs and file is None:
+        raise SettingsError(f"The suite {suite} needs {standard.needs}. Give it with --data.")
     if file is None:
         return None
-    with open_source(file) as source:
-        return digest(source, source.action_keys)[:16]
+    if not standard.needs:
+        raise SettingsError(f"The suite {suite} makes its own demonstrations. Leave out --data.")
+    digests = []
+    for task in standard.tasks:
+        name = standard.dataset(task, file)
+        with open_data(name[standard.data.index("{file}") :]) as source:  # The recording, before frames are drawn.
+            digests.append(digest(source, source.action_keys)[:16])
+    return "-".join(digests)

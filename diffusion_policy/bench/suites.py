@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from pathlib import Path
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.tasks.metaworld.tiers import TIER_OF, TIERS, TUNING
@@ -24,7 +25,9 @@ class Suite:
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Of tasks, each with a mean of its own."""
     data: str
-    """Each task's --data, with {task} for its name and {file} for the user's file."""
+    """Each task's --data, with {task} for its name ({task_} with underscores) and {file} for the user's data."""
+    needs: str | None = None
+    """What the user's data has to be, if the suite takes any."""
     env: str
     minutes: float
     threads: int
@@ -38,6 +41,9 @@ class Suite:
     def runs(self, tasks: Sequence[str]) -> Sequence[str]:
         """The names of the runs, and of their folders, that give these tasks their figures."""
         return [ALL] if self.one_policy else tasks
+
+    def dataset(self, task: str, file: Path | None) -> str:
+        return self.data.format(task=task, task_=task.replace("-", "_"), file=file)
 
     def labels(self, task: str) -> list[str]:
         return [group for group, tasks in self.groups.items() if task in tasks and not group.startswith("not-")]
@@ -55,7 +61,7 @@ class Suite:
 
 # Ze et al. (2024), 3D Diffusion Policy: (Diffusion Policy, DP3).
 _DP3_PAPER = {
-    ALL: (57.4, 73.1),
+    ALL: (57.4, 73.2),
     "easy": (83.6, 90.9),
     "medium": (31.1, 61.6),
     "hard": (9.0, 31.7),
@@ -115,8 +121,9 @@ _METAWORLD = Suite(
         for index, name in enumerate(["Diffusion Policy", "DP3"])
     ),
     their_protocol=(
-        "From Ze et al. (2024), 3D Diffusion Policy, who ran the v2 tasks and trained for about 3 hours a task on an "
-        "A40. Each is the mean of a run's best five evaluations of 20 episodes, which is higher than its last weights "
+        "From Ze et al. (2024), 3D Diffusion Policy, who ran the v2 tasks on a GPU. The figures for all tasks are our "
+        "means of their tiers, weighted by size. Each of theirs is "
+        "the mean of a run's best five evaluations of 20 episodes, which is higher than its last weights "
         "would score. Both systems are given the hand's position. Diffusion Policy sees RGB; DP3 sees a point cloud, "
         "cropped to the workspace. Their script failed on push-back. Of the easy tasks, only the lowest are listed."
     ),
@@ -141,10 +148,11 @@ _SQUARE = Suite(
     title="Square from state",
     tasks=("square",),
     data="{file}",
+    needs="robomimic's file of Square demonstrations",
     env="robomimic/{task}",
-    minutes=10,
-    threads=2,
-    episodes=100,
+    minutes=5,
+    threads=1,
+    episodes=200,
     protocol=_SQUARE_PROTOCOL.format("the pose of the nut"),
     published=_square_results(100, 93, 95, 73),
     their_protocol=(
@@ -196,7 +204,8 @@ SUITES = {
         _SQUARE,
         title="Square from two cameras",
         data="drawn:{file}",
-        minutes=30,
+        minutes=20,
+        threads=2,
         protocol=_SQUARE_PROTOCOL.format("two 84 x 84 cameras, drawn without shadows from the file's states"),
         published=_square_results(98, 92, 82, 59),
     ),
@@ -217,6 +226,28 @@ SUITES = {
         their_protocol=(
             "From Zhao et al. (2023), ACT, trained on a GPU with 50 demonstrations by their own script, which moves "
             "differently from ours, and with 480 x 640 frames."
+        ),
+    ),
+    "aloha-human": Suite(
+        title="ALOHA from human demonstrations",
+        tasks=("transfer-cube", "insertion"),
+        data="replayed:{file}/aloha_sim_{task_}_human",
+        needs="the folder that holds LeRobot's aloha_sim_transfer_cube_human and aloha_sim_insertion_human, "
+        "or `lerobot` for those on the Hugging Face Hub",
+        env="aloha-human/{task}",
+        minutes=5,
+        threads=1,
+        episodes=200,
+        protocol=(
+            "The fifty demonstrations of each task that people recorded with leader arms (Zhao et al., 2023), played "
+            "again to draw their frames. Those that then fail are left out. The policy sees the 14 joints and one "
+            "240 x 320 camera from above. A transfer succeeds if, within 400 steps, the left gripper touches the cube "
+            "while it is off the table, and an insertion if the peg touches the pin within 500."
+        ),
+        published=(System("LeRobot's ACT", {"transfer-cube": 83.0, "insertion": 20.6}),),
+        their_protocol=(
+            "From LeRobot's model cards, trained on a GPU with all 50 demonstrations and their 480 x 640 frames with "
+            "shadows. An earlier card gives 87.6 for the transfer."
         ),
     ),
 }

@@ -16,17 +16,17 @@ class Options:
     """Train and score each task of a suite of simulated arms. The same command goes on where it stopped."""
 
     suite: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SUITE")]
-    """metaworld or its -joints, -depth, -points and -mt50; robomimic, robomimic-cameras or aloha."""
+    """metaworld or its -joints, -depth, -points and -mt50; robomimic, robomimic-cameras, aloha or aloha-human."""
     tasks: tuple[str, ...] = ()
     """Tasks, or groups: easy, medium, hard, very-hard, not-easy, tuning, not-tuning. By default all."""
     data: Path | None = None
-    """For the robomimic suites, the HDF5 file of Square's demonstrations."""
+    """For robomimic, Square's HDF5 file. For aloha-human, the folder of both datasets, or lerobot for the Hub."""
     out: Path | None = None
     """The bench's folder. By default runs/bench-SUITE."""
     minutes: float | None = None
     """Wall-clock time to train each task. By default the suite's."""
     threads: int | None = None
-    """Cores for each task. By default 1 for Meta-World, and 2 for the others."""
+    """Cores for each task. By default the suite's."""
     episodes: int | None = None
     """Episodes to score each task on. By default the suite's."""
     nudged: bool = False

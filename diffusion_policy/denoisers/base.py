@@ -24,6 +24,10 @@ class DenoiserConfig(Part):
         """
         raise NotImplementedError
 
+    def learnt_steps(self, horizon: int) -> list[int]:
+        """The steps of a chunk that it predicts. If they are not all, it takes a sample of either these or all."""
+        return list(range(horizon))
+
 
 def require_kernel(kernel_size: int, horizon: int, steps_a_token: int) -> None:
     if kernel_size % 2 == 0 or (kernel_size == 1 and horizon > steps_a_token):

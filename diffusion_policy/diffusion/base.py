@@ -30,6 +30,8 @@ class Objective(Part):
     table = "objectives"
     samplers: ClassVar[tuple[SamplerName, ...]]
     """The first is the default."""
+    predicts_actions: ClassVar[bool] = False
+    """Whether the denoiser's output is the clean actions, with no noise in it."""
     sampler: Any
     sampling_steps: Any
 

@@ -23,6 +23,7 @@ class CoarseFlow(Objective):
     """The denoiser sees the sample times its time, so that pure noise is no input at all."""
 
     samplers = ("euler",)
+    predicts_actions = True
     kind: str = "coarse"
     sampler: SamplerName | None = None
     sampling_steps: SamplingSteps | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from diffusion_policy.configs import Part
 from diffusion_policy.layers import Tensors
+from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.spec import Spec
-from diffusion_policy.transforms.base import Transform
+from diffusion_policy.transforms.base import ACTIONS, Transform
 
 SPREAD_ROWS = 48
+DEMONSTRATED = "the frames are from the demonstrations"
+"""If `seen` has this key, no camera has been moved."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,20 @@ class Demonstrations:
     """By feature, what a config's survey leaves for its encoder's `fit`."""
     corrections: np.ndarray | None = None
     """bool (episodes,): which stretches are only the corrected part of one."""
+    mixed: bool = False
+    """Whether work on the CPU may use bfloat16."""
 
     @property
     def training_rows(self) -> Tensor:
         return torch.cat([torch.arange(start, stop) for start, stop in self.stretches.tolist()])
 
     def stretches_by_task(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Of each task: those that go from its start to its end, and the corrections."""
-        tasks = np.zeros(len(self.stretches)) if self.tasks is None else self.tasks
+        """Of each task: those that go from its start to its end, and the corrections.
+
+        Instructions that were each given in only one episode are taken for wordings of one task.
+        """
+        tasks = np.zeros(len(self.stretches), np.int64) if self.tasks is None else self.tasks
+        tasks = np.where(np.bincount(tasks)[tasks] > 1, tasks, -1)
         partial = np.zeros(len(tasks), bool) if self.corrections is None else self.corrections
         groups = (tasks == task for task in np.unique(tasks))
         return [(self.stretches[own & ~partial], self.stretches[own & partial]) for own in groups]
@@ -58,6 +67,11 @@ class Demonstrations:
     def joined(self, vectors: Iterable[str]) -> Tensor:
         """Side by side, (rows, size), for all rows of the dataset up to the last training row."""
         return torch.cat([self.take(name, torch.arange(int(self.stretches.max()))) for name in vectors], -1)
+
+    def motion(self, vectors: Iterable[str]) -> np.ndarray:
+        """The state and the action of those rows, in units that may be compared, for aligning episodes in time."""
+        columns = self.joined(vectors), self.joined([ACTIONS])
+        return torch.cat([each / balanced_spread(each[self.training_rows]) for each in columns], -1).numpy()
 
 
 class Frames(NamedTuple):
@@ -102,6 +116,10 @@ class Encoder(nn.Module):
         """What it needs done to a training batch. `settings` are those of `train`."""
         return []
 
+    def columns(self, data: Demonstrations) -> Tensors:
+        """What it works out once for each row of the dataset. A training batch then holds that of its latest step."""
+        return {}
+
     def picture(self, data: Demonstrations) -> np.ndarray | None:
         """What `fit` found, in RGB, for the run folder."""
         return None
@@ -109,6 +127,8 @@ class Encoder(nn.Module):
 
 class EncoderConfig(Part):
     table = "encoders"
+    storable: ClassVar[bool] = False
+    """Whether it can be frozen and its output stored, because it reads a sensor and no other part reads from it."""
     features: tuple[str, ...]
     """The observations that it reads."""
 
@@ -124,8 +144,8 @@ class EncoderConfig(Part):
         """Those of its features that need no other encoder."""
         return self.features
 
-    def surveyed(self, data: Demonstrations) -> Self:
-        """With any field that only the frames can decide. It must ask for the same frames as before."""
+    def surveyed(self, data: Demonstrations) -> Self | None:
+        """With any field that only the frames can decide, or None if it is of no use. It must need the same frames."""
         return self
 
     def frames(self, spec: Spec) -> dict[str, Frames]:

@@ -31,7 +31,7 @@ HEAT_GAIN = 4.0
 
 @dataclass(frozen=True, kw_only=True)
 class PointsConfig(EncoderConfig):
-    traces = True
+    traces = storable = True
     kind: str = "points"
     features: tuple[str, ...]
     """The cloud, and then the vectors that may say where the hand is."""

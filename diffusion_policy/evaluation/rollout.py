@@ -9,6 +9,7 @@ import numpy as np
 
 from diffusion_policy.errors import OutputError, SettingsError
 from diffusion_policy.evaluation.together import Together
+from diffusion_policy.runtime.feedback import Course, Feedback
 from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.runtime.noise import plan_seed
 from diffusion_policy.runtime.observations import Arrays
@@ -118,9 +119,15 @@ def _play(
     limit = Limits(spec)  # As a controller has it by default.
     frames_read = about(policy).get("frames_read", spec.obs_horizon)
     glance = getattr(simulator, "observe_without_drawing", simulator.observe)
-    pending: tuple[int, np.ndarray, np.ndarray] | None = None  # When a plan arrives, its rows and their chunks.
+    # When a plan arrives, its rows, their chunks, and what they observed when it was asked for.
+    pending: tuple[int, np.ndarray, np.ndarray, Arrays] | None = None
+    feedback = Feedback.of(about(policy))
+    course: tuple[np.ndarray, Course] | None = None  # The rows of the plan that is carried out, and its path.
 
-    def take_over(step: int, asked: np.ndarray, chunks: np.ndarray, delay: int) -> int:
+    def take_over(step: int, asked: np.ndarray, chunks: np.ndarray, origin: Arrays, delay: int) -> int:
+        nonlocal course
+        if feedback:
+            course = asked, Course(feedback, chunks, origin if timing.splicing.skip_stale else None, delay)
         expected = actions[asked, min(step, planned_to - 1)] if step else None
         joined = timing.splicing.join(spec.action, chunks, expected, delay)
         actions[asked, step : step + joined.shape[1]] = joined
@@ -129,7 +136,7 @@ def _play(
 
     for step in range(max_steps + timing.last_look):
         # Observe only the steps that the next plan will read. The first observation also pads the history.
-        if asks_at - step < spec.obs_horizon:
+        if observed := asks_at - step < spec.obs_horizon:
             observe = glance if step and asks_at - step >= frames_read else simulator.observe
             seen.extend([(rows, observe(rows))] * (1 if step else spec.obs_horizon))
         if step == 0:
@@ -152,9 +159,12 @@ def _play(
             if step == max_steps:
                 break
             delay = timing.latency if step else 0
-            pending, asks_at = (step + delay, rows, chunks), min(step + max(interval, delay), max_steps)
+            pending, asks_at = (step + delay, rows, chunks, seen[-1][1]), min(step + max(interval, delay), max_steps)
             if not delay:
                 planned_to = take_over(*pending, 0)
+        if course:
+            now = seen[-1][1] if observed else glance(rows)
+            actions[rows, step] += course[1].next_correction(now, np.searchsorted(course[0], rows))
         last = actions[rows, step - 1] if step else standing(spec, seen[0][1], limit(actions[rows, 0], None))
         actions[rows, step] = limit(actions[rows, step], last)
         rewards[rows, step], succeeded, ended, terminated[rows] = simulator.step(rows, actions[rows, step])

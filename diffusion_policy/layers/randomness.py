@@ -14,5 +14,10 @@ def uniform(*shape: int, like: Tensor) -> Tensor:
     return torch.rand(shape, generator=generator.get(), device=like.device)
 
 
+def dropout(values: Tensor, share: float) -> Tensor:
+    """Set a random `share` of `values` to zero, and scale the rest so that the mean stays."""
+    return values * ((uniform(*values.shape, like=values) >= share).to(values.dtype) / (1 - share)) if share else values
+
+
 def normal(*shape: int, like: Tensor) -> Tensor:
     return torch.randn(shape, generator=generator.get(), device=like.device)

@@ -101,6 +101,8 @@ class PolicyConfig:
     def __post_init__(self) -> None:
         if unknown := {name for each in self.encoders for name in each.features} - self.spec.observations.keys():
             raise SettingsError(f"An encoder reads {min(unknown)!r}, which is not observed. Check the spec.")
+        if len(self.learnt_steps) < self.spec.pred_horizon and not self.objective.predicts_actions:
+            raise SettingsError("Noise cannot be interpolated between steps. Use --objective coarse, or a stride of 1.")
         if self.continuation:
             require_range("continuation.steps", self.continuation.steps, 1, self.spec.full_horizon)
 
@@ -108,6 +110,11 @@ class PolicyConfig:
     def sample_size(self) -> int:
         """Of an action as the denoiser sees it."""
         return self.spec.action_size + sum(codec.added_size(self.spec) for codec in self.codecs)
+
+    @property
+    def learnt_steps(self) -> list[int]:
+        """The steps of a chunk that the denoiser is trained on. It interpolates between them."""
+        return self.denoiser.learnt_steps(self.spec.pred_horizon)
 
     @property
     def traces(self) -> bool:

@@ -15,6 +15,11 @@ from diffusion_policy.policy.continuation import Continuation
 from diffusion_policy.spec import COMMITTED
 
 
+def output_of(number: int) -> str:
+    """The name under which a training batch holds the stored output of an encoder, which then does not run."""
+    return f"the output of encoder {number}"
+
+
 class Conditioner(nn.Sequential):
     def outer_layers(self) -> list[nn.Module]:
         return list(self)[:1]
@@ -75,7 +80,9 @@ class PolicyNetwork(nn.Module):
     def observe(self, history: Tensors) -> tuple[Tensor, Tensors]:
         """The encoders' outputs side by side, and `history` with their named outputs."""
         seen, steps = dict(history), self.config.spec.obs_horizon
-        outputs = list(zip([encoder(seen) for encoder in self.encoders], self.by_step, strict=True))
+        stored = [seen.get(output_of(number)) for number in range(len(self.encoders))]
+        encoded = [encoder(seen) if each is None else each for encoder, each in zip(self.encoders, stored, strict=True)]
+        outputs = list(zip(encoded, self.by_step, strict=True))
         stepwise = [output.unflatten(1, (steps, -1)) for output, by_step in outputs if by_step]
         first = [torch.cat(stepwise, -1).flatten(1)] if stepwise else []
         return torch.cat(first + [output for output, by_step in outputs if not by_step], -1), seen
@@ -92,8 +99,9 @@ class PolicyNetwork(nn.Module):
         """
         features, seen = self.observe(history)
         actions, condition = self.encode(actions, seen), self.conditioner(features)
-        draws, objective = len(noise) // len(actions), self.config.objective
-        sample, time, target = objective.corrupt(actions.repeat(draws, 1, 1), noise, level)
+        draws, objective, learnt = len(noise) // len(actions), self.config.objective, self.config.learnt_steps
+        clean = actions[:, learnt] if len(learnt) < actions.shape[1] else actions
+        sample, time, target = objective.corrupt(clean.repeat(draws, 1, 1), noise[:, : len(learnt)], level)
         output = self.denoiser(sample, time, condition.repeat(draws, 1)).float()
         return Denoised(objective.errors(output, target).mean((1, 2)), condition.detach(), actions.detach())
 

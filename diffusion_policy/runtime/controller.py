@@ -20,6 +20,7 @@ from diffusion_policy.errors import (
     require_range,
 )
 from diffusion_policy.runtime.familiar import Familiar
+from diffusion_policy.runtime.feedback import Course, Feedback
 from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold, how_to_hold
 from diffusion_policy.runtime.limits import Limits, as_action
 from diffusion_policy.runtime.noise import agent_seed, plan_seed, whole_seeds
@@ -94,6 +95,7 @@ class Controller:
         self._limit = Limits(spec, limits, max_step)
         lookout = Lookout.of(spec, getattr(policy, "about", {}))
         self._familiar = Familiar(spec, lookout.usual if lookout else None) if check_observations else None
+        self._feedback = Feedback.of(getattr(policy, "about", {}))
         self._lookout, self._max_age_s = lookout if on_alarm else None, max_age_s
         if on_alarm in ("hold", "raise") and not self._lookout:
             raise SettingsError("This policy has no alarm. Leave out on_alarm, or give it one with train --init.")
@@ -242,6 +244,8 @@ class Controller:
         """Take the next planned action, before the guards. `self._history[-1]` is the observation that it answers."""
         action, self._actions = self._actions[0, 0], self._actions[:, 1:]
         self._moved += 1
+        if self._course:
+            return action + self._course.next_correction(_batch_of_one(self._history[-1]))[0]
         return action
 
     def _start(self, action: np.ndarray) -> np.ndarray:
@@ -264,6 +268,7 @@ class Controller:
         self._history.clear()
         self._recent.clear()
         self._actions: np.ndarray = np.empty((1, 0, self.policy.spec.action_size), np.float32)
+        self._course: Course | None = None
         self._spare = self._actions
         """The rest of the prediction, if it was asked for only so that the alarm can compare it with the next."""
         # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
@@ -282,6 +287,7 @@ class Controller:
             self._splicing.plan, self.policy, *known, delayed=bool(self._planner), delay=delay, full=bool(self._watch)
         )
         self._age = self._moved = 0
+        self._planned_from = _batch_of_one(self._history[-1])
         if self._planner:
             self._pending = self._planner.submit(job)
             wait([self._pending], None if waited_for else 0)
@@ -321,6 +327,9 @@ class Controller:
         expected = None if self._last is None else self._last[None]
         expected = self._actions[:, 0] if self._actions.size else expected
         self._actions = self._splicing.join(self.policy.spec.action, chunk, expected, self._moved)
+        if self._feedback:
+            origin = self._planned_from if self._splicing.skip_stale else None
+            self._course = Course(self._feedback, chunk, origin, self._moved)
         self._memory, self.delay, self._failing, self._plans = memory, self._age, False, self._plans + 1
 
     def _warn(self, message: str) -> None:
@@ -328,3 +337,7 @@ class Controller:
         if not self._failing:
             log.warning("%s", message)
         self._failing = True
+
+
+def _batch_of_one(step: Arrays) -> Arrays:
+    return {name: array[None] for name, array in step.items()}

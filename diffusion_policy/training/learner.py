@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -27,10 +28,18 @@ from diffusion_policy.training.optim.parallel import on_threads, sharing_cores
 from diffusion_policy.training.optim.shards import Shards, shard_count
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.state import gather_state, part_of, restore_state
+from diffusion_policy.training.stored_features import StoredFeatures
 from diffusion_policy.transforms.base import Transform
 
 CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
 """It has little to learn, so it takes part in only one update of a few."""
+STORED_PER_TRAINED = 0.2
+"""The second stage stores at most this many windows for each one that the first stage trained on."""
+FROZEN_AT = "frozen_at"
+
+
+def in_bfloat16(settings: Settings, device: torch.device) -> bool:
+    return has_bfloat16(device) if settings.precision == "auto" else settings.precision == "bfloat16"
 
 
 class Learner:
@@ -41,7 +50,9 @@ class Learner:
         settings: Settings,
         transforms: Sequence[Transform],
         group: ProcessGroup,
+        displacement: Transform | None = None,
     ) -> None:
+        """The `displacement` changes only the batches that hold no frames."""
         self.network, self.data, self.settings = network.train(), data, settings
         self.transforms, self.group, self._features = transforms, group, network.config.training_features
         self.pictures: list[np.ndarray] = []
@@ -57,7 +68,7 @@ class Learner:
         for module in network.modules():
             if isinstance(module, SharedBatchNorm):
                 module.shared = group.size > 1
-        self.mixed = has_bfloat16(data.device) if settings.precision == "auto" else settings.precision == "bfloat16"
+        self.mixed = in_bfloat16(settings, data.device)
         self.ema = Ema(network)
         step = partial(
             OptimizerStep, settings=settings, dtype=torch.bfloat16 if self.mixed else torch.float32, group=group
@@ -70,12 +81,51 @@ class Learner:
         self.priorities = PrioritizedOrder(*order) if settings.prioritized else None
         self._rows = BatchOrder(len(data.training_rows), settings.auxiliary_batch_size, settings.seed, data.home)
         self._own_cores = data.device.type == "cpu" and group.size == 1
-        small = settings.preset == "arm" and network.config.traces and not (self.auxiliaries or self.priorities)
-        count = shard_count(settings.batch_size, torch.get_num_threads()) if small and self._own_cores else 1
-        self._shards = Shards(network, settings.batch_size, count) if count > 1 else None
+        self._batch_size, self._noise_draws, self._pool = settings.batch_size, settings.noise_draws, data.training
+        self._shards = self._make_shards()
+        self._displacement, self._stored = displacement, cast(StoredFeatures | None, None)
+        self._frozen_at: int | None = None
+        """The update from which the sensors' encoders no longer learn."""
+        sensing = [each for each in network.config.encoders if set(each.training_features()) & {*data.spec.sensors}]
+        self._can_store = bool(sensing) and all(each.storable for each in sensing) and not self.priorities
+        if not sensing and displacement:
+            self.transforms = [*transforms, displacement]
+
+    def _make_shards(self) -> Shards | None:
+        network = self.network
+        small = self.settings.preset == "arm" and network.config.traces and not (self.auxiliaries or self.priorities)
+        count = shard_count(self._batch_size, torch.get_num_threads()) if small and self._own_cores else 1
+        return Shards(network, self._batch_size, count) if count > 1 else None
+
+    def _begin_second_stage(self, step: int) -> None:
+        """Freeze the sensors' encoders at their averaged weights, and from now on train on their stored outputs."""
+        settings, data, network = self.settings, self.data, self.network
+        self._frozen_at = step
+        for part, live, averaged in zip(
+            network.config.encoders, network.encoders, self.ema.network.encoders, strict=True
+        ):
+            if part.storable:
+                live.load_state_dict(averaged.state_dict())
+                self._steps[network].freeze(live)
+        # Storing a window costs most of what training on it does, so a short run on much data stores only some.
+        count = max(settings.stored_batch_size, int(STORED_PER_TRAINED * step * settings.batch_size))
+        chosen = np.sort(np.random.default_rng(settings.seed).permutation(len(data.training))[:count])
+        self._pool = data.training[torch.from_numpy(chosen).to(data.home)]
+        self._seed(step, 0)
+        self._stored = StoredFeatures(network, data, self._pool, settings.feature_noise, self._autocast)
+        self._features = [name for name in self._features if name not in data.spec.sensors]
+        self._batch_size, self._noise_draws = settings.stored_batch_size, 1
+        self._my_windows = self.group.share(self._batch_size, "--stored-batch-size")
+        self._windows = BatchOrder(
+            len(self._pool), self._batch_size, settings.seed, data.home, data.tasks_of(self._pool)
+        )
+        self.transforms = [*self.transforms, *filter(None, [self._displacement])]
+        self._shards = self._make_shards()
 
     def update(self, step: int, rate: float, progress: float = 0.0) -> Tensors:
         """Update number `step`, with the share `progress` of the budget gone. Its losses stay on the device."""
+        if self._can_store and not self._stored and step and progress >= 1 - self.settings.stored_share:
+            self._begin_second_stage(step)
         self._seed(step)
         jobs = {"loss": partial(self._update_denoiser, step, rate, progress)}
         jobs |= {f"{each.name}_loss": partial(self._update_auxiliary, each, step, rate) for each in self.auxiliaries}
@@ -88,16 +138,19 @@ class Learner:
 
     def _update_denoiser(self, step: int, rate: float, progress: float) -> Tensor:
         """Every process draws the whole batch's random numbers, and keeps those of its own rows."""
-        settings, data, mine = self.settings, self.data, self._my_windows
+        data, mine, config = self.data, self._my_windows, self.network.config
         numbers, upcoming = self.priorities.advance(step, progress) if self.priorities else (self._windows(step), None)
-        batch = data.batch(data.training[numbers], self._features, mine)
-        if data.streams:
+        batch = data.batch(self._pool[numbers], self._features, mine)
+        data.complete(batch)
+        if self._stored:
+            self._stored.add_to(batch, numbers)
+        elif data.streams:
             data.prefetch(
                 data.training[(self._windows(step + 1) if upcoming is None else upcoming)[mine]], self._features
             )
         for transform in self.transforms:
             transform(batch)
-        shape = (settings.noise_draws, settings.batch_size, data.spec.pred_horizon, self.network.config.sample_size)
+        shape = (self._noise_draws, self._batch_size, len(config.learnt_steps), config.sample_size)
         noise = torch.randn(shape, device=data.device)[:, mine]
         level = torch.rand(shape[:2], device=data.device)[:, mine]
         if self.group.size > 1:
@@ -123,7 +176,7 @@ class Learner:
 
     def _update_continuation(self, shares: list[Denoised], step: int, rate: float) -> None:
         """On what the encoders made of the same batch, so it costs them nothing and cannot change them."""
-        network, batch_size = self.network, self.settings.batch_size
+        network, batch_size = self.network, self._batch_size
         if network.continuation is None or step % CONTINUATION_EVERY:
             return
         condition, clean = torch.cat([each.condition for each in shares]), torch.cat([each.clean for each in shares])
@@ -164,6 +217,8 @@ class Learner:
 
     def state(self) -> Tensors:
         tensors = gather_state(self.network, self.ema.network, self.optimizers)
+        if self._frozen_at is not None:
+            tensors[FROZEN_AT] = torch.tensor(self._frozen_at)
         if self.priorities:
             tensors |= {f"priorities/{key}": value for key, value in self.priorities.state().items()}
         return tensors
@@ -171,5 +226,7 @@ class Learner:
     def restore(self, tensors: Tensors, source: Path) -> None:
         migrate = partial(current_weights, config=self.network.config)
         restore_state(self.network, self.ema.network, self.optimizers, tensors, source, migrate)
+        if FROZEN_AT in tensors:
+            self._begin_second_stage(int(tensors[FROZEN_AT]))
         if self.priorities:
             self.priorities.restore(part_of(tensors, "priorities"), source)

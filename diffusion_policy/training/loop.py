@@ -34,10 +34,10 @@ class ImitationLoop(RunLoop):
     def run(self, *, progress: bool) -> Run:
         position, group = self.position, self.learner.group
         group.require_same(position.step, "how far the run has come", "Give every machine the same run folder.")
-        if not group.leads:  # It updates whenever the leader does, at the leader's learning rate.
+        if not group.leads:  # It updates whenever the leader does, with as much of the budget spent.
             with deferred_interrupts():
                 while (order := group.leaders(False, 0))[0]:
-                    self.learner.update(position.step, order[1])
+                    self._update_at(order[1])
                     position.step += 1
             return Run(self.policy(), self.folder.path, position.step, self.metrics.records)
         try:
@@ -52,8 +52,11 @@ class ImitationLoop(RunLoop):
         return self.finish()
 
     def update(self, spent: float) -> dict[str, Tensor]:
+        self.learner.group.leaders(True, spent)
+        return self._update_at(spent)
+
+    def _update_at(self, spent: float) -> dict[str, Tensor]:
         self._rate = learning_rate(self.learner.settings, self.position.step, spent)
-        self.learner.group.leaders(True, self._rate)
         return self.learner.update(self.position.step, self._rate, spent)
 
     def policy(self) -> TorchPolicy:

@@ -13,12 +13,15 @@ import numpy as np
 import torch
 
 from diffusion_policy import kinds
+from diffusion_policy.actions.targets import TargetsConfig
 from diffusion_policy.configs import with_changes
 from diffusion_policy.datasets.identity import stretches_within
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import chosen_episodes
+from diffusion_policy.encoders.base import Demonstrations
+from diffusion_policy.encoders.object_poses import ObjectPosesConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.choosing import proposer_of
 from diffusion_policy.policy.config import PolicyConfig
@@ -39,7 +42,7 @@ from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.alarm import usual_observations
 from diffusion_policy.training.batches.data import TrainingData
 from diffusion_policy.training.instructions import embedded, grow, require_used
-from diffusion_policy.training.learner import Learner
+from diffusion_policy.training.learner import Learner, in_bfloat16
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
 from diffusion_policy.training.recipes.choices import Choices
@@ -47,6 +50,7 @@ from diffusion_policy.training.recipes.geometry import with_trained_bounds
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.transforms.base import ACTIONS
+from diffusion_policy.transforms.displacement import Displacement
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +72,9 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         layout = layout_for_policy(parent, source) if parent else _layout(source, settings, task)
         require_used(settings.instructions, layout)
         log.info(describe_layout(source, layout))
-        settings, config = (settings, parent) if saved and parent else resolve(given, source, layout, task, parent)
+        settings, config = (
+            (settings, parent) if saved and parent else resolve(given, source, layout, task, parent, group.device)
+        )
         # Whatever else can be wrong should show before the frames are decoded.
         if task and settings.rollouts:
             with closing(task.simulator(config.spec, None)) as simulator:
@@ -79,9 +85,11 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         data = TrainingData(source, layout, config, settings, group.device, seen, embeddings)
         origin = source.attributes.get("source")
 
-    demonstrations = data.demonstrations()
+    demonstrations = replace(data.demonstrations(), mixed=in_bfloat16(settings, torch.device("cpu")))
     if not earlier:
-        if (encoders := tuple(each.surveyed(demonstrations) for each in config.encoders)) != config.encoders:
+        if (
+            encoders := tuple(filter(None, (each.surveyed(demonstrations) for each in config.encoders)))
+        ) != config.encoders:
             network = PolicyNetwork(config := replace(config, encoders=encoders))
         network.fit(demonstrations)
     elif not saved:
@@ -105,8 +113,10 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
             training=_provenance(settings, data, origin),
             usual=usual_observations(data).to_plain(),
         )
+    data.add_derived({name: rows for each in network.encoders for name, rows in each.columns(demonstrations).items()})
+    displacement = _displacement(config, demonstrations, settings.displacement)
     data.hold_on_device()
-    learner = Learner(network.to(group.device), data, settings, transforms, group)
+    learner = Learner(network.to(group.device), data, settings, transforms, group, displacement)
     learner.pictures = pictures
     log.info(
         f"{data.episodes:,} episodes, {data.steps:,} steps: {len(data.training):,} windows to train on and "
@@ -120,6 +130,18 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         f"{'bfloat16' if learner.mixed else 'float32'}."
     )
     return learner, task
+
+
+def _displacement(config: PolicyConfig, data: Demonstrations, strength: float) -> Displacement | None:
+    if not (strength and config.spec.vectors):
+        return None
+    feedback = next((each.feedback for each in config.codecs if isinstance(each, TargetsConfig)), None)
+    poses = next(
+        ((each.hands, each.objects) for each in config.encoders if isinstance(each, ObjectPosesConfig)), ((), ())
+    )
+    return Displacement.fitted(
+        config.spec, data.joined(config.spec.vectors), data.stretches, strength, feedback, *poses
+    )
 
 
 def _bounded_spec(config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, settings: Settings) -> Spec:

@@ -12,6 +12,11 @@ ACTIONS = "the recorded actions"
 """Their name for `take`."""
 
 
+def path_of(name: str) -> str:
+    """The name under which a batch holds a vector's recorded values at every step of its windows."""
+    return f"the path of {name}"
+
+
 @dataclass
 class Batch:
     """This process's share of a batch, raw. Draw random numbers for all `windows`, and keep those of `mine`."""

@@ -13,11 +13,8 @@ from diffusion_policy.transforms.base import Batch
 MOST_PEERS = 24
 BAND_STEPS, THINNING = 512, 8
 """`warp` weighs at most so many matches for each step. They lie around the match of every eighth step."""
-
-
-def blur_of(name: str) -> str:
-    """The name under which a batch's history holds what to add to a vector's latest value."""
-    return f"the blur of {name}"
+BLUR = "the blur of the state"
+"""The name under which a batch's history holds what to add to the state."""
 
 
 @dataclass
@@ -29,16 +26,15 @@ class EpisodeBlur:
     """
 
     random: ClassVar[bool] = True
-    vectors: tuple[str, ...]
+    states: Tensor
+    """(rows, size), as their encoder scales them."""
     peers: Tensor
     """(rows, peers): the rows of some training episodes that are at the same stage."""
     now: int
     """A window's latest observed step."""
 
     @classmethod
-    def aligned(
-        cls, vectors: tuple[str, ...], steps: np.ndarray, tasks: list[tuple[np.ndarray, np.ndarray]], now: int
-    ) -> Self:
+    def aligned(cls, states: Tensor, steps: np.ndarray, tasks: list[tuple[np.ndarray, np.ndarray]], now: int) -> Self:
         """Stages are matched by warping time, among the whole episodes (count, 2) of each task.
 
         `steps` is (rows, size), in units that may be compared. A step of a correction is at the stage of its nearest.
@@ -55,16 +51,16 @@ class EpisodeBlur:
             for start, stop in corrections:
                 gaps = torch.cdist(torch.from_numpy(steps[start:stop]), torch.from_numpy(longest[::stride]))
                 peers[start:stop] = chosen[stride * gaps.argmin(1).numpy()]
-        return cls(vectors, torch.from_numpy(peers), now)
+        return cls(states, torch.from_numpy(peers), now)
 
     def __call__(self, batch: Batch) -> None:
         count, home = len(batch.windows), batch.windows.device
         pairs = torch.randint(self.peers.shape[1], (count, 2), device=home)
-        self.peers = self.peers.to(home)  # The table is copied to the device at the first update only.
+        # The tables are copied to the device at the first update only.
+        self.peers, self.states = self.peers.to(home), self.states.to(batch.actions.device)
         rows = self.peers[batch.windows[:, self.now, None], pairs][batch.mine]
         multiple = torch.randn(count, 1, device=batch.actions.device)[batch.mine]
-        for name in self.vectors:
-            batch.history[blur_of(name)] = multiple * batch.take(name, rows).diff(dim=1)[:, 0]
+        batch.history[BLUR] = multiple * self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
 
 
 def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:

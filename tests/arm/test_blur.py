@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from diffusion_policy.transforms.base import Batch
-from diffusion_policy.transforms.other_episodes import EpisodeBlur, blur_of, warp
+from diffusion_policy.transforms.other_episodes import BLUR, EpisodeBlur, warp
 
 
 def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
@@ -18,8 +18,8 @@ def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
     windows, column = torch.arange(len(states)).repeat(10)[:, None], torch.tensor(states)
     batch = Batch({}, column, windows, slice(None), windows, lambda _name, rows: column[rows])
     torch.manual_seed(0)
-    EpisodeBlur.aligned(("state",), states, [(stretches, stretches[:0])], 0)(batch)
-    across, down = batch.history[blur_of("state")].std(0).tolist()
+    EpisodeBlur.aligned(column, states, [(stretches, stretches[:0])], 0)(batch)
+    across, down = batch.history[BLUR].std(0).tolist()
     assert across == pytest.approx(2**0.5 * np.std(places), rel=0.15)
     assert down < 0.05
 

@@ -1,10 +1,22 @@
-"""The hands that were found, drawn on frames of the demonstrations."""
+"""The hands and the objects that were found, drawn on frames of the demonstrations."""
+
+from collections.abc import Callable
+from itertools import cycle
 
 import cv2
 import numpy as np
+import torch
+from torch import Tensor
 
+Colour = tuple[int, int, int]
 TILE_WIDTH = 240
-COLOURS = ((0, 255, 255), (255, 0, 255))
+COLOURS = ((0, 255, 255), (255, 0, 255), (255, 255, 0), (0, 255, 0), (255, 128, 0), (255, 255, 255))
+
+
+def pictured_rows(stretches: np.ndarray) -> Tensor:
+    """(episodes, steps): six rows of each of the first four episodes."""
+    starts, stops = stretches[:4].T
+    return torch.from_numpy(np.linspace(starts, stops - 1, 6, axis=1).astype(np.int64))
 
 
 def draw_hands(frames: np.ndarray, centres: np.ndarray, span_px: float) -> np.ndarray:
@@ -12,14 +24,35 @@ def draw_hands(frames: np.ndarray, centres: np.ndarray, span_px: float) -> np.nd
 
     A ring marks each hand, and a square its closest view.
     """
+    half = round(TILE_WIDTH / frames.shape[3] * span_px / 2)
+
+    def mark(picture: np.ndarray, x: int, y: int, colour: Colour, _: np.ndarray) -> None:
+        cv2.circle(picture, (x, y), 5, colour, 2, cv2.LINE_AA)
+        cv2.rectangle(picture, (x - half, y - half), (x + half, y + half), colour)
+
+    return _tiled(frames, centres, mark)
+
+
+def draw_objects(frames: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """As `draw_hands`, with a cross on each point of `found` (episodes, steps, points, 3) that is confidently seen."""
+
+    def mark(picture: np.ndarray, x: int, y: int, colour: Colour, point: np.ndarray) -> None:
+        if point[2] > 0.5:
+            cv2.drawMarker(picture, (x, y), colour, cv2.MARKER_TILTED_CROSS, 9, 1, cv2.LINE_AA)
+
+    return _tiled(frames, found, mark)
+
+
+def _tiled(
+    frames: np.ndarray, points: np.ndarray, mark: Callable[[np.ndarray, int, int, Colour, np.ndarray], None]
+) -> np.ndarray:
     zoom = TILE_WIDTH / frames.shape[3]
 
-    def tile(frame: np.ndarray, hands: np.ndarray) -> np.ndarray:
+    def tile(frame: np.ndarray, own: np.ndarray) -> np.ndarray:
         picture = cv2.resize(frame, (TILE_WIDTH, max(1, round(zoom * len(frame)))))
-        half = round(zoom * span_px / 2)
-        for (x, y), colour in zip(np.rint(zoom * (hands + 0.5)).astype(int).tolist(), COLOURS, strict=False):
-            cv2.circle(picture, (x, y), 5, colour, 2, cv2.LINE_AA)
-            cv2.rectangle(picture, (x - half, y - half), (x + half, y + half), colour)
+        for point, colour in zip(own, cycle(COLOURS)):
+            x, y = np.rint(zoom * (point[:2] + 0.5)).astype(int).tolist()
+            mark(picture, x, y, colour, point)
         return picture
 
-    return np.vstack([np.hstack(list(map(tile, *episode))) for episode in zip(frames, centres, strict=True)])
+    return np.vstack([np.hstack(list(map(tile, *episode))) for episode in zip(frames, points, strict=True)])

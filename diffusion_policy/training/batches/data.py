@@ -19,6 +19,7 @@ from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import Demonstrations
 from diffusion_policy.errors import DataError
+from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import move
 from diffusion_policy.runtime.senses.instructions import plain
@@ -32,7 +33,7 @@ from diffusion_policy.training.batches.taught import (
     without_mistakes,
 )
 from diffusion_policy.training.recipes.settings import Settings
-from diffusion_policy.transforms.base import ACTIONS, Batch
+from diffusion_policy.transforms.base import ACTIONS, Batch, path_of
 
 log = logging.getLogger(__name__)
 
@@ -161,6 +162,19 @@ class TrainingData:
         for start, stop in self.split.training:
             self._last_rows[start:stop] = stop - 1
         self.home = torch.device("cpu")
+        self._paths = [name for codec in config.codecs for name in codec.paths()]
+        self._derived: Tensors = {}
+
+    def add_derived(self, columns: Tensors) -> None:
+        """Keep what the encoders worked out for each row, so that `complete` can add it to batches."""
+        self._derived |= {name: column.to(self.device) for name, column in columns.items()}
+
+    def complete(self, batch: Batch) -> None:
+        """Add what only training knows: the derived columns at the latest observed step, and the recorded paths."""
+        windows = batch.windows[batch.mine]
+        latest = windows[:, self.spec.obs_horizon - 1].to(self.device)
+        batch.history |= {name: column[latest] for name, column in self._derived.items()}
+        batch.history |= {path_of(name): self.take(name, windows) for name in self._paths}
 
     def hold_on_device(self) -> None:
         """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""

@@ -62,6 +62,11 @@ class OptimizerStep:
         self._muon, self._adamw = Muon(hidden, rate, decay, dtype, settings.muon_steps) if hidden else None, adamw
         self.optimizers = [self._muon, adamw] if self._muon else [adamw]
 
+    def freeze(self, module: nn.Module) -> None:
+        """Leave the weights of `module` as they are from now on."""
+        frozen = set(module.requires_grad_(False).parameters())
+        self.parameters = [each for each in self.parameters if each not in frozen]
+
     def __call__(self, loss: Tensor, rate: float) -> Tensor:
         loss.backward()
         self.descend(rate)

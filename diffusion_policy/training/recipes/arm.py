@@ -1,34 +1,118 @@
-"""What the `arm` preset derives from the data: how much it may trust the state, how long a chunk is, and its sizes."""
+"""The `arm` recipe. What depends on the data, the budget or the device is a smooth function of them.
+
+Three numbers decide: the episodes in all, those of each task, and the work that the budget allows. With ten episodes
+and two minutes of one core, everything has its smallest size.
+"""
+
+import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from diffusion_policy.training.recipes.choices import Choices
-from diffusion_policy.training.recipes.presets import ARM_DOZENS, ARM_HUNDREDS, ARM_TASKS, ARM_VECTORS
-from diffusion_policy.training.recipes.settings import FEW_EPISODES
+from diffusion_policy.training.recipes.settings import FEW_EPISODES, Settings
 
-DOZENS, HUNDREDS = 20, 100
-"""The counts of episodes from which the recipe grows."""
-MANY_TASKS = 10
-CHUNKS_AN_EPISODE = 8
+BASE_EPISODES, BASE_MINUTES = 10, 2.0
+SECONDS_AN_UPDATE = 0.02
+"""What an update counts for, when the budget is in updates or passes. So those sizes are the same on any machine."""
+GPU_CORES = 8
+"""The cores that a GPU counts for. Networks this small leave most of it idle."""
+SPARE_FROM_EPISODES, PLENTY_OF_EPISODES = 20, 200
 
 
-def choose_for_arm(choices: Choices, episode_ends: np.ndarray, tasks: int, *, cameras: bool, simulated: bool) -> None:
-    episodes = min(len(episode_ends), choices.settings().max_episodes or len(episode_ends))
-    each, counted = episodes // tasks, f"{episodes // tasks} episodes{' a task' * (tasks > 1)}"
-    few, length = episodes < DOZENS, int(np.median(np.diff(episode_ends, prepend=0)))
-    if not cameras:
-        choices.choose("Without a camera, updates are cheap", ARM_VECTORS)
-    elif each < HUNDREDS:
-        choices.choose(f"{counted} could be replayed from the state, without looking", {"blur_state": True})
-    if many := cameras and tasks >= MANY_TASKS and episodes >= HUNDREDS:
-        choices.choose(f"{tasks} tasks need more room and time", ARM_TASKS)
-    elif cameras and not few:
-        larger = ARM_DOZENS if each < HUNDREDS else ARM_HUNDREDS
-        choices.choose(f"{episodes} episodes can teach a larger network", larger)
-    if few and (simulated or episodes >= FEW_EPISODES):
+@dataclass(frozen=True)
+class Means:
+    """What a run has to work with."""
+
+    lengths: np.ndarray
+    """Of the episodes, in steps."""
+    tasks: int
+    control_hz: float | None
+    cameras: bool
+    simulated: bool
+    cores: int
+    gpu: bool
+
+
+def choose_for_arm(choices: Choices, means: Means) -> None:
+    episodes = min(len(means.lengths), choices.given.get("max_episodes") or len(means.lengths))
+    # Instructions that are each given once are wordings of one task, as far as the episodes can tell.
+    each = episodes / means.tasks if episodes >= 2 * means.tasks else episodes
+    plenty, scarcity = max(episodes / BASE_EPISODES, 1), min(BASE_EPISODES / each, 1)
+    _choose_chunk(choices, float(np.median(means.lengths)), means.control_hz, scarcity)
+    minutes = round(BASE_MINUTES * plenty ** (0.6 if means.cameras else 0.3), 1)
+    choices.choose(f"There are {episodes} episodes to learn from", {"minutes": minutes})
+    if episodes < SPARE_FROM_EPISODES and (means.simulated or episodes >= FEW_EPISODES):
         choices.choose("No episode can be spared", {"holdout": 0})
-    if not choices.given.keys() & {"pred_horizon", "action_horizon"} and choices.settings().obs_horizon <= 2:
-        # A share of the task, not a time: simulators and people do the same motion at very different speeds.
-        predicted = int(np.clip(length // CHUNKS_AN_EPISODE // 4 * 4, 12 if few or many else 16, 48))
-        horizons = {"pred_horizon": predicted, "action_horizon": predicted // (3 if few or many else 2)}
-        choices.choose(f"An episode takes about {length} steps", horizons)
+
+    work = _core_minutes(choices.settings(), means, episodes)
+    size = (plenty * max(work / BASE_MINUTES, 1)) ** 0.25
+    _choose_sizes(choices, f"{episodes} episodes and {work:.3g} minutes of one core's work", size, means)
+
+    _choose_noise(choices, each, means)
+    if choices.settings().prioritized:
+        choices.choose("Priorities are kept for one size of batch", {"stored_share": 0})
+    if (steps := choices.given.get("obs_horizon")) is not None:
+        choices.choose("The policy reads every observed step", {"encoder.steps": steps})
+
+
+def _core_minutes(settings: Settings, means: Means, episodes: int) -> float:
+    """The work that the tightest budget allows. Cores beyond the first add less and less."""
+    passes = (settings.epochs or math.inf) * episodes * float(means.lengths.mean()) / settings.batch_size
+    by_updates = min(settings.steps or math.inf, passes) * SECONDS_AN_UPDATE / 60
+    return min(by_updates, (settings.minutes or math.inf) * (GPU_CORES if means.gpu else min(means.cores, 4) ** 0.6))
+
+
+def _choose_sizes(choices: Choices, reason: str, size: float, means: Means) -> None:
+    """`size` is 1 for the smallest run, about 2 for fifty episodes in five minutes, and 10 for a night's training."""
+
+    def grown(smallest: int, power: float, multiple: int, most: int) -> int:
+        return min(multiple * round(smallest * size**power / multiple), most)
+
+    width = grown(192, 0.35, 32, 768)
+    sizes = {"condition.width": width, "mlp.width": width, "mlp.blocks": grown(2, 0.25, 1, 6)}
+    if means.cameras:
+        views = {"view_size": grown(32, 0.15, 4, 64), "overview_size": grown(32, 0.25, 4, 96)}
+        views |= {
+            "whole_size": grown(56, 0.2, 4, 128),
+            "channels": grown(32, 0.15, 16, 64),
+            "keypoints": grown(16, 0.15, 4, 32),
+        }
+        sizes |= {f"encoder.{name}": value for name, value in views.items()}
+        sizes |= {"image_size": grown(160, 0.15, 32, 320), "objects.updates": grown(300, 0.7, 50, 2000)}
+        # Cores share a batch in parts of 32 windows. A GPU takes as long for a small batch as for a large one.
+        shared = means.cores > 1 and choices.settings().steps is None
+        sizes |= {"batch_size": grown(128, 0.55, 64, 1024) if means.gpu else grown(32, 0.6, 32 if shared else 16, 256)}
+    else:
+        sizes |= {"batch_size": 512, "noise_draws": 1}
+    choices.choose(f"For {reason}", sizes)
+
+
+def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
+    """With few `episodes` a task, a network could learn each by heart. All that prevents it fades as they grow."""
+    fewness = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
+    strength = min(1, 5 * BASE_EPISODES / episodes)
+    noise: dict[str, float] = {"mlp.dropout": 0.1 * strength}
+    if means.cameras:
+        choices.choose("The policy has to use its cameras, and not replay from the state", {"blur_state": True})
+        noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", fewness**2)}
+        noise |= {"encoder.overview_follows": fewness, "objects.place_gain": 1 - fewness**2}
+    choices.choose(
+        f"For {episodes:.0f} episodes a task", {name: round(float(value), 2) for name, value in noise.items()}
+    )
+
+
+def _choose_chunk(choices: Choices, length: float, control_hz: float | None, scarcity: float) -> None:
+    """A chunk is a share of the task and not a time: simulators and people make one motion at very different speeds."""
+    given = choices.given
+    past = given.get("obs_horizon", Settings.obs_horizon) - 1
+    predicted = round(max(16 - 4 * scarcity, min(length**1.8 / 500, length / 4, 2 * (control_hz or 50), 128)))
+    executed = round(predicted * (1 / 2 - scarcity**2 / 6))
+    predicted = given.get("pred_horizon", past + max(predicted, given.get("action_horizon", 0)))
+    executed = given.get("action_horizon", max(1, min(executed, (predicted - past) // 2)))
+    chunk = {"pred_horizon": predicted, "action_horizon": executed}
+    if given.get("objective", "coarse") == "coarse":
+        chunk["mlp.stride"] = max(1, round(predicted / 24))
+    else:
+        chunk["mlp.passes_noise"] = True
+    choices.choose(f"An episode takes about {length:.0f} steps", chunk)

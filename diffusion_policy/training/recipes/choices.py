@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from diffusion_policy.configs import require_known, with_changes
+from diffusion_policy.spec import MAX_HORIZON
 from diffusion_policy.training.recipes.presets import preset_values
-from diffusion_policy.training.recipes.settings import BUDGETS, Settings
+from diffusion_policy.training.recipes.settings import BUDGETS, HORIZONS, Settings
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,16 @@ FIXED = ("kind", "features")
 """Other flags choose these: `--encoder` and `--observe`."""
 
 
+def _fitting_horizons(given: Mapping[str, Any]) -> dict[str, int]:
+    """The horizons that were left out, changed as far as those that were given need."""
+    observed, predicted, executed = (given.get(name, getattr(Settings, name)) for name in HORIZONS)
+    if not all(type(each) is int for each in (observed, predicted, executed)):
+        return {}  # The settings' own check names the mistake.
+    if "pred_horizon" not in given:
+        return {"pred_horizon": min(max(predicted, observed - 1 + executed), MAX_HORIZON)}
+    return {"action_horizon": max(1, min(executed, predicted - observed + 1))}
+
+
 class Choices:
     def __init__(self, given: Mapping[str, Any], preset: str = "fast") -> None:
         """A setting of None is automatic. Any budget replaces the preset's."""
@@ -24,7 +35,10 @@ class Choices:
         if self.given.keys() & BUDGETS:
             self.given = dict.fromkeys(BUDGETS) | self.given
         self.values = preset_values(self.given.get("preset", preset))
+        self.values |= _fitting_horizons(self.given)
         self.given |= self.settings().set
+        self.keeps_parts = False
+        """Whether the policy's parts already exist, as in fine-tuning, so that nothing is chosen for them."""
 
     def settings(self) -> Settings:
         values = {name: value for name, value in self.values.items() if "." not in name}
@@ -34,6 +48,8 @@ class Choices:
 
     def choose(self, reason: str, values: Mapping[str, Any]) -> None:
         fresh = {name: value for name, value in values.items() if name not in self.given}
+        if self.keeps_parts:
+            fresh = {name: value for name, value in fresh.items() if "." not in name and name not in PART_SETTINGS}
         self.values = {name: value for name, value in self.values.items() if name not in fresh} | fresh
         if fresh:
             log.info("%s: %s.", reason, ", ".join(f"{name} {value}" for name, value in fresh.items()))

@@ -30,46 +30,31 @@ END_TO_END |= {"batch_size": 256, "learning_rate": 6e-3}
 # Every window passes through the encoder, so batches shrink, and random crops keep it from memorising frames.
 END_TO_END_CAMERAS: Values = {"batch_size": 64, "noise_draws": 4, "compact.channels": 48, "crop_ratio": 0.92}
 
-# For any robot. `training/recipes/arm.py` chooses among these by the data.
+# For any robot. `training/recipes/arm.py` adds the sizes, the chunk and the noise.
 _ARM: Values = {
     "minutes": 2,
     "encoder": "hand",
     "hand.landmarks": 192,
-    "image_size": 160,
+    "encoder.spans": (0.4,),
     "colour_jitter": 0.25,
     "motion": False,  # Given it, a policy learns to carry on instead of looking.
-    "condition.width": 192,
-    "condition.layers": 1,
+    "blur_state": False,
+    "condition.layers": 2,
     "denoiser": "mlp",
+    "mlp.muon": True,
+    "stored_share": 0.55,
+    "displacement": 0.15,
     "objective": "coarse",
     "batch_size": 32,
     "noise_draws": 4,
     "muon_steps": 3,
-    "learning_rate": 6e-3,
+    "learning_rate": 4e-3,
     "warmup_steps": 30,
-    "max_grad_norm": 0,
     "holdout_windows": 256,
     "rollouts": 8,
     "checks": 1,
     "frames_in_memory_gb": 1.0,
 }
-_LARGER: Values = {"condition.width": 256, "condition.layers": 2, "mlp.width": 256}
-_LARGER |= {"learning_rate": 4e-3, "max_grad_norm": 1}
-ARM_DOZENS: Values = {"minutes": 10, "hand.view_size": 48, "mlp.blocks": 2, **_LARGER}
-ARM_HUNDREDS: Values = {"minutes": 10, "hand.overview_size": 48, "hand.spans": (0.5,), "hand.view_size": 24}
-ARM_HUNDREDS |= {"condition.width": 128, "condition.layers": 3, "mlp.blocks": 2, "mlp.muon": True}
-ARM_HUNDREDS |= {"batch_size": 64, "max_grad_norm": 1}
-ARM_TASKS: Values = {
-    "minutes": 60,
-    "hand.channels": 48,
-    "hand.keypoints": 24,
-    "mlp.blocks": 3,
-    "mlp.muon": True,
-    **_LARGER,
-}
-ARM_TASKS |= {"batch_size": 128, "noise_draws": 2, "holdout_windows": 1024}
-ARM_VECTORS: Values = {"minutes": 5, "batch_size": 512, "noise_draws": 1, "mlp.blocks": 3, "mlp.muon": True, **_LARGER}
-ARM_VECTORS |= {"motion": True}
 
 # For real scenes. Each window passes through a ResNet, so several noise draws share that pass.
 _CAMERA: Values = {

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from diffusion_policy import kinds
 from diffusion_policy.actions.gripper_frame import GripperFrameConfig
@@ -32,7 +33,8 @@ from diffusion_policy.runtime.senses.clouds import magnitudes
 from diffusion_policy.spec import SENSORS, Spec
 from diffusion_policy.tasks.catalogue import make_spec
 from diffusion_policy.tasks.task import Task
-from diffusion_policy.training.recipes.arm import choose_for_arm
+from diffusion_policy.training.recipes.arm import Means, choose_for_arm
+from diffusion_policy.training.recipes.arm_parts import with_arm_parts
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.geometry import gripper_frame, named_offsets, tracked_offsets, with_profile
 from diffusion_policy.training.recipes.presets import END_TO_END, END_TO_END_CAMERAS, PRESETS
@@ -54,14 +56,21 @@ FINE_TUNING_RATE = 0.3
 
 
 def resolve(
-    given: Mapping[str, Any], source: EpisodeSource, layout: Layout, task: Task | None, parent: PolicyConfig | None
+    given: Mapping[str, Any],
+    source: EpisodeSource,
+    layout: Layout,
+    task: Task | None,
+    parent: PolicyConfig | None,
+    device: torch.device | None = None,
 ) -> tuple[Settings, PolicyConfig]:
     """Changes nothing that is `given`, and logs each choice with its reason. `parent` is a policy to fine-tune."""
+    cameras = any(view.feature.kind in SENSORS for view in layout.observations.values())
+    lengths, gpu = np.diff(source.episode_ends, prepend=0), device is not None and device.type == "cuda"
+    means = Means(lengths, _task_count(layout), source.fps, cameras, task is not None, torch.get_num_threads(), gpu)
     if parent:
         spec = with_profile(parent.spec, source, layout, task, Choices(given).settings().profile, trained=True)
-        return _inherit(given, replace(parent, spec=spec), task, source.episode_ends, _task_count(layout))
+        return _inherit(given, replace(parent, spec=spec), task, means)
     adviser = task.adviser if task else None
-    cameras = any(view.feature.kind in SENSORS for view in layout.observations.values())
     own_weights = given.get("encoder_weights") not in (None, Settings.encoder_weights)
     resnet = own_weights or given.get("encoder") in ("resnet18", "pretrained")
     choices = Choices(given, adviser.preset if adviser else "camera" if resnet else "arm")
@@ -70,7 +79,7 @@ def resolve(
     if not cameras and choices.values.get("encoder") != "none":
         choices.choose("There is no camera", {"encoder": "none"})
     if choices.values["preset"] == "arm":
-        choose_for_arm(choices, source.episode_ends, _task_count(layout), cameras=cameras, simulated=task is not None)
+        choose_for_arm(choices, means)
 
     settings = choices.settings()
     obstacle = adviser.obstacle(layout, vars(settings)) if adviser else "no task declares a body"
@@ -92,6 +101,9 @@ def resolve(
         spec, frame = gripper_frame(spec)
         offsets = None if frame else tracked_offsets(spec, gaps=settings.preset == "arm")
     config = _general_parts(choices, spec, offsets, frame)
+    if settings.preset == "arm":
+        vectors = {name: layout.observations[name].read(source) for name in spec.vectors}
+        config = with_arm_parts(config, settings, vectors)
     if adviser and advised:
         config = adviser.parts(config, vars(settings), own_frame=not obstacle)
     if "clip" in vars(config.objective) and not any(getattr(codec, "by", None) == "range" for codec in config.codecs):
@@ -154,8 +166,8 @@ def _general_parts(
         encoders.append(RelativePosesConfig(features=frame.features))
         left = [name for name in left if name not in frame.features]
     vectors = tuple(name for name in left if name in spec.vectors)
-    if settings.blur_state and vectors:
-        encoders.append(StageConfig(features=vectors))
+    if vectors and (settings.blur_state or settings.preset == "arm"):
+        encoders.append(StageConfig(features=vectors, blur=float(bool(settings.blur_state)), reads_rotations=True))
     else:
         encoders += [VectorConfig(features=(name,)) for name in vectors]
     if settings.motion and vectors and spec.obs_horizon > 1:
@@ -205,7 +217,7 @@ def _filled(choices: Choices, config: PolicyConfig, *, given_only: bool = False)
 
 
 def _inherit(
-    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, episode_ends: np.ndarray, tasks: int
+    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, means: Means
 ) -> tuple[Settings, PolicyConfig]:
     """The parent's parts, horizons and preset, at a lower learning rate."""
     fixed = parent.recipe | {name: getattr(parent.spec, name) for name in HORIZONS}
@@ -221,8 +233,9 @@ def _inherit(
     if choices.values.get("body_frame") and not fixed.get("body_frame"):
         _end_to_end(choices, "the policy in --init did", bool(parent.spec.sensors))
     choices.given |= {name: fixed[name] for name in HORIZONS}
+    choices.keeps_parts = True
     if choices.values["preset"] == "arm":
-        choose_for_arm(choices, episode_ends, tasks, cameras=bool(parent.spec.sensors), simulated=task is not None)
+        choose_for_arm(choices, means)
     _spare_slow_rollouts(choices, task)
     choices.values |= fixed
     choices.choose("For fine-tuning", {"learning_rate": FINE_TUNING_RATE * choices.settings().learning_rate})

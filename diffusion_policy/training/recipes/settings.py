@@ -103,7 +103,7 @@ class Settings(RunSettings):
     blur_state: bool | None = None
     """Give the network the latest vectors alone, blurred in training by how the episodes differ."""
     relative_actions: bool = True
-    """Where the actions track an observation, predict offsets from it."""
+    """Where the actions track an observation, predict offsets from it. The arm preset also learns steps as targets."""
     relative_points: bool = True
     """Where they do, also describe the keypoints as seen from it."""
     body_frame: bool = False
@@ -126,6 +126,14 @@ class Settings(RunSettings):
     """Steps an update for a network with a loss of its own, such as Push-T's locator."""
     noise_draws: Annotated[int, Meta(ge=1, le=64)] = 2
     """Noise draws a window. They share one pass through the encoders."""
+    stored_share: Share = 0.0
+    """For this last share of the budget, freeze the sensors' encoders and train the rest on their stored outputs."""
+    stored_batch_size: BatchSize = 512
+    """Windows an update on stored outputs."""
+    feature_noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    """The noise on stored outputs, as a share of their spread."""
+    displacement: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    """On stored outputs or without a camera, displace the robot by this share of its usual movement."""
     prioritized: bool = False
     """Draw windows by their latest denoising loss, with importance weights, rather than in shuffled passes."""
     optimizer: Literal["muon", "adamw"] = "muon"

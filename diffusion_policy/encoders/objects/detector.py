@@ -1,0 +1,120 @@
+"""A detector that sees only a few pixels around each place, so it has to recognise an object and cannot use the arm."""
+
+import math
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffusion_policy.layers.precision import full_precision
+
+CHANNELS, STRIDE = 16, 2
+LABEL_SPREAD = 0.7
+"""The standard deviation of the Gaussian that a heat map is trained towards, in its cells."""
+WINDOW = 2.5
+"""A place is the mean of the heat within this many cells of its peak."""
+BATCH_SIZE, LEARNING_RATE = 12, 2e-2
+LARGEST_TURN_DEGREES, LARGEST_ZOOM, LARGEST_RECOLOURING = 12, 0.13, 0.25
+
+
+@dataclass(frozen=True)
+class Examples:
+    frames: np.ndarray
+    """uint8 (examples, height, width, 3)."""
+    places: np.ndarray
+    """(examples, points, 2): each point's x and y in pixels, or NaN where it is not known."""
+
+    def __getitem__(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.frames[rows], self.places[rows])
+
+
+class Detector(nn.Module):
+    """uint8 frames (batch, height, width, 3) to (batch, points, 3): each point's x, y and confidence (0 to 1)."""
+
+    usual_peak: Tensor
+    """(points,): how high each heat map peaks when its object is in plain view."""
+
+    def __init__(self, points: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(3, CHANNELS, 4, STRIDE, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(CHANNELS, CHANNELS, 3, padding=2, dilation=2),
+            nn.ReLU(inplace=True),
+        )
+        self.head = nn.Conv2d(CHANNELS, points, 1, bias=False)
+        self.register_buffer("usual_peak", torch.ones(points))
+
+    def heat(self, frames: Tensor) -> Tensor:
+        """Logits, (batch, points, height / 2, width / 2)."""
+        return self.head(self.body((frames.float() / 64 - 2).permute(0, 3, 1, 2))).float()
+
+    def forward(self, frames: Tensor) -> Tensor:
+        heat = self.heat(frames)
+        with full_precision(heat):
+            cells, logits = _cells(heat), heat.flatten(2)
+            peak, highest = logits.max(-1)
+            near = ((cells - cells[highest][:, :, None]).square().sum(-1) <= WINDOW**2).float()
+            weights = (logits - peak[..., None]).exp() * near
+            places = weights @ cells / weights.sum(-1, keepdim=True)
+            confidence = torch.sigmoid(10 * ((peak - logits.mean(-1)) / self.usual_peak - 0.6))
+            return torch.cat([STRIDE * places + (STRIDE - 1) / 2, confidence[..., None]], -1)
+
+    def only(self, points: list[int]) -> "Detector":
+        """The same detector for some of its points."""
+        smaller = Detector(len(points))
+        smaller.load_state_dict(
+            self.state_dict() | {"head.weight": self.head.weight[points], "usual_peak": self.usual_peak[points]}
+        )
+        return smaller
+
+
+def train_detector(detector: Detector, examples: Examples, updates: int, *, mixed: bool, rate: float = 1.0) -> None:
+    """Minimise the cross-entropy, over the whole frame, between each heat map and a Gaussian at its point."""
+    random = np.random.default_rng(0)
+    optimizer = torch.optim.AdamW(detector.parameters(), LEARNING_RATE, (0.8, 0.95), fused=True)
+    for update in range(updates):
+        optimizer.param_groups[0]["lr"] = rate * LEARNING_RATE * min((update + 1) / 10, 1, 2 * (1 - update / updates))
+        frames, places = _varied(examples[random.integers(len(examples.frames), size=BATCH_SIZE)], random)
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            heat = detector.heat(frames)
+        known = ~places.isnan().any(-1)
+        centres = (places[known] - (STRIDE - 1) / 2) / STRIDE
+        wanted = (-0.5 * torch.cdist(centres, _cells(heat)).square() / LABEL_SPREAD**2).clamp(min=-30).softmax(-1)
+        optimizer.zero_grad()
+        (functional.cross_entropy(heat.flatten(2)[known], wanted, reduction="sum") / BATCH_SIZE).backward()
+        nn.utils.clip_grad_norm_(detector.parameters(), 1)
+        optimizer.step()
+    some = examples[random.permutation(len(examples.frames))[:64]]
+    with torch.no_grad():
+        logits = detector.heat(torch.from_numpy(some.frames)).flatten(2)
+    peaks = (logits.amax(-1) - logits.mean(-1)).masked_fill(torch.from_numpy(some.places[..., 0]).isnan(), math.nan)
+    detector.usual_peak.copy_(peaks.nanmedian(0).values.nan_to_num(1).clamp(min=1))
+
+
+def _varied(examples: Examples, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """The examples turned, zoomed, shifted and recoloured. A point that leaves the frame becomes NaN."""
+    (height, width), frames, places = examples.frames.shape[1:3], [], []
+    for frame, points in zip(examples.frames, examples.places, strict=True):
+        turn, zoom, light, *rest = random.uniform(-1, 1, 8)
+        affine = cv2.getRotationMatrix2D((width / 2, height / 2), LARGEST_TURN_DEGREES * turn, 1 + LARGEST_ZOOM * zoom)
+        affine[:, 2] += STRIDE * np.array(rest[:2])
+        gains = (1 + LARGEST_RECOLOURING * light) * (1 + LARGEST_RECOLOURING / 4 * np.array(rest[2:]))
+        frame = cv2.warpAffine(frame, affine, (width, height), borderMode=cv2.BORDER_REPLICATE)
+        frames.append(cv2.transform(frame, np.diag(gains)))
+        moved = points @ affine[:, :2].T + affine[:, 2]
+        places.append(
+            np.where(((moved >= 0) & (moved <= (width - 1, height - 1))).all(-1, keepdims=True), moved, np.nan)
+        )
+    return torch.from_numpy(np.stack(frames)), torch.from_numpy(np.stack(places)).float()
+
+
+def _cells(heat: Tensor) -> Tensor:
+    """The column and row of each cell of (batch, points, height, width), as (height * width, 2)."""
+    rows, columns = (torch.arange(side, device=heat.device, dtype=torch.float32) for side in heat.shape[2:])
+    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).flatten(0, 1)

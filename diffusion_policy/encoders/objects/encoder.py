@@ -1,0 +1,158 @@
+"""The objects in a fixed camera's latest frame, as seen from each hand."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
+
+import numpy as np
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from diffusion_policy.configs import Count, Share
+from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
+from diffusion_policy.encoders.hand.camera import HandMap, bump_of
+from diffusion_policy.encoders.hand.picture import draw_objects, pictured_rows
+from diffusion_policy.encoders.objects.detector import Detector
+from diffusion_policy.encoders.objects.learning import learn_objects
+from diffusion_policy.layers import Tensors
+from diffusion_policy.layers.images import resize, shrunk_size
+from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.spec import Spec
+from diffusion_policy.transforms.carrying import carried
+
+log = logging.getLogger(__name__)
+
+WIDE_GAIN, CLOSE_GAIN = 5.0, 25.0
+"""Offsets are fractions of the frame's longer side. Each is given at both gains, and squashed at the second."""
+DETECTIONS_AN_EPISODE = 150
+"""Training detects the objects in about this many frames of an episode, and interpolates between them."""
+BLOCK_ROWS = 16
+
+
+def places_of(camera: str) -> str:
+    """The name under which a training batch holds what was detected in a camera's frames beforehand."""
+    return f"the objects in {camera}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectsConfig(EncoderConfig):
+    traces = True
+    kind: str = "objects"
+    features: tuple[str, ...]
+    """The camera, and then the vectors that say where the hands are."""
+    points: Annotated[int, Meta(ge=0, le=16)] = 3
+    """At most this many objects are looked for. A checkpoint has the number of points that were kept."""
+    hands: Annotated[int, Meta(ge=0, le=2)] = 0
+    """The number that were found in the camera."""
+    updates: Count = 300
+    """How long the detector is trained."""
+    place_gain: Share = 1.0
+    """The weight of each point's place in the frame, beside its offsets. From few episodes, it tells them apart."""
+    image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
+
+    def encoded_features(self) -> tuple[str, ...]:
+        return ()
+
+    def training_features(self) -> tuple[str, ...]:
+        return self.features[1:]
+
+    def frames(self, spec: Spec) -> dict[str, Frames]:
+        return {self.features[0]: Frames(1, shrunk_size(spec.observations[self.features[0]].shape, self.image_size))}
+
+    def surveyed(self, data: Demonstrations) -> Self | None:
+        camera, *vectors = self.features
+        episodes = max((whole for whole, _ in data.stretches_by_task()), key=len)
+        # Where no task has most of the episodes, each has objects of its own, which one small detector cannot learn.
+        if not (self.points and (hands := data.findings.get(camera)) and 2 * len(episodes) > len(data.stretches)):
+            return None
+        states = data.joined(vectors)
+        hand_map = HandMap(states.shape[1], len(hands))
+        hand_map.fit_to(states[data.training_rows], hands)
+        learnt = data.findings[places_of(camera)] = learn_objects(
+            lambda rows: data.take(camera, torch.from_numpy(rows)).numpy(),
+            hand_map.locate(states).numpy(),
+            data.motion(vectors),
+            episodes,
+            most=self.points,
+            updates=self.updates,
+            mixed=data.mixed,
+        )
+        if learnt is None:
+            log.info("No object in %s lies where a hand goes later and can be recognised in other episodes.", camera)
+            return None
+        log.info(
+            f"Found {len(learnt.points)} point{'s' * (len(learnt.points) > 1)} on the objects in {camera}."
+            + f" {learnt.dropped} more did not hold on held-out episodes." * bool(learnt.dropped)
+        )
+        return replace(self, points=len(learnt.points), hands=len(hands))
+
+    def build(self, spec: Spec) -> Encoder:
+        return Objects(self, spec)
+
+
+class Objects(HandMap, Encoder):
+    """Gives each point's offset from each hand, its place in the frame, and the detector's confidence in it."""
+
+    offsets: Tensor
+    """(points, 2): from a hand's pixel to each point when the hand is there."""
+
+    def __init__(self, config: ObjectsConfig, spec: Spec) -> None:
+        camera, *vectors = config.features
+        super().__init__(sum(spec.observations[name].shape[0] for name in vectors), config.hands)
+        self.config, self.name, self.vectors = config, camera, vectors
+        self.frame_size = config.frames(spec)[camera].size
+        self.detector = Detector(max(config.points, 1)).requires_grad_(False)
+        self.register_buffer("offsets", torch.zeros(config.points, 2))
+        self.size = config.points * (4 * config.hands + 3)
+
+    def fit(self, data: Demonstrations) -> None:
+        learnt = data.findings[places_of(self.name)]
+        self.fit_to(data.joined(self.vectors)[data.training_rows], data.findings[self.name])
+        self.detector.load_state_dict(learnt.detector.state_dict())
+        self.offsets.copy_(torch.from_numpy(np.stack([each.offset for each in learnt.points])))
+
+    def columns(self, data: Demonstrations) -> Tensors:
+        """(rows, points, 3 + hands): the detector's output, and which hand carries each point.
+
+        The place of a carried point is counted from that hand, so that it follows when the robot is displaced.
+        """
+        hands = self.locate(data.joined(self.vectors))
+        found = torch.zeros(len(hands), self.config.points, 3)
+        stride = max(1, round(np.median(np.diff(data.stretches)) / DETECTIONS_AN_EPISODE))
+        for start, stop in data.stretches.tolist():
+            rows = torch.arange(start, stop + stride - 1, stride).clamp(max=stop - 1)
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=data.mixed):
+                sampled = torch.cat([self.detector(data.take(self.name, each)) for each in rows.split(BLOCK_ROWS)])
+            columns = [np.interp(np.arange(start, stop), rows, each) for each in sampled.flatten(1).T]
+            found[start:stop] = torch.from_numpy(np.stack(columns, 1)).view(stop - start, -1, 3)
+        holders = carried(found[..., :2], hands, data.stretches).float()
+        return {places_of(self.name): torch.cat([found[..., :2] - holders @ hands, found[..., 2:], holders], -1)}
+
+    def forward(self, seen: Tensors) -> Tensor:
+        hands = self.locate(torch.cat([seen[name][:, -1] for name in self.vectors], -1))
+        with full_precision(hands):
+            if places_of(self.name) in seen:
+                places, confidence, holders = seen[places_of(self.name)].split([2, 1, self.config.hands], -1)
+                places = places + (holders[..., None] * hands[:, None]).sum(2)
+            else:
+                places, confidence = self._detect(seen)
+            side = max(self.frame_size)
+            gaps = ((places - self.offsets)[:, :, None] - hands[:, None]).flatten(2) / side
+            within = WIDE_GAIN * self.config.place_gain * (places / side - 0.5)
+            # What is hidden is detected anywhere, so its offsets fade to one value that the network can learn.
+            described = confidence * torch.cat([WIDE_GAIN * gaps, (CLOSE_GAIN * gaps).tanh(), within], -1)
+            return torch.cat([described, 1 - confidence], -1).flatten(1)
+
+    def _detect(self, seen: Tensors) -> tuple[Tensor, Tensor]:
+        with torch.no_grad():
+            places, confidence = self.detector(resize(seen[self.name][:, -1], self.frame_size)).split([2, 1], -1)
+        if (bump := seen.get(bump_of(self.name))) is not None:
+            # A bump is small, so the place in the demonstrations' frame is found by undoing its shift at this place.
+            places = 2 * places - places @ bump[..., :2].mT - bump[:, None, :, 2]
+        return places, confidence
+
+    def picture(self, data: Demonstrations) -> np.ndarray:
+        frames = data.take(self.name, pictured_rows(data.stretches))
+        found = self.detector(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+        return draw_objects(frames.numpy(), found.numpy())

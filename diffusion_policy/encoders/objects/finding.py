@@ -1,0 +1,156 @@
+"""Where the objects lie in each demonstration's first frame, as labels for a detector.
+
+An object is whatever lies at one offset from where a hand goes later. Let d_e be the first frame of episode e less the
+scene without its objects, and h_e(s) the pixel of a hand at stage s of the task. Over n episodes, an offset o scores
+
+    score(s, o) = sum over colours of  mean_e[d_e(h_e(s) + o)]^2 - var_e[d_e(h_e(s) + o)] / n,
+
+which is an unbiased estimate of the squared mean. It is near zero unless the same thing lies there in most episodes.
+All lengths in this file are fractions of the frame's longer side.
+"""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+FRAME_BLUR, SCORE_BLUR = 0.01, 0.012
+REACH = 0.3
+"""The largest offset between an object and the hand's pixel."""
+RADIUS = 0.04
+"""The radius of the patch that stands for an object."""
+SEARCH = 0.035
+"""How far one round of matching may move an object's place."""
+MATCHING_ROUNDS = 3
+HAND_RADIUS = 0.06
+"""What reaches this near to a hand at the start is part of the robot."""
+SAME_LEVELS = 20
+WEAKEST_PEAK = 0.08
+"""A further object needs this fraction of the first one's score."""
+LEAST_TURNING = 0.015
+"""An object turns if its centre strays this far, between episodes, from the point by which it is grasped."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    places: np.ndarray
+    """(episodes, 2): the x and y of a point of an object in each first frame, in pixels."""
+    offset: np.ndarray
+    """(2,): from the hand's pixel to that point, at the stage when the hand is there."""
+
+
+def find_objects(first_frames: np.ndarray, later_frames: np.ndarray, hands: np.ndarray, most: int) -> list[Candidate]:
+    """Find up to `most` objects, strongest first. One that turns gives two candidates, which together tell its angle.
+
+    `first_frames` is uint8 (episodes, height, width, 3), and `later_frames` are from the rest of the episodes.
+    `hands` is (episodes, stages, hands, 2), in pixels.
+    """
+    side = max(first_frames.shape[1:3])
+    changes = first_frames.astype(np.float32) - _background(first_frames, later_frames)
+    changes = np.stack([cv2.GaussianBlur(each, (0, 0), FRAME_BLUR * side) for each in changes])
+    reach, anchors = round(REACH * side), hands.reshape(len(hands), -1, 2).transpose(1, 0, 2)
+    at_start, later = anchors[: hands.shape[2]], anchors[hands.shape[2] :]
+
+    # Where starting poses vary, the robot itself lies at one offset from its hands. That is no object.
+    strongest = max(_scores(changes, each, reach).max() for each in later)
+    for pixels in at_start:
+        regions = cv2.connectedComponents(
+            (_scores(changes, pixels, reach) > WEAKEST_PEAK * strongest).astype(np.uint8)
+        )[1]
+        near = slice(reach - round(HAND_RADIUS * side), reach + round(HAND_RADIUS * side) + 1)
+        _erase(changes, pixels, np.isin(regions, regions[near, near]) & (regions > 0))
+
+    whole, found, first_peak = changes.copy(), [], 0.0
+    for _ in range(most):
+        scores = np.stack([_scores(changes, each, reach) for each in later])
+        anchor, y, x = np.unravel_index(scores.argmax(), scores.shape)
+        if not (peak := scores[anchor, y, x]) > WEAKEST_PEAK * (first_peak := first_peak or peak):
+            break
+        offset = np.array([x, y], np.float64) - reach
+        places = _matched(changes, later[anchor] + offset)
+        found.append(Candidate(places, np.median(places - later[anchor], axis=0)))
+        centres = np.stack([_blob_centre(*each) for each in zip(whole, places, strict=True)])
+        if all(_straying(centres - each.places) > LEAST_TURNING * side for each in found):
+            found.append(Candidate(centres, np.median(centres - later[anchor], axis=0)))
+        radius = round(1.5 * RADIUS * side)
+        _erase(changes, places, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2) > 0)
+    return found
+
+
+def _straying(gaps: np.ndarray) -> float:
+    """How far `gaps` (episodes, 2) usually lie from their median."""
+    return float(np.median(np.linalg.norm(gaps - np.median(gaps, axis=0), axis=1)))
+
+
+def _background(first_frames: np.ndarray, later_frames: np.ndarray) -> np.ndarray:
+    """The scene without its objects, as float32.
+
+    Where an object starts in most episodes, the median would show it. So each pixel takes, of a middle, a dark and a
+    bright value that first frames have there, the one that is most common in later frames.
+    """
+    ranks = (np.array([0.5, 0.1, 0.9]) * len(first_frames)).astype(int)
+    order = first_frames.sum(-1, keepdims=True, dtype=np.int16).argsort(0)[ranks]
+    choices = np.take_along_axis(first_frames, order, 0).astype(np.int16)
+    support = np.stack([(np.abs(later_frames - each).max(-1) < SAME_LEVELS).mean(0) for each in choices])
+    support[0] += 0.1
+    return np.take_along_axis(choices, support.argmax(0)[None, ..., None], 0)[0].astype(np.float32)
+
+
+def steps_at_rest(frames: np.ndarray, place: np.ndarray) -> int:
+    """How many of an episode's `frames` (steps, height, width, 3) pass before anything moves or covers an object."""
+    radius = round(0.6 * RADIUS * max(frames.shape[1:3]))
+    patches = np.stack([_patch(frame, place, radius) for frame in frames])
+    contrast = np.abs(patches[0] - patches[0].mean((0, 1))).mean()
+    changed = np.abs(patches - patches[0]).mean((1, 2, 3)) > max(0.6 * contrast, 6)
+    return int(changed.argmax()) if changed.any() else len(frames)
+
+
+def _patch(picture: np.ndarray, centre: np.ndarray, radius: int) -> np.ndarray:
+    """A square of float32 around `centre`, which may lie between pixels. Beyond the picture it is zero."""
+    shift = np.array([[1, 0, radius - centre[0]], [0, 1, radius - centre[1]]])
+    return cv2.warpAffine(picture, shift, (2 * radius + 1,) * 2).astype(np.float32, copy=False)
+
+
+def _scores(changes: np.ndarray, pixels: np.ndarray, reach: int) -> np.ndarray:
+    """The module's score, (2 * reach + 1, 2 * reach + 1), for the offsets from `pixels` (episodes, 2)."""
+    total, squares = np.zeros((2, 2 * reach + 1, 2 * reach + 1, 3), np.float32)
+    for change, pixel in zip(changes, pixels, strict=True):
+        cv2.accumulate(patch := _patch(change, pixel, reach), total)
+        cv2.accumulateSquare(patch, squares)
+    score = (np.square(total) - squares).sum(-1) / (len(changes) * (len(changes) - 1))
+    return cv2.GaussianBlur(score, (0, 0), SCORE_BLUR * max(changes.shape[1:3]))
+
+
+def _erase(changes: np.ndarray, pixels: np.ndarray, mask: np.ndarray) -> None:
+    """In each episode, set to zero what the square `mask` covers when it is centred on that episode's pixel."""
+    for change, (x, y) in zip(changes, pixels - len(mask) // 2, strict=True):
+        covered = cv2.warpAffine(mask.astype(np.uint8), np.array([[1, 0, x], [0, 1, y]]), change.shape[1::-1])
+        change[covered > 0] = 0
+
+
+def _matched(changes: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Move each of `places` to where its episode looks most like the mean patch, to a fraction of a pixel."""
+    side = max(changes.shape[1:3])
+    radius, search = round(RADIUS * side), max(1, round(SEARCH * side))
+    window = cv2.createHanningWindow((2 * radius + 3,) * 2, cv2.CV_32F)[1:-1, 1:-1, None]
+    for _ in range(MATCHING_ROUNDS):
+        template = window * np.mean([_patch(*each, radius) for each in zip(changes, places, strict=True)], axis=0)
+        moves = []
+        for change, place in zip(changes, places, strict=True):
+            likeness = cv2.matchTemplate(_patch(change, place, radius + search), template, cv2.TM_CCORR)
+            moves.append(_centroid((likeness - 0.85 * likeness.max()).clip(min=0), default=search) - search)
+        places = places + np.stack(moves)
+    return places
+
+
+def _blob_centre(change: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """The centre of the connected region around `place` that differs from the background."""
+    strength = np.linalg.norm(change, axis=-1)
+    x, y = np.rint(place).astype(int).clip(0, np.array(strength.shape[::-1]) - 1)
+    labels = cv2.connectedComponents((strength > 0.5 * strength[y, x]).astype(np.uint8))[1]
+    return _centroid((labels == labels[y, x]).astype(np.float32)) if labels[y, x] else place
+
+
+def _centroid(weights: np.ndarray, default: float = 0) -> np.ndarray:
+    moments = cv2.moments(weights)
+    return np.array([moments["m10"], moments["m01"]]) / moments["m00"] if moments["m00"] > 0 else np.full(2, default)

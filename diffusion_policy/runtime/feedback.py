@@ -1,0 +1,132 @@
+"""Carrying out a chunk of steps in closed loop.
+
+A chunk of steps a_0, a_1, ... implies a path: after t of them the robot should have made s_t = a_0 + ... + a_(t-1) of
+progress, in the action's own units. If the state shows a progress of p_t instead, the step that is sent is
+
+    a_t + gain * (s_t - p_t).
+
+So the robot heads for the targets that the policy learnt (`actions/targets.py`), whatever slips or lags on the way.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from diffusion_policy.runtime.rotations import quaternion
+from diffusion_policy.spec import Response, Rotation, Spec
+
+Vectors = Mapping[str, np.ndarray]
+STRONGEST_GAIN = 0.25
+"""A target lies four steps' worth of the robot's response ahead of it."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    """An entry of the action that is a step, or three that are a turn, and what answers it."""
+
+    entry: int
+    response: Response
+    rest: float = 0.0
+    rotation: Rotation | None = None
+    """The observed rotation that answers a turn."""
+
+    @property
+    def entries(self) -> slice:
+        return slice(self.entry, self.entry + (3 if self.rotation else 1))
+
+
+@dataclass(frozen=True)
+class Feedback:
+    loops: tuple[Loop, ...]
+    gain: float
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The observed vectors that it reads."""
+        return tuple({each.response.feature: None for each in self.loops})
+
+    @classmethod
+    def fitting(cls, spec: Spec) -> Self | None:
+        """For each step or velocity that one observed entry or rotation answers. None if there is none."""
+        action, loops = spec.action, list[Loop]()
+        for entry, response in enumerate(action.responses or ()):
+            if not response or not action.moves[entry] or response.index is None:
+                continue
+            rotation = spec.observations[response.feature].rotation_at(response.index)
+            covered = loops and entry < loops[-1].entries.stop
+            # An observed angle that wraps is left open loop, and so is a step that is itself a quaternion.
+            if not covered and bool(rotation) == bool(response.frame) and not action.rotation_at(entry):
+                loops.append(Loop(entry, response, action.at_rest[entry], rotation))
+        # With a delay of d steps, the loop is unstable from a gain of about 1.5 / d.
+        lag = max((each.response.lag for each in loops), default=0)
+        return cls(tuple(loops), min(STRONGEST_GAIN, 1 / (1 + lag))) if loops else None
+
+    @classmethod
+    def of(cls, about: Mapping[str, Any]) -> Self | None:
+        """From the plain facts that a policy carries."""
+        if not (plain := about.get("feedback")):
+            return None
+        loops = (
+            Loop(
+                each["entry"],
+                Response(**each["response"]),
+                each["rest"],
+                (turn := each["rotation"]) and Rotation(**turn),
+            )
+            for each in plain["loops"]
+        )
+        return cls(tuple(loops), plain["gain"])
+
+    def progress(self, origin: Vectors, now: Vectors, size: int) -> np.ndarray:
+        """How far the robot has come between two observations, in the units of an action of `size`: (..., size)."""
+        made = np.zeros((*now[self.loops[0].response.feature].shape[:-1], size), np.float32)
+        for loop in self.loops:
+            response = loop.response
+            before, after = origin[response.feature], now[response.feature]
+            if loop.rotation:
+                change = _turn(
+                    *(quaternion(each[..., loop.rotation.entries], loop.rotation) for each in (before, after)),
+                    response.frame,
+                )
+            else:
+                change = (after - before)[..., response.index, None]
+            made[..., loop.entries] = change / response.scale
+        return made
+
+
+class Course:
+    """The path that a batch of chunks (batch, steps, size) implies, while they are carried out.
+
+    `origin` holds the vectors (batch, size) from which they were planned, and their first `passed` steps are over.
+    Without an origin, they are carried out from their first step, and from wherever the robots then are.
+    """
+
+    def __init__(self, feedback: Feedback, chunks: np.ndarray, origin: Vectors | None, passed: int) -> None:
+        steps = np.zeros_like(chunks)
+        for loop in feedback.loops:
+            steps[..., loop.entries] = chunks[..., loop.entries] - loop.rest
+        self._feedback, self._origin = feedback, origin
+        self._expected = (steps.cumsum(1) - steps)[:, 0 if origin is None else passed :]
+
+    def next_correction(self, now: Vectors, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """What to add to the next step of these `rows` of the batch, whose vectors are `now`."""
+        expected, self._expected = self._expected[rows, 0], self._expected[:, 1:]
+        if self._origin is None:
+            self._origin = {
+                name: np.zeros((len(self._expected), now[name].shape[1])) for name in self._feedback.features
+            }
+            for name, values in self._origin.items():
+                values[rows] = now[name]
+        origin = {name: self._origin[name][rows] for name in self._feedback.features}
+        return self._feedback.gain * (expected - self._feedback.progress(origin, now, expected.shape[-1]))
+
+
+def _turn(before: np.ndarray, after: np.ndarray, frame: str | None) -> np.ndarray:
+    """The rotation vector from one quaternion (..., 4), with w first, to another, in the given `frame`."""
+    (w0, v0), (w1, v1) = ((each[..., :1], each[..., 1:]) for each in (before, after))
+    cosine = (before * after).sum(-1, keepdims=True)
+    axis = w0 * v1 - w1 * v0 + (1 if frame == "world" else -1) * np.cross(v0, v1)
+    sine = np.linalg.norm(axis, axis=-1, keepdims=True).clip(min=1e-12)
+    return np.where(cosine < 0, -2, 2) * np.arctan2(sine, np.abs(cosine)) * axis / sine

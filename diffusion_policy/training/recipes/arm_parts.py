@@ -1,0 +1,38 @@
+"""The parts that the `arm` recipe adds to a policy, where the robot's profile and its sensors allow them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from diffusion_policy.actions.targets import TargetsConfig
+from diffusion_policy.encoders.hand.camera import HandConfig
+from diffusion_policy.encoders.object_poses import find_poses
+from diffusion_policy.encoders.objects.encoder import ObjectsConfig
+from diffusion_policy.encoders.stage import StageConfig
+from diffusion_policy.policy.config import PolicyConfig
+from diffusion_policy.runtime.feedback import Feedback
+from diffusion_policy.training.recipes.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[str, np.ndarray]) -> PolicyConfig:
+    """`vectors` are the recorded values of each observed one."""
+    spec, encoders, codecs = config.spec, list(config.encoders), config.codecs
+    cameras = [each for each in encoders if isinstance(each, HandConfig) and each.features[0] in spec.images]
+    encoders += [ObjectsConfig(features=each.features) for each in cameras if each.features[1:]]
+    states = [each for each in encoders if isinstance(each, StageConfig) and each.features == tuple(spec.vectors)]
+    if states and (poses := find_poses(spec, vectors)):
+        log.info(
+            "The state holds the pose of %d object(s), so the policy also sees it from the hand.", len(poses.objects)
+        )
+        skipped = tuple(index for pose in poses.repeats for index in pose.entries)
+        encoders = [replace(each, skipped=skipped) if each is states[0] else each for each in encoders] + [poses]
+    if settings.relative_actions and not settings.relative_to and (feedback := Feedback.fitting(spec)):
+        log.info(
+            "The action's steps are learnt as targets, and carried out in closed loop (unless --no-relative-actions)."
+        )
+        codecs = (TargetsConfig(feedback=feedback), *codecs)
+    return replace(config, encoders=tuple(encoders), codecs=codecs)
