@@ -55,10 +55,19 @@ def test_interrupted_practice_resumes(stored, caplog, short_episodes, name):
     assert "Resuming from update 1" in caplog.text
 
 
-@pytest.mark.parametrize("version", range(2, FORMAT_VERSION))
-def test_the_files_of_each_later_format_give_their_chunks_and_resume(version, tmp_path, caplog, blank_plots):
+@pytest.mark.parametrize("version", range(3, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("name", ["checkpoint", "onnx"])
+def test_the_files_of_each_later_format_keep_their_profile_and_give_their_chunks(version, name):
+    folder = STORED.with_name(f"format-{version}")
+    policy, example = diffusion_policy.load(folder / name), json.loads((folder / "example.json").read_text())
+    assert policy.predict(example["history"], seed=0) == pytest.approx(np.array(example["chunks"]), abs=0.01)
+    assert [each.kind for each in policy.spec.action.rotations] == example["rotations"]
+    assert list(policy.spec.action.hold) == example["hold"]
+
+
+def test_the_files_of_format_2_give_their_chunks_and_resume(tmp_path, caplog, blank_plots):
     caplog.set_level("INFO", "diffusion_policy")
-    folder = shutil.copytree(STORED.with_name(f"format-{version}"), tmp_path / "stored")
+    folder = shutil.copytree(STORED.with_name("format-2"), tmp_path / "stored")
     chunks = json.loads((folder / "chunks.json").read_text())
     for name in ("run", "practice", "onnx"):
         found = diffusion_policy.load(folder / name, device="cpu").predict(chunks["history"], seed=0)[0]

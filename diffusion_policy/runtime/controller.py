@@ -176,6 +176,18 @@ class Controller:
         if self._planner:
             self._planner.shutdown(wait=False, cancel_futures=True)
 
+    def _forget(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+        self._history.clear()
+        self._recent.clear()
+        self._actions = np.empty((1, 0, self.policy.spec.action_size), np.float32)
+        self._course: Course | None = None
+        self._spare = self._actions
+        """The rest of the prediction, if it was asked for only so that the alarm can compare it with the next."""
+        # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
+        self._pending, self._age, self._moved = None, self._interval, 0
+
     def _notice_pause(self) -> None:
         """While no action is sent, the scene goes on and somebody may move the robot."""
         spec, late_s = self.policy.spec, max(PAUSE_S, self._max_age_s)
@@ -261,19 +273,6 @@ class Controller:
         if self._hold is None or (held := self._hold(last)) is None:
             return None
         return self._limit.held(held, self._last, self._hold.stops)
-
-    def _forget(self) -> None:
-        if self._pending:
-            self._pending.cancel()
-        self._history.clear()
-        self._recent.clear()
-        self._actions: np.ndarray = np.empty((1, 0, self.policy.spec.action_size), np.float32)
-        self._course: Course | None = None
-        self._spare = self._actions
-        """The rest of the prediction, if it was asked for only so that the alarm can compare it with the next."""
-        # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
-        self._pending, self._age = None, self._interval
-        self._moved: int = 0
 
     def _request(self, *, waited_for: bool) -> None:
         history = {name: np.stack([past[name] for past in self._history])[None] for name in self._history[0]}

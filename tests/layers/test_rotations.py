@@ -2,6 +2,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.transform import Rotation as Turn
 
 from diffusion_policy.layers.rotations import SixD, from_six, to_six
 from diffusion_policy.spec import Feature, Rotation
@@ -32,3 +33,16 @@ def test_any_six_numbers_give_a_unit_quaternion_and_other_entries_keep_their_pla
     raw = six_d.shrink(wide)
     torch.testing.assert_close(raw[..., 1:5].norm(dim=-1), torch.ones(4, 3))
     assert six_d.size == 14 and torch.equal(raw[..., [0, 8]], wide[..., [0, 13]])
+
+
+def test_angles_and_euler_angles_expand_without_a_jump_and_come_back_as_they_were_written():
+    rotations = Rotation(0, "angle", 360, 0), Rotation(2, "euler", 360, -180), Rotation(5, "angle", learnt=False)
+    six_d, turns = SixD(Feature("vector", (6,), rotations=rotations)), Turn.random(2, 0)
+    raw = torch.tensor([[0.01, 7, 0, 0, 0, 3], [359.99, 7, 0, 0, 0, -3]], dtype=torch.float64)
+    raw[:, 2:5] = torch.from_numpy(turns.as_euler("xyz", degrees=True))
+    wide = six_d.expand(raw)
+    assert six_d.size == 10 and (wide[0, :3] - wide[1, :3]).abs().max() < 1e-3
+    assert wide[:, 3:9].numpy() == pytest.approx(turns.as_matrix()[..., :2].swapaxes(1, 2).reshape(2, 6))
+    torch.testing.assert_close(six_d.shrink(wide), raw)
+    locked = to_six(torch.tensor([0.3, torch.pi / 2, -1.1]), "euler")
+    torch.testing.assert_close(to_six(from_six(locked, "euler"), "euler"), locked)

@@ -222,7 +222,8 @@ class Matching:
             steps, positions, changes = self._pairs.together(columns)
             for entry in [entry for entry in entries if entry not in self._answers]:
                 wanted, switches = self._wanted[entry], self._counts[entry] == 2
-                if wanted != "position" and not switches and steps[entry] > (SURE if self._one_way[entry] else FAIR):
+                least = max(SURE if self._one_way[entry] else FAIR, self._pairs.force[entry].max())
+                if wanted != "position" and not switches and steps[entry] > least:
                     self._answers[entry] = Answer("step", Response(name, None, fit=float(steps[entry])))
             # Steps that a controller works out from the state fit a position too, and an arm is commanded in one way.
             stepped = any(each.model == "step" for each in self._answers.values())

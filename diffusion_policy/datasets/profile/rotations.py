@@ -102,6 +102,10 @@ def _is_quaternion(four: np.ndarray, every_step: np.ndarray) -> bool:
     # A gripper of -1 or 1 beside three small steps is about that long too, but does not make up for them.
     if len(np.unique(largest)) <= 3 or squares.sum(1).std() > 0.5 * (squares.sum(1) - largest).std():
         return False
+    # A direction beside any small number is nearly that long too, and more exactly so without it.
+    misses = np.abs(squares.sum(1, keepdims=True) - 1 - np.pad(squares, [(0, 0), (1, 0)])).mean(0)
+    if misses[1:].min() < 0.5 * misses[0]:
+        return False
     extents = np.linalg.svd(four, compute_uv=False) / math.sqrt(len(four))
     dimensions = int((extents > 1e-4).sum())
     if dimensions == 4 or ((every_step[1:] * every_step[:-1]).sum(1) < -0.99).sum() > 2:
