@@ -97,7 +97,7 @@ def test_self_imitation_keeps_its_continuation_and_its_alarm_and_resumes(tmp_pat
     example, policy = json.loads((folder / "example.json").read_text()), diffusion_policy.load(folder, device="cpu")
     found = policy.predict(example["history"], seed=0, committed=example["committed"])
     assert found == pytest.approx(np.array(example["chunks"]), abs=1e-3)
-    controller = policy.controller()
+    controller = policy.controller(check_observations=False)  # The same reading, time after time, is stale.
     for _ in range(30):
         controller.act({"sensors": example["strange"]})
     assert [alarm.cause for alarm in controller.alarms] == example["alarms"] != []

@@ -13,6 +13,7 @@ from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.runtime.observations import Arrays, conform, instruction_in, stored_shapes
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.runtime.standing import last_target
+from diffusion_policy.runtime.units import check_units
 from diffusion_policy.runtime.watch.alarm import Lookout
 from diffusion_policy.spec import SENSORS, Spec
 
@@ -86,6 +87,7 @@ def _reply(policy: Policy, request: dict[str, Any], lookout: Lookout | None) -> 
     history = conform(spec, history, history=True)
     if not raw:  # openpi's client has no controller of ours to guard it.
         Familiar(spec, lookout.usual if lookout else None).check(history, f"send {wire.RAW}: true")
+        check_units(spec, history, f"send {wire.RAW}: true")
     chunks = policy.predict(history, seed=seed, **options)
     reply["actions"] = (
         chunks if raw else _guarded(spec, history, chunks, continued=bool(np.size(options.get("committed", ()))))

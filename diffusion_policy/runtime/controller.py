@@ -29,6 +29,7 @@ from diffusion_policy.runtime.predictor import Predictor
 from diffusion_policy.runtime.rotations import normalised
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
 from diffusion_policy.runtime.standing import standing, stopped_short
+from diffusion_policy.runtime.units import check_units
 from diffusion_policy.runtime.watch.alarm import Alarm, Lookout, Watch
 from diffusion_policy.runtime.watch.freshness import Freshness
 
@@ -158,6 +159,7 @@ class Controller:
             step = {name: array.copy() for name, array in conform(spec, observation, history=False).items()}
             if self._familiar:
                 self._familiar.check(step, "pass check_observations=False")
+                check_units(spec, step, "pass check_observations=False")
         except ObservationError:
             if self._planner:  # The robot gets no action while time goes on, so what was planned no longer holds.
                 self._forget()

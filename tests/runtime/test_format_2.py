@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from diffusion_policy import Feature, Policy, Spec, UserError
+from diffusion_policy import Feature, Policy, PolicyServer, Spec, UserError, load
+from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.format_2 import made_safe
 from diffusion_policy.runtime.policy import checked
 from diffusion_policy.spec import Rotation
@@ -56,6 +57,14 @@ class Stored(Policy):
 
     def predict(self, history, seed=None):
         return checked(self.spec, self.chunk, full=False)
+
+
+def test_an_older_servers_guesses_are_checked_too(monkeypatch):
+    guessed = Feature("vector", (1,), low=(-57,), high=(57,), roles=("velocity",))
+    monkeypatch.setattr(wire, "PROTOCOL_VERSION", 1)
+    policy = Stored(Spec(observations={"state": Feature("vector", (1,))}, action=guessed), [[0]])
+    with PolicyServer(policy, port=0) as server, load(server.url) as remote:
+        assert remote.spec.action.roles == (None,)
 
 
 def test_a_false_quaternion_keeps_its_recorded_sign():

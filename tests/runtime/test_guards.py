@@ -199,3 +199,12 @@ def test_a_background_plan_continues_from_what_will_really_be_sent():
     assert sent == pytest.approx([3.2, 3.4, 3.6, 3.8, 4])
     assert asked.get() is None
     assert asked.get(timeout=5)[0, :, 0] == pytest.approx([4, 4.2, 4.4, 4.5, 4.5, 4.5, 4.5])
+
+
+def test_a_state_in_radians_is_refused_by_a_policy_that_learnt_degrees():
+    policy = Wishful([3, 0, 1])
+    policy.spec = replace(policy.spec, observations={"state": replace(STATE, low=(-60, 20, -9), high=(-20, 60, 9))})
+    with pytest.raises(UserError, match="'state' seems to be in radians"):
+        policy.controller().act({"state": np.radians([-30, 40, 2])})
+    assert "seems to be in radians" in answer(policy, wire.pack({"state": np.radians([-30, 40, 2])}))
+    assert policy.controller().act({"state": [0.1, 0.1, 0]}).tolist() == [3, 0, 1]  # It is only parked elsewhere.

@@ -52,6 +52,7 @@ class Matching:
         self._given: dict[int, int] = {}
         """The action entry that each place answers."""
         low, high = pairs.actions.min(0), pairs.actions.max(0)
+        self._usual_range = np.median(high - low)
         self._one_way = np.minimum(-low, high) < 0.05 * (high - low)
         # The share that each position model explains of what the step model leaves.
         left = 1 - pairs.step.fit.clip(0, 1) + 1e-3
@@ -124,15 +125,29 @@ class Matching:
         if model == "step":
             rest, offset, rows = offset, 0.0, pairs.windows.last_rows
             scale = pairs.windows.steady_gain(sent[:, None] - rest, (seen[rows + 1] - seen[rows])[:, None], scale)
-        elif 1 - pairs.same_units.fit[entry, place] < 1.1 * (1 - fit) + 1e-5:
-            # In steady motion an offset can stand in for the lag, so it has to earn its place.
-            scale, offset, lag = 1.0, 0.0, float(pairs.same_units.lag[entry, place])
-        elif fit > SURE and (abs(scale - 1) < 0.1 or pairs.same_units.fit[entry, place] > SURE):
-            scale, offset = 1.0, offset + (scale - 1) * float(pairs.sent[:, entry].mean())
-        elif fit <= SURE and (self._same_units[entry, place] or _meet(sent, seen)):
-            scale, offset = 1.0, 0.0
+        else:
+            scale, offset, lag = self._with_plain_units(entry, place, fit, scale, offset, lag)
         response = Response(*self._columns[place], scale or 1.0, offset, lag, min(max(fit, 0), 1))
         self._answers[entry] = Answer(model, response, rest, measured)
+
+    def _with_plain_units(
+        self, entry: int, place: int, fit: float, scale: float, offset: float, lag: float
+    ) -> tuple[float, float, float]:
+        """A position's scale, offset and lag. A scale other than one, and an offset, each have to earn their place."""
+        pairs, pair = self._pairs, (entry, place)
+        sent, left = pairs.actions[:, entry], (1 - pairs.same_units.fit[pair]) / (1 - fit + 1e-5)
+        if left < 1.1:  # In steady motion an offset can stand in for the lag.
+            return 1.0, 0.0, float(pairs.same_units.lag[pair])
+        if fit <= SURE:
+            return (
+                (1.0, 0.0, lag)
+                if self._same_units[pair] or _meet(sent, pairs.observed[:, place])
+                else (scale, offset, lag)
+            )
+        # A joint that hardly moved sticks, so its slope says less about its units.
+        if left < 3 or abs(scale - 1) < 0.1 * np.clip(self._usual_range / np.ptp(sent), 1, 5):
+            return 1.0, offset + (scale - 1) * float(pairs.sent[:, entry].mean()), lag
+        return scale, offset, lag
 
     def _without_speedometers(self, drives: np.ndarray, rivals: np.ndarray, free: np.ndarray) -> set[int]:
         """A velocity whose speed is observed looks like a position, until something is seen to move at that speed.

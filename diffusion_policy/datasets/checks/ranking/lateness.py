@@ -36,7 +36,8 @@ class Lateness:
         rows, margin = np.arange(len(values)), np.minimum(3, (self._lasts - self._firsts) // 4)
         self._inner = (rows >= self._firsts + margin) & (rows <= self._lasts - margin)
         self._sample = rows[self._inner][:: 1 + len(rows) // MOST_ROWS]
-        self._lag = int(np.clip(np.round(np.median(signals.delays[self._entries])) - 1, -3, MOST_LAG))
+        # Joints that hardly move stick, and so seem slow. The quicker ones have the robot's own lag.
+        self._lag = int(np.clip(np.round(np.quantile(signals.delays[self._entries], 0.25)) - 1, -3, MOST_LAG))
         weights, explained = self._fit(self._sent, self._moves, [self._lag])
         if (explained > EXPLAINED).any():
             lags = self._best_lags(self._moves @ weights, np.where(explained > EXPLAINED, explained**2, 0))

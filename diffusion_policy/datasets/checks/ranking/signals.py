@@ -66,7 +66,9 @@ def make_signals(actions: np.ndarray, vectors: Mapping[str, np.ndarray], spec: S
         room = None if key is None else actions.shape[1] + MOST_ENTRIES - len(columns)
         if room == 0:
             break
-        for index, entry in enumerate(entries_of(continuous(feature, values[rows], spans)[:, :room], spans)):
+        # Backwards, because episodes end more alike than they begin, and angles are put on one turn at the first step.
+        unwrapped = continuous(feature, values[rows[::-1]], len(rows) - spans[::-1, ::-1])[::-1, :room]
+        for index, entry in enumerate(entries_of(unwrapped, spans)):
             if not entry.reach:
                 continue
             columns.append(((entry.values - entry.values.mean()) / entry.size).clip(-1e3, 1e3).astype(np.float32))
