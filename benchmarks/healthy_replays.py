@@ -23,10 +23,12 @@ from diffusion_policy.tasks.catalogue import layout_for_policy
 def replay(controller: Controller, episode: Arrays, actions: np.ndarray) -> set[str]:
     """The alarms' causes, with "held" if the robot held still and "refused" if there was an error."""
     found = set()
+    spec = controller.policy.spec
+    told = {name: spec.instructions[0] for name in spec.of_kind("text")}
     controller.reset(0, last_action=actions[0])
     try:
         for step in range(len(actions)):
-            controller.act({name: values[step] for name, values in episode.items()})
+            controller.act({name: values[step] for name, values in episode.items()} | told)
             found |= {"held"} if controller.holding else set()
     except diffusion_policy.UserError as error:
         print(error)
@@ -54,6 +56,7 @@ def main(
             episode = {
                 name: view.selection.take(lambda key: source.read(key, start, stop))  # noqa: B023
                 for name, view in layout.observations.items()
+                if view.feature.kind != "text"
             }
             for count in counts:
                 if number >= count or count >= len(spans):  # With nothing left over, its own episodes are replayed.
