@@ -24,7 +24,7 @@ def replay(controller: Controller, episode: Arrays, actions: np.ndarray) -> set[
     """The alarms' causes, with "held" if the robot held still and "refused" if there was an error."""
     found = set()
     spec = controller.policy.spec
-    told = {name: spec.instructions[0] for name in spec.of_kind("text")}
+    told = dict(zip(spec.of_kind("text"), spec.instructions, strict=False))  # Any known one will do.
     controller.reset(0, last_action=actions[0])
     try:
         for step in range(len(actions)):
