@@ -30,6 +30,7 @@ from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.state import gather_state, part_of, restore_state
 from diffusion_policy.training.stored_features import StoredFeatures
 from diffusion_policy.transforms.base import Transform
+from diffusion_policy.transforms.other_episodes import EpisodeBlur
 
 CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
 """It has little to learn, so it takes part in only one update of a few."""
@@ -119,7 +120,8 @@ class Learner:
         self._windows = BatchOrder(
             len(self._pool), self._batch_size, settings.seed, data.home, data.tasks_of(self._pool)
         )
-        self.transforms = [*self.transforms, *filter(None, [self._displacement])]
+        faded = (each.faded(settings.stored_blur) if isinstance(each, EpisodeBlur) else each for each in self.transforms)
+        self.transforms = [*faded, *filter(None, [self._displacement])]
         self._shards = self._make_shards()
 
     def update(self, step: int, rate: float, progress: float = 0.0) -> Tensors:

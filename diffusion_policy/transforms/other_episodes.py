@@ -1,6 +1,6 @@
 """Hiding which episode a state is from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar, Self
 
@@ -52,6 +52,9 @@ class EpisodeBlur:
                 gaps = torch.cdist(torch.from_numpy(steps[start:stop]), torch.from_numpy(longest[::stride]))
                 peers[start:stop] = chosen[stride * gaps.argmin(1).numpy()]
         return cls(states, torch.from_numpy(peers), now)
+
+    def faded(self, share: float) -> Self:
+        return replace(self, states=share * self.states)
 
     def __call__(self, batch: Batch) -> None:
         count, home = len(batch.windows), batch.windows.device

@@ -95,7 +95,8 @@ def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
     noise: dict[str, float] = {"mlp.dropout": 0.1 * strength}
     if means.cameras:
         choices.choose("The policy has to use its cameras, and not replay from the state", {"blur_state": True})
-        noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", fewness**2)}
+        noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", fewness)}
+        noise |= {"stored_blur": fewness**4}
         noise |= {"encoder.overview_follows": fewness, "objects.place_gain": 1 - fewness**2}
     choices.choose(
         f"For {episodes:.0f} episodes a task", {name: round(float(value), 2) for name, value in noise.items()}

@@ -130,6 +130,8 @@ class Settings(RunSettings):
     """For this last share of the budget, freeze the sensors' encoders and train the rest on their stored outputs."""
     stored_batch_size: BatchSize = 512
     """Windows an update on stored outputs."""
+    stored_blur: Share = 1.0
+    """The share of the state's blur that remains on stored outputs."""
     feature_noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
     """The noise on stored outputs, as a share of their spread."""
     displacement: Annotated[float, Meta(ge=0, le=10)] = 0.0
