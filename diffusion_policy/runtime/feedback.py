@@ -87,8 +87,7 @@ class Feedback:
             before, after = origin[response.feature], now[response.feature]
             if loop.rotation:
                 change = _turn(
-                    *(quaternion(each[..., loop.rotation.entries], loop.rotation) for each in (before, after)),
-                    response.frame,
+                    before[..., loop.rotation.entries], after[..., loop.rotation.entries], loop.rotation, response
                 )
             else:
                 change = (after - before)[..., response.index, None]
@@ -123,10 +122,11 @@ class Course:
         return self._feedback.gain * (expected - self._feedback.progress(origin, now, expected.shape[-1]))
 
 
-def _turn(before: np.ndarray, after: np.ndarray, frame: str | None) -> np.ndarray:
-    """The rotation vector from one quaternion (..., 4), with w first, to another, in the given `frame`."""
+def _turn(before: np.ndarray, after: np.ndarray, rotation: Rotation, response: Response) -> np.ndarray:
+    """The rotation vector from one orientation to another, in the frame of the `response`."""
+    before, after = quaternion(before, rotation), quaternion(after, rotation)
     (w0, v0), (w1, v1) = ((each[..., :1], each[..., 1:]) for each in (before, after))
     cosine = (before * after).sum(-1, keepdims=True)
-    axis = w0 * v1 - w1 * v0 + (1 if frame == "world" else -1) * np.cross(v0, v1)
+    axis = w0 * v1 - w1 * v0 + (1 if response.frame == "world" else -1) * np.cross(v0, v1)
     sine = np.linalg.norm(axis, axis=-1, keepdims=True).clip(min=1e-12)
     return np.where(cosine < 0, -2, 2) * np.arctan2(sine, np.abs(cosine)) * axis / sine

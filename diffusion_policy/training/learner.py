@@ -120,7 +120,9 @@ class Learner:
         self._windows = BatchOrder(
             len(self._pool), self._batch_size, settings.seed, data.home, data.tasks_of(self._pool)
         )
-        faded = (each.faded(settings.stored_blur) if isinstance(each, EpisodeBlur) else each for each in self.transforms)
+        faded = (
+            each.faded(settings.stored_blur) if isinstance(each, EpisodeBlur) else each for each in self.transforms
+        )
         self.transforms = [*faded, *filter(None, [self._displacement])]
         self._shards = self._make_shards()
 

@@ -87,8 +87,10 @@ class Displacement:
         mixing = strength * (after - before)[:, moved].square().mean(0).sqrt()[:, None] * following
         is_carried = torch.zeros(len(states), 0, dtype=torch.bool)
         if hands and objects:
-            positions = (torch.stack([states[:, pose.positions] for pose in each], 1) for each in (objects, hands))
-            is_carried = carried(*positions, stretches).flatten(1)
+            things, holders = (
+                torch.stack([states[:, pose.positions] for pose in each], 1) for each in (objects, hands)
+            )
+            is_carried = carried(things, holders, stretches).flatten(1)
         sizes = {name: spec.observations[name].shape[0] for name in spec.vectors}
         return cls(
             sizes, spec.executed.start, mixing, turns, [(each, hand) for each in objects for hand in hands], is_carried

@@ -123,7 +123,7 @@ def test_a_displaced_hand_leaves_a_resting_object_behind_and_takes_a_carried_one
     hand = torch.from_numpy(history["hand"][:1])
 
     def offset(hand, is_held):
-        stored = torch.tensor([[[0.0, 9.0, 1.0, is_held]]]).expand(1, encoder.config.points, 4)
+        stored = torch.tensor([[[0.0, 9.0, 1.0, is_held]]]).expand(1, encoder.config.count, 4)
         return encoder({"hand": hand, places_of("camera"): stored})[0, :2]
 
     assert torch.allclose(offset(hand + 3, 1.0), offset(hand, 1.0), atol=1e-4)

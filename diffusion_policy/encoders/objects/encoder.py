@@ -41,7 +41,7 @@ class ObjectsConfig(EncoderConfig):
     kind: str = "objects"
     features: tuple[str, ...]
     """The camera, and then the vectors that say where the hands are."""
-    points: Annotated[int, Meta(ge=0, le=16)] = 3
+    count: Annotated[int, Meta(ge=0, le=16)] = 3
     """At most this many objects are looked for. A checkpoint has the number of points that were kept."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 0
     """The number that were found in the camera."""
@@ -64,7 +64,7 @@ class ObjectsConfig(EncoderConfig):
         camera, *vectors = self.features
         episodes = max((whole for whole, _ in data.stretches_by_task()), key=len)
         # Where no task has most of the episodes, each has objects of its own, which one small detector cannot learn.
-        if not (self.points and (hands := data.findings.get(camera)) and 2 * len(episodes) > len(data.stretches)):
+        if not (self.count and (hands := data.findings.get(camera)) and 2 * len(episodes) > len(data.stretches)):
             return None
         states = data.joined(vectors)
         hand_map = HandMap(states.shape[1], len(hands))
@@ -74,7 +74,7 @@ class ObjectsConfig(EncoderConfig):
             hand_map.locate(states).numpy(),
             data.motion(vectors),
             episodes,
-            most=self.points,
+            most=self.count,
             updates=self.updates,
             mixed=data.mixed,
         )
@@ -85,7 +85,7 @@ class ObjectsConfig(EncoderConfig):
             f"Found {len(learnt.points)} point{'s' * (len(learnt.points) > 1)} on the objects in {camera}."
             + f" {learnt.dropped} more did not hold on held-out episodes." * bool(learnt.dropped)
         )
-        return replace(self, points=len(learnt.points), hands=len(hands))
+        return replace(self, count=len(learnt.points), hands=len(hands))
 
     def build(self, spec: Spec) -> Encoder:
         return Objects(self, spec)
@@ -102,9 +102,9 @@ class Objects(HandMap, Encoder):
         super().__init__(sum(spec.observations[name].shape[0] for name in vectors), config.hands)
         self.config, self.name, self.vectors = config, camera, vectors
         self.frame_size = config.frames(spec)[camera].size
-        self.detector = Detector(max(config.points, 1)).requires_grad_(False)
-        self.register_buffer("offsets", torch.zeros(config.points, 2))
-        self.size = config.points * (4 * config.hands + 3)
+        self.detector = Detector(max(config.count, 1)).requires_grad_(False)
+        self.register_buffer("offsets", torch.zeros(config.count, 2))
+        self.size = config.count * (4 * config.hands + 3)
 
     def fit(self, data: Demonstrations) -> None:
         learnt = data.findings[places_of(self.name)]
@@ -118,7 +118,7 @@ class Objects(HandMap, Encoder):
         The place of a carried point is counted from that hand, so that it follows when the robot is displaced.
         """
         hands = self.locate(data.joined(self.vectors))
-        found = torch.zeros(len(hands), self.config.points, 3)
+        found = torch.zeros(len(hands), self.config.count, 3)
         stride = max(1, round(np.median(np.diff(data.stretches)) / DETECTIONS_AN_EPISODE))
         for start, stop in data.stretches.tolist():
             rows = torch.arange(start, stop + stride - 1, stride).clamp(max=stop - 1)
