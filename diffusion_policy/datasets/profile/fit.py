@@ -8,7 +8,7 @@ import numpy as np
 from diffusion_policy.datasets.profile.answers import Answer, Matching, Model
 from diffusion_policy.datasets.profile.bounds import with_bounds, without_strays
 from diffusion_policy.datasets.profile.responses import FEWEST_ROWS, Pairs, Windows
-from diffusion_policy.datasets.profile.roles import Habits, role_of
+from diffusion_policy.datasets.profile.roles import Habits, among_neighbours, role_of
 from diffusion_policy.datasets.profile.rotations import continuous, find_rotations, with_interval
 from diffusion_policy.datasets.profile.statements import ACTION, Statements
 from diffusion_policy.datasets.profile.steps import Steps
@@ -115,19 +115,7 @@ def _with_roles(
         answers |= matching.answers([index for index in entries if index not in turning], np.array(spatial, bool))
 
     named, roles = hints(action.names, len(entries)), []
-    models = [answers[index].model if index in answers else None for index in entries]
-    # A base's speeds come in a row and all start at zero, so a doubt about one is a doubt about its neighbour.
-    doubts = [models[at] == "position" and habits[at].may_be_speed and habits[at].starts_at_zero for at in entries]
-    habits = [
-        replace(own, ends_steady=False) if any(doubts[max(at - 1, 0) : at + 2]) else own
-        for at, own in enumerate(habits)
-    ]
-    firm = [
-        models[at] == "position" and not habits[at].may_be_speed and named[at] in (None, "position", "gripper")
-        for at in entries
-    ]
-    if models[-4:-1] == ["step"] * 3:  # A hand's steps, and then its gripper.
-        firm[-2] = True
+    habits, firm = among_neighbours([answers.get(index) for index in entries], habits, named)
     for index in entries:
         answer = answers.get(index)
         answer_named = _answer_hint(answer.response, features) if answer and answer.response else None

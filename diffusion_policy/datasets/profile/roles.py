@@ -4,11 +4,12 @@ A wrong role makes a robot that should hold still run away or fly to zero, so in
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
-from diffusion_policy.datasets.profile.answers import Answer
+from diffusion_policy.datasets.profile.answers import EXACT, Answer
 from diffusion_policy.datasets.statistics import CONSTANT_RANGE
 from diffusion_policy.runtime.names import GRIPPER_TOPS, Hint
 from diffusion_policy.spec import Role
@@ -59,6 +60,35 @@ class Habits:
     def may_be_speed(self) -> bool:
         """A speed is zero while the robot is at rest: after its work, and before it even if the recording is cut."""
         return self.ends_at_zero or (self.starts_at_zero and (self.levels is not None or not self.ends_steady))
+
+
+def among_neighbours(
+    answers: Sequence[Answer | None], habits: Sequence[Habits], named: Sequence[Hint | None]
+) -> tuple[list[Habits], list[bool]]:
+    """Each entry's habits with the doubts that its neighbours cast, and whether it is beyond doubt part of an arm.
+
+    A base has two or three speeds in a row, which all start at zero and which speedometers show in the same units. If
+    its recordings end in a steady cruise, nothing else tells them from joints.
+    """
+    models, habits = [each and each.model for each in answers], list(habits)
+    from_zero = [model == "position" and own.starts_at_zero for model, own in zip(models, habits, strict=True)]
+    for starts_at_zero, group in groupby(range(len(habits)), from_zero.__getitem__):
+        run = list(group)
+        responses = [answer.response for at in run if (answer := answers[at]) and named[at] is None]
+        like_base = len(run) in (2, 3) and sum(
+            bool(each and each.scale == 1 and each.fit > EXACT) for each in responses
+        ) == len(run)
+        doubted = {at for at in run if starts_at_zero and (like_base or habits[at].may_be_speed)}
+        for at in run:
+            if doubted & {at - 1, at, at + 1}:
+                habits[at] = replace(habits[at], ends_steady=False)
+    firm = [
+        model == "position" and not own.may_be_speed and name in (None, "position", "gripper")
+        for model, own, name in zip(models, habits, named, strict=True)
+    ]
+    if models[-4:-1] == ["step"] * 3:  # A hand's steps, and then its gripper.
+        firm[-2] = True
+    return habits, firm
 
 
 def role_of(

@@ -183,9 +183,15 @@ def _other_period(column: np.ndarray, after: np.ndarray) -> list[float]:
 
 
 def _cost(values: np.ndarray, rotation: Rotation, pairs: tuple[np.ndarray, np.ndarray], miss: float) -> float:
-    """What is left of the jumps, in turns. A 3-D rotation wins only if wrapping each entry alone leaves far more."""
+    """Lower is better, and an angle costs 1. A 3-D rotation wins only if wrapping each entry alone leaves far more."""
     if rotation.kind == "angle":
         return 1.0
-    gaps = (values[pairs[0], rotation.entries] - values[pairs[1], rotation.entries]) / rotation.period
+    after, before = (values[rows, rotation.entries] for rows in pairs)
+    gaps = (after - before) / rotation.period
     alone = np.quantile(np.linalg.norm(gaps - np.round(gaps), axis=1), SOUND_SHARE)
-    return float((2 * miss + 1e-4) / (alone + 1e-9))
+    cost = float((2 * miss + 1e-4) / (alone + 1e-9))
+    if cost >= 1 or rotation.kind != "axis-angle":
+        return cost
+    # Beside two large entries, any small one fits. The true third is the one that changes its sign with them.
+    kept_sign = float((np.sign(after * before).mean(0).max() + 1) / 2)
+    return 0.1 * cost + 0.9 * kept_sign
