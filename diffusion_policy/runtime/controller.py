@@ -322,7 +322,7 @@ class Controller:
             self._delays.append(self._age)
         if self._watch:
             old = np.concatenate([self._actions, self._spare], 1)
-            self._report(self._watch.compare(old[0], chunk[0, self._moved :], self._steps))
+            self._report(self._watch.compare(old[0], chunk[0, self._moved :], self._steps, self._history[-1]))
             if not self._splicing.overlaps(delayed=bool(self._planner)):
                 chunk, self._spare = np.split(chunk, [self.policy.spec.action_horizon], 1)
         expected = None if self._last is None else self._last[None]

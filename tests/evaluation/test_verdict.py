@@ -13,6 +13,8 @@ from diffusion_policy.evaluation.on_data.verdict.curve import curve_finding
 from diffusion_policy.spec import Feature, Spec
 
 COUNT, STEPS, HORIZON, TRAINED = 20, 60, 4, 12
+HOME = 10
+"""Two entries that start at zero might be the speeds of a base, and would get no role."""
 NAMES = ("shoulder", "<b>elbow", "gripper")
 
 
@@ -26,6 +28,7 @@ def demonstrations():
         for step in range(1, STEPS):
             state[step] = state[step - 1] + 0.3 * (targets[step - 1] - state[step - 1])
         frames[..., 0], frames[..., 1] = number, np.arange(STEPS)[:, None, None]
+        targets, state = targets + HOME, state + HOME
         action = np.column_stack([targets, grip]).astype(np.float32)
         episodes.append({"top": frames, "side": frames // 255, "state": state.astype(np.float32), "action": action})
     return episodes

@@ -95,15 +95,20 @@ class Watch:
             findings.append(("overdue", f"This has taken {step} steps, longer than any demonstration. {advice}"))
         return self._raised(findings, step)
 
-    def compare(self, old: np.ndarray, new: np.ndarray, step: int) -> list[Alarm]:
-        """Of two plans (steps, size) that begin at the same step. One change of mind is no alarm; two in a row are."""
+    def compare(self, old: np.ndarray, new: np.ndarray, step: int, observation: Arrays) -> list[Alarm]:
+        """Of two plans (steps, size) that begin at the same step. One change of mind is no alarm; two in a row are.
+
+        If something is wrong with the latest `observation`, that is the cause, and it is named first.
+        """
         spec, plans = self._lookout.spec, self._lookout.usual.plans
         if plans is None or not (steps := min(len(old), len(new), spec.action_horizon)):
             return []
         gaps = difference(spec.action, new[:steps], old[:steps])
         before, self._wavered = self._wavered, bool(plans.distance(gaps) > 1)
         message = "The policy's plans disagree more than they did on the demonstrations. It is unsure here."
-        return self._raised([("plans", message)] if before and self._wavered else [], step)
+        if not (before and self._wavered):
+            return []
+        return self._raised([*self._lookout.findings(observation), ("plans", message)], step)
 
     def _raised(self, findings: list[tuple[Cause, str]], step: int) -> list[Alarm]:
         known = {alarm.cause for alarm in self.alarms}

@@ -4,6 +4,7 @@ from typing import Any
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.spec import USUAL_SIDE
+from diffusion_policy.training.recipes.settings import HORIZONS
 
 Values = dict[str, Any]
 
@@ -139,7 +140,7 @@ PRESETS = {
     "notebook": _NOTEBOOK,
     "paper": _NOTEBOOK | _PAPER,
 }
-AUTOMATIC = {"preset", "blur_state", "pred_horizon", "action_horizon", *END_TO_END, *END_TO_END_CAMERAS}.union(
+AUTOMATIC = {"preset", "blur_state", "stored_blur", "feature_noise", *HORIZONS, *END_TO_END, *END_TO_END_CAMERAS}.union(
     *PRESETS.values()
 )
 """The settings that the preset or the data decides, unless the user does."""
