@@ -1,5 +1,7 @@
 """What a policy asks of an action codec. Actions are (batch, steps, size); `seen` is as the encoders left it."""
 
+from typing import Self
+
 from torch import Tensor, nn
 
 from diffusion_policy.configs import Part
@@ -28,6 +30,10 @@ class CodecConfig(Part):
 
     def added_size(self, spec: Spec) -> int:
         return 0
+
+    def fine_tuned(self, spec: Spec) -> Self:
+        """For further training on data whose profile is in `spec`."""
+        return self
 
     def paths(self) -> tuple[str, ...]:
         """The vectors whose recorded values it reads at every step of a training window, under `path_of`."""

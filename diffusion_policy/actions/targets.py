@@ -10,7 +10,8 @@ can be played open loop. The controller then corrects each step by the progress 
 (`runtime/feedback.py`), which amounts to sending T_t - gain * p_t.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -33,6 +34,9 @@ class TargetsConfig(CodecConfig):
 
     def build(self, spec: Spec, size: int) -> Codec:
         return Targets(self, spec)
+
+    def fine_tuned(self, spec: Spec) -> Self:
+        return replace(self, feedback=self.feedback.refitted(spec))
 
     def paths(self) -> tuple[str, ...]:
         return self.feedback.features

@@ -29,6 +29,7 @@ class Taught:
     def batch(self, size: int) -> Batch:
         windows = self.data.training[torch.randint(len(self.data.training), (size,))]
         batch = self.data.batch(windows, self.data.spec.observations)
+        self.data.complete(batch)
         for transform in self.transforms:
             transform(batch)
         return batch

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from diffusion_policy.layers.rotations import SixD
-from diffusion_policy.spec import ROTATION_SIZES, Feature, Rotation, Spec
+from diffusion_policy.spec import QUATERNIONS, ROTATION_SIZES, Feature, Rotation, Spec
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,14 @@ def read_rotation(vectors: Tensor, rotation: Rotation) -> Tensor:
 
 
 def write_rotation(vectors: Tensor, rotation: Rotation, matrices: Tensor) -> None:
-    """The inverse of `read_rotation`, in place."""
-    vectors[..., rotation.entries] = _six_d(rotation).shrink(matrices.mT[..., :2, :].flatten(-2))
+    """The inverse of `read_rotation`, in place. Of the ways to write it, it takes that nearest to what was there."""
+    old, new = vectors[..., rotation.entries], _six_d(rotation).shrink(matrices.mT[..., :2, :].flatten(-2))
+    if rotation.kind == "euler":
+        new = new + rotation.period * ((old - new) / rotation.period).round()
+    elif rotation.kind in (*QUATERNIONS, "axis-angle"):
+        twin = -new if rotation.kind in QUATERNIONS else new - rotation.period * functional.normalize(new, dim=-1)
+        new = torch.where((twin - old).norm(dim=-1, keepdim=True) < (new - old).norm(dim=-1, keepdim=True), twin, new)
+    vectors[..., rotation.entries] = new
 
 
 def rotation_vectors(matrices: Tensor) -> Tensor:

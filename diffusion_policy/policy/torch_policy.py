@@ -59,6 +59,7 @@ class TorchPolicy(LoadedPolicy):
     @property
     def about(self) -> dict[str, Any]:
         config = self.config
+        codecs = () if self.spec.agents else config.codecs  # A team practised with bare chunks, and so plays them.
         return {
             "backend": "torch",
             "environment": msgspec.to_builtins(config.environment),
@@ -70,7 +71,7 @@ class TorchPolicy(LoadedPolicy):
             "data": {name: getattr(config, name) for name in DATA_FIELDS},
             "frames_read": max((latest for latest, _ in self._frames.values()), default=0),
             **{name: fact for encoder in config.encoders for name, fact in encoder.facts().items()},
-            **{name: msgspec.to_builtins(fact) for codec in config.codecs for name, fact in codec.facts().items()},
+            **{name: msgspec.to_builtins(fact) for codec in codecs for name, fact in codec.facts().items()},
         }
 
     def with_sampler(self, sampler: SamplerName | None = None, sampling_steps: int | None = None) -> "TorchPolicy":

@@ -281,7 +281,7 @@ class Controller:
         seeds = None if self._seed is None else [agent_seed(plan_seed(self._seed, self._plans), self._agent)]
         old = self._actions
         if self._planner and self._last is not None:  # The next plan continues from what will really be sent.
-            old = self._limit.along(old, self._last[None])
+            old = self._limit.along(old + self._course.correction if self._course else old, self._last[None])
         known = (history, seeds, old, self._memory)
         delay = max(self._delays, default=None)
         job = partial(

@@ -9,17 +9,20 @@ So the robot heads for the targets that the policy learnt (`actions/targets.py`)
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.runtime.rotations import quaternion
 from diffusion_policy.spec import Response, Rotation, Spec
 
 Vectors = Mapping[str, np.ndarray]
 STRONGEST_GAIN = 0.25
 """A target lies four steps' worth of the robot's response ahead of it."""
+LEAST_FIT = 0.15
+"""The scale of a response that explains less, as of an axis that was mostly blocked, may be far too small."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Feedback:
         """For each step or velocity that one observed entry or rotation answers. None if there is none."""
         action, loops = spec.action, list[Loop]()
         for entry, response in enumerate(action.responses or ()):
-            if not response or not action.moves[entry] or response.index is None:
+            if not response or not action.moves[entry] or response.index is None or response.fit < LEAST_FIT:
                 continue
             rotation = spec.observations[response.feature].rotation_at(response.index)
             covered = loops and entry < loops[-1].entries.stop
@@ -62,6 +65,20 @@ class Feedback:
         # With a delay of d steps, the loop is unstable from a gain of about 1.5 / d.
         lag = max((each.response.lag for each in loops), default=0)
         return cls(tuple(loops), min(STRONGEST_GAIN, 1 / (1 + lag))) if loops else None
+
+    def refitted(self, spec: Spec) -> Self:
+        """The same loops with the responses that `spec` has now, for fine-tuning on a robot that answers otherwise."""
+        fresh = self.fitting(spec)
+        loops = {each.entry: each for each in fresh.loops} if fresh else {}
+        for each in self.loops:
+            role = (spec.action.roles or [None] * spec.action_size)[each.entry]
+            if role in ("position", "gripper") or loops.get(each.entry, each).entries != each.entries:
+                raise SettingsError(
+                    f"The policy in --init learnt the action's entry {spec.action.label(each.entry)} as a step, and "
+                    "it commands something else in this data. Train without --init."
+                )
+        gain = min(self.gain, fresh.gain) if fresh else self.gain
+        return replace(self, loops=tuple(loops.get(each.entry, each) for each in self.loops), gain=gain)
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> Self | None:
@@ -108,6 +125,9 @@ class Course:
             steps[..., loop.entries] = chunks[..., loop.entries] - loop.rest
         self._feedback, self._origin = feedback, origin
         self._expected = (steps.cumsum(1) - steps)[:, 0 if origin is None else passed :]
+        self._progress = np.full_like(steps[:, 0], np.nan)
+        self.correction = np.zeros_like(steps[:, 0])
+        """(batch, size): what was added to the latest step."""
 
     def next_correction(self, now: Vectors, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """What to add to the next step of these `rows` of the batch, whose vectors are `now`."""
@@ -119,7 +139,11 @@ class Course:
             for name, values in self._origin.items():
                 values[rows] = now[name]
         origin = {name: self._origin[name][rows] for name in self._feedback.features}
-        return self._feedback.gain * (expected - self._feedback.progress(origin, now, expected.shape[-1]))
+        progress = self._feedback.progress(origin, now, expected.shape[-1])
+        # A reading that has not changed at all is old, or the robot is blocked. Neither is a reason to push harder.
+        repeated, self._progress[rows] = progress == self._progress[rows], progress
+        self.correction[rows] = np.where(repeated, self.correction[rows], self._feedback.gain * (expected - progress))
+        return self.correction[rows]
 
 
 def _turn(before: np.ndarray, after: np.ndarray, rotation: Rotation, response: Response) -> np.ndarray:

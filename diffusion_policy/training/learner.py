@@ -34,8 +34,8 @@ from diffusion_policy.transforms.other_episodes import EpisodeBlur
 
 CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
 """It has little to learn, so it takes part in only one update of a few."""
-STORED_PER_TRAINED = 0.2
-"""The second stage stores at most this many windows for each one that the first stage trained on."""
+STORED_SHARE_OF_BUDGET = 0.09
+"""The second stage stores at most this share of the windows that the whole budget could train on end to end."""
 FROZEN_AT = "frozen_at"
 
 
@@ -89,6 +89,8 @@ class Learner:
         """The update from which the sensors' encoders no longer learn."""
         sensing = [each for each in network.config.encoders if set(each.training_features()) & {*data.spec.sensors}]
         self._can_store = bool(sensing) and all(each.storable for each in sensing) and not self.priorities
+        if self._can_store and settings.stored_share:
+            group.share(settings.stored_batch_size, "--stored-batch-size")  # Refuse now, and not halfway through.
         if not sensing and displacement:
             self.transforms = [*transforms, displacement]
 
@@ -109,7 +111,8 @@ class Learner:
                 live.load_state_dict(averaged.state_dict())
                 self._steps[network].freeze(live)
         # Storing a window costs most of what training on it does, so a short run on much data stores only some.
-        count = max(settings.stored_batch_size, int(STORED_PER_TRAINED * step * settings.batch_size))
+        affordable = step * settings.batch_size / max(1 - settings.stored_share, 1e-9)
+        count = max(settings.stored_batch_size, round(STORED_SHARE_OF_BUDGET * affordable))
         chosen = np.sort(np.random.default_rng(settings.seed).permutation(len(data.training))[:count])
         self._pool = data.training[torch.from_numpy(chosen).to(data.home)]
         self._seed(step, 0)

@@ -1,5 +1,7 @@
 """Steps learnt as targets: against SciPy's rotations, and in closed loop with a robot that slips."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from scipy.spatial.transform import Rotation as SciPyRotation
 import diffusion_policy
 from diffusion_policy.actions.targets import TargetsConfig
 from diffusion_policy.encoders.object_poses import find_poses, relative_pose
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.runtime.feedback import Course, Feedback
 from diffusion_policy.spec import Feature, Response, Rotation, Spec
 from diffusion_policy.transforms.base import Batch, path_of
@@ -61,6 +64,7 @@ def test_without_a_recorded_path_decoding_undoes_encoding_and_committed_steps_st
 
 def test_displacing_the_hand_moves_its_finger_tips_and_a_held_object_but_no_resting_one():
     hand, turns = wandering(400)
+    hand[:, 3:] *= -np.sign(hand[:, 6:])  # Recorded with a negative w, which has to stay so.
     grasp = np.maximum(np.arange(400), 200)  # The object lies still until step 200, where the hand will take it.
     thing = np.hstack([hand[grasp, :3] + turns[grasp].apply([0, 0, 0.05]), hand[grasp, 3:]])
     in_hand = np.hstack([turns.inv().apply(thing[:, :3] - hand[:, :3]), (turns.inv() * turns[grasp]).as_quat()])
@@ -88,11 +92,35 @@ def test_displacing_the_hand_moves_its_finger_tips_and_a_held_object_but_no_rest
     moved = after - before
     assert moved[:, :3].norm(dim=1).min() > 1e-3
     assert torch.allclose(moved[:, -3:], moved[:, :3], atol=2e-4)
-    assert not moved[0, 7:14].any()
+    assert not moved[0, 7:14].any() and moved[:, 3:7].abs().max() < 0.3
     for old, new in zip(
         *(relative_pose(each[1:], *poses.hands, *poses.objects) for each in (before, after)), strict=True
     ):
         assert torch.allclose(old, new, atol=1e-5)
+
+
+def test_a_frozen_reading_does_not_wind_the_correction_up():
+    now = {"pose": wandering(1)[0]}
+    course = Course(Feedback.fitting(arm_spec()), np.full((1, STEPS, 7), 0.2, np.float32), now, 0)
+    assert not np.any([course.next_correction(now) for _ in range(STEPS)])
+
+
+def answering(spec, **changes):
+    first, *others = spec.action.responses
+    return replace(spec, action=replace(spec.action, responses=(replace(first, **changes), *others)))
+
+
+def test_no_loop_is_closed_on_an_axis_that_hardly_answered():
+    feedback = Feedback.fitting(answering(arm_spec(), fit=0.04, scale=1e-5, lag=8))
+    assert [each.entry for each in feedback.loops] == [1, 2, 3] and feedback.gain == 0.25
+
+
+def test_fine_tuning_follows_a_reversed_axis_and_refuses_a_position():
+    spec = arm_spec()
+    config = TargetsConfig(feedback=Feedback.fitting(spec))
+    assert config.fine_tuned(answering(spec, scale=-METRES)).feedback.loops[0].response.scale == -METRES
+    with pytest.raises(SettingsError, match="without --init"):
+        config.fine_tuned(replace(spec, action=replace(spec.action, roles=("position", *spec.action.roles[1:]))))
 
 
 @pytest.fixture(scope="module")

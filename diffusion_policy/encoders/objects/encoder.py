@@ -62,9 +62,11 @@ class ObjectsConfig(EncoderConfig):
 
     def surveyed(self, data: Demonstrations) -> Self | None:
         camera, *vectors = self.features
-        episodes = max((whole for whole, _ in data.stretches_by_task()), key=len)
-        # Where no task has most of the episodes, each has objects of its own, which one small detector cannot learn.
-        if not (self.count and (hands := data.findings.get(camera)) and 2 * len(episodes) > len(data.stretches)):
+        if not (self.count and (hands := data.findings.get(camera))):
+            return None
+        by_task = [whole for whole, _ in data.stretches_by_task()]
+        if 2 * len(episodes := max(by_task, key=len)) <= sum(map(len, by_task)):
+            log.info("No task has most of the episodes, so no objects are looked for in %s.", camera)
             return None
         states = data.joined(vectors)
         hand_map = HandMap(states.shape[1], len(hands))

@@ -23,6 +23,7 @@ def demonstrated(network: ChoosingNetwork, data: TrainingData, reward: float) ->
     windows, features, chunks = torch.from_numpy(np.concatenate(episodes)), [], []
     for block in blocks(spec, len(windows)):
         batch = data.batch(windows[block], spec.observations)
+        data.complete(batch)
         noise = torch.randn(len(batch.actions), *network.noise_shape(policy.sample), device=policy.device)
         proposals = network.propose(batch.history, noise, policy.sample)
         proposals.samples[:, 0] = network.proposer.encode(batch.actions, proposals.seen)

@@ -24,7 +24,7 @@ from diffusion_policy.runtime.noise import Seed, episode_seed
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.batches.frames import SHRINKERS
-from diffusion_policy.transforms.base import ACTIONS
+from diffusion_policy.transforms.base import ACTIONS, path_of
 
 WORTH = "the worth of a window"
 RETRIES = 2
@@ -90,8 +90,9 @@ class ImitatingActor:
             frames = SHRINKERS[spec.observations[name].kind](np.concatenate(columns[name]), size)
             columns[name] = frames.reshape(count, latest, *frames.shape[1:])
         rows = rollout.switches[:, None] + np.arange(spec.pred_horizon) - spec.executed.start
-        actions = rollout.actions[rows.clip(0, rollout.episode.length - 1)]
-        return columns | {ACTIONS: actions}
+        rows = rows.clip(0, rollout.episode.length - 1)
+        columns |= {path_of(name): path[rows] for name, path in rollout.paths.items()}
+        return columns | {ACTIONS: rollout.actions[rows]}
 
     def close(self) -> None:
         self._simulator.close()

@@ -11,6 +11,7 @@ from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.encoders.object_poses import find_poses
 from diffusion_policy.encoders.objects.encoder import ObjectsConfig
 from diffusion_policy.encoders.stage import StageConfig
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.runtime.feedback import Feedback
 from diffusion_policy.training.recipes.settings import Settings
@@ -36,3 +37,14 @@ def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[st
         )
         codecs = (TargetsConfig(feedback=feedback), *codecs)
     return replace(config, encoders=tuple(encoders), codecs=codecs)
+
+
+def require_one_frame_size(config: PolicyConfig) -> None:
+    """The hands and the objects of one camera are found in the same pixels."""
+    for each in config.encoders:
+        if isinstance(each, HandConfig | ObjectsConfig):
+            camera = each.features[0]
+            if each.frames(config.spec)[camera].size != config.frames[camera].size:
+                raise SettingsError(
+                    f"The encoders of {camera} ask for frames of two sizes. Set both with --image-size."
+                )

@@ -34,7 +34,7 @@ from diffusion_policy.spec import SENSORS, Spec
 from diffusion_policy.tasks.catalogue import make_spec
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.recipes.arm import Means, choose_for_arm
-from diffusion_policy.training.recipes.arm_parts import with_arm_parts
+from diffusion_policy.training.recipes.arm_parts import require_one_frame_size, with_arm_parts
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.geometry import gripper_frame, named_offsets, tracked_offsets, with_profile
 from diffusion_policy.training.recipes.presets import END_TO_END, END_TO_END_CAMERAS, PRESETS
@@ -112,6 +112,7 @@ def resolve(
     _spare_slow_rollouts(choices, task)
     recipe = {name: getattr(settings, name) for name in RECIPE} | {"body_frame": not obstacle}
     config = _filled(choices, replace(config, recipe=recipe, layout_task=layout.task))
+    require_one_frame_size(config)
     return choices.settings(), _continued(replace(config, objective=config.objective.sampled()), settings)
 
 
@@ -239,6 +240,7 @@ def _inherit(
     _spare_slow_rollouts(choices, task)
     choices.values |= fixed
     choices.choose("For fine-tuning", {"learning_rate": FINE_TUNING_RATE * choices.settings().learning_rate})
+    parent = replace(parent, codecs=tuple(each.fine_tuned(parent.spec) for each in parent.codecs))
     if task and task.adviser:
         parent = replace(parent, encoders=tuple(map(task.adviser.fine_tuned, parent.encoders)))
     return choices.settings(), _continued(parent, choices.settings())
