@@ -11,6 +11,8 @@ import diffusion_policy
 from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.senses import instructions
+from diffusion_policy.runtime.senses.opposites import opposed
+from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS, REWORDINGS
 from diffusion_policy.training.batches.split import BatchOrder
 
 LEFT, RIGHT = "go to the red block", "go to the blue block"
@@ -62,6 +64,45 @@ def test_a_rewording_is_followed_and_a_far_one_is_warned_of_once(told_run, caplo
 def test_a_bad_instruction_is_refused_with_the_known_ones(told_run, told, message):
     with pytest.raises(UserError, match=f"{message}.*{RIGHT}"):
         told_run[0].policy.controller(0).act({"place": [0, 0], **told})
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("lock the door", "unlock the door"),
+        ("plug it in", "keep un-plugging it"),
+        ("assemble the toy", "disassemble the toy"),
+        ("pick the locked box", "pick the unlocked box"),
+        ("open the drawer", "don't open the drawer"),
+        ("opening the drawer", "shut the drawer"),
+        ("turn the faucet on", "turn the faucet off"),
+        ("turn it clockwise", "turn it counter-clockwise"),
+        ("take the left cup", "take the right cup"),
+    ],
+)
+def test_opposites_are_noticed_either_way_round(one, other):
+    assert opposed(one, other) and opposed(other, one)
+
+
+def test_no_meta_world_rewording_is_taken_for_the_opposite_of_its_task():
+    assert [task for task in INSTRUCTIONS if opposed(INSTRUCTIONS[task], REWORDINGS[task])] == []
+
+
+def test_the_opposite_of_the_nearest_task_is_refused_unless_that_is_known_too(monkeypatch):
+    angles = {"lock the door": 0, "unlock the door": 0.1, "lock the front door": 0.1, "unlock it": 0.3, "wave": -0.2}
+
+    def embedded(texts, *_):
+        return np.array([[np.cos(angles[text]), np.sin(angles[text])] for text in texts])
+
+    def knowing(*known):
+        return instructions.Instructions(known, embedded(known), "model")
+
+    monkeypatch.setattr(instructions, "embed_sentences", embedded)
+    monkeypatch.setattr(instructions, "can_read", lambda *_: True)
+    assert knowing("lock the door", "wave").warning("lock the front door") is None
+    with pytest.raises(UserError, match="opposite of 'lock the door'"):
+        knowing("lock the door", "wave").embed(np.array(["unlock the door"]))
+    assert "say 'unlock it'" in knowing("lock the door", "unlock it").warning("unlock the door")
 
 
 OPEN, CLOSE = "打开抽屉", "关闭抽屉"

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from diffusion_policy.errors import CheckpointError, ObservationError
+from diffusion_policy.runtime.senses.opposites import opposed
 from diffusion_policy.runtime.senses.sentences import can_read, embed_sentences
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,8 @@ MODEL_VARIABLE = "DIFFUSION_POLICY_TEXT_MODEL"
 MOST_CHARACTERS = 500
 LEAST_LIKENESS, SURE_LIKENESS = 0.45, 0.55
 """A new wording is refused if its cosine with every known one is under the first, and warned of under the second."""
+NEARLY_AS_LIKE = 0.1
+"""Two known instructions compete for a new wording if its cosines with them differ by less than this."""
 SAME = 0.9999
 """The cosine from which a network takes two embeddings for one."""
 MOST_LISTED = 50
@@ -104,13 +107,26 @@ class Instructions:
             raise ObservationError(f"{text!r} is unlike every task that the policy knows, {remedy}")
         if twins := self._twins(self._as_read, nearest):
             raise ObservationError(f"{text!r} is new, and the sentence model reads {listed(twins)} as one, {remedy}")
-        if likeness[nearest] >= SURE_LIKENESS:
-            log.info("The instruction %r is new, and most like %r.", text, self.known[nearest])
+        closest = self.known[nearest]
+        if opposed(plain(text), plain(closest)):
+            least = likeness[nearest] - NEARLY_AS_LIKE
+            rivals = (self.known[each] for each in np.argsort(-likeness) if likeness[each] > least)
+            meant = [
+                each
+                for each in rivals
+                if opposed(plain(each), plain(closest)) and not opposed(plain(each), plain(text))
+            ]
+            if not meant:
+                raise ObservationError(f"{text!r} is new, and may mean the opposite of {closest!r}, {remedy}")
+            warning = f"{text!r} is most like {closest!r}, but seems to mean the opposite. If so, say {meant[0]!r}."
+        elif likeness[nearest] < SURE_LIKENESS:
+            warning = (
+                f"{text!r} is far from every task that the policy knows, and most like {closest!r}. It knows "
+                f"{listed(self.known)}."
+            )
+        else:
+            log.info("The instruction %r is new, and most like %r.", text, closest)
             return embedding, None
-        warning = (
-            f"{text!r} is far from every task that the policy knows, and most like {self.known[nearest]!r}. It knows "
-            f"{listed(self.known)}."
-        )
         log.warning("%s", warning)
         return embedding, warning
 
