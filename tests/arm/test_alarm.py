@@ -109,7 +109,22 @@ def test_plans_that_keep_changing_raise_it(policy, steps):
             self.swing *= -1
             return policy.predict(*arguments, **options) + self.swing
 
-    assert causes(Wavering().controller(), steps[:12]) == ["plans"]
+    controller = Wavering().controller()
+    assert causes(controller, steps[:12]) == ["plans"] and "unsure" in str(controller.alarms[0])
+
+
+def test_it_names_the_idle_joint_that_upsets_the_plans(train_tiny, test_data):
+    path = test_data / "samples/lerobot_v21_cr5_wrist"
+    policy = train_tiny(path, preset="state", steps=1, episodes=range(3)).policy
+    with diffusion_policy.open_data(path) as source:
+        states, ends = source.read_all("observation.state"), source.episode_ends
+    plan, messages = np.zeros((4, policy.spec.action_size)), []
+    for state in states[ends[[2, 44]]]:  # The last joint is first turned during the fifth episode.
+        watch = Watch(Lookout.of(policy.spec, policy.about))
+        for step in range(2):
+            watch.compare(plan, plan + 100, step, {"observation.state": state})
+        messages.append(str(watch.alarms[-1]))
+    assert "unsure" in messages[0] and "'joint_5'" in messages[1]
 
 
 def test_it_changes_no_action_unless_asked(policy, steps):
