@@ -96,7 +96,8 @@ def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
     if means.cameras:
         choices.choose("The policy has to use its cameras, and not replay from the state", {"blur_state": True})
         noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", fewness)}
-        noise |= {"stored_blur": fewness**4}
+        # Without that noise, a long second stage would learn the stored features by heart.
+        noise |= {"stored_blur": fewness**4, "stored_share": 0.55 * strength}
         noise |= {"encoder.overview_follows": fewness, "objects.place_gain": 1 - fewness**2}
     choices.choose(
         f"For {episodes:.0f} episodes a task", {name: round(float(value), 2) for name, value in noise.items()}

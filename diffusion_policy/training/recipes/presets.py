@@ -43,7 +43,6 @@ _ARM: Values = {
     "condition.layers": 2,
     "denoiser": "mlp",
     "mlp.muon": True,
-    "stored_share": 0.55,
     "displacement": 0.15,
     "objective": "coarse",
     "batch_size": 32,
@@ -140,9 +139,16 @@ PRESETS = {
     "notebook": _NOTEBOOK,
     "paper": _NOTEBOOK | _PAPER,
 }
-AUTOMATIC = {"preset", "blur_state", "stored_blur", "feature_noise", *HORIZONS, *END_TO_END, *END_TO_END_CAMERAS}.union(
-    *PRESETS.values()
-)
+AUTOMATIC = {
+    "preset",
+    "blur_state",
+    "stored_share",
+    "stored_blur",
+    "feature_noise",
+    *HORIZONS,
+    *END_TO_END,
+    *END_TO_END_CAMERAS,
+}.union(*PRESETS.values())
 """The settings that the preset or the data decides, unless the user does."""
 
 
