@@ -43,7 +43,7 @@ def main() -> None:
     for threads in sorted({1, cores}):
         torch.set_num_threads(threads)
         limit, spent_s[threads] = 2 * 1024**3 / seconds(lambda: square @ square, 15), seconds(update, 100, 10)
-        ratios = f"{flops / spent_s[threads] / limit:.0%} of the limit, {limit / 1e9:.0f} GFLOP/s"
+        ratios = f"{flops / spent_s[threads] / limit:.0%} of the float32 limit, {limit / 1e9:.0f} GFLOP/s"
         ratios += f"; {spent_s[1] / spent_s[threads]:.2f} x one core" * (threads > 1)
         print(f"| Update, threads: {threads} | {1e3 * spent_s[threads]:.1f} ms | {ratios} |", flush=True)
 
