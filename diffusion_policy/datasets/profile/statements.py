@@ -42,7 +42,8 @@ class Statements:
         """The fitted response of an action entry, with what is stated laid over it."""
         facts = self.of_action(index)
         if "answer" in facts and not (fitted and (fitted.feature, fitted.index) == facts["answer"]):
-            fitted = Response(*facts["answer"], fit=float("scale" in facts))  # Nothing bears a scale of one out.
+            feature, entry = facts["answer"]
+            fitted = Response(feature, entry, fit=float("scale" in facts))  # Nothing bears a scale of one out.
         numbers = {key: facts[key] for key in ("scale", "offset", "lag") if key in facts}
         if numbers and not fitted:
             raise SettingsError(f"Nothing is known to answer action[{index}]. State that too, as in answer:state[0].")
