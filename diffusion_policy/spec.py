@@ -9,7 +9,11 @@ from diffusion_policy.errors import SettingsError
 
 MAX_HORIZON = 1024
 USUAL_SIDE = 128
-"""The longer side of the frames that the camera presets train on, and so of those that `inspect` leaves for them."""
+"""The longer side of the frames that the camera presets train on."""
+SMALLEST_SIDE = 4
+"""Of a frame, in pixels."""
+ASPECT_TOLERANCE = 0.01
+"""A camera's modes may differ so much in their proportions, as 848 x 480 and 1280 x 720 do."""
 
 Kind = Literal["vector", "image", "depth", "points", "text"]
 SHAPES = {
@@ -21,6 +25,8 @@ SHAPES = {
 }
 SENSORS = ("image", "depth", "points")
 """The kinds that show the scene."""
+FRAMES = ("image", "depth")
+"""The kinds that are a grid of pixels, which may be resized."""
 INSTRUCTION = "task"
 """The name of the text that a policy observes."""
 COMMITTED = "the committed actions"
@@ -156,12 +162,32 @@ class Feature:
         return next((each for each in self.rotations if each.start <= index < each.entries.stop), None)
 
     def takes(self, shape: tuple[int, ...]) -> bool:
-        """A cloud may have any number of points."""
+        """A cloud may have any number of points, and an image or depth any size of the same proportions."""
+        if self.kind in FRAMES:
+            return (
+                len(shape) == len(self.shape) and shape[2:] == self.shape[2:] and same_aspect_ratio(shape, self.shape)
+            )
         return shape[1:] == self.shape[1:] if self.kind == "points" else shape == self.shape
 
     def label(self, index: int) -> str:
         """An entry, for a message."""
         return f"{index} ({self.names[index]!r})" if self.names else str(index)
+
+
+def same_aspect_ratio(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether frames of these shapes, (height, width, ...), differ only in scale and in the rounding of a side."""
+    small, large = sorted([one[:2], other[:2]], key=max)
+    if small == large or min(small) < SMALLEST_SIDE:
+        return small == large
+    scale = max(small) / max(large)
+    return all(
+        abs(side - scale * full) < max(0.75, ASPECT_TOLERANCE * side) for side, full in zip(small, large, strict=True)
+    )
+
+
+def describe_size(shape: tuple[int, ...]) -> str:
+    """A frame's height and width, for a message."""
+    return f"{shape[0]} high and {shape[1]} wide"
 
 
 def check_horizons(obs_horizon: int, pred_horizon: int, action_horizon: int) -> None:

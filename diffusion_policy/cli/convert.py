@@ -8,7 +8,7 @@ from typing import Annotated
 import tyro
 
 from diffusion_policy.cli.parsing import EpisodeOptions, parse
-from diffusion_policy.errors import OutputError
+from diffusion_policy.errors import OutputError, require_range
 from diffusion_policy.terminal import tidy_when_killed
 
 
@@ -20,6 +20,8 @@ class Options(EpisodeOptions):
     """A zarr, a LeRobot folder or Hub id, an HDF5 file or ALOHA's folder of them, or a named dataset."""
     dest: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
     """A new path: a folder, or a zip if it ends in .zip."""
+    image_size: int | None = None
+    """Shrink images and depth until their longer side has this many pixels. Columns of intrinsics follow."""
 
 
 @tidy_when_killed()
@@ -31,12 +33,14 @@ def main(arguments: list[str]) -> None:
     from diffusion_policy.datasets.writing.convert import convert, require_apart
     from diffusion_policy.tasks.named_data import open_data
 
+    if options.image_size is not None:
+        require_range("--image-size", options.image_size, 8)
     dest = options.dest.expanduser()
     require_apart(Path(options.source).expanduser(), dest)
     require_absent(dest)  # Opening the source may start a long download.
     if dest.suffix.lower() in SUFFIXES:
         raise OutputError(f"The result is a zarr, and {dest} would be a misleading name. End it in .zarr or .zip.")
     with open_data(options.source, episodes=options.episodes, skip_episodes=options.skip_episodes) as source:
-        convert(source, dest)
+        convert(source, dest, options.image_size)
     print(f"Wrote {len(source.episode_ends)} episodes, {source.steps} steps, to {dest}")
     print(f"Next: diffusion-policy inspect {shlex.quote(str(dest))}")

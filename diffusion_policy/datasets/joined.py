@@ -11,12 +11,17 @@ from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts
 from diffusion_policy.datasets.lerobot.units import Units, arms, units_by_arm
 from diffusion_policy.datasets.source import Column, EpisodeSource, some
 from diffusion_policy.errors import DataError
+from diffusion_policy.runtime.frame_sizes import resized
+from diffusion_policy.spec import FRAMES, same_aspect_ratio
 
 MOST_TASKS_LISTED = 20
 
 
 class JoinedSource(EpisodeSource):
-    """It has the columns that all of `parts` have, and closes them when it is closed."""
+    """It has the columns that all of `parts` have, and closes them when it is closed.
+
+    Where a camera was recorded at several sizes, its frames are read at the smallest.
+    """
 
     def __init__(self, parts: Sequence[EpisodeSource]) -> None:
         parts = self._parts = [each for part in parts for each in part.parts]
@@ -26,9 +31,9 @@ class JoinedSource(EpisodeSource):
             for key in part.doubtful & cameras:
                 part.take_as_image(key)
         columns = {
-            key: column
+            key: min((part.columns[key] for part in parts), key=lambda each: each.shape)
             for key, column in first.columns.items()
-            if all(key in part.columns and _form(part.columns[key]) == _form(column) for part in parts)
+            if all(key in part.columns and _alike(part.columns[key], column) for part in parts)
         }
         for pair in combinations(parts, 2):
             _require_compatible(*pair)
@@ -111,21 +116,25 @@ class JoinedSource(EpisodeSource):
             for place, (part, offset) in enumerate(zip(self.parts, self._starts, strict=False))
             if start < offset + part.steps and stop > offset
         ]
-        return np.concatenate(pieces) if pieces else self.parts[0].read(key, 0, 0)
+        return np.concatenate(pieces) if pieces else self._part_rows(0, key, 0, 0)
 
     def _read_text(self, key: str) -> Texts:
         return Texts.joined([part.read_text(key) for part in self.parts])
 
     def _part_rows(self, place: int, key: str, start: int, stop: int) -> np.ndarray:
         rows = self.parts[place].read(key, start, stop)
-        if key != TASK_NUMBER or not self._task_numbers:
+        if (column := self.columns[key]).kind in FRAMES:
+            return resized(rows, (column.shape[0], column.shape[1]))
+        if key != TASK_NUMBER or not self._task_numbers or not len(rows):
             return rows
         return np.vectorize(self._task_numbers[place].get, otypes=[rows.dtype])(rows)
 
 
-def _form(column: Column) -> tuple[str, tuple[int, ...]]:
+def _alike(one: Column, other: Column) -> bool:
     """The kind counts too: numbers of a camera's shape would be rounded to its bytes."""
-    return column.kind, column.shape
+    if one.kind != other.kind:
+        return False
+    return same_aspect_ratio(one.shape, other.shape) if one.kind in FRAMES else one.shape == other.shape
 
 
 def _joined_tasks(parts: Sequence[EpisodeSource]) -> tuple[dict[int, str], list[dict[int, int]] | None, list[str]]:
@@ -164,9 +173,15 @@ def _joined_tasks(parts: Sequence[EpisodeSource]) -> tuple[dict[int, str], list[
 
 def _require_compatible(first: EpisodeSource, other: EpisodeSource) -> None:
     pairs: dict[str, tuple[object, object]] = {}
-    for key in (first.columns.keys() & other.columns.keys()) - first.bookkeeping:
+    for key in sorted((first.columns.keys() & other.columns.keys()) - first.bookkeeping):
         one, two = first.columns[key], other.columns[key]
-        if not {"other", "text"} & {one.kind, two.kind}:
+        if one.kind == two.kind in FRAMES and not _alike(one, two):
+            raise DataError(
+                f"{first.path} and {other.path} cannot be joined: the shape of {key!r} is {one.shape} in one and "
+                f"{two.shape} in the other. Frames may have any size, but must have the same proportions. Record them "
+                "alike, or train on one."
+            )
+        if not {"other", "text"} & {one.kind, two.kind} and not _alike(one, two):
             pairs[f"the shape of {key!r}"] = one.shape, two.shape
         if one.names and two.names:
             pairs[f"the entries of {key!r}"] = one.names, two.names

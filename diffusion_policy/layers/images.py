@@ -9,15 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffusion_policy.layers.randomness import generator, uniform
+from diffusion_policy.runtime.frame_sizes import shrunk_size as shrunk_size
 
 Levels = Literal["unit", "signed", "inverted", "imagenet"]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-def shrunk_size(shape: tuple[int, ...], longest: int | None) -> tuple[int, int]:
-    """The height and width of a frame once no side is over `longest`."""
-    factor = min(1.0, longest / max(shape[:2])) if longest else 1.0
-    return max(1, round(shape[0] * factor)), max(1, round(shape[1] * factor))
 
 
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:

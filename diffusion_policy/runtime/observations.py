@@ -1,15 +1,20 @@
-"""The one way in for observations: checked against the spec, images as bytes, other numbers as float32."""
+"""The one way in for observations: checked against the spec, frames at its size, and numbers as bytes or float32."""
 
+import logging
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError
+from diffusion_policy.runtime.frame_sizes import resized, without_padding
 from diffusion_policy.runtime.senses.clouds import thinned, without_holes
 from diffusion_policy.runtime.senses.instructions import fault_of, listed
-from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.spec import FRAMES, SMALLEST_SIDE, Feature, Spec, describe_size
+
+log = logging.getLogger(__name__)
 
 Arrays = dict[str, np.ndarray]
 OPENPI_INSTRUCTION = "prompt"
@@ -54,6 +59,11 @@ def stored_shapes(feature: Feature) -> list[tuple[int, ...]]:
     """Its own, and those with the channels elsewhere."""
     shape = feature.shape
     return [shape, *{"image": [(3, *shape[:2])], "depth": [(*shape, 1), (1, *shape)]}.get(feature.kind, [])]
+
+
+def is_one_step(feature: Feature, shape: tuple[int, ...]) -> bool:
+    """Whether this shape has the axes of one step. For frames, `conform` then judges the height and the width."""
+    return bool(_frame_size(feature, shape)) if feature.kind in FRAMES else feature.takes(shape)
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -108,20 +118,57 @@ def _texts(name: str, spec: Spec, value: Any, leading: tuple[int, ...]) -> np.nd
 
 
 def _conform_feature(name: str, feature: Feature, array: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
-    expected = (*leading, *feature.shape)
-    if array.shape not in [(*leading, *shape) for shape in stored_shapes(feature)]:
+    expected, step = (*leading, *feature.shape), array.shape[len(leading) :]
+    if array.shape[: len(leading)] != leading or not is_one_step(feature, step):
         axes = "(batch, obs_horizon, ...)" if leading else "one step"
         raise ObservationError(f"{name!r} has shape {array.shape}. The policy needs {expected}: {axes}.")
     if feature.kind == "image":
-        return _as_bytes(name, array if array.shape == expected else np.moveaxis(array, -3, -1))
+        frames = _as_bytes(name, array if step[:2] == _frame_size(feature, step) else np.moveaxis(array, -3, -1))
+        return _at_recorded_size(name, feature, frames, leading)
     if feature.kind == "depth":
-        if not (depth := without_holes(array.reshape(expected))).any((-2, -1)).all():
+        depth = without_holes(array.reshape(*leading, *_frame_size(feature, step)))
+        if not (depth := _at_recorded_size(name, feature, depth, leading)).any((-2, -1)).all():
             raise ObservationError(f"{name!r} is all holes (zero or NaN), so there is no action. Check the camera.")
         return depth
     array = array.astype(np.float32)
     if not np.isfinite(array).all():
         raise ObservationError(f"{name!r} holds NaN or infinity. Check the sensor that it comes from.")
     return array
+
+
+def _frame_size(feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The height and the width of one frame of this shape, wherever its channels are. Empty if it is no frame."""
+    channels = (3,) if feature.kind == "image" else (1,)
+    if shape in stored_shapes(feature):
+        return feature.shape[:2]
+    if len(shape) == 3:
+        shape = shape[:2] if shape[2:] == channels else shape[1:] if shape[:1] == channels else ()
+    elif feature.kind == "image":
+        return ()
+    return shape if len(shape) == 2 and min(shape) >= SMALLEST_SIDE else ()
+
+
+def _at_recorded_size(name: str, feature: Feature, array: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
+    """`array` is (*leading, height, width), with an image's channels last."""
+    if (shape := array.shape[len(leading) :]) == feature.shape:
+        return array
+    frames, size = array.reshape(-1, *shape), (feature.shape[0], feature.shape[1])
+    if (pictures := frames if feature.takes(shape) else without_padding(frames, size)) is None:
+        raise ObservationError(
+            f"{name!r} has frames of {shape}, which are {describe_size(shape)}, and the policy was trained on "
+            f"{feature.shape}, {describe_size(size)}. Set the camera to any size of those proportions, or send such a "
+            "picture padded to a square with black bars."
+        )
+    _note_resizing(name, pictures.shape[1:3], size)
+    return resized(pictures, size).reshape(*leading, *feature.shape)
+
+
+@lru_cache(64)  # Once, and not at every step.
+def _note_resizing(name: str, given: tuple[int, ...], recorded: tuple[int, ...]) -> None:
+    log.info(
+        "The pictures of %r are %s, and are resized to the recorded %s. They must show the same field of view.",
+        *(name, describe_size(given), describe_size(recorded)),
+    )
 
 
 def _as_bytes(name: str, image: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS
-from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.spec import FRAMES, Feature, Spec
 from diffusion_policy.tasks.gym_task import GymTask
 from diffusion_policy.tasks.task import Task
 
@@ -125,6 +125,11 @@ def layout_for_policy(config: Trained, source: EpisodeSource, *, told: bool = Fa
         [*spec.observations.values(), spec.action], [*layout.observations.values(), layout.action], strict=True
     ):
         pairs[f"the kind of {view.selection}"] = view.feature.kind, feature.kind
+        if feature.kind == view.feature.kind in FRAMES and not feature.takes(view.feature.shape):
+            raise DataError(
+                f"In {source.path} the shape of {view.selection} is {view.feature.shape}, and the policy was trained "
+                f"on {feature.shape}. Use frames of those proportions, at any size."
+            )
         if not feature.takes(view.feature.shape):
             pairs[f"the shape of {view.selection}"] = view.feature.shape, feature.shape
         if feature.kind == "vector":

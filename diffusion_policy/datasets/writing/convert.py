@@ -10,6 +10,7 @@ import numpy as np
 from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.source import BLOCK_BYTES, EpisodeSource, some
 from diffusion_policy.datasets.writer import write_columns
+from diffusion_policy.datasets.writing.shrinking import Shrinker
 from diffusion_policy.datasets.zarr.attributes import to_attributes
 from diffusion_policy.errors import DataError, OutputError
 from diffusion_policy.spec import INSTRUCTION
@@ -25,8 +26,11 @@ def require_apart(source: Path, path: Path) -> None:
         raise OutputError(f"{path} is the source, or overlaps it, and is left as it is. Give the copy a new path.")
 
 
-def convert(source: EpisodeSource, path: Path) -> None:
-    """Write every column of numbers or of text of `source` to `path`, a block at a time, without loss."""
+def convert(source: EpisodeSource, path: Path, image_size: int | None = None) -> None:
+    """Write every column of numbers or of text of `source` to `path`, a block at a time.
+
+    Nothing is lost, unless `image_size` limits the longer side of images and depth.
+    """
     require_apart(source.path, path)
     keys = [key for key in source.columns if source.holds_numbers(key)]
     texts = [key for key, column in source.columns.items() if column.kind == "text"]
@@ -38,12 +42,12 @@ def convert(source: EpisodeSource, path: Path) -> None:
     attributes = json.loads(json.dumps(to_attributes(source, keys)), parse_constant=lambda _: None)
     blocks = {key: source.blocks(key) for key in keys}  # All first, so that an unreadable column stops it at once.
     sizes = {key: int(np.prod(source.columns[key].shape)) for key in keys}
-    done = 0
+    shrinker, done = Shrinker(source, image_size), 0
 
     def copy(key: str) -> Iterator[np.ndarray]:
         nonlocal done
         for start, stop in blocks[key]:
-            yield source.read_stored(key, start, stop)
+            yield shrinker.read(key, start, stop)
             done += (stop - start) * sizes[key]
             update(done, "")
 

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError, require_range
+from diffusion_policy.runtime.frame_sizes import resized_intrinsics
 from diffusion_policy.runtime.senses.groups import turns
+from diffusion_policy.spec import describe_size, same_aspect_ratio
 
 CLOUD_POINTS = 1024
 """A policy reads at most this many."""
@@ -87,18 +89,20 @@ def points_from_depth(
     camera_pose: ArrayLike | None = None,
     crop: ArrayLike | None = None,
     count: int = CLOUD_POINTS,
+    calibrated_size: tuple[int, int] | None = None,
 ) -> np.ndarray:
     """A cloud, float32 (count, 3), or (count, 6) with `colour`. If there are fewer points, rows of zeros follow.
 
     Args:
         depth: (height, width), along the camera's axis. Zero, NaN and infinity are holes.
         intrinsics: The 3 x 3 camera matrix, or (fx, fy, cx, cy), in pixels.
-        colour: (height, width, 3), aligned with the depth. Its values are kept as they are.
+        colour: (height, width, 3), aligned with the depth, at any size of its proportions. Its values are kept.
         depth_scale: What a unit of depth is in the cloud's units: 0.001 from millimetres to metres.
         camera_pose: 4 x 4, from the camera's frame (x right, y down, z ahead) to the robot's. In the robot's frame,
             training can centre the cloud on the hand.
         crop: The lowest and the highest corner of the box to keep, in the cloud's frame.
         count: They are spread evenly through space, so that a small object keeps its points beside a large one.
+        calibrated_size: The height and width of the frames that the intrinsics describe, if the depth has another size.
     """
     require_range("count", count, 1, 1_000_000)
     require_range("depth_scale", depth_scale, 1e-9, 1e9)
@@ -106,10 +110,18 @@ def points_from_depth(
     image = image[..., 0] if image.shape[2:] == (1,) else image
     if image.ndim != 2 or image.dtype.kind not in "iuf":
         raise ObservationError(f"The depth is {image.dtype} of shape {image.shape}. Pass numbers, (height, width).")
+    if calibrated_size is not None:
+        height, width = _numbers("calibrated_size", calibrated_size, (2,)).astype(int).tolist()
+        if not same_aspect_ratio((height, width), image.shape):
+            raise ObservationError(
+                f"The depth is {describe_size(image.shape)}, and the intrinsics are for frames that are "
+                f"{describe_size((height, width))}. Calibrate the camera in a mode of the depth's proportions."
+            )
+        lens = resized_intrinsics(lens, (height, width), (image.shape[0], image.shape[1])).astype(np.float32)
     fx, fy, cx, cy = lens if lens.ndim == 1 else lens[[0, 1, 0, 1], [0, 1, 2, 2]]
     if not fx or not fy:
         raise ObservationError("The intrinsics have a focal length of zero. Pass the camera matrix, or fx, fy, cx, cy.")
-    if colour is not None and np.shape(colour) != (*image.shape, 3):
+    if colour is not None and not (np.shape(colour)[2:] == (3,) and same_aspect_ratio(np.shape(colour), image.shape)):
         raise ObservationError(f"The colour has shape {np.shape(colour)}. Align it with the depth, {image.shape}.")
 
     stride = max(1, math.ceil(math.sqrt(image.size / max(MOST_PIXELS, CANDIDATES * count))))
@@ -126,7 +138,9 @@ def points_from_depth(
     kept = kept[:: max(1, len(kept) // (CANDIDATES * count))]
     points = places.T[kept]
     if colour is not None:
-        points = np.hstack([points, np.asarray(colour)[rows[kept].astype(int), columns[kept].astype(int)]])
+        scales = np.divide(np.shape(colour)[:2], image.shape)
+        pixels = ((np.stack([rows[kept], columns[kept]]) + 0.5) * scales[:, None]).astype(int)
+        points = np.hstack([points, np.asarray(colour)[pixels[0], pixels[1]]])
     return thinned(_spread_evenly(points.astype(np.float32), count), count)
 
 

@@ -71,7 +71,7 @@ class Loaded:
 def load_frames(source: EpisodeSource, key: str, size: tuple[int, int], *, in_memory: bool) -> Loaded:
     parts, column = source.parts, source.columns[key]
     shrink = SHRINKERS[column.kind]
-    if in_memory and source.quick_to_read and column.shape[:2] == size:
+    if in_memory and source.quick_to_read and all(part.columns[key].shape[:2] == size for part in parts):
         frames = source.read_all(key)
         pieces = np.split(frames, np.cumsum([part.steps for part in parts[:-1]], dtype=int))
         facts = " ".join(str(zlib.crc32(piece.data)) for piece in pieces), repeated_rows(frames), empty_rows(frames)
