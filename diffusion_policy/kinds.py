@@ -75,6 +75,7 @@ TABLES = {
         "aloha/transfer-cube": "tasks.aloha.task:TransferCube.data",
         "replayed:": "tasks.aloha.human:replayed_data",
         "drawn:": "tasks.robomimic.frames:drawn_data",
+        "moved:": "tasks.arms.moved:moved_data",
     },
     "bundles": {"policies": "tasks.pusht.files:POLICIES"},
     "importers": {"notebooks": "tasks.pusht.notebooks:import_checkpoint"},

@@ -20,6 +20,7 @@ from diffusion_policy.improve.loop import TooFewSuccessesError
 from diffusion_policy.improve.practise import practise
 from diffusion_policy.policy.checkpoint import CONFIG_FILE, FORMAT_VERSION, RUN_CHECKPOINT
 from diffusion_policy.storage import LOCK_FILE, make_folder, read_versioned_json, write_bytes, write_json
+from diffusion_policy.tasks.arms.room import CHANGES
 from diffusion_policy.tasks.named_data import locate_data
 from diffusion_policy.training.run import torch_state
 from diffusion_policy.training.train import train
@@ -27,7 +28,10 @@ from diffusion_policy.training.train import train
 TRAINED_FILE = "trained.json"
 PRACTICE = "practice"
 PLAIN, NUDGED, REWORDED, PRACTISED = "eval", "eval-nudged", "eval-reworded", f"{PRACTICE}/eval"
-ENV_KWARGS = {PLAIN: {}, NUDGED: {"nudged": True}, REWORDED: {"reworded": True}, PRACTISED: {}}
+CHANGED = {change: f"eval-{change}" for change in CHANGES}
+"""The folder of the evaluation under each change to the room."""
+ENV_KWARGS: dict[str, dict] = {PLAIN: {}, NUDGED: {"nudged": True}, REWORDED: {"reworded": True}, PRACTISED: {}}
+ENV_KWARGS |= {name: {"changed": change} for change, name in CHANGED.items()}
 VIDEOS = 2
 
 Files = dict[str, bytes]

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
 import msgspec
 
-from diffusion_policy.bench.job import NUDGED, PLAIN, PRACTISED, REWORDED, read_trained, simulator_steps
+from diffusion_policy.bench.job import CHANGED, NUDGED, PLAIN, PRACTISED, REWORDED, read_trained, simulator_steps
 from diffusion_policy.bench.plan import Plan
 from diffusion_policy.bench.suites import ALL, SUITES, TIER_MEAN, Suite, System
 from diffusion_policy.errors import DataError
@@ -46,6 +46,8 @@ class TaskResult:
     published: dict[str, float]
     """Other people's success rates, from 0 to 1."""
     reworded: Rate | None = None
+    changed: dict[str, Rate] = field(default_factory=dict)
+    """The success under each change to the room."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Mean:
     nudged: Rate | None
     published: dict[str, float]
     reworded: Rate | None = None
+    changed: dict[str, Rate] = field(default_factory=dict)
+    """The success under each change to the room."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,8 @@ def gather(plan: Plan, folder: Path, failures: Mapping[str, str]) -> Bench:
         ours, nudged, reworded = (_rate(suite, task, played(run / name)) for name in (PLAIN, NUDGED, REWORDED))
         if (trained := read_trained(run)) and ours:
             published = _published(suite.published, task, [task])
-            tasks[task] = TaskResult(ours, nudged, trained.updates, trained.cpu, published, reworded)
+            changed = {key: rate for key, name in CHANGED.items() if (rate := _rate(suite, task, played(run / name)))}
+            tasks[task] = TaskResult(ours, nudged, trained.updates, trained.cpu, published, reworded, changed)
     means = {}
     for group, members in ({ALL: suite.tasks} | suite.groups).items():
         if done := [task for task in members if task in tasks]:
@@ -130,7 +135,8 @@ def _mean(
         return join(list(filter(None, rates))) if all(rates) else None
 
     nudged, reworded = if_all([each.nudged for each in members]), if_all([each.reworded for each in members])
-    return Mean(done, tasks, join([each.ours for each in members]), nudged, published, reworded)
+    changed = {key: rate for key in CHANGED if (rate := if_all([each.changed.get(key) for each in members]))}
+    return Mean(done, tasks, join([each.ours for each in members]), nudged, published, reworded, changed)
 
 
 def write_bench(bench: Bench, folder: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import msgspec
 
 from diffusion_policy.bench import workers
-from diffusion_policy.bench.job import NUDGED, PLAIN, PRACTISED, REWORDED, Job
+from diffusion_policy.bench.job import CHANGED, NUDGED, PLAIN, PRACTISED, REWORDED, Job
 from diffusion_policy.bench.page import write_page
 from diffusion_policy.bench.plan import Plan
 from diffusion_policy.bench.results import BENCH_FILE, Bench, gather, read_plan, write_bench
@@ -51,6 +51,7 @@ def run_bench(
     device: str = "auto",
     config: Path | None = None,
     nudged: bool = False,
+    changed: bool = False,
     practice: float | None = None,
     jobs: int | None = None,
     address: str | None = None,
@@ -82,8 +83,9 @@ def run_bench(
     require_range("episodes", plan.episodes_a_run, 1, MAX_EPISODES)
     require_range("first_seed", first_seed, SELECTION_SEEDS.start, REPORTING_SEEDS.stop - plan.episodes_a_run)
     require_range("seed", seed, 0, REPORTING_SEEDS.start - 1)
-    if nudged and suite == "robomimic":
-        raise SettingsError("--nudged moves the cameras, and this suite has none. Use robomimic-cameras.")
+    if (nudged or changed) and suite == "robomimic":
+        flag = "--nudged" if nudged else "--changed"
+        raise SettingsError(f"{flag} changes what the cameras see, and this suite has none. Use robomimic-cameras.")
     if address is None:
         jobs = _side_by_side(jobs, plan.threads)
         if practice and plan.threads > 1:  # For its actors.
@@ -99,7 +101,8 @@ def run_bench(
             began = read_plan(out)  # Practice may be added later, and left out of a later sitting.
             plan = replace(plan, practice_minutes=practice or began.practice_minutes)
             plan.require_same(replace(began, practice_minutes=began.practice_minutes or practice), out)
-        evaluations = (PLAIN, *[NUDGED] * nudged, *[REWORDED] * standard.one_policy, *[PRACTISED] * bool(practice))
+        evaluations = (PLAIN, *[NUDGED] * nudged, *[*CHANGED.values()] * changed)
+        evaluations += (*[REWORDED] * standard.one_policy, *[PRACTISED] * bool(practice))
         wanted = [Job(plan, task, file, evaluations) for task in chosen]
         waiting = [job for job in wanted if not job.is_done(out / job.task)]
         failures: dict[str, str] = {}

@@ -31,8 +31,10 @@ class Options:
     """Episodes to score each task on. By default the suite's."""
     nudged: bool = False
     """Also score each policy with its cameras nudged, other light and sensor noise. It can be added later."""
+    changed: bool = False
+    """Also score each policy with the camera moved, with clutter, on another table, in other light, and with all."""
     practice: float | None = None
-    """Then let each policy practise for this many minutes, and score it again. It too can be added later."""
+    """Then let each policy practise for this many minutes, and score it again. It can be added later."""
     first_seed: int = REPORTING_SEEDS.start
     """The first episode's seed. To choose between settings use 50000."""
     seed: int = 0
@@ -60,6 +62,8 @@ def main(arguments: list[str]) -> None:
         nudged = f", nudged {mean.nudged}" if mean.nudged else ""
         reworded = f", reworded {mean.reworded}" if mean.reworded else ""
         print(f"{group}, {mean.tasks_done} of {mean.tasks_in_group} tasks: success {mean.ours}{nudged}{reworded}")
+        for change, rate in mean.changed.items():
+            print(f"  {change:<10}  {rate}, {100 * (rate.success_rate - mean.ours.success_rate):+.1f} points")
     for name, found in bench.practice.items():
         print(f"{name}, after practice: {found.after}, from {found.before.success_rate:.1%}")
     print(f"Results: {out / BENCH_FILE}\nReport: {out / REPORT_FILE}")

@@ -17,6 +17,7 @@ from diffusion_policy.evaluation.result import summarise, write_result
 from diffusion_policy.evaluation.rollout import Episode
 
 TINY = 'preset = "fast"\nsteps = 2\nchecks = 1\nbatch_size = 4\nset.denoiser.widths = [8, 16]\n'
+TRAINED = b'{"updates": 1, "cpu": "a CPU"}'
 TASKS = ["coffee-button", "handle-press"]
 
 
@@ -85,6 +86,27 @@ def test_a_bench_goes_on_after_a_failure_and_a_stop_and_mixes_nothing(bench, mon
     assert "began with practice_minutes" in bench("--episodes", 1, "--practice", 1).err
 
 
+def test_each_change_to_the_room_is_scored_under_its_own_name(bench, monkeypatch, tmp_path):
+    successes = {None: 4, "camera": 2, "camera-far": 0, "clutter": 3, "table": 4, "light": 3, "all": 1}
+
+    def evaluate(policy, episodes, out, env_kwargs, **options):
+        out.mkdir()
+        write_result(summarise([Episode(n, 0, n < successes[env_kwargs.get("changed")], 1) for n in range(4)], {}), out)
+        (out / "report.html").touch()
+
+    monkeypatch.setattr(job, "evaluate", evaluate)
+    monkeypatch.setattr(job, "read_trained", lambda folder: write_files(folder, {job.TRAINED_FILE: TRAINED}) or True)
+    assert bench("--tasks", *TASKS, "--episodes", 4).status == 0
+    assert 'id="changed"' not in (tmp_path / "out/report.html").read_text()
+    done = bench("--tasks", *TASKS, "--episodes", 4, "--changed")
+    assert done.status == 0 and re.search(r"camera +50.0% .* -50.0 points", done.out)
+    mean = json.loads((tmp_path / "out/bench.json").read_text())["means"]["all"]
+    counted = {None: mean["ours"], **mean["changed"]}
+    assert {change: rate["successes"] / len(TASKS) for change, rate in counted.items()} == successes
+    links = re.findall(r'href="([^"]+html)"', (tmp_path / "out/report.html").read_text())
+    assert len(links) == 14 and all((tmp_path / "out" / link).is_file() for link in links)
+
+
 def test_a_bench_trains_on_its_device_and_stays_there(bench, monkeypatch, tmp_path):
     devices = []
 
@@ -109,7 +131,7 @@ def test_a_mean_stands_only_beside_figures_for_the_same_tasks(tmp_path):
     suite = SUITES["metaworld"]
     successes = dict.fromkeys(suite.groups["hard"], 2) | {"sweep": 1, "hammer": 4, "door-open": 4}
     for task, count in successes.items():
-        write_files(tmp_path / task, {job.TRAINED_FILE: b'{"updates": 1, "cpu": "a CPU"}'})
+        write_files(tmp_path / task, {job.TRAINED_FILE: TRAINED})
         for name in [job.PLAIN, job.NUDGED][: 1 + (task in ("sweep", "hammer"))]:
             (tmp_path / task / name).mkdir()
             write_result(summarise([Episode(n, 0, n < count, 1) for n in range(4)], {}), tmp_path / task / name)

@@ -21,6 +21,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.aloha.world import AlohaWorld, Scene
 from diffusion_policy.tasks.arms.demonstrations import made_once
+from diffusion_policy.tasks.arms.room import room_of_demonstration
 from diffusion_policy.tasks.arms.task import ArmTask
 from diffusion_policy.tasks.named_data import open_data
 
@@ -54,14 +55,14 @@ class HumanTask(ArmTask):
         self._scene, self.max_steps = TASKS[self.name]
 
     def blueprint(self, spec: Spec | None) -> Callable[[], AlohaWorld]:
-        return partial(AlohaWorld, self._scene, older_collisions=True, nudged=self.nudged)
+        return partial(AlohaWorld, self._scene, older_collisions=True, room=self.room)
 
     @classmethod
     def recognise(cls, source: EpisodeSource) -> str | None:
         return next((name for name in TASKS if all(part.attributes.get("env") == name for part in source.parts)), None)
 
 
-def replayed_data(name: str) -> Path:
+def replayed_data(name: str, *, moved: bool = False) -> Path:
     """The episodes that succeed when they are played again, with their frames. They are made once, in the cache."""
     with open_data(name.removeprefix(PREFIX)) as source:
         lengths = np.diff(source.episode_ends, prepend=0).tolist()
@@ -79,6 +80,7 @@ def replayed_data(name: str) -> Path:
         with closing(HumanTask(Environment(env)).blueprint(None)()) as world:
             for seed, actions in zip(START_SEEDS, recordings, strict=True):
                 if (shifts_m := _successful_start(world, seed, actions)) is not None:
+                    world.room = room_of_demonstration(kept, moved)
                     yield _drawn_episode(world, seed, shifts_m, actions)
                     kept += 1
                 elif not kept and seed == START_SEEDS[4]:
@@ -87,7 +89,7 @@ def replayed_data(name: str) -> Path:
 
     attributes = {"source": "human", "env": env, "fps": HumanTask.control_hz}
     attributes |= {"names": {"action": list(names), "joints": list(names)}} if names else {}
-    return made_once(f"{env}-{content[:16]}", episodes(), len(recordings), attributes)
+    return made_once(f"{env}-{content[:16]}", episodes(), len(recordings), attributes, moved=moved)
 
 
 def _successful_start(world: AlohaWorld, seed: int, actions: np.ndarray) -> np.ndarray | None:

@@ -17,4 +17,4 @@ class TransferCube(ScriptedTask):
     action_roles = (("position",) * 6 + ("gripper",)) * 2
 
     def blueprint(self, spec: Spec | None) -> Callable[[], Aloha]:
-        return partial(Aloha, nudged=self.nudged)
+        return partial(Aloha, room=self.room)

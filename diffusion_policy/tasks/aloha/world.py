@@ -14,6 +14,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.tasks.aloha.script import transfer_cube
 from diffusion_policy.tasks.arms.headless import EXTRA, import_mujoco
 from diffusion_policy.tasks.arms.renderer import Camera
+from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Room, Workspace
 from diffusion_policy.tasks.arms.world import Script, ScriptedWorld, World
 
 CAMERA = Camera("top", 240, 320)
@@ -26,7 +27,9 @@ class AlohaWorld(World):
 
     action_size = 14
 
-    def __init__(self, scene: Scene = "transfer_cube", *, older_collisions: bool = False, nudged: bool = False) -> None:
+    def __init__(
+        self, scene: Scene = "transfer_cube", *, older_collisions: bool = False, room: Room = STANDARD_ROOM
+    ) -> None:
         if sys.version_info >= (3, 13) and not find_spec("gym_aloha"):
             raise UserError("ALOHA needs gym-aloha, which has no wheels after Python 3.12. Use Python 3.11 or 3.12.")
         mujoco = import_mujoco()
@@ -40,10 +43,16 @@ class AlohaWorld(World):
         self._sample_poses = aloha.sample_insertion_pose if scene == "insertion" else aloha.sample_box_pose
         self._substeps = round(aloha.DT / self._physics.timestep())
         film = replace(CAMERA, name="angle", height=384, width=512)
-        super().__init__(self._physics.model.ptr, self._physics.data.ptr, {"top": CAMERA}, film, nudged)
+        super().__init__(self._physics.model.ptr, self._physics.data.ptr, {"top": CAMERA}, film, room)
 
     def vectors(self) -> Arrays:
         return {"joints": self._task.get_qpos(self._physics)}
+
+    def workspace(self) -> Workspace:
+        fingers = [self.data.body(f"vx300s_{side}/left_finger_link").xpos for side in ("left", "right")]
+        objects = np.reshape(self._aloha.BOX_POSE[0], (-1, POSE_SIZE))[:, :3]
+        meeting_place = np.mean(fingers, axis=0)
+        return Workspace((-0.45, 0.27), (0.45, 0.9), np.stack([*fingers, *objects, meeting_place]))
 
     def move_objects(self, shifts_m: np.ndarray) -> None:
         """Just after a reset, move each object along the table. Of `shifts_m` (2, 2), a lone cube takes the first."""

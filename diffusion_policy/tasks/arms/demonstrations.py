@@ -12,6 +12,7 @@ from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import CACHE_VARIABLE, cache_folder
+from diffusion_policy.tasks.arms.room import room_of_demonstration
 from diffusion_policy.tasks.arms.world import ScriptedWorld
 from diffusion_policy.terminal import progress_bar
 
@@ -22,8 +23,11 @@ CACHE_FOLDER = "arms-1"
 ATTEMPTS_PER_EPISODE = 50
 
 
-def made_once(name: str, episodes: Iterable[Arrays], count: int, attributes: Mapping[str, Any]) -> Path:
+def made_once(
+    name: str, episodes: Iterable[Arrays], count: int, attributes: Mapping[str, Any], *, moved: bool = False
+) -> Path:
     """The dataset `name` in the cache. `episodes` is read only if it is missing, and by one process only."""
+    name += "-moved" * moved
     path = cache_folder() / CACHE_FOLDER / f"{name}.zarr.zip"
 
     def counted() -> Iterator[Arrays]:
@@ -47,13 +51,16 @@ def made_once(name: str, episodes: Iterable[Arrays], count: int, attributes: Map
     return path
 
 
-def scripted_episodes(world: ScriptedWorld, count: int, max_steps: int, keys: Sequence[str]) -> Iterator[Arrays]:
+def scripted_episodes(
+    world: ScriptedWorld, count: int, max_steps: int, keys: Sequence[str], *, moved: bool = False
+) -> Iterator[Arrays]:
     """The first `count` episodes, of seeds from 0, in which the script succeeds. Failures are never drawn."""
     kept = 0
     for seed in range(count * ATTEMPTS_PER_EPISODE):
         world.reset(seed)
         if not (actions := successful_actions(world, max_steps)):
             continue
+        world.room = room_of_demonstration(kept, moved)
         yield drawn_episode(world, seed, actions, keys)
         if (kept := kept + 1) == count:
             return

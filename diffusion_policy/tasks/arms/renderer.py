@@ -1,7 +1,7 @@
 """Drawing a MuJoCo scene on a CPU, where the time goes on triangles and not on pixels.
 
-There are no shadows, reflections or multisampling. Two savings leave the picture as it is: what lies outside the view
-is left out, and a fixed camera draws what cannot move only once an episode.
+There are no reflections or multisampling, and shadows only in changed light. Without shadows, two savings leave the
+picture as it is: what lies outside the view is left out, and a fixed camera draws what cannot move once an episode.
 """
 
 import atexit
@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.tasks.arms.headless import gl_context, import_mujoco
-from diffusion_policy.tasks.arms.nudge import Nudge
+from diffusion_policy.tasks.arms.room import Appearance
 
 MOST_GEOMS = 2000
 HIDDEN_GROUP = 5
 REACH_M = 6.0
+SHADOW_MAP_PIXELS, SHADOW_REACH_M = 512, 1.5
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Renderer:
     def __init__(self, model: Any, data: Any, largest_side: int, hidden_groups: Collection[int] = ()) -> None:
         self._mujoco = mujoco = import_mujoco()
         self._model, self._data = model, data
-        model.vis.quality.offsamples = model.vis.quality.shadowsize = 0
+        model.vis.quality.offsamples, model.vis.quality.shadowsize = 0, SHADOW_MAP_PIXELS
+        model.vis.map.shadowclip = SHADOW_REACH_M / model.stat.extent
         model.vis.global_.offwidth = model.vis.global_.offheight = largest_side
         self._gl = [gl_context(largest_side, largest_side)]  # Its only reference: it is freed by being dropped.
         self._gl[0].make_current()
@@ -42,27 +44,28 @@ class Renderer:
         atexit.register(self.close)  # This runs before EGL shuts down. The finaliser's own hook would run after.
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         self._scene, self._option = mujoco.MjvScene(model, MOST_GEOMS), mujoco.MjvOption()
-        for costly in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
-            self._scene.flags[costly] = False
+        self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
         self._option.geomgroup[[*hidden_groups, HIDDEN_GROUP]] = False
         self._view = mujoco.MjvCamera()
         self._view.type = mujoco.mjtCamera.mjCAMERA_FIXED
         self.start_episode(None)
 
-    def start_episode(self, nudge: Nudge | None) -> None:
-        self._nudge = nudge
+    def start_episode(self, appearance: Appearance | None) -> None:
+        self._appearance, self._shadows = appearance, bool(appearance and appearance.shadows)
+        self._scene.flags[self._mujoco.mjtRndFlag.mjRND_SHADOW] = self._shadows
         self._backdrops: dict[Camera, tuple[np.ndarray, np.ndarray] | None] = {}
 
     def draw(self, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
         """uint8 (height, width, 3), and the depth in metres, which is 0 beyond a sensor's reach."""
-        model, data = self._model, self._data
+        model = self._model
         index = self._view.fixedcamid = model.camera(camera.name).id
-        changed = [data.cam_xpos, data.cam_xmat, model.geom_group]
+        overrides = self._appearance.overrides(index) if self._appearance else []
+        changed = [model.geom_group, *(array for array, _ in overrides)]
         saved = [array.copy() for array in changed]
-        if self._nudge:
-            data.cam_xpos[index] += self._nudge.shift_m
-            data.cam_xmat[index] = (self._nudge.turn @ data.cam_xmat[index].reshape(3, 3)).ravel()
-        model.geom_group[self._out_of_view(index, camera.width / camera.height)] = HIDDEN_GROUP
+        for array, values in overrides:
+            array[:] = values
+        if not self._shadows:
+            model.geom_group[self._out_of_view(index, camera.width / camera.height)] = HIDDEN_GROUP
         frame, buffer = self._layered(camera, index)
         for array, values in zip(changed, saved, strict=True):
             array[:] = values
@@ -88,7 +91,8 @@ class Renderer:
             # Two layers cannot be joined by depth where one shows through the other.
             opaque = not any(0 < geom.rgba[3] < 1 for geom in self._scene.geoms[: self._scene.ngeom])
             self._select(kinds.mjCAT_STATIC)
-            self._backdrops[camera] = self._paint(camera) if opaque and not model.body_weldid[bodies].any() else None
+            still = not (self._shadows or model.body_weldid[bodies].any())
+            self._backdrops[camera] = self._paint(camera) if opaque and still else None
         if (backdrop := self._backdrops[camera]) is None:
             self._select(kinds.mjCAT_ALL)
             return self._paint(camera)
@@ -98,7 +102,14 @@ class Renderer:
         return colour, np.minimum(depth, backdrop[1])
 
     def _select(self, kinds: Any) -> None:
-        self._mujoco.mjv_updateScene(self._model, self._data, self._option, None, self._view, kinds, self._scene)
+        mujoco, scene = self._mujoco, self._scene
+        mujoco.mjv_updateScene(self._model, self._data, self._option, None, self._view, kinds, scene)
+        if self._appearance and kinds != mujoco.mjtCatBit.mjCAT_DYNAMIC:
+            for shape, half_sizes_m, centre_m, rgba in self._appearance.clutter:
+                geom = scene.geoms[scene.ngeom]
+                mujoco.mjv_initGeom(geom, shape, half_sizes_m, centre_m, np.eye(3).ravel(), rgba)
+                geom.category = mujoco.mjtCatBit.mjCAT_STATIC  # A decoration, which is the default, casts no shadow.
+                scene.ngeom += 1
 
     def _paint(self, camera: Camera, *, sky: bool = True) -> tuple[np.ndarray, np.ndarray]:
         mujoco, size = self._mujoco, (camera.height, camera.width)

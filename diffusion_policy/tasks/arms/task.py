@@ -18,6 +18,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.arms.demonstrations import made_once, scripted_episodes
 from diffusion_policy.tasks.arms.remote import RemoteWorld
+from diffusion_policy.tasks.arms.room import Room, parse_changes
 from diffusion_policy.tasks.arms.simulator import ArmSimulator
 from diffusion_policy.tasks.arms.world import ScriptedWorld, World
 from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
@@ -35,7 +36,7 @@ class ArmTask(Task):
     """The suites' own rewards are paid at every step, and an episode ends at success."""
     packages: ClassVar[tuple[str, ...]]
     """The distributions that simulate it."""
-    options: ClassVar[tuple[str, ...]] = ("nudged",)
+    options: ClassVar[tuple[str, ...]] = ("nudged", "changed")
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
@@ -43,7 +44,7 @@ class ArmTask(Task):
             raise SettingsError(
                 f"{self.name} has no option {unknown[0]!r}. --env-kwargs takes {', '.join(self.options)}."
             )
-        self.nudged = self._switch("nudged", default=False)
+        self.room = Room(parse_changes(environment.kwargs.get("changed", [])), self._switch("nudged", default=False))
         self._world: World | None = None
 
     @abstractmethod
@@ -70,7 +71,9 @@ class ArmTask(Task):
 
     def protocol(self) -> dict[str, Any]:
         versions = {name: version(name) for name in ("mujoco", *self.packages)}
-        return self.environment.kwargs | {"nudged": self.nudged, "simulator_versions": versions}
+        options = {name: value for name, value in self.environment.kwargs.items() if name != "changed"}
+        options |= {"changed": sorted(self.room.changes)} if self.room.changes else {}
+        return options | {"nudged": self.room.nudged, "simulator_versions": versions}
 
     def film(
         self, seed: int, snapshots: np.ndarray, actions: np.ndarray, plans: Sequence[np.ndarray]
@@ -110,19 +113,20 @@ class ScriptedTask(ArmTask):
         """What the demonstrations hold, if not everything, and any further attributes."""
         return None, {}
 
-    def demonstrated(self) -> Path:
+    def demonstrated(self, *, moved: bool = False) -> Path:
         keys, attributes = self.recorded()
 
         def episodes() -> Iterator[Arrays]:
             with closing(self.blueprint(None)()) as world:
-                yield from scripted_episodes(world, self.demonstrations, self.max_steps, keys or [*world.shapes()])
+                observed = keys or [*world.shapes()]
+                yield from scripted_episodes(world, self.demonstrations, self.max_steps, observed, moved=moved)
 
         attributes |= {"source": "scripted", "env": self.name, "fps": self.control_hz}
-        return made_once(self.name, episodes(), self.demonstrations, attributes)
+        return made_once(self.name, episodes(), self.demonstrations, attributes, moved=moved)
 
     @classmethod
-    def data(cls, name: str) -> Path | list[Path]:
-        return cls(Environment(name)).demonstrated()
+    def data(cls, name: str, *, moved: bool = False) -> Path | list[Path]:
+        return cls(Environment(name)).demonstrated(moved=moved)
 
     @classmethod
     def recognise(cls, source: EpisodeSource) -> str | None:

@@ -9,31 +9,35 @@ import numpy as np
 
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.tasks.arms.headless import import_mujoco
-from diffusion_policy.tasks.arms.nudge import Nudge
 from diffusion_policy.tasks.arms.renderer import Camera, Renderer
+from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Appearance, Room, Workspace
 
 Script = Callable[[], np.ndarray]
 """The next action. It may read anything in the simulator."""
 
 
 class World(ABC):
-    """A suite implements `action_size`, `vectors`, `_reset` and `_step`."""
+    """A suite implements `action_size`, `vectors`, `workspace`, `_reset` and `_step`."""
 
     hidden_groups: tuple[int, ...] = ()
     """Of MuJoCo's geoms, beyond those that it hides by default."""
 
-    def __init__(self, model: Any, data: Any, cameras: Mapping[str, Camera], film: Camera, nudged: bool) -> None:
+    def __init__(self, model: Any, data: Any, cameras: Mapping[str, Camera], film: Camera, room: Room) -> None:
         self.model, self.data, self.cameras = model, data, cameras
-        self._film, self._nudged = film, nudged
-        self._nudge: Nudge | None = None
-        self._steps = 0
+        self.room = room
+        """A new one takes effect at the next reset."""
+        self.appearance: Appearance | None = None
+        """How this episode differs from the standard scene, if it does."""
+        self._film, self._steps = film, 0
 
     def reset(self, seed: int) -> None:
         """The episode depends on the seed alone, and not on those before it."""
         self._reset(seed)
-        self._nudge, self._steps = Nudge(seed) if self._nudged else None, 0
+        self.appearance, self._steps = None, 0
+        if self.room != STANDARD_ROOM:
+            self.appearance = Appearance(self.room, seed, self.model, self.data, self.workspace())
         if "_renderer" in vars(self):
-            self._renderer.start_episode(self._nudge)
+            self._renderer.start_episode(self.appearance)
 
     def step(self, action: np.ndarray) -> tuple[float, bool]:
         """The reward, and whether the task is done."""
@@ -54,10 +58,11 @@ class World(ABC):
 
     def frame_and_depth(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         frame, depth = self._renderer.draw(self.cameras[key])
-        return self._nudge.sensed(frame, self._steps, list(self.cameras).index(key)) if self._nudge else frame, depth
+        nudge = self.appearance.nudge if self.appearance else None
+        return nudge.sensed(frame, self._steps, list(self.cameras).index(key)) if nudge else frame, depth
 
     def calibration(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """A camera's fx, fy, cx and cy, and its pose as `points_from_depth` takes it. Neither knows of a nudge."""
+        """A camera's fx, fy, cx and cy, and its pose as `points_from_depth` takes it. Neither knows of a move."""
         camera = self.cameras[key]
         index, pose = self.model.camera(camera.name).id, np.eye(4)
         focal = camera.height / 2 / np.tan(np.radians(self.model.cam_fovy[index]) / 2)
@@ -93,6 +98,10 @@ class World(ABC):
         """All that can be observed without a camera."""
 
     @abstractmethod
+    def workspace(self) -> Workspace:
+        """Where clutter may stand in the episode that has just been reset."""
+
+    @abstractmethod
     def _reset(self, seed: int) -> None: ...
 
     @abstractmethod
@@ -102,7 +111,7 @@ class World(ABC):
     def _renderer(self) -> Renderer:
         side = max(max(camera.height, camera.width) for camera in [self._film, *self.cameras.values()])
         renderer = Renderer(self.model, self.data, side, self.hidden_groups)
-        renderer.start_episode(self._nudge)
+        renderer.start_episode(self.appearance)
         return renderer
 
 

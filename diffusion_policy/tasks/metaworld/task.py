@@ -31,7 +31,7 @@ RECORDED = {
 
 class MetaWorldTask(ScriptedTask):
     packages = ("metaworld",)
-    options = ("nudged", "reworded")
+    options = (*ScriptedTask.options, "reworded")
     demonstrations = 10
     corrector = "a script"
     max_steps = 200
@@ -54,7 +54,7 @@ class MetaWorldTask(ScriptedTask):
 
     def blueprint(self, spec: Spec | None) -> Callable[[], MetaWorld]:
         joints = "joints" in self._recorded
-        make = partial(MetaWorld, camera_m=self.camera_m, joints=joints, nudged=self.nudged, reworded=self._reworded)
+        make = partial(MetaWorld, camera_m=self.camera_m, joints=joints, room=self.room, reworded=self._reworded)
         if len(self.tasks) == 1:
             return partial(make, self.tasks[0])
         return cast(Callable[[], MetaWorld], partial(Scenes, self.tasks, make))
@@ -76,10 +76,10 @@ class MetaWorldTask(ScriptedTask):
                 yield episode
 
     @classmethod
-    def data(cls, name: str) -> Path | list[Path]:
+    def data(cls, name: str, *, moved: bool = False) -> Path | list[Path]:
         """Each task has a file of its own."""
         task = cls(Environment(name))
-        files = [cls(Environment(f"{task._suite}/{each}")).demonstrated() for each in task.tasks]
+        files = [cls(Environment(f"{task._suite}/{each}")).demonstrated(moved=moved) for each in task.tasks]
         return files if files[1:] else files[0]
 
     @classmethod

@@ -12,6 +12,7 @@ from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS, points_from_dep
 from diffusion_policy.spec import INSTRUCTION
 from diffusion_policy.tasks.arms.headless import EXTRA, import_mujoco
 from diffusion_policy.tasks.arms.renderer import Camera
+from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Room, Workspace
 from diffusion_policy.tasks.arms.world import Script, ScriptedWorld
 from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS, REWORDINGS
 
@@ -34,7 +35,7 @@ class MetaWorld(ScriptedWorld):
         *,
         camera_m: Sequence[float] = CAMERA_M,
         joints: bool = False,
-        nudged: bool = False,
+        room: Room = STANDARD_ROOM,
         reworded: bool = False,
     ) -> None:
         import_mujoco()
@@ -51,7 +52,7 @@ class MetaWorld(ScriptedWorld):
         env.model.camera(CAMERA.name).pos = camera_m
         # A reset reads some of the positions that the last one wrote.
         self._placed = [(array, array.copy()) for array in (env.model.body_pos, env.model.site_pos)]
-        super().__init__(env.model, env.data, {"image": CAMERA}, replace(CAMERA, height=256, width=256), nudged)
+        super().__init__(env.model, env.data, {"image": CAMERA}, replace(CAMERA, height=256, width=256), room)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return super().shapes() | {"depth": (CAMERA.height, CAMERA.width), "points": (CLOUD_POINTS, 6), INSTRUCTION: ()}
@@ -76,6 +77,11 @@ class MetaWorld(ScriptedWorld):
             angles = [self.data.joint(f"right_j{number}").qpos[0] for number in range(ARM_JOINTS)]
             return {"joints": np.append(angles, np.linalg.norm(tips[0] - tips[1]))}
         return {"hand": np.concatenate([self._env.get_endeff_pos(), *tips])}
+
+    def workspace(self) -> Workspace:
+        # Meta-World's own observation has the hand, two objects and the goal. A missing object is at the origin.
+        places = np.stack([self._privileged[start : start + 3] for start in (0, 4, 11, 36)])
+        return Workspace((-0.45, 0.35), (0.45, 0.92), places)
 
     def script(self) -> Script:
         """Meta-World's own."""

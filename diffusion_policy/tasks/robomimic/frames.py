@@ -16,13 +16,14 @@ from diffusion_policy.datasets.zarr.attributes import to_attributes
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.tasks.arms.demonstrations import made_once
+from diffusion_policy.tasks.arms.room import room_of_demonstration
 from diffusion_policy.tasks.robomimic import recording
 from diffusion_policy.tasks.robomimic.world import Robosuite
 
 PREFIX = "drawn:"
 
 
-def drawn_data(name: str) -> Path:
+def drawn_data(name: str, *, moved: bool = False) -> Path:
     """It is found again by its numbers, wherever the file has moved."""
     with open_source(name.removeprefix(PREFIX)) as source:
         if (env := recording.recorded_env(source)) is None or "states" not in source.columns:
@@ -47,7 +48,10 @@ def drawn_data(name: str) -> Path:
                         f"The states of {source.path} have shape {source.columns['states'].shape}, and {env} has "
                         f"{size} numbers. Use a file that robosuite 1.2 to 1.5 recorded."
                     )
-                for start, stop in pairwise([0, *source.episode_ends.tolist()]):
+                for number, (start, stop) in enumerate(pairwise([0, *source.episode_ends.tolist()])):
+                    if moved:
+                        world.room = room_of_demonstration(number, moved)
+                        world.reset(number)
                     steps = []
                     for state in source.read("states", start, stop):
                         world.pose(state[1 : 1 + positions])  # After the time, and before the velocities.
@@ -56,4 +60,4 @@ def drawn_data(name: str) -> Path:
                     yield frames | {key: source.read(key, start, stop) for key in kept}
 
         cached = f"{env}-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
-        return made_once(cached, episodes(), len(source.episode_ends), attributes)
+        return made_once(cached, episodes(), len(source.episode_ends), attributes, moved=moved)

@@ -61,8 +61,8 @@ class RobomimicTask(ArmTask):
         if len(cameras) < len(images):  # Under other names: offer the usual ones, for --env-keys.
             cameras = recording.standard_cameras(self.name) | cameras
         absolute = self._absolute_actions or (spec is not None and self._commands_goals(spec))
-        options = {"object_pose_first": self._pose_first, "absolute_actions": absolute, "nudged": self.nudged}
-        return partial(Robosuite, self._env_name, self._options, cameras, **options)
+        options = {"object_pose_first": self._pose_first, "absolute_actions": absolute}
+        return partial(Robosuite, self._env_name, self._options, cameras, room=self.room, **options)
 
     def protocol(self) -> dict[str, Any]:
         # A policy that commands poses and one that commands steps play the same task, and can be compared.

@@ -11,6 +11,7 @@ from diffusion_policy.errors import SettingsError, UserError
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.tasks.arms.headless import import_mujoco
 from diffusion_policy.tasks.arms.renderer import Camera
+from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Room, Workspace
 from diffusion_policy.tasks.arms.world import World
 from diffusion_policy.tasks.robomimic.controllers import controller_configs
 
@@ -41,7 +42,7 @@ class Robosuite(World):
         *,
         object_pose_first: bool = False,
         absolute_actions: bool = False,
-        nudged: bool = False,
+        room: Room = STANDARD_ROOM,
     ) -> None:
         """With `object_pose_first`, the object's pose comes before its pose from the hand, as before robosuite 1.5."""
         self._roll = POSE_SIZE * object_pose_first
@@ -55,7 +56,7 @@ class Robosuite(World):
                     self._env.sim.model.camera_name2id(camera.name)
             except Exception as error:  # Its constructors raise anything.
                 raise SettingsError(f"robosuite cannot make {env_name!r} ({error}). Check --env-kwargs.") from error
-        super().__init__(self._env.sim.model._model, self._env.sim.data._data, cameras, FILM, nudged)
+        super().__init__(self._env.sim.model._model, self._env.sim.data._data, cameras, FILM, room)
 
     @property
     def action_size(self) -> int:
@@ -68,6 +69,13 @@ class Robosuite(World):
             self._seen = self._env._get_observations(force_update=True)
         own = {f"obs/{key}": np.atleast_1d(value) for key, value in self._seen.items() if key.startswith("robot")}
         return own | {"obs/object": np.roll(self._seen["object-state"], self._roll)}
+
+    def workspace(self) -> Workspace:
+        model, data = self.model, self.data
+        hands = [value for key, value in self._seen.items() if key.endswith("_eef_pos")]
+        objects = data.xpos[model.jnt_bodyid[model.jnt_type == import_mujoco().mjtJoint.mjJNT_FREE]]
+        pegs = [data.xpos[body] for body in range(model.nbody) if model.body(body).name.startswith("peg")]
+        return Workspace((-0.35, -1.0), (0.35, 1.0), np.stack([*hands, *objects, *pegs]))
 
     def _reset(self, seed: int) -> None:
         # In place, because the samplers of positions hold this generator too.

@@ -77,6 +77,23 @@ def test_a_nudge_changes_the_frames_and_nothing_else(source):
     assert 0.3 < math.dist(*(np.argwhere(mask).mean(axis=0) for mask in arm)) < 6
 
 
+def test_a_changed_room_is_played_with_the_same_physics(source):
+    result, shown = replayed(source, 1, env_kwargs={"changed": "all"})
+    assert [episode.length for episode in result.episodes] == list(np.diff(source.episode_ends, prepend=0) - 10)
+    assert result.protocol["env_kwargs"]["changed"] == ["camera", "clutter", "light", "table"]
+    for row, history in shown.items():
+        np.testing.assert_array_equal(history["hand"][-1], source.read("hand", row, row + 1)[0])
+        assert np.abs(history["image"][-1] - source.read("image", row, row + 1)[0].astype(float)).mean() > 10
+
+
+def test_every_second_demonstration_is_recorded_with_the_camera_moved(source, two_demonstrations, monkeypatch):
+    name = f"moved:{NAME}"
+    with two_demonstrations(name, monkeypatch) as moved:
+        assert all(np.array_equal(moved.read_all(key), source.read_all(key)) for key in ("hand", "action"))
+        same = (moved.read_all("image") == source.read_all("image")).all(axis=(1, 2, 3))
+    np.testing.assert_array_equal(same, np.arange(source.steps) < source.episode_ends[0])
+
+
 def test_a_nudge_always_has_its_full_size():
     nudges = [Nudge(seed) for seed in range(20)]
     assert [np.linalg.norm(nudge.shift_m) for nudge in nudges] == pytest.approx([0.01] * 20)
@@ -128,6 +145,8 @@ def test_a_folder_that_is_named_like_a_suite_stays_a_path(command, pusht_zarr, t
         (["train", "--data", "metaworld/pick_place"], "try pick-place"),
         (["eval", "pusht-state", "--env", NAME, "--env-kwargs", '{"nudge": true}'], "takes nudged"),
         (["eval", "pusht-state", "--env", NAME, "--env-kwargs", '{"nudged": "no"}'], "true or false"),
+        (["eval", "pusht-state", "--env", NAME, "--env-kwargs", '{"changed": true}'], "one of camera, camera-far"),
+        (["train", "--data", "moved:pusht-bundled"], "cannot be moved"),
         (["eval", "pusht-state", "--env", NAME], "takes 4"),
     ],
 )
