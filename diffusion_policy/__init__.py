@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from diffusion_policy.runtime.controller import Controller
     from diffusion_policy.runtime.policy import LoadedPolicy, Policy
     from diffusion_policy.runtime.senses.clouds import points_from_depth
+    from diffusion_policy.runtime.trials.marks import mark_trial
     from diffusion_policy.spec import Feature, Spec
     from diffusion_policy.tasks.loading import load
     from diffusion_policy.tasks.named_data import open_data
@@ -41,6 +42,7 @@ _MODULES = {
     "runtime.senses.clouds": ("points_from_depth",),
     "runtime.controller": ("Controller",),
     "runtime.policy": ("LoadedPolicy", "Policy"),
+    "runtime.trials.marks": ("mark_trial",),
     "spec": ("Feature", "Spec"),
     "tasks.loading": ("load",),
     "tasks.named_data": ("open_data",),

@@ -13,6 +13,7 @@ from diffusion_policy.datasets.lerobot.source import LeRobotSource, is_lerobot
 from diffusion_policy.datasets.rate import correct_rate
 from diffusion_policy.datasets.source import EpisodeSource, some
 from diffusion_policy.datasets.subset import Episodes, Subset, chosen_episodes
+from diffusion_policy.datasets.zarr.trials import Successes, TrialSource, holds_trials
 from diffusion_policy.datasets.zarr.umi import ZarrWithUmiAction
 from diffusion_policy.errors import DataError
 
@@ -23,14 +24,22 @@ READERS = ((is_lerobot, LeRobotSource), (is_aloha, AlohaSource), (is_hdf5, Robom
 def open_source(
     path: str | os.PathLike[str], *, episodes: Episodes = None, skip_episodes: Episodes = None
 ) -> EpisodeSource:
-    """Open a dataset for reading. Close it afterwards, or use it in a `with` block."""
+    """Open a dataset for reading. Close it afterwards, or use it in a `with` block.
+
+    Of a set of trials, only the successful ones are a dataset. `TrialSource` reads them all.
+    """
     path = Path(path).expanduser()
     try:
         with ExitStack() as on_failure:
             reader = next((reader for recognises, reader in READERS if recognises(path)), ZarrWithUmiAction)
             source: EpisodeSource = on_failure.enter_context(reader(path))
-            correct_rate(source)
-            source = _without_gaps(source)
+            if holds_trials(source):
+                source.close()
+                recorded = on_failure.enter_context(TrialSource(path))
+                source = Successes(_without_gaps(recorded), recorded.trials)
+            else:
+                correct_rate(source)
+                source = _without_gaps(source)
             (source,) = chosen_episodes([source], episodes, skip_episodes)
             on_failure.pop_all()
             return source

@@ -1,0 +1,1 @@
+"""Recording what a policy does on a robot, and marking whether it succeeded."""

@@ -1,0 +1,163 @@
+"""Recording beside a control loop. The loop only hands over what it already has, and a thread does the rest."""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, Self
+from weakref import WeakValueDictionary
+
+from diffusion_policy.errors import OutputError, SettingsError
+from diffusion_policy.extras import require
+from diffusion_policy.runtime.trials.arrays import as_jpeg, is_stored_as_jpeg
+from diffusion_policy.runtime.trials.entries import Entry, Event, Mark, Start, Step
+from diffusion_policy.runtime.trials.folder import TrialFolder
+from diffusion_policy.runtime.trials.marks import require_outcome
+from diffusion_policy.spec import Spec
+
+log = logging.getLogger(__name__)
+
+COMMIT_S = 0.25
+"""The time between commits, which is about what a kill loses."""
+MOST_WAITING_BYTES = 2**27
+"""Over two seconds of two cameras of 480 x 640 at 30 Hz. Beyond it steps are dropped, since the loop must not wait."""
+
+_recording: WeakValueDictionary[Path, "Recorder"] = WeakValueDictionary()
+
+
+class Destination(Protocol):
+    """A `TrialFolder`, or a server that has one."""
+
+    def write(self, entry: Entry) -> None: ...
+    def commit(self) -> None: ...
+    def close(self) -> None: ...
+    def abandon(self) -> None: ...
+
+
+class Recorder:
+    """A failure to write is logged and ends the recording. It never reaches the loop."""
+
+    def __init__(self, destination: Destination, spec: Spec) -> None:
+        self._destination = destination
+        self._jpeg = [name for name, feature in spec.observations.items() if is_stored_as_jpeg(feature)]
+        if self._jpeg:
+            require("cv2", "all")
+        self._waiting: deque[tuple[Entry | None, Future[None] | None]] = deque()
+        self._steps_added = self._steps_written = 0
+        self._dropping = self._closing = self._unsaved = False
+        self._committed_at = 0.0
+        self._stopped: str | None = None
+        """Why nothing more is recorded."""
+        self._wake, self._finished = threading.Event(), Future[None]()
+        self._thread = threading.Thread(target=self._work, name="recorder", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def into(cls, folder: str | os.PathLike[str], spec: Spec, about: Mapping[str, Any]) -> Self:
+        """It takes the folder over from any earlier recorder of this process, so each trial may have a controller."""
+        if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
+            raise SettingsError(f"record is {folder!r}. Give the path of a folder, such as trials/a.")
+        path = Path(folder).expanduser().resolve()
+        if earlier := _recording.get(path):
+            earlier.close()
+        _recording[path] = recorder = cls(TrialFolder(path, spec, about), spec)
+        return recorder
+
+    def add(self, entry: Entry) -> None:
+        """Return at once. The arrays in `entry` are not copied, and must not change afterwards."""
+        if self._closing and not self._stopped:
+            self._stop(f"Another controller now records into {self._destination}, so this one does not.")
+        if self._stopped:
+            return
+        if isinstance(entry, Step):
+            size = sum(len(each) if isinstance(each, bytes) else each.nbytes for each in entry.observation.values())
+            if (self._steps_added - self._steps_written) * size > MOST_WAITING_BYTES:
+                self._drop()
+                return
+            self._steps_added += 1
+        self._dropping &= not isinstance(entry, Start)
+        self._waiting.append((entry, None))
+
+    def mark(self, success: bool) -> None:
+        """Mark the latest trial, and wait until that is stored."""
+        self._wait_for(Mark(require_outcome(success)))
+
+    def flush(self) -> None:
+        """Wait until all that was added is stored."""
+        self._wait_for(None)
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        if threading.current_thread() is not self._thread:  # Garbage collection can run in any thread.
+            self._thread.join()
+
+    def _wait_for(self, entry: Entry | None) -> None:
+        done: Future[None] = Future()
+        self._waiting.append((entry, done))
+        self._wake.set()
+        wait([done, self._finished], return_when=FIRST_COMPLETED)
+        if not done.done():
+            raise OutputError(self._stopped or f"The recording into {self._destination} is closed. Use mark_trial.")
+        done.result()
+
+    def _drop(self) -> None:
+        if not self._dropping:
+            message = "The recording cannot keep up, so steps are left out, and this trial will not be trained on."
+            log.warning("%s Record onto a faster disk.", message)
+            self._waiting.append((Event("gap", message), None))
+        self._dropping = True
+
+    def _stop(self, why: str) -> None:
+        self._stopped = why
+        log.error("%s", why)
+
+    def _work(self) -> None:
+        try:
+            while not self._closing:
+                self._wake.wait(COMMIT_S / 5)
+                self._wake.clear()
+                self._write_waiting()
+            self._write_waiting()
+            self._destination.close()
+        except Exception as error:
+            self._stop(f"The recording into {self._destination} has stopped, and the robot goes on: {error}")
+            self._destination.abandon()
+            self._waiting.clear()
+        finally:
+            self._finished.set_result(None)
+
+    def _write_waiting(self) -> None:
+        while self._waiting:
+            entry, done = self._waiting.popleft()
+            try:
+                if entry:
+                    self._destination.write(self._encoded(entry))
+                self._steps_written += isinstance(entry, Step)
+                self._unsaved = True
+                self._commit(now=bool(done))
+            except SettingsError as error:
+                if not done:
+                    raise
+                done.set_exception(error)
+            else:
+                if done:
+                    done.set_result(None)
+        self._commit(now=False)
+
+    def _commit(self, *, now: bool) -> None:
+        if self._unsaved and (now or time.monotonic() > self._committed_at + COMMIT_S):
+            self._destination.commit()
+            self._unsaved, self._committed_at = False, time.monotonic()
+
+    def _encoded(self, entry: Entry) -> Entry:
+        if not isinstance(entry, Step):
+            return entry
+        seen = entry.observation
+        frames = {name: as_jpeg(seen[name]) for name in self._jpeg if not isinstance(seen[name], bytes)}
+        return replace(entry, observation=seen | frames)
