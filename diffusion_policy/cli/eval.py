@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from diffusion_policy.cli.parsing import JsonObject, parse
+from diffusion_policy.cli.parsing import JsonObject, parse, typed_flags
 from diffusion_policy.configs import SamplerName
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
@@ -37,12 +37,14 @@ class Options:
     """Where each feature is in the environment's observation, as JSON: {"img": "pixels"}."""
     instruction: str | None = None
     """For a policy of several tasks: what to do, in place of what the environment or the dataset says."""
-    data: str | None = None
-    """In place of rollouts, judge the policy on this dataset's episodes that training did not see."""
+    data: tuple[str, ...] | None = None
+    """In place of rollouts, judge the policy on the episodes of these datasets that training did not see."""
+    instructions: tuple[str, ...] = ()
+    """With --data, what the robot does in each dataset, as in train."""
     windows: int = 256
     """With --data, the most windows to measure."""
     skip_episodes: str | None = None
-    """With --data, leave these episodes out, such as 0-9,20."""
+    """With --data, leave these episodes out, such as 0-9,20. The numbers of each dataset run on from the last."""
     sampler: SamplerName | None = None
     """By default, the policy's own. Flow policies use euler; the others take ddpm or ddim."""
     sampling_steps: int | None = None
@@ -63,6 +65,9 @@ class Options:
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "eval", arguments)
+    for name in ("data", "instructions"):
+        if typed_flags(arguments).count(name) > 1:
+            raise SettingsError(f"--{name} is given twice, and only the last would count. Write --{name} A B.")
 
     from diffusion_policy.evaluation.evaluate import evaluate
     from diffusion_policy.evaluation.on_data.offline import evaluate_on_data
@@ -80,6 +85,8 @@ def main(arguments: list[str]) -> None:
     data, windows = flags.pop("data"), flags.pop("windows")
     if (skipped := flags.pop("skip_episodes")) and data is None:
         raise SettingsError("--skip-episodes is for a dataset. Add --data, or leave it out.")
+    if (told := flags.pop("instructions")) and data is None:
+        raise SettingsError("--instructions is for datasets. Add --data, or give one text with --instruction.")
     if data is not None:
         both = ("policy", "out", "instruction", "sampler", "sampling_steps", "device")
         shared = {name: flags.pop(name) for name in both}
@@ -87,7 +94,7 @@ def main(arguments: list[str]) -> None:
             raise SettingsError(
                 f"--data plays no episodes, so --{unused[0].replace('_', '-')} has no effect. Leave one out."
             )
-        print(evaluate_on_data(data=data, windows=windows, skip_episodes=skipped, **shared))
+        print(evaluate_on_data(data=data, windows=windows, skip_episodes=skipped, instructions=told, **shared))
         print(f"Results: {out / 'eval.json'}\nPlots: {out / 'actions.png'}\nReport: {out / 'report.html'}")
         return
     result = evaluate(**flags)

@@ -85,7 +85,7 @@ class EpisodeOptions:
 
 
 def parse(options: type[T], command: str, arguments: list[str], **settings: Any) -> T:
-    for name in ("episodes", "skip_episodes"):
+    for name in ("episodes", "skip_episodes", "holdout_episodes"):
         # Messages say to add --skip-episodes, to a command that may have it. In eval, --episodes is only a count.
         if typed_flags(arguments).count(name) > 1 and get_type_hints(options).get(name) == str | None:
             flag = f"--{name.replace('_', '-')}"

@@ -105,21 +105,11 @@ def chosen_episodes(sources: list[EpisodeSource], episodes: Episodes, skipped: E
     for source in sources:
         source.number_from(count)
         count = source.next_number
-    numbers = np.concatenate([source.episode_numbers for source in sources])
-    kept = np.ones(len(numbers), bool)
-    for flag, wanted, given in (("--episodes", True, episodes), ("--skip-episodes", False, skipped)):
-        if given is None:
-            continue
-        named = np.zeros_like(kept)
-        for first, last in _ranges(given, flag):
-            within = (first <= numbers) & (numbers <= last)
-            if last >= count or (wanted and not within.any()):  # To skip one that is already left out is no mistake.
-                raise SettingsError(
-                    f"{flag} names episode {last}, which {' + '.join(str(each.path) for each in sources)} lacks. "
-                    f"Choose from {as_ranges(numbers.tolist())}."
-                )
-            named |= within
-        kept &= named == wanted
+    kept = np.ones(sum(len(source.episode_numbers) for source in sources), bool)
+    if episodes is not None:
+        kept &= named_episodes(sources, episodes, "--episodes")
+    if skipped is not None:  # To skip one that is already left out is no mistake.
+        kept &= ~named_episodes(sources, skipped, "--skip-episodes", may_be_left_out=True)
     if not kept.any():
         raise SettingsError("--episodes and --skip-episodes leave no episode. Keep at least one.")
     masks = np.split(kept, np.cumsum([len(source.episode_numbers) for source in sources])[:-1])
@@ -128,6 +118,23 @@ def chosen_episodes(sources: list[EpisodeSource], episodes: Episodes, skipped: E
         for source, mask in zip(sources, masks, strict=True)
         if mask.any()
     ]
+
+
+def named_episodes(
+    sources: list[EpisodeSource], given: str | int | Iterable[int], flag: str, *, may_be_left_out: bool = False
+) -> np.ndarray:
+    """bool (episodes,): which episodes of all the sources `flag` names. Their numbers already run on."""
+    numbers = np.concatenate([source.episode_numbers for source in sources])
+    named, count = np.zeros(len(numbers), bool), sources[-1].parts[-1].next_number
+    for first, last in _ranges(given, flag):
+        within = (first <= numbers) & (numbers <= last)
+        if last >= count or not (may_be_left_out or within.any()):
+            raise SettingsError(
+                f"{flag} names episode {last}, which {' + '.join(str(each.path) for each in sources)} lacks. "
+                f"Choose from {as_ranges(numbers.tolist())}."
+            )
+        named |= within
+    return named
 
 
 def as_text(given: str | int | Iterable[int], name: str) -> str:

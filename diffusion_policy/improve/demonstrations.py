@@ -60,7 +60,8 @@ def load_taught(policy: TorchPolicy, names: tuple[str, ...], device: torch.devic
     embeddings = policy.instructions.embeddings if policy.instructions else None
     try:
         with opened(recipe) as source:
-            data = TrainingData(source, layout_for_policy(config, source), config, recipe, device, (), embeddings)
+            layout = layout_for_policy(config, source)
+            data = TrainingData(source, layout, config, recipe, device, embeddings, again=True)
     except DataError as error:
         raise DataError(f"{error} Practice reads the policy's demonstrations: name them with --data.") from error
     log.info("Practising beside %s demonstrated steps.", f"{len(data.training_rows):,}")

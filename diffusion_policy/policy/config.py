@@ -95,6 +95,8 @@ class PolicyConfig:
     """How and on what the policy was trained. For people to read: loading does not depend on it."""
     trained_on: dict[str, int] = field(default_factory=dict)
     """An episode's mark -> how many of its first steps training saw."""
+    held_out: tuple[str, ...] | None = None
+    """The marks of the whole episodes that were held out, which fine-tuning holds out too. None if not recorded."""
     usual: dict[str, Any] | None = field(default=None, repr=False)
     """What the demonstrations were like, for the alarm."""
 

@@ -1,7 +1,7 @@
 """Finding a dataset by its name or its path."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.lerobot.hub import download_dataset, is_hub_id
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import Episodes, chosen_episodes
-from diffusion_policy.errors import DataError
+from diffusion_policy.errors import DataError, SettingsError
 
 
 def open_data(
@@ -22,10 +22,29 @@ def open_data(
     `episodes` and `skip_episodes` are numbers, or text such as "0-9,20".
     """
     with ExitStack() as on_failure:
-        parts = chosen_episodes(open_parts(data, on_failure), episodes, skip_episodes)
-        source = JoinedSource(parts) if parts[1:] else parts[0]
+        source = open_several([data], on_failure, episodes=episodes, skip_episodes=skip_episodes)
         on_failure.pop_all()
         return source
+
+
+def open_several(
+    names: Sequence[str | os.PathLike[str]],
+    stack: ExitStack,
+    *,
+    instructions: Sequence[str] = (),
+    episodes: Episodes = None,
+    skip_episodes: Episodes = None,
+) -> EpisodeSource:
+    """The datasets as one, each with its instruction if there are any. `stack` closes them."""
+    parts = [part for name in names for part in open_parts(name, stack)]
+    if instructions and len(instructions) != len(parts):
+        raise SettingsError(
+            f"There are {len(instructions)} --instructions for {len(parts)} datasets. Give one for each, in quotes."
+        )
+    for part, text in zip(parts, instructions, strict=False):
+        part.instruction = text
+    parts = chosen_episodes(parts, episodes, skip_episodes)
+    return JoinedSource(parts) if parts[1:] else parts[0]
 
 
 def open_parts(data: str | os.PathLike[str], stack: ExitStack) -> list[EpisodeSource]:

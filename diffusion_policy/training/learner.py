@@ -18,6 +18,7 @@ from diffusion_policy.layers.norms import SharedBatchNorm
 from diffusion_policy.policy.devices import has_bfloat16
 from diffusion_policy.policy.migration import current_weights
 from diffusion_policy.policy.network import Denoised, PolicyNetwork
+from diffusion_policy.runtime.senses.groups import turns
 from diffusion_policy.training.batches.data import WHOLE, TrainingData
 from diffusion_policy.training.batches.priorities import PrioritizedOrder
 from diffusion_policy.training.batches.split import BatchOrder
@@ -78,7 +79,7 @@ class Learner:
         self._steps = {network: step(network, apart=apart)} | {each: step(each) for each in apart}
         self.optimizers = [optimizer for each in self._steps.values() for optimizer in each.optimizers]
         order = (len(data.training), settings.batch_size, settings.seed, data.home)
-        self._windows = BatchOrder(*order, data.tasks_of(data.training))
+        self._windows = BatchOrder(*order, *data.groups_of(data.training))
         self.priorities = PrioritizedOrder(*order) if settings.prioritized else None
         self._rows = BatchOrder(len(data.training_rows), settings.auxiliary_batch_size, settings.seed, data.home)
         self._own_cores = data.device.type == "cpu" and group.size == 1
@@ -113,7 +114,11 @@ class Learner:
         # Storing a window costs most of what training on it does, so a short run on much data stores only some.
         affordable = step * settings.batch_size / max(1 - settings.stored_share, 1e-9)
         count = max(settings.stored_batch_size, round(STORED_SHARE_OF_BUDGET * affordable))
-        chosen = np.sort(np.random.default_rng(settings.seed).permutation(len(data.training))[:count])
+        chosen = np.random.default_rng(settings.seed).permutation(len(data.training))
+        groups, shares = data.groups_of(data.training)
+        if groups is not None and shares is not None:  # A small dataset with a large weight is stored whole.
+            chosen = chosen[np.argsort(turns(groups[chosen]) / shares[groups[chosen]], kind="stable")]
+        chosen = np.sort(chosen[:count])
         self._pool = data.training[torch.from_numpy(chosen).to(data.home)]
         self._seed(step, 0)
         self._stored = StoredFeatures(network, data, self._pool, settings.feature_noise, self._autocast)
@@ -121,7 +126,7 @@ class Learner:
         self._batch_size, self._noise_draws = settings.stored_batch_size, 1
         self._my_windows = self.group.share(self._batch_size, "--stored-batch-size")
         self._windows = BatchOrder(
-            len(self._pool), self._batch_size, settings.seed, data.home, data.tasks_of(self._pool)
+            len(self._pool), self._batch_size, settings.seed, data.home, *data.groups_of(self._pool)
         )
         faded = (
             each.faded(settings.stored_blur) if isinstance(each, EpisodeBlur) else each for each in self.transforms

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from diffusion_policy.policy.checkpoint import save_checkpoint
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.watch.usual import Usual
 from diffusion_policy.tasks.task import Task
@@ -72,4 +73,8 @@ class ImitationLoop(RunLoop):
         if stored := network.config.usual:
             usual = replace(Usual.from_plain(stored), plans=usual_plans(policy, self.learner.data))
             network.config = replace(network.config, usual=usual.to_plain())
+        if self.learner.settings.keep_checkpoints:
+            done = {"updates": self.position.step, "minutes": round(self.budget.elapsed_s() / 60, 2)}
+            network.config = replace(network.config, training=network.config.training | done)
+            save_checkpoint(self.folder.kept_checkpoints / str(self.position.step), network)
         return policy, held_out_errors(policy, self.learner.data, self.learner.settings.holdout_windows)

@@ -56,6 +56,7 @@ class RunFolder:
         self.hands_file = path / "hands.png"
         self.card_file = path / "README.md"
         self.checkpoint = path / RUN_CHECKPOINT
+        self.kept_checkpoints = path / "checkpoints"
         self.resume_file = self.checkpoint / "resume.safetensors"
 
     @contextmanager

@@ -19,7 +19,6 @@ from diffusion_policy.datasets.identity import stretches_within
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_layout
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.datasets.subset import chosen_episodes
 from diffusion_policy.encoders.base import Demonstrations
 from diffusion_policy.encoders.object_poses import ObjectPosesConfig
 from diffusion_policy.errors import SettingsError
@@ -37,10 +36,11 @@ from diffusion_policy.tasks.catalogue import (
     task_texts,
 )
 from diffusion_policy.tasks.loading import load_torch
-from diffusion_policy.tasks.named_data import open_parts
+from diffusion_policy.tasks.named_data import open_several
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.alarm import usual_observations
 from diffusion_policy.training.batches.data import TrainingData
+from diffusion_policy.training.batches.holdout import log_holdout
 from diffusion_policy.training.instructions import embedded, grow, require_used
 from diffusion_policy.training.learner import Learner, in_bfloat16
 from diffusion_policy.training.optim.distributed import ProcessGroup
@@ -82,7 +82,10 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         network, embeddings = _first_network(config, settings, layout, proposer_of(earlier) if earlier else None)
         config, group.device = network.config, suited_device(group.device, settings.device, network)
         seen = config.trained_on if settings.init else {}
-        data = TrainingData(source, layout, config, settings, group.device, seen, embeddings)
+        if given.get("holdout") == 0 and not saved:  # The user asks to train on what an earlier run held out, too.
+            config = replace(config, held_out=())
+        data = TrainingData(source, layout, config, settings, group.device, embeddings, again=bool(saved))
+        log_holdout(data.hashes, data.held_out_hashes, data.trained_on, None if saved else parent)
         origin = source.attributes.get("source")
 
     demonstrations = replace(data.demonstrations(), mixed=in_bfloat16(settings, torch.device("cpu")))
@@ -110,6 +113,7 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
             task_texts=config.task_texts | task_texts(source, layout),
             action_columns=str(layout.action.selection),
             trained_on={mark: max(steps, data.trained_on.get(mark, 0)) for mark, steps in marks.items()},
+            held_out=_held_out_so_far(parent, data),
             training=_provenance(settings, data, origin),
             usual=usual_observations(data).to_plain(),
         )
@@ -130,6 +134,12 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         f"{'bfloat16' if learner.mixed else 'float32'}."
     )
     return learner, task
+
+
+def _held_out_so_far(parent: PolicyConfig | None, data: TrainingData) -> tuple[str, ...]:
+    """An earlier run's are remembered even if this data lacks them, since the next fine-tuning may not."""
+    earlier = set(parent.held_out or ()) if parent else set()
+    return tuple(sorted(earlier - data.trained_on.keys() | set(data.held_out_hashes)))
 
 
 def _displacement(config: PolicyConfig, data: Demonstrations, strength: float) -> Displacement | None:
@@ -172,22 +182,16 @@ def _first_network(
 @contextmanager
 def opened(settings: Settings) -> Iterator[EpisodeSource]:
     with ExitStack() as stack:
-        parts = [part for name in settings.data for part in open_parts(name, stack)]
-        if settings.instructions and len(settings.instructions) != len(parts):
+        chosen = {"episodes": settings.episodes, "skip_episodes": settings.skip_episodes}
+        source = open_several(settings.data, stack, instructions=settings.instructions, **chosen)
+        if isinstance(source, JoinedSource) and source.unshared:
+            log.warning("Not every dataset has %s, so these are left out.", ", ".join(source.unshared))
+        if settings.data_weights and len(settings.data_weights) != len(source.parts):
             raise SettingsError(
-                f"There are {len(settings.instructions)} --instructions for {len(parts)} datasets. Give one for each, "
-                "in quotes."
+                f"There are {len(settings.data_weights)} --data-weights for {len(source.parts)} datasets with episodes "
+                "to use. Give one for each."
             )
-        for part, text in zip(parts, settings.instructions, strict=False):
-            part.instruction = text
-        parts = chosen_episodes(parts, settings.episodes, settings.skip_episodes)
-        if len(parts) == 1:
-            yield parts[0]
-            return
-        joined = JoinedSource(parts)
-        if joined.unshared:
-            log.warning("Not every dataset has %s, so these are left out.", ", ".join(joined.unshared))
-        yield joined
+        yield source
 
 
 def _task(source: EpisodeSource, settings: Settings, parent: PolicyConfig | None) -> Task | None:

@@ -22,7 +22,7 @@ from diffusion_policy.training.metrics import OnMetrics
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import is_hub_model
 from diffusion_policy.training.recipes.choices import Choices
-from diffusion_policy.training.recipes.settings import BUDGETS, Settings
+from diffusion_policy.training.recipes.settings import BUDGETS, EPISODE_LISTS, Settings
 from diffusion_policy.training.recipes.settings_file import read_settings_file
 from diffusion_policy.training.run import Run, torch_state
 from diffusion_policy.training.run_folder import RunFolder, has_begun, resumed_settings
@@ -62,7 +62,7 @@ def train(
             changes["set"] = written["set"] | changes["set"]
         changes = {name: value for name, value in written.items() if not (budgeted and name in BUDGETS)} | changes
     changes = _with_absolute_paths(changes)
-    changes |= {name: as_text(changes[name], name) for name in ("episodes", "skip_episodes") if name in changes}
+    changes |= {name: as_text(changes[name], name) for name in EPISODE_LISTS if name in changes}
     folder = None if out is None else RunFolder(Path(out).expanduser())
     fingerprint = None
     if has_begun(folder, resume, bool(changes.keys() & {"data", "preset", *BUDGETS})) and folder:

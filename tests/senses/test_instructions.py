@@ -189,7 +189,7 @@ def test_errors_are_given_for_each_task_and_show_a_wrong_instruction(told_run, c
 
 def test_each_task_fills_an_equal_share_of_the_batches():
     tasks = np.repeat([0, 1, 2], [900, 90, 9])
-    order = BatchOrder(len(tasks), 111, seed=0, tasks=tasks)
+    order = BatchOrder(len(tasks), 111, seed=0, groups=tasks)
     drawn = np.concatenate([order(step) for step in range(9)])
     assert np.bincount(tasks[drawn]).tolist() == [333] * 3 and len(set(drawn)) == 333 + 90 + 9
 

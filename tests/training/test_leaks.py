@@ -3,7 +3,7 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy.datasets.identity import find_copies
-from diffusion_policy.training.batches.split import rows_of, split_episodes
+from diffusion_policy.training.batches.split import Holdout, rows_of, split_episodes
 from diffusion_policy.training.recipes.settings import Settings
 
 
@@ -15,8 +15,8 @@ def test_no_step_is_both_trained_on_and_held_out(count, marked):
     first = list(np.arange(50.0 * count).reshape(count, 50))
     second = [first[each][random.choice([0, 9]) : random.choice([47, 50])] for each in random.permutation(count)]
     values, ends = np.concatenate(first + second), np.cumsum([len(each) for each in first + second])
-    validation = [count] if marked else None
-    split = split_episodes(ends, Settings(holdout=0.2), validation, copies=find_copies([values[:, None]], ends))
+    holdout = Holdout(validation=[count] if marked else [])
+    split = split_episodes(ends, Settings(holdout=0.2), holdout, copies=find_copies([values[:, None]], ends))
     training, held_out = values[rows_of(split.training)], values[rows_of(split.held_out)]
     assert len(held_out) and not set(training) & set(held_out)
     assert len(training) + sum(np.isin(values, held_out)) == len(values)

@@ -43,6 +43,22 @@ class EpisodeErrors:
     """For each part, along the chunk."""
 
 
+@dataclass(frozen=True)
+class DatasetErrors:
+    """The errors on one of several datasets. They are None if none of its episodes was measured."""
+
+    name: str
+    episodes: int
+    error: float | None
+    baseline_error: float | None
+
+    def __str__(self) -> str:
+        if not self.episodes:
+            return "not measured, since it has no unseen episode or --windows is too low"
+        episodes = f"{self.episodes} episode{'s' * (self.episodes > 1)}"
+        return f"{self.error:.4g} on {episodes}, against {self.baseline_error:.4g} for the baseline"
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataResult:
     """Errors are means of absolute differences over the executed actions, in the actions' own units."""
@@ -58,6 +74,7 @@ class DataResult:
     repeat_errors_by_dimension: list[float]
     errors_by_task: dict[str, float] = field(default_factory=dict)
     repeat_errors_by_task: dict[str, float] = field(default_factory=dict)
+    by_dataset: list[DatasetErrors] = field(default_factory=list)
     held_out: bool
     """Whether training is known not to have seen these windows."""
     windows: int
@@ -85,6 +102,7 @@ class DataResult:
         lines += [f"With {name} shuffled: {error:.4g}" for name, error in self.shuffled_camera_errors.items()]
         for task, error in self.errors_by_task.items():
             lines.append(f"  {task!r}: {error:.4g}, against {self.repeat_errors_by_task[task]:.4g} for repeating")
+        lines += [f"  In {each.name}: {each}" for each in self.by_dataset]
         lines += ["", *self._table(), "", f"Verdict: {self.verdict}"]
         for each in self.findings:
             lines += _wrapped(each.text, f"  {each.status:<9}")

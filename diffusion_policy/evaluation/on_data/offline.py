@@ -1,6 +1,7 @@
 """Judging a policy without a simulator, by how near it comes to recorded actions that it was not trained on."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -11,8 +12,8 @@ from diffusion_policy.configs import SamplerName
 from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.subset import Episodes
 from diffusion_policy.errors import SettingsError, require_range
-from diffusion_policy.evaluation.on_data.data_result import DataResult, EpisodeErrors
-from diffusion_policy.evaluation.on_data.probes import measure
+from diffusion_policy.evaluation.on_data.data_result import DataResult, DatasetErrors, EpisodeErrors
+from diffusion_policy.evaluation.on_data.probes import Errors, measure
 from diffusion_policy.evaluation.on_data.replay import Replay
 from diffusion_policy.evaluation.on_data.verdict.evidence import Evidence
 from diffusion_policy.evaluation.on_data.verdict.findings import judge
@@ -23,17 +24,18 @@ from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.storage import make_folder, require_unused, write_json
 from diffusion_policy.tasks.loading import load
-from diffusion_policy.tasks.named_data import open_data
+from diffusion_policy.tasks.named_data import open_several
 
 
 def evaluate_on_data(
     policy: Policy | str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     out: str | os.PathLike[str] | None = None,
     windows: int = 256,
     skip_episodes: Episodes = None,
     instruction: str | None = None,
+    instructions: Sequence[str] = (),
     sampler: SamplerName | None = None,
     sampling_steps: int | None = None,
     device: str = "auto",
@@ -41,8 +43,14 @@ def evaluate_on_data(
 ) -> DataResult:
     """Measure up to `windows` windows. With `out`, write `eval.json`, `actions.png` and `report.html` there.
 
-    An `instruction` replaces the dataset's own.
+    `data` is one dataset or several. An `instruction` replaces their own, and `instructions` gives one for each.
     """
+    names = [data] if isinstance(data, str | os.PathLike) else list(data)
+    instructions = [instructions] if isinstance(instructions, str) else instructions
+    if not names:
+        raise SettingsError("--data names no dataset. Give at least one.")
+    if instructions and instruction is not None:
+        raise SettingsError("--instruction is for all datasets, and --instructions for each. Leave one out.")
     require_range("windows", windows, 2, 1_000_000)
     folder = None if out is None else Path(out).expanduser()
     if folder:
@@ -59,9 +67,9 @@ def evaluate_on_data(
             policy = policy.with_sampler(sampler, sampling_steps)
         if policy.spec.agents:
             raise SettingsError("A team is judged in its environment, not on one agent's data. Leave out --data.")
-        if instruction is not None:
+        if instruction is not None or instructions:
             require_instructed(policy.spec)
-        source = stack.enter_context(open_data(data, skip_episodes=skip_episodes))
+        source = open_several(names, stack, instructions=instructions, skip_episodes=skip_episodes)
         replay = Replay(policy, source, instruction)
         result = _summarise(Evidence(replay, measure(replay, windows, progress)), run_folder(policy))
         if folder:
@@ -95,6 +103,7 @@ def _summarise(evidence: Evidence, run: Path | None) -> DataResult:
         repeat_errors_by_dimension=errors.repeat.mean(0).tolist(),
         errors_by_task=_by_task(replay.told, errors.now, errors.policy),
         repeat_errors_by_task=_by_task(replay.told, errors.now, errors.repeat),
+        by_dataset=_by_dataset(replay, errors),
         held_out=replay.held_out,
         windows=len(errors.now),
         names=replay.names,
@@ -104,6 +113,17 @@ def _summarise(evidence: Evidence, run: Path | None) -> DataResult:
         verdict=verdict,
         findings=findings,
     )
+
+
+def _by_dataset(replay: Replay, errors: Errors) -> list[DatasetErrors]:
+    if len(parts := replay.source.parts) < 2:
+        return []
+    datasets, listed = replay.dataset_of(errors.now), []
+    for number, part in enumerate(parts):
+        own = datasets == number
+        error, baseline = (float(each[own].mean()) if own.any() else None for each in (errors.policy, errors.baseline))
+        listed.append(DatasetErrors(part.path.name, len(np.unique(errors.episodes[own])), error, baseline))
+    return listed
 
 
 def _by_task(told: Texts | None, now: np.ndarray, errors: np.ndarray) -> dict[str, float]:

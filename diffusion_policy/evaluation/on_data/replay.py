@@ -101,7 +101,7 @@ class Replay:
         return {name: entries.tolist() for name, entries in parts.items() if len(entries)}
 
     def spread(self, moments: np.ndarray, most: int) -> np.ndarray:
-        """Up to `most` of these: as many from each task and each of its episodes, and evenly along those."""
+        """Up to `most` of these: as many from each task, dataset and episode, and evenly along those."""
         if not len(moments):
             return moments
         _, episodes, counts = np.unique(self.episode_of[moments], return_inverse=True, return_counts=True)
@@ -111,9 +111,14 @@ class Replay:
         )
         moments = moments[visits + (np.cumsum(counts) - counts)[episodes]]
         moments = moments[np.lexsort((episodes * GOLDEN % 1, turns(episodes)))]
+        moments = moments[np.argsort(turns(self.dataset_of(moments)), kind="stable")]
         if self.told:
             moments = moments[np.argsort(turns(self.told.numbers[moments]), kind="stable")]
         return moments[:most]
+
+    def dataset_of(self, now: np.ndarray) -> np.ndarray:
+        """The place of each window's dataset among those that were joined."""
+        return np.searchsorted(np.cumsum([part.steps for part in self.source.parts]), now, side="right")
 
     def observed_rows(self, now: np.ndarray) -> np.ndarray:
         return np.maximum(now[:, None] + np.arange(1 - self.spec.obs_horizon, 1), self.episode_start[now, None])

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -25,6 +25,7 @@ from diffusion_policy.policy.devices import move
 from diffusion_policy.runtime.senses.instructions import plain
 from diffusion_policy.spec import Spec
 from diffusion_policy.training.batches.frames import FrameFile, load_frames
+from diffusion_policy.training.batches.holdout import holdout_of
 from diffusion_policy.training.batches.split import Split, rows_of, shortest_stretch, split_episodes, windows_of
 from diffusion_policy.training.batches.taught import (
     dead_camera_episodes,
@@ -52,12 +53,13 @@ class TrainingData:
         config: PolicyConfig,
         settings: Settings,
         device: torch.device,
-        seen: Container[str],
         embeddings: np.ndarray | None = None,
+        *,
+        again: bool = False,
     ) -> None:
-        """`seen` has the marks of the episodes that a policy being fine-tuned was trained on.
+        """`embeddings` are those of the spec's instructions.
 
-        `embeddings` are those of the spec's instructions.
+        With `again`, the policy of `config` was trained on this data with these settings, and the split is repeated.
         """
         self.spec = spec = config.spec
         self.device, self.frames = device, config.frames
@@ -73,7 +75,9 @@ class TrainingData:
         marks = {
             start: episode_mark(actions[start:stop]) for start, stop in episode_spans(source.episode_ends).tolist()
         }
-        known = [number for number, mark in enumerate(marks.values()) if mark in seen]
+        self.hashes = dict(zip(source.episode_numbers.tolist(), marks.values(), strict=True))
+        """By each episode's number."""
+        holdout = holdout_of(source, list(marks.values()), config, settings, again=again)
         copies = findings.check_copies(list(vectors.values()))
         findings.check_lengths(spec.pred_horizon, shortest := shortest_stretch(settings))
         findings.log()
@@ -117,9 +121,10 @@ class TrainingData:
         self.demonstrated &= np.repeat(~dead, np.diff(ends, prepend=0))
         taught, self._partial = active_steps & self.demonstrated, taken_over | waiting
         never_held_out = np.flatnonzero(played | dead).tolist()
-        whole = split_episodes(
-            ends, settings, source.validation_episodes, known, copies, self.tasks, never_held_out, active_steps
-        )
+        whole = split_episodes(ends, settings, holdout, copies, self.tasks, never_held_out, active_steps)
+        self.held_out_hashes = [marks[start] for start in whole.held_out[:, 0].tolist() if start in marks]
+        """Those of the episodes that are held out whole."""
+        self._dataset_ends, self._weights = np.cumsum([part.steps for part in source.parts]), settings.data_weights
         self.split = Split(stretches_within(whole.training, taught), stretches_within(whole.held_out, taught))
         self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
         held_out = windows_of(self.split.held_out, spec)
@@ -232,6 +237,20 @@ class TrainingData:
     def tasks_of(self, windows: Tensor) -> np.ndarray | None:
         """The number of each window's instruction."""
         return None if self.tasks is None else self.tasks[windows[:, self.spec.obs_horizon - 1].cpu().numpy()]
+
+    def groups_of(self, windows: Tensor) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The group of each window, (windows,), and each group's share of a batch, (groups,), for `BatchOrder`.
+
+        A group is an instruction or, if the datasets have weights, one dataset's windows of an instruction.
+        """
+        tasks = self.tasks_of(windows)
+        if not self._weights:
+            return tasks, None
+        datasets = np.searchsorted(self._dataset_ends, windows[:, 0].cpu().numpy(), side="right")
+        pairs = np.column_stack([datasets, datasets if tasks is None else tasks])
+        distinct, groups = np.unique(pairs, axis=0, return_inverse=True)
+        shares = np.array(self._weights)[distinct[:, 0]] / np.bincount(distinct[:, 0])[distinct[:, 0]]
+        return groups.ravel(), shares / shares.sum()
 
     def prefetch(self, windows: Tensor, features: Iterable[str]) -> None:
         """Start reading the frames of a later batch."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.windows import fewest_steps, window_rows
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.devices import move
 from diffusion_policy.runtime.senses.groups import turns
 from diffusion_policy.spec import Spec
@@ -27,6 +28,20 @@ class Split:
     held_out: np.ndarray
 
 
+@dataclass(frozen=True)
+class Holdout:
+    """What bears on the choice of held-out episodes. Each field lists episodes by their place in the data."""
+
+    named: Sequence[int] = ()
+    """These are held out, and none is drawn."""
+    validation: Sequence[int] = ()
+    """The dataset's own choice, which serves in place of a draw."""
+    earlier: Sequence[int] = ()
+    """The policy that is fine-tuned held these out. They stay so, and a share of the new episodes joins them."""
+    seen: Sequence[int] = ()
+    """That policy was trained on these, so they are drawn last."""
+
+
 def shortest_stretch(settings: Settings) -> int:
     """The fewest steps that give a window, once they are padded."""
     return fewest_steps(settings.pred_horizon, settings.obs_horizon, settings.action_horizon)
@@ -35,8 +50,7 @@ def shortest_stretch(settings: Settings) -> int:
 def split_episodes(
     episode_ends: np.ndarray,
     settings: Settings,
-    validation: Sequence[int] | None = None,
-    known: Sequence[int] = (),
+    holdout: Holdout | None = None,
     copies: Mapping[int, tuple[int, int]] | None = None,
     tasks: np.ndarray | None = None,
     corrected: Collection[int] = (),
@@ -44,19 +58,28 @@ def split_episodes(
 ) -> Split:
     """The same for every training seed, so that held-out errors compare across runs.
 
-    The data's own `validation` episodes win. The `known` ones, which a policy has already seen, are held out last.
     The `copies`, as `find_copies` gives them, take no part in the split: each is trained on as far as its original is.
     With each row's number of its `tasks`, every task gives its share, and keeps at least one episode to train on.
-    The `corrected` episodes are always trained on. Given which rows are `active`, no idle end is held out.
+    The `corrected` episodes are never drawn. Given which rows are `active`, no idle end is held out.
     """
-    spans, copies = episode_spans(episode_ends), copies or {}
+    spans, copies, holdout = episode_spans(episode_ends), copies or {}, holdout or Holdout()
     originals = np.array([copies.get(episode, (episode,))[0] for episode in range(len(spans))])
-    always = np.unique(originals[list(corrected)])
+    required = originals[[*holdout.named, *holdout.earlier]]
+    always = np.setdiff1d(originals[list(corrected)], required)
     order = np.random.default_rng(0).permutation(np.setdiff1d(originals, always))
-    episodes, marked = spans[order], np.isin(order, originals[list(validation or ())])
-    if settings.holdout and 0 < marked.sum() < len(marked):
-        training, held_out = episodes[~marked], episodes[marked]
-    elif settings.holdout and len(episodes) < FEW_EPISODES:
+    episodes, kept = spans[order], np.isin(order, required)
+    marked, seen = (np.isin(order, originals[list(each)]) for each in (holdout.validation, holdout.seen))
+    if kept.all() and kept.any() and not len(always):
+        raise SettingsError(
+            "--holdout-episodes leaves no episode to train on. Name fewer."
+            if holdout.named
+            else "The policy in --init held out all of these episodes. To train on them, add --holdout 0."
+        )
+    if holdout.named or not settings.holdout:
+        training, held_out = episodes[~kept], episodes[kept]
+    elif marked.any() and not (marked | kept).all():
+        training, held_out = episodes[~(marked | kept)], episodes[marked | kept]
+    elif len(episodes) < FEW_EPISODES and not kept.any():
         starts, stops = episodes.T
         if active is not None:
             stops = np.maximum.accumulate(np.arange(1, len(active) + 1) * active)[stops - 1]
@@ -66,11 +89,14 @@ def split_episodes(
         cuts = np.where(cuts - starts >= settings.pred_horizon, cuts, stops)
         training, held_out = np.stack([starts, cuts], 1), np.stack([cuts, stops], 1)[cuts < stops]
     else:
-        count = max(1, round(settings.holdout * len(episodes))) if settings.holdout else 0
-        picks = np.argsort(np.isin(order, originals[list(known)]), kind="stable")
-        picks = (
-            picks[:count] if tasks is None else _from_each(picks, tasks[episodes[picks, 0]], settings.holdout, count)
-        )
+        if kept.any():
+            picks = np.flatnonzero(~(kept | seen))
+            count = round(settings.holdout * len(picks))
+        else:
+            picks, count = np.argsort(seen, kind="stable"), max(1, round(settings.holdout * len(episodes)))
+        if tasks is not None and len(picks):
+            picks = _from_each(picks, tasks[episodes[picks, 0]], settings.holdout, count)
+        picks = np.union1d(picks[:count] if tasks is None else picks, np.flatnonzero(kept))
         held_out, training = episodes[picks], np.delete(episodes, picks, axis=0)
     demonstrated, training = len(training), np.concatenate([training, spans[always]])
     trained_steps = {start: stop - start for start, stop in training.tolist()}
@@ -112,10 +138,15 @@ class BatchOrder:
         batch_size: int,
         seed: int,
         device: torch.device | str = "cpu",
-        tasks: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+        shares: np.ndarray | None = None,
     ) -> None:
-        """With the number of each window's task, a pass takes as many from each task, and repeats a small one's."""
-        self._tasks = None if tasks is None else [np.flatnonzero(tasks == task) for task in np.unique(tasks)]
+        """With the number of each window's group, a pass takes each group's share, and repeats a small one's windows.
+
+        The shares are equal unless they are given.
+        """
+        self._groups = None if groups is None else [np.flatnonzero(groups == each) for each in np.unique(groups)]
+        self._shares = shares
         self.count, self.batch_size, self.seed, self.device = count, batch_size, seed, torch.device(device)
         self._epoch, self._order = -1, torch.empty(0)
 
@@ -125,11 +156,20 @@ class BatchOrder:
             if epoch != self._epoch:
                 random = np.random.default_rng([self.seed, epoch])
                 order = random.permutation(self.count)
-                if self._tasks:
-                    each = -(-self.count // len(self._tasks))
-                    order = np.stack([np.resize(random.permutation(own), each) for own in self._tasks], 1).ravel()[
-                        order
-                    ]
+                if self._groups:
+                    order = self._from_groups(self._groups, random)[order]
                 self._epoch, self._order = epoch, move(torch.from_numpy(order), self.device)
             parts.append(self._order[max(start - epoch * self.count, 0) : stop - epoch * self.count])
         return torch.cat(parts)
+
+    def _from_groups(self, groups: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
+        """At least `count` windows, of which the first `count` hold each group's share."""
+        if self._shares is None:
+            each = -(-self.count // len(groups))
+            return np.stack([np.resize(random.permutation(own), each) for own in groups], 1).ravel()
+        # Rounding at a random point gives even a share of under one window its turn.
+        borders = (np.cumsum(self._shares[:-1]) * self.count + random.random()).astype(int).clip(max=self.count)
+        sizes = np.diff(borders, prepend=0, append=self.count)
+        return np.concatenate(
+            [np.resize(random.permutation(own), size) for own, size in zip(groups, sizes, strict=True)]
+        )

@@ -36,6 +36,8 @@ class Choices:
             self.given = dict.fromkeys(BUDGETS) | self.given
         self.values = preset_values(self.given.get("preset", preset))
         self.values |= _fitting_horizons(self.given)
+        if self.given.get("keep_checkpoints"):
+            self.values["checks"] = Settings.checks  # A preset's single check would keep only the final policy.
         self.given |= self.settings().set
         self.keeps_parts = False
         """Whether the policy's parts already exist, as in fine-tuning, so that nothing is chosen for them."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from diffusion_policy.configs import Count, SamplerName, Share
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
 from diffusion_policy.kinds import DEFAULT_DATA
 from diffusion_policy.spec import check_horizons
@@ -14,7 +15,8 @@ BUDGETS = ("steps", "minutes", "epochs")
 HORIZONS = ("obs_horizon", "pred_horizon", "action_horizon")
 FEW_EPISODES = 10
 """With fewer, the end of each episode is held out rather than whole ones."""
-LISTS = ("data", "observe", "action", "rotations", "profile", "instructions", "set")
+LISTS = ("data", "data_weights", "observe", "action", "rotations", "profile", "instructions", "set")
+EPISODE_LISTS = ("episodes", "skip_episodes", "holdout_episodes")
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 BatchSize = Annotated[int, Meta(ge=2, le=65_536)]
 Beta = Annotated[float, Meta(ge=0, lt=1)]
@@ -60,6 +62,8 @@ class Settings(RunSettings):
     """The recipe that the other settings start from."""
     data: Annotated[tuple[str, ...], Meta(min_length=1, max_length=1000)] = (DEFAULT_DATA,)
     """One or more datasets: a zarr, LeRobot folder, Hub id, HDF5 file, or a name: pusht-human, metaworld/TASK."""
+    data_weights: tuple[Annotated[float, Meta(gt=0, le=1e9)], ...] = ()
+    """Each dataset's part of a batch, whatever its size: 1 1 is half and half. By default all steps count alike."""
     episodes: str | None = None
     """Use only these episodes, such as 0-9,20. With several datasets, the numbers of each run on from the last."""
     skip_episodes: str | None = None
@@ -165,8 +169,12 @@ class Settings(RunSettings):
     """Train on at most this many episodes, drawn at random."""
     holdout: Annotated[float, Meta(ge=0, le=0.5)] = 0.03
     """The share of episodes kept back for the action error. With under 10 episodes, the end of each is."""
+    holdout_episodes: str | None = None
+    """Hold out these episodes, such as 3,17, in place of a share that is drawn at random."""
     holdout_windows: Annotated[int, Meta(ge=2)] = 512
     """At most this many held-out windows are measured."""
+    keep_checkpoints: bool = False
+    """Keep the policy of each check, in checkpoints/UPDATE in the run folder."""
     frames_in_memory_gb: Amount = 1.5
     """Frames that take more than this, once resized, stream from a cache on disk."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -174,3 +182,5 @@ class Settings(RunSettings):
 
     def __post_init__(self) -> None:
         check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)
+        if self.data_weights and self.prioritized:
+            raise SettingsError("--prioritized draws windows by their loss, and not by --data-weights. Leave one out.")
