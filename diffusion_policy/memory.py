@@ -1,15 +1,20 @@
-"""How much memory there is, and knowing a failure to get more among the errors of many libraries."""
+"""How much memory there is, reusing it, and knowing a failure to get more among the errors of many libraries."""
 
+import ctypes
 import errno
 import os
+import platform
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from diffusion_policy.errors import OutOfMemoryError
 
 CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGEST_REUSED_BYTES, KEPT_BYTES = 32 * 2**20, 256 * 2**20
 REMEDY = (
     "Close other programs, or use less: fewer --episodes or, in training, a lower --batch-size, --image-size or "
     "--frames-in-memory-gb."
@@ -30,6 +35,25 @@ def memory_bytes() -> int:
         with suppress(OSError, ValueError):  # There is no container, or its limit is "max".
             limits.append(int(file.read_text()))
     return min(limits)
+
+
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """Have glibc keep what is freed, until the block ends.
+
+    By default it returns each large tensor to the system, so that every update faults the same pages in again.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED_BYTES)
+    libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+    try:
+        yield
+    finally:
+        libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_REUSED_BYTES)  # The most that glibc chooses by itself.
+        libc.malloc_trim(0)
 
 
 def raise_if_out_of_memory(error: BaseException, doing: str) -> None:

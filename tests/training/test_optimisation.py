@@ -79,3 +79,17 @@ def test_a_schedule_rises_to_the_peak_and_ends_near_zero(schedule):
     assert rates[10:] == sorted(rates[10:], reverse=True)
     unfinished_warmup = replace(settings, warmup_steps=500)
     assert all(0 < learning_rate(unfinished_warmup, step, step / 20) < 0.05 for step in range(20))
+
+
+def test_muon_on_blocks_of_rows_equals_muon_on_separate_matrices():
+    torch.manual_seed(0)
+    whole = nn.Parameter(torch.randn(12, 20))
+    blocks = [nn.Parameter(each.clone()) for each in whole.detach().split(4)]
+    together, apart = Muon([whole], 0.1, 0.05, torch.float32, block_rows=5), Muon(blocks, 0.1, 0.05, torch.float32)
+    for _ in range(3):
+        whole.grad = torch.randn(12, 20)
+        for block, gradient in zip(blocks, whole.grad.split(4), strict=True):
+            block.grad = gradient
+        together.step()
+        apart.step()
+    torch.testing.assert_close(whole, torch.cat(blocks))

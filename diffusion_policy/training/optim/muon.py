@@ -1,7 +1,8 @@
 """Muon (Jordan et al., 2024): momentum, orthogonalised.
 
 It equals `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, but also takes convolutions, treats matrices of one
-shape as a batch, and does not insist on bfloat16, which many CPUs only emulate.
+shape as a batch, and does not insist on bfloat16, which many CPUs only emulate. It can also orthogonalise blocks of
+rows apart, which on a CPU costs a fraction of the whole matrix's time.
 """
 
 from collections import defaultdict
@@ -28,13 +29,19 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
 
 class Muon(torch.optim.Optimizer):
     def __init__(
-        self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype, steps: int = 5
+        self,
+        parameters: Iterable[nn.Parameter],
+        lr: float,
+        weight_decay: float,
+        dtype: torch.dtype,
+        steps: int = 5,
+        block_rows: int | None = None,
     ) -> None:
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[tuple(sorted(parameter.flatten(1).shape))].append(parameter)
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": lr, "weight_decay": weight_decay})
-        self.dtype, self.steps = dtype, steps
+        self.dtype, self.steps, self.block_rows = dtype, steps, block_rows
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         self.step_share(0, 1)
@@ -56,7 +63,9 @@ class Muon(torch.optim.Optimizer):
                 _shaped_like(parameter, update).copy_(parameter.grad.lerp(momentum, MOMENTUM))
             # This scale gives the update the size of AdamW's, so that the two share a learning rate.
             size = group["lr"] * 0.2 * columns**0.5
-            for parameter, update in zip(parameters, orthogonalise(updates, self.steps), strict=True):
+            block = max(count for count in range(1, min(self.block_rows or rows, rows) + 1) if rows % count == 0)
+            updates = orthogonalise(updates.view(-1, block, columns), self.steps).view(updates.shape)
+            for parameter, update in zip(parameters, updates, strict=True):
                 parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
                     _shaped_like(parameter, update), alpha=size
                 )

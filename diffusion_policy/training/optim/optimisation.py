@@ -59,7 +59,8 @@ class OptimizerStep:
             )
         fused = muon or self.parameters[0].is_cuda  # The published recipes stay unfused on a CPU.
         adamw = torch.optim.AdamW(groups, rate, settings.betas, weight_decay=0 if muon else decay, fused=fused)
-        self._muon, self._adamw = Muon(hidden, rate, decay, dtype, settings.muon_steps) if hidden else None, adamw
+        self._adamw = adamw
+        self._muon = Muon(hidden, rate, decay, dtype, settings.muon_steps, settings.muon_rows) if hidden else None
         self.optimizers = [self._muon, adamw] if self._muon else [adamw]
 
     def freeze(self, module: nn.Module) -> None:

@@ -146,6 +146,8 @@ class Settings(RunSettings):
     """Muon on hidden matrices and AdamW on the rest, or AdamW alone."""
     muon_steps: Annotated[int, Meta(ge=1, le=20)] = 5
     """Newton-Schulz steps with which Muon orthogonalises an update."""
+    muon_rows: Count | None = None
+    """Muon orthogonalises blocks of at most this many rows apart, which is cheaper. By default, whole matrices."""
     learning_rate: LearningRate = 3e-3
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.99)
