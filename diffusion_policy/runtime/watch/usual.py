@@ -147,6 +147,8 @@ class Usual:
     response_repeats: tuple[int, ...] = ()
     """For each entry of the action, the longest that the entry which answers it repeated while its vector changed."""
     extents: dict[str, Extent] = field(default_factory=dict)
+    starts: np.ndarray | None = None
+    """(count, action size): the action that keeps the robot where a demonstration began, for some of them."""
 
     def to_plain(self) -> dict[str, Any]:
         return {
@@ -161,6 +163,7 @@ class Usual:
             },
             "response_repeats": list(self.response_repeats),
             "extents": {name: _plain(extent) for name, extent in self.extents.items()},
+            "starts": None if self.starts is None else self.starts.tolist(),
         }
 
     @classmethod
@@ -179,7 +182,8 @@ class Usual:
         }
         response_repeats = tuple(map(int, plain.get("response_repeats", ())))
         extents = {name: Extent(**_fields(extent)) for name, extent in plain.get("extents", {}).items()}
-        return cls(views, states, plans, int(plain["most_steps"]), repeats, pauses, response_repeats, extents)
+        starts = None if plain.get("starts") is None else np.array(plain["starts"], np.float32)
+        return cls(views, states, plans, int(plain["most_steps"]), repeats, pauses, response_repeats, extents, starts)
 
 
 def _plain(part: object) -> dict[str, Any]:
