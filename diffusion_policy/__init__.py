@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from diffusion_policy.tasks.loading import load
     from diffusion_policy.tasks.named_data import open_data
     from diffusion_policy.training.train import train
+    from diffusion_policy.viewing.view import view
 
 _MODULES = {
     "datasets.writing.episode_writer": ("EpisodeWriter",),
@@ -47,6 +48,7 @@ _MODULES = {
     "tasks.loading": ("load",),
     "tasks.named_data": ("open_data",),
     "training.train": ("train",),
+    "viewing.view": ("view",),
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)
 

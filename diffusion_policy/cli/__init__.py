@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "Serve a policy over a WebSocket, in openpi's protocol.",
     "compare": "Say whether two results differ by more than noise.",
     "inspect": "Describe a dataset, and warn of what would spoil training.",
+    "view": "Watch a dataset or trials in Rerun, with what a policy sees and plans.",
     "record": "Record demonstrations with the mouse, a policy's rollouts, or corrections.",
     "convert": "Copy a dataset of any format into a replay-buffer zarr.",
     "import-checkpoint": "Turn a diffusion policy of LeRobot, or of the authors' notebooks, into ours.",

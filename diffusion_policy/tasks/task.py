@@ -138,6 +138,12 @@ class Filmed(Protocol):
 
 
 @runtime_checkable
+class ActsInPixels(Protocol):
+    def places(self, actions: np.ndarray) -> np.ndarray:
+        """Where actions (..., size) point in a frame: (..., targets, 2), as fractions of its width and height."""
+
+
+@runtime_checkable
 class Parallel(Protocol):
     def simulator_in_a_process(self, spec: Spec) -> Mapped:
         """For one episode at a time. An evaluation starts one for each core."""

@@ -1,6 +1,7 @@
 """Reading the trials that a controller or a server recorded: all of them to look at, and the successes to train on."""
 
 import os
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from diffusion_policy.datasets.source import COPY_AGAIN, EpisodeSource, some
 from diffusion_policy.datasets.subset import Subset
 from diffusion_policy.datasets.zarr.array import StoredArray, read_header
+from diffusion_policy.datasets.zarr.files import find_root, open_files
 from diffusion_policy.datasets.zarr.source import ZarrSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.trials.arrays import is_stored_as_jpeg
@@ -67,6 +69,15 @@ class _Declared:
 
 def holds_trials(source: EpisodeSource) -> bool:
     return isinstance(source, ZarrSource) and ATTRIBUTE in source.attributes
+
+
+def is_trials(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a folder or a zip of trials. Anything that cannot be read as a zarr is not."""
+    try:
+        with closing(open_files(Path(path).expanduser())) as files:
+            return ATTRIBUTE in files.json(f"{find_root(files)}.zattrs")
+    except (DataError, OSError):
+        return False
 
 
 class TrialSource(ZarrSource):

@@ -119,6 +119,9 @@ class PushT(Task):
     ) -> Iterator[np.ndarray]:
         return (pictures.draw_plan(state, self.goal, plan) for state, plan in zip(snapshots, plans, strict=True))
 
+    def places(self, actions: np.ndarray) -> np.ndarray:
+        return actions.reshape(*actions.shape[:-1], -1, 2) / WORLD_SIZE
+
     def plot_starts(self, figure: "Figure", starts: np.ndarray, successes: np.ndarray) -> None:
         pictures.plot_starts(figure, self.goal, starts, successes)
 

@@ -1,0 +1,46 @@
+"""`diffusion-policy view`."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from diffusion_policy.cli.parsing import EpisodeOptions, parse
+from diffusion_policy.terminal import tidy_when_killed
+
+MOST_ALARMS = 20
+
+
+@dataclass(frozen=True)
+class Options(EpisodeOptions):
+    """Watch a dataset or a set of trials in Rerun: its cameras, and each joint's state against its action."""
+
+    data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
+    """A dataset's path, Hub id or name, or a folder of trials."""
+    policy: str | None = None
+    """Add this policy's crops, the hands and objects that it finds, its plans and its alarms."""
+    instruction: str | None = None
+    """For a policy of several tasks: what to do, in place of what the dataset says."""
+    save: Path | None = None
+    """Write this new .rrd file, and open no window."""
+
+
+@tidy_when_killed()
+def main(arguments: list[str]) -> None:
+    options = parse(Options, "view", arguments)
+
+    from diffusion_policy.datasets.source import printable
+    from diffusion_policy.viewing.view import view
+
+    viewed = view(**vars(options))
+    alarms = [(number, each) for number, events in viewed.events.items() for each in events if each.kind == "alarm"]
+    for number, alarm in alarms[:MOST_ALARMS]:
+        print(printable(f"Alarm in episode {number}, step {alarm.step}: {alarm.message}"))
+    if len(alarms) > MOST_ALARMS:
+        print(f"The recordings have {len(alarms) - MOST_ALARMS:,} more alarms.")
+    if viewed.path:
+        count, size_mb = len(viewed.episodes), viewed.path.stat().st_size / 1e6
+        print(f"Wrote {count} episode{'s' * (count > 1)}, {size_mb:.1f} MB, to {viewed.path}")
+        print(f"Open it with: rerun {shlex.quote(str(viewed.path))}")

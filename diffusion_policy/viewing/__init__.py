@@ -1,0 +1,1 @@
+"""Showing datasets and trials in Rerun, with what a policy makes of them."""

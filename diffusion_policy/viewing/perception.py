@@ -1,0 +1,118 @@
+"""What a network makes of frames: the crops that its encoders get, and where it takes the hands and objects to be.
+
+Crops and objects are caught by hooks while the network itself runs, so they cannot differ from what it uses.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.encoders.camera import Camera
+from diffusion_policy.encoders.hand.camera import HandCamera, bump_of
+from diffusion_policy.encoders.hand.views import View
+from diffusion_policy.encoders.objects.encoder import Objects
+from diffusion_policy.layers.images import ImageInput
+from diffusion_policy.policy.choosing import proposer_of
+from diffusion_policy.policy.torch_policy import TorchPolicy
+
+LEAST_CONFIDENCE = 0.5
+
+
+@dataclass
+class Perceived:
+    """By camera. Places are x and y as fractions of the frame's width and height, from its top left corner."""
+
+    crops: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    """By camera and title: uint8 (steps, height, width, 3)."""
+    objects: dict[str, np.ndarray] = field(default_factory=dict)
+    """(steps, points, 2), with NaN for a point that is not seen."""
+    bumps: dict[str, np.ndarray] = field(default_factory=dict)
+    """(steps, 2, 3): from the demonstrations' pixels to these frames', for `Perception.hands`."""
+
+
+class Perception:
+    def __init__(self, policy: TorchPolicy) -> None:
+        self._policy, self._network = policy, proposer_of(policy.network)
+        encoders = list(self._network.encoders)
+        self._objects = {each.name: each for each in encoders if isinstance(each, Objects)}
+        self._hands = {each.name: each for each in encoders if isinstance(each, HandCamera) and each.config.hands}
+        self._croppers: dict[tuple[str, str], nn.Module] = {}
+        for encoder in encoders:
+            if isinstance(encoder, Camera):
+                self._croppers[encoder.name, "input"] = encoder.input
+            elif isinstance(encoder, HandCamera):
+                views = [each for each in encoder.modules() if isinstance(each, View)]
+                self._croppers |= {(encoder.name, _title(encoder, views, each)): each for each in views}
+        self.crops = list(self._croppers)
+        """The camera and the title of each."""
+
+    def __call__(self, observations: Mapping[str, np.ndarray]) -> Perceived:
+        """Each observation is (steps, ...)."""
+        horizon, count = self._policy.spec.obs_horizon, len(next(iter(observations.values())))
+        history = {
+            name: np.broadcast_to(each[:, None], (count, horizon, *each.shape[1:]))
+            for name, each in observations.items()
+        }
+        found = Perceived()
+
+        def latest(values: Tensor) -> np.ndarray:
+            return values.unflatten(0, (count, -1))[:, -1].float().cpu().numpy()
+
+        def keep_crop(key: tuple[str, str], levels: Tensor) -> None:
+            found.crops[key] = np.rint(255 * latest(levels.permute(0, 2, 3, 1)).clip(0, 1)).astype(np.uint8)
+
+        def on_view(key: tuple[str, str], _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            keep_crop(key, inputs[0][:, :3] + 0.5)
+
+        def on_input(key: tuple[str, str], module: ImageInput, _: object, images: Tensor) -> None:
+            images = images * module.std + module.mean if module.standardises else images
+            keep_crop(key, (images - module.black) / (module.white - module.black))
+
+        def on_detection(encoder: Objects, _: nn.Module, __: object, points: Tensor) -> None:
+            places, seen = np.split(latest(points), [2], -1)
+            found.objects[encoder.name] = np.where(
+                seen > LEAST_CONFIDENCE, _fractions(places, encoder.frame_size), np.nan
+            )
+
+        with ExitStack() as hooks, torch.inference_mode():
+            for key, module in self._croppers.items():
+                if isinstance(module, View):
+                    hooks.enter_context(module.body.register_forward_pre_hook(partial(on_view, key)))
+                else:
+                    hooks.enter_context(module.register_forward_hook(partial(on_input, key)))
+            for encoder in self._objects.values():
+                hooks.enter_context(encoder.detector.register_forward_hook(partial(on_detection, encoder)))
+            tensors = {name: each.to(self._policy.device) for name, each in self._policy.tensors(history).items()}
+            _, seen = self._network.observe(tensors)
+        for camera in self._hands:
+            still = np.tile(np.eye(2, 3, dtype=np.float32), (count, 1, 1))
+            found.bumps[camera] = latest(seen[bump_of(camera)]) if bump_of(camera) in seen else still
+        return found
+
+    def hands(self, camera: str, vectors: Mapping[str, np.ndarray], bumps: np.ndarray) -> np.ndarray:
+        """(rows, steps, hands, 2) for the states `vectors`, each (rows, steps, size), and each row's bump."""
+        encoder = self._hands[camera]
+        states = torch.from_numpy(np.concatenate([vectors[name] for name in encoder.vectors], -1)).float()
+        with torch.inference_mode():
+            pixels = encoder.locate(states.flatten(0, 1).to(self._policy.device)).unflatten(0, states.shape[:2])
+        moved = pixels.cpu().numpy() @ bumps[:, None, :, :2].swapaxes(-1, -2) + bumps[:, None, None, :, 2]
+        return _fractions(moved, encoder.frame_size)
+
+
+def _fractions(pixels: np.ndarray, frame_size: tuple[int, int]) -> np.ndarray:
+    return (pixels + 0.5) / frame_size[::-1]
+
+
+def _title(encoder: HandCamera, views: list[View], view: View) -> str:
+    config = encoder.config
+    if view is encoder.overview:
+        return "overview"
+    if not config.hands:
+        return "whole frame"
+    hand, span = divmod(views.index(view), len(config.spans))
+    return f"hand {hand + 1}" + f", view {span + 1}" * (len(config.spans) > 1)

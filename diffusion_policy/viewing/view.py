@@ -1,0 +1,134 @@
+"""Show a dataset or a set of trials in Rerun, one recording for each episode."""
+
+import logging
+import os
+import re
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from diffusion_policy.datasets.columns.texts import Texts
+from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.subset import Episodes, as_ranges, chosen_episodes
+from diffusion_policy.datasets.zarr.trials import TrialEvent, TrialSource, is_trials
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.extras import require
+from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.tasks.loading import load
+from diffusion_policy.tasks.named_data import open_data
+from diffusion_policy.terminal import progress_bar
+from diffusion_policy.viewing.joints import robot_of
+from diffusion_policy.viewing.output import Write, require_new_file, to_file, to_window
+
+if TYPE_CHECKING:
+    from diffusion_policy.viewing.overlay import Overlay
+
+log = logging.getLogger(__name__)
+
+WINDOW_BYTES, WINDOW_EPISODES = 2**30, 250
+"""The window holds all that it is sent in memory. Unless episodes are chosen, it gets no more of them after this."""
+
+
+@dataclass(frozen=True)
+class Viewed:
+    episodes: list[int]
+    """The numbers of those that were shown or saved."""
+    events: dict[int, list[TrialEvent]]
+    """By episode: each alarm, hold, error and instruction, with its `step`, `kind` and `message`."""
+    path: Path | None
+
+
+def view(
+    data: str | os.PathLike[str],
+    *,
+    policy: Policy | str | os.PathLike[str] | None = None,
+    episodes: Episodes = None,
+    skip_episodes: Episodes = None,
+    instruction: str | None = None,
+    save: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Viewed:
+    """Open Rerun's window on `data`, and return once it is closed. With `save`, write that new .rrd file instead.
+
+    A `policy` adds its crops, the hands and objects that it finds, its plans and its alarms. `instruction` is what
+    it is told, in place of what the dataset says.
+    """
+    require("rerun", "view")
+    if instruction is not None and policy is None:
+        raise SettingsError("--instruction is what a policy is told. Add --policy, or leave it out.")
+    path = None if save is None else Path(save).expanduser()
+    if path:
+        require_new_file(path)
+    viewed = Viewed([], {}, path)
+    with ExitStack() as stack:
+        source = stack.enter_context(TrialSource(data) if is_trials(Path(data).expanduser()) else open_data(data))
+        (chosen,) = chosen_episodes([source], episodes, skip_episodes)
+        places = np.flatnonzero(np.isin(source.episode_numbers, chosen.episode_numbers)).tolist()
+        overlay = None
+        if policy is not None:
+            from diffusion_policy.viewing.overlay import Overlay
+
+            loaded = stack.enter_context(load(policy)) if isinstance(policy, str | os.PathLike) else policy
+            if instruction is not None and not loaded.spec.of_kind("text"):
+                raise SettingsError("This policy takes no instruction. Leave out --instruction.")
+            overlay = Overlay(loaded, source, instruction)
+        with to_file(path) if path else to_window() as write:
+            limited = path is None and episodes is None
+            _send(source, places, overlay, write, viewed, name=str(data), limited=limited, progress=progress)
+            if path is None:
+                log.info("Rerun lists the episodes on its left. Close its window to end this.")
+    return viewed
+
+
+def _send(
+    source: EpisodeSource,
+    places: list[int],
+    overlay: "Overlay | None",
+    write: Write,
+    viewed: Viewed,
+    *,
+    name: str,
+    limited: bool,
+    progress: bool,
+) -> None:
+    """`viewed` is filled as the episodes go, since closing the window ends this early."""
+    from diffusion_policy.viewing.blueprint import blueprint_for
+    from diffusion_policy.viewing.episode import Episode
+    from diffusion_policy.viewing.recording import Recording
+
+    robot, told = overlay.robot if overlay else robot_of(source), source.instructions()
+    application = re.sub(r"[^\w.-]+", "_", Path(name).name or source.path.resolve().name, flags=re.ASCII)[-100:]
+    spans, sent_steps, sent_bytes = episode_spans(source.episode_ends), 0, 0
+    with progress_bar("Episodes", int(np.diff(spans[places]).sum()), enabled=progress) as update:
+
+        def advance(steps: int) -> None:
+            nonlocal sent_steps
+            update(sent_steps := sent_steps + steps, episode.name)
+
+        for count, place in enumerate(places):
+            if limited and (sent_bytes > WINDOW_BYTES or count == WINDOW_EPISODES):
+                rest = as_ranges(source.episode_numbers[places[count : 2 * count]].tolist())
+                log.warning(f"The window has {count} of the {len(places):,} episodes. For the next: --episodes {rest}")
+                break
+            episode = Episode(source, place)
+            episode.events += _instructions(told, *spans[place]) if told else []
+            with closing(Recording(application, episode.name, episode.times_s, write)) as recording:
+                if not count:
+                    events = bool(overlay or told or isinstance(source, TrialSource))
+                    recording.lay_out(
+                        blueprint_for(source, robot.joints, overlay.crops if overlay else [], events=events)
+                    )
+                episode.send(recording, robot, overlay, advance)
+            sent_bytes += recording.sent_bytes
+            viewed.episodes.append(number := int(source.episode_numbers[place]))
+            viewed.events[number] = episode.events
+
+
+def _instructions(told: Texts, start: int, stop: int) -> list[TrialEvent]:
+    numbers = told.numbers[start:stop]
+    changes = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
+    return [TrialEvent(step, "instruction", text) for step in changes if (text := told.distinct[numbers[step]])]
