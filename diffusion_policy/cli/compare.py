@@ -13,14 +13,15 @@ from diffusion_policy.errors import DataError
 if TYPE_CHECKING:
     from diffusion_policy.evaluation.comparison import Comparison
     from diffusion_policy.evaluation.on_data.data_comparison import DataComparison
+    from diffusion_policy.evaluation.trial_comparison import TrialComparison
 
 
 @dataclass(frozen=True)
 class Options:
-    """Pair two results by seed or by recorded episode, and say whether they differ by more than noise."""
+    """Say whether two results, or two sets of a robot's trials, differ by more than noise."""
 
     a: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="A")]
-    """An eval.json, its folder, or a run folder with one evaluation."""
+    """An eval.json, its folder, a run folder with one evaluation, or a folder of trials."""
     b: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="B")]
     """The other."""
     json: bool = False
@@ -30,11 +31,16 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "compare", arguments)
 
+    from diffusion_policy.datasets.zarr.trials import is_trials
     from diffusion_policy.evaluation.comparison import compare
     from diffusion_policy.evaluation.on_data.data_comparison import DataComparison, compare_on_data, read_either
     from diffusion_policy.evaluation.on_data.data_result import DataResult
     from diffusion_policy.evaluation.result import Result
+    from diffusion_policy.evaluation.trial_comparison import compare_trials
 
+    if is_trials(options.a) or is_trials(options.b):
+        _print_trials(compare_trials(options.a, options.b), options)
+        return
     a, b = read_either(options.a.expanduser()), read_either(options.b.expanduser())
     outcome: Comparison | DataComparison
     if isinstance(a, Result) and isinstance(b, Result):
@@ -56,6 +62,30 @@ def main(arguments: list[str]) -> None:
     print(
         *outcome.notes, "This compares two policies. To compare two recipes, train each with several seeds.", sep="\n"
     )
+
+
+def _print_trials(outcome: "TrialComparison", options: Options) -> None:
+    if options.json:
+        print(json.dumps(asdict(outcome), indent=2))
+        return
+    for label, path, score in [("A", options.a, outcome.a), ("B", options.b, outcome.b)]:
+        rate = "{:.0%} (95%: {:.0%} to {:.0%})".format(score.rate, *score.interval)
+        print(f"{label}: {path}: {score.successes} of {score.trials} trials succeeded, {rate}.")
+    points = "{:+.0f} points (95%: {:+.0f} to {:+.0f})".format(
+        *(100 * each for each in (outcome.difference, *outcome.interval))
+    )
+    winner = "B" if outcome.difference > 0 else "A"
+    print(
+        f"\nB - A: {points}.",
+        f"{winner} is better by more than noise." if outcome.significant else "That is within noise.",
+    )
+    if more := outcome.more_trials:
+        print(
+            f"About {more.a} more trials of A and {more.b} of B would settle it: if the true difference is "
+            f"{100 * more.difference:.0f} points, they show it four times in five. Run them all first."
+        )
+    for note in [*outcome.notes, "Alternate the two policies, since the light and the robot change during a day."]:
+        print(note)
 
 
 def _print_errors(outcome: "DataComparison") -> None:

@@ -49,6 +49,10 @@ class Options:
     """By default, the policy's own. Flow policies use euler; the others take ddpm or ddim."""
     sampling_steps: int | None = None
     """Denoising steps a chunk."""
+    speed: float = 1.0
+    """Move at this share of the demonstrated speed, as a controller would. The step limit grows to match."""
+    action_horizon: int | None = None
+    """Plan again after this many steps, if that is to be sooner than in training."""
     latency: int = 0
     """Each plan arrives this many steps after its observation, while the old chunk goes on."""
     skip_stale: bool = True

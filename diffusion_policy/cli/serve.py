@@ -3,12 +3,13 @@
 import signal
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated
 
 import tyro
 
-from diffusion_policy.cli.parsing import parse
+from diffusion_policy.cli.parsing import JsonObject, parse
 from diffusion_policy.errors import require_range
 
 
@@ -26,7 +27,21 @@ class Options:
     """Clients must send this. Prefer DIFFUSION_POLICY_API_KEY, which other users cannot read in the process list.
     Beyond loopback, one is made and printed if none is given."""
     max_message_mb: float | None = None
-    """Refuse larger messages. By default 4, or what one request with float32 images takes."""
+    """Refuse larger messages. By default 4, or what one request with float32 or 1080 x 1920 images takes."""
+    keys: JsonObject = field(default_factory=dict)
+    """Where each feature is in a client's request, as JSON: {"img": "observation/image", "state": "arm+gripper"}."""
+    default_prompt: str | None = None
+    """The instruction for a request that has none."""
+    speed: float = 1.0
+    """Move the robot at this share of the demonstrated speed."""
+    control_hz: float | None = None
+    """The rate of the robot's loop, if it is not that of the demonstrations. Actions are interpolated to it."""
+    action_horizon: int | None = None
+    """Plan again after this many steps, if that is to be sooner than in training."""
+    ease_in: bool = False
+    """Begin each episode by leading the robot slowly to the nearest demonstrated start."""
+    record: Path | None = None
+    """Record each episode as a trial in this folder. Type s or f here to mark the latest as a success or a failure."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     threads: int | None = None
@@ -39,6 +54,7 @@ def main(arguments: list[str]) -> None:
         require_range("threads", options.threads, 1, 1024)
 
     from diffusion_policy.deploy.server import PolicyServer
+    from diffusion_policy.runtime.trials.keyboard import mark_from_keyboard
     from diffusion_policy.tasks.loading import load
 
     policy = load(options.policy, device=options.device, threads=options.threads)
@@ -46,8 +62,9 @@ def main(arguments: list[str]) -> None:
         torch.set_num_threads(options.threads)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with PolicyServer(
-        policy, options.host, options.port, api_key=options.api_key, max_message_mb=options.max_message_mb
-    ) as server:
+    flags = {name: value for name, value in vars(options).items() if name not in ("policy", "device", "threads")}
+    with PolicyServer(policy, **flags) as server:
         print(f"Serving {options.policy} at {server.url}. Ctrl-C stops it.", flush=True)
+        if options.record:
+            mark_from_keyboard(options.record.expanduser())
         server.wait()

@@ -10,6 +10,7 @@ import secrets
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from http import HTTPStatus
@@ -17,14 +18,15 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.deploy import requests
+from diffusion_policy.deploy.clients import Client, Service
+from diffusion_policy.deploy.key_map import KeyMap
+from diffusion_policy.deploy.requests import Responder
 from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.observations import blank_history
-from diffusion_policy.runtime.policy import Policy, about
-from diffusion_policy.runtime.watch.alarm import Lookout
-from diffusion_policy.spec import Spec
+from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.spec import FRAMES, Spec
 from diffusion_policy.tasks.loading import Source, load
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ QUICK_S = 0.01
 LEAST_MESSAGE_BYTES = 4 * 2**20
 CLOUD_MESSAGE_BYTES = 32 * 2**20
 """A client may send a cloud with a point for every pixel."""
+FRAME_MESSAGE_BYTES = 1080 * 1920 * 3
+"""A camera may be in a larger mode than was recorded."""
 
 websockets = require("websockets.asyncio.server", "serve")
 exceptions = require("websockets.exceptions", "serve")
@@ -61,7 +65,10 @@ class PolicyServer:
 
     With port 0 the system picks a free one, which `url` then shows. `api_key` is by default DIFFUSION_POLICY_API_KEY.
     Beyond loopback there is always a key: if none is given, one is made and printed, and `api_key` holds it.
-    Messages may by default take 4 MB, or what one request with float32 images needs.
+    Messages may by default take 4 MB, or what one request with float32 images or with frames of 1080 x 1920 needs.
+
+    `keys` maps each of the policy's features to its key in a client's request, and `default_prompt` is the instruction
+    for a request without one. The options from `speed` on are those of a `Controller`, and hold for every client.
     """
 
     def __init__(
@@ -72,6 +79,13 @@ class PolicyServer:
         *,
         api_key: str | None = None,
         max_message_mb: float | None = None,
+        keys: Mapping[str, str] | None = None,
+        default_prompt: str | None = None,
+        speed: float = 1.0,
+        control_hz: float | None = None,
+        action_horizon: int | None = None,
+        ease_in: bool = False,
+        record: str | os.PathLike[str] | None = None,
     ) -> None:
         if not 0 <= port < 2**16 or not host:
             raise SettingsError(f"Cannot listen on {host!r}, port {port}. Give a host, and a port from 0 to 65535.")
@@ -80,19 +94,33 @@ class PolicyServer:
         self._policy: Policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
         spec = self._policy.spec
         self._most_bytes = max(
-            CLOUD_MESSAGE_BYTES if spec.of_kind("points") else LEAST_MESSAGE_BYTES, _request_bytes(spec, 4, 8)
+            CLOUD_MESSAGE_BYTES if spec.of_kind("points") else LEAST_MESSAGE_BYTES,
+            _request_bytes(spec, 4, 8),
+            _request_bytes(spec, 0, 8) + spec.obs_horizon * len(spec.of_kind(*FRAMES)) * FRAME_MESSAGE_BYTES,
         )
         if max_message_mb is not None:
             if not (least := _request_bytes(spec, 1, 4) / 2**20) <= max_message_mb <= 1024:
                 raise SettingsError(f"--max-message-mb is {max_message_mb:g}. Use {least + 0.005:.2f} to 1024.")
             self._most_bytes = int(max_message_mb * 2**20)
-        self._metadata = requests.metadata(self._policy, self._most_bytes)
-        self._clients, self._lookout = 0, Lookout.of(spec, about(self._policy))
+        key_map = KeyMap(self._policy, keys, default_prompt)
+        self._service = Service(
+            self._policy,
+            speed=speed,
+            control_hz=control_hz,
+            action_horizon=action_horizon,
+            ease_in=ease_in,
+            record=record,
+        )
+        self._responder = Responder(self._policy, self._service, key_map)
+        self._metadata, self._clients = self._responder.metadata(self._most_bytes), 0
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="policy")
         self._quick = self._worker.submit(self._warm_up).result() < QUICK_S
         listening: Future[str] = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._listen(host, port, listening)), daemon=True)
         self._thread.start()
+        if error := listening.exception():
+            self._service.close()
+            raise error
         self.url = listening.result()
         if self.api_key != given:  # Not logged: it has to be seen, and to stay out of log files.
             advice = "Set that here too, to keep it when the server restarts."
@@ -103,11 +131,18 @@ class PolicyServer:
         while self._thread.is_alive():
             self._thread.join(1)
 
+    def mark(self, success: bool) -> None:
+        """Say whether the trial that is running, or else the one that ended last, succeeded."""
+        if not self._service.recorder:
+            raise SettingsError("This server records no trials, so none can be marked. Give it record=FOLDER.")
+        self._service.recorder.mark(success)
+
     def close(self) -> None:
         with suppress(RuntimeError):  # It is already closed.
             self._loop.call_soon_threadsafe(self._stop.set)
         self._thread.join()
         self._worker.shutdown()
+        self._service.close()
 
     def __enter__(self) -> "PolicyServer":
         return self
@@ -158,17 +193,19 @@ class PolicyServer:
 
     async def _talk(self, connection: Any) -> None:
         self._clients += 1
+        client = Client(self._service)
         try:
             await connection.send(self._metadata)
             while True:
-                await connection.send(await self._answer(await connection.recv()))
+                await connection.send(await self._answer(await connection.recv(), client))
                 await asyncio.sleep(0)  # A client that sends ahead must not keep the others waiting.
         except exceptions.ConnectionClosed as closed:
             log.debug("A client is gone: %s", closed)
         finally:
             self._clients -= 1
+            client.end_episode()
 
-    async def _answer(self, data: bytes | str) -> bytes | str:
+    async def _answer(self, data: bytes | str, client: Client) -> bytes | str:
         if self._quick:
-            return requests.answer(self._policy, data, self._lookout)
-        return await self._loop.run_in_executor(self._worker, requests.answer, self._policy, data, self._lookout)
+            return self._responder.answer(data, client)
+        return await self._loop.run_in_executor(self._worker, self._responder.answer, data, client)

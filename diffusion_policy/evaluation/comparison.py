@@ -59,6 +59,8 @@ def compare(a: Result, b: Result) -> Comparison:
         notes.append("The two were played in different simulators.")
     if a.protocol.get("latency", 0) != b.protocol.get("latency", 0):
         notes.append("The two were played with different latencies.")
+    if a.protocol.get("speed", 1) != b.protocol.get("speed", 1):
+        notes.append("The two were played at different speeds, and the slower had more steps.")
     if a.protocol.get("after_practice", False) != b.protocol.get("after_practice", False):
         notes.append("One of the two has practised, and the other is imitation alone.")
     score, length = (_difference(pairs, sign_flip_p_value(pairs[1] - pairs[0])) for pairs in (scores, lengths))

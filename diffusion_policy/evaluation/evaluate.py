@@ -23,6 +23,7 @@ from diffusion_policy.evaluation.smoothness import SmoothnessMeter
 from diffusion_policy.evaluation.told import Told
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.pace import Pace
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.runtime.splicing import Splicing
 from diffusion_policy.storage import make_folder, require_unused
@@ -53,6 +54,8 @@ def evaluate(
     instruction: str | None = None,
     sampler: SamplerName | None = None,
     sampling_steps: int | None = None,
+    speed: float = 1.0,
+    action_horizon: int | None = None,
     latency: int = 0,
     skip_stale: bool = True,
     blend: int = 0,
@@ -67,7 +70,8 @@ def evaluate(
     (4 by default), and `report.html`. `env` and its options default to what the policy was trained for. `device`
     applies to a policy given by name or path. With `latency`, each plan arrives that many steps after its observation;
     `skip_stale`, `blend` and `candidates` make up for that as they do in a `Controller`. An `instruction` replaces any
-    that the environment gives.
+    that the environment gives. `speed` and `action_horizon` are a `Controller`'s too, and the step limit is divided by
+    `speed`.
     """
     require_range("episodes", episodes, 1, MAX_EPISODES)
     require_range("seed", seed, 0, REPORTING_SEEDS.stop - episodes)
@@ -85,6 +89,7 @@ def evaluate(
     label = os.fspath(policy) if isinstance(policy, str | os.PathLike) else None
     policy = load(policy, device=device) if isinstance(policy, str | os.PathLike) else policy
     connection = policy if label and isinstance(policy, AbstractContextManager) else nullcontext()
+    timing = replace(timing, pace=None if speed == 1 else Pace.of(policy.spec, speed), action_horizon=action_horizon)
     timing.interval(policy.spec)  # Refuses a latency that is too long, before any folder is made.
     if isinstance(policy, TorchPolicy):
         policy = policy.with_sampler(sampler, sampling_steps)
@@ -94,6 +99,8 @@ def evaluate(
     task = task_for_policy(policy, env, env_kwargs, env_keys)
     if task.agents and candidates > 1:
         raise SettingsError("--candidates is not simulated for a team. Leave it out.")
+    if task.agents and timing.pace:
+        raise SettingsError("--speed is not simulated for a team. Leave it out.")
     player = policy if instruction is None else Told(policy, instruction)
     simulator = task.simulator(player.spec, sim)
     simulator.announce()
@@ -123,6 +130,9 @@ def evaluate(
 
     protocol = {"policy": label, "simulator": sim, "first_seed": seed, "episodes": episodes, **_protocol(policy, task)}
     protocol |= {"env_keys": simulator.keys, "latency": latency, **asdict(timing.splicing)}
+    protocol |= ({"speed": speed} if timing.pace else {}) | (
+        {"action_horizon": action_horizon} if action_horizon else {}
+    )
     protocol |= {} if instruction is None else {"instruction": instruction}
     order = np.argsort([episode.seed for episode in played])
     result = replace(summarise([played[place] for place in order], protocol), smoothness=smoothness.result())

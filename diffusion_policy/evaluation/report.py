@@ -63,7 +63,10 @@ def _distributions(result: Result) -> Figure:
         return figure
     lengths = figure.add_subplot(1, 2, 2)
     ends = np.sort([episode.length for episode in result.episodes if episode.success])
-    shares, limit = np.arange(len(ends) + 1) / len(values), result.protocol["max_steps"]
+    shares, limit = (
+        np.arange(len(ends) + 1) / len(values),
+        result.protocol["max_steps"] / result.protocol.get("speed", 1),
+    )
     lengths.step([0, *ends, limit], [*shares, shares[-1]], where="post", color="#4c86b6")
     lengths.set(
         title="Lengths of successful episodes",

@@ -3,16 +3,18 @@
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from diffusion_policy.errors import OutputError, SettingsError
+from diffusion_policy.evaluation.slowed import Played, SlowedSimulator
 from diffusion_policy.evaluation.together import Together
 from diffusion_policy.runtime.feedback import Course, Feedback
 from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.runtime.noise import plan_seed
 from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.pace import Pace, checked_horizon
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
 from diffusion_policy.runtime.standing import standing
@@ -72,6 +74,10 @@ class Timing:
     splicing: Splicing = field(default_factory=Splicing)
     last_look: bool = False
     """Also ask for a plan, never executed, when time has run out. Learners bootstrap from it."""
+    pace: Pace | None = None
+    """If the robot is to move more slowly than was demonstrated."""
+    action_horizon: int | None = None
+    """If it is to plan again sooner than it was trained to."""
 
     def interval(self, spec: Spec) -> int:
         """Steps between plans, unless a plan takes longer than that."""
@@ -80,7 +86,8 @@ class Timing:
                 f"--latency is {self.latency}, and this policy's chunks cover 0 to {most} steps of it. For more, train "
                 "with a longer --pred-horizon."
             )
-        return replan_interval(spec) if self.latency else spec.action_horizon
+        horizon = checked_horizon(spec, self.action_horizon)
+        return min(replan_interval(spec), horizon) if self.latency else horizon
 
 
 def roll_out(
@@ -99,8 +106,20 @@ def roll_out(
     timing = timing or Timing()
     if (agents := getattr(simulator, "agents", 1)) > 1:
         policy = Together(policy, agents)
+    slowed = SlowedSimulator(simulator, policy.spec, timing.pace) if timing.pace else None
     for start in range(0, len(seeds), batch_size):
-        yield from _play(policy, simulator, seeds[start : start + batch_size], max_steps, deadline, timing)
+        rollouts = _play(policy, slowed or simulator, seeds[start : start + batch_size], max_steps, deadline, timing)
+        for row, rollout in enumerate(rollouts):
+            yield _as_played(rollout, slowed.played[row]) if slowed else rollout
+
+
+def _as_played(rollout: Rollout, played: Played) -> Rollout:
+    """A slowed rollout in the simulator's own steps, so that its length is true and it can be filmed."""
+    rewards, switches = np.array(played.rewards), np.array(played.firsts)[rollout.switches]
+    episode = replace(rollout.episode, length=len(rewards), total_reward=float(rewards.sum()))
+    return Rollout(
+        episode, np.stack(played.snapshots), np.stack(played.commands), rewards, switches, rollout.terminated
+    )
 
 
 def _play(

@@ -1,7 +1,9 @@
 """The state around a policy: its history, the chunk being executed and the noise seed."""
 
 import logging
+import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,16 +21,21 @@ from diffusion_policy.errors import (
     SettingsError,
     require_range,
 )
+from diffusion_policy.runtime.easing import Easing
 from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.feedback import Course, Feedback
 from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold, how_to_hold
 from diffusion_policy.runtime.limits import Limits, as_action
 from diffusion_policy.runtime.noise import agent_seed, plan_seed, whole_seeds
 from diffusion_policy.runtime.observations import Arrays, conform
+from diffusion_policy.runtime.pace import Interpolation, Pace, checked_horizon
 from diffusion_policy.runtime.predictor import Predictor
 from diffusion_policy.runtime.rotations import normalised
+from diffusion_policy.runtime.served import Served
 from diffusion_policy.runtime.splicing import Splicing, replan_interval
 from diffusion_policy.runtime.standing import standing, stopped_short
+from diffusion_policy.runtime.trials.entries import Start
+from diffusion_policy.runtime.trials.log import TrialLog, recorders_for
 from diffusion_policy.runtime.units import check_units
 from diffusion_policy.runtime.watch.alarm import Alarm, Lookout, Watch
 from diffusion_policy.runtime.watch.freshness import Freshness
@@ -47,6 +54,12 @@ class Controller:
     """One observation in, one action out. With an episode's seed it draws the noise that evaluation draws for it.
 
     Args:
+        speed: Move at this share of the demonstrated speed. The policy, the guards and the alarm count the steps of
+            the demonstrations, and each of those then takes several calls of `act`.
+        control_hz: The rate at which `act` is called, if it is not that of the demonstrations.
+        action_horizon: Plan again after this many steps, which is LeRobot's `n_action_steps`.
+        ease_in: Begin each episode by leading the robot slowly to the nearest demonstrated start.
+        record: A folder in which each episode is recorded as a trial. `mark` says whether it succeeded.
         background: Plan in another thread while the old chunk goes on. Only an episode's first plan is waited for.
         skip_stale: Drop the actions whose time passed while they were being planned.
         blend: Close the gap between the old chunk and the new one over this many steps.
@@ -72,6 +85,11 @@ class Controller:
         policy: Predictor,
         seed: int | None = None,
         *,
+        speed: float = 1.0,
+        control_hz: float | None = None,
+        action_horizon: int | None = None,
+        ease_in: bool | None = None,
+        record: str | os.PathLike[str] | None = None,
         background: bool = False,
         skip_stale: bool = True,
         blend: int = 0,
@@ -90,27 +108,36 @@ class Controller:
         if on_alarm not in ("log", "hold", "raise", None):
             raise SettingsError(f"on_alarm is {on_alarm!r}. Use 'log', 'hold', 'raise' or None.")
         require_range("max_age_s", max_age_s, 0)
-        spec = policy.spec
+        spec, about = policy.spec, getattr(policy, "about", {})
+        served = Served.of(about)
         self.policy, self._seed, self._agent = policy, seed, agent
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
-        lookout = Lookout.of(spec, getattr(policy, "about", {}))
-        self._familiar = Familiar(spec, lookout.usual if lookout else None) if check_observations else None
-        self._feedback = Feedback.of(getattr(policy, "about", {}))
+        lookout = Lookout.of(spec, about)
+        usual = lookout.usual if lookout else None
+        self._pace = Pace.of(spec, speed, control_hz, served)
+        self._interpolation = Interpolation(spec.action, self._pace)
+        self._easing = Easing(spec, usual, self._limit) if (served.ease_in if ease_in is None else ease_in) else None
+        self._familiar = Familiar(spec, usual) if check_observations else None
+        self._feedback = Feedback.of(about)
         self._lookout, self._max_age_s = lookout if on_alarm else None, max_age_s
         if on_alarm in ("hold", "raise") and not self._lookout:
             raise SettingsError("This policy has no alarm. Leave out on_alarm, or give it one with train --init.")
         self._on_alarm, self._holds_when_late = on_alarm, on_late == "hold"
         asked = "hold" in (on_late, on_alarm) or hold_action is not None
         self._hold = Hold(spec, hold_action) if asked or can_hold(spec) else None
-        self._freshness = Freshness(spec, lookout.usual if lookout else None) if check_observations else None
-        self._interval = replan_interval(spec) if background else spec.action_horizon
+        self._freshness = Freshness(spec, usual) if check_observations else None
+        horizon = checked_horizon(spec, served.action_horizon if action_horizon is None else action_horizon)
+        self._interval = min(replan_interval(spec), horizon) if background else horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)
         self._recent: deque[Arrays] = deque(maxlen=2)
         """The last two sound observations, whatever the policy's horizon."""
         self._pending: Future[tuple[np.ndarray, np.ndarray]] | None = None
         self._closed = False
+        start = Start(self._pace.speed, self._pace.control_hz, horizon)
+        self._trial = TrialLog(recorders_for(policy, record), start)
+        self._close_trials = weakref.finalize(self, self._trial.close)
         self.reset(seed)
 
     def reset(self, seed: int | None = None, *, last_action: ArrayLike | None = None) -> None:
@@ -129,6 +156,14 @@ class Controller:
         if self._pending and not self._pending.cancel():
             wait([self._pending])  # Now, and not once the next episode's first observation has been taken.
         self._forget()
+        self._trial.end()
+        self._interpolation.restart()
+        self._sent = self._last
+        """The latest command. `_last` is the action of the latest step, which the commands may not have reached."""
+        self.easing = self._easing is not None
+        """Whether the robot is still on its way to the demonstrated start."""
+        if self._easing:
+            self._easing.reset()
         self._memory = np.zeros((1, spec.memory_size), np.float32)
         self._plans, self._failing = 0, False
         self._returned_at: float | None = None
@@ -152,11 +187,39 @@ class Controller:
         """The next action, (action size,). Call it at every control step. `age_s` is that of the oldest reading."""
         if self._closed:
             raise SettingsError("This controller is closed. Make a new one.")
-        spec = self.policy.spec
         self._notice_pause()
         try:
-            # Copied, because camera drivers write each frame into the same buffer.
-            step = {name: array.copy() for name, array in conform(spec, observation, history=False).items()}
+            seen = self._checked(observation)
+            if not (age_s <= self._max_age_s or self.holding):  # That cannot wait for the end of the step.
+                self._cut_step_short()
+            if self._interpolation.due:
+                # Copied, because camera drivers write each frame into the same buffer.
+                self._step({name: array.copy() for name, array in seen.items()}, age_s)
+        except Exception as error:
+            self._trial.event("error", str(error))
+            raise
+        self._sent = self._interpolation.next_command()
+        if not (self._pace.as_demonstrated or self.holding or self.easing):
+            self._sent = self._limit.scaled(self._sent)
+        self._trial.sent(self._sent[None])
+        self._returned_at = time.monotonic()
+        return self._sent.copy()
+
+    def mark(self, success: bool) -> None:
+        """Say whether the trial that is running, or else the one that ended last, succeeded. It waits for the disk."""
+        self._trial.mark(success)
+
+    def close(self) -> None:
+        """End the planning thread and any recording. This also happens when the controller is dropped."""
+        self._closed = True
+        self._close_trials()
+        if self._planner:
+            self._planner.shutdown(wait=False, cancel_futures=True)
+
+    def _checked(self, observation: Mapping[str, ArrayLike]) -> Arrays:
+        spec = self.policy.spec
+        try:
+            step = conform(spec, observation, history=False)
             if self._familiar:
                 self._familiar.check(step, "pass check_observations=False")
                 check_units(spec, step, "pass check_observations=False")
@@ -164,19 +227,26 @@ class Controller:
             if self._planner:  # The robot gets no action while time goes on, so what was planned no longer holds.
                 self._forget()
             raise
+        return step
+
+    def _step(self, step: Arrays, age_s: float) -> None:
+        """Take one step of the policy: choose the action that the next commands head for."""
         try:
-            self._last = self._still(fault) if (fault := self._fault(step, age_s)) else self._planned(step)
+            if fault := self._fault(step, age_s):
+                action = self._still(fault)
+            elif not self.easing or (action := self._eased(step)) is None:
+                action = self._planned(step)
         finally:  # Time passes even if this step gives no action.
             self._age += 1
-            self._steps += 1
-        self._returned_at = time.monotonic()
-        return self._last.copy()
+            self._steps += not self.easing
+        self._last = action
+        self._trial.step(step, action, holding=self.holding, easing=self.easing)
 
-    def close(self) -> None:
-        """End the planning thread. This also happens when the controller is dropped."""
-        self._closed = True
-        if self._planner:
-            self._planner.shutdown(wait=False, cancel_futures=True)
+    def _cut_step_short(self) -> None:
+        """The robot has got only as far as the latest command."""
+        self._interpolation.restart()
+        if self._last is not None and self._sent is not None:
+            self._last = np.where(self.policy.spec.action.moves, self._last, self._sent)
 
     def _forget(self) -> None:
         if self._pending:
@@ -195,9 +265,12 @@ class Controller:
         spec, late_s = self.policy.spec, max(PAUSE_S, self._max_age_s)
         if self._returned_at is None or self._last is None:
             return
-        if (pause_s := time.monotonic() - self._returned_at) > late_s + 1 / (spec.control_hz or np.inf):
-            self._warn(f"There was no action for {pause_s:.1f} s, so the plan is dropped. Raise max_age_s to keep it.")
+        if (pause_s := time.monotonic() - self._returned_at) > late_s + 1 / (self._pace.control_hz or np.inf):
+            message = f"There was no action for {pause_s:.1f} s, so the plan is dropped."
+            self._warn(f"{message} Raise max_age_s to keep it.")
+            self._trial.event("pause", message)
             self._forget()
+            self._cut_step_short()
             self._last = np.where(spec.action.moves, np.array(spec.action.at_rest, np.float32), self._last)
             self._returned_at, self._displaced = None, True
 
@@ -208,15 +281,17 @@ class Controller:
             return (
                 f"The observation is {age_s:.3g} s old, over max_age_s. Check the cameras and the robot's connection."
             )
-        if self._watch and self._steps % ALARM_STEPS == 0:
+        if self._watch and self._steps % ALARM_STEPS == 0 and not self.easing:
             self._report(self._watch.look(step, self._steps))
         if self._on_alarm == "raise" and self.alarms:
             raise AlarmError(f"{self.alarms[0]} There is no action until reset().")
         return fault or (str(self.alarms[0]) if self._on_alarm == "hold" and self.alarms else None)
 
     def _report(self, alarms: list[Alarm]) -> None:
-        for alarm in alarms if self._on_alarm == "log" else ():
-            log.warning("Alarm at step %d: %s", alarm.step, alarm)
+        for alarm in alarms:
+            self._trial.event("alarm", alarm.message, alarm.cause)
+            if self._on_alarm == "log":
+                log.warning("Alarm at step %d: %s", alarm.step, alarm)
 
     def _still(self, fault: str) -> np.ndarray:
         """What was planned no longer holds, so the robot starts afresh once the fault is over."""
@@ -230,8 +305,36 @@ class Controller:
             )
             raise ObservationError(f"{fault} There is no action. {remedy}")
         self._warn(f"The robot holds still. {fault}")
-        self.holding = True
+        return self._hold_with(held, fault)
+
+    def _hold_with(self, held: np.ndarray, why: str) -> np.ndarray:
+        """The robot stops at once. Only a position that `hold_action` sends elsewhere moves, and that at our pace."""
+        assert self._hold
+        self._trial.event("hold", why)
+        self.holding, led = True, self._hold.leads
+        if self._last is None or (held == self._last)[led].all():
+            self._interpolation.hold(held)
+        else:
+            self._interpolation.restart()
+            self._interpolation.head_for(held, np.where(led, self._last, held))
         return held
+
+    def _eased(self, step: Arrays) -> np.ndarray | None:
+        """The next action on the way to the start, or None once the robot is there."""
+        assert self._easing
+        if self._last is None:
+            self._last = self._easing.standing(step)
+        start = standing(self.policy.spec, step, self._last) if self._displaced else self._last
+        if (action := self._easing.next_action(step, start)) is None:
+            self.easing = False
+        else:
+            self._move(action, start)
+        return action
+
+    def _move(self, action: np.ndarray, start: np.ndarray) -> np.ndarray:
+        self._interpolation.head_for(action, start)
+        self.holding = self._displaced = False
+        return action
 
     def _planned(self, step: Arrays) -> np.ndarray:
         first = not self._history
@@ -243,16 +346,14 @@ class Controller:
             self._receive()
         if self._actions.shape[1]:
             action = self._next_action()
-            sent = self._limit(action, self._start(action))
-            self.holding = self._displaced = False
-            return sent
+            start = self._start(action)
+            return self._move(self._limit(action, start), start)
         if not self._holds_when_late or (held := self._held()) is None:
             raise LatePlanError(
                 "The actions ran out before the next plan arrived. Lower the control rate, plan on a faster machine "
                 "or with a longer --pred-horizon, or use on_late='hold'."
             )
-        self.holding = True
-        return held
+        return self._hold_with(held, "The next plan is late, or has failed.")
 
     def _next_action(self) -> np.ndarray:
         """Take the next planned action, before the guards. `self._history[-1]` is the observation that it answers."""
@@ -328,6 +429,7 @@ class Controller:
         expected = None if self._last is None else self._last[None]
         expected = self._actions[:, 0] if self._actions.size else expected
         self._actions = self._splicing.join(self.policy.spec.action, chunk, expected, self._moved)
+        self._trial.plan(np.concatenate([self._actions, self._spare], 1)[0])
         if self._feedback:
             origin = self._planned_from if self._splicing.skip_stale else None
             self._course = Course(self._feedback, chunk, origin, self._moved)

@@ -47,6 +47,8 @@ class Hold:
         unknown = np.array([role is None for role in spec.action.roles or [None] * spec.action_size])
         self.stops = spec.action.moves | (unknown & ~self._repeats & (self._fixed == 0))
         """bool (action size,): the entries that stop at once. The step guard leads the others to their value."""
+        self.leads = ~(self.stops | self._repeats)
+        """bool (action size,): the entries that are led to a value of their own."""
 
     def __call__(self, last: np.ndarray | None) -> np.ndarray | None:
         """None if there is something to repeat, and no action has been sent yet."""

@@ -67,7 +67,11 @@ class Limits:
         if self._range:
             action = normalised(self._action, self._within_range(action, *self._range))
         action = normalised(self._action, action.clip(self._low, self._high))
-        return action if last is None else self._after(action, last)
+        return action if last is None else self.after(action, last)
+
+    def scaled(self, command: np.ndarray) -> np.ndarray:
+        """Steps and velocities that were scaled towards rest keep to the caller's own limits, which may exclude it."""
+        return np.where(self._action.moves, command.clip(self._low, self._high), command)
 
     def held(self, action: np.ndarray, last: np.ndarray | None, stops: np.ndarray) -> np.ndarray:
         """What to send to hold. A robot may stop anywhere, and the entries that `stops` marks may stop at once."""
@@ -75,7 +79,7 @@ class Limits:
             return normalised(self._action, action.clip(self._low, self._high))
         repeats, action = action == last, normalised(self._action, action.clip(self._low, self._high))
         start = last if self._step is not None else np.where(stops, action, last)
-        return np.where(repeats, last, self._after(np.where(repeats, last, action), start))
+        return np.where(repeats, last, self.after(np.where(repeats, last, action), start))
 
     def along(self, chunks: np.ndarray, last: np.ndarray | None = None) -> np.ndarray:
         """The actions that are sent for `chunks`, (batch, steps, size), after `last`, (batch, size)."""
@@ -136,7 +140,8 @@ class Limits:
         rotations = map(self._action.rotation_at, range(self._action.shape[0]))
         return [each is not None and each.kind == "angle" for each in rotations]
 
-    def _after(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+    def after(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """The guard on the change alone, for a step that leads from `last` towards an action within the range."""
         if self._step is not None:
             action = self._shortened(action, last, self._step, whole=True)
         elif self._change is not None:

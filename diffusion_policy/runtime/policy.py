@@ -32,6 +32,8 @@ class Policy(Predictor, Protocol):
         """For a team: a controller for each agent. They share nothing, so each may run on its own robot."""
         if not self.spec.agents:
             raise SettingsError("This policy is not a team. Use controller(), or train one with improve --algo qmix.")
+        if options.get("record") is not None:
+            raise SettingsError("A folder holds the trials of one robot. Use controller(agent=N, record=...) for each.")
         return {name: Controller(self, seed, agent=index, **options) for index, name in enumerate(self.spec.agents)}
 
 

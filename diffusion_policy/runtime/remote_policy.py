@@ -18,6 +18,8 @@ from diffusion_policy.runtime.format_2 import made_safe
 from diffusion_policy.runtime.noise import Seed, derived_seed, whole_seeds
 from diffusion_policy.runtime.observations import conform
 from diffusion_policy.runtime.policy import LoadedPolicy, checked, checked_prefix, memory_for
+from diffusion_policy.runtime.served import Served
+from diffusion_policy.runtime.trials.messages import ServerLink
 from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -77,7 +79,7 @@ class RemotePolicy(LoadedPolicy):
             request |= {name: arrays[name][rows, -1].tolist() for name in self.spec.of_kind("text")}
             own = seeds[rows] if isinstance(seeds, list) else seeds if seeds is None else derived_seed(seeds, start)
             request |= {wire.BATCH: len(chunks[rows]), wire.SEED: own, wire.FULL: True, wire.RAW: True}
-            reply = self._exchange(request)
+            reply = self.exchange(request)
             if isinstance(warning := reply.get("warning"), str) and warning != self._warned:
                 self._warned = warning
                 log.warning("%s", _printable(warning))
@@ -85,6 +87,9 @@ class RemotePolicy(LoadedPolicy):
             if self.spec.memory_size:
                 self._read(reply, "memory", arrays[wire.MEMORY][rows])
         return checked(self.spec, chunks, full=full)
+
+    def link_for_trials(self) -> ServerLink:
+        return ServerLink(RemotePolicy(self.url, self._key, self._timeout_s))
 
     def _read(self, reply: dict[str, Any], key: str, into: np.ndarray) -> None:
         values = wire.as_numbers(key, reply.get(key))
@@ -131,11 +136,22 @@ class RemotePolicy(LoadedPolicy):
         finally:
             timer.cancel()
 
-    def _exchange(self, request: dict[str, Any]) -> dict[str, Any]:
+    def _reconnect(self) -> None:
+        metadata = self._connect()
+        if metadata.get("spec") != self._metadata["spec"]:
+            change = "a policy with another spec"
+        elif Served.of(metadata.get("about", {})) != Served.of(self.about):
+            change = "its policy with another speed or other options"
+        else:
+            return
+        self.close()
+        raise RemoteError(f"{self.url} now serves {change}. Load it again.")
+
+    def exchange(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Send one message, and return the reply."""
         with self._lock:
-            if self._connection is None and self._connect().get("spec") != self._metadata["spec"]:
-                self.close()
-                raise RemoteError(f"{self.url} now serves a policy with another spec. Load it again.")
+            if self._connection is None:
+                self._reconnect()
             try:
                 self._send(wire.pack(request))
                 reply = self._connection.recv(self._timeout_s)

@@ -57,8 +57,25 @@ def last_target(spec: Spec, history: Arrays, wanted: np.ndarray) -> np.ndarray:
 def stopped_short(spec: Spec, before: Arrays, now: Arrays, last: np.ndarray) -> np.ndarray:
     """`last`, but with the set-points that the robot is still on its way to put where it is `now`."""
     here, there = (standing(spec, each, last) for each in (now, before))
-    slow = [index for index, response in _followed(spec) if _is_set_point(spec, index, response)]
-    return np.where(np.isin(np.arange(len(last)), slow) & (here != there), here, last)
+    return np.where(np.isin(np.arange(len(last)), set_points(spec)) & (here != there), here, last)
+
+
+def set_points(spec: Spec) -> list[int]:
+    """The positions that leap far ahead of the robot, which then follows at a speed of its own."""
+    return [index for index, response in _followed(spec) if _is_set_point(spec, index, response)]
+
+
+def seen_entries(spec: Spec) -> np.ndarray:
+    """bool (action size,): the entries that `standing` takes from the state."""
+    action, followed, seen = spec.action, dict(_followed(spec)), np.zeros(spec.action_size, bool)
+    for index, response in followed.items():
+        own = action.rotation_at(index)
+        if response.frame:
+            if own and own.start == index and response.offset < SAME_ORIENTATION:
+                seen[own.entries] = True
+        elif not own or all(at in followed or _is_constant(action, at) for at in range(own.start, own.entries.stop)):
+            seen[own.entries if own else index] = True
+    return seen
 
 
 def _followed(spec: Spec) -> Iterator[tuple[int, Response]]:

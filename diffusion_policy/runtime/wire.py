@@ -12,6 +12,8 @@ from diffusion_policy.extras import require
 PROTOCOL_VERSION = 2
 """Of what we add to openpi's: the metadata, and the keys below."""
 SEED, FULL, BATCH, MEMORY, COMMITTED, RAW = "_seed", "_full", "_batch", "_memory", "_committed", "_raw"
+TRIAL = "_trial"
+"""The key of a message that asks for no plan, and carries a part of a trial to record."""
 KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"
 ENVELOPE_BYTES = 4096
 """Of a request, for everything but the arrays' own bytes."""

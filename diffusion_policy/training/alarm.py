@@ -15,6 +15,7 @@ from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.rotations import difference
 from diffusion_policy.runtime.senses.clouds import measures
 from diffusion_policy.runtime.senses.groups import turns
+from diffusion_policy.runtime.standing import standing
 from diffusion_policy.runtime.watch.usual import (
     EDGES,
     LEAST_MARGIN,
@@ -37,7 +38,7 @@ Fit = TypeVar("Fit")
 
 FOLDS = 5
 MOST_FRAMES, MOST_FITTED_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 1200, 400, 4000, 96, 32
-MOST_MEASURED_FRAMES = 400
+MOST_MEASURED_FRAMES, MOST_STARTS = 400, 64
 AXES, VISITED, PAUSE_PLACES = 24, 256, 64
 USUAL_SHARE = 0.999
 """Of the held-out steps, a limit covers this share, and then has a margin."""
@@ -82,7 +83,20 @@ def usual_observations(data: TrainingData) -> Usual:
         states = _usual_states(vectors, _scale(vectors), folds[places], len(spans), VISITED)
     most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
     extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
-    return with_pauses(Usual(views, states, None, most_steps, extents=extents), data, rows, places_of)
+    usual = Usual(views, states, None, most_steps, extents=extents, starts=_starts(data))
+    return with_pauses(usual, data, rows, places_of)
+
+
+def _starts(data: TrainingData) -> np.ndarray | None:
+    """The action that keeps the robot where each of some training episodes began. A correction begins anywhere."""
+    demonstrations = data.demonstrations()
+    whole = np.concatenate([stretches[:, 0] for stretches, _ in demonstrations.stretches_by_task()])
+    rows = episode_spans(data.episode_ends)[np.unique(np.searchsorted(data.episode_ends, whole, side="right")), 0]
+    rows = rows[(data.demonstrated & data.tame)[rows]]
+    if not len(rows := rows[_sample(len(rows), MOST_STARTS)]):
+        return None
+    seen = {name: data.read_array(name, rows) for name in data.spec.vectors}
+    return standing(data.spec, seen, data.read_array(ACTIONS, rows))
 
 
 def _chance_margin(episodes: int) -> float:

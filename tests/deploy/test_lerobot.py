@@ -9,7 +9,7 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import Feature, Spec, UserError
-from diffusion_policy.deploy.lerobot.pace import check_rate, require_step_guard
+from diffusion_policy.deploy.lerobot.pace import pace_for_loop, require_step_guard
 from diffusion_policy.deploy.lerobot.wiring import STATE, Wiring, camera_keys, joint_names
 from diffusion_policy.spec import Response
 
@@ -56,12 +56,20 @@ def test_the_profile_overrules_the_names():
 
 def test_a_slower_rate_is_refused_only_where_a_speed_would_overshoot(caplog):
     spec = replace(SPEC, control_hz=30.0)
-    check_rate(spec, JOINTS, 15)
+    pace_for_loop(spec, JOINTS, 15)
     assert "more slowly" in caplog.text
-    driven = replace(spec, action=replace(spec.action, roles=("position", "position", "velocity")))
+    driven = replace(spec, action=replace(spec.action, roles=(None, "position", "velocity")))
     for each, names, fps in [(spec, JOINTS, 60), (spec, (*JOINTS[:2], "x.vel"), 15), (driven, JOINTS, 15)]:
         with pytest.raises(UserError, match="Pass --fps=30"):
-            check_rate(each, names, fps)
+            pace_for_loop(each, names, fps)
+
+
+def test_where_the_roles_are_known_any_rate_keeps_to_the_speed():
+    spec = replace(SPEC, control_hz=30.0, action=replace(SPEC.action, roles=("position", "gripper", "velocity")))
+    assert pace_for_loop(spec, JOINTS, 90, 0.5) == {"control_hz": 90, "speed": 0.5}
+    assert pace_for_loop(spec, JOINTS, 15) == {"control_hz": 15, "speed": 0.5}
+    with pytest.raises(UserError, match="overshoot"):  # The name and the profile disagree.
+        pace_for_loop(spec, ("x.vel", *JOINTS[1:]), 15)
 
 
 def test_a_policy_without_a_step_guard_needs_one_from_the_user():

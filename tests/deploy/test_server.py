@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 import diffusion_policy
 from diffusion_policy import Feature, PolicyServer, Spec, UserError
 from diffusion_policy.deploy import server as serving
-from diffusion_policy.deploy.requests import answer, metadata
+from diffusion_policy.deploy.requests import Responder
 from diffusion_policy.runtime.wire import as_numbers, pack, unpack
 
 ROOT = Path(__file__).parents[2]
@@ -158,7 +158,7 @@ def test_one_frame_without_history_is_answered_as_at_an_episodes_start(history):
     policy = diffusion_policy.load("pusht-image")
     latest = {name: history[name][0, -1] for name in policy.spec.observations}
     for image in (latest["image"], latest["image"].transpose(2, 0, 1)):
-        reply = unpack(answer(policy, pack(latest | {"image": image, "prompt": "push", "_seed": 3})))
+        reply = unpack(Responder(policy).answer(pack(latest | {"image": image, "prompt": "push", "_seed": 3})))
         expected = policy.predict({name: np.stack([each, each])[None] for name, each in latest.items()}, seed=3)
         assert as_numbers("actions", reply["actions"]) == pytest.approx(expected[0], abs=1e-3)
 
@@ -169,10 +169,10 @@ def test_a_client_without_a_controller_is_guarded_by_the_server():
     policy = SimpleNamespace(spec=spec, predict=lambda history, seed: np.float32([[[0], [9], [9], [9]]]))
 
     def actions(x, **keys):
-        return as_numbers("actions", unpack(answer(policy, pack({"x": np.float32([x]), **keys})))["actions"])
+        return as_numbers("actions", unpack(Responder(policy).answer(pack({"x": np.float32([x]), **keys})))["actions"])
 
     assert actions(1).ravel().tolist() == [0, 2, 4, 5]
-    assert "Entry 0 of 'x' is 90" in answer(policy, pack({"x": np.float32([90])}))
+    assert "Entry 0 of 'x' is 90" in Responder(policy).answer(pack({"x": np.float32([90])}))
     assert actions(90, _raw=True).ravel().tolist() == [0, 9, 9, 9]
 
 
@@ -231,7 +231,7 @@ def test_a_server_that_stops_reading_does_not_block_the_client_for_good():
     program = "import sys; from websockets.sync.server import serve\n"
     program += "with serve(lambda c: (c.send(bytes.fromhex(sys.argv[1])), c.recv()), '127.0.0.1', 0) as server:\n"
     program += "    print(server.socket.getsockname()[1], flush=True); server.serve_forever()"
-    words = [sys.executable, "-c", program, metadata(SimpleNamespace(spec=spec), 2**30).hex()]
+    words = [sys.executable, "-c", program, Responder(SimpleNamespace(spec=spec)).metadata(2**30).hex()]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
         try:
             remote = diffusion_policy.load(f"ws://127.0.0.1:{int(server.stdout.readline())}", timeout_s=2)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy import Feature, Policy, Spec, UserError
-from diffusion_policy.deploy.requests import answer
+from diffusion_policy.deploy.requests import Responder
 from diffusion_policy.runtime import wire
 from diffusion_policy.spec import Response, Rotation
 
@@ -140,7 +140,9 @@ def test_but_not_from_a_state_that_follows_only_roughly():
 
 
 def served(policy, places, **more):
-    reply = answer(policy, wire.pack({"state": np.float32([[-0.25 * each, 0.5, 0] for each in places]), **more}))
+    reply = Responder(policy).answer(
+        wire.pack({"state": np.float32([[-0.25 * each, 0.5, 0] for each in places]), **more})
+    )
     return reply if isinstance(reply, str) else wire.as_numbers("actions", wire.unpack(reply)["actions"])[0, 0]
 
 
@@ -206,5 +208,5 @@ def test_a_state_in_radians_is_refused_by_a_policy_that_learnt_degrees():
     policy.spec = replace(policy.spec, observations={"state": replace(STATE, low=(-60, 20, -9), high=(-20, 60, 9))})
     with pytest.raises(UserError, match="'state' seems to be in radians"):
         policy.controller().act({"state": np.radians([-30, 40, 2])})
-    assert "seems to be in radians" in answer(policy, wire.pack({"state": np.radians([-30, 40, 2])}))
+    assert "seems to be in radians" in Responder(policy).answer(wire.pack({"state": np.radians([-30, 40, 2])}))
     assert policy.controller().act({"state": [0.1, 0.1, 0]}).tolist() == [3, 0, 1]  # It is only parked elsewhere.

@@ -12,21 +12,29 @@ log = logging.getLogger(__name__)
 RATE_TOLERANCE = 0.02
 
 
-def check_rate(spec: Spec, commanded: Sequence[str], fps: float) -> None:
-    """`commanded` are the robot's names for the entries of the policy's action."""
+def pace_for_loop(spec: Spec, commanded: Sequence[str], fps: float, speed: float = 1.0) -> dict[str, float]:
+    """The options of a controller that is called at `fps`, and is to move at no more than `speed`.
+
+    `commanded` are the robot's names for the entries of the policy's action.
+    """
     if spec.control_hz is None:
         log.warning("The rate of the demonstrations is not known. Make sure that it is the %g of --fps.", fps)
-        return
-    if abs(fps / spec.control_hz - 1) <= RATE_TOLERANCE:
-        return
+        return {}
+    if abs((ratio := fps / spec.control_hz) - 1) <= RATE_TOLERANCE:
+        return {"control_hz": spec.control_hz}
     rates = f"The demonstrations ran at {spec.control_hz:g} Hz, and --fps is {fps:g}"
     remedy = f"Pass --fps={spec.control_hz:g}."
-    if fps > spec.control_hz:
+    roles = spec.action.roles or (None,) * spec.action_size
+    speeds = [name for name, role in zip(commanded, roles, strict=True) if role == "velocity" or name.endswith(".vel")]
+    # Only entries whose roles are known can be interpolated or scaled.
+    known = None not in roles and len(speeds) == roles.count("velocity")
+    if ratio > 1 and not known:
         raise SettingsError(f"{rates}, so the robot would move too fast. {remedy}")
-    roles = zip(commanded, spec.action.roles or [None] * spec.action_size, strict=True)
-    if speeds := [name for name, role in roles if role == "velocity" or name.endswith(".vel")]:
+    if speeds and not known:
         raise SettingsError(f"{rates}, so each command for {speeds[0]!r} would last longer and overshoot. {remedy}")
-    log.warning("%s, so the robot will move more slowly.", rates)
+    if ratio < speed:
+        log.warning("%s, so the robot will move more slowly.", rates)
+    return {"control_hz": fps, "speed": min(speed, ratio)} if known else {"control_hz": spec.control_hz}
 
 
 def require_step_guard(spec: Spec, controller_options: Mapping[str, Any]) -> None:

@@ -19,7 +19,14 @@ from diffusion_policy.extras import require
 from diffusion_policy.runtime.senses.instructions import MOST_CHARACTERS
 from diffusion_policy.runtime.trials.arrays import RowArray, is_stored_as_jpeg, replace_json, stored_rows
 from diffusion_policy.runtime.trials.entries import End, Entry, Event, Mark, Sent, Start, Step
-from diffusion_policy.runtime.trials.marks import ATTRIBUTE, ENDS, description_file, mark_file, mark_trial
+from diffusion_policy.runtime.trials.marks import (
+    ATTRIBUTE,
+    ENDS,
+    NOTHING_TO_MARK,
+    description_file,
+    mark_file,
+    mark_trial,
+)
 from diffusion_policy.spec import Spec
 from diffusion_policy.storage import LOCK_FILE, PARTIAL_SUFFIX
 
@@ -76,7 +83,7 @@ class TrialFolder:
                 self._end()
             case Mark():
                 if not self._tables or (self._description and self._first_row is None):
-                    raise SettingsError("No step of this trial was recorded, so it cannot be marked. Run it first.")
+                    raise SettingsError(NOTHING_TO_MARK)
                 self.commit()
                 mark_trial(self.path, entry.success)
 
@@ -156,8 +163,9 @@ class TrialFolder:
             array.append(row[name])
         self._rows += 1
         if step.plan is not None:
-            unplanned = [(0, self._spec.full_horizon - len(step.plan)), (0, 0)]
-            self._add("plans", actions=np.pad(step.plan, unplanned, constant_values=np.nan))
+            plan = np.full((self._spec.full_horizon, self._spec.action_size), np.nan, np.float32)
+            plan[: len(step.plan)] = step.plan[: len(plan)]
+            self._add("plans", actions=plan)
         if first:  # From now on, a mark from another process finds this trial.
             self.commit()
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from diffusion_policy.storage import write_json
 ATTRIBUTE = "trials"
 """The root attribute that makes a zarr a set of trials."""
 ENDS = "meta/episode_ends"
+NOTHING_TO_MARK = "No step of this trial was recorded, so it cannot be marked. Run it first."
 
 
 def description_file(trial: int) -> str:
@@ -34,6 +37,13 @@ def count_trials(folder: Path) -> int:
     return count
 
 
+def require_trials(folder: Path, trials: Iterable[int]) -> None:
+    count = count_trials(folder)
+    for trial in trials:
+        if not isinstance(trial, int | np.integer) or not 0 <= trial < count:
+            raise SettingsError(f"{folder} has no trial {trial!r}. Choose from 0 to {count - 1}.")
+
+
 def require_outcome(success: object) -> bool:
     if not isinstance(success, bool | np.bool_):
         raise SettingsError(f"success is {success!r}. Give True or False.")
@@ -43,9 +53,24 @@ def require_outcome(success: object) -> bool:
 def mark_trial(folder: str | os.PathLike[str], success: bool | None, trial: int | None = None) -> int:
     """Mark a trial, by default the latest, and return its number. None takes its mark away."""
     path = Path(folder).expanduser()
-    count = count_trials(path)
-    trial = count - 1 if trial is None else trial
-    if not isinstance(trial, int | np.integer) or not 0 <= trial < count:
-        raise SettingsError(f"{path} has no trial {trial!r}. Choose from 0 to {count - 1}.")
+    trial = count_trials(path) - 1 if trial is None else trial
+    require_trials(path, [trial])
     write_json(path / mark_file(trial), {"success": None if success is None else require_outcome(success)})
     return int(trial)
+
+
+def read_marks(folder: Path) -> list[bool | None]:
+    """Each trial's outcome, or None where it has no mark that can be read."""
+    marks: list[bool | None] = [None] * count_trials(folder)
+    for trial in range(len(marks)):
+        with suppress(AttributeError, OSError, ValueError):
+            marks[trial] = json.loads((folder / mark_file(trial)).read_bytes()).get("success")
+    return marks
+
+
+def tally(folder: Path) -> str:
+    """The score so far, as a sentence."""
+    marks = read_marks(folder)
+    unmarked = [trial for trial, success in enumerate(marks) if success is None]
+    rest = f" Not marked: {', '.join(map(str, unmarked[-10:]))}{' and others' * (len(unmarked) > 10)}." * bool(unmarked)
+    return f"So far {marks.count(True)} of {len(marks) - len(unmarked)} succeeded.{rest}"

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ COMMIT_S = 0.25
 MOST_WAITING_BYTES = 2**27
 """Over two seconds of two cameras of 480 x 640 at 30 Hz. Beyond it steps are dropped, since the loop must not wait."""
 
-_recording: WeakValueDictionary[Path, "Recorder"] = WeakValueDictionary()
+_recording: WeakValueDictionary[str, "Recorder"] = WeakValueDictionary()
 
 
 class Destination(Protocol):
@@ -59,13 +59,17 @@ class Recorder:
 
     @classmethod
     def into(cls, folder: str | os.PathLike[str], spec: Spec, about: Mapping[str, Any]) -> Self:
-        """It takes the folder over from any earlier recorder of this process, so each trial may have a controller."""
         if not isinstance(folder, str | os.PathLike) or not str(folder).strip():
             raise SettingsError(f"record is {folder!r}. Give the path of a folder, such as trials/a.")
         path = Path(folder).expanduser().resolve()
-        if earlier := _recording.get(path):
+        return cls.taking_over(str(path), lambda: TrialFolder(path, spec, about), spec)
+
+    @classmethod
+    def taking_over(cls, place: str, open_destination: Callable[[], Destination], spec: Spec) -> Self:
+        """Any earlier recorder of this process for the same `place` is closed, so each trial may have a controller."""
+        if earlier := _recording.get(place):
             earlier.close()
-        _recording[path] = recorder = cls(TrialFolder(path, spec, about), spec)
+        _recording[place] = recorder = cls(open_destination(), spec)
         return recorder
 
     def add(self, entry: Entry) -> None:
@@ -90,6 +94,10 @@ class Recorder:
     def flush(self) -> None:
         """Wait until all that was added is stored."""
         self._wait_for(None)
+
+    def raise_if_stopped(self) -> None:
+        if self._stopped:
+            raise OutputError(self._stopped)
 
     def close(self) -> None:
         self._closing = True

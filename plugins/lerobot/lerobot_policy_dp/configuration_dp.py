@@ -21,12 +21,27 @@ class DPConfig(PreTrainedConfig):
     names: dict[str, list[str]] = field(default_factory=dict)
     # The joints' units, where the demonstrations or the robot do not show them: degrees, normalized or radians.
     units: str | None = None
-    # Options of diffusion_policy.Controller, such as {"background": true}.
+    # Move at this share of the demonstrated speed.
+    speed: float = 1.0
+    # Plan again after this many steps, if that is to be sooner than in training.
+    n_action_steps: int | None = None
+    # Begin each episode by leading the robot slowly to the nearest demonstrated start.
+    ease_in: bool | None = None
+    # Record each episode as a trial in this folder.
+    record: str | None = None
+    # Get the plans from `diffusion-policy serve` at this address, ws://HOST:PORT.
+    server: str | None = None
+    # Further options of diffusion_policy.Controller, such as {"background": true}.
     controller: dict[str, Any] = field(default_factory=dict)
     # Fixes the noise. Without it, lerobot-eval uses each episode's own seed.
     seed: int | None = None
     # Set when the policy loads. LeRobot puts the joints in this order, in what it records too.
     action_feature_names: list[str] | None = None
+
+    @property
+    def controller_options(self) -> dict[str, Any]:
+        flags = {"speed": self.speed, "action_horizon": self.n_action_steps, "ease_in": self.ease_in}
+        return flags | {"record": self.record} | self.controller
 
     @property
     def observation_delta_indices(self) -> None:

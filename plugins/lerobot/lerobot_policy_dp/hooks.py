@@ -5,16 +5,20 @@ positions without a word. So the function of each command that holds both the po
 either is ever bypassed, the policy has met no robot and refuses to act.
 """
 
+import atexit
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from inspect import signature
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from diffusion_policy.deploy.lerobot.units import declared_degrees
 from diffusion_policy.deploy.lerobot.wiring import STATE
-from diffusion_policy.errors import UserError
+from diffusion_policy.errors import DataError, UserError
+from diffusion_policy.runtime.trials.keyboard import ask_about
+from diffusion_policy.runtime.trials.marks import read_marks
 
 
 def _on_robot(
@@ -24,7 +28,26 @@ def _on_robot(
     robot, observed = robot_wrapper.inner, dataset_features.get(STATE, {}).get("names", ())
     simulated = isinstance(robot, sys.modules["lerobot.rollout.context"].SimRobot)
     use_degrees = declared_degrees(getattr(robot, "config", None))
-    policy.meet(observed, ordered_action_keys, fps=fps, use_degrees=use_degrees, simulated=simulated)
+    takeovers = "intervention" in dataset_features
+    policy.meet(
+        observed, ordered_action_keys, fps=fps, use_degrees=use_degrees, simulated=simulated, takeovers=takeovers
+    )
+    if (folder := policy.config.controller_options["record"]) and sys.stdin and sys.stdin.isatty():
+        path = Path(folder).expanduser()
+        atexit.register(_ask_about_trials, policy, path, len(_marks(path)))
+
+
+def _ask_about_trials(policy: Any, folder: Path, earlier: int) -> None:
+    """Once LeRobot has parked the robot, and has let go of the keyboard."""
+    policy.reset()
+    ask_about(folder, [trial for trial, mark in enumerate(_marks(folder)) if trial >= earlier and mark is None])
+
+
+def _marks(folder: Path) -> list[bool | None]:
+    try:
+        return read_marks(folder)
+    except DataError:  # No trial has begun yet.
+        return []
 
 
 def _in_simulator(policy: Any, env: Any, seeds: list[int] | None = None, **_: Any) -> None:

@@ -13,12 +13,13 @@ from torch import Tensor
 from diffusion_policy import Controller, load
 from diffusion_policy.configs import require_known
 from diffusion_policy.deploy.lerobot.folder import POLICY_FOLDER, POLICY_TYPE
-from diffusion_policy.deploy.lerobot.pace import check_rate, require_step_guard
+from diffusion_policy.deploy.lerobot.pace import pace_for_loop, require_step_guard
 from diffusion_policy.deploy.lerobot.units import UnitsCheck
 from diffusion_policy.deploy.lerobot.wiring import ACTION, PREFIX, Wiring, joint_names
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.hub import download_policy
 from diffusion_policy.runtime.observations import as_array
+from diffusion_policy.runtime.served import Served
 from diffusion_policy.spec import INSTRUCTION
 from lerobot_policy_dp import hooks
 from lerobot_policy_dp.configuration_dp import DPConfig, refuse_training
@@ -32,12 +33,16 @@ class DPPolicy(PreTrainedPolicy):
     def __init__(self, config: DPConfig, **_: Any) -> None:
         super().__init__(config)
         hooks.install(DPPolicy)
-        self.policy = load(_policy_folder(config), device=config.device)
+        if config.server and not config.server.startswith(("ws://", "wss://")):
+            raise SettingsError(f"--policy.server is {config.server!r}. Write ws://HOST:PORT.")
+        self.policy = load(config.server or _policy_folder(config), device=config.device)
         self._names = joint_names(self.policy.spec, config.names)
         config.action_feature_names = self._names[ACTION]
         options = [name for name, each in signature(Controller).parameters.items() if each.kind is each.KEYWORD_ONLY]
         require_known(config.controller, options, " for --policy.controller")
-        self.policy.controller(config.seed, **config.controller).close()  # A bad value shows before the robot moves.
+        self._options = config.controller_options
+        self._takeovers = self._under_way = False
+        self._try_options()
         self._wiring: Wiring | None = None
         self._seeds: Sequence[int] | None = None
         self.controllers: list[Controller] = []
@@ -60,28 +65,40 @@ class DPPolicy(PreTrainedPolicy):
         seeds: Sequence[int] | None = None,
         use_degrees: Mapping[str, bool] | None = None,
         simulated: bool = False,
+        takeovers: bool = False,
     ) -> None:
         """The robot's names for the entries of `observation.state` and of its action. `seeds` are one a row.
 
-        `use_degrees` is from `declared_degrees`. Without it, the robot's first reading has to show its units.
+        `use_degrees` is from `declared_degrees`. Without it, the robot's first reading has to show its units. With
+        `takeovers`, a reset may come in the middle of a task, so only the first episode is eased in.
         """
         spec, self._wiring = self.policy.spec, None  # It stays None if anything is refused.
         wiring = Wiring(spec, self._names, self.config.cameras, observed, commanded)
         self._units = UnitsCheck(spec, self._names, use_degrees or {}, self.config.units, simulated=simulated)
+        self._options, self._takeovers = self.config.controller_options, takeovers
         if fps:
-            check_rate(spec, self._names[ACTION], fps)
+            self._options |= pace_for_loop(spec, self._names[ACTION], fps, self._options["speed"])
+            self._try_options()
         if not simulated:
             require_step_guard(spec, self.config.controller)
         self._wiring, self._seeds = wiring, seeds
 
     def reset(self) -> None:
+        self._under_way &= self._takeovers
+        self._close_controllers()
+
+    def _try_options(self) -> None:
+        """A bad value shows before the robot moves."""
+        self.policy.controller(self.config.seed, **self._options).close()
+
+    def _close_controllers(self) -> None:
         for controller in self.controllers:
             controller.close()
         self.controllers = []
 
     def drop_queued_actions(self) -> None:
-        """LeRobot asks for this when the instruction changes."""
-        self.reset()
+        """LeRobot asks for this when the instruction changes. The robot goes on from where it is."""
+        self._close_controllers()
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> Tensor:
         """(batch, action size), in the robot's order and units."""
@@ -93,14 +110,18 @@ class DPPolicy(PreTrainedPolicy):
         frames = _rows(batch)
         if not self.controllers:
             self._units.check_reading(wiring.joints(frames[0]))
+            if frames[1:] and (self._options["record"] or Served.of(getattr(self.policy, "about", {})).records):
+                raise SettingsError("Trials are recorded one at a time. Pass --eval.batch_size=1.")
+            options = self._options | ({"ease_in": False} if self._under_way else {})
             # Before any controller is kept, so that none is left without its start if an observation is refused.
             starts = [wiring.standing(frame) for frame in frames]
             for row, start in enumerate(starts):
                 seed = self._seeds[row] if self._seeds and self.config.seed is None else self.config.seed
-                self.controllers.append(self.policy.controller(seed, **self.config.controller))
+                self.controllers.append(self.policy.controller(seed, **options))
                 self.controllers[-1].reset(last_action=start)
         with torch.inference_mode(False):  # The first plan traces the network, which that mode does not allow.
             actions = [each.act(wiring.observation(frames[row])) for row, each in enumerate(self.controllers)]
+        self._under_way = not any(each.easing for each in self.controllers)
         return torch.from_numpy(np.stack([wiring.command(action) for action in actions]))
 
     def predict_action_chunk(self, *_: Any, **__: Any) -> NoReturn:

@@ -1,4 +1,7 @@
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
@@ -158,3 +161,40 @@ def test_a_full_disk_ends_the_recording_and_keeps_what_was_there(folder, monkeyp
     assert caplog.text.count("the robot goes on") == 1
     with TrialSource(folder) as source:
         assert source.read_all("actions")[:, 0].tolist() == list(range(26))
+
+
+LOOP = """
+import os, sys, time
+import numpy as np
+from diffusion_policy import Feature, Policy, Spec
+
+class Still(Policy):
+    spec = Spec(observations={"eye": Feature("image", (480, 640, 3)), "n": Feature("vector", (1,))},
+                action=Feature("vector", (1,)), control_hz=30)
+    def predict(self, history, seed=None):
+        return np.zeros((1, 8, 1))
+
+controller = Still().controller(record=sys.argv[1])
+for step in range(int(sys.argv[2]), 10_000):
+    controller.act({"eye": np.full((480, 640, 3), step % 256, np.uint8), "n": [step]})
+    os.write(1, b"%d\\n" % step)
+    time.sleep(1 / 30)
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_a_kill_loses_under_a_second_and_the_next_run_goes_on(tmp_path):
+    stored = []
+    for first, steps in [(0, 45), (100, 37)]:
+        with subprocess.Popen([sys.executable, "-c", LOOP, tmp_path, str(first)], stdout=subprocess.PIPE) as loop:
+            for _ in range(steps):
+                loop.stdout.readline()
+            loop.send_signal(signal.SIGKILL)
+            steps += len(loop.stdout.readlines())
+        with TrialSource(tmp_path) as source:
+            kept = source.steps - len(stored)
+            stored += range(first, first + kept)
+            assert steps - 30 <= kept <= steps + 1 and not source.trials[-1].ended
+            assert source.read_all("n")[:, 0].tolist() == stored
+            assert [source.read("eye", row, row + 1)[0, 0, 0, 0] for row in (0, len(stored) - 1)] == [0, stored[-1]]
+            assert source.sent(len(source.trials) - 1).steps.tolist()[: kept - 1] == list(range(kept - 1))

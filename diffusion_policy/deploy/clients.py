@@ -1,0 +1,183 @@
+"""What a server does for a client that has no controller of ours: its speed, easing in, and recording its trials."""
+
+import logging
+import math
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from diffusion_policy.errors import MessageError, OutputError
+from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.controller import PAUSE_S
+from diffusion_policy.runtime.easing import USUAL_HZ, Easing
+from diffusion_policy.runtime.limits import Limits
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.pace import Pace, checked_horizon
+from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.runtime.served import Served
+from diffusion_policy.runtime.trials.entries import End, Mark, Start
+from diffusion_policy.runtime.trials.log import TrialLog
+from diffusion_policy.runtime.trials.messages import read_entry
+from diffusion_policy.runtime.trials.recorder import Recorder
+from diffusion_policy.runtime.watch.alarm import Lookout
+
+log = logging.getLogger(__name__)
+
+EPISODE_GAP_S = 3 * PAUSE_S
+"""A client that is silent for so much longer than its last chunk takes has begun another episode."""
+LEAST_PROGRESS = 0.02
+"""A robot that is being eased in has come nearer once it has gained this share of what is near enough."""
+SETTLING_REQUESTS = 2
+
+
+class Service:
+    """What all the clients of one server share. Its options are those of a `Controller`."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        speed: float = 1.0,
+        control_hz: float | None = None,
+        action_horizon: int | None = None,
+        ease_in: bool = False,
+        record: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.spec = spec = policy.spec
+        self.lookout, self.limit = Lookout.of(spec, about(policy)), Limits(spec)
+        self.pace, self.horizon = Pace.of(spec, speed, control_hz), checked_horizon(spec, action_horizon)
+        self.served = Served(self.pace.speed, control_hz, action_horizon, ease_in, record is not None)
+        self.new_easing()  # Any refusal comes now.
+        self.recorder = None if record is None else Recorder.into(record, spec, about(policy))
+        self.recorded: Client | None = None
+        """The client whose trial is being recorded. A folder takes one at a time."""
+        self.latest: Client | None = None
+        """The client whose trial was recorded last, and who may still mark it."""
+
+    def new_easing(self) -> Easing | None:
+        return Easing(self.spec, self.lookout and self.lookout.usual, self.limit) if self.served.ease_in else None
+
+    def close(self) -> None:
+        if self.recorder:
+            self.recorder.close()
+
+
+class Client:
+    """One connection. The protocol has no reset, so an episode begins with the connection and after each silence."""
+
+    def __init__(self, service: Service) -> None:
+        self.service, self._easing = service, service.new_easing()
+        # The server sees one observation for each chunk, and a dataset needs one for each step.
+        every_step = service.horizon == 1 and math.isclose(service.pace.calls(1) * service.pace.advance, 1)
+        self._start = Start(service.pace.speed, service.pace.control_hz, service.horizon, every_step)
+        self._trial: TrialLog | None = None
+        self.end_episode()
+        self._silent_from = -math.inf
+        """When the episode counts as over, unless another request has come."""
+
+    def begin_request(self) -> None:
+        if time.monotonic() > self._silent_from:
+            self.end_episode()
+        self._silent_from = time.monotonic() + EPISODE_GAP_S
+
+    def end_episode(self) -> None:
+        if self.service.recorded is self and self.service.recorder:
+            self.service.recorder.add(End())
+            self.service.recorded = None
+        self._trial, self._alarms = None, set[str]()
+        self._eases, self._nearest, self._stalled = bool(self._easing), math.inf, 0
+        if self._easing:
+            self._easing.reset()
+
+    def eased(self, history: Arrays, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """While the robot is on its way to the start: a chunk (1, steps, size) towards it, and where that begins."""
+        if not (self._easing and self._eases):
+            return None
+        latest = {name: each[0, -1] for name, each in history.items()}
+        if len(next(iter(history.values()))) > 1:
+            raise MessageError(f"This server eases one robot a connection to its start. Leave out {wire.BATCH}.")
+        here = self._easing.standing(latest)
+        remaining = self._easing.remaining(here)
+        if remaining.max() < self._nearest - LEAST_PROGRESS:
+            self._nearest, self._stalled = remaining.max(), 0
+        else:
+            self._stalled += 1
+        if remaining.max() < LEAST_PROGRESS or (remaining.max() <= 1 and self._stalled >= SETTLING_REQUESTS):
+            self._eases = False
+            return None
+        if self._stalled > SETTLING_REQUESTS + self._easing.patience / steps:
+            raise self._easing.blocked(int(remaining.argmax()))
+        path = [here]  # Nothing says how much of the last chunk was played.
+        for _ in range(steps):
+            path.append(self._easing.towards_start(path[-1]))
+        return np.stack(path[1:])[None], here[None]
+
+    def commands(self, chunks: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """What the client is to send, (batch, calls, size), for guarded `chunks` that follow `start`."""
+        pace = self.service.pace
+        self._silent_from = time.monotonic() + self._seconds(chunks.shape[1]) + EPISODE_GAP_S
+        return (
+            chunks
+            if pace.as_demonstrated
+            else self.service.limit.scaled(pace.along(self.service.spec.action, chunks, start))
+        )
+
+    def record(
+        self, history: Arrays, plan: np.ndarray | None, action: np.ndarray, commands: np.ndarray, alarms: dict[str, str]
+    ) -> None:
+        """One request of a single robot. `plan` is None while it is eased in, and `alarms` go from message to cause."""
+        if not (trial := self._own_trial()):
+            return
+        for message, cause in alarms.items():
+            if cause not in self._alarms:
+                trial.event("alarm", message, cause)
+        self._alarms |= set(alarms.values())
+        if plan is not None:
+            trial.plan(plan)
+        trial.step(
+            {name: np.array(each[0, -1]) for name, each in history.items()}, action, holding=False, easing=plan is None
+        )
+        trial.sent(commands)
+
+    def record_refusal(self, message: str) -> None:
+        if self._trial and self.service.recorded is self:
+            self._trial.event("error", message)
+
+    def store(self, packed: Any) -> None:
+        """Record the entries that a controller has sent."""
+        service = self.service
+        if not service.recorder or not isinstance(packed, list):
+            raise MessageError(f"{wire.TRIAL} is a list of entries, for a server that was started with --record.")
+        for entry in [read_entry(service.spec, each) for each in packed]:
+            if isinstance(entry, End):
+                self.end_episode()
+                continue
+            if isinstance(entry, Start):
+                self._take_recorder()
+            if service.recorded is not self and not (isinstance(entry, Mark) and service.latest is self):
+                raise OutputError("The server is recording another client's trial. Run one robot at a time.")
+            if isinstance(entry, Mark):
+                service.recorder.mark(entry.success)
+            else:
+                service.recorder.add(entry)
+        service.recorder.raise_if_stopped()
+        self._silent_from = time.monotonic() + EPISODE_GAP_S
+
+    def _own_trial(self) -> TrialLog | None:
+        service = self.service
+        if service.recorder and self._trial is None:
+            if not (free := self._take_recorder()):
+                log.warning("Another client's trial is being recorded, so this one's is not. Run one robot at a time.")
+            self._trial = TrialLog([service.recorder] if free else [], self._start)
+        return self._trial if service.recorded is self else None
+
+    def _take_recorder(self) -> bool:
+        other = self.service.recorded
+        if other is None or other is self or time.monotonic() > other._silent_from:
+            self.service.recorded = self.service.latest = self
+        return self.service.recorded is self
+
+    def _seconds(self, steps: int) -> float:
+        return steps / (self.service.pace.speed * (self.service.spec.control_hz or USUAL_HZ))
