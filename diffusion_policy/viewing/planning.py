@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.datasets.zarr.trials import Plans, TrialEvent
 from diffusion_policy.errors import NonFiniteError, ObservationError
+from diffusion_policy.runtime import served
 from diffusion_policy.runtime.controller import Controller
 from diffusion_policy.runtime.noise import Seed
 from diffusion_policy.runtime.policy import Policy, about
@@ -20,7 +21,8 @@ class Planning:
     """Gives one episode's observations to a controller. It stands between that and the policy, to keep each plan."""
 
     def __init__(self, policy: Policy, seed: int) -> None:
-        self._policy, self.spec, self.about = policy, policy.spec, about(policy)
+        # The speed that a server asks of a robot does not hold for a recording.
+        self._policy, self.spec, self.about = policy, policy.spec, about(policy) | {served.KEY: None}
         # No robot follows these actions, so the guards and the clock have nothing to judge.
         self._controller = Controller(self, seed, limits=False, check_observations=False, max_age_s=NEVER_STALE_S)
         self._step = 0
