@@ -6,24 +6,34 @@ import math
 import os
 import re
 import shutil
+import threading
 import weakref
 import zlib
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from io import FileIO
+from itertools import islice
 from pathlib import Path
 
+import cv2
 import msgspec
 import numpy as np
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import OutputError, SettingsError
+from diffusion_policy.runtime.frame_sizes import shrunk_size
 from diffusion_policy.storage import CACHE_VARIABLE, atomic_file, cache_folder, make_folder, write_bytes
 from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
 LIMIT_VARIABLE, LIMIT_GB = "DIFFUSION_POLICY_CACHE_GB", 20
+KEPT_SIDE = 192
+"""The longer side at which `inspect` leaves frames. The default recipe reads them so from about 25 to 500 episodes,
+and smaller sizes are made from it as they are read."""
 _ENTRY = re.compile(r"\.?([0-9a-f]{32})\.(bytes|lock)")
 """The cache may be a folder that already has a `frames` of the user's own, so no other name is ever removed."""
 
@@ -44,13 +54,15 @@ class Survey(msgspec.Struct):
     """The rows of depth or points that hold nothing."""
 
 
-class _Note(msgspec.Struct):
+class Note(msgspec.Struct):
     """Lies beside the frames. Its modification time is that of their last use."""
 
     dataset: str
     key: str
     size: tuple[int, int]
     survey: Survey
+    rows: bytes = b""
+    """What is known of each row, in an entry that is filled bit by bit."""
 
 
 class CachedFrames:
@@ -59,22 +71,42 @@ class CachedFrames:
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype, signature: str) -> None:
         self.path, self.shape, self.dtype = path, shape, dtype
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        self.survey, self.signature = _note_of(path).survey, signature
-        self._file = path.open("rb", buffering=0)
+        self.survey, self.signature = used_note(path).survey, signature
+        self._file, self._access = path.open("rb", buffering=0), threading.Lock()
         weakref.finalize(self, self._file.close)
         if path.stat().st_size != math.prod(shape) * dtype.itemsize:
             self._file.close()
             raise ValueError(f"{path} was cut short")
 
-    def read(self, row: int, out: np.ndarray) -> None:
-        self._file.seek(row * self._row_bytes)
-        if self._file.readinto(out.data) != self._row_bytes:
-            raise OutputError(f"The cache file {self.path} was cut short. Delete it, and go on with --resume.")
+    def ready(self) -> np.ndarray:
+        """bool (steps,): the rows that can be read without waiting, which is all of them."""
+        return np.ones(self.shape[0], bool)
 
-    def prefetch(self, row: int) -> None:
-        """Have the system read a row in the background, where it can."""
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._file.fileno(), row * self._row_bytes, self._row_bytes, os.POSIX_FADV_WILLNEED)
+    def read(self, rows: np.ndarray, out: np.ndarray) -> None:
+        with self._access:
+            read_rows(self._file, rows, out)
+
+    def prefetch(self, rows: np.ndarray) -> None:
+        prefetch_rows(self._file, rows, self._row_bytes)
+
+
+def read_rows(file: FileIO, rows: np.ndarray, out: np.ndarray) -> None:
+    for row, frame in zip(rows.tolist(), out, strict=True):
+        file.seek(row * frame.nbytes)
+        if file.readinto(frame.data) != frame.nbytes:
+            raise OutputError(f"The cache file {file.name} was cut short. Delete it, and go on with --resume.")
+
+
+def prefetch_rows(file: FileIO, rows: np.ndarray, row_bytes: int) -> None:
+    """Have the system read these rows in the background, where it can."""
+    for row in rows.tolist() if hasattr(os, "posix_fadvise") else ():
+        os.posix_fadvise(file.fileno(), row * row_bytes, row_bytes, os.POSIX_FADV_WILLNEED)
+
+
+def kept_size(shape: tuple[int, ...], wanted: tuple[int, int] = (0, 0)) -> tuple[int, int]:
+    """The size at which the cache keeps frames of this shape that are slow to decode, for one who `wanted` them so."""
+    usual = shrunk_size(shape, KEPT_SIDE)
+    return usual if max(wanted) <= max(usual) else wanted
 
 
 def repeated_rows(frames: np.ndarray, previous: np.ndarray | None = None) -> list[int]:
@@ -98,8 +130,7 @@ def survey(source: EpisodeSource, key: str, keep: Callable[[np.ndarray], object]
     found, previous = Survey(math.inf, -math.inf, [], 0), None
     warned = len(source.warnings)
     with progress_bar("Decoding", source.steps) as bar:
-        for start, stop in source.blocks(key):
-            frames = np.ascontiguousarray(source.read(key, start, stop))
+        for start, stop, frames in _read_ahead(source, key):
             if (seen := frames[frames > 0] if source.columns[key].kind == "depth" else frames).size:
                 found.low, found.high = min(found.low, seen.min().item()), max(found.high, seen.max().item())
             found.empty += [start + row for row in empty_rows(frames)]
@@ -115,47 +146,84 @@ def survey(source: EpisodeSource, key: str, keep: Callable[[np.ndarray], object]
     return found
 
 
+def _read_ahead(source: EpisodeSource, key: str) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Each block's first row, the one after its last, and its frames. Other threads read the next few meanwhile."""
+
+    def read(start: int, stop: int) -> tuple[int, int, np.ndarray]:
+        return start, stop, np.ascontiguousarray(source.read(key, start, stop))
+
+    threads = min(source.reading_threads, cv2.getNumberOfCPUs())
+    with ThreadPoolExecutor(threads) as pool:
+        reads = (pool.submit(read, *block) for block in source.blocks(key))
+        ahead = deque(islice(reads, threads))
+        while ahead:
+            block = ahead.popleft().result()
+            ahead.extend(islice(reads, 1))
+            yield block
+
+
 def cached_frames(
     source: EpisodeSource, key: str, size: tuple[int, int], resize: Resize, beside: Collection[Path] = ()
 ) -> CachedFrames:
-    """Room is never made at the cost of the source's other cameras, nor of the datasets `beside`."""
+    """Read all frames into the cache, unless they are there. No room is made at the cost of the datasets `beside`."""
     coloured, signature = source.columns[key].kind == "image", source.signature(key)
     shape, dtype = (source.steps, *size, *(3,) * coloured), np.dtype(np.uint8 if coloured else np.float32)
-    name = hashlib.sha256(f"{signature} {key} {shape}".encode(errors="replace")).hexdigest()[:32]
-    path = cache_folder() / "frames" / f"{name}.bytes"
+    path = entry_path(f"{signature} {key} {shape}")
+    with blaming_the_cache(key), lock_of(path):  # Of several processes, one decodes and the others wait.
+        with suppress(FileNotFoundError, ValueError, msgspec.MsgspecError):
+            frames = CachedFrames(path, shape, dtype, signature)
+            warn_again(source, frames.survey)
+            return frames
+        note = Note(place_of(source.path), key, size, Survey(0, 0, [], 0))
+        make_room(path, note, needed := math.prod(shape) * dtype.itemsize, beside)
+        announce(path, note, needed)
+        with atomic_file(path) as partial, partial.open("wb") as file:
+            note.survey = survey(source, key, lambda frames: file.write(resize(frames, size).tobytes()))
+        write_note(path, note)
+        return CachedFrames(path, shape, dtype, signature)
+
+
+def entry_path(identity: str) -> Path:
+    name = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
+    return cache_folder() / "frames" / f"{name}.bytes"
+
+
+def lock_of(path: Path) -> BaseFileLock:
+    """Whoever writes an entry holds this, and then nobody removes the entry."""
+    make_folder(path.parent)
+    return FileLock(path.with_suffix(".lock"), thread_local=False)
+
+
+@contextmanager
+def blaming_the_cache(key: str) -> Iterator[None]:
     try:
-        make_folder(path.parent)
-        with FileLock(path.with_suffix(".lock")):  # Of several processes, one decodes and the others wait.
-            with suppress(FileNotFoundError, ValueError, msgspec.MsgspecError):
-                frames = CachedFrames(path, shape, dtype, signature)
-                path.with_suffix(".json").touch()
-                for text in frames.survey.warnings:
-                    if text not in source.warnings:
-                        source.warn(text)
-                return frames
-            note = _Note(_place(source.path), key, size, Survey(0, 0, [], 0))
-            _make_room(
-                path,
-                note,
-                needed := math.prod(shape) * dtype.itemsize,
-                {_place(each) for each in beside} - {note.dataset},
-            )
-            log.info(
-                "Decoding %s at %d x %d into %s (%.0f MB). This happens once.",
-                *(key, size[1], size[0], path, needed / 1e6),
-            )
-            with atomic_file(path) as partial, partial.open("wb") as file:
-                note.survey = survey(source, key, lambda frames: file.write(resize(frames, size).tobytes()))
-            write_bytes(path.with_suffix(".json"), msgspec.json.encode(note))
-            return CachedFrames(path, shape, dtype, signature)
+        yield
     except (OSError, OutputError) as error:
         raise OutputError(
-            f"Cannot cache the frames of {key!r} in {path.parent} ({error}). Set {CACHE_VARIABLE} to another folder."
+            f"Cannot cache the frames of {key!r} in {cache_folder() / 'frames'} ({error}). Set {CACHE_VARIABLE} to "
+            "another folder."
         ) from error
 
 
-def _make_room(path: Path, new: _Note, needed: int, spared: set[str]) -> None:
-    """Remove what is unfinished or is replaced by `new`, and then the least recently used until `new` fits."""
+def announce(path: Path, note: Note, size_bytes: int) -> None:
+    log.info(
+        "Decoding %s at %d x %d into %s (%.0f MB). This happens once.",
+        *(note.key, note.size[1], note.size[0], path, size_bytes / 1e6),
+    )
+
+
+def warn_again(source: EpisodeSource, found: Survey) -> None:
+    for text in found.warnings:
+        if text not in source.warnings:
+            source.warn(text)
+
+
+def make_room(path: Path, new: Note, needed: int, beside: Collection[Path]) -> None:
+    """Remove what is unfinished or is replaced by `new`, and then the least recently used until `needed` bytes fit.
+
+    The other cameras of its dataset stay, and so do the datasets `beside`.
+    """
+    spared = {place_of(each) for each in beside} - {new.dataset}
     folder, removable = path.parent, []
     for name in {entry[1] for file in folder.iterdir() if (entry := _ENTRY.match(file.name))} - {path.stem}:
         old = folder / f"{name}.bytes"
@@ -189,7 +257,8 @@ def _bytes_in(folder: Path) -> int:
     total = 0
     for file in filter(lambda file: _ENTRY.match(file.name), folder.iterdir()):
         with suppress(FileNotFoundError):  # Another process may be pruning too.
-            total += file.stat().st_size
+            status = file.stat()  # Rows that were never decoded take no room, where the system tells.
+            total += min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))
     return total
 
 
@@ -201,9 +270,20 @@ def _limit_bytes() -> float:
     raise SettingsError(f"{LIMIT_VARIABLE} is {given!r}. Set it to a number of gigabytes, such as {LIMIT_GB}.")
 
 
-def _note_of(path: Path) -> _Note:
-    return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=_Note)
+def write_note(path: Path, note: Note) -> None:
+    write_bytes(path.with_suffix(".json"), msgspec.json.encode(note))
 
 
-def _place(dataset: Path) -> str:
+def used_note(path: Path) -> Note:
+    """An entry's note. The entry then counts as the most recently used."""
+    note = _note_of(path)
+    path.with_suffix(".json").touch()
+    return note
+
+
+def _note_of(path: Path) -> Note:
+    return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=Note)
+
+
+def place_of(dataset: Path) -> str:
     return ascii(os.fspath(dataset.resolve()))

@@ -68,6 +68,7 @@ class JoinedSource(EpisodeSource):
         self.bookkeeping = frozenset().union(*(part.bookkeeping for part in parts))
         self.doubtful = set(columns).intersection(*(part.doubtful for part in parts))
         self.quick_to_read = all(part.quick_to_read for part in parts)
+        self.reading_threads = min(part.reading_threads for part in parts)
         before = np.cumsum([0, *(len(part.episode_ends) for part in parts)]).tolist()
         validation = [
             count + n for part, count in zip(parts, before, strict=False) for n in part.validation_episodes or ()

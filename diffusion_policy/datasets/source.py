@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from diffusion_policy.errors import DataError
 from diffusion_policy.memory import memory_bytes
 from diffusion_policy.runtime.senses.clouds import without_bad_points, without_holes
 from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
+
+if TYPE_CHECKING:
+    from diffusion_policy.datasets.video import Clip
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +60,8 @@ class EpisodeSource(ABC):
 
     quick_to_read = True
     """False where frames are decoded from video or pictures, so that training caches them."""
-    _reading_threads = 2
+    reading_threads = 8
+    """How many blocks may be read at once."""
 
     def __init__(
         self,
@@ -116,6 +120,18 @@ class EpisodeSource(ABC):
         """The datasets that it was joined from, or itself."""
         return [self]
 
+    def origin(self) -> tuple["EpisodeSource", np.ndarray]:
+        """The dataset from which these episodes were chosen, or itself, and their places there."""
+        return self, np.arange(len(self.episode_ends))
+
+    def has_clips(self, key: str) -> bool:
+        """Whether a camera's frames lie in video files, which can be decoded without this reader."""
+        return False
+
+    def clips(self, key: str, places: np.ndarray) -> list["Clip"]:
+        """Those of the episodes at these places, for a column that `has_clips`. Ask the `origin` for them."""
+        raise NotImplementedError
+
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
         """Rows `start` to `stop`, exclusive: images as uint8 (rows, H, W, 3) in RGB, vectors as float32 (rows, n).
 
@@ -155,7 +171,7 @@ class EpisodeSource(ABC):
             whole[slice(*block)] = self.read(key, *block)
 
         # Decompression and conversion both release the interpreter lock; each further thread would hold another block.
-        with ThreadPoolExecutor(self._reading_threads) as pool:
+        with ThreadPoolExecutor(min(self.reading_threads, 2)) as pool:
             list(pool.map(fill, self.blocks(key)))
         return whole
 

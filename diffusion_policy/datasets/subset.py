@@ -34,7 +34,14 @@ class Subset(EpisodeSource):
         )
         self.warnings, self.quick_to_read = whole.warnings, whole.quick_to_read
         self.columns, self.doubtful = whole.columns, whole.doubtful  # Shared, for `take_as_image`.
-        self._reading_threads, self.next_number = whole._reading_threads, whole.next_number
+        self.reading_threads, self.next_number = whole.reading_threads, whole.next_number
+
+    def origin(self) -> tuple[EpisodeSource, np.ndarray]:
+        whole, places = self._whole.origin()
+        return whole, places[self._kept]
+
+    def has_clips(self, key: str) -> bool:
+        return self._whole.has_clips(key)
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
         self._require_rows(key, start, stop)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -18,13 +19,37 @@ _PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "f
 ROUNDING_S = 1e-3  # Matroska counts in milliseconds.
 
 
+@dataclass(frozen=True)
+class Clip:
+    """An episode's frames in a video: all that any thread needs to decode them."""
+
+    file: Path
+    index: tuple[np.ndarray, np.ndarray]
+    """The video's `index`."""
+    numbers: np.ndarray
+    """(steps,): the number of each row's frame."""
+
+    def group_starts(self) -> np.ndarray:
+        """The steps at which to begin decoding: the first that needs each key frame, and any right after one."""
+        ticks, keys = self.index
+        groups = np.searchsorted(keys, ticks[self.numbers], side="right")
+        since_key = self.numbers - np.searchsorted(ticks, keys[(groups - 1).clip(min=0)])
+        return np.flatnonzero((np.diff(groups, prepend=-1) != 0) | (since_key <= 1))
+
+    def open(self) -> "Video":
+        """It decodes in the caller's thread alone, since other threads decode other clips."""
+        video = Video(self.file, threads=1)
+        video.index = self.index
+        return video
+
+
 class Video:
     """`frames_at` turns times into frame numbers without decoding, and `read` decodes those frames.
 
     It keeps its place, so that consecutive reads decode each frame once. Use it from one thread at a time.
     """
 
-    def __init__(self, file: Path, *, levels: bool = False) -> None:
+    def __init__(self, file: Path, *, levels: bool = False, threads: int = 0) -> None:
         """Frames are uint8 (H, W, 3) in RGB. With `levels` they keep their bits: (H, W, 3) if in RGB, else (H, W)."""
         self.file, self._levels = file, levels
         refuse_lfs_pointer(file, DataError)
@@ -35,7 +60,7 @@ class Video:
             self.close()
             raise DataError(f"The video {file} is corrupt: it has no pictures that can be decoded. {COPY_AGAIN}")
         self._stream, self._tick_s = stream, float(stream.time_base)
-        form = stream.format
+        stream.codec_context.thread_count, form = threads, stream.format
         self.bits = form.components[0].bits
         self.colours = "rgb" if form.is_rgb or form.has_palette else "yuv" if len(form.components) > 2 else "grey"
         size = stream.height, stream.width
@@ -48,7 +73,7 @@ class Video:
     @cached_property
     def times_s(self) -> np.ndarray:
         """When each frame is shown, rising from 0: (frames,)."""
-        ticks, _ = self._index
+        ticks, _ = self.index
         return (ticks - ticks[0]) * self._tick_s
 
     @cached_property
@@ -79,18 +104,23 @@ class Video:
 
     def read(self, numbers: np.ndarray, out: np.ndarray) -> None:
         """Fill `out`, (rows, *shape), with the frames of these numbers. Rising order is the quickest."""
-        with self._blaming():
-            for row, number in enumerate(numbers.tolist()):
-                if number != self._number:
+        for row, frame in enumerate(self.frames(numbers)):
+            out[row] = frame
+
+    def frames(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
+        """As `read`, one by one and without a copy."""
+        for number in numbers.tolist():
+            if number != self._number:
+                with self._blaming():
                     self._frame, self._number = self._pixels(self._decode(number)), number
-                out[row] = self._frame
+            yield self._frame
 
     def close(self) -> None:
         self._decoded = iter(())
         self._container.close()
 
     @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+    def index(self) -> tuple[np.ndarray, np.ndarray]:
         """Each frame's time and each key frame's, in the stream's ticks. Reads the packets, and decodes none."""
         ticks, keys = [], []
         with self._blaming():
@@ -108,7 +138,7 @@ class Video:
         return np.sort(ticks), np.sort(keys or ticks[:1])
 
     def _decode(self, number: int) -> av.VideoFrame:
-        ticks, keys = self._index
+        ticks, keys = self.index
         tick, last, self._number = ticks[number], self._number, -1
         key = max(int(np.searchsorted(keys, tick, side="right")) - 1, 0)
         # Seeking empties the decoder, so it pays only where it skips more than a few frames.

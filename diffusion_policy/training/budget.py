@@ -3,6 +3,8 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from diffusion_policy.training.recipes.settings import RunSettings
 from diffusion_policy.training.run_folder import Position
@@ -21,9 +23,20 @@ class Budget:
         self._position, self._checks, self._origin = position, settings.checks, started - position.elapsed_s
         self._steps, self._seconds = min(settings.steps or math.inf, most_steps), 60 * (settings.minutes or math.inf)
         self.check_allowance_s = CHECK_SHARE * self._seconds / settings.checks
-        if (excess_s := time.monotonic() - started - max(LOADING_SHARE * self._seconds, LOADING_S)) > 0:
+        self._loading_ends = started + max(LOADING_SHARE * self._seconds, LOADING_S)
+        if (excess_s := time.monotonic() - self._loading_ends) > 0:
             log.warning("Loading was slow, so %.0f seconds of it do not count against --minutes.", excess_s)
             self._origin += excess_s
+
+    def allows_loading(self) -> bool:
+        """Whether loading that goes on beside the updates still counts against the budget."""
+        return time.monotonic() < self._loading_ends
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._origin += time.monotonic() - began
 
     def elapsed_s(self) -> float:
         return time.monotonic() - self._origin

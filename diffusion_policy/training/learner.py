@@ -37,6 +37,8 @@ CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
 """It has little to learn, so it takes part in only one update of a few."""
 STORED_SHARE_OF_BUDGET = 0.09
 """The second stage stores at most this share of the windows that the whole budget could train on end to end."""
+FEWEST_DECODED_BATCHES = 10
+"""Training keeps to the windows that have been decoded only once they fill so many batches."""
 FROZEN_AT = "frozen_at"
 
 
@@ -82,6 +84,8 @@ class Learner:
         self._windows = BatchOrder(*order, *data.groups_of(data.training))
         self.priorities = PrioritizedOrder(*order) if settings.prioritized else None
         self._rows = BatchOrder(len(data.training_rows), settings.auxiliary_batch_size, settings.seed, data.home)
+        self._timed = not (settings.steps or settings.epochs)
+        """Whether the budget is in minutes alone. Otherwise no batch may depend on how fast the videos decode."""
         self._own_cores = data.device.type == "cpu" and group.size == 1
         self._batch_size, self._noise_draws, self._pool = settings.batch_size, settings.noise_draws, data.training
         self._shards = self._make_shards()
@@ -152,6 +156,8 @@ class Learner:
         """Every process draws the whole batch's random numbers, and keeps those of its own rows."""
         data, mine, config = self.data, self._my_windows, self.network.config
         numbers, upcoming = self.priorities.advance(step, progress) if self.priorities else (self._windows(step), None)
+        if data.decoding and self._timed and not (self.priorities or self._stored):
+            numbers = self._among_decoded(numbers, step)
         batch = data.batch(self._pool[numbers], self._features, mine)
         data.complete(batch)
         if self._stored:
@@ -185,6 +191,13 @@ class Learner:
             loss = optimise(loss_of(self.network, WHOLE), rate)
         self._update_continuation([denoised[start] for start in sorted(denoised)], step, rate)
         return loss
+
+    def _among_decoded(self, numbers: Tensor, step: int) -> Tensor:
+        """Windows whose frames are still to be decoded give way to others, unless those are too few."""
+        if (decoded := self.data.decoded_windows()).sum() < FEWEST_DECODED_BATCHES * len(numbers):
+            return numbers
+        others = np.random.default_rng([self.settings.seed, step]).choice(np.flatnonzero(decoded), len(numbers))
+        return torch.from_numpy(np.where(decoded[numbers.numpy()], numbers.numpy(), others))
 
     def _update_continuation(self, shares: list[Denoised], step: int, rate: float) -> None:
         """On what the encoders made of the same batch, so it costs them nothing and cannot change them."""

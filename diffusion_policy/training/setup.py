@@ -15,6 +15,7 @@ import torch
 from diffusion_policy import kinds
 from diffusion_policy.actions.targets import TargetsConfig
 from diffusion_policy.configs import with_changes
+from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.identity import stretches_within
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_layout
@@ -55,10 +56,13 @@ from diffusion_policy.transforms.displacement import Displacement
 log = logging.getLogger(__name__)
 
 
-def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = None) -> tuple[Learner, Task | None]:
+def prepare(
+    given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = None, decoder: Decoder | None = None
+) -> tuple[Learner, Task | None]:
     """Nothing is written but the frame cache.
 
     `saved` is a resumed run's own checkpoint. With it, `given` are that run's final settings.
+    With a `decoder`, videos may still be decoding on return. The policy then has no alarm yet.
     """
     settings = with_changes(Settings(), given) if saved else Choices(given).settings()
     if settings.encoder != "none":
@@ -84,7 +88,9 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
         seen = config.trained_on if settings.init else {}
         if given.get("holdout") == 0 and not saved:  # The user asks to train on what an earlier run held out, too.
             config = replace(config, held_out=())
-        data = TrainingData(source, layout, config, settings, group.device, embeddings, again=bool(saved))
+        data = TrainingData(
+            source, layout, config, settings, group.device, embeddings, again=bool(saved), decoder=decoder
+        )
         log_holdout(data.hashes, data.held_out_hashes, data.trained_on, None if saved else parent)
         origin = source.attributes.get("source")
 
@@ -115,8 +121,11 @@ def prepare(given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = 
             trained_on={mark: max(steps, data.trained_on.get(mark, 0)) for mark, steps in marks.items()},
             held_out=_held_out_so_far(parent, data),
             training=_provenance(settings, data, origin),
-            usual=usual_observations(data).to_plain(),
+            usual=None,
         )
+    # A run that was stopped while its videos were being decoded has no alarm yet either.
+    if not (data.decoding or network.config.usual or (saved and source.quick_to_read)):
+        network.config = replace(network.config, usual=usual_observations(data).to_plain())
     data.add_derived({name: rows for each in network.encoders for name, rows in each.columns(demonstrations).items()})
     displacement = _displacement(config, demonstrations, settings.displacement)
     data.hold_on_device()

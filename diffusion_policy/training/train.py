@@ -17,6 +17,7 @@ from diffusion_policy.storage import numbered_folder, require_unused
 from diffusion_policy.tasks.gym_registry import import_typed
 from diffusion_policy.tasks.loading import is_named_policy
 from diffusion_policy.tasks.named_data import absolute_data
+from diffusion_policy.training.batches.frames import new_decoder
 from diffusion_policy.training.loop import ImitationLoop
 from diffusion_policy.training.metrics import OnMetrics
 from diffusion_policy.training.optim.distributed import ProcessGroup
@@ -73,8 +74,9 @@ def train(
         require("tensorboard", "tensorboard")
 
     group = ProcessGroup.join(settings.device)
-    with torch_state(settings.threads, group.device), _silent_if_following(group):
-        learner, task = prepare(changes, group, find_checkpoint(folder.path) if folder and fingerprint else None)
+    with torch_state(settings.threads, group.device), _silent_if_following(group), new_decoder() as decoder:
+        saved = find_checkpoint(folder.path) if folder and fingerprint else None
+        learner, task = prepare(changes, group, saved, decoder if group.size == 1 else None)
         folder = folder or RunFolder(numbered_folder(Path("runs"), learner.settings.preset))
         # An older run stored only the first part.
         if fingerprint not in (None, learner.data.fingerprint, learner.data.fingerprint.partition("-")[0]):

@@ -44,7 +44,7 @@ def test_an_edit_that_keeps_size_and_time_is_seen_and_replaces_the_old_frames(fo
     chunk.write_bytes(b"\7" * before.st_size)
     os.utime(chunk, ns=(before.st_atime_ns, before.st_mtime_ns))
     frames, decoded = load(path)
-    frames.read(8, frame := np.empty((*SIZE, 3), np.uint8))
+    frames.read(np.array([8]), frame := np.empty((1, *SIZE, 3), np.uint8))
     assert_array_equal(frame, 7)
     assert (frames.survey.low, frames.survey.high, frames.survey.repeats) == (1, 7, [*range(1, 8), 9, 10, 11])
     assert decoded and list(folder.glob("*.bytes")) == [frames.path]

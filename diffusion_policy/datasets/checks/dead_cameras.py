@@ -60,6 +60,15 @@ def blank_episodes(kind: str, read: ReadRows, spans: np.ndarray) -> np.ndarray:
     return blank.reshape(-1, SAMPLES).mean(1) >= DEAD_SHARE
 
 
+def may_be_frozen(read: ReadRows, spans: np.ndarray) -> bool:
+    """False if a few frames of each episode show that `frozen_episodes` would find none.
+
+    A frame that lasts for over half of an episode is that of at least half of its samples, one after the other.
+    """
+    samples = (read(_spread_within(span)) for span in spans)
+    return any(sum(map(np.array_equal, each[1:], each[:-1])) >= SAMPLES // 2 - 2 for each in samples)
+
+
 def frozen_episodes(repeated: np.ndarray, vectors: Mapping[str, np.ndarray], spans: np.ndarray) -> np.ndarray:
     """bool (episodes,): those in which a sensor gave one frame for most of the time, while the robot moved.
 

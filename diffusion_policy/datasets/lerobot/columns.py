@@ -6,10 +6,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
 from diffusion_policy.datasets.lerobot.depth import DEPTH_BITS, depths_of_levels, video_settings
@@ -19,7 +22,7 @@ from diffusion_policy.datasets.lerobot.timing import SPARE_ROWS, Claim, Matches,
 from diffusion_policy.datasets.pictures import decode_picture
 from diffusion_policy.datasets.signature import signature
 from diffusion_policy.datasets.source import BLOCK_BYTES
-from diffusion_policy.datasets.video import Video
+from diffusion_policy.datasets.video import Clip, Video
 from diffusion_policy.errors import DataError
 
 
@@ -109,7 +112,9 @@ class TableColumn(StoredColumn):
 
     def _decoded(self, piece: Any, file: Path) -> Iterator[np.ndarray]:
         if self._pictures:
-            yield from (_picture(cell.as_py(), f"'{self.key}' in {file}")[None] for cell in piece)
+            decode = partial(_picture, label=f"'{self.key}' in {file}")
+            with ThreadPoolExecutor(cv2.getNumberOfCPUs()) as pool:
+                yield from (picture[None] for picture in pool.map(decode, piece.to_pylist()))
         else:
             yield as_numbers(piece, file, self.key)
 
@@ -122,6 +127,7 @@ class VideoColumn(StoredColumn):
         self._fps, self._warn, self._claims = fps, warn, _claims(key, inventory, fps)
         self._files = list(dict.fromkeys(each.videos[key].file for each in inventory.episodes))
         self._matches: dict[Path, Matches] = {}
+        self._indexes: dict[Path, tuple[np.ndarray, np.ndarray]] = {}
         self._depths: np.ndarray | None = None
         settings = video_settings(feature)
         with closing(_first_sound(self._files)) as video:
@@ -160,9 +166,15 @@ class VideoColumn(StoredColumn):
                     faults[episode.index] = str(error)
         return faults
 
+    def clip(self, episode: Episode) -> Clip:
+        """Of an episode in which `faults` has found none."""
+        file = episode.videos[self.key].file
+        return Clip(file, self._indexes[file], self._matches[file].frames[episode.index])
+
     def _matched(self, file: Path) -> Matches:
         if file not in self._matches:
             matches = self._matches[file] = match(self._opened(file), self._claims[file], self._fps)
+            self._indexes[file] = self._opened(file).index
             if matches.unclaimed > SPARE_ROWS and not matches.faults:
                 self._warn(
                     f"The last {matches.unclaimed} frames of {file}, after episode {self._claims[file][-1].index}, "

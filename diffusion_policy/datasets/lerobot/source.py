@@ -17,6 +17,7 @@ from diffusion_policy.datasets.lerobot.meta import Meta
 from diffusion_policy.datasets.lerobot.parquet import Footer, read_columns
 from diffusion_policy.datasets.source import Column, EpisodeSource, column_for, some
 from diffusion_policy.datasets.subset import as_ranges
+from diffusion_policy.datasets.video import Clip
 from diffusion_policy.errors import DataError
 
 MOST_CAUSES = 3
@@ -31,7 +32,7 @@ class LeRobotSource(EpisodeSource):
     """Opening reads the metadata, each table's footer and labels, and one row or video header for each column."""
 
     quick_to_read = False
-    _reading_threads = 1  # A second would overtake the first, and send the column's cursor back.
+    reading_threads = 1  # A second would overtake the first, and send the column's cursor back.
 
     def __init__(self, path: Path) -> None:
         meta = Meta(path)
@@ -89,6 +90,15 @@ class LeRobotSource(EpisodeSource):
     def blocks(self, key: str) -> Iterator[tuple[int, int]]:
         self._require_sound(key, self._episodes)  # Now, and not after an hour of decoding.
         return super().blocks(key)
+
+    def has_clips(self, key: str) -> bool:
+        return isinstance(stored := self._stored.get(key), VideoColumn) and not stored.measures
+
+    def clips(self, key: str, places: np.ndarray) -> list[Clip]:
+        episodes, stored = [self._episodes[place] for place in places], self._stored[key]
+        assert isinstance(stored, VideoColumn)
+        self._require_sound(key, episodes)
+        return list(map(stored.clip, episodes))
 
     def signature(self, key: str | None = None) -> str:
         return self._stored[key].signature(self._episodes) if key in self._stored else super().signature(key)

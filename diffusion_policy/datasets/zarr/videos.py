@@ -10,7 +10,7 @@ import numpy as np
 from diffusion_policy.datasets.columns import roles
 from diffusion_policy.datasets.signature import signature
 from diffusion_policy.datasets.source import COPY_AGAIN, Column, Gap, some, valid_fps
-from diffusion_policy.datasets.video import Video
+from diffusion_policy.datasets.video import Clip, Video
 from diffusion_policy.datasets.zarr.files import FolderFiles
 from diffusion_policy.datasets.zarr.source import ZarrSource
 from diffusion_policy.errors import DataError
@@ -36,7 +36,7 @@ class ZarrWithVideos(ZarrSource):
                 self.columns[key] = Column("image", self._frame_shape(list(names.values())))
             on_failure.pop_all()
         if self._videos:
-            self.quick_to_read, self._reading_threads = False, 1
+            self.quick_to_read, self.reading_threads = False, 1
             self.bookkeeping |= roles.privileged(self.columns)
             self.fps = self.fps or self._rate_of_rows()
 
@@ -49,6 +49,14 @@ class ZarrWithVideos(ZarrSource):
 
     def holds_numbers(self, key: str) -> bool:
         return key in self._videos or super().holds_numbers(key)
+
+    def has_clips(self, key: str) -> bool:
+        return key in self._videos and isinstance(self._beside, FolderFiles)
+
+    def clips(self, key: str, places: np.ndarray) -> list[Clip]:
+        with self._lock:
+            opened = (self._open(key, place) for place in places.tolist())
+            return [Clip(video.file, video.index, numbers) for video, numbers in opened]
 
     def signature(self, key: str | None = None) -> str:
         if not (self._videos and self.path.is_dir()):

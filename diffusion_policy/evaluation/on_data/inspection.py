@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import cv2
 import numpy as np
 
 from diffusion_policy.datasets.checks.findings import Findings
 from diffusion_policy.datasets.checks.ranking.cameras import Camera
-from diffusion_policy.datasets.frame_cache import Survey, cached_frames, survey
+from diffusion_policy.datasets.decoding import Decoder
+from diffusion_policy.datasets.frame_cache import Survey, cached_frames, kept_size, survey
 from diffusion_policy.datasets.instructed import has_several, read_instructions
 from diffusion_policy.datasets.layout import default_action
 from diffusion_policy.datasets.source import EpisodeSource
@@ -16,7 +18,7 @@ from diffusion_policy.datasets.windows import fewest_steps
 from diffusion_policy.errors import DataError, OutputError
 from diffusion_policy.evaluation.on_data.inspection_ranks import ranks
 from diffusion_policy.runtime.senses.instructions import MOST_CHARACTERS
-from diffusion_policy.spec import SENSORS, USUAL_SIDE, Spec
+from diffusion_policy.spec import SENSORS, Spec
 
 
 def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any]:
@@ -94,16 +96,19 @@ def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
 
 
 def _survey(source: EpisodeSource, name: str) -> tuple[Survey, Callable[[int], np.ndarray]]:
-    """With a reader of single frames. Those that are slow to decode stay in the cache, where training finds them."""
-    if not source.quick_to_read and source.columns[name].kind == "image":
-        from diffusion_policy.layers.images import resize_array, shrunk_size
+    """With a reader of single frames. Those that are slow to decode or large stay in the cache, for training."""
+    column = source.columns[name]
+    if column.kind == "image" and ((size := kept_size(column.shape)) != column.shape[:2] or not source.quick_to_read):
+        from diffusion_policy.layers.images import resize_array
 
-        with suppress(OutputError):  # A look at the data needs no room on disk.
-            cached = cached_frames(source, name, shrunk_size(source.columns[name].shape, USUAL_SIDE), resize_array)
+        with suppress(OutputError), Decoder(resize_array, cv2.getNumberOfCPUs()) as decoder:  # A look needs no disk.
+            videos = decoder.add(source, name, size) if source.has_clips(name) else None
+            cached = videos or cached_frames(source, name, size, resize_array)
+            decoder.finish()
 
             def frame(row: int) -> np.ndarray:
-                cached.read(row, out := np.empty(cached.shape[1:], cached.dtype))
-                return out
+                cached.read(np.array([row]), out := np.empty((1, *cached.shape[1:]), cached.dtype))
+                return out[0]
 
             return cached.survey, frame
     return survey(source, name), lambda row: source.read(name, row, row + 1)[0]

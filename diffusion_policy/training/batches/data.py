@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffusion_policy.datasets.checks.dead_cameras import may_be_frozen
 from diffusion_policy.datasets.checks.findings import check_layout
+from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.identity import episode_mark, episode_spans, stretches_within
 from diffusion_policy.datasets.instructed import read_instructions
 from diffusion_policy.datasets.interventions import interventions
@@ -23,7 +25,7 @@ from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import move
 from diffusion_policy.runtime.senses.instructions import plain
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import FRAMES, Spec
 from diffusion_policy.training.batches.frames import FrameFile, load_frames
 from diffusion_policy.training.batches.holdout import holdout_of
 from diffusion_policy.training.batches.split import Split, rows_of, shortest_stretch, split_episodes, windows_of
@@ -40,6 +42,8 @@ log = logging.getLogger(__name__)
 
 DEVICE_SHARE = 0.5
 """Data is held on a GPU if it takes less than this share of the free memory."""
+FEWEST_FRAMES_IN_BACKGROUND = 2000
+"""Fewer are decoded in about a second, so they are waited for."""
 WHOLE = slice(0, None)
 
 
@@ -56,10 +60,12 @@ class TrainingData:
         embeddings: np.ndarray | None = None,
         *,
         again: bool = False,
+        decoder: Decoder | None = None,
     ) -> None:
         """`embeddings` are those of the spec's instructions.
 
         With `again`, the policy of `config` was trained on this data with these settings, and the split is repeated.
+        With a `decoder`, videos may go on being decoded until `finish_decoding`.
         """
         self.spec = spec = config.spec
         self.device, self.frames = device, config.frames
@@ -90,19 +96,27 @@ class TrainingData:
         self.streams = self.steps * row_bytes > 1e9 * settings.frames_in_memory_gb
         cameras = []
         self.repeated_rows: dict[str, list[int]] = {}
-        """For each sensor, those whose frame equals the one before."""
+        """For each sensor, those whose frame equals the one before. It is complete only after `finish_decoding`."""
+        self.decoder, self._findings = decoder, findings
+        self.decoding: dict[str, tuple[str, FrameFile]] = {}
+        """For each camera that `finish_decoding` has yet to take in, its column and its frames."""
         for name, size in sizes.items():
             key = layout.observations[name].selection.parts[0].key
-            loaded = load_frames(source, key, size, in_memory=not self.streams)
+            loaded = load_frames(source, key, size, in_memory=not self.streams, decoder=decoder)
             if len(loaded.empty) == self.steps:
                 raise DataError(
                     f"{key!r} of {source.path} is empty in every step: all is zero or NaN. Record it again, or list "
                     "the other columns with --observe."
                 )
-            self.columns[name], self.repeated_rows[name] = loaded.frames, loaded.repeats
+            self.columns[name], self.repeated_rows[name] = loaded.frames, loaded.repeats or []
             cameras.append(loaded.mark)
             findings.check_empty(key, loaded.empty)
-            findings.check_camera(key, loaded.repeats)
+            if loaded.repeats is not None:
+                findings.check_camera(key, loaded.repeats)
+            elif isinstance(loaded.frames, FrameFile):
+                self.decoding[name] = key, loaded.frames
+        if decoder and not self._can_begin_early(decoder, episode_spans(source.episode_ends)):
+            self.finish_decoding()
         if self.tasks is not None:
             self.columns |= dict.fromkeys(spec.of_kind("text"), torch.from_numpy(self.tasks))
         findings.log()
@@ -141,11 +155,17 @@ class TrainingData:
 
         vectors |= {name: layout.extras[name].read(source) for name in extras}
         self.columns |= {name: torch.from_numpy(vectors[name]) for name in extras}
+
+        def recorded_sizes(name: str) -> set[tuple[int, ...]]:
+            key = layout.observations[name].selection.parts[0].key
+            shapes = [part.columns[key].shape for part in source.parts]
+            return {each[:2] for each in (shapes if name in spec.of_kind(*FRAMES) else [spec.observations[name].shape])}
+
         # Decoders and resizing may round differently on another machine.
         self._exact = [
             name
             for name in self.columns
-            if name not in sizes or (source.quick_to_read and sizes[name] == spec.observations[name].shape[:2])
+            if name not in sizes or (source.quick_to_read and recorded_sizes(name) == {sizes[name]})
         ]
         if self.streams:
             log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
@@ -169,6 +189,29 @@ class TrainingData:
         self.home = torch.device("cpu")
         self._paths = [name for codec in config.codecs for name in codec.paths()]
         self._derived: Tensors = {}
+
+    def _can_begin_early(self, decoder: Decoder, spans: np.ndarray) -> bool:
+        """Whether the videos are worth decoding in the background, and nothing that is decided now needs them all."""
+        if decoder.rows_left < FEWEST_FRAMES_IN_BACKGROUND or self.device.type not in ("cpu", "mps"):
+            return False
+        return not any(may_be_frozen(partial(self.read_array, name), spans) for name in self.decoding)
+
+    def finish_decoding(self) -> None:
+        """Wait for the rest of the videos, and then make the checks that need every frame."""
+        if self.decoder:
+            self.decoder.finish()
+        for name, (key, frames) in self.decoding.items():
+            self.repeated_rows[name] = frames.repeats()
+            self._findings.check_camera(key, self.repeated_rows[name])
+            if not self.streams:
+                self.columns[name] = frames.to(torch.device("cpu"))
+        self.decoding = {}
+        self._findings.log()
+
+    def decoded_windows(self) -> np.ndarray:
+        """bool (training windows,): those whose frames can be read without waiting."""
+        rows = ((frames, self._observed(name, self.training).numpy()) for name, (_, frames) in self.decoding.items())
+        return np.all([frames.ready()[each].all(1) for frames, each in rows], axis=0)
 
     def add_derived(self, columns: Tensors) -> None:
         """Keep what the encoders worked out for each row, so that `complete` can add it to batches."""
