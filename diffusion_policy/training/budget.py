@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 CHECK_SHARE = 0.15
 """Under a budget in minutes, checks take at most about this share of it."""
+CHECK_UPDATES = 150
+"""A check without rollouts takes no longer than about this many updates."""
 LOADING_SHARE, LOADING_S = 0.25, 10.0
 """Loading counts up to the larger of these, so that a first download cannot leave no time to train."""
 
@@ -22,6 +24,7 @@ class Budget:
         """`started` is the `time.monotonic()` from which this process's time counts."""
         self._position, self._checks, self._origin = position, settings.checks, started - position.elapsed_s
         self._steps, self._seconds = min(settings.steps or math.inf, most_steps), 60 * (settings.minutes or math.inf)
+        self._rolls_out = bool(settings.rollouts)
         self.check_allowance_s = CHECK_SHARE * self._seconds / settings.checks
         self._loading_ends = started + max(LOADING_SHARE * self._seconds, LOADING_S)
         if (excess_s := time.monotonic() - self._loading_ends) > 0:
@@ -44,8 +47,10 @@ class Budget:
     def spent(self) -> float:
         by_time = 0.0
         if self._seconds < math.inf:
-            # Until a check has been timed, keep its whole allowance back. The extra second is for saving and plotting.
-            reserve_s = min(1.3 * self._position.check_s or math.inf, self.check_allowance_s) + 1
+            # Until a check has been timed, keep back the most that it can take. The second is for saving and plotting.
+            step = self._position.step
+            most_s = math.inf if self._rolls_out or not step else CHECK_UPDATES * self.elapsed_s() / step
+            reserve_s = min(1.3 * self._position.check_s or most_s, self.check_allowance_s) + 1
             by_time = self.elapsed_s() / max(self._seconds - reserve_s, self._seconds / 2)
         return max(self._position.step / self._steps, by_time)
 

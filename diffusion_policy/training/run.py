@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from diffusion_policy.errors import NonFiniteError
+from diffusion_policy.memory import reusing_freed_memory
 from diffusion_policy.policy.checkpoint import save_checkpoint
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
@@ -168,7 +169,8 @@ def torch_state(threads: int | None, device: torch.device) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+        devices = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(devices=devices), torch.enable_grad(), reusing_freed_memory():
             yield
     finally:
         torch.set_num_threads(before)
