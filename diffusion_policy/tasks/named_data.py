@@ -63,7 +63,7 @@ def absolute_data(data: str | os.PathLike[str]) -> str:
     if not isinstance(data, str) or not (_fetcher(data) or is_hub_id(data) or not data.strip()):
         return str(Path(data).expanduser().absolute())
     prefix, colon, file = data.partition(":")
-    return prefix + colon + absolute_data(Path(file)) if colon else data
+    return prefix + colon + absolute_data(file) if colon else data
 
 
 def locate_data(data: str) -> Path | list[Path]:

@@ -16,6 +16,7 @@ from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.arms.demonstrations import made_once
 from diffusion_policy.tasks.arms.nudge import Nudge
 from diffusion_policy.tasks.arms.renderer import Renderer
+from diffusion_policy.tasks.named_data import absolute_data
 from diffusion_policy.training.run import torch_state
 
 NAME, CHUNK = "metaworld/handle-press", 4
@@ -88,6 +89,7 @@ def test_a_changed_room_is_played_with_the_same_physics(source):
 
 def test_every_second_demonstration_is_recorded_with_the_camera_moved(source, two_demonstrations, monkeypatch):
     name = f"moved:{NAME}"
+    assert absolute_data(name) == name
     with two_demonstrations(name, monkeypatch) as moved:
         assert all(np.array_equal(moved.read_all(key), source.read_all(key)) for key in ("hand", "action"))
         same = (moved.read_all("image") == source.read_all("image")).all(axis=(1, 2, 3))
