@@ -40,14 +40,14 @@ class Candidate:
 
 
 def find_objects(first_frames: np.ndarray, later_frames: np.ndarray, hands: np.ndarray, most: int) -> list[Candidate]:
-    """Find up to `most` objects, strongest first. One that turns gives two candidates, which together tell its angle.
+    """Find up to `most` objects, and a small marker. One that turns gives two candidates, which tell its angle.
 
     `first_frames` is uint8 (episodes, height, width, 3), and `later_frames` are from the rest of the episodes.
     `hands` is (episodes, stages, hands, 2), in pixels.
     """
     side = max(first_frames.shape[1:3])
-    changes = first_frames.astype(np.float32) - _background(first_frames, later_frames)
-    changes = np.stack([cv2.GaussianBlur(each, (0, 0), FRAME_BLUR * side) for each in changes])
+    differences = first_frames.astype(np.float32) - _background(first_frames, later_frames)
+    changes = _blurred(differences)
     reach, anchors = round(REACH * side), hands.reshape(len(hands), -1, 2).transpose(1, 0, 2)
     at_start, later = anchors[: hands.shape[2]], anchors[hands.shape[2] :]
 
@@ -72,9 +72,47 @@ def find_objects(first_frames: np.ndarray, later_frames: np.ndarray, hands: np.n
         centres = np.stack([_blob_centre(*each) for each in zip(whole, places, strict=True)])
         if all(_straying(centres - each.places) > LEAST_TURNING * side for each in found):
             found.append(Candidate(centres, np.median(centres - later[anchor], axis=0)))
-        radius = round(1.5 * RADIUS * side)
-        _erase(changes, places, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2) > 0)
-    return found
+        _erase(changes, places, _disc(1.5 * RADIUS * side))
+    return found + _find_marker(differences, later, found)
+
+
+def _find_marker(differences: np.ndarray, anchors: np.ndarray, found: list[Candidate]) -> list[Candidate]:
+    """One more object, if there is one so small that any edge of a large one outscores it, such as a goal's marker.
+
+    It is looked for among small, separate spots alone. It counts if it is there in nearly every episode, the hand's
+    path explains where, and no object that was already `found` does. `anchors` is (stages, episodes, 2).
+    """
+    side = max(differences.shape[1:3])
+    spots, reach = np.stack([_small_spots(each) for each in differences]), round(REACH * side)
+    for each in found:
+        _erase(spots, each.places, _disc(1.5 * RADIUS * side))
+    if not spots.any():
+        return []
+    spots = _blurred(spots)
+    scores = np.stack([_scores(spots, each, reach) for each in anchors])
+    stage, y, x = np.unravel_index(scores.argmax(), scores.shape)
+    places = _matched(spots, anchors[stage] + (x - reach, y - reach))
+    present = np.mean([_patch(*each, 0).any() for each in zip(spots, places, strict=True)])
+    others = min((_straying(places - each.places) for each in found), default=np.inf)
+    explained = _straying(places - anchors[stage]) < 0.5 * min(_straying(places), others)
+    return [Candidate(places, np.median(places - anchors[stage], axis=0))] if present >= 0.8 and explained else []
+
+
+def _small_spots(difference: np.ndarray) -> np.ndarray:
+    """`difference` (height, width, 3) where it is strong and belongs to nothing wider than an object's patch."""
+    side, strong = max(difference.shape[:2]), np.abs(difference).max(-1) > 2 * SAME_LEVELS
+    joined = cv2.dilate(strong.astype(np.uint8), _disc(FRAME_BLUR * side).astype(np.uint8))
+    _, labels, boxes, _ = cv2.connectedComponentsWithStats(joined)
+    small = boxes[:, [cv2.CC_STAT_WIDTH, cv2.CC_STAT_HEIGHT]].max(1) <= 2 * RADIUS * side
+    return difference * (strong & small[labels])[..., None]
+
+
+def _blurred(pictures: np.ndarray) -> np.ndarray:
+    return np.stack([cv2.GaussianBlur(each, (0, 0), FRAME_BLUR * max(each.shape[:2])) for each in pictures])
+
+
+def _disc(radius_px: float) -> np.ndarray:
+    return cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * round(radius_px) + 1,) * 2) > 0
 
 
 def _straying(gaps: np.ndarray) -> float:
