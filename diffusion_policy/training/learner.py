@@ -32,6 +32,7 @@ from diffusion_policy.training.state import gather_state, part_of, restore_state
 from diffusion_policy.training.stored_features import StoredFeatures
 from diffusion_policy.transforms.base import Transform
 from diffusion_policy.transforms.other_episodes import EpisodeBlur
+from diffusion_policy.transforms.other_rooms import ChangeRooms
 
 CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
 """It has little to learn, so it takes part in only one update of a few."""
@@ -125,7 +126,8 @@ class Learner:
         chosen = np.sort(chosen[:count])
         self._pool = data.training[torch.from_numpy(chosen).to(data.home)]
         self._seed(step, 0)
-        self._stored = StoredFeatures(network, data, self._pool, settings.feature_noise, self._autocast)
+        rooms = [each for each in self.transforms if isinstance(each, ChangeRooms)]
+        self._stored = StoredFeatures(network, data, self._pool, settings.feature_noise, rooms, self._autocast)
         self._features = [name for name in self._features if name not in data.spec.sensors]
         self._batch_size, self._noise_draws = settings.stored_batch_size, 1
         self._my_windows = self.group.share(self._batch_size, "--stored-batch-size")

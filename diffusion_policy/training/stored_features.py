@@ -3,7 +3,7 @@
 An update then costs a small fraction of one that reads frames, and the robot can be displaced in it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,7 +13,7 @@ from diffusion_policy.encoders.base import DEMONSTRATED
 from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.network import PolicyNetwork, output_of
 from diffusion_policy.training.batches.data import TrainingData
-from diffusion_policy.transforms.base import Batch
+from diffusion_policy.transforms.base import Batch, Transform
 
 BLOCK_ROWS = 64
 
@@ -27,9 +27,13 @@ class StoredFeatures:
         data: TrainingData,
         windows: Tensor,
         noise: float,
+        transforms: Sequence[Transform],
         autocast: Callable[[], AbstractContextManager],
     ) -> None:
-        """`noise` is added to each output when it is drawn, as a fraction of that output's standard deviation."""
+        """`noise` is added to each output when it is drawn, as a fraction of that output's standard deviation.
+
+        The `transforms` are applied to the jittered version.
+        """
         self.windows, self._tables, self._noise = windows, Tensors(), Tensors()
         for number, encoder in enumerate(network.encoders):
             if not network.config.encoders[number].storable:
@@ -40,13 +44,14 @@ class StoredFeatures:
                 for part in encoder.modules():
                     if isinstance(part, nn.BatchNorm2d):
                         part.eval()
-                batches = (
-                    data.batch(each, network.config.encoders[number].features) for each in windows.split(BLOCK_ROWS)
-                )
-                with torch.no_grad(), autocast():
-                    versions.append(
-                        torch.cat([encoder(each.history | {DEMONSTRATED: windows}).float() for each in batches])
-                    )
+                outputs = []
+                for block in windows.split(BLOCK_ROWS):
+                    batch = data.batch(block, network.config.encoders[number].features)
+                    for transform in transforms if jittered else ():
+                        transform(batch)
+                    with torch.no_grad(), autocast():
+                        outputs.append(encoder(batch.history | {DEMONSTRATED: windows}).float())
+                versions.append(torch.cat(outputs))
             self._tables[output_of(number)] = torch.cat(versions)
             self._noise[output_of(number)] = noise * versions[0].std(0, correction=0)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.transforms.other_rooms import OtherRooms
 
 CHANNELS, STRIDE = 16, 2
 LABEL_SPREAD = 0.7
@@ -74,13 +75,18 @@ class Detector(nn.Module):
         return smaller
 
 
-def train_detector(detector: Detector, examples: Examples, updates: int, *, mixed: bool, rate: float = 1.0) -> None:
+def train_detector(
+    detector: Detector, examples: Examples, rooms: OtherRooms | None, updates: int, *, mixed: bool, rate: float = 1.0
+) -> None:
     """Minimise the cross-entropy, over the whole frame, between each heat map and a Gaussian at its point."""
     random = np.random.default_rng(0)
     optimizer = torch.optim.AdamW(detector.parameters(), LEARNING_RATE, (0.8, 0.95), fused=True)
     for update in range(updates):
         optimizer.param_groups[0]["lr"] = rate * LEARNING_RATE * min((update + 1) / 10, 1, 2 * (1 - update / updates))
-        frames, places = _varied(examples[random.integers(len(examples.frames), size=BATCH_SIZE)], random)
+        batch = examples[random.integers(len(examples.frames), size=BATCH_SIZE)]
+        if rooms:
+            rooms.change(torch.from_numpy(batch.frames), torch.from_numpy(random.random(BATCH_SIZE)))
+        frames, places = _varied(batch, random)
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
             heat = detector.heat(frames)
         known = ~places.isnan().any(-1)

@@ -9,6 +9,7 @@ import torch
 from diffusion_policy.encoders.objects.detector import Detector, Examples, train_detector
 from diffusion_policy.encoders.objects.finding import Candidate, find_objects, steps_at_rest
 from diffusion_policy.transforms.other_episodes import warp
+from diffusion_policy.transforms.other_rooms import OtherRooms
 
 FEWEST_EPISODES, MOST_EPISODES = 5, 100
 STAGES, LATER_FRAMES = 24, 48
@@ -35,6 +36,7 @@ def learn_objects(
     most: int,
     updates: int,
     mixed: bool,
+    rooms: OtherRooms | None = None,
 ) -> LearntObjects | None:
     """Return None if no object is found, or none holds.
 
@@ -43,6 +45,7 @@ def learn_objects(
         hands: (rows, hands, 2), in pixels.
         motion: (rows, size), by which episodes are aligned in time.
         episodes: (episodes, 2), the first row of each and the one after its last.
+        rooms: Those that the detector is also trained in. It is checked on the frames as they were recorded.
     """
     if len(episodes := episodes[:MOST_EPISODES]) < FEWEST_EPISODES:
         return None
@@ -55,11 +58,11 @@ def learn_objects(
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
         detector = Detector(len(candidates))
-        train_detector(detector, examples[~checked], max(1, 2 * updates // 3), mixed=mixed)
+        train_detector(detector, examples[~checked], rooms, max(1, 2 * updates // 3), mixed=mixed)
         if not (kept := np.flatnonzero(_hit_rates(detector, examples[checked]) >= LEAST_HITS).tolist()):
             return None
         detector, examples = detector.only(kept), Examples(examples.frames, examples.places[:, kept])
-        train_detector(detector, examples, max(1, updates // 3), mixed=mixed, rate=0.5)
+        train_detector(detector, examples, rooms, max(1, updates // 3), mixed=mixed, rate=0.5)
     return LearntObjects(detector, [candidates[index] for index in kept], len(candidates) - len(kept))
 
 
