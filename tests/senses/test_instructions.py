@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.senses import instructions
 from diffusion_policy.runtime.senses.opposites import opposed
+from diffusion_policy.runtime.senses.recombining import spliced_from
 from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS, REWORDINGS
 from diffusion_policy.training.batches.split import BatchOrder
 
@@ -90,6 +92,7 @@ def test_no_meta_world_rewording_is_taken_for_the_opposite_of_its_task():
 
 def test_the_opposite_of_the_nearest_task_is_refused_unless_that_is_known_too(monkeypatch):
     angles = {"lock the door": 0, "unlock the door": 0.1, "lock the front door": 0.1, "unlock it": 0.3, "wave": -0.2}
+    angles["unlock my door"] = 0.1
 
     def embedded(texts, *_):
         return np.array([[np.cos(angles[text]), np.sin(angles[text])] for text in texts])
@@ -102,7 +105,54 @@ def test_the_opposite_of_the_nearest_task_is_refused_unless_that_is_known_too(mo
     assert knowing("lock the door", "wave").warning("lock the front door") is None
     with pytest.raises(UserError, match="opposite of 'lock the door'"):
         knowing("lock the door", "wave").embed(np.array(["unlock the door"]))
-    assert "say 'unlock it'" in knowing("lock the door", "unlock it").warning("unlock the door")
+    assert "say 'unlock it'" in knowing("lock the door", "unlock it").warning("unlock my door")
+
+
+KITCHEN = ("put the red cube in the box", "put the blue ball on the plate", "open the drawer", "close the door")
+
+
+@pytest.fixture
+def kitchen(monkeypatch):
+    """Its sentence model counts words, so a text is like any that shares most of them."""
+
+    def embedded(texts, *_):
+        counts = np.array(
+            [np.bincount([zlib.crc32(word.encode()) % 999 for word in text.split()], None, 999) for text in texts]
+        )
+        return counts / np.linalg.norm(counts, axis=1, keepdims=True)
+
+    monkeypatch.setattr(instructions, "embed_sentences", embedded)
+    monkeypatch.setattr(instructions, "can_read", lambda *_: True)
+    return instructions.Instructions(KITCHEN, embedded(KITCHEN), "model")
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("Put the red cube on the plate.", (0, 1)),
+        ("please put a blue ball in the box", (1, 0)),
+        ("put the blue cube in the box", (1, 0)),
+        ("put the red ball in the box", (0, 1)),
+        ("put the red cube in the drawer", (0, 2)),
+        ("close the drawer", (3, 2)),
+        ("open the drawer, and then close the door", (2, 3)),
+    ],
+)
+def test_an_instruction_that_joins_parts_of_known_ones_is_refused(kitchen, text, parts):
+    with pytest.raises(UserError, match="joins parts of {!r}, {!r}".format(*(KITCHEN[each] for each in parts))):
+        kitchen.embed(np.array([text]))
+
+
+def test_a_reworded_mixture_is_warned_of_and_a_plain_rewording_is_not(kitchen):
+    warning = kitchen.warning("place the red cube on the plate")
+    assert KITCHEN[0] in warning and KITCHEN[1] in warning and "does not combine" in warning
+    for text in ("place the red cube in the box", "put the cube in the box", "please open the drawer"):
+        assert kitchen.warning(text) is None
+
+
+def test_no_meta_world_rewording_is_taken_for_a_splice():
+    known = list(INSTRUCTIONS.values())
+    assert [text for text in REWORDINGS.values() if spliced_from(text, known)] == []
 
 
 OPEN, CLOSE = "打开抽屉", "关闭抽屉"

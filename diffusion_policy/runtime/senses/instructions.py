@@ -10,6 +10,7 @@ import numpy as np
 
 from diffusion_policy.errors import CheckpointError, ObservationError
 from diffusion_policy.runtime.senses.opposites import opposed
+from diffusion_policy.runtime.senses.recombining import borrowed_words, spliced_from
 from diffusion_policy.runtime.senses.sentences import can_read, embed_sentences
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,8 @@ LEAST_LIKENESS, SURE_LIKENESS = 0.45, 0.55
 """A new wording is refused if its cosine with every known one is under the first, and warned of under the second."""
 NEARLY_AS_LIKE = 0.1
 """Two known instructions compete for a new wording if its cosines with them differ by less than this."""
+MIXED_WITHIN = 0.4
+"""A new wording may mix two known ones if it has words of each, and its cosines with them differ by less than this."""
 SAME = 0.9999
 """The cosine from which a network takes two embeddings for one."""
 MOST_LISTED = 50
@@ -107,6 +110,10 @@ class Instructions:
             raise ObservationError(f"{text!r} is unlike every task that the policy knows, {remedy}")
         if twins := self._twins(self._as_read, nearest):
             raise ObservationError(f"{text!r} is new, and the sentence model reads {listed(twins)} as one, {remedy}")
+        if pieces := [self.known[each] for each in spliced_from(plain(text), [plain(each) for each in self.known])]:
+            raise ObservationError(
+                f"{text!r} joins parts of {listed(pieces)}. A policy does not combine its tasks, {remedy}"
+            )
         closest = self.known[nearest]
         if opposed(plain(text), plain(closest)):
             least = likeness[nearest] - NEARLY_AS_LIKE
@@ -124,11 +131,24 @@ class Instructions:
                 f"{text!r} is far from every task that the policy knows, and most like {closest!r}. It knows "
                 f"{listed(self.known)}."
             )
+        elif mixed := self._mixed_with(text, likeness):
+            warning = (
+                f"{text!r} is most like {closest!r}, but takes {listed(mixed[1])} from {mixed[0]!r}. A policy does not "
+                "combine its tasks, so it may do either. Say the one that you mean."
+            )
         else:
             log.info("The instruction %r is new, and most like %r.", text, closest)
             return embedding, None
         log.warning("%s", warning)
         return embedding, warning
+
+    def _mixed_with(self, text: str, likeness: np.ndarray) -> tuple[str, list[str]] | None:
+        """Another known instruction that a new wording is nearly as like as the nearest, and its words in that."""
+        nearest, *others = np.argsort(-likeness).tolist()
+        for other in (self.known[each] for each in others if likeness[each] > likeness[nearest] - MIXED_WITHIN):
+            if words := borrowed_words(plain(text), plain(self.known[nearest]), plain(other)):
+                return other, words
+        return None
 
 
 _new_wording = functools.lru_cache(1024)(Instructions._judged)
