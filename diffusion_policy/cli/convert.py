@@ -1,12 +1,12 @@
 """`diffusion-policy convert`."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import EpisodeOptions, parse
 from diffusion_policy.errors import OutputError, require_range
 from diffusion_policy.terminal import tidy_when_killed
@@ -43,4 +43,4 @@ def main(arguments: list[str]) -> None:
     with open_data(options.source, episodes=options.episodes, skip_episodes=options.skip_episodes) as source:
         convert(source, dest, options.image_size)
     print(f"Wrote {len(source.episode_ends)} episodes, {source.steps} steps, to {dest}")
-    print(f"Next: diffusion-policy inspect {shlex.quote(str(dest))}")
+    print_next("inspect", dest)

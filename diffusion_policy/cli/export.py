@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import tyro
 
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import parse
 from diffusion_policy.configs import SamplerName
 from diffusion_policy.storage import numbered_folder
@@ -49,4 +50,4 @@ def main(arguments: list[str]) -> None:
 
     done = export(options.policy, out, sampler=options.sampler, sampling_steps=options.sampling_steps)
     print(f"Exported to {done.out}. It differs from torch by {done.error:.1g} of the action range.")
-    print("Next:", shlex.join(["diffusion-policy", "serve", str(done.out)]))
+    print_next("serve", done.out)

@@ -1,6 +1,5 @@
 """`diffusion-policy import-checkpoint`."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import tyro
 
 from diffusion_policy import kinds
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import parse, typed_flags
 from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.storage import numbered_folder, require_unused
@@ -56,4 +56,5 @@ def main(arguments: list[str]) -> None:
         origin = f"the {'image' if config.spec.images else 'state'} notebook's"
     print(f"Imported {origin} policy into {out}")
     data = [] if config.environment else ["--data", options.data or "DATASET"]
-    print("Next:", shlex.join(["diffusion-policy", "eval", str(out), *data]))
+    unknown = ("DATASET", "its demonstrations") if data and not options.data else None
+    print_next("eval", out, *data, placeholder=unknown)

@@ -1,11 +1,11 @@
 """`diffusion-policy improve`."""
 
-import shlex
 from dataclasses import dataclass, fields
 from typing import Annotated
 
 import tyro
 
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import RunOptions, parse, typed_flags
 from diffusion_policy.improve.settings import Practice
 
@@ -19,7 +19,8 @@ class Options(RunOptions, Practice):
 
 
 def main(arguments: list[str]) -> None:
-    options, typed = parse(Options, "improve", arguments), typed_flags(arguments)
+    automatic: dict = {"algo": None}  # The policy and its task decide, so the help names no default.
+    options, typed = parse(Options, "improve", arguments, default=Options(**automatic)), typed_flags(arguments)
     changes = {entry.name: getattr(options, entry.name) for entry in fields(Practice) if entry.name in typed}
 
     from diffusion_policy.improve.practise import practise
@@ -30,4 +31,4 @@ def main(arguments: list[str]) -> None:
         f"Practised {played:,} episodes of {steps:,} steps in all, with {run.steps:,} updates. The checkpoint, metrics "
         f"and curves are in {run.out}"
     )
-    print("Next:", shlex.join(["diffusion-policy", "eval", str(run.out)]))
+    print_next("eval", run.out)

@@ -1,10 +1,10 @@
 """`diffusion-policy record`."""
 
-import shlex
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import JsonObject, parse
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.terminal import tidy_when_killed
@@ -46,10 +46,13 @@ def main(arguments: list[str]) -> None:
         added, total = record(out, episodes=options.episodes, seed=options.seed, env_kwargs=options.env_kwargs)
         print(f"Recorded {added} episodes. {out} holds {total}." if total else "Recorded nothing.")
         if total and options.policy:
-            words = ["--init", options.policy, "--data", "DEMONSTRATIONS", str(out)]
-            print(f"Next: diffusion-policy train {shlex.join(words)}")
+            from diffusion_policy.training.run_folder import RunFolder
+
+            data = RunFolder(Path(options.policy).expanduser()).data_names()
+            unknown = None if data else ("DATASET", "the policy's demonstrations")
+            print_next("train", "--init", options.policy, "--data", *(data or ["DATASET"]), out, placeholder=unknown)
         elif total:
-            print(f"Next: diffusion-policy inspect {shlex.quote(str(out))}")
+            print_next("inspect", out)
         return
     record_rollouts(
         options.policy,

@@ -2,10 +2,11 @@
 
 import argparse
 import os
-import shlex
+from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import Assignments, RunOptions, parse, typed_flags
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.training.recipes.presets import AUTOMATIC, PRESETS, preset_values
@@ -23,9 +24,15 @@ class Options(RunOptions, Settings):
 def main(arguments: list[str]) -> None:
     early = argparse.ArgumentParser("diffusion-policy train", add_help=False, allow_abbrev=False)
     early.add_argument("--preset")
-    preset = preset_values(early.parse_known_args(arguments)[0].preset or "fast")
-    description = f"Train a policy on demonstrations. Presets: {', '.join(PRESETS)}. A default of None is automatic: "
-    description += f"the preset's value, fitted to the data. {', '.join(f'{name}={preset[name]}' for name in preset)}."
+    named = early.parse_known_args(arguments)[0].preset
+    preset = preset_values(named or "arm")
+    description = (
+        f"Train a policy on demonstrations. Presets: {', '.join(PRESETS)}. The default is arm, but fast for Push-T's "
+        "data and camera for a ResNet. A default of None is automatic: it starts from the preset's value and is fitted "
+        "to the data, as the budget and the sizes are to the number of episodes. The log gives each such choice. "
+        + "--preset NAME --help shows another preset. " * (not named)
+        + f"This one starts from {', '.join(f'{name}={value}' for name, value in preset.items())}."
+    )
     automatic = [entry for entry in fields(Settings) if entry.name in AUTOMATIC]
     shown: dict = {
         entry.name: preset.get(entry.name, entry.default) if entry.type is bool else None for entry in automatic
@@ -47,7 +54,22 @@ def main(arguments: list[str]) -> None:
         return
     print(f"Trained for {run.steps:,} updates. The checkpoint, metrics and curves are in {run.out}")
     settings, _ = RunFolder(run.out).read_settings(Settings, "train")
-    data = [] if run.policy.config.environment else ["--data", settings.data[-1]]
-    if data and len(settings.data) == 1 and settings.skip_episodes:  # They would be measured as held out.
-        data += ["--skip-episodes", settings.skip_episodes]
-    print("Next:", shlex.join(["diffusion-policy", "eval", str(run.out), *data]))
+    # An environment knows nothing of --instructions, and only rollouts have shown that it gives an instruction at all.
+    untold = run.policy.spec.instructions and (settings.instructions or not settings.rollouts)
+    print_next("eval", run.out, *([] if run.policy.config.environment and not untold else _data_flags(settings)))
+
+
+def _data_flags(settings: Settings) -> list[str]:
+    """The same episodes for `eval`. It would measure those that training left out as if they had been held out."""
+    from diffusion_policy.datasets.subset import as_ranges, chosen_episodes
+    from diffusion_policy.tasks.named_data import open_several
+
+    skipped = settings.skip_episodes
+    if settings.episodes:
+        with ExitStack() as stack:
+            whole = open_several(settings.data, stack)
+            (chosen,) = chosen_episodes([whole], settings.episodes, skipped)
+            skipped = as_ranges({*whole.episode_numbers.tolist()} - {*chosen.episode_numbers.tolist()})
+    flags = ["--data", *settings.data]
+    flags += ["--instructions", *settings.instructions] if settings.instructions else []
+    return flags + (["--skip-episodes", skipped] if skipped else [])

@@ -54,7 +54,7 @@ def task_for_data(
             raise SettingsError(
                 "--env-kwargs and --env-keys need an environment, and there is none. Add --env, or leave them out."
             )
-        log.info("There is no task, so no rollouts: the held-out action error is the guide.")
+        log.info("This run has no simulator, so no rollouts: the held-out action error is the guide.")
         return None
     task = make_task(env, task_class(env).recorded_kwargs(source) | kwargs, keys)
     if not named:

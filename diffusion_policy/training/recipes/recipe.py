@@ -82,7 +82,7 @@ def resolve(
         choose_for_arm(choices, means)
 
     settings = choices.settings()
-    obstacle = adviser.obstacle(layout, vars(settings)) if adviser else "no task declares a body"
+    obstacle = adviser.obstacle(layout, vars(settings)) if adviser else "no simulator declares a body"
     obstacle = obstacle if settings.body_frame else "it is turned off"
     if obstacle and choices.values.get("body_frame"):
         _end_to_end(choices, obstacle, cameras)

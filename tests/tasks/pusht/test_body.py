@@ -81,7 +81,7 @@ def test_the_denoiser_can_tell_the_halves_of_a_chunk_apart(train_tiny, write_dem
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"preset": "classic", "body_frame": True, "env": "none"}, "no task declares"),
+        ({"preset": "classic", "body_frame": True, "env": "none"}, "no simulator declares"),
         ({"set": {"denoiser.kernel_size": 1, "denoiser.token_steps": 2}}, "from 3"),
     ],
 )
