@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import EpisodeOptions, parse
 from diffusion_policy.spec import Spec
 from diffusion_policy.storage import require_unused
@@ -28,13 +29,14 @@ class Options(EpisodeOptions):
     json: bool = False
     """Print only JSON."""
     out: Path | None = None
-    """A new or empty folder for a contact sheet of each camera, and plots of the actions and the lengths."""
+    """A new or empty folder for contact sheets and plots, which begin with any flagged episodes."""
 
 
 def main(arguments: list[str]) -> None:
     options = parse(Options, "inspect", arguments)
 
     from diffusion_policy.datasets.source import printable
+    from diffusion_policy.datasets.subset import as_ranges
     from diffusion_policy.evaluation.on_data.inspection import inspect
     from diffusion_policy.tasks.named_data import open_data
 
@@ -46,7 +48,7 @@ def main(arguments: list[str]) -> None:
         if out:
             from diffusion_policy.evaluation.on_data.inspection_plots import write_pictures
 
-            pictures = [str(path) for path in write_pictures(source, summary["action"], out)]
+            pictures = [str(path) for path in write_pictures(source, summary["action"], out, summary["flagged"])]
     if options.json:
         print(json.dumps({**summary, "pictures": pictures}, indent=2))
         return
@@ -54,6 +56,8 @@ def main(arguments: list[str]) -> None:
     lines += [f"warnings: {len(summary['warnings']) or 'none'}", *(f"  {text}" for text in summary["warnings"])]
     lines.append(f"pictures: {', '.join(pictures) or 'add --out DIR to get them'}")
     print("\n".join(map(printable, lines)))
+    if summary["flagged"]:
+        print_next("view", options.data, "--episodes", as_ranges(summary["flagged"][:MOST_SUSPECTS]))
 
 
 def _describe(summary: dict[str, Any]) -> list[str]:

@@ -73,6 +73,19 @@ def test_pictures_show_the_frames_whatever_a_column_is_called(command, write_dem
     assert command("inspect", "pusht-bundled", "--out", "pictures").status == 2
 
 
+def test_pictures_begin_with_the_flagged_episodes(command, write_demos, tmp_path):
+    """An even spread of the thirty would show neither of these, whose frames alone are pure green and pure blue."""
+    data = episodes(30)
+    data[8]["cam"] = data[8]["cam"] * np.uint8([0, 1, 0])
+    data[19]["cam"], data[19]["joints"][7, 0] = data[19]["cam"] * np.uint8([0, 0, 1]), 1e6
+    path = write_demos(data)
+    summary = json.loads(command("inspect", path, "--json", "--out", "pictures").out)
+    assert set(summary["flagged"]) == {8, 19} >= set(summary["skip_episodes"])
+    red, green, blue = np.array_split(imread(tmp_path / "pictures/frames-0-cam.png"), 2)[0].transpose(2, 0, 1)[:3]
+    assert min(((red == 0) & (one == 0) & (other > 0)).mean() for one, other in [(green, blue), (blue, green)]) > 0.1
+    assert command("inspect", path).out.endswith(f"Next: diffusion-policy view {path} --episodes 8,19\n")
+
+
 def test_real_datasets(command, human_zarr, test_data):
     human = json.loads(command("inspect", human_zarr, "--json").out)
     assert (human["episodes"], human["steps"], human["warnings"]) == (206, 25_650, [])

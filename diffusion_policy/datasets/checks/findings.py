@@ -37,6 +37,8 @@ class Findings:
         ]
         self.wild_rows = np.zeros(source.steps, bool)
         """Nothing is scaled by these rows, and no window that holds one is used."""
+        self.episodes: set[int] = set()
+        """The numbers of those that are too short, or have a wild value, an empty sensor or a frozen camera."""
         for key, values in sorted(vectors.items()):
             self._check_vector(key, values, used[key] if used else np.ones(values.shape[1], bool))
 
@@ -68,6 +70,7 @@ class Findings:
         short, unused = numbers[lengths < window_steps].tolist(), numbers[lengths < fewest_steps].tolist()
         if not short:
             return
+        self.episodes.update(short)
         outcome = "They give only padded windows"
         if unused:
             outcome = (
@@ -88,6 +91,7 @@ class Findings:
         """`rows` are those in which depth or points show nothing."""
         if rows:
             episodes = sorted({self._source.locate(row)[0] for row in rows})
+            self.episodes.update(episodes)
             self.warnings.append(
                 f"{key!r} is empty in {len(rows):,} steps of episodes {some(episodes, MOST_LISTED)}: all is zero or "
                 "NaN. Check the camera and any crop, or leave those out with --skip-episodes."
@@ -109,6 +113,7 @@ class Findings:
             moved.append([(np.ptp(values[start:stop], axis=0) > least).any() for start, stop in runs])
         if len(frozen := runs[np.any(moved, axis=0)] if moved else runs):
             episodes = sorted({source.locate(start)[0] for start in frozen[:, 0]})
+            self.episodes.update(episodes)
             self.warnings.append(
                 f"{key!r} is frozen for up to {np.diff(frozen).max()} steps in episodes {some(episodes, MOST_LISTED)}, "
                 "while other columns change. Check the camera, or leave those out with --skip-episodes."
@@ -120,6 +125,8 @@ class Findings:
             self._excuse_tasks(values, wild)
         rows = np.flatnonzero(wild.any(axis=1))
         self.wild_rows[rows] = True
+        spoiled = np.unique(np.searchsorted(self._source.episode_ends, rows, side="right"))
+        self.episodes.update(self._source.episode_numbers[spoiled].tolist())
         stats = get_data_stats(np.delete(values, rows, axis=0) if len(rows) < len(values) else values)
         if len(rows):
             entry = int(np.where(wild[rows[0]], np.abs(values[rows[0]]), -1).argmax())

@@ -6,10 +6,11 @@ from itertools import cycle
 import cv2
 import numpy as np
 import torch
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 Colour = tuple[int, int, int]
-TILE_WIDTH = 240
+TILE_WIDTH, LEGEND_HEIGHT = 240, 54
 COLOURS = ((0, 255, 255), (255, 0, 255), (255, 255, 0), (0, 255, 0), (255, 128, 0), (255, 255, 255))
 
 
@@ -30,7 +31,9 @@ def draw_hands(frames: np.ndarray, centres: np.ndarray, span_px: float) -> np.nd
         cv2.circle(picture, (x, y), 5, colour, 2, cv2.LINE_AA)
         cv2.rectangle(picture, (x - half, y - half), (x + half, y + half), colour)
 
-    return _tiled(frames, centres, mark)
+    names = [f"hand {number + 1}" for number in range(centres.shape[2])]
+    meaning = "Ring: where the policy takes the hand to be. Square: its close view."
+    return _with_legend(_tiled(frames, centres, mark), meaning, names)
 
 
 def draw_objects(frames: np.ndarray, found: np.ndarray) -> np.ndarray:
@@ -38,9 +41,22 @@ def draw_objects(frames: np.ndarray, found: np.ndarray) -> np.ndarray:
 
     def mark(picture: np.ndarray, x: int, y: int, colour: Colour, point: np.ndarray) -> None:
         if point[2] > 0.5:
-            cv2.drawMarker(picture, (x, y), colour, cv2.MARKER_TILTED_CROSS, 9, 1, cv2.LINE_AA)
+            cv2.drawMarker(picture, (x, y), colour, cv2.MARKER_TILTED_CROSS, 11, 2, cv2.LINE_AA)
 
-    return _tiled(frames, found, mark)
+    names = [f"point {number + 1}" for number in range(found.shape[2])]
+    meaning = "Cross: a point that was found on an object. It is missing where the detector is unsure."
+    return _with_legend(_tiled(frames, found, mark), meaning, names)
+
+
+def _with_legend(picture: np.ndarray, meaning: str, names: list[str]) -> np.ndarray:
+    """Adds a strip below, which says what the marks mean and gives each of the `names` in its colour."""
+    strip = Image.new("RGB", (picture.shape[1], LEGEND_HEIGHT), (32, 32, 32))
+    pen, font, left = ImageDraw.Draw(strip), ImageFont.load_default(16), 10.0
+    pen.text((left, 6), f"{meaning} Each row above is an episode, from its start to its end.", "white", font)
+    for name, colour in zip(names, cycle(COLOURS)):
+        pen.text((left, 28), name, colour, font)
+        left += pen.textlength(name, font) + 20
+    return np.vstack([picture, np.asarray(strip)])
 
 
 def _tiled(

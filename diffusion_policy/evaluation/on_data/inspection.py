@@ -57,6 +57,7 @@ def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any
     told = source.instructions() if len(tasks) > 1 else None
     numbers = told.merged().numbers[source.episode_ends - 1] if told else None
     ranked, doubts = ranks(source, action, vectors, ~findings.wild_rows, cameras, numbers, profile)
+    suspects = [each["episode"] for each in ranked["ranking"] if each["episode"] in ranked["skip_episodes"]]
     origin = source.attributes.get("source")
     return {
         "episodes": len(lengths),
@@ -69,6 +70,7 @@ def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any
         "features": features,
         "tasks": tasks,
         **ranked,
+        "flagged": [*suspects, *sorted(findings.episodes.difference(suspects))],
         "warnings": [*source.warnings, *warnings, *findings.warnings, *doubts],
     }
 

@@ -4,14 +4,17 @@ import logging
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.layout import view_of
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
@@ -22,15 +25,38 @@ from diffusion_policy.storage import atomic_file, make_folder
 log = logging.getLogger(__name__)
 
 EPISODES, MOMENTS = 6, 8
+MOST_FLAGGED, FEWEST_USUAL = 10, 2
+"""Flagged episodes come first, and always have some others beside them for comparison."""
+FLAGGED_COLOUR = "#c62828"
 MOST_DIMENSIONS = 32
 OBLIQUE = np.array([[0.707, 0.707, 0], [-0.406, 0.406, 0.819], [0.579, -0.579, 0.574]])
 """A cloud is drawn along these axes: right, up, and towards the viewer."""
 
 
-def write_pictures(source: EpisodeSource, action: str | None, folder: Path) -> list[Path]:
-    ends = source.episode_ends.tolist()
-    picks = np.unique(np.linspace(0, len(ends) - 1, EPISODES).round().astype(int)).tolist()
-    episodes = {int(source.episode_numbers[pick]): (ends[pick - 1] if pick else 0, ends[pick]) for pick in picks}
+class Shown(NamedTuple):
+    label: str
+    start: int
+    stop: int
+    flagged: bool
+
+
+def shown_episodes(source: EpisodeSource, flagged: Sequence[int]) -> list[Shown]:
+    """The first of those whose numbers are `flagged`, and others from all along the dataset."""
+    spans = dict(zip(source.episode_numbers.tolist(), episode_spans(source.episode_ends).tolist(), strict=True))
+    worst, usual = flagged[:MOST_FLAGGED], sorted(spans.keys() - set(flagged))
+    if len(flagged) > len(worst):
+        log.info("The pictures have the first %d of the %d flagged episodes. view shows any.", len(worst), len(flagged))
+    picks = (
+        np.linspace(0, len(usual) - 1, min(len(usual), max(EPISODES - len(worst), FEWEST_USUAL))).round().astype(int)
+    )
+    return [
+        Shown(f"episode {number}" + " *" * (number in worst), spans[number][0], spans[number][1], number in worst)
+        for number in (*worst, *(usual[pick] for pick in picks))
+    ]
+
+
+def write_pictures(source: EpisodeSource, action: str | None, folder: Path, flagged: Sequence[int]) -> list[Path]:
+    episodes = shown_episodes(source, flagged)
     cameras = [name for name, column in source.columns.items() if column.kind in SENSORS]
     plots = {f"frames-{n}-{re.sub(r'[^A-Za-z0-9_]', '_', name)[:64]}": (_sheet, name) for n, name in enumerate(cameras)}
     if action:
@@ -58,22 +84,27 @@ def _lengths(source: EpisodeSource) -> Figure:
     return figure
 
 
-def _sheet(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]]) -> Figure:
+def _sheet(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
     column, told = source.columns[name], source.instructions()
     height, width = (1, 1) if column.kind == "points" else column.shape[:2]
     row_height = 1.4 * min(max(height / width, 0.4), 2) + 0.3
     figure = Figure(figsize=(1.5 * MOMENTS, row_height * len(episodes) + 0.4), layout="constrained")
-    figure.suptitle(name + ", from above and aside" * (column.kind == "points"))
+    figure.suptitle(name + ", from above and aside" * (column.kind == "points") + _key_to_stars(episodes))
     grid = figure.subplots(len(episodes), MOMENTS, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
-    rows = [np.linspace(start, stop - 1, MOMENTS).round().astype(int) for start, stop in episodes.values()]
+    rows = [np.linspace(each.start, each.stop - 1, MOMENTS).round().astype(int) for each in episodes]
     frames = np.concatenate([source.read(name, row, row + 1) for row in np.ravel(rows)])
     {"depth": _show_depth, "points": _show_points}.get(column.kind, _show_images)(figure, grid.ravel().tolist(), frames)
     for cells, episode, own in zip(grid, episodes, rows, strict=True):
         task = textwrap.wrap(told.distinct[told.numbers[own[0]]], 24, max_lines=2) if told else []
-        cells[0].set_ylabel("\n".join([f"episode {episode}", *task]), fontsize=7 if task else None)
+        colour = FLAGGED_COLOUR if episode.flagged else "black"
+        cells[0].set_ylabel("\n".join([episode.label, *task]), fontsize=7 if task else None, color=colour)
         for cell, row in zip(cells, own, strict=True):
             cell.set_title(f"step {row - own[0]}", fontsize=8)
     return figure
+
+
+def _key_to_stars(episodes: list[Shown]) -> str:
+    return " (* marks a flagged episode)" * any(each.flagged for each in episodes)
 
 
 def _show_images(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
@@ -109,7 +140,7 @@ def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
         cell.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", facecolor="#7d8fa3")
 
 
-def _actions(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, int]]) -> Figure:
+def _actions(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
     view = view_of(source, name)
     selection, names = view.selection, view.feature.names
     size = selection.shape[0]
@@ -117,17 +148,18 @@ def _actions(source: EpisodeSource, name: str, episodes: dict[int, tuple[int, in
     columns = 1 if shown <= 4 else 2 if shown <= 16 else 4
     rows = math.ceil(shown / columns)
     figure = Figure(figsize=(max(10, 4 * columns), 1.9 * rows + 1), layout="constrained")
-    figure.suptitle(name if shown == size else f"{name}: the first {shown} of {size} dimensions")
-    values = {
-        episode: selection.take(partial(source.read, start=start, stop=stop))
-        for episode, (start, stop) in episodes.items()
-    }
+    title = name if shown == size else f"{name}: the first {shown} of {size} dimensions"
+    figure.suptitle(title + _key_to_stars(episodes))
+    values = {each: selection.take(partial(source.read, start=each.start, stop=each.stop)) for each in episodes}
+    beside_flagged: dict[str, Any] = {"color": "0.7", "zorder": 1} if any(each.flagged for each in episodes) else {}
     for dimension in range(shown):
         label = names[dimension][:24] if names else f"dimension {dimension}"
         axes = figure.add_subplot(rows, columns, dimension + 1, ylabel=label)
         for episode, actions in values.items():
-            axes.plot(actions[:, dimension], linewidth=1, label=f"episode {episode}")
+            axes.plot(
+                actions[:, dimension], linewidth=1, label=episode.label, **({} if episode.flagged else beside_flagged)
+            )
         if dimension >= shown - columns:
             axes.set_xlabel("step")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(episodes))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=EPISODES)
     return figure
