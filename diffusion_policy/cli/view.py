@@ -1,12 +1,12 @@
 """`diffusion-policy view`."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
+from diffusion_policy.cli.next_command import print_next
 from diffusion_policy.cli.parsing import EpisodeOptions, parse
 from diffusion_policy.terminal import tidy_when_killed
 
@@ -18,7 +18,7 @@ class Options(EpisodeOptions):
     """Watch a dataset or a set of trials in Rerun: its cameras, and each joint's state against its action."""
 
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
-    """A dataset's path, Hub id or name, or a folder of trials."""
+    """A dataset's path, Hub id or name, a folder of trials, or an .rrd file that was saved."""
     policy: str | None = None
     """Add this policy's crops, the hands and objects that it finds, its plans and its alarms."""
     instruction: str | None = None
@@ -41,6 +41,6 @@ def main(arguments: list[str]) -> None:
     if len(alarms) > MOST_ALARMS:
         print(f"The recordings have {len(alarms) - MOST_ALARMS:,} more alarms.")
     if viewed.path:
-        count, size_mb = len(viewed.episodes), viewed.path.stat().st_size / 1e6
+        count, size_mb = len(viewed.events), viewed.path.stat().st_size / 1e6
         print(f"Wrote {count} episode{'s' * (count > 1)}, {size_mb:.1f} MB, to {viewed.path}")
-        print(f"Open it with: rerun {shlex.quote(str(viewed.path))}")
+        print_next("view", viewed.path)

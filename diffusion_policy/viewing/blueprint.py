@@ -28,18 +28,23 @@ def blueprint_for(
             rrb.Spatial2DView(origin=path_of(("crops", key, title)), name=title + f" of {key}" * several)
             for key, title in crops
         ]
-        rows.append((rrb.Grid(contents=views, grid_columns=4, name="crops"), 2 * math.ceil(len(crops) / 4)))
+        rows.append(
+            (rrb.Grid(contents=views, grid_columns=min(len(crops), 4), name="crops"), 2 * math.ceil(len(crops) / 4))
+        )
     if trials:
         rows.append((rrb.StateTimelineView(origin="controller", name="controller"), 1.3))
     if events:
-        rows.append((rrb.TextLogView(origin="events", name="events"), 2))
+        text = rrb.TextLogColumns(text_log_columns=["loglevel", "body"])
+        rows.append((rrb.TextLogView(origin="events", name="events", columns=text), 2))
     columns: list[rrb.Container] = []
     if rows:
         columns.append(rrb.Vertical(contents=[each for each, _ in rows], row_shares=[share for _, share in rows]))
     if tabs := _joint_tabs(joints) + _vector_tabs(source):
         columns.append(rrb.Tabs(contents=tabs, active_tab=0))
     # A trial's steps are not evenly spaced in time: the robot may have run slowly, paused or waited for a plan.
-    clock = rrb.TimePanel(state="collapsed", timeline="time" if trials else "step", fps=source.fps or UNKNOWN_FPS)
+    clock = rrb.TimePanel(
+        state="collapsed", timeline="time" if trials else "step", fps=source.fps or UNKNOWN_FPS, loop_mode="all"
+    )
     return rrb.Blueprint(
         rrb.Horizontal(contents=columns), clock, rrb.SelectionPanel(state="collapsed"), auto_views=False
     )

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 BLOCK_VALUES, MOST_BLOCK_STEPS = 2**24, 256
 """Frames are read, compressed and sent in blocks of at most this size, so memory does not grow with the data."""
 COLOURS = {"action": (255, 150, 40), "state": (80, 160, 255), "plan": (60, 220, 60), "sent": (200, 200, 200)}
+MODES = {"following the policy": (40, 110, 60), "easing in": (60, 100, 170), "holding": (190, 60, 50)}
 LEVELS = {"alarm": "WARN", "error": "ERROR", "hold": "WARN", "gap": "WARN"}
 OUTCOMES = {True: "success", False: "failure", None: "not marked"}
 
@@ -33,15 +34,15 @@ class Episode:
     """`place` counts the source's episodes from 0."""
 
     def __init__(self, source: EpisodeSource, place: int) -> None:
-        self._source, self._place, self._number = source, place, int(source.episode_numbers[place])
+        self._source, self._place, self.number = source, place, int(source.episode_numbers[place])
         self._start, self._stop = np.append(0, source.episode_ends)[place : place + 2].tolist()
         self.steps = np.arange(self._stop - self._start)
         self.events: list[TrialEvent] = []
-        self.name = f"episode {self._number}"
+        self.name = f"episode {self.number}"
         self.times_s = self.steps / source.fps if source.fps else None
         if isinstance(source, TrialSource):
             self.events += source.trials[place].events
-            self.name = f"trial {self._number}: {OUTCOMES[source.trials[place].success]}"
+            self.name = f"trial {self.number}: {OUTCOMES[source.trials[place].success]}"
             self.times_s = source.read_stored(TIME, self._start, self._stop).astype(np.float64).ravel()
 
     def send(
@@ -58,7 +59,7 @@ class Episode:
             from diffusion_policy.viewing.overlay import EpisodeOverlay
 
             with self._reporting():
-                seed = None if isinstance(source, TrialSource) else self._number
+                seed = None if isinstance(source, TrialSource) else self.number
                 added = EpisodeOverlay(overlay, recording, self._start, self._stop, seed=seed)
         self._send_sensors(recording, added, advance)
         if added and added.planning:
@@ -97,9 +98,7 @@ class Episode:
         steps, times_s, actions = source.sent(self._place)
         self._send_joints(recording, robot, "sent", steps, actions, times_s)
         easing, holding = (source.read(key, self._start, self._stop)[:, 0] > 0 for key in (EASING, HOLDING))
-        recording.states(
-            ("controller",), np.select([holding, easing], ["holding", "easing in"], "following the policy")
-        )
+        recording.states(("controller",), np.array(list(MODES))[np.where(holding, 2, easing)], MODES)
 
     def _send_plans(self, recording: Recording, robot: Robot, plans: Plans) -> None:
         """At each step, what the latest plan has for that step."""

@@ -1,7 +1,4 @@
-"""Where the recordings go: into Rerun's window, or into one .rrd file.
-
-Either way they are piped to Rerun's own program, so a slow reader holds the writer back and nothing piles up in memory.
-"""
+"""Rerun's own program, which joins the recordings into one .rrd file and shows such a file in its window."""
 
 import os
 import subprocess
@@ -12,11 +9,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from diffusion_policy.errors import OutputError
-from diffusion_policy.storage import make_folder, move_into_place, scratch_path
+from diffusion_policy.storage import move_into_place, scratch_path
 
 Write = Callable[[bytes], object]
 RERUN = (sys.executable, "-m", "rerun")
-WINDOW_ARGUMENTS = ("-", "--bind", "127.0.0.1", "--port", "auto", "--hide-welcome-screen", "--expect-data-soon")
+WINDOW_ARGUMENTS = ("--bind", "127.0.0.1", "--port", "auto", "--hide-welcome-screen", "--expect-data-soon")
 
 
 def require_new_file(path: Path) -> None:
@@ -27,26 +24,27 @@ def require_new_file(path: Path) -> None:
 
 
 @contextmanager
-def to_file(path: Path) -> Iterator[Write]:
-    """The file appears only when it is complete."""
+def writing(path: Path) -> Iterator[Write]:
+    """Yield a function that takes encoded recordings. The file appears only when it is complete."""
+    remedy = "Check space and permissions, or choose another place with --save."
     try:
-        make_folder(path.parent)
-        # Each episode arrives as a stream with an index of its own. `filter` rewrites them under one index.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Each piece arrives with an index of its own, which cannot simply be appended. `filter` streams them under one.
         with scratch_path(path) as partial:
-            arguments = ("rrd", "filter", "--output", str(partial.absolute()))
-            with _rerun(arguments, f"Cannot write {path}", "Check space and permissions.") as write:
+            with _rerun(
+                ("rrd", "filter", "--output", str(partial.absolute())), f"Cannot write {path}", remedy
+            ) as write:
                 yield write
             move_into_place(partial, path)
     except OSError as error:
-        raise OutputError(f"Cannot write {path}: {error.strerror or error}. Check space and permissions.") from error
+        raise OutputError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
 
 
-@contextmanager
-def to_window() -> Iterator[Write]:
-    """The block ends early if the window is closed, and otherwise waits for that."""
-    remedy = "Without a screen or a graphics driver, add --save FILE.rrd, and open that on another computer."
-    with _rerun(WINDOW_ARGUMENTS, "Rerun's window failed", remedy) as write:
-        yield write
+def show(path: Path) -> None:
+    """Returns once the window is closed."""
+    remedy = "Without a screen or a graphics driver, use --save FILE.rrd, and view that on another computer."
+    with _rerun((str(path.absolute()), *WINDOW_ARGUMENTS), "Rerun's window failed", remedy):
+        pass
 
 
 @contextmanager
@@ -58,15 +56,11 @@ def _rerun(arguments: tuple[str, ...], failure: str, remedy: str) -> Iterator[Wr
     environment.pop("FORCE_RERUN_ANALYTICS", None)
     with tempfile.TemporaryFile() as said:
         process = psutil.Popen([*RERUN, *arguments], stdin=subprocess.PIPE, stdout=said, stderr=said, env=environment)
-
-        def write(data: bytes) -> None:
-            process.stdin.write(data)
-            process.stdin.flush()
-
+        all_taken = False
         try:
-            with suppress(BrokenPipeError):  # Its exit status tells whether it was closed or has failed.
-                yield write
-                process.stdin.close()
+            with suppress(BrokenPipeError), process.stdin:  # It has ended early, and has said why.
+                yield process.stdin.write
+                all_taken = True
             status = process.wait()
         except BaseException:
             with suppress(psutil.NoSuchProcess):  # `python -m rerun` only launches the program itself.
@@ -74,10 +68,7 @@ def _rerun(arguments: tuple[str, ...], failure: str, remedy: str) -> Iterator[Wr
                     each.kill()
             process.wait()
             raise
-        finally:
-            with suppress(OSError):
-                process.stdin.close()
-        if status:
+        if status or not all_taken:
             said.seek(0)
             lines = said.read().decode(errors="replace").strip().splitlines() or [f"exit status {status}"]
             cause = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])

@@ -1,7 +1,7 @@
 """One episode as a Rerun recording. Values go in a column at a time, and pictures are compressed."""
 
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import cv2
 import numpy as np
@@ -29,8 +29,9 @@ def path_of(entity: Entity) -> str:
 class Recording:
     """`steps` always count from the episode's first. `times_s`, (steps,), gives a second timeline."""
 
-    def __init__(self, application: str, name: str, times_s: np.ndarray | None, write: Write) -> None:
-        self._stream = rr.RecordingStream(application, recording_id=uuid.uuid4())
+    def __init__(self, application: str, number: int, name: str, times_s: np.ndarray | None, write: Write) -> None:
+        # Rerun's table shows the id. Recordings that share one are merged, even if they come from two files.
+        self._stream = rr.RecordingStream(application, recording_id=f"episode-{number:06}-{uuid.uuid4().hex[:6]}")
         self._encoded, self._times_s, self._write = rr.binary_stream(self._stream), times_s, write
         self._depth_ranges: dict[Entity, np.ndarray] = {}
         self.sent_bytes = 0
@@ -60,7 +61,9 @@ class Recording:
     def depth(self, entity: Entity, steps: np.ndarray, frames: np.ndarray) -> None:
         """float (steps, height, width), with zeros for holes. Each becomes a 16-bit PNG, at a power of ten a unit."""
         if entity not in self._depth_ranges and len(valid := (some := frames[:, ::4, ::4])[some > 0]):
-            self._depth_ranges[entity] = np.quantile(valid, [0.005, 0.97])  # The colours then hold for the episode.
+            # The colours then hold for the episode. Holes get the lowest, so the nearest things must lie above it.
+            near, far = np.quantile(valid, [0.005, 0.97])
+            self._depth_ranges[entity] = np.array([max(near - (far - near) / 8, 0), far])
         shown = self._depth_ranges.get(entity, np.array([0.0, 1.0]))
         # A sky or a sentinel far behind the scene saturates, and so does not cost the scene its resolution.
         scale = 10 ** np.floor(np.log10(65535 / min(frames.max() or 1, 10 * shown[1])))
@@ -115,8 +118,9 @@ class Recording:
     def event(self, step: int, text: str, level: str) -> None:
         self._send(("events",), np.array([step]), rr.TextLog.columns(text=[text], level=[level]))
 
-    def states(self, entity: Entity, labels: np.ndarray) -> None:
+    def states(self, entity: Entity, labels: np.ndarray, colours: Mapping[str, Colour]) -> None:
         """A coloured lane, from one text for each step."""
+        self.style(entity, rr.StateConfiguration(values=list(colours), colors=list(colours.values())))
         steps = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
         self._send(entity, steps, rr.StateChange.columns(state=labels[steps].tolist()))
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,29 +17,28 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import Episodes, as_ranges, chosen_episodes
 from diffusion_policy.datasets.zarr.trials import TrialEvent, TrialSource, is_trials
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.evaluation.told import require_instructed
 from diffusion_policy.extras import require
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.tasks.loading import load
 from diffusion_policy.tasks.named_data import open_data
 from diffusion_policy.terminal import progress_bar
 from diffusion_policy.viewing.joints import robot_of
-from diffusion_policy.viewing.output import Write, require_new_file, to_file, to_window
+from diffusion_policy.viewing.output import Write, require_new_file, show, writing
 
 if TYPE_CHECKING:
     from diffusion_policy.viewing.overlay import Overlay
 
 log = logging.getLogger(__name__)
 
-WINDOW_BYTES, WINDOW_EPISODES = 2**30, 250
-"""The window holds all that it is sent in memory. Unless episodes are chosen, it gets no more of them after this."""
+WINDOW_BYTES, WINDOW_EPISODES = 2**29, 250
+"""So that the window opens soon, it gets no further episode after this, unless they were chosen."""
 
 
 @dataclass(frozen=True)
 class Viewed:
-    episodes: list[int]
-    """The numbers of those that were shown or saved."""
     events: dict[int, list[TrialEvent]]
-    """By episode: each alarm, hold, error and instruction, with its `step`, `kind` and `message`."""
+    """By the number of each episode that was drawn: its alarms, holds, errors and instructions."""
     path: Path | None
 
 
@@ -55,17 +55,20 @@ def view(
     """Open Rerun's window on `data`, and return once it is closed. With `save`, write that new .rrd file instead.
 
     A `policy` adds its crops, the hands and objects that it finds, its plans and its alarms. `instruction` is what
-    it is told, in place of what the dataset says.
+    it is told, in place of what the dataset says. `data` may also be an .rrd file that was saved.
     """
     require("rerun", "view")
+    if (given := Path(data).expanduser()).suffix == ".rrd" and given.is_file():
+        if any(each is not None for each in (policy, episodes, skip_episodes, instruction, save)):
+            raise SettingsError(f"{given} is already drawn, so it takes no options. Give the data that it came from.")
+        _show(given)
+        return Viewed({}, None)
     if instruction is not None and policy is None:
         raise SettingsError("--instruction is what a policy is told. Add --policy, or leave it out.")
-    path = None if save is None else Path(save).expanduser()
-    if path:
-        require_new_file(path)
-    viewed = Viewed([], {}, path)
+    if saved := None if save is None else Path(save).expanduser():
+        require_new_file(saved)
     with ExitStack() as stack:
-        source = stack.enter_context(TrialSource(data) if is_trials(Path(data).expanduser()) else open_data(data))
+        source = stack.enter_context(TrialSource(given) if is_trials(given) else open_data(data))
         (chosen,) = chosen_episodes([source], episodes, skip_episodes)
         places = np.flatnonzero(np.isin(source.episode_numbers, chosen.episode_numbers)).tolist()
         overlay = None
@@ -73,15 +76,23 @@ def view(
             from diffusion_policy.viewing.overlay import Overlay
 
             loaded = stack.enter_context(load(policy)) if isinstance(policy, str | os.PathLike) else policy
-            if instruction is not None and not loaded.spec.of_kind("text"):
-                raise SettingsError("This policy takes no instruction. Leave out --instruction.")
+            if instruction is not None:
+                require_instructed(loaded.spec)
             overlay = Overlay(loaded, source, instruction)
-        with to_file(path) if path else to_window() as write:
-            limited = path is None and episodes is None
-            _send(source, places, overlay, write, viewed, name=str(data), limited=limited, progress=progress)
-            if path is None:
-                log.info("Rerun lists the episodes on its left. Close its window to end this.")
-    return viewed
+        path = saved or Path(stack.enter_context(tempfile.TemporaryDirectory()), "episodes.rrd")
+        with writing(path) as write:
+            limited = saved is None and episodes is None
+            events = _send(
+                source, places, overlay, write, title=given.resolve().name, limited=limited, progress=progress
+            )
+        if not saved:
+            _show(path)
+    return Viewed(events, saved)
+
+
+def _show(path: Path) -> None:
+    log.info("For the other episodes, click the dataset's name at Rerun's top left. Close its window to end this.")
+    show(path)
 
 
 def _send(
@@ -89,20 +100,20 @@ def _send(
     places: list[int],
     overlay: "Overlay | None",
     write: Write,
-    viewed: Viewed,
     *,
-    name: str,
+    title: str,
     limited: bool,
     progress: bool,
-) -> None:
-    """`viewed` is filled as the episodes go, since closing the window ends this early."""
+) -> dict[int, list[TrialEvent]]:
     from diffusion_policy.viewing.blueprint import blueprint_for
     from diffusion_policy.viewing.episode import Episode
     from diffusion_policy.viewing.recording import Recording
 
     robot, told = overlay.robot if overlay else robot_of(source), source.instructions()
-    application = re.sub(r"[^\w.-]+", "_", Path(name).name or source.path.resolve().name, flags=re.ASCII)[-100:]
-    spans, sent_steps, sent_bytes = episode_spans(source.episode_ends), 0, 0
+    eventful = bool(overlay or told or isinstance(source, TrialSource))
+    blueprint = blueprint_for(source, robot.joints, overlay.crops if overlay else [], events=eventful)
+    application = re.sub(r"[^\w.-]+", "_", title, flags=re.ASCII)[-100:]
+    spans, sent_steps, sent_bytes, events = episode_spans(source.episode_ends), 0, 0, {}
     with progress_bar("Episodes", int(np.diff(spans[places]).sum()), enabled=progress) as update:
 
         def advance(steps: int) -> None:
@@ -116,16 +127,13 @@ def _send(
                 break
             episode = Episode(source, place)
             episode.events += _instructions(told, *spans[place]) if told else []
-            with closing(Recording(application, episode.name, episode.times_s, write)) as recording:
+            with closing(Recording(application, episode.number, episode.name, episode.times_s, write)) as recording:
                 if not count:
-                    events = bool(overlay or told or isinstance(source, TrialSource))
-                    recording.lay_out(
-                        blueprint_for(source, robot.joints, overlay.crops if overlay else [], events=events)
-                    )
+                    recording.lay_out(blueprint)
                 episode.send(recording, robot, overlay, advance)
             sent_bytes += recording.sent_bytes
-            viewed.episodes.append(number := int(source.episode_numbers[place]))
-            viewed.events[number] = episode.events
+            events[episode.number] = episode.events
+    return events
 
 
 def _instructions(told: Texts, start: int, stop: int) -> list[TrialEvent]:

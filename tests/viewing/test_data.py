@@ -121,7 +121,7 @@ def test_mistakes_are_named_and_leave_no_file(command, demos, tmp_path):
     for words, message in [
         (["--save", "old.rrd"], "already exists"),
         (["--save", "new.mp4"], "End it in .rrd"),
-        (["--save", "old.rrd/new.rrd"], "Cannot create"),
+        (["--save", "old.rrd/new.rrd"], "Cannot write"),
         (["--save", "new.rrd", "--episodes", "9"], "Choose from 0-3"),
         (["--save", "new.rrd", "--instruction", "wave"], "Add --policy"),
         (["--save", "new.rrd", "--policy", "pusht-state"], "demos.zarr"),
@@ -131,29 +131,40 @@ def test_mistakes_are_named_and_leave_no_file(command, demos, tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["old.rrd"] and (tmp_path / "old.rrd").read_text() == "mine"
 
 
-def stand_in(monkeypatch, program):
-    monkeypatch.setattr(output, "RERUN", (sys.executable, "-c", f"import os, sys\n{program}"))
+@pytest.fixture
+def window(monkeypatch):
+    """Runs a program in place of Rerun's window, which needs a screen and a graphics driver."""
+
+    def window(program):
+        writes = "if sys.argv[1] == 'rrd': sys.exit(__import__('rerun_cli.__main__', fromlist='main').main())"
+        monkeypatch.setattr(output, "RERUN", (sys.executable, "-c", f"import os, shutil, sys\n{writes}\n{program}"))
+
+    return window
 
 
-def test_the_window_listens_on_loopback_without_analytics_and_gets_no_more_than_fits(command, demos, monkeypatch):
+def test_the_window_is_on_loopback_without_analytics_and_gets_what_fits(command, demos, window, monkeypatch, read_rrd):
     monkeypatch.delenv("CI", raising=False)
     monkeypatch.setenv("FORCE_RERUN_ANALYTICS", "1")
     monkeypatch.setattr("diffusion_policy.viewing.view.WINDOW_BYTES", 1)
-    stand_in(
-        monkeypatch,
+    window(
         "assert sys.argv[sys.argv.index('--bind') + 1] == '127.0.0.1'\n"
         "assert 'CI' in os.environ and 'FORCE_RERUN_ANALYTICS' not in os.environ\n"
-        "assert sys.stdin.buffer.read().startswith(b'RRF')",
+        "shutil.copy(sys.argv[1], 'shown.rrd')"
     )
     done = command("view", demos)
     assert done.status == 0 and "The window has 1 of the 4 episodes. For the next: --episodes 1" in done.err
-    assert diffusion_policy.view(demos, episodes="1-3").episodes == [1, 2, 3]
+    assert set(read_rrd("shown.rrd")) == {"episode 0"}
+    assert list(diffusion_policy.view(demos, episodes="1-3").events) == [1, 2, 3]
+    assert (
+        command(*command("view", demos, "--save", "all.rrd").out.partition("diffusion-policy")[2].split()).status == 0
+    )
+    assert len(read_rrd("shown.rrd")) == 4
 
 
-def test_closing_the_window_ends_it_and_a_failure_names_the_remedy(command, demos, monkeypatch, tmp_path):
-    stand_in(monkeypatch, "pass")
-    assert command("view", demos).status == 0
-    stand_in(monkeypatch, "sys.exit('Error: there is no display')")
+def test_a_failure_of_rerun_names_the_remedy_and_leaves_no_file(command, demos, window, monkeypatch, tmp_path):
+    window("sys.exit('Error: there is no display')")
     failed = command("view", demos)
     assert failed.status == 2 and "no display" in failed.err and "--save" in failed.err
-    assert command("view", demos, "--save", "a.rrd").status == 2 and not list(tmp_path.iterdir())
+    monkeypatch.setattr(output, "RERUN", (sys.executable, "-c", "raise SystemExit('Error: the disk is full')"))
+    failed = command("view", demos, "--save", "a.rrd")
+    assert failed.status == 2 and "disk is full" in failed.err and not list(tmp_path.iterdir())
