@@ -39,7 +39,7 @@ test-lerobot: $(HOST)/.ready
 $(HOST)/.ready: pyproject.toml plugins/lerobot/pyproject.toml
 	test -x $(HOST)/bin/python || $(HOST_PYTHON) -m venv $(HOST)
 	$(HOST)/bin/python -m pip install --disable-pip-version-check $(if $(TORCH_INDEX),--extra-index-url $(TORCH_INDEX)) \
-		-e '.[onnx,serve]' -e plugins/lerobot 'lerobot[diffusion,accelerate-dep,serial-motors]==0.7.1' pytest deepdiff imageio pyserial
+		-e '.[onnx,serve,view]' -e plugins/lerobot 'lerobot[diffusion,accelerate-dep,serial-motors]==0.7.1' pytest deepdiff imageio pyserial
 	$(HOST)/bin/python -m pip install --disable-pip-version-check --no-deps --upgrade --target $(HOST)/old lerobot==0.3.3
 	touch $@
 

@@ -42,6 +42,7 @@ class DPPolicy(PreTrainedPolicy):
         require_known(config.controller, options, " for --policy.controller")
         self._options = config.controller_options
         self._takeovers = self._under_way = False
+        """Whether the next controller goes on with a task, and so must not lead the robot back to its start."""
         self._try_options()
         self._wiring: Wiring | None = None
         self._seeds: Sequence[int] | None = None
@@ -121,7 +122,7 @@ class DPPolicy(PreTrainedPolicy):
                 self.controllers[-1].reset(last_action=start)
         with torch.inference_mode(False):  # The first plan traces the network, which that mode does not allow.
             actions = [each.act(wiring.observation(frames[row])) for row, each in enumerate(self.controllers)]
-        self._under_way = not any(each.easing for each in self.controllers)
+        self._under_way = self._takeovers or not any(each.easing for each in self.controllers)
         return torch.from_numpy(np.stack([wiring.command(action) for action in actions]))
 
     def predict_action_chunk(self, *_: Any, **__: Any) -> NoReturn:

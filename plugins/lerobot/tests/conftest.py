@@ -40,12 +40,14 @@ def run_program(tmp_path_factory):
     """Runs one of this environment's programs, where it can import the toy arm."""
     folder = tmp_path_factory.mktemp("programs")
 
-    def run_program(name, *words, path=Path(__file__).parent):
+    def run_program(name, *words, path=Path(__file__).parent, stdin=subprocess.DEVNULL):
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([str(path), *filter(None, [os.environ.get("PYTHONPATH")])]),
             "HF_HOME": str(folder),
         }
         command = [Path(sys.executable).with_name(name), *map(str, words)]
-        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+        return subprocess.run(
+            command, cwd=folder, env=environment, stdin=stdin, capture_output=True, text=True, check=False
+        )
 
     return run_program

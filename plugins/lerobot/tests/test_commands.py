@@ -1,6 +1,7 @@
 """LeRobot's own commands drive the toy arm with a policy that was trained here."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -119,6 +120,30 @@ def test_options_reach_the_controller(run, roll_out):
     assert np.abs(np.diff(actions, axis=0, prepend=Arm(0).state()[None])).max() < 0.501
 
 
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({"policy.speed": 0.5, "policy.n_action_steps": 3}, {"speed": 0.5, "action_horizon": 3}),
+        ({"fps": 60}, {"control_hz": 60}),
+        ({"fps": 20, "policy.speed": 0.5}, {"control_hz": 20, "speed": 0.5}),
+    ],
+)
+def test_a_lower_speed_another_rate_and_sooner_plans_reach_the_controller(changes, options, run, roll_out):
+    np.testing.assert_array_equal(roll_out(changes), ours(run.policy, 7, **options))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_at_a_terminal_the_rollout_ends_by_asking_how_the_trial_went(exported, run_program, tmp_path):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"maybe\ns\n")
+    changes = {"robot.discover_packages_path": "toy_arm", "policy.record": tmp_path / "trials"}
+    done = run_program("lerobot-rollout", *flags(exported, tmp_path / "log", changes), stdin=terminal)
+    os.close(keyboard), os.close(terminal)
+    assert done.returncode == 0 and "Trial 0: success" in done.stdout, done.stderr
+    with diffusion_policy.open_data(tmp_path / "trials") as source:
+        np.testing.assert_array_equal(source.read_all("action"), sent(tmp_path / "log"))
+
+
 def test_planning_in_the_background_starts_with_the_same_chunk(run, roll_out):
     actions = roll_out({"policy.controller": {"background": True, "on_late": "hold"}})
     assert len(actions) == STEPS
@@ -146,7 +171,9 @@ def test_an_onnx_export_runs_too(run, roll_out, tmp_path):
         ({"robot.commanded": JOINTS[:5]}, "commands 'gripper.pos', which the robot lacks"),
         ({"robot.commanded": SPARE}, "needs a command for 'rail.pos'"),
         ({"policy.names": {"action": list("abcdef")}}, "commands 'a', 'b'"),
-        ({"fps": 60}, "Pass --fps=30"),
+        ({"policy.speed": 2}, "at most 1"),
+        ({"policy.n_action_steps": 99}, "action_horizon is 99"),
+        ({"policy.server": "arm"}, "Write ws://"),
         ({"policy.controller": {"backgrund": True}}, "nearest is 'background'"),
         ({"policy.controller": {"blend": -1}}, "blend is -1"),
         ({"inference.type": "rtc"}, "--policy.controller"),

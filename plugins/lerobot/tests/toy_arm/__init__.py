@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from lerobot.envs.configs import EnvConfig
 from lerobot.robots import Robot, RobotConfig
+from lerobot.teleoperators import Teleoperator, TeleoperatorConfig
 
 JOINTS = [
     f"{name}.pos" for name in ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
@@ -49,6 +50,7 @@ class ToyRobotConfig(RobotConfig):
     observed: list[str] = field(default_factory=JOINTS.copy)
     commanded: list[str] = field(default_factory=JOINTS.copy)
     views: list[str] = field(default_factory=CAMERAS.copy)
+    steps: int = STEPS
 
 
 class ToyRobot(Robot):
@@ -80,7 +82,7 @@ class ToyRobot(Robot):
         pass
 
     def get_observation(self):
-        if self.steps == STEPS:
+        if self.steps == self.config.steps:
             raise KeyboardInterrupt  # As its user would end the run.
         joints = {name: self.arm.angles.get(name, 0.0) for name in self.config.observed}
         return joints | dict(zip(self.config.views, self.arm.frames().values(), strict=True))
@@ -90,6 +92,36 @@ class ToyRobot(Robot):
         self.arm.move(action)
         self.steps += 1
         return action
+
+
+@TeleoperatorConfig.register_subclass("toy_leader")
+@dataclass(kw_only=True)
+class ToyLeaderConfig(TeleoperatorConfig):
+    pass
+
+
+class ToyLeader(Teleoperator):
+    """It swings every joint, and cannot be driven."""
+
+    config_class, name, is_connected, is_calibrated = ToyLeaderConfig, "toy_leader", True, True
+    steps = 0
+
+    @property
+    def action_features(self):
+        return dict.fromkeys(JOINTS, float)
+
+    @property
+    def feedback_features(self):
+        return {}
+
+    def get_action(self):
+        self.steps += 1
+        return dict(zip(JOINTS, (15 * np.arange(6) + 30 * np.sin(self.steps / 4 + np.arange(6))).tolist(), strict=True))
+
+    def do_nothing(self, *_, **__):
+        pass
+
+    connect = disconnect = calibrate = configure = send_feedback = do_nothing
 
 
 class ToyEnv(gymnasium.Env):
