@@ -1,4 +1,4 @@
-"""The steps in which a person had taken over from a policy."""
+"""The steps in which a person had taken over from a policy, and those that a policy played in a trial."""
 
 import re
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
+from diffusion_policy.runtime.trials.folder import HOLDING
 
 _INTERVENTION = re.compile(r"(.+[./])?(is_)?intervention")
 
@@ -23,6 +24,16 @@ def interventions(source: EpisodeSource) -> np.ndarray:
             raise DataError(f"{key!r} of {part.path} is not one flag a step. Store it so, or give it another name.")
         marks.append(part.read_all(key)[:, 0] != 0 if key else np.zeros(part.steps, bool))
     return np.concatenate(marks)
+
+
+def is_trial_data(part: EpisodeSource) -> bool:
+    """Whether its actions are a policy's commands in recorded trials, also after `convert`."""
+    return HOLDING in part.columns
+
+
+def trial_steps(source: EpisodeSource) -> np.ndarray:
+    """bool (steps,)."""
+    return np.repeat([is_trial_data(part) for part in source.parts], [part.steps for part in source.parts])
 
 
 def without_corrected_steps(source: EpisodeSource) -> np.ndarray:

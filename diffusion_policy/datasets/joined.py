@@ -8,6 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts
+from diffusion_policy.datasets.interventions import is_trial_data
 from diffusion_policy.datasets.lerobot.units import Units, arms, units_by_arm
 from diffusion_policy.datasets.source import Column, EpisodeSource, some
 from diffusion_policy.errors import DataError
@@ -211,8 +212,10 @@ def _require_same_units(parts: Sequence[EpisodeSource]) -> None:
 def _joint_units(part: EpisodeSource) -> dict[tuple[str, str], Units]:
     """The units of each arm whose values show them, by its column and its side."""
     found: dict[tuple[str, str], Units] = {}
+    # A policy's commands are no readings, and may pass the 100 at which normalized ones end.
+    unread = part.bookkeeping.union(part.action_keys if is_trial_data(part) else ())
     for key, column in part.columns.items():
-        if column.names and arms(column.names) and key not in part.bookkeeping:
+        if column.names and arms(column.names) and key not in unread:
             with suppress(DataError):  # Reading the column will say why, and the others can be read.
                 found |= {(key, side): each for side, each in units_by_arm(column.names, part.read_all(key)).items()}
     return found

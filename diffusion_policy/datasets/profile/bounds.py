@@ -29,6 +29,16 @@ def with_bounds(spec: Spec, steps: Steps, earlier: Spec | None = None) -> Spec:
     return replace(spec, action=action, observations=spec.observations | observations)
 
 
+def no_wider(spec: Spec, earlier: Spec) -> Spec:
+    """`spec` with the action's range and change kept within those of `earlier`, where that has them."""
+    now, before = spec.action, earlier.action
+    low, high, change = (
+        tuple(map(pick, getattr(now, name), getattr(before, name) or getattr(now, name)))
+        for name, pick in [("low", max), ("high", min), ("change", min)]
+    )
+    return replace(spec, action=replace(now, low=low, high=high, change=change))
+
+
 def without_strays(steps: Steps) -> Steps:
     """Without the rows that must not widen what a robot may do. What many stretches hold is rare, but meant."""
     actions = steps.actions
