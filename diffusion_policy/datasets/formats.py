@@ -7,17 +7,24 @@ from pathlib import Path
 import numpy as np
 
 from diffusion_policy.datasets.hdf5.aloha import AlohaSource, is_aloha
+from diffusion_policy.datasets.hdf5.maniskill import ManiSkillSource, is_maniskill
 from diffusion_policy.datasets.hdf5.robomimic import RobomimicSource
 from diffusion_policy.datasets.hdf5.source import is_hdf5
 from diffusion_policy.datasets.lerobot.source import LeRobotSource, is_lerobot
 from diffusion_policy.datasets.rate import correct_rate
 from diffusion_policy.datasets.source import EpisodeSource, some
 from diffusion_policy.datasets.subset import Episodes, Subset, chosen_episodes
+from diffusion_policy.datasets.unread_formats import refuse_unread_format
 from diffusion_policy.datasets.zarr.trials import Successes, TrialSource, holds_trials
 from diffusion_policy.datasets.zarr.umi import ZarrWithUmiAction
 from diffusion_policy.errors import DataError
 
-READERS = ((is_lerobot, LeRobotSource), (is_aloha, AlohaSource), (is_hdf5, RobomimicSource))
+READERS = (
+    (is_lerobot, LeRobotSource),
+    (is_aloha, AlohaSource),
+    (is_maniskill, ManiSkillSource),
+    (is_hdf5, RobomimicSource),
+)
 """The first that recognises a path reads it. Any other path is taken for a zarr."""
 
 
@@ -32,7 +39,12 @@ def open_source(
     try:
         with ExitStack() as on_failure:
             reader = next((reader for recognises, reader in READERS if recognises(path)), ZarrWithUmiAction)
-            source: EpisodeSource = on_failure.enter_context(reader(path))
+            try:
+                source: EpisodeSource = on_failure.enter_context(reader(path))
+            except DataError:
+                if reader is ZarrWithUmiAction:  # Only now, since a zarr may lie beside the bag that it was made from.
+                    refuse_unread_format(path)
+                raise
             if holds_trials(source):
                 source.close()
                 recorded = on_failure.enter_context(TrialSource(path))

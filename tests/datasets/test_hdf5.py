@@ -118,3 +118,19 @@ def test_damaged_and_foreign_files(robomimic_file):
         file["action"] = np.ones((3, 2))
     with pytest.raises(DataError, match="no demos under data/"):
         open_source(path)
+
+
+def test_demos_that_are_marked_as_failed_are_left_out(robomimic_file):
+    path = robomimic_file()[0]
+    with h5py.File(path, "r+") as file:
+        first, second, third = sorted(file["data"].values(), key=lambda demo: int(demo.name.rpartition("_")[2]))
+        first.attrs["success"], second.attrs["success"] = True, False
+        kept = np.concatenate([first["actions"], third["actions"]], dtype=np.float32)
+    with open_source(path) as source:
+        np.testing.assert_array_equal(source.read_all("actions"), kept)
+        assert any("marked as failed" in text for text in source.warnings)
+    with h5py.File(path, "r+") as file:
+        for demo in file["data"].values():
+            demo.attrs["success"] = False
+    with pytest.raises(DataError, match=r"Every demo .* is marked as failed"):
+        open_source(path)

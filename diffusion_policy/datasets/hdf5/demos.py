@@ -27,6 +27,8 @@ class Demo:
     dtypes: dict[str, np.dtype]
     pictures: frozenset[str]
     """The datasets whose rows are JPEG or PNG files. Their shapes and types are those of the decoded frames."""
+    failed: bool = False
+    """Whether its recorder says that it did not succeed."""
 
 
 def is_observation(key: str) -> bool:
@@ -34,22 +36,36 @@ def is_observation(key: str) -> bool:
     return key.partition("/")[0] in ("obs", "observations")
 
 
-def describe(name: str, number: int, group: Any) -> Demo:
-    found = dict(datasets(group, _NOT_STEPS))
+def describe(
+    name: str, number: int, group: Any, *, ignored: frozenset[str] = frozenset(), final_observation: bool = False
+) -> Demo:
+    """With `final_observation`, observations may have one more row, from after the last action."""
+    found = dict(datasets(group, _NOT_STEPS | ignored))
     pacers = roles.action_keys(found) or [key for key in found if is_observation(key)]
     length = len(found[pacers[0]]) if pacers else 0
     shapes, dtypes, pictures = {}, {}, set()
     for key, dataset in found.items():
-        whole = len(dataset) == length and is_written(dataset)
+        spare = final_observation and is_observation(key)
+        whole = length <= len(dataset) <= length + spare and is_written(dataset)
         shapes[key], dtypes[key] = dataset.shape[1:] if whole else None, dataset.dtype
         if whole and length and is_observation(key) and (frame := _first_picture(dataset)) is not None:
             shapes[key], dtypes[key] = frame.shape, frame.dtype
             pictures.add(key)
-    return Demo(name, number, length, shapes, dtypes, frozenset(pictures))
+    success = np.ravel(group.attrs.get("success", True))
+    failed = success.dtype.kind in "biuf" and success.tolist() == [0]
+    return Demo(name, number, length, shapes, dtypes, frozenset(pictures), failed)
 
 
 def usable_demos(demos: list[Demo], path: Path, layout: str) -> tuple[list[Demo], list[str], list[str]]:
-    """The demos that are whole, the keys that all of those have, and warnings of what is left out."""
+    """The demos that are whole and did not fail, the keys that all of those have, and warnings of what is left out."""
+    failed, warnings = [demo.name for demo in demos if demo.failed], []
+    if failed and not (demos := [demo for demo in demos if not demo.failed]):
+        raise DataError(
+            f"Every demo of {path} is marked as failed, and a policy would learn to fail. Pass those that succeeded. "
+            "If the marks are wrong, as where the task had no test of success, delete each demo's `success` in a copy."
+        )
+    if failed:
+        warnings.append(f"{some(failed)} of {path} are left out: they are marked as failed.")
     recorded = [demo for demo in demos if demo.length]
     # A column that most demos lack costs the column; one that a few lack costs those demos.
     votes = Counter((key, shape) for demo in recorded for key, shape in demo.shapes.items() if shape is not None)
@@ -59,7 +75,7 @@ def usable_demos(demos: list[Demo], path: Path, layout: str) -> tuple[list[Demo]
     keys = [key for key in sorted(usual) if all(demo.shapes.get(key) == usual[key] for demo in whole)]
     if not (whole and keys):
         raise DataError(f"{path} has no usable demo: they are empty, or their columns differ. Pass {layout}.")
-    warnings, kept = [], {demo.name for demo in whole}
+    kept = {demo.name for demo in whole}
     if lost := [demo.name for demo in demos if demo.name not in kept]:
         warnings.append(
             f"{some(lost)} of {path} are left out: they are empty, or lack rows or columns that the rest have, "
