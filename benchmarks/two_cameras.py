@@ -107,7 +107,7 @@ def watch(arguments: list[str]) -> None:
     """Run a command in this process, and print when its first update was made. Training ends a little later."""
     from diffusion_policy.cli import main
 
-    figures = {}
+    figures: dict[str, float] = {}
 
     def report() -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

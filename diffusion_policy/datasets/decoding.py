@@ -57,7 +57,8 @@ class VideoFrames:
         self._decoder, self._key, self._size = decoder, key, size
         self.shape, self._row_bytes = (source.steps, *size, 3), 3 * math.prod(size)
         self.signature, self._access = source.signature(key), threading.Lock()
-        self.path = frame_cache.entry_path(f"{whole.signature(key)} {key} {whole.steps} {size} by rows")
+        content = self.signature if whole is source else whole.signature(key)
+        self.path = frame_cache.entry_path(f"{content} {key} {whole.steps} {size} by rows")
         self._note = Note(frame_cache.place_of(source.path), key, size, Survey(0, 0, [], 0))
         self._facts = np.zeros(whole.steps, _FACTS)
         self._groups: list[tuple[Clip, int, slice]] = []
@@ -110,7 +111,8 @@ class VideoFrames:
     def decode(self, group: int, video_of: Callable[[Clip], Video], resize: Resize) -> None:
         clip, first_row, steps = self._groups[group]
         for row, frame in enumerate(video_of(clip).frames(clip.numbers[steps]), first_row + steps.start):
-            small = np.ascontiguousarray(resize(frame[None], self._size))
+            # Not `frame[None]`, whose stride of zero would have torch give its result plane by plane.
+            small = np.ascontiguousarray(resize(frame.reshape(1, *frame.shape), self._size))
             # The sum tells apart frames that differ only in noise, which shrinking averages away.
             digest = zlib.crc32(small.data, int(sum(cv2.sumElems(frame))) % 2**32)
             with self._access, frame_cache.blaming_the_cache(self._key):

@@ -10,8 +10,8 @@ from pathlib import Path
 from diffusion_policy.errors import DataError, OutputError
 from diffusion_policy.storage import LOCK_FILE, cache_folder, write_bytes
 
-REMEMBERED_BYTES = 2**28
-"""Less than this is hashed in a fraction of a second, and so every time."""
+REMEMBERED_BYTES = 2**25
+"""Less than this is hashed in under a tenth of a second, and so every time."""
 MOST_REMEMBERED = 256
 SETTLED_S = 2
 """A file system's clock can be this coarse, so a newer file may change again and keep its times."""

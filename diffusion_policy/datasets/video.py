@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -16,6 +17,8 @@ from diffusion_policy.storage import refuse_lfs_pointer
 
 # FFmpeg goes by content, not by name, and would follow a playlist to other files and to the network.
 _PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "file"}
+# From version 17, PyAV shares a frame's conversion among threads, which takes several times the work.
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
 ROUNDING_S = 1e-3  # Matroska counts in milliseconds.
 
 
@@ -156,7 +159,7 @@ class Video:
     def _pixels(self, frame: av.VideoFrame) -> np.ndarray:
         if len(self.shape) == 3:
             deep = self._levels and self.bits > 8
-            return self._converter.reformat(frame, format="rgb48le" if deep else "rgb24").to_ndarray()
+            return self._converter.reformat(frame, format="rgb48le" if deep else "rgb24", **_ONE_THREAD).to_ndarray()
         # Straight from the plane: a conversion would stretch the levels.
         kind = "u1" if self.bits <= 8 else ">u2" if frame.format.is_big_endian else "<u2"
         return np.frombuffer(memoryview(frame.planes[0]), kind).reshape(frame.height, -1)[:, : frame.width]

@@ -4,8 +4,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
 from diffusion_policy.storage import atomic_file
 
 Panels = dict[str, dict[str, str]]
@@ -36,6 +34,8 @@ def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels) -> No
     panels = {title: series for title, series in wanted.items() if present & series.keys()}
     if not panels:
         return
+    from matplotlib.figure import Figure  # Only now: its import would hold up the first update.
+
     rows, columns = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
     figure = Figure(figsize=(4.6 * columns, 3.6 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharex=True, squeeze=False)

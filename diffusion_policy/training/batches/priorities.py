@@ -10,8 +10,6 @@ from torch import Tensor
 
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.devices import move
-from diffusion_policy.replay import ProportionalBuffer
-from diffusion_policy.replay.saved import PRIORITIES
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +18,8 @@ class PrioritizedOrder:
     """A batch is drawn one update before it is used, so that frames on disk can be read ahead."""
 
     def __init__(self, count: int, batch_size: int, seed: int, device: torch.device) -> None:
+        from diffusion_policy.replay import ProportionalBuffer  # It imports numba, which other runs do without.
+
         self.batch_size, self.seed, self.device = batch_size, seed, device
         self.buffer = ProportionalBuffer(count, seed=seed)
         self.buffer.add({"window": np.arange(count, dtype=np.int32)})  # A window's id is its number.
@@ -51,6 +51,8 @@ class PrioritizedOrder:
         return tensors | {"upcoming": self._upcoming[0], "upcoming_weights": self._upcoming[1]}
 
     def restore(self, tensors: Mapping[str, Tensor], source: Path) -> None:
+        from diffusion_policy.replay.saved import PRIORITIES
+
         if len(tensors.get(PRIORITIES, ())) not in (0, self.buffer.capacity):
             log.warning("Training now takes other steps of this data than the run did, so its priorities start afresh.")
             return
