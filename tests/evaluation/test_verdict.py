@@ -42,10 +42,11 @@ class Written:
     def __init__(self, act, trained=TRAINED, horizon=HORIZON):
         camera, action = Feature("image", (8, 8, 3)), Feature("vector", (3,), NAMES)
         observations = {"top": camera, "side": camera, "state": Feature("vector", (2,))}
-        self.spec, self.act = Spec(observations=observations, action=action, action_horizon=horizon), act
+        self.spec = Spec(observations=observations, action=action, pred_horizon=horizon + 1, action_horizon=horizon)
+        self.act = act
         self.about = {"data": {"trained_on": {episode_mark(each): STEPS for each in ACTIONS[:trained]}}}
 
-    def predict(self, history, seed):
+    def predict(self, history, seed, full=False):
         return self.act(history, seed)[:, : self.spec.action_horizon].astype(np.float32)
 
 
@@ -105,7 +106,7 @@ def test_a_good_policy_has_no_problem_and_needs_only_one_camera(judged):
     result, found = judged(good)
     assert result.verdict.startswith("No problem found. Only trials")
     assert {found[topic].status for topic in ("baseline: joints", "baseline: gripper", "camera: top")} == {"good"}
-    assert "gains nothing" in found["camera: side"].text and "help little" in found["demonstrations"].text
+    assert "gains nothing" in found["camera: side"].text
     assert [(each.episode, each.windows) for each in result.by_episode] == [(n, 12) for n in range(TRAINED, COUNT)]
 
 
@@ -131,17 +132,22 @@ def test_copying_is_told_from_using_motion_well(judged):
     assert copying[0].parts["joints"].baseline_error < 0.7 * judged(blind)[0].parts["joints"].baseline_error
 
 
-def test_learning_by_heart_asks_for_more_demonstrations(judged):
-    assert "More demonstrations should help" in judged(by_heart)[1]["demonstrations"].text
+def test_the_advice_on_more_demonstrations_is_the_same_however_closely_the_policy_fits_its_own(judged):
+    early, late = (judged(each)[1]["demonstrations"] for each in (good, by_heart))
+    assert early.advice == late.advice and early.text.partition(".")[0] == late.text.partition(".")[0]
+    assert "is 1.00 times" in early.text and "is 1.00 times" not in late.text
 
 
-def test_variety_is_not_called_a_fault(judged):
-    assert "own draws differ" in judged(varied)[1]["baseline: joints"].text
+def test_variety_is_not_called_a_fault_but_losing_to_the_baseline_is_not_passed_either(judged):
+    result, found = judged(varied)
+    assert "own draws differ" in found["baseline: joints"].text and result.parts["joints"].over_baseline.value > 1
+    assert not result.verdict.startswith("No problem")
 
 
-def test_two_episodes_give_no_interval_but_still_a_warning(judged):
+def test_two_episodes_give_no_interval_but_a_verdict(judged):
+    assert judged(good, trained=COUNT - 2)[0].verdict.startswith("No problem found")
     result, found = judged(clumsy, trained=COUNT - 2)
-    assert result.parts["joints"].interval is None and "--holdout 0.25" in found["evidence"].advice
+    assert result.parts["joints"].interval is None and not found["evidence"].advice
     assert found["baseline: joints"].status == "problem"
 
 

@@ -83,6 +83,8 @@ class DataResult:
     """Of a linear fit from the vectors that the policy uses."""
     parts: dict[str, Part] = field(default_factory=dict)
     by_episode: list[EpisodeErrors] = field(default_factory=list)
+    reaction: float | None = None
+    """How far the policy turns towards the objects, as a fraction of how far the demonstrator did, if that shows."""
     verdict: str = ""
     findings: list[Finding] = field(default_factory=list)
 

@@ -110,6 +110,7 @@ def _summarise(evidence: Evidence, run: Path | None) -> DataResult:
         baseline_errors_by_dimension=errors.baseline.mean(0).tolist(),
         parts=evidence.parts,
         by_episode=by_episode,
+        reaction=evidence.reaction.gain if evidence.reaction else None,
         verdict=verdict,
         findings=findings,
     )

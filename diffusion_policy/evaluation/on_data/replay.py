@@ -50,7 +50,8 @@ class Replay:
 
         # Training trims idle starts and ends, and any policy would be right there.
         action = replace(self.spec.action, roles=self.roles)
-        active = active_rows(self.actions, self.vectors, source.episode_ends, action)
+        self.active = active = active_rows(self.actions, self.vectors, source.episode_ends, action)
+        """(episodes, 2): the start and the stop of each episode without its idle steps."""
         every = self._moments(spans[:, 0], spans[:, 1])
         if not len(every):
             raise DataError(
@@ -60,6 +61,8 @@ class Replay:
         every = self._without_wild(busy if len(busy) else every)
         cuts = (spans[:, 0] + [origin.trained_on.get(mark, 0) for mark in self.marks])[self.episode_of[every]]
         unseen = every >= cuts
+        self.trained = np.array([mark in origin.trained_on for mark in self.marks])
+        """bool (episodes,): those that training is known to have seen, whole or in part."""
         self.records_episodes = bool(origin.trained_on)
         self.held_out = bool(unseen.any()) and self.records_episodes
         self.judged = every[unseen] if self.held_out else every
@@ -76,7 +79,7 @@ class Replay:
         elif not self.held_out:
             log.warning(
                 "The policy was trained on all of these episodes, so there is no held-out figure. For one, give "
-                "--data new episodes, or train with --holdout 0.1."
+                "--data two new episodes, or train with --holdout 0.1."
             )
 
     def _moments(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:

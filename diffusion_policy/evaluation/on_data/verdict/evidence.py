@@ -1,16 +1,21 @@
-"""The ratios that a verdict rests on."""
+"""The measures that a verdict rests on."""
 
 import numpy as np
 
+from diffusion_policy.evaluation.on_data.camera_delay import camera_delays
+from diffusion_policy.evaluation.on_data.coverage import measure_coverage
 from diffusion_policy.evaluation.on_data.data_result import Part
 from diffusion_policy.evaluation.on_data.probes import Errors
 from diffusion_policy.evaluation.on_data.ratios import Ratio, paired_ratio, unpaired_ratio
+from diffusion_policy.evaluation.on_data.reaction import measure_reaction
 from diffusion_policy.evaluation.on_data.replay import Replay
 
 NEGLIGIBLE = 1e-3
 """Of a part's deviation. It is added to both sides of a ratio, so that two errors of nearly nothing are equal."""
 TURNS = 0.25
 """The share of the windows in which the baseline errs most."""
+WINDOWS_A_SCENE = 32
+"""Showing an episode's scene to other robots takes about as many chunks as this many windows."""
 
 
 class Evidence:
@@ -24,6 +29,8 @@ class Evidence:
         """The joints, unless only a gripper moves."""
         self.parts = {name: self._part(name) for name in self._entries}
         self.episodes = len(np.unique(errors.episodes))
+        self.reaction = measure_reaction(replay, max(2, len(errors.now) // WINDOWS_A_SCENE))
+        self.coverage, self.camera_delays = measure_coverage(replay), camera_delays(replay)
 
     def _part(self, name: str) -> Part:
         errors, own = self.errors, self._entries[name]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from diffusion_policy.evaluation.on_data.data_result import Finding
-from diffusion_policy.evaluation.on_data.ratios import FEWEST_EPISODES
+from diffusion_policy.evaluation.on_data.ratios import FEWEST_EPISODES, MARGIN
 from diffusion_policy.evaluation.on_data.verdict.curve import curve_finding
 from diffusion_policy.evaluation.on_data.verdict.evidence import Evidence
 
@@ -18,32 +18,49 @@ MATTERS, LEANS = 1.05, 1.25
 """How much the error has to rise without a camera, and without the earlier steps."""
 FORESEES = 0.8
 """Of the baseline's error at the turns."""
-GAP, WIDE_GAP = 1.25, 1.5
-"""Of the error on unseen episodes, over that on training episodes."""
+REACTS, REACTS_FULLY = 0.65, 0.8
+"""The policy's reaction to the objects' places, as a fraction of the demonstrator's."""
+WIDE_GAP = 0.1
+"""The distance between neighbouring demonstrations, as a fraction of the extent of the robot's path."""
+FEW_DEMONSTRATIONS = 10
+"""Fewer may lie close together by chance."""
 
 
 def judge(evidence: Evidence, run: Path | None) -> tuple[str, list[Finding]]:
     """The verdict in a sentence, and its findings."""
-    baselines = [_against_baseline(evidence, name) for name in evidence.moving]
     cameras = [_camera(evidence, name) for name in evidence.errors.shuffled]
     findings = [
         *_doubts(evidence),
-        *baselines,
+        *(_against_baseline(evidence, name) for name in evidence.moving),
+        _reaction(evidence),
         _against_repeating(evidence, evidence.main),
         *cameras,
+        *(_late_camera(evidence, name, steps) for name, steps in evidence.camera_delays.items()),
         _copying(evidence, sees=any(each.status == "good" for each in cameras)),
-        _more_data(evidence, learned=baselines[0].status != "problem"),
+        _more_data(evidence),
         curve_finding(run),
     ]
+    return _verdict(findings), findings
+
+
+def _verdict(findings: list[Finding]) -> str:
     if problems := sum(each.status == "problem" for each in findings):
-        return f"{problems} problem{'s' * (problems > 1)} to look into before you run this policy.", findings
-    if findings[0].status != "good":
-        return "No problem found, but this data does not show that the policy has learned the task.", findings
-    return "No problem found. Only trials can tell how often it succeeds: begin slowly, with a stop at hand.", findings
+        return f"{problems} problem{'s' * (problems > 1)} to look into before you run this policy."
+    unsure = [each.topic for each in findings if each.status == "unsure"]
+    if parts := [topic.removeprefix("baseline: ") for topic in unsure if topic.startswith("baseline: ")]:
+        return f"In doubt: the policy does not clearly beat a linear baseline in the {' and the '.join(parts)}."
+    if "evidence" in unsure:
+        return "In doubt: without unseen episodes, this data does not show that the policy has learned the task."
+    if "objects" in unsure:
+        return "In doubt: the policy reacts to where the objects are, but less than the demonstrator did."
+    return "No problem found. Only trials can tell how often it succeeds: begin slowly, with a stop at hand."
 
 
 def _doubts(evidence: Evidence) -> Iterator[Finding]:
-    replay = evidence.replay
+    replay, advice = (
+        evidence.replay,
+        "Record two more episodes, and add them to --data. Nothing has to be trained again.",
+    )
     if not replay.records_episodes:
         text = (
             "The policy does not record which episodes it was trained on. If these are among them, the figures "
@@ -52,23 +69,17 @@ def _doubts(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("evidence", "unsure", text, "Evaluate its run folder, or give --data only new episodes.")
     elif not replay.held_out:
         text = "The policy was trained on all of these episodes, so the figures flatter it."
-        yield Finding("evidence", "unsure", text, "Give --data new episodes, or train with --holdout 0.1.")
+        yield Finding("evidence", "unsure", text, advice)
     elif replay.only_ends:
         text = "Only the ends of training episodes are unseen, so the figures say nothing of a new start."
-        yield Finding(
-            "evidence", "unsure", text, f"Record {FEWEST_EPISODES} or more new episodes, and evaluate on them."
-        )
+        yield Finding("evidence", "unsure", text, advice)
     if (count := evidence.episodes) < FEWEST_EPISODES:
-        share, advice = (FEWEST_EPISODES + 1) / len(replay.marks), "Evaluate on more episodes"
-        if len(set(replay.episode_of[replay.judged])) > count:
-            advice = "Raise --windows"
-        elif len(replay.seen) and share <= 0.3:
-            advice = f"Evaluate on new episodes, or train with --holdout {share:.2g}"
         text = (
-            f"The windows come from only {count} episode{'s' * (count > 1)}: too few for intervals, so what "
-            "follows is rough."
+            f"The windows come from {count} episode{'s' * (count > 1)}. Intervals need {FEWEST_EPISODES}, so here a "
+            f"ratio has to clear its limit by {MARGIN - 1:.0%} instead."
         )
-        yield Finding("evidence", "unsure", text, f"{advice}. Intervals need {FEWEST_EPISODES} episodes.")
+        more = len(set(replay.episode_of[replay.judged])) > count
+        yield Finding("evidence", "note", text, "Raise --windows." * more)
 
 
 def _against_baseline(evidence: Evidence, name: str) -> Finding:
@@ -109,6 +120,43 @@ def _against_baseline(evidence: Evidence, name: str) -> Finding:
     return Finding(
         topic, "problem", text, "Train for longer, and run inspect for episodes that disagree with the rest."
     )
+
+
+def _reaction(evidence: Evidence) -> Finding:
+    if (reaction := evidence.reaction) is None:
+        text = (
+            "This data cannot tell whether it reacts to where the objects are. That takes three episodes of a task "
+            "that begin in about one pose and then head for different places."
+        )
+        return Finding("objects", "note", text, "In trials, move the objects and watch whether the robot follows.")
+    text = (
+        f"shown the scenes of {reaction.episodes} {'unseen' if reaction.unseen else 'recorded'} "
+        f"episode{'s' * (reaction.episodes > 1)}, it turns towards them {max(reaction.gain, 0):.0%} as far as the "
+        "demonstrator did."
+    )
+    if reaction.gain >= REACTS_FULLY:
+        return Finding("objects", "good", f"It reacts to where the objects are: {text}")
+    advice = "Observe a camera that shows them, or their places."
+    if evidence.replay.spec.sensors:
+        advice = (
+            "Check in the run's hands.png that the objects are found, and with inspect --out that each episode's "
+            "frames show its own motion. Then train for longer, or on more demonstrations."
+        )
+    if reaction.gain >= REACTS:
+        return Finding("objects", "unsure", f"It reacts only in part to where the objects are: {text}", advice)
+    text = f"It reacts too little to where the objects are: {text} So it will miss those that lie far from the middle."
+    return Finding("objects", "problem", text, advice)
+
+
+def _late_camera(evidence: Evidence, name: str, steps: int) -> Finding:
+    hz = evidence.replay.spec.control_hz
+    text = (
+        f"The recorded frames of {name} trail the robot's state by about {steps} steps"
+        f"{f' ({steps / hz:.2f} s)' if hz else ''}. The policy has learned to expect that, and a camera that is "
+        "quicker when it runs will mislead it."
+    )
+    advice = "Record again with frames and states of the same moment, or run it with a camera that is just as late."
+    return Finding(f"delay: {name}", "problem", text, advice)
 
 
 def _against_repeating(evidence: Evidence, name: str) -> Finding:
@@ -174,20 +222,20 @@ def _copying(evidence: Evidence, *, sees: bool) -> Finding:
     return Finding("copying", "problem", text, advice)
 
 
-def _more_data(evidence: Evidence, *, learned: bool) -> Finding:
-    topic, gap = "demonstrations", evidence.over_seen()
-    if gap is None:
-        text = "Whether more demonstrations would help shows only beside both training and unseen episodes."
-        return Finding(topic, "note", text, "Evaluate on the training data, with some of it held out.")
-    text = f"the error on unseen windows is {gap} that on training windows."
-    if gap.value > GAP and gap.above(1):
-        advice = "Record more, with the objects and the start in new places, and train on all of them."
-        return Finding(topic, "note", f"More demonstrations should help: {text}", advice)
-    if gap.value > GAP or not gap.below(WIDE_GAP):
-        return Finding(topic, "unsure", f"More demonstrations may help: {text}", "Evaluate on more episodes.")
-    advice = (
-        "Train for longer first."
-        if not learned
-        else "If trials fail, train for longer, or record just the situations that fail."
+def _more_data(evidence: Evidence) -> Finding:
+    """The advice rests on the demonstrations alone. The gap between the errors widens the longer any policy trains."""
+    topic, coverage, gap = "demonstrations", evidence.coverage, evidence.over_seen()
+    fit = f" The error on unseen windows is {gap} that on training windows, which need not cost success." if gap else ""
+    if coverage is None:
+        text = "Whether more demonstrations would help shows only in the arm's paths in the training episodes."
+        advice = "" if evidence.replay.trained.any() else "Add the training data to --data."
+        return Finding(topic, "note", text + fit, advice)
+    text = (
+        f"of {coverage.episodes} that it learned from, each goes to places about {coverage.gap:.0%} of the robot's "
+        f"path away from the nearest other's.{fit}"
     )
-    return Finding(topic, "note", f"More demonstrations of the same kind would help little for now: {text}", advice)
+    if coverage.gap > WIDE_GAP or coverage.episodes < FEW_DEMONSTRATIONS:
+        advice = "Record more, with the objects in the places between, and train on all of them."
+        return Finding(topic, "note", f"More demonstrations should help: {text}", advice)
+    advice = "If trials fail, record the situations that fail, and any places that no demonstration goes to."
+    return Finding(topic, "note", f"The demonstrations lie close together: {text}", advice)
