@@ -16,7 +16,9 @@ from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.pace import Pace, checked_horizon
 from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.runtime.rotations import difference
 from diffusion_policy.runtime.served import Served
+from diffusion_policy.runtime.standing import last_target, seen_entries
 from diffusion_policy.runtime.trials.entries import End, Mark, Start
 from diffusion_policy.runtime.trials.log import TrialLog
 from diffusion_policy.runtime.trials.messages import read_entry
@@ -57,7 +59,8 @@ class Service:
         """The client whose trial was recorded last, and who may still mark it."""
 
     def new_easing(self) -> Easing | None:
-        return Easing(self.spec, self.lookout and self.lookout.usual, self.limit) if self.served.ease_in else None
+        usual = self.lookout.usual if self.lookout else None
+        return Easing(self.spec, usual, self.limit) if self.served.ease_in else None
 
     def close(self) -> None:
         if self.recorder:
@@ -87,6 +90,8 @@ class Client:
             self.service.recorder.add(End())
             self.service.recorded = None
         self._trial, self._alarms = None, set[str]()
+        self._motion: tuple[np.ndarray, np.ndarray] | None = None
+        """The end of the last chunk that was interpolated, and its speed there."""
         self._eases, self._nearest, self._stalled = bool(self._easing), math.inf, 0
         if self._easing:
             self._easing.reset()
@@ -114,15 +119,27 @@ class Client:
             path.append(self._easing.towards_start(path[-1]))
         return np.stack(path[1:])[None], here[None]
 
+    def last_target(self, history: Arrays, wanted: np.ndarray) -> np.ndarray:
+        """What the robot was probably sent last, (batch, size). A request does not say, so the state has to tell.
+
+        An interpolated chunk sets out from there, so it would begin with a step back if the robot's lag were left out.
+        """
+        spec = self.service.spec
+        if self._motion is None or self._motion[0].shape != wanted.shape:
+            return last_target(spec, history, wanted)
+        end, speed = self._motion
+        return last_target(spec, history, np.where(seen_entries(spec), end, wanted), speed)
+
     def commands(self, chunks: np.ndarray, start: np.ndarray) -> np.ndarray:
         """What the client is to send, (batch, calls, size), for guarded `chunks` that follow `start`."""
-        pace = self.service.pace
+        pace, action = self.service.pace, self.service.spec.action
         self._silent_from = time.monotonic() + self._seconds(chunks.shape[1]) + EPISODE_GAP_S
-        return (
-            chunks
-            if pace.as_demonstrated
-            else self.service.limit.scaled(pace.along(self.service.spec.action, chunks, start))
-        )
+        if pace.as_demonstrated:
+            return chunks
+        commands = self.service.limit.scaled(pace.along(action, chunks, start))
+        last_step = difference(action, chunks[:, -1], chunks[:, -2] if chunks.shape[1] > 1 else start)
+        self._motion = commands[:, -1], pace.speed * last_step
+        return commands
 
     def record(
         self, history: Arrays, plan: np.ndarray | None, action: np.ndarray, commands: np.ndarray, alarms: dict[str, str]

@@ -13,7 +13,6 @@ from diffusion_policy.runtime import served, wire
 from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.observations import Arrays, conform, is_one_step
 from diffusion_policy.runtime.policy import Policy, about
-from diffusion_policy.runtime.standing import last_target
 from diffusion_policy.runtime.units import check_units
 from diffusion_policy.runtime.watch.alarm import Lookout
 from diffusion_policy.spec import SENSORS, Spec
@@ -122,8 +121,7 @@ class Responder:
             (chunks, start), plans, alarms = eased, None, {}
         else:
             plans = self._policy.predict(history, **options)
-            # A request does not say what was last sent, unless the chunk continues from it, so the state has to tell.
-            start = plans[:, 0] if continued else last_target(spec, history, limit(plans[:, 0], None))
+            start = plans[:, 0] if continued else client.last_target(history, limit(plans[:, 0], None))
             limit.check(plans, start)
             chunks, alarms = limit.along(plans[:, :steps], start), _findings(service.lookout, history)
         commands = client.commands(chunks, start)

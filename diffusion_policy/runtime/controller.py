@@ -234,8 +234,8 @@ class Controller:
         try:
             if fault := self._fault(step, age_s):
                 action = self._still(fault)
-            elif not self.easing or (action := self._eased(step)) is None:
-                action = self._planned(step)
+            else:
+                action = self._eased(step) if self.easing else self._planned(step)
         finally:  # Time passes even if this step gives no action.
             self._age += 1
             self._steps += not self.easing
@@ -308,28 +308,22 @@ class Controller:
         return self._hold_with(held, fault)
 
     def _hold_with(self, held: np.ndarray, why: str) -> np.ndarray:
-        """The robot stops at once. Only a position that `hold_action` sends elsewhere moves, and that at our pace."""
         assert self._hold
         self._trial.event("hold", why)
-        self.holding, led = True, self._hold.leads
-        if self._last is None or (held == self._last)[led].all():
-            self._interpolation.hold(held)
-        else:
-            self._interpolation.restart()
-            self._interpolation.head_for(held, np.where(led, self._last, held))
+        self._interpolation.hold(held, held if self._last is None else np.where(self._hold.leads, self._last, held))
+        self.holding = True
         return held
 
-    def _eased(self, step: Arrays) -> np.ndarray | None:
-        """The next action on the way to the start, or None once the robot is there."""
+    def _eased(self, step: Arrays) -> np.ndarray:
+        """The next action on the way to the start or, once the robot is there, the policy's first."""
         assert self._easing
         if self._last is None:
             self._last = self._easing.standing(step)
         start = standing(self.policy.spec, step, self._last) if self._displaced else self._last
-        if (action := self._easing.next_action(step, start)) is None:
-            self.easing = False
-        else:
-            self._move(action, start)
-        return action
+        if (action := self._easing.next_action(step, start)) is not None:
+            return self._move(action, start)
+        self.easing = False
+        return self._planned(step)
 
     def _move(self, action: np.ndarray, start: np.ndarray) -> np.ndarray:
         self._interpolation.head_for(action, start)

@@ -122,11 +122,12 @@ class Interpolation:
         self._start, self._target, self._left = start, action, 1.0
         self._advance, self._holds = self._pace.advance, False
 
-    def hold(self, action: np.ndarray) -> None:
-        """Begin a step in which `action` is sent as it is. Waiting is not slowed, so holds last as long as ever."""
-        self._start = self._target = action
-        self._left, self._carried, self._holds = 1.0, 0.0, True
-        self._advance = min(self._pace.advance / self._pace.speed, 1.0)
+    def hold(self, action: np.ndarray, start: np.ndarray) -> None:
+        """Begin a step that stops the robot at once. Entries in which `start` differs are led to `action` slowly."""
+        self.restart()
+        self.head_for(action, start)
+        if np.array_equal(action, start):  # Waiting is not slowed, so holds last as long as ever.
+            self._advance, self._holds = min(self._pace.advance / self._pace.speed, 1.0), True
 
     def next_command(self) -> np.ndarray:
         carried, used = self._carried, self._advance - self._carried

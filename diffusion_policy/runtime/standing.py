@@ -36,10 +36,11 @@ def standing(spec: Spec, observation: Arrays, otherwise: np.ndarray) -> np.ndarr
     return normalised(action, found)
 
 
-def last_target(spec: Spec, history: Arrays, wanted: np.ndarray) -> np.ndarray:
+def last_target(spec: Spec, history: Arrays, wanted: np.ndarray, speed: np.ndarray | None = None) -> np.ndarray:
     """For a robot that may be moving: the action that it was last sent, as far as `history` (batch, steps, ...) tells.
 
-    A target leads the robot by its lag. Of those that the observed motion allows, this is the nearest to `wanted`.
+    A target leads the robot by its lag. Of those that the observed motion allows, this is the nearest to `wanted`. A
+    known `speed`, as a `difference` a step, stands in for the observed motion.
     """
     action, lags = spec.action, np.zeros(spec.action_size, np.float32)
     for index, response in _followed(spec):
@@ -47,9 +48,10 @@ def last_target(spec: Spec, history: Arrays, wanted: np.ndarray) -> np.ndarray:
     now = standing(spec, {name: history[name][:, -1] for name in spec.vectors}, wanted)
     fastest = np.array(action.change or 0, np.float32)
     slowest = -fastest
-    if spec.obs_horizon > 1:
+    if speed is None and spec.obs_horizon > 1:
         before = standing(spec, {name: history[name][:, -2] for name in spec.vectors}, wanted)
         speed = difference(action, now, before).clip(-fastest, fastest)
+    if speed is not None:
         slowest, fastest = speed.clip(max=0), speed.clip(min=0)
     return shifted(action, now, difference(action, wanted, now).clip(lags * slowest, lags * fastest))
 

@@ -118,6 +118,20 @@ def test_a_chunk_is_cut_and_interpolated_to_the_clients_rate():
     assert "cannot take _committed" in ask(responder, state=np.zeros(2), _committed=np.zeros((1, 2)))
 
 
+def test_interpolated_chunks_join_without_a_step_back_on_a_robot_that_lags():
+    policy = Reach()
+    action = replace(policy.spec.action, responses=(Response("state", 0, lag=3), None), change=(2, 1))
+    policy.spec, plan = replace(policy.spec, action=action), policy.predict
+    policy.predict = lambda history, seed: plan(history) + np.float32([2, 0])  # It has learnt to lead by the lag.
+    service = Service(policy, control_hz=40)
+    responder, client, joint, sent = Responder(policy, service), Client(service), -40.0, []
+    for _ in range(5):
+        for target, _ in ask(responder, client, state=np.float32([joint, 0])):
+            sent.append(target)
+            joint += (target - joint) / 9  # It trails by two steps of the policy.
+    assert np.diff(sent[32:]) == pytest.approx(0.25, abs=0.05)
+
+
 def test_a_blocked_robot_gets_an_error_and_a_silence_begins_another_episode(tmp_path, monkeypatch):
     service = Service(policy := Reach(), ease_in=True, action_horizon=1, record=tmp_path)
     responder, client = Responder(policy, service), Client(service)

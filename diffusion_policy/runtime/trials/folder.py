@@ -158,7 +158,8 @@ class TrialFolder:
             (self.path / mark_file(self._ends.rows)).unlink(missing_ok=True)
             self._ends.append(self._rows + 1)
             self._first_row, self._described = self._rows, False
-        row = step.observation | {ACTION: step.action, TIME: step.time_s, HOLDING: step.holding, EASING: step.easing}
+        row: dict[str, Any] = {ACTION: step.action, TIME: step.time_s, HOLDING: step.holding, EASING: step.easing}
+        row |= step.observation
         for name, array in self._tables["data"].items():
             array.append(row[name])
         self._rows += 1
