@@ -17,6 +17,8 @@ from diffusion_policy.transforms.base import ACTIONS, Transform
 SPREAD_ROWS = 48
 DEMONSTRATED = "the frames are from the demonstrations"
 """If `seen` has this key, no camera has been moved."""
+Warps = dict[int, np.ndarray]
+"""By episode, the homography (3, 3) from a pixel of the common view to that of the episode's own frames."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Demonstrations:
     """bool (episodes,): which stretches are only the corrected part of one."""
     mixed: bool = False
     """Whether work on the CPU may use bfloat16."""
+    episodes: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    """(episodes, 2): as `stretches`, for every whole episode of the dataset."""
+    spec: Spec | None = None
+    warps: dict[str, Warps] = field(default_factory=dict)
+    """By camera, what `take` does to the episodes that were recorded from another place."""
 
     @property
     def training_rows(self) -> Tensor:

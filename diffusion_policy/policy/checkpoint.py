@@ -16,7 +16,7 @@ from diffusion_policy.configs import read_config
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.policy.choosing import Network, build_network
 from diffusion_policy.policy.config import PolicyConfig
-from diffusion_policy.policy.migration import config_from_1, current_weights, described_from_1
+from diffusion_policy.policy.migration import config_from_1, config_from_2, current_weights, described_from_1
 from diffusion_policy.runtime.format_2 import made_safe
 from diffusion_policy.storage import atomic_file, make_folder, read_versioned_json, refuse_lfs_pointer, write_json
 
@@ -97,7 +97,8 @@ def load_checkpoint(folder: Path) -> Network:
     """Strict: every tensor of the model must be there in its shape, the statistics too, and no other."""
     content = read_versioned_json(folder / CONFIG_FILE, FORMAT_VERSION)
     try:
-        config = read_config(PolicyConfig, config_from_1(content) if content["format_version"] == 1 else content)
+        migrate = {1: config_from_1, 2: config_from_2}.get(content["format_version"], dict)
+        config = read_config(PolicyConfig, migrate(content))
     except (LookupError, AttributeError, TypeError, msgspec.ValidationError) as error:
         raise CheckpointError(f"{folder / CONFIG_FILE} is not valid ({error}). {_REMEDY}") from error
     network, tensors = build_network(config), read_tensors(folder / WEIGHTS_FILE)[0]

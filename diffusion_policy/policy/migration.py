@@ -1,4 +1,4 @@
-"""Format 1 of checkpoints and run folders, which had one flat architecture, as today's parts."""
+"""Older checkpoints and run folders as today's parts. Format 1 had one flat architecture."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.runtime.format_1 import described
 
@@ -55,6 +56,27 @@ def config_from_1(old: Plain) -> Plain:
         "layout_task": "pusht" if scene or (environment in _PUSHT and _has_pusht_names(spec)) else None,
         "recipe": recipe | {name: model[name] for name in _RECIPE},
     }
+
+
+def config_from_2(old: Plain) -> Plain:
+    """Its landmarks are of another kind than today's, and it was trained in one room."""
+    hand = {"landmarks": 0, "other_rooms": 0}
+    encoders = [
+        each | hand | {"bump_landmarks": each["landmarks"]} if each["kind"] == "hand" else each
+        for each in old["encoders"]
+    ]
+    return old | {"encoders": encoders}
+
+
+def with_todays_landmarks(config: PolicyConfig) -> PolicyConfig:
+    """For fine-tuning, which has frames to fit them to."""
+    encoders = (
+        replace(each, landmarks=each.bump_landmarks, bump_landmarks=0)
+        if isinstance(each, HandConfig) and each.bump_landmarks
+        else each
+        for each in config.encoders
+    )
+    return replace(config, encoders=tuple(encoders))
 
 
 def described_from_1(config: PolicyConfig, old: Plain, tensors: Mapping[str, Tensor]) -> PolicyConfig:

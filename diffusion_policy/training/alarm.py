@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from diffusion_policy.datasets.camera_places import common_landmarks, is_fixed, sample_rows
 from diffusion_policy.datasets.checks.dead_cameras import blank_frames, subsampled
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.layers.scaling import balanced_spread
@@ -18,6 +19,7 @@ from diffusion_policy.runtime.senses.groups import turns
 from diffusion_policy.runtime.standing import standing
 from diffusion_policy.runtime.watch.usual import (
     EDGES,
+    LEAST_BACKGROUND,
     LEAST_MARGIN,
     MOST_SHIFT,
     SIDE,
@@ -44,8 +46,6 @@ USUAL_SHARE = 0.999
 """Of the held-out steps, a limit covers this share, and then has a margin."""
 LEAST_VIEW_SPREAD = 0.01
 """As a share of a thumbnail's mean: sensor noise, and frames that were resized in another way."""
-LEAST_BACKGROUND = 0.15
-"""Of a thumbnail's pixel, which makes under 1% of the frame."""
 WAVERING = 0.06
 """In a thumbnail's pixels, how far a real camera's background is off even in its steadiest frames."""
 SESSION_SHIFT = 16.0
@@ -66,7 +66,7 @@ def usual_observations(data: TrainingData) -> Usual:
     views, states = {}, None
     for name in data.spec.images:
         small, places = _thumbnails_of_live_frames(data, name, rows)
-        views[name] = _usual_view(small, folds[places], len(spans))
+        views[name] = _with_landmarks(_usual_view(small, folds[places], len(spans)), data, name, spans)
 
     def states_at(places: np.ndarray) -> list[np.ndarray]:
         return [data.read_array(name, rows[places]) for name in data.spec.vectors]
@@ -139,6 +139,17 @@ def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> U
         least_tint=min(float(fit.tint(own).min()) for fit, own in folds),
         least_contrast=float(contrast(small).min()),
     )
+
+
+def _with_landmarks(view: UsualView, data: TrainingData, name: str, spans: np.ndarray) -> UsualView:
+    rows = sample_rows(spans)
+
+    def frames_of(episode: int) -> np.ndarray:
+        return data.read_array(name, rows[episode])
+
+    if not is_fixed(frames_of, len(spans)):
+        return view
+    return replace(view, landmarks=common_landmarks(frames_of, range(len(spans))))
 
 
 def _scale(vectors: list[np.ndarray]) -> np.ndarray:

@@ -23,11 +23,14 @@ from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_lay
 from diffusion_policy.datasets.profile.bounds import no_wider
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import Demonstrations
+from diffusion_policy.encoders.hand.camera import HandCamera
+from diffusion_policy.encoders.hand.recordings import register_for_fine_tuning, register_recordings
 from diffusion_policy.encoders.object_poses import ObjectPosesConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.choosing import proposer_of
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import suited_device
+from diffusion_policy.policy.migration import with_todays_landmarks
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.catalogue import (
@@ -71,6 +74,8 @@ def prepare(
         kinds.find("encoders", settings.encoder, without=kinds.RECIPE_ENCODERS)
     earlier = load_torch(start, device="cpu").network if (start := saved or settings.init) is not None else None
     parent = replace(earlier.config, chooser=None) if earlier else None
+    if parent and not saved:
+        parent = with_todays_landmarks(parent)
     if earlier and earlier.config.chooser:
         log.warning("Fine-tuning changes the proposals, so the chooser is left out. Run improve again afterwards.")
     with opened(settings) as source:
@@ -97,6 +102,11 @@ def prepare(
         origin, in_trials = source.attributes.get("source"), trial_steps(source)
 
     demonstrations = replace(data.demonstrations(), mixed=in_bfloat16(settings, torch.device("cpu")))
+    for camera in (each for each in network.encoders if isinstance(each, HandCamera)):
+        if settings.init:
+            register_for_fine_tuning(camera, demonstrations)
+        else:
+            register_recordings(camera.config, demonstrations)
     if not earlier:
         if (
             encoders := tuple(filter(None, (each.surveyed(demonstrations) for each in config.encoders)))

@@ -11,9 +11,10 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from diffusion_policy.encoders.camera import Camera
-from diffusion_policy.encoders.hand.camera import HandCamera, bump_of
+from diffusion_policy.encoders.hand.camera import HandCamera, live_pixels_of
 from diffusion_policy.encoders.hand.views import View
 from diffusion_policy.encoders.objects.encoder import Objects
 from diffusion_policy.layers.images import ImageInput
@@ -21,6 +22,7 @@ from diffusion_policy.policy.choosing import proposer_of
 from diffusion_policy.policy.torch_policy import TorchPolicy
 
 LEAST_CONFIDENCE = 0.5
+BUMP_CELLS = 24
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Perceived:
     objects: dict[str, np.ndarray] = field(default_factory=dict)
     """(steps, points, 2), with NaN for a point that is not seen."""
     bumps: dict[str, np.ndarray] = field(default_factory=dict)
-    """(steps, 2, 3): from the demonstrations' pixels to these frames', for `Perception.hands`."""
+    """(steps, 2, BUMP_CELLS, BUMP_CELLS): how far each part of the demonstrations' view has moved in these frames."""
 
 
 class Perception:
@@ -90,8 +92,9 @@ class Perception:
             tensors = {name: each.to(self._policy.device) for name, each in self._policy.tensors(history).items()}
             _, seen = self._network.observe(tensors)
         for camera in self._hands:
-            still = np.tile(np.eye(2, 3, dtype=np.float32), (count, 1, 1))
-            found.bumps[camera] = latest(seen[bump_of(camera)]) if bump_of(camera) in seen else still
+            found.bumps[camera] = _bumps(seen.get(live_pixels_of(camera)), count)
+            if camera in found.objects:  # They were detected in the corrected frame.
+                found.objects[camera] = _moved(found.objects[camera][:, None], found.bumps[camera])[:, 0]
         return found
 
     def hands(self, camera: str, vectors: Mapping[str, np.ndarray], bumps: np.ndarray) -> np.ndarray:
@@ -100,8 +103,22 @@ class Perception:
         states = torch.from_numpy(np.concatenate([vectors[name] for name in encoder.vectors], -1)).float()
         with torch.inference_mode():
             pixels = encoder.locate(states.flatten(0, 1).to(self._policy.device)).unflatten(0, states.shape[:2])
-        moved = pixels.cpu().numpy() @ bumps[:, None, :, :2].swapaxes(-1, -2) + bumps[:, None, None, :, 2]
-        return _fractions(moved, encoder.frame_size)
+        return _moved(_fractions(pixels.cpu().numpy(), encoder.frame_size), bumps)
+
+
+def _bumps(live_pixels: Tensor | None, count: int) -> np.ndarray:
+    if live_pixels is None:
+        return np.zeros((count, 2, BUMP_CELLS, BUMP_CELLS), np.float32)
+    height, width = live_pixels.shape[1:3]
+    unmoved = functional.affine_grid(torch.eye(2, 3)[None], [1, 1, height, width], align_corners=True)
+    return functional.adaptive_avg_pool2d((live_pixels.cpu() - unmoved).permute(0, 3, 1, 2) / 2, BUMP_CELLS).numpy()
+
+
+def _moved(places: np.ndarray, bumps: np.ndarray) -> np.ndarray:
+    """From fractions (rows, n, m, 2) of the demonstrations' view to those of each row's frame."""
+    grid = torch.from_numpy(2 * np.nan_to_num(places) - 1).float()
+    shifts = functional.grid_sample(torch.from_numpy(bumps).float(), grid, padding_mode="border", align_corners=False)
+    return places + shifts.permute(0, 2, 3, 1).numpy()
 
 
 def _fractions(pixels: np.ndarray, frame_size: tuple[int, int]) -> np.ndarray:

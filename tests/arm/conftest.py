@@ -32,13 +32,13 @@ def room():
 def film_arms(room):
     """Planar arms of two links, known only by their angles. The elbows move too. `hands` holds the true pixels."""
 
-    def film_arms(arms, episodes=6, steps=60, seed=0):
+    def film_arms(arms, episodes=6, steps=60, seed=0, room=room, shift=(0, 0)):
         generator, filmed = np.random.default_rng(seed), []
         for _ in range(episodes):
             angles = 0.5 * wander(generator, steps + 1, 2 * arms).reshape(-1, arms, 2) + [-0.5, 1.1]
             links = 20 * np.stack([np.cos(angles.cumsum(-1)), np.sin(angles.cumsum(-1))], -1)
             links[:, 1:, :, 0] *= -1
-            places = np.array([[0, 48], [SIDE, 48]])[:arms, None] + links.cumsum(2)
+            places = np.array([[0, 48], [SIDE, 48]])[:arms, None] + links.cumsum(2) + shift
             frames = np.repeat(room[None], steps, 0)
             for frame, (elbows, hands) in zip(frames, places.transpose(0, 2, 1, 3), strict=False):
                 for arm in range(arms):

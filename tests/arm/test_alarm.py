@@ -18,7 +18,8 @@ def with_two_cameras(episode):
 @pytest.fixture(scope="module")
 def policy(train_tiny, write_demos, film_arms):
     data = write_demos([with_two_cameras(each) for each in film_arms(1, episodes=12, steps=40)], fps=10)
-    return train_tiny(data, preset="arm", steps=40, batch_size=8, set={"hand.hands": 0, "hand.whole_size": 8}).policy
+    unfollowed = {"hand.hands": 0, "hand.whole_size": 8, "hand.landmarks": 0}
+    return train_tiny(data, preset="arm", steps=40, batch_size=8, set=unfollowed).policy
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import torch
 
 import diffusion_policy
 from diffusion_policy.encoders.objects.encoder import Objects, places_of
+from diffusion_policy.encoders.objects.finding import find_objects
 from diffusion_policy.encoders.objects.learning import learn_objects
 from diffusion_policy.transforms.carrying import carried
 
@@ -80,6 +81,24 @@ def test_a_point_that_cannot_be_told_from_its_twins_is_dropped(room):
 
     frames, hands, _, _, episodes = fetching(room, 24, among_twins)
     assert learnt_from(frames, hands, episodes) is None
+
+
+def test_a_tiny_marker_is_found_beside_large_objects_only_if_the_hand_goes_there(room):
+    random, episodes = np.random.default_rng(0), 10
+    box, marker, speck = (random.uniform(low, np.add(low, 16), (episodes, 2)) for low in ([60, 20], [15, 60], [50, 70]))
+    frames = np.repeat(room[None], episodes, 0)
+    for frame, *centres in zip(frames, box, marker, speck, strict=True):
+        for centre, radius, colour in zip(
+            centres, (7, 1, 1), [(250, 250, 250), (40, 160, 40), (200, 40, 200)], strict=True
+        ):
+            disc(frame, centre, radius, colour)
+    home = np.tile(HOME, (episodes, 1))
+
+    def found(*visited):
+        return find_objects(frames, room[None], np.stack([home, *visited], 1)[:, :, None] - [0, 9], 2)
+
+    assert np.abs(found(box, marker)[-1].places - marker).max() < 1
+    assert all(np.abs(each.places - box).max() < 12 for each in found(box))
 
 
 def test_an_object_is_carried_from_when_it_moves_with_the_hand(room):

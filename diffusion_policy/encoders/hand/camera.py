@@ -1,38 +1,61 @@
 """One camera, seen from each hand that was found in it, or else as a whole."""
 
 import logging
-from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Self
 
+import cv2
 import numpy as np
 import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
 from diffusion_policy.configs import Count, Share, Width
+from diffusion_policy.datasets.camera_places import is_fixed, sample_rows
 from diffusion_policy.encoders.base import DEMONSTRATED, Demonstrations, Encoder, EncoderConfig, Frames
-from diffusion_policy.encoders.hand.finding import Hand, StateFeatures, find_hands
+from diffusion_policy.encoders.hand.finding import GivenPixels, Hand, StateFeatures, find_hands
+from diffusion_policy.encoders.hand.following import Follower
 from diffusion_policy.encoders.hand.landmarks import Bump, Landmarks
 from diffusion_policy.encoders.hand.picture import draw_hands, pictured_rows
 from diffusion_policy.encoders.hand.tracks import track_corners
 from diffusion_policy.encoders.hand.views import KEYPOINT_GAIN, Jitter, View
+from diffusion_policy.errors import SettingsError
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.images import resize, shrunk_size
+from diffusion_policy.layers.poses import joined_feature
 from diffusion_policy.layers.precision import full_precision
-from diffusion_policy.spec import Spec
+from diffusion_policy.runtime.watch.alarm import follows
+from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.transforms.base import Transform
+from diffusion_policy.transforms.other_rooms import ChangeRooms, OtherRooms, RoomChanges
 
 log = logging.getLogger(__name__)
 
 RELATIVE_GAIN = 1.5
 OVERVIEW_MARGIN = 0.125
 """An overview that follows the hands is wider than the frame by this, so that it still shows most of it."""
+MOST_FOLLOWER_FRAMES = 320
+FEWEST_GIVEN = 3
 Pixels = Annotated[int, Meta(ge=8, le=512, multiple_of=4)]
 Span = Annotated[float, Meta(ge=0.05, le=4)]
 
 
-def bump_of(camera: str) -> str:
-    """The name under which later encoders find how a camera was bumped: the maps of a `Bump`."""
-    return f"the bump to {camera}"
+def corrected_frames_of(camera: str) -> str:
+    """The name under which later encoders find a followed camera's latest frames, in the demonstrations' view."""
+    return f"the corrected frames of {camera}"
+
+
+def live_pixels_of(camera: str) -> str:
+    """The name of where each pixel of those lies in the frame that was given, as `Follower` returns it."""
+    return f"the live pixels of {camera}"
+
+
+def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool = True) -> Feature:
+    """The vectors that say where the hands are, side by side."""
+    assert spec is not None
+    state = joined_feature(spec, vectors)
+    return state if rotations else replace(state, rotations=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +66,10 @@ class HandConfig(EncoderConfig):
     """The camera, and then the vectors that say where the hands are."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 2
     """At most this many are looked for. A checkpoint has the number that was found."""
+    pixels: tuple[tuple[str, int, int, float, float], ...] = ()
+    """Where a hand is in a few frames, if it is not found unaided: the camera, the episode, the step, x and y."""
+    reads_rotations: bool = False
+    """Whether the state's rotations are read in a form that does not wrap. They are in every new policy."""
     spans: Annotated[tuple[Span, ...], Meta(min_length=1, max_length=4)] = (1.125, 0.4)
     """Of each hand's views, as shares of the frame's longer side."""
     view_size: Pixels = 32
@@ -53,11 +80,16 @@ class HandConfig(EncoderConfig):
     whole_size: Pixels = 64
     """Of the one view of a camera that shows no hand."""
     landmarks: Annotated[int, Meta(ge=0, le=4096)] = 0
-    """Still edges by which a bump to the camera is measured. A checkpoint has 0 if too few were found."""
+    """Points on the background's edges by which the camera is followed. A checkpoint has 0 if it cannot be."""
+    bump_landmarks: Annotated[int, Meta(ge=0, le=4096)] = 0
+    """What a checkpoint of format 2 has in their place."""
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
     colour_jitter: Share = 0.25
+    other_rooms: Share = 0.5
+    """The fraction of training frames that get another background, distractors and other light, if a hand is seen."""
+    room_changes: RoomChanges = field(default_factory=RoomChanges)
     steps: Count = 1
     """How many of the latest frames it reads."""
 
@@ -75,39 +107,106 @@ class HandConfig(EncoderConfig):
             )
         }
 
+    def facts(self) -> dict[str, Any]:
+        return {follows(self.features[0]): True} if self.landmarks else {}
+
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
         """RGB bytes, in which to look for hands and landmarks."""
         return data.take(self.features[0], rows)
 
-    def surveyed(self, data: Demonstrations) -> Self:
+    def sample(self, data: Demonstrations, spans: np.ndarray) -> Callable[[int], np.ndarray]:
+        """A function that gives a few frames of each of `spans` (episodes, 2)."""
+        rows = torch.from_numpy(sample_rows(spans))
+        return lambda episode: self.pictures(data, rows[episode]).numpy()
+
+    def is_fixed(self, data: Demonstrations) -> bool:
+        if (key := f"whether {self.features[0]} is fixed") not in data.findings:
+            fixed = self.given_pixels(data) or is_fixed(self.sample(data, data.stretches), len(data.stretches))
+            data.findings[key] = bool(fixed)
+        return data.findings[key]
+
+    def given_pixels(self, data: Demonstrations) -> GivenPixels | None:
+        """Those of this camera, in the frames that training reads."""
+        assert data.spec is not None
+        camera, rows, pixels = self.features[0], [], []
+        height, width = data.spec.observations[camera].shape[:2]
+        scale = np.divide(self.frames(data.spec)[camera].size, (height, width))[::-1]
+        for entry in self.pixels:
+            name, episode, step, x, y = entry
+            if name not in data.spec.sensors:
+                raise SettingsError(f"In hand.pixels, {name!r} is no camera. Use {', '.join(data.spec.sensors)}.")
+            if name != camera:
+                continue
+            if not (0 <= episode < len(data.episodes) and 0 <= step < np.diff(data.episodes[episode])[0]):
+                raise SettingsError(
+                    f"In hand.pixels, {list(entry)} names a frame that does not exist. Count the {len(data.episodes)} "
+                    "episodes that are used, and the steps of each, from 0."
+                )
+            if not (0 <= x < width and 0 <= y < height):
+                raise SettingsError(
+                    f"In hand.pixels, {list(entry)} lies outside the frame. Give x under {width} from the left, and "
+                    f"then y under {height} from the top."
+                )
+            back = np.linalg.inv(data.warps.get(camera, {}).get(episode, np.eye(3)))
+            pixels.append(cv2.perspectiveTransform((np.array([[[x, y]]]) + 0.5) * scale - 0.5, back)[0, 0])
+            rows.append(data.episodes[episode, 0] + step)
+        if 0 < len(rows) < FEWEST_GIVEN:
+            raise SettingsError(
+                f"hand.pixels has {len(rows)} for {camera}. Give at least {FEWEST_GIVEN}, with the hand far apart."
+            )
+        return GivenPixels(np.array(rows), np.array(pixels)) if rows else None
+
+    def found_hands(self, data: Demonstrations) -> tuple[list[Hand], "HandMap"]:
+        """The hands in the frames of `data.stretches`, and the map to their pixels."""
         camera, *vectors = self.features
-        hands = data.findings[camera] = _find(self, data)[: self.hands] if vectors and self.hands else []
+        hands, hand_map = [], HandMap(state := state_feature(data.spec, vectors), 0)
+        if vectors and self.hands and self.is_fixed(data):
+            states = torch.cat([data.take(name, torch.arange(int(data.episodes.max()))) for name in vectors], -1)
+            (features := hand_map.features).fit(states[data.training_rows])
+            tracks = track_corners(
+                lambda rows: self.pictures(data, torch.from_numpy(rows)).numpy(),
+                features.scaled(states).numpy(),
+                data.stretches,
+            )
+            height, width = data.take(camera, data.training_rows[:1]).shape[1:3]
+            hands = find_hands(tracks, features, states, (height, width), data.stretches, self.given_pixels(data))
+            if hands := hands[: self.hands]:
+                (hand_map := HandMap(state, len(hands))).fit_to(states[data.training_rows], hands)
+        return hands, hand_map
+
+    def fitted_follower(self, data: Demonstrations, hand_map: "HandMap") -> Follower | None:
+        """For the view in which `data.stretches` were recorded. None if too little stays still in it."""
+        rows = torch.from_numpy(sample_rows(data.stretches).ravel())
+        frames = self.pictures(data, rows := rows[:: 1 + len(rows) // MOST_FOLLOWER_FRAMES])
+        follower = Follower(frames.shape[1:3], self.landmarks, hand_map.features.six_d.size, hand_map.hands)
+        return follower if follower.fit(frames, *hand_map.at_rows(data, self.features[1:], rows)) else None
+
+    def surveyed(self, data: Demonstrations) -> Self:
+        camera, (hands, hand_map) = self.features[0], self.found_hands(data)
+        data.findings[camera] = hands
         if hands:
             log.info(
-                f"Found {('a hand', 'two hands')[len(hands) - 1]} in {camera}, so the views are centred there: "
-                f"{' and '.join(f'{hand.agreement:.0%}' for hand in hands)} of the moving corners agree."
+                f"Found {('a hand', 'two hands')[len(hands) - 1]} in {camera}, so the views are centred there. In "
+                f"held-out episodes, {' and '.join(f'{hand.predicted:.0%}' for hand in hands)} of the moving corners "
+                "nearby move as predicted."
             )
-        elif self.hands:
-            log.info("Nothing in %s moves with the robot's state, as on a wrist, so it is viewed whole.", camera)
-        frames = self.pictures(data, data.spread_rows())
-        steady = hands and self.landmarks and Landmarks(frames.shape[1:3], self.landmarks).fit(frames)
-        if hands and self.landmarks and not steady:
-            log.info("Too little stays still in %s to tell by it when the camera has been bumped.", camera)
-        return replace(self, hands=len(hands), landmarks=self.landmarks if steady else 0)
+        elif self.hands and not self.is_fixed(data):
+            log.info("The background of %s moves with the robot, as on a wrist, so it is viewed whole.", camera)
+        elif self.hands and self.features[1:]:
+            log.info(
+                f"{camera} is a fixed camera, but nothing in it moves as the robot's state predicts, so it is viewed "
+                "whole. If it shows a hand, give that hand's pixel in about six frames, far apart: "
+                f"""--set 'hand.pixels=[["{camera}", EPISODE, STEP, X, Y], ...]'"""
+            )
+        follower = self.fitted_follower(data, hand_map) if self.landmarks and self.is_fixed(data) else None
+        if self.landmarks and self.is_fixed(data) and not follower:
+            log.info("Too little stays still in %s to follow it when it is moved.", camera)
+        data.findings[live_pixels_of(camera)] = follower
+        landmarks = self.landmarks if follower else 0
+        return replace(self, hands=len(hands), reads_rotations=True, landmarks=landmarks, bump_landmarks=0)
 
     def build(self, spec: Spec) -> Encoder:
         return HandCamera(self, spec)
-
-
-def _find(config: HandConfig, data: Demonstrations) -> list[Hand]:
-    def frames_at(rows: np.ndarray) -> np.ndarray:
-        return config.pictures(data, torch.from_numpy(rows)).numpy()
-
-    states = data.joined(config.features[1:])
-    features = StateFeatures(states.shape[1])
-    features.fit(states[data.training_rows])
-    tracks = track_corners(frames_at, features.scaled(states).numpy(), data.stretches)
-    return find_hands(tracks, features, states, max(frames_at(data.stretches[:1, 0]).shape[1:3]))
 
 
 class HandMap(nn.Module):
@@ -115,9 +214,9 @@ class HandMap(nn.Module):
 
     pixel_weights: Tensor
 
-    def __init__(self, state_size: int, hands: int) -> None:
+    def __init__(self, state: Feature, hands: int) -> None:
         super().__init__()
-        self.features = StateFeatures(state_size)
+        self.features, self.hands = StateFeatures(state), hands
         self.register_buffer("pixel_weights", torch.zeros(self.features.size, 2 * hands))
 
     def fit_to(self, states: Tensor, hands: list[Hand]) -> None:
@@ -130,13 +229,23 @@ class HandMap(nn.Module):
         with full_precision(states):
             return (self.features(states) @ self.pixel_weights).unflatten(-1, (-1, 2))
 
+    def for_follower(self, frames: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The scaled states and the hands' pixels of a batch of `frames`, from each vector (batch, size)."""
+        if not self.hands:
+            return (nothing := self.pixel_weights.new_zeros(frames.shape[0], 0, 2)), nothing
+        states = torch.cat(list(vectors), -1)
+        return self.features.scaled(states), self.locate(states)
+
+    def at_rows(self, data: Demonstrations, vectors: Sequence[str], rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self.for_follower(rows, [data.take(name, rows) for name in vectors])
+
 
 class HandCamera(HandMap, Encoder):
     view = View
     middle: Tensor
 
     def __init__(self, config: HandConfig, spec: Spec) -> None:
-        super().__init__(sum(spec.observations[name].shape[0] for name in config.features[1:]), config.hands)
+        super().__init__(state_feature(spec, config.features[1:], rotations=config.reads_rotations), config.hands)
         self.config, (self.name, *self.vectors) = config, config.features
         self.frame_size = height, width = config.frames(spec)[self.name].size
         self.register_buffer("middle", torch.tensor([width - 1, height - 1]) / 2, persistent=False)
@@ -151,18 +260,21 @@ class HandCamera(HandMap, Encoder):
             self.overview = self.view(max(height, width), span, config.overview_size, config.channels, config.keypoints)
             self.size += 2 * config.keypoints * (1 + config.hands)
         self.size *= config.steps
-        self.landmarks = Landmarks(self.frame_size, config.landmarks) if config.landmarks else None
+        self.landmarks = Landmarks(self.frame_size, config.bump_landmarks) if config.bump_landmarks else None
+        self.follower = None
+        if config.landmarks:
+            self.follower = Follower(self.frame_size, config.landmarks, self.features.six_d.size, config.hands)
 
     def fit(self, data: Demonstrations) -> None:
         if self.config.hands:
             self.fit_to(data.joined(self.vectors)[data.training_rows], data.findings[self.name])
-        if self.landmarks:
-            self.landmarks.fit(self.config.pictures(data, data.spread_rows()))
+        if self.follower:
+            self.follower.load_state_dict(data.findings[live_pixels_of(self.name)].state_dict())
 
-    def refit(self, data: Demonstrations) -> None:
-        """Training sees frames as they are, so a bump counts from where the camera stands in the new ones."""
-        if self.landmarks and not self.landmarks.fit(self.config.pictures(data, data.spread_rows())):
-            log.info("Too little stays still in %s, so a bump to it is no longer corrected.", self.name)
+    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
+        share = self.config.other_rooms * bool(self.config.hands)
+        rooms = OtherRooms.fitted(data.take(self.name, data.spread_rows()), self.config.room_changes, share)
+        return [ChangeRooms(self.name, rooms)] if rooms else []
 
     def frames(self, raw: Tensor) -> Tensor:
         """As the views take them."""
@@ -171,16 +283,17 @@ class HandCamera(HandMap, Encoder):
     def forward(self, seen: Tensors) -> Tensor:
         steps = self.config.steps
         frames = self.frames(seen[self.name][:, -steps:].flatten(0, 1))
-        if self.config.hands:
-            centres = self.locate(torch.cat([seen[name][:, -steps:].flatten(0, 1) for name in self.vectors], -1))
-        else:
-            centres = self.middle.expand(frames.shape[0], 1, 2)
+        states, hands = self.for_follower(frames, [seen[name][:, -steps:].flatten(0, 1) for name in self.vectors])
+        centres = hands if self.config.hands else self.middle.expand(frames.shape[0], 1, 2)
         change: Jitter | Bump | None = None
         if self.training:
             change = Jitter.draw(frames, self.config.colour_jitter)
+        elif self.follower and DEMONSTRATED not in seen:
+            frames, pixels = self.follower(frames, states, hands)
+            seen[corrected_frames_of(self.name)] = frames.unflatten(0, (-1, steps))[:, -1]
+            seen[live_pixels_of(self.name)] = pixels.unflatten(0, (-1, steps))[:, -1]
         elif self.landmarks and DEMONSTRATED not in seen:
             change = self.landmarks(frames)
-            seen[bump_of(self.name)] = change.maps.unflatten(0, (-1, steps))[:, -1]
         each = len(self.config.spans)
         points = [view(frames, centres[:, n // each], change) for n, view in enumerate(self.views)]
         if self.overview:

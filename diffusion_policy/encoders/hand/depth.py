@@ -31,6 +31,7 @@ FARTHEST = 4
 class DepthConfig(HandConfig):
     kind: str = "depth"
     landmarks: Literal[0] = 0
+    bump_landmarks: Literal[0] = 0
 
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
         """What stands out from its surroundings is bright: fingers over a table, as much as an arm before a wall."""

@@ -1,18 +1,25 @@
 """Where a robot's hands are in a fixed camera, as a function of its state. No calibration, names or units are needed.
 
-What moves rigidly with a hand is near one point and moves as that point does. So one robust regression fits a point
-to both the places and the motions of tracked corners. The rest of the arm disagrees with it, and loses its weight.
+What moves rigidly with a hand is near one point and moves as that point does. So one robust regression fits the point
+W f(s), where f are features of the state s, to both the places x_i and the motions m_i of tracked corners:
+
+    minimise  sum_i w_i (|W f(s_i) - x_i|^2 / place^2 + |W f(s_i') - W f(s_i) - m_i|^2 / motion_i^2),
+
+where s_i' is the state at a track's end, and `place` and `motion` are tolerances. The rest of the arm disagrees with
+the point, and loses its weight w_i. The point is a hand if it predicts the corners of episodes that were held out.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from diffusion_policy.encoders.hand.tracks import Tracks
+from diffusion_policy.layers.rotations import SixD
 from diffusion_policy.layers.scaling import balanced_spread
+from diffusion_policy.spec import Feature
 
 WAVES = 100
 WAVELENGTH = 3.0
@@ -25,26 +32,32 @@ PLACE_TOLERANCE = 0.08
 MOTION_TOLERANCE_PX, MOTION_TOLERANCE_SHARE = 0.3, 0.15
 STARTS, CORNERS_A_START = 12, 6
 FEWEST_TRACKS = 100
-LEAST_AGREEMENT = 0.13
-LEAST_LOCALITY = 0.5
-"""Of the corners that move as a hand does, at least this share lie near it."""
-LEAST_PRESENCE = 0.45
-"""A hand moves in this share of the frames in which anything does. A finger that a wrist camera sees does not."""
+FOLDS, FEWEST_PIECES = 3, 12
+"""With fewer episodes than folds, the recording is cut into this many pieces, which are held out in their place."""
+LEAST_PREDICTED, LEAST_SUPPORT = 0.25, 0.05
+"""The held-out corners that a hand has to predict, as a fraction of those near it, and as a fraction of all."""
+GIVEN_TOLERANCE = 0.02
+"""How exact a pixel that the user gives is taken to be, as a fraction of the frame's longer side."""
 SECOND_HAND_AGREEMENT = 0.09
 SECOND_HAND_SPEED, SECOND_HAND_LIKENESS = 0.4, 0.5
 """A second point is a hand, not an elbow, if it is this fast beside the first and its motion is no more alike."""
 
 
 class StateFeatures(nn.Module):
-    """States (..., size) to (..., self.size): a constant, the state, and random cosines of it."""
+    """States (..., size) to (..., self.size): a constant, the state, and random cosines of it.
+
+    Each rotation of `state` is read as six numbers and each angle as two, so that none jumps where it wraps.
+    """
 
     mean: Tensor
     spread: Tensor
     rates: Tensor
     phases: Tensor
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, state: Feature) -> None:
         super().__init__()
+        self.six_d = SixD(state)
+        size = self.six_d.size
         self.linear_size, self.size = 1 + size, 1 + size + WAVES
         random = torch.Generator().manual_seed(0)
         self.register_buffer("mean", torch.zeros(size))
@@ -53,11 +66,12 @@ class StateFeatures(nn.Module):
         self.register_buffer("phases", 2 * math.pi * torch.rand(WAVES, generator=random))
 
     def fit(self, states: Tensor) -> None:
+        states = self.six_d.expand(states)
         self.mean.copy_(states.mean(0))
         self.spread.copy_(balanced_spread(states))
 
     def scaled(self, states: Tensor) -> Tensor:
-        return (states - self.mean) / self.spread
+        return (self.six_d.expand(states) - self.mean) / self.spread
 
     def forward(self, states: Tensor) -> Tensor:
         scaled = self.scaled(states)
@@ -71,17 +85,39 @@ class Hand:
     """(features, 2): from `StateFeatures` to the x and y of a pixel."""
     agreement: float
     """The share of all tracks that lie near the point and move with it."""
+    predicted: float = 0.0
+    """The share of the tracks near the point whose motion it predicts, when their episode is held out of the fit."""
 
 
-def find_hands(tracks: Tracks, features: StateFeatures, states: Tensor, side: int) -> list[Hand]:
-    """None, one or two. `states` is (rows, size), and `side` is the frame's longer one."""
+@dataclass(frozen=True)
+class GivenPixels:
+    """Where the user says that a hand is."""
+
+    rows: np.ndarray
+    pixels: np.ndarray
+    """(rows, 2)."""
+
+
+def find_hands(
+    tracks: Tracks,
+    features: StateFeatures,
+    states: Tensor,
+    size: tuple[int, int],
+    stretches: np.ndarray,
+    given: GivenPixels | None = None,
+) -> list[Hand]:
+    """None, one or two. `states` is (rows, state size), and `size` is the frame's height and width."""
     if len(tracks.rows) < FEWEST_TRACKS:
-        return []
-    fit = _Regression(tracks, features, states, side)
-    first = fit.best(fit.prior)
-    # From a wrist, the whole picture moves as the point does.
-    moving_alike = (fit.errors(first.weights)[1] < 1).mean()
-    if first.agreement < max(LEAST_AGREEMENT, LEAST_LOCALITY * moving_alike):
+        if given is None:
+            return []
+        inputs = features(states[given.rows]).double().numpy()
+        gram = inputs.T @ inputs + GIVEN_TOLERANCE * np.eye(features.size)
+        return [Hand(np.linalg.solve(gram, inputs.T @ given.pixels), 0.0)]
+    fit, folds = _Regression(tracks, features, states, size), _folds(tracks.rows, stretches)
+    first = (_Regression(tracks, features, states, size, given) if given else fit).best(fit.prior)
+    near, predicted = fit.held_out(first.weights, fit.prior, folds)
+    first = replace(first, predicted=predicted / max(near, 1e-9))
+    if not given and (first.predicted < LEAST_PREDICTED or predicted < LEAST_SUPPORT):
         return []
     far, other, motions = np.ones(len(tracks.rows), bool), first, fit.changes @ first.weights
     hands, speed_to_beat = [first], SECOND_HAND_SPEED * np.linalg.norm(motions)
@@ -92,15 +128,32 @@ def find_hands(tracks: Tracks, features: StateFeatures, states: Tensor, side: in
         speed = np.linalg.norm(other_motions := fit.changes @ other.weights)
         likeness = (motions * other_motions).sum() / (speed * np.linalg.norm(motions))
         if speed > speed_to_beat and likeness < SECOND_HAND_LIKENESS:
-            hands, speed_to_beat = [first, other], speed
-    agreeing = np.logical_or.reduce([fit.agreeing(hand.weights) for hand in hands])
-    return hands if (np.bincount(fit.frame, agreeing) > 0).mean() >= LEAST_PRESENCE else []
+            near, predicted = fit.held_out(other.weights, fit.prior * far, folds)
+            if predicted >= LEAST_PREDICTED * near > 0:
+                hands, speed_to_beat = [first, replace(other, predicted=predicted / near)], speed
+    return hands
+
+
+def _folds(rows: np.ndarray, stretches: np.ndarray) -> np.ndarray:
+    if len(stretches) >= FOLDS:
+        return np.searchsorted(np.sort(stretches[:, 1]), rows, side="right") % FOLDS
+    return np.arange(len(rows)) * FEWEST_PIECES // len(rows) % FOLDS
 
 
 class _Regression:
     """Tracks that start in one frame share their features, so the normal equations are summed by frame."""
 
-    def __init__(self, tracks: Tracks, features: StateFeatures, states: Tensor, side: int) -> None:
+    def __init__(
+        self,
+        tracks: Tracks,
+        features: StateFeatures,
+        states: Tensor,
+        size: tuple[int, int],
+        given: GivenPixels | None = None,
+    ) -> None:
+        self.corner, side = np.array(size[::-1]), max(size)
+        self.given = None if given is None else (features(states[given.rows]).double().numpy(), given.pixels)
+        self.given_tolerance = GIVEN_TOLERANCE * side
         rows, self.frame = np.unique(tracks.rows, return_inverse=True)
         self.tracks, self.linear_size = tracks, features.linear_size
         self.values = features(states[rows]).double().numpy()
@@ -118,6 +171,8 @@ class _Regression:
             starts.append(np.bincount(chosen, minlength=len(prior)).astype(np.float64))
             distances = np.linalg.norm(self.tracks.pixels - self.tracks.pixels[chosen[0]], axis=1)
             starts.append(prior * (distances < 3 * self.tolerances[0]))
+        if self.given:  # The given pixels alone, too.
+            starts.append(1e-3 * prior / prior.sum())
         _, support = max((self._reweigh(start, prior, self.linear_size, 6) for start in starts), key=self._merit)
         weights = self._reweigh(support, prior, self.values.shape[1], 10)[0]
         return Hand(weights, float((self.agreeing(weights) & (prior > 0)).mean()))
@@ -126,12 +181,25 @@ class _Regression:
         place, motion = self.errors(weights)
         return (place < 4) & (motion < 1)
 
+    def held_out(self, weights: np.ndarray, prior: np.ndarray, folds: np.ndarray) -> tuple[float, float]:
+        """Fit again without each fold. Return the fractions of all tracks that are then near, and also predicted."""
+        support, near, predicted = self._support(weights, prior), 0, 0
+        for fold in np.unique(folds):
+            if not prior[others := folds != fold].any():
+                continue
+            place, motion = self.errors(self._reweigh(support * others, prior * others, len(weights), 2)[0])
+            own = ~others & (prior > 0) & (place < 4)
+            near, predicted = near + own.sum(), predicted + (own & (motion < 4)).sum()
+        return float(near / len(folds)), float(predicted / len(folds))
+
     def _merit(self, fit: tuple[np.ndarray, np.ndarray]) -> float:
         """Support, marked down for motion that no corner shows. Otherwise a point may leap from one arm to another."""
         weights, support = fit
         place, motion = self.errors(weights)
         shown = np.bincount(self.frame, (place < 4) & (motion < 4)) > 0
-        speeds = np.linalg.norm(self.changes[:, : len(weights)] @ weights, axis=1)
+        pixels = self.values[:, : len(weights)] @ weights
+        in_view = ((pixels >= 0) & (pixels < self.corner)).all(1)
+        speeds = np.linalg.norm(self.changes[:, : len(weights)] @ weights, axis=1) * (in_view | shown)
         return float(support.sum() * (speeds[shown].sum() / max(speeds.sum(), 1e-9)) ** 2)
 
     def errors(self, weights: np.ndarray) -> list[np.ndarray]:
@@ -152,7 +220,13 @@ class _Regression:
                 precision, columns = support / tolerance**2, inputs[:, :size].T
                 gram += (columns * np.bincount(self.frame, precision)) @ columns.T
                 moments += columns @ np.stack([np.bincount(self.frame, precision * each) for each in targets.T], 1)
-            weights = np.linalg.solve(gram, moments)
-            place, motion = self.errors(weights)
-            support = prior / ((1 + place / 2) ** 2 * (1 + motion))
+            if self.given:  # Together they count as much as all corners do.
+                inputs, pixels = self.given[0][:, :size], self.given[1]
+                trust = max(support.sum(), 1) / len(pixels) / self.given_tolerance**2
+                gram, moments = gram + trust * inputs.T @ inputs, moments + trust * inputs.T @ pixels
+            support = self._support(weights := np.linalg.solve(gram, moments), prior)
         return weights, support
+
+    def _support(self, weights: np.ndarray, prior: np.ndarray) -> np.ndarray:
+        place, motion = self.errors(weights)
+        return prior / ((1 + place / 2) ** 2 * (1 + motion))

@@ -1,14 +1,12 @@
-"""How far a fixed camera has been bumped since the demonstrations, from edges in its background that never moved.
+"""How checkpoints of format 2 measure a small bump to the camera. Nothing new is fitted with this.
 
-A hand's pixel comes from the robot's state, so a camera that turned by a degree would put every view two pixels off,
-which is enough to miss a grasp. A few Gauss-Newton steps find the affine map and the gain that bring the edges back.
+They hold grey levels at single points, from which the edges that `following.py` needs cannot be worked out. A few
+Gauss-Newton steps find the affine map and the gain that bring those levels back. `train --init` replaces them.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,12 +14,6 @@ from torch.nn import functional
 BLURS = (0.03, 0.01)
 """Of each stage, as shares of the frame's longer side. The first sets the largest bump, the last the precision."""
 STEPS = 5
-STILL_SHARE = 0.85
-"""A landmark stays within a quarter of a blur in this share of the demonstrations' frames."""
-LEAST_SLOPE = 1.5
-"""Levels of grey across one blur."""
-STIFFNESS = 0.002
-"""Holds the map still along directions that the edges do not show."""
 LEAST_FIT = 0.6
 """With a smaller share of the landmarks back in place, it is another scene, and nothing is corrected."""
 MARGIN = 0.03
@@ -42,14 +34,6 @@ class Landmarks(nn.Module):
     def __init__(self, size: Sequence[int], count: int) -> None:
         super().__init__()
         self.coarse, self.fine = (_Stage(size, blur * max(size), count) for blur in BLURS)
-
-    def fit(self, frames: Tensor) -> bool:
-        """From uint8 (frames, height, width, 3), spread over the demonstrations. False if too little stays still."""
-        found = all(stage.fit(frames.float().mean(-1)) for stage in (self.coarse, self.fine))
-        if not found:  # Then no frame ever fits.
-            self.fine.solver.zero_()
-            self.fine.tolerances.fill_(1e-6)
-        return found
 
     def forward(self, frames: Tensor) -> Bump:
         grey = frames.float() @ frames.new_full((3,), 1 / 3, dtype=torch.float32)
@@ -76,45 +60,13 @@ class _Stage(nn.Module):
 
     def __init__(self, size: Sequence[int], blur_px: float, count: int) -> None:
         super().__init__()
-        self.size, self.blur_px = tuple(size), blur_px
+        self.size = tuple(size)
         self.register_buffer("rows", _shrinking(size[0], blur_px), persistent=False)
         self.register_buffer("columns", _shrinking(size[1], blur_px).T.contiguous(), persistent=False)
         self.register_buffer("to_grid", 2 / (torch.tensor(self.size[::-1]) - 1), persistent=False)
         shapes = {"places": (count, 3), "levels": (count,), "tolerances": (count,), "solver": (count, 7)}
         for name, shape in shapes.items():
             self.register_buffer(name, torch.ones(shape))
-
-    def fit(self, grey: Tensor) -> bool:
-        (height, width), count = self.size, len(self.places)
-        blurred = self.rows @ grey @ self.columns
-        pixels = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1).float()
-        seen = self._at(blurred, pixels.expand(len(grey), 1, -1, -1))[:, 0]
-        # Each frame in the usual light.
-        seen = seen / (seen / seen.median(0).values.clamp(min=1)).median(1, keepdim=True).values.clamp(min=0.1)
-        levels = seen.median(0).values
-        slopes = torch.stack(torch.gradient(levels.view(self.size))[::-1], -1).flatten(0, 1)
-        steepness = slopes.norm(dim=1) * self.blur_px
-        still = ((seen - levels).abs() < 0.25 * steepness).float().mean(0) >= STILL_SHARE
-        # A bump may push what is near the border out of the frame.
-        inside = (torch.minimum(pixels, 2 / self.to_grid - pixels) > 1.5 * BLURS[0] * max(self.size)).all(1)
-        usable = (steepness * (still & inside)).view(self.size).numpy()
-        ridges = usable >= np.maximum(LEAST_SLOPE, 0.7 * cv2.dilate(usable, np.ones((5, 5))))
-        if ridges.sum() < count:
-            return False
-        odds = np.sqrt(usable[ridges].astype(np.float64))
-        chosen = np.random.default_rng(0).choice(np.flatnonzero(ridges), count, replace=False, p=odds / odds.sum())
-        self.places[:, :2] = pixels[chosen]
-        self.levels.copy_(levels[chosen])
-        self.tolerances.copy_(steepness[chosen])
-        # Solved about the frame's middle and in units of its side, so that the stiffness weighs every entry alike.
-        side = max(self.size)
-        centring = torch.tensor([[2 / side, 0, -width / side], [0, 2 / side, -height / side], [0, 0, 1]])
-        centred = self.places @ centring.T
-        moves = (slopes[chosen, :, None] * centred[:, None]).flatten(1) * self.blur_px
-        jacobian = torch.cat([moves, self.levels[:, None]], 1) / self.tolerances[:, None]
-        solver = torch.linalg.solve(jacobian.T @ jacobian + STIFFNESS * count * torch.eye(7), jacobian.T).T
-        self.solver.copy_(solver @ torch.block_diag(*[self.blur_px * centring] * 2, torch.ones(1, 1)))
-        return True
 
     def forward(self, grey: Tensor, maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """From guesses (batch, guesses, 2, 3): better maps, their gains, their fits up to 1, and the guesses' fits."""

@@ -1,11 +1,13 @@
 """Corners that move in a camera's frames, and how far."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 
 import cv2
 import numpy as np
+import torch
 
 HOPS = 4
 """A corner is followed through this many frames after its first."""
@@ -38,13 +40,17 @@ def track_corners(frames_at: Callable[[np.ndarray], np.ndarray], states: np.ndar
     """`frames_at` gives RGB frames for rows of the dataset, and `states` is (rows, size)."""
     hop = _hop(states, stretches)
     starts = rows_with_future(stretches, HOPS * hop)
-    rows, ends = [np.empty(0, np.int64)], [np.empty((0, 2, 2), np.float32)]
-    for start in starts[:: max(2 * hop, len(starts) // MOST_STARTS)]:
+    starts = starts[:: max(2 * hop, len(starts) // MOST_STARTS)]
+
+    def follow(start: int) -> np.ndarray:
         frames = frames_at(start + hop * np.arange(HOPS + 1))
-        ends.append(_follow([cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames]))
-        rows.append(np.full(len(ends[-1]), start))
-    first, last = np.concatenate(ends).transpose(1, 0, 2).astype(np.float64)
-    return Tracks(np.concatenate(rows), first, last - first, HOPS * hop)
+        return _follow([cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames])
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Decoding and OpenCV both free the interpreter.
+        ends = list(pool.map(follow, starts))
+    rows = np.repeat(starts, [len(each) for each in ends])
+    first, last = np.concatenate([np.empty((0, 2, 2)), *ends]).transpose(1, 0, 2)
+    return Tracks(rows, first, last - first, HOPS * hop)
 
 
 def _hop(states: np.ndarray, stretches: np.ndarray) -> int:

@@ -1,7 +1,7 @@
 """The objects in a fixed camera's latest frame, as seen from each hand."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffusion_policy.configs import Count, Share
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
-from diffusion_policy.encoders.hand.camera import HandMap, bump_of
+from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, state_feature
 from diffusion_policy.encoders.hand.picture import draw_objects, pictured_rows
 from diffusion_policy.encoders.objects.detector import Detector
 from diffusion_policy.encoders.objects.learning import learn_objects
@@ -20,6 +20,7 @@ from diffusion_policy.layers.images import resize, shrunk_size
 from diffusion_policy.layers.precision import full_precision
 from diffusion_policy.spec import Spec
 from diffusion_policy.transforms.carrying import carried
+from diffusion_policy.transforms.other_rooms import OtherRooms, RoomChanges
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,13 @@ class ObjectsConfig(EncoderConfig):
     """At most this many objects are looked for. A checkpoint has the number of points that were kept."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 0
     """The number that were found in the camera."""
+    reads_rotations: bool = False
+    """As for the hands."""
     updates: Count = 300
     """How long the detector is trained."""
+    other_rooms: Share = 0.75
+    """The fraction of the detector's training frames that get another background, distractors and other light."""
+    room_changes: RoomChanges = field(default_factory=RoomChanges)
     place_gain: Share = 1.0
     """The weight of each point's place in the frame, beside its offsets. From few episodes, it tells them apart."""
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
@@ -69,7 +75,7 @@ class ObjectsConfig(EncoderConfig):
             log.info("No task has most of the episodes, so no objects are looked for in %s.", camera)
             return None
         states = data.joined(vectors)
-        hand_map = HandMap(states.shape[1], len(hands))
+        hand_map = HandMap(state_feature(data.spec, vectors), len(hands))
         hand_map.fit_to(states[data.training_rows], hands)
         learnt = data.findings[places_of(camera)] = learn_objects(
             lambda rows: data.take(camera, torch.from_numpy(rows)).numpy(),
@@ -79,6 +85,7 @@ class ObjectsConfig(EncoderConfig):
             most=self.count,
             updates=self.updates,
             mixed=data.mixed,
+            rooms=OtherRooms.fitted(data.take(camera, data.spread_rows()), self.room_changes, self.other_rooms),
         )
         if learnt is None:
             log.info("No object in %s lies where a hand goes later and can be recognised in other episodes.", camera)
@@ -87,7 +94,7 @@ class ObjectsConfig(EncoderConfig):
             f"Found {len(learnt.points)} point{'s' * (len(learnt.points) > 1)} on the objects in {camera}."
             + f" {learnt.dropped} more did not hold on held-out episodes." * bool(learnt.dropped)
         )
-        return replace(self, count=len(learnt.points), hands=len(hands))
+        return replace(self, count=len(learnt.points), hands=len(hands), reads_rotations=True)
 
     def build(self, spec: Spec) -> Encoder:
         return Objects(self, spec)
@@ -101,7 +108,7 @@ class Objects(HandMap, Encoder):
 
     def __init__(self, config: ObjectsConfig, spec: Spec) -> None:
         camera, *vectors = config.features
-        super().__init__(sum(spec.observations[name].shape[0] for name in vectors), config.hands)
+        super().__init__(state_feature(spec, vectors, rotations=config.reads_rotations), config.hands)
         self.config, self.name, self.vectors = config, camera, vectors
         self.frame_size = config.frames(spec)[camera].size
         self.detector = Detector(max(config.count, 1)).requires_grad_(False)
@@ -147,11 +154,10 @@ class Objects(HandMap, Encoder):
             return torch.cat([described, 1 - confidence], -1).flatten(1)
 
     def _detect(self, seen: Tensors) -> tuple[Tensor, Tensor]:
+        if (frames := seen.get(corrected_frames_of(self.name))) is None:
+            frames = resize(seen[self.name][:, -1], self.frame_size)
         with torch.no_grad():
-            places, confidence = self.detector(resize(seen[self.name][:, -1], self.frame_size)).split([2, 1], -1)
-        if (bump := seen.get(bump_of(self.name))) is not None:
-            # A bump is small, so the place in the demonstrations' frame is found by undoing its shift at this place.
-            places = 2 * places - places @ bump[..., :2].mT - bump[:, None, :, 2]
+            places, confidence = self.detector(frames).split([2, 1], -1)
         return places, confidence
 
     def picture(self, data: Demonstrations) -> np.ndarray:

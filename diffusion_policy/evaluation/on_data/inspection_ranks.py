@@ -52,8 +52,8 @@ def ranks(
         )
     if odd := sorted(numbers[each.place] for each in ranking.episodes if each.suspect and "camera" in each.faults):
         warnings.append(
-            f"A camera has moved, or its view has changed, in episodes {some(odd, MOST_LISTED)}. Put "
-            "the camera back as most episodes have it before you run a policy, and record those again or skip them."
+            f"A camera has moved, or its view has changed, in episodes {some(odd, MOST_LISTED)}. The default "
+            "recipe registers them to the other episodes, and says if it cannot. For any other, skip them."
         )
     summary = {
         "profile": {key: spec.to_plain()[key] for key in ("action", "observations")},

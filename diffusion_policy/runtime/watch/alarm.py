@@ -1,7 +1,8 @@
 """The failure alarm: it says when what a policy sees or plans is unlike its demonstrations, and what may be wrong."""
 
+import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,14 +11,28 @@ import numpy as np
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import difference
-from diffusion_policy.runtime.watch.cameras import CameraCause, camera_finding
+from diffusion_policy.runtime.watch.cameras import CameraCause, camera_finding, measured_move
+from diffusion_policy.runtime.watch.moves import CameraMove
 from diffusion_policy.runtime.watch.usual import Usual, UsualStates, thumbnails
 from diffusion_policy.spec import Spec
+
+log = logging.getLogger(__name__)
 
 Cause = CameraCause | Literal["units", "state", "plans", "overdue"]
 DEGREES = 180 / math.pi
 IDLE_RANGES = 50
 """An entry that lies this many times its recorded range outside it was idle in the demonstrations."""
+MOVED_AGAIN = 0.03
+"""A followed camera is reported again once its picture has shifted by this fraction more."""
+
+
+def follows(camera: str) -> str:
+    """The key under which a policy's `about` says that it corrects this camera's frames when it is moved."""
+    return f"follows/{camera}"
+
+
+def followed_note(camera: str, move: CameraMove) -> str:
+    return f"{camera!r} has moved since the demonstrations, and the policy follows it: {move.described}."
 
 
 @dataclass(frozen=True)
@@ -34,8 +49,8 @@ class Alarm:
 class Lookout:
     """Judges one observation at a time, and keeps nothing."""
 
-    def __init__(self, spec: Spec, usual: Usual) -> None:
-        self.spec, self.usual = spec, usual
+    def __init__(self, spec: Spec, usual: Usual, followed: Collection[str] = ()) -> None:
+        self.spec, self.usual, self._followed = spec, usual, followed
         ends = np.cumsum([spec.observations[name].shape[0] for name in spec.vectors])
         # A team observes further vectors, after those that were demonstrated.
         self._vectors = spec.vectors[: (ends <= len(usual.states.scale)).sum()] if usual.states else []
@@ -43,16 +58,28 @@ class Lookout:
     @classmethod
     def of(cls, spec: Spec, about: Mapping[str, Any]) -> "Lookout | None":
         """None for a policy that carries no record of its demonstrations."""
+        followed = [name for name in spec.images if about.get(follows(name))]
         try:
-            return cls(spec, Usual.from_plain(about["usual"])) if about.get("usual") else None
+            return cls(spec, Usual.from_plain(about["usual"]), followed) if about.get("usual") else None
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"The policy's alarm is damaged ({error!r}). Copy or export it again.") from error
 
-    def findings(self, step: Arrays) -> Iterator[tuple[Cause, str]]:
-        small = {name: thumbnails(step[name]) for name in self.usual.views}
-        yield from filter(None, (camera_finding(name, step[name], self.usual.views, small) for name in small))
+    def findings(self, step: Arrays) -> list[tuple[Cause, str]]:
+        return self.survey(step)[0]
+
+    def survey(self, step: Arrays) -> tuple[list[tuple[Cause, str]], dict[str, CameraMove]]:
+        """What is wrong, and each camera that has moved but is followed, which is no fault."""
+        views, findings, moves = self.usual.views, list[tuple[Cause, str]](), {}
+        small = {name: thumbnails(step[name]) for name in views}
+        for name, view in views.items():
+            move = measured_move(step[name], view, small[name], followed=name in self._followed)
+            if fault := camera_finding(name, step[name], views, small, move, followed=name in self._followed):
+                findings.append(fault)
+            elif move:
+                moves[name] = move
         if (states := self.usual.states) and (finding := self._state_finding(states, step)):
-            yield finding
+            findings.append(finding)
+        return findings, moves
 
     def _state_finding(self, states: UsualStates, step: Arrays) -> tuple[Cause, str] | None:
         state = self._joined(step)
@@ -101,10 +128,16 @@ class Watch:
     def __init__(self, lookout: Lookout) -> None:
         self._lookout, self._wavered = lookout, False
         self.alarms: list[Alarm] = []
+        self._reported: dict[str, CameraMove] = {}
 
     def look(self, observation: Arrays, step: int) -> list[Alarm]:
         """The new alarms."""
-        findings = list(self._lookout.findings(observation))
+        findings, moves = self._lookout.survey(observation)
+        for name, move in moves.items():
+            last = self._reported.get(name)
+            if not last or math.dist((move.right, move.down), (last.right, last.down)) > MOVED_AGAIN:
+                self._reported[name] = move
+                log.warning("%s", followed_note(name, move))
         if step > self._lookout.usual.most_steps:
             advice = "The policy may be stuck. Call reset() at the start of each attempt."
             findings.append(("overdue", f"This has taken {step} steps, longer than any demonstration. {advice}"))

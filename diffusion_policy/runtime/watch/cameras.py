@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.watch.usual import LEAST_MARGIN, SIDE, UsualView, contrast
+from diffusion_policy.runtime.watch.moves import CameraMove, camera_move
+from diffusion_policy.runtime.watch.usual import LEAST_BACKGROUND, LEAST_MARGIN, SIDE, UsualView, contrast
 
 CameraCause = Literal["covered", "swapped", "colours", "moved", "scene"]
 Finding = tuple[CameraCause, str]
@@ -19,7 +20,26 @@ CLEARLY_NEARER = 0.65
 """Undoing the mistake that is named leaves at most this fraction of the distance that any other explanation leaves."""
 
 
-def camera_finding(name: str, frame: np.ndarray, views: Mapping[str, UsualView], small: Arrays) -> Finding | None:
+def measured_move(frame: np.ndarray, view: UsualView, picture: np.ndarray, *, followed: bool) -> CameraMove | None:
+    """The thumbnail `picture` is a quick first look, since most frames show that nothing has changed.
+
+    Unless the camera is `followed`, a move does not count that is usual from one session to the next.
+    """
+    least = LEAST_BACKGROUND if followed else view.background_limit
+    if not len(view.landmarks) or view.background_distance(picture) * view.background_limit <= least:
+        return None
+    return camera_move(frame, view.landmarks)
+
+
+def camera_finding(
+    name: str,
+    frame: np.ndarray,
+    views: Mapping[str, UsualView],
+    small: Arrays,
+    move: CameraMove | None = None,
+    *,
+    followed: bool = False,
+) -> Finding | None:
     """What is wrong with the camera `name`, if anything. `small` has the thumbnail of each camera's latest frame."""
     view, picture = views[name], small[name]
     distance, own_contrast = view.distance(picture), contrast(picture)
@@ -29,14 +49,21 @@ def camera_finding(name: str, frame: np.ndarray, views: Mapping[str, UsualView],
     if (flat and (unlike or own_contrast < view.least_contrast / 2)) or (unlike and frame.mean() < DARK_LEVEL):
         return "covered", f"{name!r} shows next to nothing. Check whether it is covered, or the light is off."
     # A mistake that can be undone is its own evidence, so it needs none of the limit's margin.
-    if not (unlike or colours_reversed or distance * view.margin > 1):
+    if not (unlike or colours_reversed or distance * view.margin > 1 or move):
         return None
     mistake, nearness = _likeliest_mistake(name, views, small)
     if mistake:
         return mistake
+    if move and followed and move.can_be_followed:
+        return None
+    if move:
+        how = "too far for the policy to follow" if followed else "since the demonstrations"
+        return "moved", f"{name!r} has moved {how}: {move.described}. {move.remedy}"
     if background_changed and view.has_still_background and nearness > CLEARLY_NEARER:
-        advice = "Put the camera and the light back as they were, or record demonstrations as they are now."
-        return "moved", f"The background in {name!r} has changed since the demonstrations. {advice}"
+        advice = "Put the camera, the light and the scene back as they were, or record demonstrations as they are now."
+        # Without landmarks, a move cannot be told from other changes, and is the likeliest.
+        cause: CameraCause = "scene" if len(view.landmarks) else "moved"
+        return cause, f"The background in {name!r} has changed since the demonstrations. {advice}"
     if unlike:
         advice = "Check the camera; or the rollout has gone astray."
         return "scene", f"{name!r} shows a scene unlike any in the demonstrations. {advice}"

@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from diffusion_policy.runtime.registration import COLUMNS
+
 SIDE, SAMPLES = 16, 4
 """A thumbnail's pixels each way, and the frame's pixels each way that one of them averages."""
 EDGES = 48
 LEAST_MARGIN = 1.1
+LEAST_BACKGROUND = 0.15
+"""In a thumbnail's pixels, which makes under 1% of the frame."""
 MOST_SHIFT = 3.0
 """In a thumbnail's pixels. A background that moves further than this in the demonstrations is not a still one."""
 
@@ -54,6 +58,8 @@ class UsualView:
     least_contrast: float = 0.0
     margin: float = LEAST_MARGIN
     """`limit` is this many times the largest distance of a held-out frame."""
+    landmarks: np.ndarray = field(default_factory=lambda: np.empty((0, COLUMNS), np.float32))
+    """Those of the background, by which a move is measured. A camera on a wrist has none, and nor has format 2."""
 
     @property
     def has_still_background(self) -> bool:
@@ -61,7 +67,7 @@ class UsualView:
         return self.background_limit <= 2 * MOST_SHIFT
 
     def background_distance(self, thumbnails: np.ndarray) -> np.ndarray:
-        """How far a quarter of the edges have moved, in a thumbnail's pixels. An arm hides fewer than that."""
+        """How much a quarter of the edges have changed, for whatever reason. An arm hides fewer than that."""
         moves = np.abs(thumbnails - self.mean) * self.edges
         return np.partition(moves, -EDGES // 4)[..., -EDGES // 4] / self.background_limit
 

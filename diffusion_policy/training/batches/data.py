@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,14 +20,15 @@ from diffusion_policy.datasets.instructed import read_instructions
 from diffusion_policy.datasets.interventions import interventions
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.encoders.base import Demonstrations
+from diffusion_policy.encoders.base import Demonstrations, Warps
+from diffusion_policy.encoders.hand.recordings import warp_frames
 from diffusion_policy.errors import DataError
 from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import move
 from diffusion_policy.runtime.senses.instructions import plain
 from diffusion_policy.spec import FRAMES, Spec
-from diffusion_policy.training.batches.frames import FrameFile, load_frames
+from diffusion_policy.training.batches.frames import BLOCK_ROWS, FrameFile, load_frames
 from diffusion_policy.training.batches.holdout import holdout_of
 from diffusion_policy.training.batches.split import Split, rows_of, shortest_stretch, split_episodes, windows_of
 from diffusion_policy.training.batches.taught import (
@@ -70,6 +72,8 @@ class TrainingData:
         self.spec = spec = config.spec
         self.device, self.frames = device, config.frames
         self.episodes, self.steps = len(source.episode_ends), source.steps
+        self.warps: dict[str, Warps] = {}
+        """By camera, what `read` does to the episodes that were recorded from another place."""
         extras = [name for name in config.training_features if name not in spec.observations]
         if lacking := [name for name in extras if name not in layout.extras]:
             raise DataError(f"The policy learns from {lacking[0]}, which {source.path} lacks. Train without --init.")
@@ -231,6 +235,11 @@ class TrainingData:
         if not fits or self.device.type in ("cpu", "mps"):
             return
         self.home, self.streams = self.device, False
+        for name in [name for name, warps in self.warps.items() if warps]:
+            frames = torch.empty(self.columns[name].shape, dtype=torch.uint8, device=self.home)
+            for rows in torch.arange(self.steps).split(BLOCK_ROWS):
+                frames[rows] = self.read(name, rows).to(self.home)
+            self.columns[name], self.warps[name] = frames, {}
         self.columns = {name: column.to(self.home) for name, column in self.columns.items()}
         for name in ("training", "held_out", "training_rows", "_last_rows"):
             setattr(self, name, getattr(self, name).to(self.home))
@@ -254,10 +263,14 @@ class TrainingData:
         tasks = None if self.tasks is None else self.tasks[stretches[:, 0]]
         embeddings = None if self._embeddings is None else self._embeddings.cpu()
         actions, parts = self.read(ACTIONS, windows), self._partial[stretches[:, 0]]
-        return Demonstrations(rows, history, actions, stretches, self.read, tasks, embeddings, corrections=parts)
+        whole = Demonstrations(rows, history, actions, stretches, self.read, tasks, embeddings, corrections=parts)
+        return replace(whole, episodes=episode_spans(self.episode_ends), spec=self.spec, warps=self.warps)
 
     def read(self, name: str, rows: Tensor) -> Tensor:
-        return self.columns[name].index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        values = self.columns[name].index_select(0, rows.flatten())
+        if warps := self.warps.get(name):
+            warp_frames(values.numpy(), np.searchsorted(self.episode_ends, rows.flatten().numpy(), side="right"), warps)
+        return values.unflatten(0, rows.shape)
 
     def read_array(self, name: str, rows: np.ndarray) -> np.ndarray:
         """Call it before `hold_on_device`."""

@@ -35,7 +35,7 @@ END_TO_END_CAMERAS: Values = {"batch_size": 64, "noise_draws": 4, "compact.chann
 _ARM: Values = {
     "minutes": 2,
     "encoder": "hand",
-    "hand.landmarks": 192,
+    "hand.landmarks": 160,
     "encoder.spans": (0.4,),
     "colour_jitter": 0.25,
     "motion": False,  # Given it, a policy learns to carry on instead of looking.

@@ -1,0 +1,78 @@
+"""Whether a camera is fixed, and where it stood in each episode, judged by its background alone."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import cv2
+import numpy as np
+
+from diffusion_policy.datasets.landmarks import choose_landmarks
+from diffusion_policy.runtime.registration import Registered, registration_for
+
+LANDMARKS = 160
+FRAMES_IN_ALL, FEWEST_FRAMES, MOST_FRAMES = 240, 5, 24
+"""How many frames are looked at: about so many over all episodes, and between these bounds in each."""
+MOST_COMPARED, MEDIAN_FRAMES = 32, 8
+CELLS, CELL_EDGES, CELL_STEADINESS = 8, 0.03, 0.6
+"""The frame is cut into so many cells each way. One with this much edge is still if that fraction of it stays put."""
+STILL_CELLS = 0.28
+"""Fixed cameras keep 0.4 to 0.9 of their cells with edges still. One on a wrist keeps only its fingers: up to 0.16."""
+SAME_LEVELS, PLAIN_PIXELS = 12, 0.85
+"""A plain background has no edges to keep still, but then this fraction of the pixels stays as it is."""
+SAME_PLACE = 0.55
+"""The least correlation between the edges of two episodes that were recorded from one place."""
+
+
+def sample_rows(spans: np.ndarray) -> np.ndarray:
+    """(episodes, frames): rows spread over each of `spans` (episodes, 2)."""
+    count = int(np.clip(FRAMES_IN_ALL // len(spans), FEWEST_FRAMES, MOST_FRAMES))
+    # Each episode has its own phase, so that together they show every stage of the task.
+    phases = np.arange(1, len(spans) + 1)[:, None] * 0.618 % 1
+    return spans[:, :1] + (np.diff(spans) * (np.arange(count) + phases) / count).astype(np.int64)
+
+
+def _spread(count: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, MOST_COMPARED).round().astype(int)).tolist()
+
+
+def is_fixed(frames_of: Callable[[int], np.ndarray], episodes: int) -> bool:
+    """Whether the background stays still within most episodes. `frames_of` gives uint8 (frames, height, width, 3)."""
+    votes = []
+    for frames in map(frames_of, _spread(episodes)[:: 1 + episodes // 16]):
+        frames = frames[:: max(1, len(frames) // FEWEST_FRAMES)]
+        fields, coarse = registration_for(frames.shape[1:3]).field(frames), frames[:, ::4, ::4]
+        steady, present = (
+            cv2.resize(each, (CELLS, CELLS), interpolation=cv2.INTER_AREA)
+            for each in (np.hypot(*median(fields)), np.hypot(fields[:, 0], fields[:, 1]).mean(0))
+        )
+        still = (steady > CELL_STEADINESS * present)[present > CELL_EDGES]
+        unchanged = np.abs(coarse - np.median(coarse, axis=0)).max(-1) < SAME_LEVELS
+        votes.append(still.sum() > STILL_CELLS * len(still) or unchanged.mean() > PLAIN_PIXELS)
+    return bool(np.mean(votes) >= 0.5)
+
+
+def median(fields: np.ndarray) -> np.ndarray:
+    """Over the first axis. Sorting a last axis is several times quicker than `np.median`."""
+    ordered = np.sort(np.moveaxis(fields, 0, -1).copy(), -1)
+    return (ordered[..., len(fields) // 2] + ordered[..., (len(fields) - 1) // 2]) / 2
+
+
+def _background(frames: np.ndarray) -> np.ndarray:
+    """The edges (2, height, width) that stay put in most of an episode's `frames`."""
+    return median(registration_for(frames.shape[1:3]).field(frames[:: max(1, len(frames) // MEDIAN_FRAMES)]))
+
+
+def common_landmarks(frames_of: Callable[[int], np.ndarray], episodes: Sequence[int]) -> np.ndarray:
+    """(LANDMARKS, COLUMNS): the background as it was seen from the commonest place among `episodes`."""
+    fields = np.stack([_background(frames_of(episodes[index])) for index in _spread(len(episodes))])
+    flat = fields.reshape(len(fields), -1)
+    flat = flat / (np.linalg.norm(flat, axis=1, keepdims=True) + 1e-9)
+    alike = flat @ flat.T
+    together = (alike > SAME_PLACE) | np.eye(len(alike), dtype=bool)
+    # If half of the episodes had moved, the median of all would show neither place.
+    return choose_landmarks(median(fields[together[(alike * together).sum(1).argmax()]]), LANDMARKS)
+
+
+def episode_moves(samples: Iterable[np.ndarray], landmarks: np.ndarray) -> Registered:
+    """One row for each of `samples`, which are a few frames (frames, height, width, 3) from one place."""
+    found = [registration_for(each.shape[1:3]).register(_background(each)[None], landmarks[None]) for each in samples]
+    return Registered(*map(np.concatenate, zip(*found, strict=True)))

@@ -1,0 +1,302 @@
+"""Registering a fixed camera's frame to the demonstrations' view. The same code runs on NumPy and on torch.
+
+A view is a table of landmarks: points x_i on edges, each with its normal n_i and a weight w_i. Some belong to the
+background. Others ride on a hand, whose place in that view the robot's state gives. A camera that has moved shows the
+point x at
+
+    x + u(x),    u(x) = t + (z + a) x + (s_1 x + s_2 y, s_2 x - s_1 y) + (k t + q) . x x,
+
+where t is a shift, z a zoom, a a roll (it acts as a quarter turn), s a shear and q a perspective. This is a homography
+to second order. Turning a camera shifts its picture and bends it at once, which k stands for. A hand is nearer than the
+background, so its landmarks move by a further parallax c. All of these make up one `move` p, and u is linear in p.
+
+Only the orientation of edges is compared, never their colour or sign, so another table or other light changes little.
+
+1. Search: correlate a coarse map of the frame's edges with the landmarks', for each shift, roll and zoom.
+2. Refine the best guesses, and "not moved". Each landmark looks along its normal for an edge of its own orientation,
+   finds it at a distance d_i with a confidence r_i, and the move minimises
+
+       sum_i w_i r_i (n_i . u(x_i) - d_i)^2 + PRIOR_WEIGHT * sum_j (p_j / spread_j)^2.
+
+3. Keep the guess with the best fit, sum_i w_i r_i, less its prior. It counts only if it is large enough to matter, and
+   puts clearly more landmarks on edges than no move does.
+
+Places are in the pixels of a frame whose longer side is `SIDE`, counted from its middle.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = Any
+"""A NumPy array, or a tensor in the subclass for torch."""
+
+SIDE = 128
+HALF = SIDE / 2
+COLUMNS = 5
+"""A landmark's x and y, the x and y of its normal, and its weight. Rows with no weight are padding."""
+BLUR_PX, CONTRAST_BLUR_PX = 0.8, 1.5
+FAINT_SLOPE, DARKEST_LEVEL = 0.05, 30.0
+"""An edge counts half as much as a strong one if it changes by this fraction of the frame's mean level a pixel."""
+BENDING = 0.25
+"""The k above. It is 0.33 if a lens of 60 degrees only turns, and 0 if it only slides."""
+SPREADS_PX, PARALLAX_PX = (40, 40, 5, 10, 1.6, 1.6, 3, 3), 2.5
+"""The prior's spread for t, z, a, s and q, each as the motion that it causes at the frame's edge, and for c."""
+PRIOR_WEIGHT = 0.2
+CELL_PX, REACH_CELLS = 5.0, 8
+ZOOMS, ROLLS_DEGREES = (0.88, 1.0, 1.12), (-12, -6, 0, 6, 12)
+GUESSES, GUESSES_APART_PX = 2, 8.0
+PROBES = 13
+ROUNDS = ((1.0, (3.0, 2.0)), (0.8, (1.8, 1.3)), (0.6, (1.0, 0.8)))
+"""For each look along the normals: the pixels between its probes, and the tolerance of each solve that follows."""
+NO_EDGE = 0.1
+"""A landmark whose probes respond this much has a confidence of a half."""
+OVERSHOOT = 1.4
+"""A mean under a Gaussian window falls short of the edge, so each step goes this much further."""
+SQUARINGS = 10
+CHOICE_PRIOR, STAYING_BONUS = 0.4, 0.04
+"""In the choice among guesses, the prior's weight, and the fraction of a perfect fit that "not moved" gets free."""
+LEAST_FIT = 0.2
+"""With a smaller fraction of the landmarks found, it is another scene."""
+STILL_PX, STILL_AGREEMENT = 0.6, 0.9
+"""No move counts that is smaller than this, or that leaves this fraction of its agreement to no move at all."""
+
+
+class Registered(NamedTuple):
+    moves: Array
+    """(batch, 8 + 2 * hands): t, z, a, s and q, and then each hand's c."""
+    fits: Array
+    """(batch,): the weighted fraction of the landmarks that were found, from 0 to 1."""
+    sizes_px: Array
+    """(batch,): the root mean square of u over those landmarks, without the parallax."""
+    moved: Array
+    """(batch,): 0 if the camera is in its place or the scene is another, and 1 if the move counts. It has no jump."""
+
+
+def centred_line(count: int, step: float = 1.0) -> np.ndarray:
+    return (np.arange(count) - (count - 1) / 2) * step
+
+
+def centred_grid(height: int, width: int, step: float = 1.0) -> np.ndarray:
+    """(height, width, 2): the x and y of each pixel."""
+    return np.stack(np.meshgrid(centred_line(width, step), centred_line(height, step)), -1).astype(np.float32)
+
+
+def _gaussians(centres: np.ndarray, places: np.ndarray, spread: float) -> np.ndarray:
+    weights = np.exp(-0.5 * np.square((centres[:, None] - places) / spread))
+    return weights * (weights > 1e-6)  # Denormal numbers are slow.
+
+
+def _blurring(centres: np.ndarray, places: np.ndarray, spread: float) -> np.ndarray:
+    return (weights := _gaussians(centres, places, spread)) / weights.sum(1, keepdims=True)
+
+
+def _flow_terms() -> np.ndarray:
+    """(6, 2 * 8): the factors of 1, x, y, xx, xy and yy in u's x and then in its y, for each entry of a move."""
+    one, x, y, xx, xy, yy = np.eye(6)
+    along_x = [one + BENDING * xx, BENDING * xy, x, -y, x, y, xx, xy]
+    along_y = [BENDING * xy, one + BENDING * yy, y, x, -y, x, xy, yy]
+    return np.array(along_x + along_y).T
+
+
+class Registration:
+    """For frames of `size`, and for landmarks whose `owners` are 0 on the background, and 1 or 2 on that hand."""
+
+    xp: Any = np
+    shrink_rows: Array
+    shrink_columns: Array
+    blur_rows: Array
+    blur_columns: Array
+    pool_rows: Array
+    pool_columns: Array
+    cell_rows: Array
+    cell_columns: Array
+    terms: Array
+    parallax_terms: Array
+    postures: Array
+    turnings: Array
+    candidates: Array
+    precisions: Array
+    probes: Array
+    identity: Array
+
+    def __init__(
+        self,
+        size: Sequence[int],
+        owners: Sequence[int],
+        reach_cells: int = REACH_CELLS,
+        rolls_degrees: Sequence[float] = ROLLS_DEGREES,
+    ) -> None:
+        self.scale = scale = SIDE / max(size)
+        """From the frame's pixels to those of the registration."""
+        self.middle = ((size[1] - 1) / 2, (size[0] - 1) / 2)
+        self.stride = max(1, max(size) // (2 * SIDE))
+        self.shape = tuple(max(4, round(side * scale)) for side in size)
+        self.cells = tuple(max(1, round(side / CELL_PX)) for side in self.shape)
+        hands, constants = max(owners), {}
+        for axis, side, own, cells in zip(("rows", "columns"), size, self.shape, self.cells, strict=True):
+            pixels, source = centred_line(own), centred_line(side, scale)[:: self.stride]
+            matrices = {
+                "shrink": _blurring(centred_line(own + 2), source, max(BLUR_PX, 0.6 * scale * self.stride)),
+                "blur": _blurring(pixels, pixels, CONTRAST_BLUR_PX),
+                "pool": _gaussians(centred_line(cells + 2 * reach_cells, CELL_PX), pixels, CELL_PX / 2),
+                "cell": centred_line(cells, CELL_PX)[:, None],
+            }
+            constants |= {f"{name}_{axis}": each if axis == "rows" else each.T for name, each in matrices.items()}
+        zooms, rolls = np.array(list(product(ZOOMS, np.radians(rolls_degrees)))).T
+        postures = np.zeros((len(zooms), 8 + 2 * hands))
+        postures[:, 2], postures[:, 3] = HALF * (zooms * np.cos(rolls) - 1), HALF * zooms * np.sin(rolls)
+        shifts = centred_grid(2 * reach_cells + 1, 2 * reach_cells + 1, CELL_PX).reshape(-1, 2)
+        cosines, sines = np.cos(2 * rolls), np.sin(2 * rolls)
+        owned = np.array(owners)[:, None] == np.arange(1, hands + 1)
+        constants |= {
+            "terms": np.pad(_flow_terms().reshape(6, 2, 8), [(0, 0), (0, 0), (0, 2 * hands)]).reshape(6, -1),
+            "parallax_terms": np.pad(np.kron(owned[:, None], np.eye(2)), [(0, 0), (0, 0), (8, 0)]),
+            "postures": postures,
+            "turnings": np.stack([cosines, -sines, sines, cosines], 1).reshape(-1, 2),
+            "candidates": (postures[:, None] + np.pad(shifts, [(0, 0), (0, 6 + 2 * hands)])).reshape(-1, 8 + 2 * hands),
+            "precisions": PRIOR_WEIGHT / np.square([*SPREADS_PX, *[PARALLAX_PX] * 2 * hands]),
+            "probes": centred_line(PROBES),
+            "identity": np.eye(9 + 2 * hands),
+        }
+        for name, values in constants.items():
+            self.keep(name, np.ascontiguousarray(values, np.float32))
+
+    def keep(self, name: str, values: np.ndarray) -> None:
+        setattr(self, name, values)
+
+    def planes(self, frames: Array) -> Array:
+        """uint8 (batch, height, width, 3) to float32 (batch, 3, height, width)."""
+        return frames.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+
+    def sample(self, fields: Array, places: Array) -> Array:
+        """Bilinear values (batch, channels, n, m) at `places` (batch, n, m, 2). Beyond the frame they are 0."""
+        padded, sides = np.pad(fields, [(0, 0), (0, 0), (1, 2), (1, 2)]), np.float32(fields.shape[:1:-1])
+        x, y = (np.clip(places[..., axis] + (side + 1) / 2, 0, side + 1) for axis, side in enumerate(sides))
+        (right, x), (down, y), width = np.modf(x), np.modf(y), padded.shape[3]
+        rows = np.arange(len(fields))[:, None, None] * padded[0, 0].size
+        corners, flat = rows + (y * width + x).astype(np.intp), padded.swapaxes(0, 1).reshape(fields.shape[1], -1)
+        a, b, c, d = (flat.take(corners + offset, 1) for offset in (0, 1, width, width + 1))
+        return ((a + right * (b - a)) * (1 - down) + (c + right * (d - c)) * down).swapaxes(0, 1)
+
+    def windows(self, fields: Array) -> Array:
+        """(batch, 2, tops, lefts, *self.cells): each placement of the coarse landmarks."""
+        return np.lib.stride_tricks.sliding_window_view(fields, self.cells, (2, 3))
+
+    def field(self, frames: Array) -> Array:
+        """The edges (batch, 2, *self.shape) of uint8 `frames` (batch, height, width, 3).
+
+        With g the gradient of each colour, it is sum(g_x^2 - g_y^2, 2 g_x g_y) over the contrast nearby: a vector at
+        twice the angle of the edge's normal, whose length is about 1 on any clear edge.
+        """
+        small = self.shrink_rows @ self.planes(frames[:, :: self.stride, :: self.stride]) @ self.shrink_columns
+        across, down = small[:, :, 1:-1, 2:] - small[:, :, 1:-1, :-2], small[:, :, 2:, 1:-1] - small[:, :, :-2, 1:-1]
+        xx, yy, xy = (across * across).sum(1), (down * down).sum(1), (across * down).sum(1)
+        faint = small.mean((1, 2, 3)).clip(DARKEST_LEVEL, None) * (FAINT_SLOPE / max(self.scale, 1))
+        # Each of three colours differs by twice the slope between a pixel's neighbours.
+        contrast = (xx + yy + self.blur_rows @ (xx + yy) @ self.blur_columns) / 2 + 12 * faint[:, None, None] ** 2
+        return self.xp.stack([xx - yy, 2 * xy], 1) / contrast[:, None]
+
+    def monomials(self, places: Array) -> Array:
+        x, y = places[..., 0] / HALF, places[..., 1] / HALF
+        return self.xp.stack([self.xp.ones_like(x), x, y, x * x, x * y, y * y], -1)
+
+    def flow(self, places: Array, moves: Array) -> Array:
+        """u (batch, points, 2) at `places` (points, 2) or (batch, points, 2), without the parallax."""
+        factors = moves @ self.terms.reshape(12, -1).T
+        return self.monomials(places) @ factors.reshape(-1, 6, 2)
+
+    def register(self, fields: Array, landmarks: Array) -> Registered:
+        """From `fields` (batch, 2, *self.shape) and `landmarks` (batch, count, COLUMNS)."""
+        xp, count, size = self.xp, landmarks.shape[1], self.precisions.shape[0]
+        places, normals, weights = landmarks[..., :2], landmarks[..., 2:4], landmarks[..., 4]
+        x, y = normals[..., 0], normals[..., 1]
+        orientations = xp.stack([x * x - y * y, 2 * x * y], 1)
+        # (batch, count, 2, size): how each landmark's place depends on the move.
+        basis = (self.monomials(places) @ self.terms).reshape(-1, count, 2, size) + self.parallax_terms
+        guesses = self._search(fields, places, orientations * weights[:, None], basis)
+        moves = xp.concatenate([xp.zeros_like(guesses[0]), *guesses], 1)
+        moves, found = self._refine(fields, landmarks, orientations, basis, moves)
+        total = weights.sum(1)[:, None].clip(1e-6, None)
+        bonus = STAYING_BONUS * total * self.identity[0, : moves.shape[1]]
+        best = (found.sum(2) - CHOICE_PRIOR * (moves * moves) @ self.precisions + bonus).argmax(1)
+        chosen = self.identity[best][:, None, : moves.shape[1]]
+        move, found = (chosen @ moves)[:, 0], (chosen @ found)[:, 0]
+        fits, squares = found.sum(1) / total[:, 0], (self.flow(places, move) ** 2).sum(2)
+        sizes_px = xp.sqrt((squares * found).sum(1) / (found.sum(1) + 1e-6))
+        seen = self.sample(fields, self._placed(places, basis, xp.stack([0 * move, move], 1)))
+        agreements = ((seen * orientations[:, :, None]).sum(1).clip(0, None) * weights[:, None]).sum(2)
+        gains = STILL_AGREEMENT - agreements[:, 0] / (agreements[:, 1] + 1e-6)
+        moved = (2 * (sizes_px - STILL_PX)).clip(0, 1) * (10 * gains).clip(0, 1) * (20 * (fits - LEAST_FIT)).clip(0, 1)
+        return Registered(move, fits, sizes_px, moved)
+
+    def _placed(self, places: Array, basis: Array, moves: Array) -> Array:
+        """(batch, guesses, count, 2): the landmarks' places after `moves` (..., guesses, size)."""
+        count, size = basis.shape[1], basis.shape[3]
+        flows = moves @ basis.reshape(-1, 2 * count, size).swapaxes(1, 2)
+        return places[:, None] + flows.reshape(-1, moves.shape[-2], count, 2)
+
+    def _search(self, fields: Array, places: Array, votes: Array, basis: Array) -> list[Array]:
+        """The best moves on a coarse grid, each (batch, 1, size). `votes` are the weighted orientations."""
+        xp, postures, cells = self.xp, self.postures.shape[0], 2 * math.prod(self.cells)
+        posed = self._placed(places, basis, self.postures)
+        down, across = (
+            xp.exp((-0.5 * (gaps / (0.6 * CELL_PX)) ** 2).clip(-20, None))
+            for gaps in (posed[:, :, None, :, 1] - self.cell_rows, posed[..., :1] - self.cell_columns)
+        )
+        turned = (self.turnings @ votes).reshape(-1, postures, 2, 1, places.shape[1])
+        templates = (turned * down[:, :, None]).reshape(-1, postures, 2 * self.cells[0], places.shape[1]) @ across
+        windows = self.windows(self.pool_rows @ fields @ self.pool_columns)
+        windows = xp.moveaxis(windows, 1, 3).reshape(-1, self.candidates.shape[0] // postures, cells)
+        scores = (templates.reshape(-1, postures, cells) @ windows.swapaxes(1, 2)).reshape(-1, self.candidates.shape[0])
+        guesses = [self.candidates[scores.argmax(1)][:, None]]
+        for _ in range(GUESSES - 1):
+            scores = scores * (((self.candidates[:, :4] - guesses[-1][..., :4]) ** 2).sum(2) > GUESSES_APART_PX**2)
+            guesses.append(self.candidates[scores.argmax(1)][:, None])
+        return guesses
+
+    def _refine(
+        self, fields: Array, landmarks: Array, orientations: Array, basis: Array, moves: Array
+    ) -> tuple[Array, Array]:
+        """Better `moves` (batch, guesses, size), and each landmark's w r, (batch, guesses, count)."""
+        xp, (guesses, size), count = self.xp, moves.shape[1:], landmarks.shape[1]
+        places, normals, weights = landmarks[..., :2], landmarks[..., 2:4], landmarks[:, None, :, 4]
+        jacobian = (basis * normals[..., None]).sum(2)
+        transposed = jacobian.swapaxes(1, 2)
+        # A step is the last column of [[I - A, g], [0, 1]] to a high power, if A's eigenvalues are under 1. Unlike a
+        # solver, that is in ONNX, and it leaves alone what the edges do not determine.
+        bound = (weights @ (jacobian * jacobian)).sum(2)[..., None] + self.precisions.sum()
+        damping = self.identity[:size, :size] - self.identity[:size, :size] * self.precisions / bound[..., None]
+        last_row = xp.zeros_like(moves[..., None, :1]) + self.identity[size]
+        for step_px, tolerances_px in ROUNDS:
+            probes, start = step_px * self.probes, moves
+            lines = self._placed(places, basis, moves)[..., None, :] + probes[:, None] * normals[:, None, :, None]
+            seen = self.sample(fields, lines.reshape(-1, guesses * count, PROBES, 2))
+            alike = (seen.reshape(-1, 2, guesses, count, PROBES) * orientations[:, :, None, :, None]).sum(1)
+            responses = step_px * alike.clip(0, None) ** 2
+            for tolerance_px in tolerances_px:
+                gaps = (probes - ((moves - start) @ transposed)[..., None]) / tolerance_px
+                near = responses * xp.exp((-0.5 * gaps * gaps).clip(-20, None))
+                mass = near.sum(3)
+                miss = (near * gaps).sum(3) / (mass + 1e-6)
+                found = weights * mass / ((mass + NO_EDGE) * (1 + 2 * miss * miss))
+                shares = found / bound
+                pull = (OVERSHOOT * tolerance_px * shares * miss) @ jacobian - moves * self.precisions / bound
+                matrix = damping - (transposed[:, None] * shares[:, :, None]) @ jacobian[:, None]
+                power = xp.concatenate([xp.concatenate([matrix, pull[..., None]], 3), last_row], 2)
+                for _ in range(SQUARINGS):
+                    power = power @ power
+                moves = moves + power[:, :, :size, size]
+        return moves, found
+
+
+@lru_cache(8)
+def registration_for(
+    size: tuple[int, ...], reach_cells: int = REACH_CELLS, rolls_degrees: Sequence[float] = ROLLS_DEGREES
+) -> Registration:
+    """By the background alone, in NumPy."""
+    return Registration(size, (0,), reach_cells, rolls_degrees)
