@@ -108,5 +108,5 @@ def _same_units(response: Response) -> bool:
 def _state_name(response: Response, rest: float | None) -> str:
     name = f"{response.feature}[{response.index}]"
     if rest is not None:
-        return f"change of {name}, in the action's units"
-    return name if _same_units(response) else f"{name}, in the action's units"
+        return f"change of {name}, rescaled"
+    return name if _same_units(response) else f"{name}, rescaled"

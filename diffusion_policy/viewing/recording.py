@@ -50,6 +50,9 @@ class Recording:
 
     def close(self) -> None:
         self._stream.disconnect()
+        del self._encoded, self._stream
+        # Rerun keeps two threads for each dropped recording, until `init` clears them. This one starts no recording.
+        rr.init("diffusion-policy", init_logging=False)
 
     def pictures(self, entity: Entity, steps: np.ndarray, frames: np.ndarray) -> None:
         """uint8 (steps, height, width, 3), in RGB."""

@@ -112,7 +112,7 @@ def _send(
     robot, told = overlay.robot if overlay else robot_of(source), source.instructions()
     eventful = bool(overlay or told or isinstance(source, TrialSource))
     blueprint = blueprint_for(source, robot.joints, overlay.crops if overlay else [], events=eventful)
-    application = re.sub(r"[^\w.-]+", "_", title, flags=re.ASCII)[-100:]
+    application = re.sub(r"[^\w-]+", "_", title, flags=re.ASCII)[-100:]
     spans, sent_steps, sent_bytes, events = episode_spans(source.episode_ends), 0, 0, {}
     with progress_bar("Episodes", int(np.diff(spans[places]).sum()), enabled=progress) as update:
 

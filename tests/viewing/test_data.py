@@ -71,6 +71,16 @@ def test_a_faulty_episode_is_shown_with_its_nan(write_demos, read_rrd, tmp_path)
     assert np.array_equal(shown.numbers("/joints/1/state")[:, 0], episodes[1]["state"][:, 0], equal_nan=True)
 
 
+def test_finished_episodes_leave_no_threads_behind(write_demos, tmp_path):
+    import psutil
+
+    data, threads = write_demos(robot(20, steps=8)), []
+    for chosen in ("0", "0-19"):
+        diffusion_policy.view(data, episodes=chosen, save=tmp_path / f"{chosen}.rrd")
+        threads.append(psutil.Process().num_threads())
+    assert threads[1] < threads[0] + 20
+
+
 def test_a_real_robots_video_and_joints(test_data, read_rrd, tmp_path):
     import av
     import pyarrow.parquet

@@ -124,3 +124,16 @@ def test_a_whole_frame_encoder_shows_its_central_crop(train_tiny, pusht_zarr, pu
     diffusion_policy.view(pusht_zarr, policy=run.policy, episodes=0, save=tmp_path / "a.rrd")
     (saved,) = read_rrd(tmp_path / "a.rrd").values()
     assert np.array_equal(saved.pictures("/crops/img/input"), pusht_episodes[0]["img"][:, 24:72, 24:72])
+
+
+def test_a_trial_gets_the_marks_and_keeps_the_plans_that_it_ran(policy, read_rrd, tmp_path):
+    episode, controller = fetching(50)[0], policy.controller(7, record=tmp_path / "trials", limits=False)
+    sent = [controller.act({name: episode[name][step] for name in ("camera", "hand")}) for step in range(10)]
+    controller.mark(False)
+    controller.close()
+    (saved,) = read_rrd(
+        diffusion_policy.view(tmp_path / "trials", policy=policy, save=tmp_path / "a.rrd").path
+    ).values()
+    assert saved.numbers("/joints/0/plan")[:, 0] == pytest.approx(np.array(sent)[:, 0], abs=1e-4)
+    assert np.abs(marks(saved, "hands") - episode["hand"][:10]).max() < 12
+    assert saved.column("/cameras/camera/plan", "LineStrips2D:strips")[0][:2] == [0, policy.spec.action_horizon]
