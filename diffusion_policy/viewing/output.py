@@ -1,6 +1,7 @@
 """Rerun's own program, which joins the recordings into one .rrd file and shows such a file in its window."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,8 @@ from diffusion_policy.errors import OutputError
 from diffusion_policy.storage import move_into_place, scratch_path
 
 Write = Callable[[bytes], object]
-RERUN = (sys.executable, "-m", "rerun")
+RERUN = (sys.executable, "-P", "-m", "rerun_cli")
+"""With -P, a file of that name in the current folder is not run in its place."""
 WINDOW_ARGUMENTS = ("--bind", "127.0.0.1", "--port", "auto", "--hide-welcome-screen", "--expect-data-soon")
 
 
@@ -63,7 +65,7 @@ def _rerun(arguments: tuple[str, ...], failure: str, remedy: str) -> Iterator[Wr
                 all_taken = True
             status = process.wait()
         except BaseException:
-            with suppress(psutil.NoSuchProcess):  # `python -m rerun` only launches the program itself.
+            with suppress(psutil.NoSuchProcess):  # That Python only launches the program itself.
                 for each in (*process.children(recursive=True), process):
                     each.kill()
             process.wait()
@@ -72,4 +74,5 @@ def _rerun(arguments: tuple[str, ...], failure: str, remedy: str) -> Iterator[Wr
             said.seek(0)
             lines = said.read().decode(errors="replace").strip().splitlines() or [f"exit status {status}"]
             cause = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])
-            raise OutputError(f"{failure} ({cause.strip()}). {remedy}")
+            cause = re.sub(r"^.*\.rs:\d+: ", "", cause).strip(" .")  # Its place in Rerun's source helps nobody.
+            raise OutputError(f"{failure} ({cause}). {remedy}")

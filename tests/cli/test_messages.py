@@ -3,7 +3,10 @@
 import json
 import re
 import shlex
+import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,7 +72,12 @@ def test_after_practice_and_an_import(follow, state_run, pusht_zarr, short_episo
 
 
 def test_after_an_export(follow, state_run, monkeypatch):
-    pytest.importorskip("onnxscript")
+    def export(_, out, **__):
+        """Exporting takes seconds, so a stored export stands in for the new one."""
+        return SimpleNamespace(out=shutil.copytree(Path(__file__).parents[1] / "format-2/onnx", out), error=0)
+
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(sys.modules[diffusion_policy.export.__module__], "export", export)
     monkeypatch.setattr("diffusion_policy.deploy.server.PolicyServer.wait", lambda _: None)
     assert "Serving" in follow("export", state_run.out, more=["--port", "0"])[1].out
 
