@@ -22,6 +22,8 @@ import cv2
 import numpy as np
 import tyro
 
+from timing import seconds
+
 CAMERAS = ("observation.images.front", "observation.images.wrist")
 EPISODES, LENGTH, FPS, HEIGHT, WIDTH = 50, 600, 30, 480, 640
 ENCODING = {"g": "2", "crf": "30", "preset": "veryfast"}
@@ -124,7 +126,7 @@ def watch(arguments: list[str]) -> None:
                 figures.update(at=time.time(), cpu_s=time.process_time())
             if step == LATER_UPDATES:
                 report()
-                os._exit(0)  # As a kill would, so that the next command finds nothing in the cache.
+                os._exit(0)  # At once, without the last check, which would wait for the rest of the videos.
             return losses
 
         original, Learner.update = Learner.update, update  # type: ignore[assignment,method-assign]
@@ -144,6 +146,18 @@ def measure(label: str, *arguments: object) -> None:
     )
 
 
+def chunk_seconds(run: Path) -> float:
+    import torch
+
+    import diffusion_policy
+    from diffusion_policy.runtime.observations import blank_history
+
+    torch.set_num_threads(1)
+    policy = diffusion_policy.load(run, device="cpu")
+    history = blank_history(policy.spec)
+    return seconds(lambda: policy.predict(history, seed=0), 100, 3)
+
+
 def main(data: Path | None = None) -> None:
     """Args:
     data: A LeRobot dataset with videos. If the folder does not exist, the made-up one is kept there.
@@ -157,8 +171,10 @@ def main(data: Path | None = None) -> None:
         print(f"{frames:,} frames, {cores} cores\n\n| | Wall clock | CPU time | Peak memory |\n|---|---|---|---|")
         print(f"| Decoding alone, extrapolated | {alone_s / cores:.1f} s | {alone_s:.1f} s | |", flush=True)
         measure("A first `train`, to its first update", "train", "--data", data, "--out", folder / "first")
+        shutil.rmtree(folder / "cache")
         measure("`inspect`", "inspect", data)
         measure("`train` after that, to its first update", "train", "--data", data, "--out", folder / "second")
+        print(f"\nA chunk on one thread: {1e3 * chunk_seconds(folder / 'second'):.1f} ms.")
 
 
 if __name__ == "__main__":
