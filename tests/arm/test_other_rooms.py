@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+import diffusion_policy
 from diffusion_policy.encoders.objects.learning import learn_objects
 from diffusion_policy.transforms.other_rooms import Background, OtherRooms, RoomChanges
 
@@ -76,5 +77,29 @@ def test_the_detector_tells_a_red_ball_from_its_green_twin_in_a_room_that_it_nev
     detector = learn_objects(frames.__getitem__, hands[:, None], hands, episodes, **options).detector
     places = np.array([random.permutation([[25, 60], [70, 60]]) for _ in range(20)]) + random.uniform(-9, 9, (20, 2, 2))
     unseen = [scene(strange_room(random), hands[0], [(green, GREEN), (red, RED)]) for red, green in places]
-    found = detector(torch.from_numpy(np.stack(unseen))).detach().numpy()[:, 0, :2]
-    assert (np.linalg.norm(found - places[:, 0], axis=1) < 3).all()
+    found = detector(torch.from_numpy(np.stack(unseen))).detach().numpy()[:, 0]
+    assert (np.linalg.norm(found[:, :2] - places[:, 0], axis=1) < 3).all() and np.median(found[:, 2]) > 0.9
+    alone = scene(room, hands[0], [(places[0, 1], GREEN)])
+    assert detector(torch.from_numpy(alone[None]))[0, 0, 2] < 0.5
+
+
+def test_a_policy_grips_by_colour_in_a_room_that_it_never_saw(room, write_demos, tmp_path):
+    """It grips a red ball and not a green one. Each path is shown with both, so only the views can tell."""
+    random, episodes = np.random.default_rng(0), []
+
+    def film(background, path, colour):
+        return np.stack([scene(background, hand, [(np.add(hand, [0, 11]), colour)]) for hand in path])
+
+    for ends in random.uniform(20, 70, (6, 2, 2)):
+        path = np.linspace(*ends, STEPS + 1, dtype=np.float32)
+        for colour in (RED, GREEN):
+            action = np.column_stack([path[1:], np.full(STEPS, colour == RED, np.float32)])
+            episodes.append({"camera": film(room, path[:-1], colour), "hand": path[:-1], "action": action})
+    settings = {"steps": 150, "batch_size": 16, "stored_share": 0.1, "set": {"objects.count": 0}}
+    run = diffusion_policy.train(write_demos(episodes), out=tmp_path, progress=False, device="cpu", **settings)
+    assert run.policy.config.encoders[0].hands == 1
+    hands = np.float32(random.uniform(30, 60, (16, 1, 2))).repeat(2, 1)
+    for colour in (RED, GREEN):
+        frames = np.stack([film(strange_room(random), path, colour) for path in hands])
+        grips = run.policy.predict({"camera": frames, "hand": hands}, seed=0)[:, 0, 2]
+        assert ((grips > 0.5) == (colour == RED)).all()

@@ -35,8 +35,8 @@ class Examples:
 class Detector(nn.Module):
     """uint8 frames (batch, height, width, 3) to (batch, points, 3): each point's x, y and confidence (0 to 1)."""
 
-    usual_peak: Tensor
-    """(points,): how high each heat map peaks when its object is in plain view."""
+    usual_measures: Tensor
+    """(points, 2): what `peaks` measures when each object is in plain view."""
 
     def __init__(self, points: int) -> None:
         super().__init__()
@@ -49,29 +49,39 @@ class Detector(nn.Module):
             nn.ReLU(inplace=True),
         )
         self.head = nn.Conv2d(CHANNELS, points, 1, bias=False)
-        self.register_buffer("usual_peak", torch.ones(points))
+        self.register_buffer("usual_measures", torch.ones(points, 2))
 
     def heat(self, frames: Tensor) -> Tensor:
         """Logits, (batch, points, height / 2, width / 2)."""
         return self.head(self.body((frames.float() / 64 - 2).permute(0, 3, 1, 2))).float()
 
-    def forward(self, frames: Tensor) -> Tensor:
+    def peaks(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Each heat map's peak: its place in pixels (batch, points, 2), and two measures of it (batch, points, 2).
+
+        The first is its height above the mean, which falls when nothing looks like the object. The second is its
+        share of the softmax, which falls when several things do, as when it is hidden or has a twin.
+        """
         heat = self.heat(frames)
         with full_precision(heat):
             cells, logits = _cells(heat), heat.flatten(2)
             peak, highest = logits.max(-1)
             near = ((cells - cells[highest][:, :, None]).square().sum(-1) <= WINDOW**2).float()
-            weights = (logits - peak[..., None]).exp() * near
-            places = weights @ cells / weights.sum(-1, keepdim=True)
-            confidence = torch.sigmoid(10 * ((peak - logits.mean(-1)) / self.usual_peak - 0.6))
-            return torch.cat([STRIDE * places + (STRIDE - 1) / 2, confidence[..., None]], -1)
+            weights = (logits - peak[..., None]).clamp(min=-30).exp()
+            within = (weights * near).sum(-1)
+            places = (weights * near) @ cells / within[..., None]
+            measures = torch.stack([peak - logits.mean(-1), within / weights.sum(-1)], -1)
+            return STRIDE * places + (STRIDE - 1) / 2, measures
+
+    def forward(self, frames: Tensor) -> Tensor:
+        places, measures = self.peaks(frames)
+        confidence = torch.sigmoid(12 * ((measures / self.usual_measures).amin(-1, keepdim=True) - 0.55))
+        return torch.cat([places, confidence], -1)
 
     def only(self, points: list[int]) -> "Detector":
         """The same detector for some of its points."""
         smaller = Detector(len(points))
-        smaller.load_state_dict(
-            self.state_dict() | {"head.weight": self.head.weight[points], "usual_peak": self.usual_peak[points]}
-        )
+        chosen = {"head.weight": self.head.weight[points], "usual_measures": self.usual_measures[points]}
+        smaller.load_state_dict(self.state_dict() | chosen)
         return smaller
 
 
@@ -98,9 +108,9 @@ def train_detector(
         optimizer.step()
     some = examples[random.permutation(len(examples.frames))[:64]]
     with torch.no_grad():
-        logits = detector.heat(torch.from_numpy(some.frames)).flatten(2)
-    peaks = (logits.amax(-1) - logits.mean(-1)).masked_fill(torch.from_numpy(some.places[..., 0]).isnan(), math.nan)
-    detector.usual_peak.copy_(peaks.nanmedian(0).values.nan_to_num(1).clamp(min=1))
+        measures = detector.peaks(torch.from_numpy(some.frames))[1]
+    measures = measures.masked_fill(torch.from_numpy(some.places).isnan(), math.nan)
+    detector.usual_measures.copy_(measures.nanmedian(0).values.nan_to_num(1).clamp(min=1e-3))
 
 
 def _varied(examples: Examples, random: np.random.Generator) -> tuple[Tensor, Tensor]:
