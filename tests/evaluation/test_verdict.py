@@ -104,7 +104,7 @@ def judged(data):
 
 def test_a_good_policy_has_no_problem_and_needs_only_one_camera(judged):
     result, found = judged(good)
-    assert result.verdict.startswith("No problem found. Only trials")
+    assert result.verdict.startswith("No problem found")
     assert {found[topic].status for topic in ("baseline: joints", "baseline: gripper", "camera: top")} == {"good"}
     assert "gains nothing" in found["camera: side"].text
     assert [(each.episode, each.windows) for each in result.by_episode] == [(n, 12) for n in range(TRAINED, COUNT)]

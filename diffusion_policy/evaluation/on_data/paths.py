@@ -10,6 +10,8 @@ from diffusion_policy.transforms.other_episodes import warp
 SHORTEST_STEPS = 12
 AT_THE_OBJECTS = (0.25, 0.5)
 """The part of an episode, as fractions of its length, in which the robot is taken to be at the objects."""
+UNDER_WAY = 0.1
+"""A gripper that changes within this fraction of an episode only makes ready."""
 SMALLEST_SCALE = 0.3
 """An entry that hardly moves is not magnified: its scale is at least this fraction of the largest in its vector."""
 TRUSTED_FIT = 0.5
@@ -77,6 +79,13 @@ class Paths:
             return replay.vectors[response.feature][self.rows, response.index] / response.scale
         so_far = np.cumsum(replay.actions[:, entry] - action.at_rest[entry], dtype=float)
         return so_far[self.rows] - so_far[self.rows[0]]
+
+    def first_grasp(self) -> slice | None:
+        """The stage at which most episodes' grippers first change, once the robot is under way."""
+        start, entries = round(UNDER_WAY * len(self.rows)), self._replay.parts().get("gripper", [])
+        grips = np.median(self._replay.actions[:, entries][self.rows], axis=1)
+        changed = (np.abs(grips[start:] - grips[start]) > np.ptp(grips, axis=0) / 2).any(1)
+        return slice(stage := start + int(changed.argmax()), stage + 1) if changed.any() else None
 
     def mean_place(self, chunks: np.ndarray) -> np.ndarray:
         """(..., entries): the mean place along `chunks` (..., steps, action size), in the units of `places`."""

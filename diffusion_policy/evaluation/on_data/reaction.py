@@ -24,8 +24,8 @@ STILL_TOGETHER = 0.15
 """Scenes are swapped only until the robots have parted by this fraction of z. Later, a frame's arm gives z away."""
 LEAST_SPREAD = 0.04
 """If the paths meet to within this fraction of their extent, the objects are taken to lie in one place."""
-LEAST_CORRELATION = 0.3
-"""If x and z correlate less, the demonstrator's early motion does not tell where the objects are."""
+LEAST_CORRELATION, ENTRY_CORRELATION = 0.3, 0.7
+"""If x and z correlate less than the first, only the entries count that on their own correlate more than the second."""
 OWN_FIT = 0.8
 """An observed entry is the robot's own if those that answer the action explain this share of its variance."""
 
@@ -54,18 +54,21 @@ def measure_reaction(replay: Replay, most_episodes: int) -> Reaction | None:
     for episodes in tasks:
         if len(own := np.intersect1d(episodes, shown)):
             partners = np.random.default_rng(0).permutation(np.setdiff1d(episodes, shown))[:MOST_PARTNERS]
-            sums += _swap_scenes(replay, Paths(replay, np.concatenate([own, partners]), warped=True), len(own))
+            paths = Paths(replay, np.concatenate([own, partners]), warped=True)
+            # A short reach is over before the usual part of the episode, and only the grasp then marks the object.
+            tried = (
+                _swap_scenes(replay, paths, len(own), at) for at in (paths.at_the_objects, paths.first_grasp()) if at
+            )
+            sums += next(filter(None, tried), [])
     policy, demonstrator = np.reshape(sums, (-1, 2)).sum(0)
     return Reaction(float(policy / demonstrator), len(sums), bool(len(unseen))) if demonstrator > 0 else None
 
 
-def _swap_scenes(replay: Replay, paths: Paths, shown: int) -> list[np.ndarray]:
+def _swap_scenes(replay: Replay, paths: Paths, shown: int, at_the_objects: slice) -> list[np.ndarray]:
     """The sums of y . z and x . z for each of the first `shown` episodes. There are none if they would tell nothing."""
     places = paths.places - paths.places.mean(1, keepdims=True)
-    later = places[paths.at_the_objects]
+    later = places[at_the_objects]
     z = later.mean(0)
-    if not z.any() or np.sqrt(np.square(later).sum(2).mean(1).min()) <= LEAST_SPREAD * paths.extent:
-        return []
     parted = (places * z).sum((1, 2)) > STILL_TOGETHER * np.square(z).sum()
     x = paths.motion(max(1, int(parted.argmax())))
     x -= x.mean(1, keepdims=True)
@@ -73,12 +76,15 @@ def _swap_scenes(replay: Replay, paths: Paths, shown: int) -> list[np.ndarray]:
         return []
     telling = np.flatnonzero(turning >= turning.max() / 2)
     stages = np.unique(telling[np.linspace(0, len(telling) - 1, MOMENTS).round().astype(int)])
-    size = np.linalg.norm(z) * len(stages) ** 0.5
-    scattered = np.linalg.norm(places[stages]) > size  # The robots differ by more than the objects, as on Push-T.
-    if scattered or turning[stages].sum() < LEAST_CORRELATION * np.linalg.norm(x[stages]) * size:
+    if _correlation(x[stages], z, axis=None) < LEAST_CORRELATION:  # One erratic entry may hide the others.
+        kept = _correlation(x[stages], z, axis=(0, 1)) > ENTRY_CORRELATION
+        z, later = z * kept, later * kept
+    in_one_place = np.sqrt(np.square(later).sum(2).mean(1).min()) <= LEAST_SPREAD * paths.extent
+    scattered = np.square(places[stages]).sum() > len(stages) * np.square(z).sum()  # More than the objects are.
+    if in_one_place or scattered:
         return []
 
-    scene, sums = _scene_inputs(replay, paths.rows[: paths.at_the_objects.start].ravel()), np.zeros((shown, 2))
+    scene, sums = _scene_inputs(replay, paths.rows[: at_the_objects.start].ravel()), np.zeros((shown, 2))
     for stage in stages:
         now, history = replay.history(paths.rows[stage])
         if len(now) < len(z):  # A depth frame or a cloud is empty.
@@ -90,6 +96,12 @@ def _swap_scenes(replay: Replay, paths: Paths, shown: int) -> list[np.ndarray]:
             y = paths.mean_place(replay.policy.predict(history | swapped, seed=seeds, full=True) - plain)
             sums[a] += (y * (z[a] - z)).sum(), ((x[stage, a] - x[stage]) * (z[a] - z)).sum()
     return list(sums)
+
+
+def _correlation(x: np.ndarray, z: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarray:
+    """Of `x` (stages, episodes, entries) and `z` (episodes, entries). Both have a mean of zero over the episodes."""
+    z = np.broadcast_to(z, x.shape)
+    return (x * z).sum(axis) / (np.sqrt(np.square(x).sum(axis) * np.square(z).sum(axis)) + 1e-30)
 
 
 def _scene_inputs(replay: Replay, rows: np.ndarray) -> Arrays:

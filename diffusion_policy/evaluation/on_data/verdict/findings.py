@@ -53,7 +53,11 @@ def _verdict(findings: list[Finding]) -> str:
         return "In doubt: without unseen episodes, this data does not show that the policy has learned the task."
     if "objects" in unsure:
         return "In doubt: the policy reacts to where the objects are, but less than the demonstrator did."
-    return "No problem found. Only trials can tell how often it succeeds: begin slowly, with a stop at hand."
+    untested = any((each.topic, each.status) == ("objects", "note") for each in findings)
+    return (
+        f"No problem found{', but this data cannot tell whether it reacts to the objects' * untested}. Only trials can "
+        "tell how often it succeeds: begin slowly, with a stop at hand."
+    )
 
 
 def _doubts(evidence: Evidence) -> Iterator[Finding]:
