@@ -4,8 +4,8 @@ The noisy half of a flow decides which of several valid chunks comes out. In the
 answer from its sample, which teaches the encoders nothing, and it learns to reproduce the demonstrator's tremor.
 
 With clean actions x, noise e and a time t up to `last_time`, the denoiser f sees t ((1 - t) e + t x), and is trained on
-|f - x|. Sampling starts from x = 0, and repeats x <- f(t (1 - t) e + t^2 x) with one e while t rises. The settling steps
-then repeat it with e = 0, which keeps the chosen way and moves the chunk to the middle of it.
+|f - x|. Sampling starts from x = 0, and repeats x <- f(t (1 - t) e + t^2 x) with one e while t rises. The settling
+steps then repeat it with e = 0, which keeps the chosen way and moves the chunk to the middle of it.
 """
 
 from dataclasses import dataclass

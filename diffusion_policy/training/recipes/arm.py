@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diffusion_policy.training.recipes.choices import Choices
-from diffusion_policy.training.recipes.settings import FEW_EPISODES, Settings
+from diffusion_policy.training.recipes.settings import Settings
 
 BASE_EPISODES, BASE_MINUTES = 10, 2.0
 SECONDS_AN_UPDATE = 0.02
@@ -42,7 +42,7 @@ def choose_for_arm(choices: Choices, means: Means) -> None:
     _choose_chunk(choices, float(np.median(means.lengths)), means.control_hz, scarcity)
     minutes = round(BASE_MINUTES * plenty ** (0.6 if means.cameras else 0.3), 1)
     choices.choose(f"There are {episodes} episodes to learn from", {"minutes": minutes})
-    if episodes < SPARE_FROM_EPISODES and (means.simulated or episodes >= FEW_EPISODES):
+    if episodes < SPARE_FROM_EPISODES and means.simulated:
         choices.choose("No episode can be spared", {"holdout": 0})
 
     work = _core_minutes(choices.settings(), means, episodes)
