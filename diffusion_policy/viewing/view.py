@@ -61,7 +61,7 @@ def view(
     if (given := Path(data).expanduser()).suffix == ".rrd" and given.is_file():
         if any(each is not None for each in (policy, episodes, skip_episodes, instruction, save)):
             raise SettingsError(f"{given} is already drawn, so it takes no options. Give the data that it came from.")
-        _show(given)
+        show(given)
         return Viewed({}, None)
     if instruction is not None and policy is None:
         raise SettingsError("--instruction is what a policy is told. Add --policy, or leave it out.")
@@ -86,13 +86,8 @@ def view(
                 source, places, overlay, write, title=given.resolve().name, limited=limited, progress=progress
             )
         if not saved:
-            _show(path)
+            show(path)
     return Viewed(events, saved)
-
-
-def _show(path: Path) -> None:
-    log.info("For the other episodes, click the dataset's name at Rerun's top left. Close its window to end this.")
-    show(path)
 
 
 def _send(
