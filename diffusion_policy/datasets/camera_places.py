@@ -12,11 +12,11 @@ LANDMARKS = 160
 FRAMES_IN_ALL, FEWEST_FRAMES, MOST_FRAMES = 240, 5, 24
 """How many frames are looked at: about so many over all episodes, and between these bounds in each."""
 MOST_COMPARED, MEDIAN_FRAMES = 32, 8
-CELLS, CELL_EDGES, CELL_STEADINESS = 8, 0.03, 0.6
-"""The frame is cut into so many cells each way. One with this much edge is still if that fraction of it stays put."""
+CELLS, CELL_EDGES, CELL_STEADINESS = 8, 0.01, 0.4
+"""The frame is cut into so many cells each way. One with this much edge is still if its frames correlate so well."""
 STILL_CELLS = 0.28
-"""Fixed cameras keep 0.4 to 0.9 of their cells with edges still. One on a wrist keeps only its fingers: up to 0.16."""
-SAME_LEVELS, PLAIN_PIXELS = 12, 0.85
+"""Fixed cameras keep 0.4 or more of their cells with edges still. One on a wrist keeps only its fingers: up to 0.14."""
+SAME_LEVELS, PLAIN_PIXELS = 12, 0.9
 """A plain background has no edges to keep still, but then this fraction of the pixels stays as it is."""
 SAME_PLACE = 0.55
 """The least correlation between the edges of two episodes that were recorded from one place."""
@@ -40,11 +40,13 @@ def is_fixed(frames_of: Callable[[int], np.ndarray], episodes: int) -> bool:
     for frames in map(frames_of, _spread(episodes)[:: 1 + episodes // 16]):
         frames = frames[:: max(1, len(frames) // FEWEST_FRAMES)]
         fields, coarse = registration_for(frames.shape[1:3]).field(frames), frames[:, ::4, ::4]
-        steady, present = (
-            cv2.resize(each, (CELLS, CELLS), interpolation=cv2.INTER_AREA)
-            for each in (np.hypot(*median(fields)), np.hypot(fields[:, 0], fields[:, 1]).mean(0))
+        squares = np.square(fields).sum((0, 1))
+        # The mean product of two different frames' edges is zero where a texture slides by, however dense it is.
+        shared, present = (
+            cv2.resize(each / len(fields), (CELLS, CELLS), interpolation=cv2.INTER_AREA)
+            for each in ((np.square(fields.sum(0)).sum(0) - squares) / (len(fields) - 1), squares)
         )
-        still = (steady > CELL_STEADINESS * present)[present > CELL_EDGES]
+        still = (shared > CELL_STEADINESS * present)[present > CELL_EDGES]
         unchanged = np.abs(coarse - np.median(coarse, axis=0)).max(-1) < SAME_LEVELS
         votes.append(still.sum() > STILL_CELLS * len(still) or unchanged.mean() > PLAIN_PIXELS)
     return bool(np.mean(votes) >= 0.5)

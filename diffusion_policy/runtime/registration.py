@@ -213,9 +213,8 @@ class Registration:
     def register(self, fields: Array, landmarks: Array) -> Registered:
         """From `fields` (batch, 2, *self.shape) and `landmarks` (batch, count, COLUMNS)."""
         xp, count, size = self.xp, landmarks.shape[1], self.precisions.shape[0]
-        places, normals, weights = landmarks[..., :2], landmarks[..., 2:4], landmarks[..., 4]
-        x, y = normals[..., 0], normals[..., 1]
-        orientations = xp.stack([x * x - y * y, 2 * x * y], 1)
+        places, weights = landmarks[..., :2], landmarks[..., 4]
+        orientations = self._orientations(landmarks)
         # (batch, count, 2, size): how each landmark's place depends on the move.
         basis = (self.monomials(places) @ self.terms).reshape(-1, count, 2, size) + self.parallax_terms
         guesses = self._search(fields, places, orientations * weights[:, None], basis)
@@ -228,11 +227,20 @@ class Registration:
         move, found = (chosen @ moves)[:, 0], (chosen @ found)[:, 0]
         fits, squares = found.sum(1) / total[:, 0], (self.flow(places, move) ** 2).sum(2)
         sizes_px = xp.sqrt((squares * found).sum(1) / (found.sum(1) + 1e-6))
-        seen = self.sample(fields, self._placed(places, basis, xp.stack([0 * move, move], 1)))
-        agreements = ((seen * orientations[:, :, None]).sum(1).clip(0, None) * weights[:, None]).sum(2)
+        agreements = self.agreement(fields, landmarks, self._placed(places, basis, xp.stack([0 * move, move], 1)))
         gains = STILL_AGREEMENT - agreements[:, 0] / (agreements[:, 1] + 1e-6)
         moved = (2 * (sizes_px - STILL_PX)).clip(0, 1) * (10 * gains).clip(0, 1) * (20 * (fits - LEAST_FIT)).clip(0, 1)
         return Registered(move, fits, sizes_px, moved)
+
+    def agreement(self, fields: Array, landmarks: Array, places: Array) -> Array:
+        """(batch, n): the weight of the landmarks that lie on edges like theirs at `places` (batch, n, count, 2)."""
+        alike = (self.sample(fields, places) * self._orientations(landmarks)[:, :, None]).sum(1)
+        return (alike.clip(0, None) * landmarks[:, None, :, 4]).sum(2)
+
+    def _orientations(self, landmarks: Array) -> Array:
+        """(batch, 2, count): each normal at twice its angle, as in a field."""
+        x, y = landmarks[..., 2], landmarks[..., 3]
+        return self.xp.stack([x * x - y * y, 2 * x * y], 1)
 
     def _placed(self, places: Array, basis: Array, moves: Array) -> Array:
         """(batch, guesses, count, 2): the landmarks' places after `moves` (..., guesses, size)."""

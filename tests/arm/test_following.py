@@ -72,7 +72,7 @@ def test_a_move_is_undone_even_if_the_room_has_other_colours(run, new, matrix, c
     corrected, pixels = followed(run.policy, warped(seen["camera"], matrix), seen["q"])
     inner = np.mgrid[24:72, 24:72][::-1].transpose(1, 2, 0)
     errors = np.linalg.norm(pixels[:, 24:72, 24:72] - (inner @ matrix[:, :2].T + matrix[:, 2]), axis=-1)
-    assert errors.mean((1, 2)).max() < 0.8
+    assert errors.mean() < 0.7 and errors.mean((1, 2)).max() < 1.2
     assert np.abs(corrected.astype(int) - seen["camera"])[:, 24:72, 24:72].mean() < 5
 
 

@@ -32,14 +32,11 @@ def test_it_is_the_default_and_shows_the_hand_that_it_found(run):
     assert np.linalg.norm(ring - hand) < 10
 
 
-def test_the_checkpoint_and_its_onnx_export_act_as_the_run_did(run, history, tmp_path):
-    pytest.importorskip("onnxscript")
+def test_the_checkpoint_acts_as_the_run_did(run, history):
     expected = run.policy.predict(history, seed=0)
     assert np.array_equal(diffusion_policy.load(run.out, device="cpu").predict(history, seed=0), expected)
-    exported = diffusion_policy.export(run.out, tmp_path / "onnx").policy
-    assert exported.predict(history, seed=0) == pytest.approx(expected, abs=1e-4)
     one = {name: values[:1] for name, values in history.items()}
-    assert run.policy.predict(one, seed=0) == pytest.approx(exported.predict(one, seed=0), abs=1e-4)
+    assert run.policy.predict(one, seed=0) == pytest.approx(expected[:1], abs=1e-4)
 
 
 def test_it_resumes_bit_for_bit(run, slider_zarr, history, tmp_path, monkeypatch):

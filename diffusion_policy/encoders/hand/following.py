@@ -19,7 +19,7 @@ from torch.nn import functional
 from diffusion_policy.datasets.camera_places import median
 from diffusion_policy.datasets.landmarks import choose_landmarks, sampled
 from diffusion_policy.layers.precision import full_precision
-from diffusion_policy.runtime.registration import COLUMNS, Registered, Registration, centred_grid
+from diffusion_policy.runtime.registration import COLUMNS, Registered, Registration, centred_grid, registration_for
 
 POSES, FRAMES_A_POSE = 24, 8
 """The hands' looks are kept for so many states, each from the frames whose states are nearest to it."""
@@ -28,7 +28,10 @@ HAND_RADIUS_PX, HAND_FOCUS_PX = 22, 12.0
 """A hand's landmarks lie within the first of its pixel, and their weight fades over the second."""
 HANDS_WEIGHT = 1.5
 """Of all hands' landmarks together, where the background's have 1."""
-PARALLAX_REACH_PX = 10.0
+AGREEMENTS = (0.45, 0.6)
+"""A hand gets from none of that weight to all of it, as its landmarks agree so well with frames that they were not
+chosen from. One that changes its looks, or whose pixel is only roughly known, would mislead."""
+PARALLAX_REACH_PX = 6.0
 BLOCK_ROWS = 8
 STRAY_PX, MOST_STRAYS = 3.0, 0.15
 """A camera is not followed if over this fraction of the demonstrations' own frames seem to have moved this far."""
@@ -105,14 +108,21 @@ class Follower(nn.Module):
             return np.exp(-0.5 * np.square(places / HAND_FOCUS_PX).sum(1))
 
         around, gaps = centred_grid(*[2 * HAND_RADIUS_PX + 1] * 2), torch.full((len(states),), torch.inf)
+        agreements = np.zeros((POSES, self.hands))
         for pose in range(POSES):  # Each is the state that is farthest from those before it.
             distances = (states - states[gaps.argmax()]).norm(dim=1)
-            nearest, gaps = distances.argsort()[:FRAMES_A_POSE].tolist(), gaps.minimum(distances)
+            order, gaps = distances.argsort().tolist(), gaps.minimum(distances)
+            nearest, checks = order[:FRAMES_A_POSE], order[FRAMES_A_POSE : 2 * FRAMES_A_POSE] or order
             self.poses[pose] = states[nearest].mean(0)
             for hand in range(self.hands):
                 patches = np.stack([sampled(fields[row], around + hands[row, hand]) for row in nearest])
-                self.on_hands[pose, hand] = torch.from_numpy(choose_landmarks(median(patches), HAND_LANDMARKS, focus))
-        self.on_hands[..., -1] *= HANDS_WEIGHT / self.hands
+                landmarks = choose_landmarks(median(patches), HAND_LANDMARKS, focus)
+                self.on_hands[pose, hand] = torch.from_numpy(landmarks)
+                places = landmarks[:, :2] + hands[checks, hand, None, None]
+                found = registration_for(self.size).agreement(fields[checks], landmarks[None], places)
+                agreements[pose, hand] = found.mean()
+        trust = np.interp(np.median(agreements, axis=0), AGREEMENTS, (0, 1))
+        self.on_hands[..., -1] *= torch.from_numpy(HANDS_WEIGHT / self.hands * trust).float()[:, None]
 
     def _centred(self, pixels: Tensor) -> Tensor:
         return (pixels - self.middle) * self.registration.scale
