@@ -90,7 +90,8 @@ class OtherRooms:
         )
         colours = torch.from_numpy(background.colours).int()
         self.low, self.high = ((colours + sign * background.tolerance).clamp(0, 255).byte() for sign in (-1, 1))
-        brightness = np.exp(random.uniform(*np.log(changes.brightness), (changes.rooms, 1)))
+        dimmest, brightest = np.log(changes.brightness)
+        brightness = np.exp(random.uniform(dimmest, brightest, (changes.rooms, 1)))
         warmth = changes.warmth * random.uniform(-1, 1, (changes.rooms, 1))
         self.gains = torch.from_numpy(brightness * (1 + warmth * [1, 0, -1])).float()
 
