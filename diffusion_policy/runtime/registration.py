@@ -137,7 +137,7 @@ class Registration:
         self.stride = max(1, max(size) // (2 * SIDE))
         self.shape = tuple(max(4, round(side * scale)) for side in size)
         self.cells = tuple(max(1, round(side / CELL_PX)) for side in self.shape)
-        hands, constants = max(owners), {}
+        hands, constants = max(owners), dict[str, np.ndarray]()
         for axis, side, own, cells in zip(("rows", "columns"), size, self.shape, self.cells, strict=True):
             pixels, source = centred_line(own), centred_line(side, scale)[:: self.stride]
             matrices = {
@@ -175,7 +175,7 @@ class Registration:
 
     def sample(self, fields: Array, places: Array) -> Array:
         """Bilinear values (batch, channels, n, m) at `places` (batch, n, m, 2). Beyond the frame they are 0."""
-        padded, sides = np.pad(fields, [(0, 0), (0, 0), (1, 2), (1, 2)]), np.float32(fields.shape[:1:-1])
+        padded, sides = np.pad(fields, [(0, 0), (0, 0), (1, 2), (1, 2)]), fields.shape[:1:-1]
         x, y = (np.clip(places[..., axis] + (side + 1) / 2, 0, side + 1) for axis, side in enumerate(sides))
         (right, x), (down, y), width = np.modf(x), np.modf(y), padded.shape[3]
         rows = np.arange(len(fields))[:, None, None] * padded[0, 0].size

@@ -43,7 +43,7 @@ class TorchRegistration(Registration, nn.Module):
     def __init__(self, size: Sequence[int], owners: Sequence[int]) -> None:
         nn.Module.__init__(self)
         Registration.__init__(self, size, owners)
-        self.keep("to_grid", np.float32([2 / self.shape[1], 2 / self.shape[0]]))
+        self.keep("to_grid", 2 / np.array(self.shape[::-1], np.float32))
 
     def keep(self, name: str, values: np.ndarray) -> None:
         self.register_buffer(name, torch.from_numpy(values), persistent=False)
@@ -79,7 +79,10 @@ class Follower(nn.Module):
         self.register_buffer("background", torch.zeros(landmarks, COLUMNS))
         self.register_buffer("poses", torch.zeros(POSES, state_size))
         self.register_buffer("on_hands", torch.zeros(POSES, hands, HAND_LANDMARKS, COLUMNS))
-        middle, pixels = torch.tensor(registration.middle), centred_grid(*size, registration.scale).reshape(-1, 2)
+        middle, pixels = (
+            torch.tensor(registration.middle),
+            centred_grid(size[0], size[1], registration.scale).reshape(-1, 2),
+        )
         self.register_buffer("middle", middle, persistent=False)
         self.register_buffer("pixels", torch.from_numpy(pixels), persistent=False)
         self.register_buffer("to_grid", 1 / (registration.scale * middle.clamp(min=0.5)), persistent=False)
@@ -107,7 +110,10 @@ class Follower(nn.Module):
         def focus(places: np.ndarray) -> np.ndarray:
             return np.exp(-0.5 * np.square(places / HAND_FOCUS_PX).sum(1))
 
-        around, gaps = centred_grid(*[2 * HAND_RADIUS_PX + 1] * 2), torch.full((len(states),), torch.inf)
+        around, gaps = (
+            centred_grid(2 * HAND_RADIUS_PX + 1, 2 * HAND_RADIUS_PX + 1),
+            torch.full((len(states),), torch.inf),
+        )
         agreements = np.zeros((POSES, self.hands))
         for pose in range(POSES):  # Each is the state that is farthest from those before it.
             distances = (states - states[gaps.argmax()]).norm(dim=1)
