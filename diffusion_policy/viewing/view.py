@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WINDOW_BYTES, WINDOW_EPISODES = 2**29, 250
+WINDOW_BYTES, WINDOW_EPISODES = 2**29, 100
 """So that the window opens soon, it gets no further episode after this, unless they were chosen."""
 
 
@@ -61,7 +61,7 @@ def view(
     if (given := Path(data).expanduser()).suffix == ".rrd" and given.is_file():
         if any(each is not None for each in (policy, episodes, skip_episodes, instruction, save)):
             raise SettingsError(f"{given} is already drawn, so it takes no options. Give the data that it came from.")
-        show(given)
+        _show(given)
         return Viewed({}, None)
     if instruction is not None and policy is None:
         raise SettingsError("--instruction is what a policy is told. Add --policy, or leave it out.")
@@ -86,8 +86,13 @@ def view(
                 source, places, overlay, write, title=given.resolve().name, limited=limited, progress=progress
             )
         if not saved:
-            show(path)
+            _show(path)
     return Viewed(events, saved)
+
+
+def _show(path: Path) -> None:
+    log.info("For the other episodes, click the dataset's name at Rerun's top left. Close its window to end this.")
+    show(path)
 
 
 def _send(

@@ -147,7 +147,7 @@ def window(monkeypatch):
 
     def window(program):
         writes = "if sys.argv[1] == 'rrd': sys.exit(__import__('rerun_cli.__main__', fromlist='main').main())"
-        monkeypatch.setattr(output, "RERUN", (sys.executable, "-c", f"import os, pathlib, sys\n{writes}\n{program}"))
+        monkeypatch.setattr(output, "RERUN", (sys.executable, "-c", f"import os, shutil, sys\n{writes}\n{program}"))
 
     return window
 
@@ -159,14 +159,12 @@ def test_the_window_is_on_loopback_without_analytics_and_gets_what_fits(command,
     window(
         "assert sys.argv[sys.argv.index('--bind') + 1] == '127.0.0.1'\n"
         "assert 'CI' in os.environ and 'FORCE_RERUN_ANALYTICS' not in os.environ\n"
-        "given = sys.stdin.buffer if sys.argv[1] == '-' else open(sys.argv[1], 'rb')\n"
-        "pathlib.Path('shown.rrd').write_bytes(given.read())"
+        "shutil.copy(sys.argv[1], 'shown.rrd')"
     )
     done = command("view", demos)
     assert done.status == 0 and "The window has 1 of the 4 episodes. For the next: --episodes 1" in done.err
     assert set(read_rrd("shown.rrd")) == {"episode 0"}
     assert list(diffusion_policy.view(demos, episodes="1-3").events) == [1, 2, 3]
-    monkeypatch.setattr(output, "MOST_LOADED_BYTES", 1)
     assert (
         command(*command("view", demos, "--save", "all.rrd").out.partition("diffusion-policy")[2].split()).status == 0
     )
