@@ -90,7 +90,7 @@ class OtherRooms:
         )
         colours = torch.from_numpy(background.colours).int()
         self.low, self.high = ((colours + sign * background.tolerance).clamp(0, 255).byte() for sign in (-1, 1))
-        dimmest, brightest = np.log(changes.brightness)
+        dimmest, brightest = np.log(sorted(changes.brightness))
         brightness = np.exp(random.uniform(dimmest, brightest, (changes.rooms, 1)))
         warmth = changes.warmth * random.uniform(-1, 1, (changes.rooms, 1))
         self.gains = torch.from_numpy(brightness * (1 + warmth * [1, 0, -1])).float()
@@ -162,7 +162,7 @@ def _repainted(background: Background, changes: RoomChanges, random: np.random.G
             surface = cv2.inRange(original, colour - reach, colour + reach)
             cv2.copyTo(_surface(original, colour, random), surface, picture)
     for _ in range(random.integers(changes.distractors + 1)):
-        size = side * math.exp(random.uniform(*np.log(np.maximum(changes.distractor_sizes, 1e-3))))
+        size = side * math.exp(random.uniform(*np.log(np.maximum(sorted(changes.distractor_sizes), 1e-3))))
         centre = somewhere(random.random() < 0.5) + random.normal(0, 0.1 * side, 2)
         colour = random.uniform(0, 300, 3)  # Lit surfaces often saturate.
         for scale, shade in [(1, random.uniform(0.5, 1)), (random.uniform(0.3, 0.9), 1)]:

@@ -121,8 +121,10 @@ def _rotation(axis: np.ndarray, degrees: float) -> np.ndarray:
 
 
 def _table_geoms(model: Any) -> Collection[int]:
-    """The three suites call the body that things stand on a table, or a bin."""
-    bodies = [body for body in range(model.nbody) if model.body(body).name.startswith(("table", "bin"))]
+    """All three suites call it a table, except that robosuite's Can has only bins. Elsewhere a bin is the task's."""
+    names = [model.body(body).name for body in range(model.nbody)]
+    word = "table" if any(name.startswith("table") for name in names) else "bin"
+    bodies = [body for body, name in enumerate(names) if name.startswith(word)]
     return np.flatnonzero(np.isin(model.geom_bodyid, bodies)).tolist()
 
 
@@ -131,11 +133,12 @@ def _scatter(random: np.random.Generator, model: Any, data: Any, workspace: Work
     mujoco = import_mujoco()
     shapes = [mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_SPHERE, mujoco.mjtGeom.mjGEOM_CYLINDER]
     table, hit, above_m = _table_geoms(model), np.zeros(1, np.int32), 2.0
+    drawn_groups = np.array([1, 1, 1, 0, 0, 0], np.uint8)
     placed: list[np.ndarray] = []
     for place in random.uniform(workspace.low_m, workspace.high_m, (PLACING_ATTEMPTS, 2)):
         if np.linalg.norm(workspace.keep_clear_m[:, :2] - place, axis=1).min() < CLEARANCE_M:
             continue
-        drop_m = mujoco.mj_ray(model, data, [*place, above_m], [0, 0, -1], None, 1, -1, hit)
+        drop_m = mujoco.mj_ray(model, data, [*place, above_m], [0, 0, -1], drawn_groups, 1, -1, hit)
         if hit[0] not in table or any(math.dist(place, other) < CLUTTER_SIZES_M[1] for other in placed):
             continue
         shape, half_m = shapes[random.integers(len(shapes))], random.uniform(*CLUTTER_SIZES_M) / 2

@@ -78,3 +78,10 @@ def test_the_light_casts_shadows_and_the_table_keeps_the_cube_as_it_is(aloha):
     assert np.array_equal(recoloured[cube], plain[cube]) and abs(recoloured - plain)[table].mean() > 20
     shade = (first_frame(aloha, "light", 1)[0] / plain.clip(1))[table][:, 1]
     assert 0.02 < (shade < 0.9 * np.median(shade)).mean() < 0.4
+
+
+def test_a_task_keeps_the_colours_of_its_bins():
+    with closing(MetaWorld("bin-picking")) as world:
+        plain, recoloured = (first_frame(world, change, 1)[0] for change in ([], "table"))
+    blue = plain[..., 2] > plain[..., :2].max(-1) + 100
+    assert blue.sum() > 100 and np.array_equal(recoloured[blue], plain[blue])
