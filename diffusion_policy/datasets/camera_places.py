@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import cv2
 import numpy as np
 
-from diffusion_policy.datasets.landmarks import choose_landmarks
+from diffusion_policy.datasets.landmarks import background_landmarks
 from diffusion_policy.runtime.registration import Registered, registration_for
 
 LANDMARKS = 160
@@ -71,7 +71,7 @@ def common_landmarks(frames_of: Callable[[int], np.ndarray], episodes: Sequence[
     alike = flat @ flat.T
     together = (alike > SAME_PLACE) | np.eye(len(alike), dtype=bool)
     # If half of the episodes had moved, the median of all would show neither place.
-    return choose_landmarks(median(fields[together[(alike * together).sum(1).argmax()]]), LANDMARKS)
+    return background_landmarks(median(fields[together[(alike * together).sum(1).argmax()]]), LANDMARKS)
 
 
 def episode_moves(samples: Iterable[np.ndarray], landmarks: np.ndarray) -> Registered:

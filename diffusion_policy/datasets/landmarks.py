@@ -12,6 +12,8 @@ LEAST_STRENGTH = 0.3
 FEWEST_LANDMARKS = 10
 """Fewer strong ones than this do not get the full weight."""
 BORDER_PX = 2
+LEAST_SPREAD_PX = 18.0
+"""The root mean square distance of a background's landmarks from their centre."""
 
 
 def sampled(field: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -45,3 +47,12 @@ def choose_landmarks(
     landmarks = np.zeros((count, COLUMNS), np.float32)
     landmarks[: len(chosen)] = np.column_stack([places[chosen], normals[ridges][chosen], weights])
     return landmarks
+
+
+def background_landmarks(field: np.ndarray, count: int) -> np.ndarray:
+    """None has any weight if all lie close together. That may be an object on a plain table, and when an object is
+    elsewhere, the camera has not moved.
+    """
+    landmarks = choose_landmarks(field, count)
+    places, weights = landmarks[:, :2], landmarks[:, -1] / max(landmarks[:, -1].sum(), 1e-6)
+    return landmarks * (weights @ np.square(places - weights @ places).sum(1) >= LEAST_SPREAD_PX**2)

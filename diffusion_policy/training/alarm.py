@@ -149,7 +149,8 @@ def _with_landmarks(view: UsualView, data: TrainingData, name: str, spans: np.nd
 
     if not is_fixed(frames_of, len(spans)):
         return view
-    return replace(view, landmarks=common_landmarks(frames_of, range(len(spans))))
+    landmarks = common_landmarks(frames_of, range(len(spans)))
+    return replace(view, landmarks=landmarks) if landmarks.any() else view
 
 
 def _scale(vectors: list[np.ndarray]) -> np.ndarray:

@@ -159,6 +159,14 @@ def test_recordings_from_several_places_are_registered_to_the_commonest(episodes
     assert "camera stood elsewhere in 4 of the 8 episodes, [0, 3, 4, 7]" in caplog.text
 
 
+def test_an_object_on_a_plain_table_is_not_taken_for_the_background(episodes, write_demos):
+    frames = np.full((8, 40, SIDE, SIDE, 3), 90, np.uint8)
+    for own, (x, y) in zip(frames, [(30, 30)] * 4 + [(36, 28), (22, 35), (40, 40), (27, 20)], strict=True):
+        own[:, y : y + 20, x : x + 16] = (250, 40, 40)
+    plain = [each | {"camera": own} for each, own in zip(recorded(episodes), frames, strict=True)]
+    np.testing.assert_array_equal(read_back(write_demos(plain)), np.concatenate(frames))
+
+
 def test_fine_tuning_registers_new_recordings_to_the_view_that_the_policy_knows(run, episodes, write_demos):
     moved = [each | {"camera": warped(each["camera"], affine(7, -4, 3))} for each in recorded(episodes[:2])]
     frames = read_back(write_demos(moved, fps=10), init=str(run.out))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffusion_policy.datasets.camera_places import median
-from diffusion_policy.datasets.landmarks import choose_landmarks, sampled
+from diffusion_policy.datasets.landmarks import background_landmarks, choose_landmarks, sampled
 from diffusion_policy.layers.precision import full_precision
 from diffusion_policy.runtime.registration import COLUMNS, Registered, Registration, centred_grid, registration_for
 
@@ -91,7 +91,7 @@ class Follower(nn.Module):
         """From uint8 frames (frames, height, width, 3) of one view. False if they do not register with themselves."""
         fields = torch.cat([self.registration.field(block) for block in frames.split(BLOCK_ROWS)]).numpy()
         steady = median(fields[:: 1 + len(fields) // 64])
-        self.background.copy_(torch.from_numpy(choose_landmarks(steady, len(self.background))))
+        self.background.copy_(torch.from_numpy(background_landmarks(steady, len(self.background))))
         if self.hands:
             # What lies behind a hand that pauses would pass for a part of it.
             fields *= (fields * steady).sum(1, keepdims=True) < np.square(fields).sum(1, keepdims=True) / 2

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 FRAMES_AN_EPISODE = 8
 FEWEST_IN_PLACE = 4
 """With fewer episodes in one place, the hands are first looked for in all, as their backgrounds register them."""
+LEAST_IN_PLACE = 1 / 3
 SURE_FIT, LEAST_FIT = 0.5, 0.3
 """An episode's background alone shows that it is in place from the first, and any fit counts from the second."""
 
@@ -35,6 +36,8 @@ def register_recordings(config: HandConfig, data: Demonstrations) -> None:
     owners = np.searchsorted(data.episodes[:, 1], data.stretches[:, 0], side="right")
     frames_of = config.sample(data, data.episodes)
     landmarks = common_landmarks(frames_of, np.unique(owners).tolist())
+    if not landmarks.any():
+        return
     places = episode_moves(map(frames_of, range(len(data.episodes))), landmarks)
     if (in_place := (places.moved < 0.5) & (places.fits > SURE_FIT)).all():
         return
@@ -45,7 +48,8 @@ def register_recordings(config: HandConfig, data: Demonstrations) -> None:
         data.warps[camera] = {episode: _homography(registration, places.moves[episode]) for episode in moved}
     hand_map = config.found_hands(known)[1]
     follower, data.warps[camera] = config.fitted_follower(known, hand_map), {}
-    if follower:
+    # With neither a common place nor a hand to go by, it may be a large object that stands elsewhere each time.
+    if follower and (hand_map.hands or in_place.mean() >= LEAST_IN_PLACE):
         _warp(data, camera, *_followed(config, data, hand_map, follower, np.flatnonzero(~in_place)))
 
 
