@@ -14,7 +14,7 @@ from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.observations import Arrays, conform, is_one_step
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.runtime.units import check_units
-from diffusion_policy.runtime.watch.alarm import Lookout
+from diffusion_policy.runtime.watch.alarm import Lookout, followed_note
 from diffusion_policy.spec import SENSORS, Spec
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class Responder:
         return conform(spec, history, history=True), single
 
     def _guarded(self, history: Arrays, options: dict[str, Any], client: Client) -> tuple[np.ndarray, dict[str, str]]:
-        """The commands for a client to play, and any alarm."""
+        """The commands for a client to play, and any notes for it."""
         spec, service, limit = self._policy.spec, self.service, self.service.limit
         continued, steps = (
             np.size(options.get("committed", ())),
@@ -118,24 +118,30 @@ class Responder:
         Familiar(spec, service.lookout.usual if service.lookout else None).check(history, f"send {wire.RAW}: true")
         check_units(spec, history, f"send {wire.RAW}: true")
         if eased := client.eased(history, steps):
-            (chunks, start), plans, alarms = eased, None, {}
+            (chunks, start), plans = eased, None
         else:
             plans = self._policy.predict(history, **options)
             start = plans[:, 0] if continued else client.last_target(history, limit(plans[:, 0], None))
             limit.check(plans, start)
-            chunks, alarms = limit.along(plans[:, :steps], start), _findings(service.lookout, history)
+            chunks = limit.along(plans[:, :steps], start)
+        alarms, cameras = _survey(None if eased else service.lookout, history)
         commands = client.commands(chunks, start)
         if len(chunks) == 1:
             client.record(history, None if plans is None else plans[0], chunks[0, 0], commands[0], alarms)
-        return commands, {"alarm": " ".join(alarms)} if alarms else {}
+        return commands, {
+            key: " ".join(texts) for key, texts in [("alarm", list(alarms)), ("camera", cameras)] if texts
+        }
 
 
-def _findings(lookout: Lookout | None, history: Arrays) -> dict[str, str]:
-    """Each message with its cause. The rest of the alarm needs a controller's memory."""
-    steps = (
-        dict(zip(history, row, strict=True)) for row in zip(*(each[:, -1] for each in history.values()), strict=True)
-    )
-    return {message: cause for step in steps for cause, message in lookout.findings(step)} if lookout else {}
+def _survey(lookout: Lookout | None, history: Arrays) -> tuple[dict[str, str], list[str]]:
+    """Each alarm's message with its cause, and a note on each camera that has moved but is followed.
+
+    The rest of the alarm needs a controller's memory.
+    """
+    rows = zip(*(each[:, -1] for each in history.values()), strict=True)
+    surveys = [lookout.survey(dict(zip(history, row, strict=True))) for row in rows] if lookout else []
+    notes = dict.fromkeys(followed_note(name, move) for _, moves in surveys for name, move in moves.items())
+    return {message: cause for findings, _ in surveys for cause, message in findings}, list(notes)
 
 
 def _warn_if_motion_matters(policy: Policy, history: Arrays, single: list[str]) -> None:

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import diffusion_policy
+from diffusion_policy.deploy.requests import Responder
+from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.registration import registration_for
 from diffusion_policy.runtime.watch.alarm import Lookout
 from diffusion_policy.training.optim.distributed import ProcessGroup
@@ -121,6 +123,8 @@ def test_a_followed_move_is_logged_once_and_does_not_stop_the_robot(run, new, ca
     for frame in warped(seen["camera"][:1].repeat(10, 0), affine(-10)):
         controller.act({"camera": frame, "q": seen["q"][0]})
     assert caplog.text.count("the policy follows it: its picture has shifted left by 10%.") == 1
+    reply = wire.unpack(Responder(run.policy).answer(wire.pack({"camera": frame, "q": seen["q"][0]})))
+    assert "shifted left by 10%" in reply["camera"] and "alarm" not in reply
 
 
 @pytest.mark.parametrize(
