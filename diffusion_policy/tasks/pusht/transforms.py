@@ -9,11 +9,13 @@ from torch import Tensor
 
 from diffusion_policy.tasks.pusht.scene import GOAL, POSE
 from diffusion_policy.transforms.base import ACTIONS, Batch
+from diffusion_policy.transforms.other_episodes import BLUR
 from pusht_sim.geometry import WORLD_SIZE
 
 NEAR_GOAL_SHARE = 0.3
 NEAR_GOAL_STEPS = (4, 64)
 POSE_JITTER = 0.5
+REFLECTED = {"image", "state", "agent_pos", POSE, GOAL}
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,17 @@ class PoseJitter:
 
 
 class Mirror:
-    """Reflects the whole batch's first half in the diagonal on which the goal lies."""
+    """Reflects the whole batch's first half in the diagonal on which the goal lies.
+
+    A batch is left alone if it holds what was worked out from the frames beforehand, which cannot be reflected.
+    """
 
     random: ClassVar[bool] = False
 
     def __call__(self, batch: Batch) -> None:
-        if (half := len(batch.windows) // 2 - batch.mine.start) > 0:
-            for name, values in [*batch.history.items(), (ACTIONS, batch.actions)]:
+        recorded = {name: values for name, values in batch.history.items() if name != BLUR}
+        if recorded.keys() <= REFLECTED and (half := len(batch.windows) // 2 - batch.mine.start) > 0:
+            for name, values in [*recorded.items(), (ACTIONS, batch.actions)]:
                 values[:half] = reflected(name, values[:half])
 
 

@@ -5,8 +5,11 @@ import pytest
 import torch
 
 from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.policy.network import output_of
 from diffusion_policy.tasks.catalogue import make_task, task_for_data
 from diffusion_policy.tasks.pusht import transforms
+from diffusion_policy.transforms.base import Batch
+from diffusion_policy.transforms.other_episodes import BLUR
 from pusht_sim import PushTEnv
 
 START = np.array([150.0, 215.0, 250.0, 230.0, 0.4])
@@ -90,3 +93,17 @@ def test_an_angle_may_be_unwrapped_but_not_in_degrees(write_demos, pusht_episode
         if task:
             read = task.layout(source, images=False).observations["state"].read(source)
             np.testing.assert_allclose(read, np.concatenate([each["state"] for each in pusht_episodes]), atol=1e-4)
+
+
+def test_the_mirror_leaves_the_blur_and_any_batch_of_stored_features_alone():
+    def mirrored(history):
+        batch = Batch(history, torch.zeros(2, 4, 2), torch.zeros(2, 4), slice(0, 2), torch.zeros(1), None)
+        transforms.Mirror()(batch)
+        return {name: float(values.max()) for name, values in [*history.items(), ("actions", batch.actions)]}
+
+    assert mirrored({"agent_pos": torch.zeros(2, 2, 2), BLUR: torch.zeros(2, 2)}) == {
+        "agent_pos": 512,
+        BLUR: 0,
+        "actions": 512,
+    }
+    assert set(mirrored({"agent_pos": torch.zeros(2, 2, 2), output_of(0): torch.zeros(2, 96)}).values()) == {0}
