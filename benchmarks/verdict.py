@@ -87,6 +87,7 @@ OTHERS = {
     "door-unlock": "sound-and-brief",
     "soccer": "sound-and-brief",
     "plate-slide": "sound-and-brief",
+    "basketball": "few-updates blind mixed-up-actions",
 }
 
 
@@ -112,7 +113,7 @@ def success_rate(folder: Path, task: str, name: str, episodes: int, seed: int) -
     run, treatment, data = folder / task / name, TREATMENTS[name], recording(folder, task, name)
     if not (score := run / "success.json").exists():
         if not (run / "README.md").exists():
-            settings = treatment.settings | {"episodes": range(treatment.demonstrations), "holdout": 0, "threads": 1}
+            settings = {"episodes": range(treatment.demonstrations), "holdout": 0, "threads": 1, **treatment.settings}
             diffusion_policy.train(data, out=run, resume=True, progress=False, **settings)
         score.write_text(json.dumps(diffusion_policy.evaluate(run, episodes, seed=seed, progress=False).success_rate))
     return json.loads(score.read_text())

@@ -56,7 +56,7 @@ def test_fine_tuning_keeps_them_held_out_and_forgetting_is_measured(
 ):
     alone = train_tiny(tuesday, preset="arm", init=first.out, holdout=0)
     with caplog.at_level(logging.INFO, "diffusion_policy"):
-        both = train_tiny([tuesday, monday], preset="arm", init=alone.out)  # The recipe itself would spare none of 16.
+        both = train_tiny([tuesday, monday], preset="arm", init=alone.out)
     assert unseen(both.policy, monday) == [3, 7] and "held out 7,11 too" in caplog.text
     practice = load_taught(both.policy, (str(tuesday), str(monday)), CPU).data
     assert practice.trained_on == both.policy.config.trained_on

@@ -55,9 +55,9 @@ def log_holdout(
         )
     if parent.held_out is None and parent.trained_on.keys() & hashes.values():
         first_episodes = list(hashes)[: parent.training.get("data", {}).get("episodes", 0)]
-        unseen = (number for number in first_episodes if number in further and hashes[number] not in parent.trained_on)
-        if guessed := as_ranges(unseen):
+        unseen = [number for number in first_episodes if hashes[number] not in parent.trained_on]
+        if trained := as_ranges(further.keys() & set(unseen)):
             log.warning(
-                f"Training on episodes {guessed}, which the policy in --init may have held out: it does not record "
-                f"which it did. To measure what it forgets, add --holdout-episodes {guessed}."
+                f"Training on episodes {trained}, which the policy in --init may have held out: it does not record "
+                f"which it did. To measure what it forgets, add --holdout-episodes {as_ranges(unseen)}."
             )
