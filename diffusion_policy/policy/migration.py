@@ -62,7 +62,7 @@ def config_from_2(old: Plain) -> Plain:
     """Its landmarks are of another kind than today's, and it was trained in one room."""
     hand = {"landmarks": 0, "other_rooms": 0}
     encoders = [
-        each | hand | {"bump_landmarks": each["landmarks"]} if each["kind"] == "hand" else each
+        each | hand | {"bump_landmarks": each.get("landmarks", 0)} if each["kind"] == "hand" else each
         for each in old["encoders"]
     ]
     return old | {"encoders": encoders}
