@@ -38,7 +38,7 @@ def policy(write_demos, tmp_path_factory):
     data = write_demos([fetching(seed)[0] for seed in range(10)])
     settings = {"steps": 6, "batch_size": 8, "set": {"objects.updates": 120}, "precision": "float32", "image_size": 96}
     out = tmp_path_factory.mktemp("run")
-    return diffusion_policy.train(data, out=out, progress=False, device="cpu", **settings).policy
+    return diffusion_policy.train(data, out=out, holdout=0, progress=False, device="cpu", **settings).policy
 
 
 @pytest.fixture(scope="module")
