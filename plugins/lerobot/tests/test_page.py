@@ -21,7 +21,7 @@ from diffusion_policy.datasets.zarr.trials import TrialSource
 PAGE = Path(__file__).parents[3] / "docs/lerobot.md"
 TOYS = {
     "ROBOT": "--robot.type=toy --robot.discover_packages_path=toy_arm --robot.log=log --robot.steps=-1 "
-    "--play_sounds=false",
+    "--play_sounds=false --policy.units=degrees",  # It has no encoders whose ticks would show its units.
     "LEADER": "--teleop.type=toy_leader --strategy.smooth_handover=false",
 }
 CORRECTION_STEPS = 30
