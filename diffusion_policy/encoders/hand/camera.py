@@ -87,7 +87,7 @@ class HandConfig(EncoderConfig):
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
     colour_jitter: Share = 0.25
-    other_rooms: Share = 0.5
+    other_rooms: Share = 0.25
     """The fraction of training frames that get another background, distractors and other light, if a hand is seen."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     steps: Count = 1
