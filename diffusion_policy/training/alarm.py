@@ -84,15 +84,23 @@ def usual_observations(data: TrainingData) -> Usual:
     most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
     extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
     usual = Usual(views, states, None, most_steps, extents=extents, starts=_starts(data))
-    return with_pauses(usual, data, rows, places_of)
+    # A trial holds the frames of a camera that froze before the hold began, which are no pause to expect.
+    if data.in_trials[rows].all() and data.earlier_usual:
+        earlier = Usual.from_plain(data.earlier_usual)
+        kept = ("starts", "repeats", "pauses", "response_repeats")
+        return replace(usual, **{name: getattr(earlier, name) for name in kept})
+    return with_pauses(usual, data, rows if data.in_trials[rows].all() else rows[~data.in_trials[rows]], places_of)
 
 
 def _starts(data: TrainingData) -> np.ndarray | None:
-    """The action that keeps the robot where each of some training episodes began. A correction begins anywhere."""
+    """The action that keeps the robot where each of some training episodes began.
+
+    Corrections and trials are left out, since they may begin anywhere.
+    """
     demonstrations = data.demonstrations()
     whole = np.concatenate([stretches[:, 0] for stretches, _ in demonstrations.stretches_by_task()])
     rows = episode_spans(data.episode_ends)[np.unique(np.searchsorted(data.episode_ends, whole, side="right")), 0]
-    rows = rows[(data.demonstrated & data.tame)[rows]]
+    rows = rows[(data.demonstrated & data.tame & ~data.in_trials)[rows]]
     if not len(rows := rows[_sample(len(rows), MOST_STARTS)]):
         return None
     seen = {name: data.read_array(name, rows) for name in data.spec.vectors}

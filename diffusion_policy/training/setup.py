@@ -17,7 +17,6 @@ from diffusion_policy.actions.targets import TargetsConfig
 from diffusion_policy.configs import with_changes
 from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.identity import stretches_within
-from diffusion_policy.datasets.interventions import trial_steps
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_layout
 from diffusion_policy.datasets.profile.bounds import no_wider
@@ -99,7 +98,7 @@ def prepare(
             source, layout, config, settings, group.device, embeddings, again=bool(saved), decoder=decoder
         )
         log_holdout(data.hashes, data.held_out_hashes, data.trained_on, None if saved else parent)
-        origin, in_trials = source.attributes.get("source"), trial_steps(source)
+        origin = source.attributes.get("source")
 
     demonstrations = replace(data.demonstrations(), mixed=in_bfloat16(settings, torch.device("cpu")))
     for camera in (each for each in network.encoders if isinstance(each, HandCamera)):
@@ -125,7 +124,7 @@ def prepare(
         marks = data.trained_on | seen if seen or not settings.init else {}
         network.config = replace(
             config,
-            spec=with_magnitudes(_bounded_spec(config, parent, data, in_trials, settings), demonstrations),
+            spec=with_magnitudes(_bounded_spec(config, parent, data, settings), demonstrations),
             environment=task.environment if task else None,
             columns={name: str(view.selection) for name, view in layout.observations.items()},
             task_texts=config.task_texts | task_texts(source, layout),
@@ -175,13 +174,11 @@ def _displacement(config: PolicyConfig, data: Demonstrations, strength: float) -
     )
 
 
-def _bounded_spec(
-    config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, in_trials: np.ndarray, settings: Settings
-) -> Spec:
+def _bounded_spec(config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, settings: Settings) -> Spec:
     """A trial's actions may reach the guards, which would double with each round of training if those counted."""
     rows = torch.arange(data.steps)
     vectors = {name: data.read(name, rows).numpy() for name in config.spec.vectors}
-    demonstrated = stretches_within(data.split.training, data.tame & ~in_trials)
+    demonstrated = stretches_within(data.split.training, data.tame & ~data.in_trials)
     stretches = demonstrated if len(demonstrated) else stretches_within(data.split.training, data.tame)
     spec = with_trained_bounds(config, parent, vectors, data.read(ACTIONS, rows).numpy(), stretches, settings.profile)
     return spec if len(demonstrated) or not parent else no_wider(spec, parent.spec)

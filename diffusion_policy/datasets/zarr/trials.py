@@ -152,6 +152,9 @@ class Successes(Subset):
                 bool(each.success and not (each.every_step and count))
                 for each, count in zip(trials, counts, strict=True)
             ],
+            "were paused, when the robot may have been moved": [
+                bool(each.success and any(event.kind == "pause" for event in each.events)) for each in trials
+            ],
         }
         kept = ~np.any(list(reasons.values()), 0)
         left_out = "; ".join(

@@ -17,7 +17,7 @@ from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.identity import episode_mark, episode_spans, stretches_within
 from diffusion_policy.datasets.instructed import read_instructions
-from diffusion_policy.datasets.interventions import interventions
+from diffusion_policy.datasets.interventions import interventions, trial_steps
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import Demonstrations, Warps
@@ -129,6 +129,10 @@ class TrainingData:
         observed = {name: vectors[name] for name in spec.vectors}
         sensors = {name: (spec.observations[name].kind, partial(self.read_array, name)) for name in sizes}
         taken_over = interventions(source)
+        self.in_trials = trial_steps(source)
+        """bool (steps,): the steps that a policy played in a trial. They may be imitated, but set no guard."""
+        self.earlier_usual = config.usual
+        """What the alarm of a policy that is being fine-tuned expected."""
         played = policy_episodes(source, actions, taken_over)
         dead = dead_camera_episodes(source, observed, sensors, self.repeated_rows)
         active_steps, waiting = np.ones(self.steps, bool), np.zeros(self.steps, bool)
