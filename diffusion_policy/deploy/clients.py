@@ -28,7 +28,7 @@ from diffusion_policy.runtime.watch.alarm import Lookout
 log = logging.getLogger(__name__)
 
 EPISODE_GAP_S = 3 * PAUSE_S
-"""A client that is silent for so much longer than its last chunk takes has begun another episode."""
+"""A client that is silent for so much longer than its last chunk takes has begun another trial."""
 LEAST_PROGRESS = 0.02
 """A robot that is being eased in has come nearer once it has gained this share of what is near enough."""
 SETTLING_REQUESTS = 2
@@ -68,7 +68,10 @@ class Service:
 
 
 class Client:
-    """One connection. The protocol has no reset, so an episode begins with the connection and after each silence."""
+    """One connection. The protocol has no reset, so a trial begins with the connection and after each silence.
+
+    The robot is eased in only once, since a silence may also be a stall in the middle of a task.
+    """
 
     def __init__(self, service: Service) -> None:
         self.service, self._easing = service, service.new_easing()
@@ -76,6 +79,7 @@ class Client:
         every_step = service.horizon == 1 and math.isclose(service.pace.calls(1) * service.pace.advance, 1)
         self._start = Start(service.pace.speed, service.pace.control_hz, service.horizon, every_step)
         self._trial: TrialLog | None = None
+        self._eases = self._easing is not None
         self.end_episode()
         self._silent_from = -math.inf
         """When the episode counts as over, unless another request has come."""
@@ -83,7 +87,7 @@ class Client:
     def begin_request(self) -> None:
         if time.monotonic() > self._silent_from:
             self.end_episode()
-        self._silent_from = time.monotonic() + EPISODE_GAP_S
+        self._silent_from = max(self._silent_from, time.monotonic() + EPISODE_GAP_S)
 
     def end_episode(self) -> None:
         if self.service.recorded is self and self.service.recorder:
@@ -92,7 +96,7 @@ class Client:
         self._trial, self._alarms = None, set[str]()
         self._motion: tuple[np.ndarray, np.ndarray] | None = None
         """The end of the last chunk that was interpolated, and its speed there."""
-        self._eases, self._nearest, self._stalled = bool(self._easing), math.inf, 0
+        self._nearest, self._stalled = math.inf, 0
         if self._easing:
             self._easing.reset()
 
@@ -170,6 +174,7 @@ class Client:
         for entry in [read_entry(service.spec, each) for each in packed]:
             if isinstance(entry, End):
                 self.end_episode()
+                service.recorder.flush()  # A mark from elsewhere finds the trial as soon as the client has closed it.
                 continue
             if isinstance(entry, Start):
                 self._take_recorder()

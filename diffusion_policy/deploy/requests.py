@@ -52,6 +52,7 @@ class Responder:
             if wire.TRIAL in request:
                 client.store(request[wire.TRIAL])
                 return wire.pack({"recorded": True})
+            client.begin_request()  # One that is refused is no silence either.
             return wire.pack(self._reply(request, client))
         except UserError as error:
             client.record_refusal(str(error)[:2000])
@@ -114,7 +115,6 @@ class Responder:
         )
         if continued and not service.pace.as_demonstrated:
             raise MessageError(f"This server changes the pace, so it cannot take {wire.COMMITTED}. Leave that out.")
-        client.begin_request()
         Familiar(spec, service.lookout.usual if service.lookout else None).check(history, f"send {wire.RAW}: true")
         check_units(spec, history, f"send {wire.RAW}: true")
         if eased := client.eased(history, steps):

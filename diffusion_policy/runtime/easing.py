@@ -75,10 +75,11 @@ class Easing:
             )
         here = self._nearest_start(standing(self._spec, observation, self._starts[0]))
         for index, response in enumerate(action.responses or ()):
-            gripper = not (self._positions | self._moves | self._switches)[index]
+            gripper = not (self._positions | self._moves)[index]
             if gripper and response and response.index is not None:
                 opening = (observation[response.feature][response.index] - response.offset) / response.scale
-                here[index] = np.clip(opening, action.low[index], action.high[index])
+                levels = np.array((action.levels and action.levels[index]) or [opening])
+                here[index] = levels[np.abs(levels - opening).argmin()].clip(action.low[index], action.high[index])
         return standing(self._spec, observation, here)
 
     def next_action(self, observation: Arrays, last: np.ndarray) -> np.ndarray | None:

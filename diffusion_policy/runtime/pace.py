@@ -123,10 +123,14 @@ class Interpolation:
         self._advance, self._holds = self._pace.advance, False
 
     def hold(self, action: np.ndarray, start: np.ndarray) -> None:
-        """Begin a step that stops the robot at once. Entries in which `start` differs are led to `action` slowly."""
+        """Begin a step that stops the robot at once.
+
+        What still moves keeps to the pace: a position that is led from `start`, or a speed that `max_step` ramps down.
+        """
         self.restart()
         self.head_for(action, start)
-        if np.array_equal(action, start):  # Waiting is not slowed, so holds last as long as ever.
+        rests = np.allclose(difference(self._action, action, self._rest)[self._moves], 0, atol=ROUNDING)
+        if rests and np.array_equal(action, start):  # Waiting is not slowed, so holds last as long as ever.
             self._advance, self._holds = min(self._pace.advance / self._pace.speed, 1.0), True
 
     def next_command(self) -> np.ndarray:

@@ -5,6 +5,7 @@ import json
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -145,6 +146,27 @@ def test_a_blocked_robot_gets_an_error_and_a_silence_begins_another_episode(tmp_
         assert source.episode_numbers.tolist() == [1] and source.read_all("action")[:, 0].tolist() == [11, 12, 13]
 
 
+def test_refusals_and_a_stall_never_lead_a_robot_back_and_a_refused_run_changes_no_mark(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("diffusion_policy.deploy.clients.time", SimpleNamespace(monotonic=lambda: clock.now))
+    service = Service(policy := Reach(), ease_in=True, record=tmp_path)
+    responder, client = Responder(policy, service), Client(service)
+    assert ask(responder, client, state=np.float32([10, 0]))[0, 0] == 11
+    for clock.now in range(1, 9):
+        assert "NaN" in ask(responder, client, state=np.float32([np.nan, 0]))
+    for clock.now in (9, 60):
+        assert ask(responder, client, state=np.float32([30, 0]))[0, 0] == 31
+    for success in (False, True):  # The trial that is running is known to be the right one.
+        service.recorder.mark(success)
+    client.end_episode()
+    assert "NaN" in ask(responder, state=np.float32([np.nan, 0]))
+    with pytest.raises(UserError, match="already marked as a success"):
+        service.recorder.mark(False)
+    service.close()
+    with TrialSource(tmp_path) as source:
+        assert source.episode_ends.tolist() == [2, 3] and [each.success for each in source.trials] == [None, True]
+
+
 def test_our_controller_keeps_to_the_servers_options_and_sends_it_every_step(tmp_path):
     with PolicyServer(Reach(), port=0, speed=0.5, action_horizon=2, record=tmp_path / "there") as server:
         remote = diffusion_policy.load(server.url)
@@ -207,7 +229,6 @@ def test_serve_marks_what_is_typed(command, monkeypatch, tmp_path):
             for line in ("s\n", "what\n", "F\n", "s 7\n"):
                 controller = remote.controller()
                 controller.act({"state": [0, 0], "eye": FRAME, "task": "on"})
-                controller.mark(False)
                 controller.close()
                 yield line
 
@@ -221,7 +242,8 @@ def test_serve_marks_what_is_typed(command, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.stdin", typing())
     done = command("serve", "reach", "--port", 0, "--record", "trials")
     assert done.status == 0 and "Trial 0: success. So far 1 of 1 succeeded." in done.out and "no trial 7" in done.err
-    monkeypatch.setattr("sys.stdin", io.StringIO("u 1\ns\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("f 1\nu 1\ns\n"))
     assert command("mark", "trials").out.endswith("Trial 3: success. So far 2 of 3 succeeded. Not marked: 1.\n")
+    assert "already marked as a success" in command("mark", "trials", "failure").err
     assert command("mark", "trials", "failure", "--trials", 0, 9).status == 2
     assert "So far 4 of 4" in command("mark", "trials", "success", "--trials", 1, 2).out

@@ -104,6 +104,16 @@ def test_an_old_observation_and_a_pause_stop_the_robot_in_the_middle_of_a_step(m
     assert controller.act({"t": [0]}).tolist() == [4.625, 1]
 
 
+@pytest.mark.parametrize(("role", "options"), [("velocity", {"speed": 0.25}), ("step", {"control_hz": 120})])
+def test_a_hold_that_max_step_ramps_down_never_speeds_the_robot_up(role, options):
+    controller = Script([[4]] * 12, roles=(role,)).controller(max_step=1, check_observations=False, **options)
+    controller.reset(last_action=[4])
+    assert controller.act({"t": [0]}) == 1
+    assert [controller.act({"t": [0]}, age_s=1).item() for _ in range(14)] == [0.75] * 4 + [0.5] * 4 + [0.25] * 4 + [
+        0
+    ] * 2
+
+
 def test_a_position_that_holding_sends_elsewhere_goes_there_at_the_lower_speed():
     policy = Script([[4, 4]] * 4, roles=("position", "velocity"), change=(1, 9))
     controller = policy.controller(speed=0.5, hold_action=[0, 0], check_observations=False)
@@ -184,6 +194,15 @@ def test_a_parked_arm_is_led_slowly_and_straight_to_the_nearest_start(parked, ne
     assert np.ptp(shares, axis=1).max() < 0.01 and abs(sent[-1, 1] - sent[0, 1]) <= 50.01
     controller.reset()
     assert controller.easing
+
+
+def test_a_gripper_that_switches_stays_as_it_is_seen_until_the_arm_has_arrived():
+    arm = Arm(75, 340, 0, 8)
+    arm.spec = replace(
+        arm.spec, action=replace(arm.spec.action, levels=(None, None, None, (0, 100)), change=(3, 3, 1, 100))
+    )
+    sent = arm.ease(arm.controller(ease_in=True))
+    np.testing.assert_array_equal(sent[:, 3], 100 * (np.abs(sent[:, 0] - 60) < 1e-3))
 
 
 def test_a_blocked_arm_is_not_pushed_further_and_never_starts():

@@ -85,7 +85,7 @@ class TrialFolder:
                 if not self._tables or (self._description and self._first_row is None):
                     raise SettingsError(NOTHING_TO_MARK)
                 self.commit()
-                mark_trial(self.path, entry.success)
+                mark_trial(self.path, entry.success, self._ends.rows - 1 if self._description else None)
 
     def commit(self) -> None:
         if self._first_row is None:

@@ -51,11 +51,24 @@ def require_outcome(success: object) -> bool:
 
 
 def mark_trial(folder: str | os.PathLike[str], success: bool | None, trial: int | None = None) -> int:
-    """Mark a trial, by default the latest, and return its number. None takes its mark away."""
+    """Mark a trial, by default the latest, and return its number. None takes its mark away.
+
+    Changing a mark takes the trial's number. The run that was just made may have left no trial, and the latest is then
+    an earlier one.
+    """
     path = Path(folder).expanduser()
-    trial = count_trials(path) - 1 if trial is None else trial
+    success = None if success is None else require_outcome(success)
+    if trial is None:
+        marks = read_marks(path)
+        trial = len(marks) - 1
+        if {marks[trial], success} == {True, False}:
+            raise SettingsError(
+                f"The latest trial in {path} is number {trial}, and it is already marked as a "
+                f"{'failure' if success else 'success'}. If a later run left no step, it has no trial. To change this "
+                f"mark, give its number, as in `{'s' if success else 'f'} {trial}`."
+            )
     require_trials(path, [trial])
-    write_json(path / mark_file(trial), {"success": None if success is None else require_outcome(success)})
+    write_json(path / mark_file(trial), {"success": success})
     return int(trial)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 from weakref import WeakValueDictionary
 
-from diffusion_policy.errors import OutputError, SettingsError
+from diffusion_policy.errors import OutputError, RemoteError, SettingsError
 from diffusion_policy.extras import require
 from diffusion_policy.runtime.trials.arrays import as_jpeg, is_stored_as_jpeg
 from diffusion_policy.runtime.trials.entries import Entry, Event, Mark, Start, Step
@@ -149,7 +149,7 @@ class Recorder:
                 self._steps_written += isinstance(entry, Step)
                 self._unsaved = True
                 self._commit(now=bool(done))
-            except SettingsError as error:
+            except (RemoteError, SettingsError) as error:  # A mark that is refused does not end the recording.
                 if not done:
                     raise
                 done.set_exception(error)
