@@ -50,7 +50,7 @@ class ObjectsConfig(EncoderConfig):
     """As for the hands."""
     updates: Count = 300
     """How long the detector is trained."""
-    other_rooms: Share = 0.75
+    other_rooms: Share = 0.5
     """The fraction of the detector's training frames that get another background, distractors and other light."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     place_gain: Share = 1.0
