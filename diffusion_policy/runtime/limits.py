@@ -22,6 +22,8 @@ RANGE_MARGIN = 0.25
 """How far an action may leave its recorded range on either side, as a share of that range."""
 CHANGE_MARGIN = 2.0
 """How much faster it may change than it ever did."""
+UNKNOWN_CHANGE = 0.125
+"""Where a policy does not say how fast a position changed, it is taken to be this share of its range a step."""
 WILD_RANGES = 5.0
 """A plan that leaves the guarded range by this many times its width is not executed, not even within the guards."""
 WILD_TURNS = 2.0
@@ -51,7 +53,7 @@ class Limits:
             raise SettingsError("This policy's spec has no range of actions. Give your own: limits=(low, high).")
         self._recorded = _recorded_range(action) if action.low else None
         self._range = self._recorded if recorded else None
-        self._change = _recorded_change(action) if action.change and not self._lifted else None
+        self._change = _recorded_change(action) if (action.change or action.low) and not self._lifted else None
         if recorded or self._lifted:
             bounds = (recorded and spec.action_low) or -np.inf, (recorded and spec.action_high) or np.inf
         if not isinstance(bounds, tuple | list | np.ndarray) or len(bounds) != 2:
@@ -177,7 +179,8 @@ def _positions(action: Feature) -> np.ndarray:
 
 
 def _recorded_change(action: Feature) -> np.ndarray:
-    change, positions = np.array(action.change, np.float32), _positions(action)
+    positions, spans = _positions(action), np.subtract(action.high or 0, action.low or 0)
+    change = np.array(action.change or UNKNOWN_CHANGE * positions * spans, np.float32)
     # An entry that never moved says nothing of how fast it may. A joint that is parked elsewhere comes back slowly.
     slowest = change[positions & (change > 0)].min(initial=np.inf)
     return CHANGE_MARGIN * np.where(change > 0, change, np.where(positions, slowest, np.inf)).astype(np.float32)

@@ -124,7 +124,7 @@ def test_a_team_that_is_no_better_than_its_start_is_still_a_team(practise_tiny, 
     kept, trained = (practise_tiny(state_run.out, algo="qmix", rollouts=each).policy for each in (4, 0))
     assert kept.config.training["selection"]["kept"]["update"] == 0
     for team in (kept, trained):  # The alarm knows nothing of what only a team observes.
-        seen = {name: np.full(feature.shape, 3.0) for name, feature in team.spec.observations.items()}
+        seen = {name: np.full(feature.shape, feature.low or 3.0) for name, feature in team.spec.observations.items()}
         assert [each.act(seen).shape for each in team.controllers().values()] == [(2,), (2,)]
 
 

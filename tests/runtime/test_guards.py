@@ -8,6 +8,7 @@ import pytest
 from diffusion_policy import Feature, Policy, Spec, UserError
 from diffusion_policy.deploy.requests import Responder
 from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.spec import Response, Rotation
 
 STATE = Feature("vector", (3,), ("shoulder", "elbow", "idle"), low=(-1, 0.2, 0), high=(-0.3, 1, 0))
@@ -210,3 +211,9 @@ def test_a_state_in_radians_is_refused_by_a_policy_that_learnt_degrees():
         policy.controller().act({"state": np.radians([-30, 40, 2])})
     assert "seems to be in radians" in Responder(policy).answer(wire.pack({"state": np.radians([-30, 40, 2])}))
     assert policy.controller().act({"state": [0.1, 0.1, 0]}).tolist() == [3, 0, 1]  # It is only parked elsewhere.
+
+
+def test_without_a_recorded_change_a_position_moves_a_quarter_of_its_range_a_step():
+    action = Feature("vector", (2,), roles=("position", "gripper"), low=(-40, 0), high=(40, 1))
+    limits = Limits(Spec(observations={"state": Feature("vector", (2,))}, action=action))
+    assert limits(np.float32([40, 1]), np.float32([-40, 0])).tolist() == [-20, 1]

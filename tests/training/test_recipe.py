@@ -18,8 +18,8 @@ def resolved(data, /, **given):
         return resolve(given, source, _layout(source, settings, task), task, None)
 
 
-@pytest.mark.parametrize("data", ["pusht_zarr", "arm_zarr"])
-def test_typing_every_default_changes_nothing(data, request, command, monkeypatch):
+@pytest.mark.parametrize(("data", "flags"), [("pusht_zarr", ["--preset", "fast"]), ("arm_zarr", [])])
+def test_typing_every_default_changes_nothing(data, flags, request, command, monkeypatch):
     shown = {}
 
     def parsed(options, *_, default, **__):
@@ -27,10 +27,10 @@ def test_typing_every_default_changes_nothing(data, request, command, monkeypatc
         raise SystemExit(0)
 
     monkeypatch.setattr("diffusion_policy.cli.train.parse", parsed)
-    command("train")
+    command("train", *flags)
     assert shown["batch_size"] is None and shown["hindsight"] is True
     (typed, typed_parts), (plain, parts) = (resolved(request.getfixturevalue(data), **given) for given in (shown, {}))
-    assert typed_parts == parts and vars(typed) == vars(plain) | {"body_frame": True}
+    assert typed_parts == parts and typed == plain
 
 
 def test_what_the_user_gave_stays_and_each_choice_is_logged_with_its_reason(pusht_zarr, caplog):
