@@ -76,19 +76,22 @@ TUNING = {
 }
 """The verdict's thresholds were chosen on these."""
 OTHERS = {
-    "push-wall": "sound few-demonstrations shuffled-frames",
-    "bin-picking": "sound few-updates late-frames",
-    "drawer-open": "sound-and-brief",
-    "window-open": "sound-and-brief",
-    "stick-push": "sound-and-brief blind mixed-up-actions",
-    "faucet-close": "sound-and-brief",
-    "coffee-push": "sound-and-brief blind few-updates mixed-up-actions",
-    "sweep-into": "shuffled-frames late-frames few-demonstrations sound-and-brief",
-    "door-unlock": "sound-and-brief",
-    "soccer": "sound-and-brief",
-    "plate-slide": "sound-and-brief",
-    "basketball": "few-updates blind mixed-up-actions",
+    "pick-place-wall": "sound few-demonstrations shuffled-frames",
+    "box-close": "few-updates late-frames blind",
+    "faucet-open": "sound-and-brief",
+    "window-close": "sound-and-brief",
+    "stick-pull": "sound blind mixed-up-actions",
+    "dial-turn": "sound-and-brief",
+    "push-back": "blind few-updates mixed-up-actions",
+    "pick-out-of-hole": "shuffled-frames late-frames few-demonstrations",
+    "button-press-topdown": "sound-and-brief",
+    "door-close": "sound-and-brief",
+    "plate-slide-side": "sound-and-brief",
+    "coffee-button": "sound-and-brief",
+    "plate-slide-back": "sound-and-brief",
+    "handle-press": "sound-and-brief",
 }
+"""Nothing in the verdict was chosen or changed on these."""
 
 
 @cache
