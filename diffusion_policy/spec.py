@@ -10,8 +10,10 @@ from diffusion_policy.errors import SettingsError
 MAX_HORIZON = 1024
 USUAL_SIDE = 128
 """The longer side of the frames that the camera presets train on."""
+USUAL_HZ = 30.0
+"""The control rate that is assumed where the data or the policy does not give one."""
 SMALLEST_SIDE = 4
-"""Of a frame, in pixels."""
+"""An array with fewer pixels than this along a side is not taken for a frame of another size."""
 ASPECT_TOLERANCE = 0.01
 """A camera's modes may differ so much in their proportions, as 848 x 480 and 1280 x 720 do."""
 

@@ -65,7 +65,7 @@ class VideoFrames:
         """Each one's clip, the row at which that begins, and its steps there."""
         self._group_of = np.zeros(whole.steps, np.int64)
         self.stretches: list[range] = []
-        """Of the groups."""
+        """Each is a range of the groups' numbers, which one thread decodes in a row."""
         with frame_cache.blaming_the_cache(key):
             self._lock = decoder.locked(self.path)
             try:
@@ -202,7 +202,7 @@ class Decoder:
         return frames
 
     def locked(self, path: Path) -> BaseFileLock:
-        """Of several processes, one decodes and the others wait. None waits while it holds what another needs."""
+        """Take the lock of a cache entry. Before waiting for it, finish and release our own, so none can deadlock."""
         lock = frame_cache.lock_of(path)
         try:
             lock.acquire(timeout=0)

@@ -5,13 +5,12 @@ import numpy as np
 from diffusion_policy.datasets.columns import roles
 from diffusion_policy.datasets.source import EpisodeSource, some
 from diffusion_policy.errors import DataError
+from diffusion_policy.spec import USUAL_HZ
 
 TOLERANCE = 1.1
 """A measured rate within this factor of another is the same rate, with an ordinary control loop's jitter."""
 PLAUSIBLE = (1 / 12, 4.0)
 """The range of measured over declared rates that a recorder can cause. Beyond it, the clock has another unit."""
-USUAL_HZ = 30.0
-"""What tells the unit of the timestamps where no rate is declared."""
 UNITS_PER_SECOND = np.array([1, 1e3, 1e6, 1e9])
 PAUSE_STEPS = 10
 """A gap of more than this many usual steps is a pause in the recording, and says nothing about its rate."""

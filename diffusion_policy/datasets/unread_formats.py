@@ -8,7 +8,7 @@ from pathlib import Path
 from diffusion_policy.errors import DataError
 
 MOST_FILES = 1000
-"""Of a folder and the two levels below it, so many are looked at."""
+"""At most this many files are looked at, in a folder and the two levels below it."""
 _BAGS = {b"#ROSBAG V": "a ROS 1 bag", b"\x89MCAP0\r\n": "an MCAP recording, as of ROS 2"}
 _SQLITE = b"SQLite format 3\0"
 _RLDS = "an RLDS or TensorFlow dataset"

@@ -11,7 +11,8 @@ import numpy as np
 from diffusion_policy.errors import MessageError, OutputError
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.controller import PAUSE_S
-from diffusion_policy.runtime.easing import USUAL_HZ, Easing
+from diffusion_policy.runtime.easing import Easing
+from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.limits import Limits
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.pace import Pace, checked_horizon
@@ -24,6 +25,7 @@ from diffusion_policy.runtime.trials.log import TrialLog
 from diffusion_policy.runtime.trials.messages import read_entry
 from diffusion_policy.runtime.trials.recorder import Recorder
 from diffusion_policy.runtime.watch.alarm import Lookout
+from diffusion_policy.spec import USUAL_HZ
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,8 @@ class Service:
     ) -> None:
         self.spec = spec = policy.spec
         self.lookout, self.limit = Lookout.of(spec, about(policy)), Limits(spec)
+        self._usual = self.lookout.usual if self.lookout else None
+        self.familiar = Familiar(spec, self._usual)
         self.pace, self.horizon = Pace.of(spec, speed, control_hz), checked_horizon(spec, action_horizon)
         self.served = Served(self.pace.speed, control_hz, action_horizon, ease_in, record is not None)
         self.new_easing()  # Any refusal comes now.
@@ -59,8 +63,7 @@ class Service:
         """The client whose trial was recorded last, and who may still mark it."""
 
     def new_easing(self) -> Easing | None:
-        usual = self.lookout.usual if self.lookout else None
-        return Easing(self.spec, usual, self.limit) if self.served.ease_in else None
+        return Easing(self.spec, self._usual, self.limit) if self.served.ease_in else None
 
     def close(self) -> None:
         if self.recorder:

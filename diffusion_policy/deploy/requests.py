@@ -10,7 +10,6 @@ from diffusion_policy.deploy.clients import Client, Service
 from diffusion_policy.deploy.key_map import KeyMap
 from diffusion_policy.errors import MessageError, ObservationError, UserError
 from diffusion_policy.runtime import served, wire
-from diffusion_policy.runtime.familiar import Familiar
 from diffusion_policy.runtime.observations import Arrays, conform, is_one_step
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.runtime.units import check_units
@@ -115,7 +114,7 @@ class Responder:
         )
         if continued and not service.pace.as_demonstrated:
             raise MessageError(f"This server changes the pace, so it cannot take {wire.COMMITTED}. Leave that out.")
-        Familiar(spec, service.lookout.usual if service.lookout else None).check(history, f"send {wire.RAW}: true")
+        service.familiar.check(history, f"send {wire.RAW}: true")
         check_units(spec, history, f"send {wire.RAW}: true")
         if eased := client.eased(history, steps):
             (chunks, start), plans = eased, None

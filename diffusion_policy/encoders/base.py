@@ -116,9 +116,6 @@ class Encoder(nn.Module):
     def fit(self, data: Demonstrations) -> None:
         """Set any scaling, in buffers."""
 
-    def refit(self, data: Demonstrations) -> None:
-        """Before fine-tuning on `data`. The scaling has to stay as it is."""
-
     def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
         """What it needs done to a training batch. `settings` are those of `train`."""
         return []

@@ -12,7 +12,7 @@ from diffusion_policy.runtime.pace import require_roles, switches
 from diffusion_policy.runtime.rotations import difference, distance, normalised, shifted
 from diffusion_policy.runtime.standing import seen_entries, standing
 from diffusion_policy.runtime.watch.usual import Usual
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import USUAL_HZ, Spec
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +24,6 @@ TOLERANCE = 0.1
 """The robot is following while each entry is within this share of its range of what it was sent."""
 PATIENCE_S = 2.0
 """A robot that does not follow is waited for this long, and five times its lag."""
-USUAL_HZ = 30.0
-"""The rate that is assumed where a policy does not know its own."""
 
 
 class Easing:

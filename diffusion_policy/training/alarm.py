@@ -85,11 +85,12 @@ def usual_observations(data: TrainingData) -> Usual:
     extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
     usual = Usual(views, states, None, most_steps, extents=extents, starts=_starts(data))
     # A trial holds the frames of a camera that froze before the hold began, which are no pause to expect.
-    if data.in_trials[rows].all() and data.earlier_usual:
+    demonstrated = rows[~data.in_trials[rows]]
+    if not len(demonstrated) and data.earlier_usual:
         earlier = Usual.from_plain(data.earlier_usual)
         kept = ("starts", "repeats", "pauses", "response_repeats")
         return replace(usual, **{name: getattr(earlier, name) for name in kept})
-    return with_pauses(usual, data, rows if data.in_trials[rows].all() else rows[~data.in_trials[rows]], places_of)
+    return with_pauses(usual, data, demonstrated if len(demonstrated) else rows, places_of)
 
 
 def _starts(data: TrainingData) -> np.ndarray | None:

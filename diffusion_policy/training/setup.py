@@ -112,9 +112,6 @@ def prepare(
         ) != config.encoders:
             network = PolicyNetwork(config := replace(config, encoders=encoders))
         network.fit(demonstrations)
-    elif not saved:
-        for encoder in network.encoders:
-            encoder.refit(demonstrations)
     transforms = [each for encoder in network.encoders for each in encoder.transforms(demonstrations, vars(settings))]
     if task and task.adviser and layout.task:
         transforms += task.adviser.transforms(vars(settings))

@@ -167,7 +167,7 @@ class VideoColumn(StoredColumn):
         return faults
 
     def clip(self, episode: Episode) -> Clip:
-        """Of an episode in which `faults` has found none."""
+        """Where an episode's frames lie in its video. Call it only once `faults` has found nothing wrong there."""
         file = episode.videos[self.key].file
         return Clip(file, self._indexes[file], self._matches[file].frames[episode.index])
 

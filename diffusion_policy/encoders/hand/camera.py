@@ -272,7 +272,8 @@ class HandCamera(HandMap, Encoder):
             self.follower.load_state_dict(data.findings[live_pixels_of(self.name)].state_dict())
 
     def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
-        share = self.config.other_rooms * bool(self.config.hands)
+        if not (self.config.hands and (share := self.config.other_rooms)):
+            return []
         rooms = OtherRooms.fitted(data.take(self.name, data.spread_rows()), self.config.room_changes, share)
         return [ChangeRooms(self.name, rooms)] if rooms else []
 

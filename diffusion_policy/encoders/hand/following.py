@@ -27,7 +27,7 @@ HAND_LANDMARKS = 64
 HAND_RADIUS_PX, HAND_FOCUS_PX = 22, 12.0
 """A hand's landmarks lie within the first of its pixel, and their weight fades over the second."""
 HANDS_WEIGHT = 1.5
-"""Of all hands' landmarks together, where the background's have 1."""
+"""The total weight of all hands' landmarks in a registration. Those of the background add up to 1."""
 AGREEMENTS = (0.45, 0.6)
 """A hand gets from none of that weight to all of it, as its landmarks agree so well with frames that they were not
 chosen from. One that changes its looks, or whose pixel is only roughly known, would mislead."""

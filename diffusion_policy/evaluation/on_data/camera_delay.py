@@ -8,9 +8,9 @@ import numpy as np
 
 from diffusion_policy.evaluation.on_data.paths import answers, arm_entries
 from diffusion_policy.evaluation.on_data.replay import Replay
+from diffusion_policy.spec import USUAL_HZ
 
 EPISODES, MOST_STEPS, BLOCK_STEPS, SIDE_PIXELS = 4, 200, 32, 64
-USUAL_HZ = 30.0
 HARMLESS_S, HARMLESS_STEPS, LONGEST_S = 0.15, 3, 1.0
 """An ordinary camera is late by less than the first two. A delay over the third is not looked for."""
 LEAST_CORRELATION, LEAST_GAIN = 0.45, 0.25

@@ -99,7 +99,7 @@ def _swap_scenes(replay: Replay, paths: Paths, shown: int, at_the_objects: slice
 
 
 def _correlation(x: np.ndarray, z: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarray:
-    """Of `x` (stages, episodes, entries) and `z` (episodes, entries). Both have a mean of zero over the episodes."""
+    """Correlate `x` (stages, episodes, entries) with `z` (episodes, entries). Both are centred over the episodes."""
     z = np.broadcast_to(z, x.shape)
     return (x * z).sum(axis) / (np.sqrt(np.square(x).sum(axis) * np.square(z).sum(axis)) + 1e-30)
 

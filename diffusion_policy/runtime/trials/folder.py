@@ -47,7 +47,7 @@ class TrialFolder:
         self.path, self._spec, self._attributes = path, spec, _attributes(spec, about)
         self._tables: dict[str, Table] = {}
         self._description: dict[str, Any] | None = None
-        """Of the trial that is running."""
+        """The content of the running trial's JSON file, or None between trials."""
         self._first_row: int | None = None
         """Where that trial begins, once it has a step."""
         self._described = False

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.settings import Settings
 
@@ -100,7 +101,7 @@ def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
         noise |= {"stored_blur": fewness**4, "stored_share": 0.55 * strength}
         noise |= {"encoder.overview_follows": fewness, "objects.place_gain": 1 - fewness**2}
         # From many episodes the views learn to place things finely against the background, which other rooms take away.
-        noise |= {"hand.other_rooms": 0.25 * min(1, 2.5 * fewness)}
+        noise |= {"hand.other_rooms": HandConfig.other_rooms * min(1, 2.5 * fewness)}
     choices.choose(
         f"For {episodes:.0f} episodes a task", {name: round(float(value), 2) for name, value in noise.items()}
     )

@@ -19,6 +19,7 @@ from diffusion_policy.deploy.lerobot.wiring import ACTION, PREFIX, Wiring, joint
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.hub import download_policy
 from diffusion_policy.runtime.observations import as_array
+from diffusion_policy.runtime.policy import about
 from diffusion_policy.runtime.served import Served
 from diffusion_policy.spec import INSTRUCTION
 from lerobot_policy_dp import hooks
@@ -111,7 +112,7 @@ class DPPolicy(PreTrainedPolicy):
         frames = _rows(batch)
         if not self.controllers:
             self._units.check_reading(wiring.joints(frames[0]))
-            if frames[1:] and (self._options["record"] or Served.of(getattr(self.policy, "about", {})).records):
+            if frames[1:] and (self._options["record"] or Served.of(about(self.policy)).records):
                 raise SettingsError("Trials are recorded one at a time. Pass --eval.batch_size=1.")
             options = self._options | ({"ease_in": False} if self._under_way else {})
             # Before any controller is kept, so that none is left without its start if an observation is refused.
