@@ -10,6 +10,7 @@ from diffusion_policy.actions.base import Codec
 from diffusion_policy.diffusion.base import Denoiser, Sampler
 from diffusion_policy.encoders.base import Demonstrations, Encoder
 from diffusion_policy.layers import Tensors
+from diffusion_policy.layers.quiet_entries import QuietEntries
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.continuation import Continuation
 from diffusion_policy.spec import COMMITTED
@@ -43,6 +44,7 @@ class PolicyNetwork(nn.Module):
         super().__init__()
         self.config, spec, condition = config, config.spec, config.condition
         self.add_module("encoders", nn.ModuleList(each.build(spec) for each in config.encoders))
+        self.quiet_entries = QuietEntries(spec)
         self.by_step = [condition.by_step and encoder.stepwise for encoder in self.encoders]
         self.feature_size = size = sum(encoder.size for encoder in self.encoders)
         layers = []
@@ -79,9 +81,10 @@ class PolicyNetwork(nn.Module):
 
     def observe(self, history: Tensors) -> tuple[Tensor, Tensors]:
         """The encoders' outputs side by side, and `history` with their named outputs."""
-        seen, steps = dict(history), self.config.spec.obs_horizon
+        seen, steps = history | (clamped := self.quiet_entries(history)), self.config.spec.obs_horizon
         stored = [seen.get(output_of(number)) for number in range(len(self.encoders))]
         encoded = [encoder(seen) if each is None else each for encoder, each in zip(self.encoders, stored, strict=True)]
+        seen |= {name: history[name] for name in clamped}  # The codecs need to know where the robot really is.
         outputs = list(zip(encoded, self.by_step, strict=True))
         stepwise = [output.unflatten(1, (steps, -1)) for output, by_step in outputs if by_step]
         first = [torch.cat(stepwise, -1).flatten(1)] if stepwise else []

@@ -26,6 +26,7 @@ from diffusion_policy.encoders.hand.camera import HandCamera
 from diffusion_policy.encoders.hand.recordings import register_for_fine_tuning, register_recordings
 from diffusion_policy.encoders.object_poses import ObjectPosesConfig
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.layers.quiet_entries import QuietEntries
 from diffusion_policy.policy.choosing import proposer_of
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import suited_device
@@ -131,6 +132,7 @@ def prepare(
             training=_provenance(settings, data, origin),
             usual=None,
         )
+        network.quiet_entries = QuietEntries(network.config.spec)
     # A run that was stopped while its videos were being decoded has no alarm yet either.
     if not (data.decoding or network.config.usual or (saved and source.quick_to_read)):
         network.config = replace(network.config, usual=usual_observations(data).to_plain())

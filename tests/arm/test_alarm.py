@@ -114,18 +114,18 @@ def test_plans_that_keep_changing_raise_it(policy, steps):
     assert causes(controller, steps[:12]) == ["plans"] and "unsure" in str(controller.alarms[0])
 
 
-def test_it_names_the_idle_joint_that_upsets_the_plans(train_tiny, test_data):
-    path = test_data / "samples/lerobot_v21_cr5_wrist"
-    policy = train_tiny(path, preset="state", steps=1, episodes=range(3)).policy
+@pytest.mark.parametrize("preset", ["arm", "state"])
+def test_a_joint_that_only_trembled_does_not_upset_the_plans_from_elsewhere(train_tiny, test_data, preset):
+    path = test_data / "samples/lerobot_v21_cr5_wrist"  # Its last joint is first turned during the fifth episode.
+    run = train_tiny(path, preset=preset, steps=20, episodes=range(3), observe=["observation.state"])
     with diffusion_policy.open_data(path) as source:
-        states, ends = source.read_all("observation.state"), source.episode_ends
-    plan, messages = np.zeros((4, policy.spec.action_size)), []
-    for state in states[ends[[2, 44]]]:  # The last joint is first turned during the fifth episode.
-        watch = Watch(Lookout.of(policy.spec, policy.about))
-        for step in range(2):
-            watch.compare(plan, plan + 100, step, {"observation.state": state})
-        messages.append(str(watch.alarms[-1]))
-    assert "unsure" in messages[0] and "'joint_5'" in messages[1]
+        state = source.read("observation.state", 40, 42)
+    histories = {
+        "observation.state": state + 0.5 * np.eye(6, dtype=np.float32)[[5, 5, 0], None] * [[[0]], [[1]], [[1]]]
+    }
+    for policy in (run.policy, diffusion_policy.load(run.out)):
+        recorded, parked_elsewhere, really_moved = policy.condition(histories)
+        assert np.abs(parked_elsewhere - recorded).max() < np.abs(really_moved - recorded).max()
 
 
 def test_it_changes_no_action_unless_asked(policy, steps):

@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 
 Cause = CameraCause | Literal["units", "state", "plans", "overdue"]
 DEGREES = 180 / math.pi
-IDLE_RANGES = 50
-"""An entry that lies this many times its recorded range outside it was idle in the demonstrations."""
 MOVED_AGAIN = 0.03
 """A followed camera is reported again once its picture has shifted by this fraction more."""
 
@@ -105,19 +103,6 @@ class Lookout:
             "rollout has gone astray."
         )
 
-    def idle_entry_advice(self, step: Arrays) -> str | None:
-        """A policy scales each entry by its recorded range, so one that only trembled upsets it from anywhere else."""
-        for name in self._vectors:
-            feature = self.spec.observations[name]
-            for index, (low, high) in enumerate(zip(feature.low or (), feature.high or (), strict=True)):
-                value = step[name][index]
-                if 0 < IDLE_RANGES * (high - low) < max(low - value, value - high):
-                    return (
-                        f"Entry {feature.label(index)} of {name!r} stayed at {low:.4g} in them, and is now "
-                        f"{value:.4g}. Put it back, or record demonstrations in which it varies."
-                    )
-        return None
-
     def _joined(self, step: Arrays) -> np.ndarray:
         return np.concatenate([step[name] for name in self._vectors])
 
@@ -155,8 +140,7 @@ class Watch:
         before, self._wavered = self._wavered, bool(plans.distance(gaps) > 1)
         if not (before and self._wavered):
             return []
-        advice = self._lookout.idle_entry_advice(observation) or "It is unsure here."
-        message = f"The policy's plans disagree more than they did on the demonstrations. {advice}"
+        message = "The policy's plans disagree more than they did on the demonstrations. It is unsure here."
         return self._raised([*self._lookout.findings(observation), ("plans", message)], step)
 
     def _raised(self, findings: list[tuple[Cause, str]], step: int) -> list[Alarm]:
