@@ -73,23 +73,24 @@ TUNING = {
     "sweep": "sound",
     "door-open": "sound blind",
     "assembly": "sound",
+    "stick-pull": "blind",
 }
 """The verdict's thresholds were chosen on these."""
 OTHERS = {
-    "pick-place-wall": "sound few-demonstrations shuffled-frames",
-    "box-close": "few-updates late-frames blind",
-    "faucet-open": "sound-and-brief",
-    "window-close": "sound-and-brief",
-    "stick-pull": "sound blind mixed-up-actions",
-    "dial-turn": "sound-and-brief",
-    "push-back": "blind few-updates mixed-up-actions",
-    "pick-out-of-hole": "shuffled-frames late-frames few-demonstrations",
-    "button-press-topdown": "sound-and-brief",
-    "door-close": "sound-and-brief",
-    "plate-slide-side": "sound-and-brief",
-    "coffee-button": "sound-and-brief",
-    "plate-slide-back": "sound-and-brief",
-    "handle-press": "sound-and-brief",
+    "shelf-place": "sound few-demonstrations shuffled-frames blind",
+    "hand-insert": "few-updates late-frames blind",
+    "disassemble": "blind mixed-up-actions few-updates",
+    "lever-pull": "shuffled-frames few-demonstrations mixed-up-actions",
+    "peg-unplug-side": "sound blind late-frames",
+    "hammer": "sound",
+    "handle-pull-side": "sound",
+    "door-lock": "sound-and-brief",
+    "button-press": "sound-and-brief",
+    "button-press-wall": "sound-and-brief",
+    "button-press-topdown-wall": "sound-and-brief",
+    "drawer-close": "sound-and-brief",
+    "handle-press-side": "sound-and-brief",
+    "plate-slide-back-side": "sound-and-brief",
 }
 """Nothing in the verdict was chosen or changed on these."""
 

@@ -19,7 +19,7 @@ def blob(places):
     return 255 * np.exp(-np.square(PIXELS - places[..., None, None, :]).sum(-1) / 18)
 
 
-def demonstrations(count, spread=10.0, tremor=0.0, late=0, spacing=0):
+def demonstrations(count, spread=10.0, tremor=0.0, late=0, spacing=0, reach=40):
     """The hand closes in on the block by a share of the way in each step, and then on a bin."""
     random, episodes = np.random.default_rng(0), []
     for number in range(count):
@@ -27,7 +27,7 @@ def demonstrations(count, spread=10.0, tremor=0.0, late=0, spacing=0):
         block += spacing * (np.array(divmod(number, 4)) - [1, 1.5])
         wander = tremor * random.normal(size=(STEPS // 6, 2)).repeat(6, 0)
         for step in range(STEPS):
-            way = (block if step < 40 else BIN) - hands[-1]
+            way = (block if step < reach else BIN) - hands[-1]
             targets.append(hands[-1] + RATE * way + wander[step] * np.linalg.norm(way) / 40)
             hands.append(targets[-1])
         hand, frames = np.array(hands[:-1], np.float32), np.zeros((STEPS, SIDE, SIDE, 3), np.uint8)
@@ -41,14 +41,14 @@ class Reaching:
     """It heads for a point that lies the fraction `sight` of the way from the middle to the block."""
 
     def __init__(self, episodes, sight, vector):
-        self.sight, self.vector = sight, vector
+        self.sight, self.vector, steps = sight, vector, len(episodes[0]["action"])
         observations = {vector: Feature("vector", episodes[0][vector].shape[1:])}
         observations |= {"top": Feature("image", (SIDE, SIDE, 3))} if vector == "hand" else {}
         spec = Spec(observations=observations, action=Feature("vector", (2,)))
         states, actions = (np.concatenate([each[key] for each in episodes]) for key in (vector, "action"))
-        spec = fit_profile(spec, {vector: states}, actions, episode_spans(STEPS * np.arange(1, len(episodes) + 1)))
+        spec = fit_profile(spec, {vector: states}, actions, episode_spans(steps * np.arange(1, len(episodes) + 1)))
         self.spec = replace(spec, obs_horizon=1, pred_horizon=HORIZON, action_horizon=HORIZON)
-        self.about = {"data": {"trained_on": {episode_mark(each["action"]): STEPS for each in episodes[2:]}}}
+        self.about = {"data": {"trained_on": {episode_mark(each["action"]): steps for each in episodes[2:]}}}
 
     def predict(self, history, seed, full=False):
         hand, block = np.split(history[self.vector][:, -1], [2], axis=1)
@@ -83,6 +83,14 @@ def test_the_reaction_is_the_share_of_the_blocks_offset_that_the_policy_sees(jud
     # Scenes are swapped after one step, when the demonstrator has less of the way left than the policy has.
     assert result.reaction == pytest.approx(sight / (1 - RATE), abs=0.02) and found["objects"].status == status
     assert "2 unseen episodes" in found["objects"].text and "delay: top" not in found
+
+
+def test_a_block_that_is_left_early_is_found_by_where_the_hand_first_slows_down(judged):
+    episodes = demonstrations(10, reach=20)  # From then on all paths meet, at the bin.
+    waiting = [{key: np.concatenate([each[key], each[key][-1:].repeat(90, 0)]) for key in each} for each in episodes]
+    for each in waiting:
+        each["hand"][STEPS:, 1] = each["action"][STEPS:, 1] = np.linspace(BIN[1], 40, 90)
+    assert judged(waiting, sight=0)[1]["objects"].status == "problem"
 
 
 def test_a_demonstrators_tremor_is_not_held_against_the_policy(judged):

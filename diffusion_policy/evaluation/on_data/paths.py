@@ -12,6 +12,9 @@ AT_THE_OBJECTS = (0.25, 0.5)
 """The part of an episode, as fractions of its length, in which the robot is taken to be at the objects."""
 UNDER_WAY = 0.1
 """A gripper that changes within this fraction of an episode only makes ready."""
+STOP_DISTANCE, STOP_SPEED = 0.15, 0.3
+"""The robot has stopped at something once it is this fraction of its path's extent from the start, and has slowed to
+this fraction of its top speed so far."""
 SMALLEST_SCALE = 0.3
 """An entry that hardly moves is not magnified: its scale is at least this fraction of the largest in its vector."""
 TRUSTED_FIT = 0.5
@@ -86,6 +89,14 @@ class Paths:
         grips = np.median(self._replay.actions[:, entries][self.rows], axis=1)
         changed = (np.abs(grips[start:] - grips[start]) > np.ptp(grips, axis=0) / 2).any(1)
         return slice(stage := start + int(changed.argmax()), stage + 1) if changed.any() else None
+
+    def first_stop(self) -> slice | None:
+        """The stage at which the mean path first slows down, away from the start."""
+        path = self.places.mean(1)
+        speeds = np.linalg.norm(path[3:] - path[:-3], axis=1)
+        away = np.linalg.norm(path[:-3] - path[0], axis=1) > STOP_DISTANCE * self.extent
+        stopped = away & (speeds < STOP_SPEED * np.maximum.accumulate(speeds))
+        return slice(stage := int(stopped.argmax()), stage + 1) if stopped.any() else None
 
     def mean_place(self, chunks: np.ndarray) -> np.ndarray:
         """(..., entries): the mean place along `chunks` (..., steps, action size), in the units of `places`."""

@@ -55,10 +55,9 @@ def measure_reaction(replay: Replay, most_episodes: int) -> Reaction | None:
         if len(own := np.intersect1d(episodes, shown)):
             partners = np.random.default_rng(0).permutation(np.setdiff1d(episodes, shown))[:MOST_PARTNERS]
             paths = Paths(replay, np.concatenate([own, partners]), warped=True)
-            # A short reach is over before the usual part of the episode, and only the grasp then marks the object.
-            tried = (
-                _swap_scenes(replay, paths, len(own), at) for at in (paths.at_the_objects, paths.first_grasp()) if at
-            )
+            # A short reach is over before the usual part of the episode. Then a grasp or a stop marks the object.
+            stages = filter(None, [paths.at_the_objects, paths.first_grasp(), paths.first_stop()])
+            tried = (_swap_scenes(replay, paths, len(own), at) for at in stages)
             sums += next(filter(None, tried), [])
     policy, demonstrator = np.reshape(sums, (-1, 2)).sum(0)
     return Reaction(float(policy / demonstrator), len(sums), bool(len(unseen))) if demonstrator > 0 else None
