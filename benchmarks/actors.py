@@ -12,7 +12,7 @@ import torch
 
 import diffusion_policy
 from diffusion_policy.evaluation.evaluate import task_for_policy
-from diffusion_policy.improve.choosing.actor import Actor, Weights
+from diffusion_policy.improve.choosing.actor import Actor
 from diffusion_policy.improve.choosing.runner import Runner
 from diffusion_policy.improve.choosing.setup import first_round, make_learner, with_chooser
 from diffusion_policy.improve.cluster.ray_session import LOOPBACK, OBJECT_STORE_BYTES, import_ray
@@ -42,7 +42,7 @@ def one_core_each(name: str, algo: Algorithm) -> None:
     network, _ = with_chooser(policy.network, task, settings)
     learner = make_learner(network, task, settings, first_round(network, task, settings))
     actor = Actor(Runner(network, task, settings), settings, 0, 1, ())
-    weights = Weights({key: value.numpy() for key, value in learner.acting.state_dict().items()}, 0)
+    weights = learner.weights(0, 0)
     actor.play(weights)
     playing_s = learning_s = decisions = size = 0.0
     for _ in range(6):

@@ -83,6 +83,10 @@ class Targets(Codec):
             targets = self._turned(actions, seen, into_hand=False)
             return torch.where(self.stepping, self.undoing @ targets, targets) + self.rest
 
+    def from_standing(self, actions: Tensor) -> Tensor:
+        """The steps that have the same targets as the open-loop `actions`, if the robot's path stands still."""
+        return actions + self.gain * self.summing @ torch.where(self.stepping, actions - self.rest, 0)
+
     def _recorded_progress(self, steps: Tensor, seen: Tensors) -> Tensor:
         progress = torch.zeros_like(steps)
         for loop in self.loops:

@@ -49,8 +49,6 @@ class Rollout:
     """The steps at which a new chunk took over, from 0 on."""
     terminated: bool
     """Whether it ended by itself, and not for want of time."""
-    paths: Arrays = field(default_factory=dict)
-    """(length, size): before each step, the vectors by which steps were corrected in closed loop."""
 
     @property
     def actions(self) -> np.ndarray:
@@ -144,8 +142,6 @@ def _play(
     pending: tuple[int, np.ndarray, np.ndarray, Arrays] | None = None
     feedback = Feedback.of(about(policy))
     course: tuple[np.ndarray, Course] | None = None  # The rows of the plan that is carried out, and its path.
-    followed = feedback.features if feedback else ()
-    paths = {name: np.zeros((count, max_steps, *spec.observations[name].shape), np.float32) for name in followed}
 
     def take_over(step: int, asked: np.ndarray, chunks: np.ndarray, origin: Arrays, delay: int) -> int:
         nonlocal course
@@ -189,8 +185,6 @@ def _play(
                 planned_to = take_over(*pending, 0)
         if course:
             now = seen[-1][1] if observed else glance(rows)
-            for name, path in paths.items():
-                path[rows, step] = now[name]
             actions[rows, step] += course[1].next_correction(now, np.searchsorted(course[0], rows))
         last = actions[rows, step - 1] if step else standing(spec, seen[0][1], limit(actions[rows, 0], None))
         actions[rows, step] = limit(actions[rows, step], last)
@@ -207,5 +201,4 @@ def _play(
         episode = Episode(seed, float(earned.max()), bool(successes[row]), length, float(earned.sum()), tasks[row])
         own = np.array([switch for switch in switches if switch < length])
         planned = actions[row, : max(own[-1] + interval, length)].copy()
-        states = {name: path[row, :length].copy() for name, path in paths.items()}
-        yield Rollout(episode, scenes, planned, earned, own, bool(terminated[row]), states)
+        yield Rollout(episode, scenes, planned, earned, own, bool(terminated[row]))

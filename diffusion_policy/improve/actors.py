@@ -5,6 +5,7 @@ from diffusion_policy.improve.choosing.runner import Runner
 from diffusion_policy.improve.imitating.actor import ImitatingActor
 from diffusion_policy.improve.pool import Player
 from diffusion_policy.improve.settings import Practice
+from diffusion_policy.improve.teaching.actor import TeachingActor
 from diffusion_policy.policy.choosing import ChoosingNetwork, Network
 from diffusion_policy.tasks.task import Task
 
@@ -18,7 +19,13 @@ def make_actors(
 
     `life` sets a replacement, or an actor of a resumed run, apart from the one before it.
     """
-    if not isinstance(network, ChoosingNetwork):
+    if isinstance(network, ChoosingNetwork):
+        runner, count = Runner(network, task, settings), LOCAL_ACTORS if index is None else settings.actors
+        return [Actor(runner, settings, each, count, life) for each in (range(count) if index is None else [index])]
+    if settings.algo == "self":
         return [ImitatingActor(network, task, settings, index or 0, life)]
-    runner, count = Runner(network, task, settings), LOCAL_ACTORS if index is None else settings.actors
-    return [Actor(runner, settings, each, count, life) for each in (range(count) if index is None else [index])]
+
+    def choosing_actors(teacher: Network, own: Practice) -> list[Player]:
+        return make_actors(teacher, task, own, life, index)
+
+    return [TeachingActor(network, task, settings, index or 0, life, choosing_actors)]

@@ -1,22 +1,44 @@
 """What actors and the learner send each other."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
+import torch
+from torch import nn
 
 from diffusion_policy.evaluation.rollout import Episode
+from diffusion_policy.policy.config import PolicyConfig
 
 Columns = dict[str, np.ndarray]
+Stage = Literal["watching", "imitating", "choosing", "teaching"]
+"""In a run with a teacher: the policy plays, the teacher practises in one of two ways, or both play for the policy."""
+
+
+def arrays_of(network: nn.Module) -> Columns:
+    return {name: value.cpu().numpy().copy() for name, value in network.state_dict().items()}
+
+
+def load_arrays(network: nn.Module, arrays: Columns) -> None:
+    network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+@dataclass(frozen=True)
+class TeacherWeights:
+    config: PolicyConfig
+    arrays: Columns
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Of the chooser or, in self-imitation, of the whole policy."""
+    """Those of what is learning: a chooser, or a whole network."""
 
     arrays: dict[str, np.ndarray]
     version: int
     progress: float = 0.0
     """The share of the budget that is spent."""
+    stage: Stage | None = None
+    teacher: TeacherWeights | None = None
 
 
 @dataclass
@@ -29,8 +51,8 @@ class Experience:
     columns: Columns
     """`features`, `chunks` (decisions, proposals, steps, size), `reward`, and what the exploration adds.
 
-    A team's have an agent axis after the first, apart from `reward` and the global `state`. In
-    self-imitation they are windows, of the successful episodes alone.
+    A team's have an agent axis after the first, apart from `reward` and the global `state`. Where the policy
+    itself learns they are windows, and an episode that teaches nothing has none.
     """
     lengths: np.ndarray
     """(episodes,), in decisions."""
@@ -44,6 +66,7 @@ class Experience:
     node: str = ""
     dropped: int = 0
     """Rounds that the actor has thrown away since it last delivered one, because its queue was full."""
+    stage: Stage | None = None
 
     @property
     def decisions(self) -> int:

@@ -3,15 +3,18 @@
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from diffusion_policy.errors import SimulatorError, UserError
+from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.keys import Mapped
+from diffusion_policy.tasks.scene import SCENE, SceneLayout
 from diffusion_policy.tasks.simulator import Step
 from diffusion_policy.tasks.task import Task
 
@@ -25,7 +28,10 @@ class _Hung(BaseException):
 
 class Guarded:
     def __init__(self, task: Task, spec: Spec, *, ends_at_success: bool = False) -> None:
-        self._task, self._spec, self._ends_at_success = task, spec, ends_at_success
+        """If `spec` observes `SCENE`, as a teacher does, that is added to what the task offers."""
+        offered = {name: feature for name, feature in spec.observations.items() if name != SCENE}
+        self._task, self._ends_at_success, self._with_scene = task, ends_at_success, SCENE in spec.observations
+        self._spec = replace(spec, observations=offered)
         self._simulator: Mapped | None = None
         self.agents = len(task.agents) or 1
 
@@ -33,10 +39,19 @@ class Guarded:
         self._call("reset", RESET_S, seeds)
 
     def observe(self, rows: np.ndarray) -> Arrays:
-        return self._call("observe", STEP_S, rows)
+        return self._call("observe", STEP_S, rows) | self._scene(rows)
 
     def observe_without_drawing(self, rows: np.ndarray) -> Arrays:
-        return self._call("observe_without_drawing", STEP_S, rows)
+        return self._call("observe_without_drawing", STEP_S, rows) | self._scene(rows)
+
+    def _scene(self, rows: np.ndarray) -> Arrays:
+        return {SCENE: self._call("scene", STEP_S, rows)} if self._with_scene else {}
+
+    def scene_layout(self) -> SceneLayout | None:
+        return self._call("scene_layout", STEP_S)
+
+    def scenes_of_states(self, states: np.ndarray) -> np.ndarray | None:
+        return self._call("scenes_of_states", STEP_S, states)
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         return self._call("step", STEP_S, rows, actions)
@@ -66,6 +81,13 @@ class Guarded:
             self.close()
             fault = f"hung for {seconds:g} s" if isinstance(error, _Hung) else f"raised {error!r:.300}"
             raise SimulatorError(f"{self._task.name} {fault}, in {method.partition('_')[0]}.") from error
+
+
+def scene_layout(task: Task, spec: Spec) -> SceneLayout | None:
+    """None if the task's simulator does not give its state."""
+    with closing(Guarded(task, spec)) as simulator:
+        simulator.reset(RECORDING_SEEDS[:1])
+        return simulator.scene_layout()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from diffusion_policy.errors import SimulatorError, UserError
 from diffusion_policy.improve.experience import Experience, Weights
@@ -38,9 +38,8 @@ class Learning(Resumable, Protocol):
     hoards: bool
     """Whether it takes all that actors play. Otherwise it takes a round only when it has used up the last."""
 
-    @property
-    def acting(self) -> nn.Module:
-        """The weights that actors play with."""
+    def weights(self, version: int, progress: float) -> Weights:
+        """Those that actors play with."""
 
     @property
     def hungry(self) -> bool:
@@ -48,6 +47,12 @@ class Learning(Resumable, Protocol):
 
     def trained(self, network: Any) -> Network:
         """`network`, with the average of what has been learnt."""
+
+    def refit(self, network: Any) -> None:
+        """Fit the alarm and the guards of a trained `network` to what it has practised."""
+
+    def facts(self) -> dict[str, Any]:
+        """For the checkpoint's account of its training."""
 
     def absorb(self, experience: Experience, progress: float) -> None: ...
 
@@ -72,7 +77,7 @@ class PracticeLoop(RunLoop):
         self.learner, self.network, self._task = learner, network, task
         self.keeper = Keeper(start, task, settings) if settings.rollouts else None
         self.shown = ("practice_success" if task.success() else "practice_total_reward",)
-        self.panels = practice_panels(by_success=settings.reward == "success", critic=settings.algo != "self")
+        self.panels = practice_panels(by_success=settings.reward == "success", critic=not settings.imitates)
         self._tally, self._spent = Tally(self.metrics.latest, reports_success=bool(task.success())), 0.0
 
     def begin(self) -> None:
@@ -97,7 +102,7 @@ class PracticeLoop(RunLoop):
                 learner.absorb(experience, spent)
         if not learner.hungry:
             return learner.update(spent)
-        if learner.settings.algo == "self" and not self.position.step:
+        if learner.settings.imitates and not self.position.step:
             self._require_hope()
         return {}
 
@@ -129,21 +134,21 @@ class PracticeLoop(RunLoop):
         return type(error)(f"{error} {kept} It is in {self.folder.path}.")
 
     def _weights(self) -> Weights:
-        arrays = {name: value.cpu().numpy().copy() for name, value in self.learner.acting.state_dict().items()}
-        return Weights(arrays, self.position.step, self._spent)
+        return self.learner.weights(self.position.step, self._spent)
 
     def figures(self) -> dict[str, Any]:
         rate = self.learner.learning_rate(self._spent)
         return {"learning_rate": rate, **self._tally.take(), "actors_replaced": self.pool.replaced}
 
     def validate(self) -> tuple[TorchPolicy, dict[str, Any]]:
-        policy, keeper = TorchPolicy(self.learner.trained(self.network)), self.keeper
+        self.learner.refit(network := self.learner.trained(self.network))
+        policy, keeper = TorchPolicy(network), self.keeper
         return policy, self._patiently(lambda: keeper.challenge(policy, self.position.step)) if keeper else {}
 
     def policy(self) -> TorchPolicy:
         network = self.keeper.network if self.keeper else self.learner.trained(self.network)
         counts = {name: self._tally.counts[name] for name in ("practice_episodes", "simulator_steps")}
-        found = self.keeper.record() if self.keeper else {}
+        found = self.learner.facts() | (self.keeper.record() if self.keeper else {})
         network.config = replace(network.config, training=network.config.training | counts | found)
         return TorchPolicy(network)
 
@@ -151,6 +156,8 @@ class PracticeLoop(RunLoop):
         run = super().finish()
         if self.learner.settings.reward == "success" and not self._tally.counts["practice_successes"]:
             log.warning("No episode in %s succeeded, so there was nothing to learn from.", self._task.name)
+        if teacher := self.learner.facts().get("teacher"):
+            log.info("The teacher succeeded in %d of its last %d episodes.", teacher["successes"], teacher["episodes"])
         log.info(self.keeper.verdict() if self.keeper else "With --rollouts 0, the last policy is kept unseen.")
         return run
 

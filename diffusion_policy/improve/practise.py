@@ -21,19 +21,22 @@ from diffusion_policy.improve.choosing.setup import first_round, make_learner, w
 from diffusion_policy.improve.choosing.team.teams import as_team, require_fit
 from diffusion_policy.improve.cluster.ray_pool import ActorsLostError, RayPool
 from diffusion_policy.improve.cluster.ray_session import import_ray, ray_session
-from diffusion_policy.improve.demonstrations import Taught, load_taught, recipe_of
-from diffusion_policy.improve.imitating.learner import SelfImitation
+from diffusion_policy.improve.guard import scene_layout
+from diffusion_policy.improve.imitating.demonstrations import Taught, load_taught, recipe_of
+from diffusion_policy.improve.imitating.learner import WindowLearner
 from diffusion_policy.improve.keeper import stored_selection
 from diffusion_policy.improve.loop import Learning, PracticeLoop, TooFewSuccessesError
-from diffusion_policy.improve.plan import note_provenance, settled
+from diffusion_policy.improve.plan import note_provenance, settled, stores_features
 from diffusion_policy.improve.pool import LocalPool, Pool
 from diffusion_policy.improve.settings import Practice
+from diffusion_policy.improve.teaching.course import Course
+from diffusion_policy.improve.teaching.replaying import demonstrated_windows
 from diffusion_policy.policy.checkpoint import find_checkpoint
 from diffusion_policy.policy.choosing import ChoosingNetwork, Network, proposer_of
 from diffusion_policy.policy.devices import pick_device, suited_device
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.storage import numbered_folder, require_unused
-from diffusion_policy.tasks.catalogue import task_class
+from diffusion_policy.tasks.catalogue import make_task, task_class
 from diffusion_policy.tasks.gym_registry import import_typed
 from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import absolute_data
@@ -130,12 +133,20 @@ def _learning(
 ) -> tuple[Network, Learning]:
     """The network that practises, which shares nothing with `start`, and its learner."""
     network = copy.deepcopy(start)
-    if settings.algo == "self":
-        log.info("The policy learns from its own successes. It is told nothing else by the simulator.")
+    if settings.imitates:
         if taught is None:
-            log.warning("Without its demonstrations it may forget what they taught. Name them with --data.")
-        network = proposer_of(network).to(device)
-        return network, SelfImitation(network, settings, recipe_of(start.config), taught)
+            log.warning("Without its demonstrations the policy may forget what they taught. Name them with --data.")
+        network, displacement = proposer_of(network).to(device), taught.displacement if taught else None
+        stored = stores_features(settings.algo, network.config)
+        learner = WindowLearner(network, settings, recipe_of(start.config), taught, displacement, stored=stored)
+        if settings.algo == "self":
+            log.info("The policy learns from its own successes. It is told nothing else by the simulator.")
+            return network, learner
+        log.info("A teacher learns from the simulator's state, and then teaches the policy, which never reads it.")
+        layout = scene_layout(task, network.config.spec)
+        assert layout is not None
+        shown = demonstrated_windows(taught, _as_demonstrated(task), network.config, layout) if taught else []
+        return network, Course(learner, task, layout, taught, shown)
     full_state = " and the simulator's full state" * settings.privileged
     log.info("A chooser learns by %s. Its critic reads the policy's encoded observations%s.", settings.algo, full_state)
     # Where the run has so far kept the policy that it began with, the chooser is made as it was then.
@@ -148,6 +159,13 @@ def _learning(
     return network, make_learner(
         network, task, with_rewards(settings, example), example, taught.data if taught else None
     )
+
+
+def _as_demonstrated(task: Task) -> Task:
+    """The task without the options that change only how its room looks."""
+    own = task.environment
+    kwargs = {name: value for name, value in own.kwargs.items() if name not in task.looks}
+    return task if kwargs == own.kwargs else make_task(own.id, kwargs, own.keys)
 
 
 def _frozen_copy(policy: TorchPolicy) -> Network:

@@ -1,6 +1,6 @@
 """Everything that can be set about practice. Each field is a flag of `improve` and a keyword of `practise()`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -9,17 +9,20 @@ from diffusion_policy.configs import Share, Width
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.training.recipes.settings import LearningRate, Rollouts, RunSettings
 
-Algorithm = Literal["self", "apex", "apex-ddpg", "impala", "qmix", "vdn", "iql"]
+Algorithm = Literal["teacher", "self", "apex", "apex-ddpg", "impala", "qmix", "vdn", "iql"]
 DEFAULT_MINUTES = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Practice(RunSettings):
     algo: Algorithm = "apex"
-    """The learner. self trains the policy on its own successes, and is the default where those can be imitated and
-    the simulator is slow. The others train a chooser, the last three for a team."""
+    """The learner. teacher trains a camera policy on the labels of one that reads MuJoCo's state, and self trains a
+    policy on its own successes. The first of these that can be used is the default, where the simulator is slow. The
+    others train a chooser, the last three for a team."""
+    teacher_algo: Literal["self", "apex", "impala"] = "self"
+    """teacher: how the teacher practises."""
     data: Annotated[tuple[str, ...], Meta(max_length=1000)] = ()
-    """The policy's demonstrations, for self and apex. By default those that its run folder names."""
+    """The policy's demonstrations, for teacher, self and apex. By default those that its run folder names."""
     privileged: bool = False
     """impala: let the value function, which is not saved, also read the simulator's full state."""
     actors: Annotated[int, Meta(ge=0, le=1024)] = 0
@@ -48,12 +51,12 @@ class Practice(RunSettings):
     """Teams: give the chooser a GRU, which also reads the chunk last taken."""
 
     round_episodes: Annotated[int, Meta(ge=1, le=4096)] = 128
-    """Episodes that an actor plays in a round; 8 for self and for arms. In a Gymnasium environment, at most 32."""
+    """Episodes that an actor plays in a round; 8 for teacher, self and arms. In a Gymnasium environment, at most 32."""
     batch_size: Annotated[int, Meta(ge=1, le=65_536)] = 512
-    """Decisions an update. For self, as in the policy's training, up to 128."""
+    """Decisions an update. For teacher and self these are windows: 256, or as in training if they hold frames."""
     reuse: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2,
-    for a team 8, for apex on an arm 32, and for self 3.2 for each step of a chunk."""
+    for a team 8, for apex on an arm 32, and for teacher and self 192, or 24 if it holds frames."""
     capacity: Annotated[int, Meta(ge=1, le=10**8)] = 100_000
     """Decisions that the replay holds. A team's episodes count as if they ran to the step limit."""
     replay: Literal["uniform", "proportional", "rank"] = "proportional"
@@ -67,14 +70,15 @@ class Practice(RunSettings):
     entropy: Annotated[float, Meta(ge=0, le=10)] = 0.001
     """impala: the weight of the entropy bonus."""
     learning_rate: LearningRate = 1e-3
-    """It falls to a tenth over the second half of the budget. For self it is half that of training, and falls to
-    zero."""
+    """It falls to a tenth over the second half of the budget. For teacher and self it is half that of training, and
+    falls to zero."""
     average_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
-    """How fast the averaged weights follow. They give the targets, and they are what is saved. For self 0.005."""
+    """How fast the averaged weights follow. They give the targets, and they are what is saved. For teacher and
+    self 0.005."""
 
     rollouts: Rollouts = 256
-    """The most episodes on selection seeds at each check; 64 for self and for arms. With 0, the last policy is kept
-    even if it is worse."""
+    """The most episodes on selection seeds at each check; 64 for teacher, self and arms. With 0, the last policy is
+    kept even if it is worse."""
 
     def __post_init__(self) -> None:
         if self.address is not None and not self.actors:
@@ -90,11 +94,18 @@ class Practice(RunSettings):
     def for_teams(self) -> bool:
         return self.algo in ("qmix", "vdn", "iql")
 
+    @property
+    def imitates(self) -> bool:
+        """Whether the policy itself learns, and no chooser."""
+        return self.algo in ("teacher", "self")
+
     def unread(self) -> set[str]:
         """The settings that this learner has no use for."""
+        if self.algo == "teacher":
+            return replace(self, algo=self.teacher_algo).unread() - {"teacher_algo", "data"} | {"reward_scale"}
         apex = ["apex", "apex-ddpg"]
         readers = {"offset": ["apex-ddpg"], "n_steps": apex, "entropy": ["impala"], "data": ["self", *apex]}
-        names = {name for name, algorithms in readers.items() if self.algo not in algorithms}
+        names = {"teacher_algo", *(name for name, algorithms in readers.items() if self.algo not in algorithms)}
         if self.algo == "self":
             names |= {"proposals", "jitter", "width", "layers", "replay", "discount", "reward_scale"}
         names |= {"capacity", "replay"} if self.algo == "impala" else set() if self.for_teams else {"trace"}

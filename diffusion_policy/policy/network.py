@@ -44,7 +44,7 @@ class PolicyNetwork(nn.Module):
         super().__init__()
         self.config, spec, condition = config, config.spec, config.condition
         self.add_module("encoders", nn.ModuleList(each.build(spec) for each in config.encoders))
-        self.quiet_entries = QuietEntries(spec)
+        self.take_ranges()
         self.by_step = [condition.by_step and encoder.stepwise for encoder in self.encoders]
         self.feature_size = size = sum(encoder.size for encoder in self.encoders)
         layers = []
@@ -65,6 +65,10 @@ class PolicyNetwork(nn.Module):
         self.add_module("codecs", codecs)
         for name, limit in [("action_low", spec.action_low), ("action_high", spec.action_high)]:
             self.register_buffer(name, None if limit is None else torch.tensor(limit).float(), persistent=False)
+
+    def take_ranges(self) -> None:
+        """Call it whenever the config's spec has got other ranges of the observations."""
+        self.quiet_entries = QuietEntries(self.config.spec)
 
     def fit(self, data: Demonstrations) -> None:
         for encoder in self.encoders:

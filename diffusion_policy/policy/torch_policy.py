@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -52,6 +52,11 @@ class TorchPolicy(LoadedPolicy):
         """By whether any actions are committed."""
         told = (module for module in network.modules() if isinstance(module, Instruction))
         self.instructions = next((each.instructions() for each in told), None)
+
+    def untraced(self) -> Self:
+        """For a network whose weights go on changing, which a trace would not follow."""
+        self._traces = False
+        return self
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_traced": {}}  # A trace cannot be sent to another process, but it can be made again.

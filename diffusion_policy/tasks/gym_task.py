@@ -145,6 +145,9 @@ class _Episodes:
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return np.stack([self._task.snapshot(self._envs[row]) for row in rows])
 
+    def world(self, row: int) -> gymnasium.Env:
+        return self._envs[row].unwrapped
+
     def close(self) -> None:
         while self._envs:
             self._envs.pop().close()

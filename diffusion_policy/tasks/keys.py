@@ -5,6 +5,8 @@ import logging
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.senses.instructions import listed
 from diffusion_policy.selection import Selection, Shapes, listing, select
 from diffusion_policy.spec import Spec
+from diffusion_policy.tasks.scene import SceneLayout
 from diffusion_policy.tasks.simulator import Simulator, Step
 
 log = logging.getLogger(__name__)
@@ -91,6 +94,28 @@ class Mapped:
         """(rows, size): the snapshot, and every vector that is offered, whether the policy observes it or not."""
         known = [self.snapshot(rows), *self._offered(rows).values()]
         return np.hstack([each for each in known if each.ndim == 2], dtype=np.float32)
+
+    def scene_layout(self) -> SceneLayout | None:
+        """None unless MuJoCo simulates it. Call it after a reset."""
+        return self._scene_layout
+
+    def scene(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, 3 * points)."""
+        assert self._scene_layout is not None
+        return np.stack([self._scene_layout.read(self._mujoco(row).data) for row in rows])
+
+    def scenes_of_states(self, states: np.ndarray) -> np.ndarray | None:
+        assert self._scene_layout is not None
+        return self._scene_layout.of_states(self._mujoco(0).model, states)
+
+    @cached_property
+    def _scene_layout(self) -> SceneLayout | None:
+        model = getattr(self._mujoco(0), "model", None)
+        return SceneLayout.of(model) if type(model).__name__ == "MjModel" else None
+
+    def _mujoco(self, row: int) -> Any:
+        """What would have an episode's `model` and `data`."""
+        return self._simulator.world(row) if hasattr(self._simulator, "world") else None
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         step = self._simulator.step(rows, actions)

@@ -43,6 +43,8 @@ class Task(ABC):
     """Whether practice can play that many. A critic then has all the experience that it needs."""
     practice_reward: Literal["success", "env"] = "env"
     """Whether its own reward means anything to a policy."""
+    looks: ClassVar[tuple[str, ...]] = ()
+    """The options that change only what its cameras see."""
     agents: tuple[str, ...] = ()
     """Empty, unless it is a `TeamTask`."""
     team_env: str | None = None

@@ -13,6 +13,7 @@ from diffusion_policy.datasets.checks.dead_cameras import blank_frames, subsampl
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import difference
 from diffusion_policy.runtime.senses.clouds import measures
 from diffusion_policy.runtime.senses.groups import turns
@@ -91,6 +92,26 @@ def usual_observations(data: TrainingData) -> Usual:
         kept = ("starts", "repeats", "pauses", "response_repeats")
         return replace(usual, **{name: getattr(earlier, name) for name in kept})
     return with_pauses(usual, data, demonstrated if len(demonstrated) else rows, places_of)
+
+
+def with_practised(usual: Usual, small: Arrays, vectors: list[np.ndarray], episodes: np.ndarray) -> Usual:
+    """Fit the views and the states again, to steps of the demonstrations and of practice. No limit becomes tighter.
+
+    `small` has each camera's thumbnails at those steps, and `episodes` the number of each step's episode, from 0.
+    """
+    count = int(episodes.max()) + 1
+    folds, views, states = episodes % FOLDS, {}, usual.states
+    for name, old in usual.views.items():
+        places = _sample(len(episodes), MOST_FRAMES)
+        new = _usual_view(small[name][places], folds[places], count)
+        limits = {key: max(getattr(new, key), getattr(old, key)) for key in ("limit", "background_limit")}
+        least = {key: min(getattr(new, key), getattr(old, key)) for key in ("least_tint", "least_contrast")}
+        views[name] = replace(new, landmarks=old.landmarks, **limits, **least)
+    if states:
+        places = _sample(len(episodes), MOST_STATES)
+        fitted = _usual_states([each[places] for each in vectors], states.scale, folds[places], count, VISITED)
+        states = replace(fitted, limit=max(fitted.limit, states.limit))
+    return replace(usual, views=views, states=states)
 
 
 def _starts(data: TrainingData) -> np.ndarray | None:

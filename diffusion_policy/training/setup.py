@@ -26,7 +26,6 @@ from diffusion_policy.encoders.hand.camera import HandCamera
 from diffusion_policy.encoders.hand.recordings import register_for_fine_tuning, register_recordings
 from diffusion_policy.encoders.object_poses import ObjectPosesConfig
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.layers.quiet_entries import QuietEntries
 from diffusion_policy.policy.choosing import proposer_of
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.policy.devices import suited_device
@@ -48,13 +47,14 @@ from diffusion_policy.training.alarm import usual_observations
 from diffusion_policy.training.batches.data import TrainingData
 from diffusion_policy.training.batches.holdout import log_holdout
 from diffusion_policy.training.instructions import embedded, grow, require_used
-from diffusion_policy.training.learner import Learner, in_bfloat16
+from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.geometry import with_trained_bounds
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
 from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.training.step import in_bfloat16
 from diffusion_policy.transforms.base import ACTIONS
 from diffusion_policy.transforms.displacement import Displacement
 
@@ -132,12 +132,14 @@ def prepare(
             training=_provenance(settings, data, origin),
             usual=None,
         )
-        network.quiet_entries = QuietEntries(network.config.spec)
+        network.take_ranges()
     # A run that was stopped while its videos were being decoded has no alarm yet either.
     if not (data.decoding or network.config.usual or (saved and source.quick_to_read)):
         network.config = replace(network.config, usual=usual_observations(data).to_plain())
     data.add_derived({name: rows for each in network.encoders for name, rows in each.columns(demonstrations).items()})
-    displacement = _displacement(config, demonstrations, settings.displacement)
+    if displacement := fitted_displacement(config, demonstrations, settings.displacement):
+        vectors = {name: demonstrations.joined([name]) for name in config.spec.vectors}
+        data.add_derived(displacement.columns(vectors, demonstrations.stretches))
     data.hold_on_device()
     learner = Learner(network.to(group.device), data, settings, transforms, group, displacement)
     learner.pictures = pictures
@@ -150,7 +152,7 @@ def prepare(
     log.info(
         f"Preset {settings.preset}: {sum(weights.numel() for weights in network.parameters()):,} parameters on "
         f"{group.device}{f' in {group.size} processes' * (group.size > 1)}, in "
-        f"{'bfloat16' if learner.mixed else 'float32'}."
+        f"{'bfloat16' if learner.step.mixed else 'float32'}."
     )
     return learner, task
 
@@ -161,7 +163,7 @@ def _held_out_so_far(parent: PolicyConfig | None, data: TrainingData) -> tuple[s
     return tuple(sorted(earlier - data.trained_on.keys() | set(data.held_out_hashes)))
 
 
-def _displacement(config: PolicyConfig, data: Demonstrations, strength: float) -> Displacement | None:
+def fitted_displacement(config: PolicyConfig, data: Demonstrations, strength: float) -> Displacement | None:
     if not (strength and config.spec.vectors):
         return None
     feedback = next((each.feedback for each in config.codecs if isinstance(each, TargetsConfig)), None)

@@ -26,10 +26,10 @@ class Batch:
     windows: Tensor
     """(whole batch, pred_horizon): rows of the dataset."""
     mine: slice
-    last_rows: Tensor
+    last_rows: Tensor | None = None
     """For each row of the dataset, the last one of its episode that may be trained on."""
-    take: Callable[[str, Tensor], Tensor]
-    """A column's values at any rows."""
+    take: Callable[[str, Tensor], Tensor] | None = None
+    """A column's values at any rows. Like `last_rows`, it is missing in practice, which has no dataset."""
 
 
 class Transform(Protocol):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.poses import (
     Pose,
     joined_feature,
@@ -31,6 +32,8 @@ from diffusion_policy.transforms.carrying import carried
 MOST_ROWS, REWEIGHTINGS = 4000, 8
 FOLLOWING_TOLERANCE = 0.2
 """An entry follows the displaced ones if they explain its usual change to within this fraction."""
+CARRIED = "which hand carries which object"
+"""The name under which a training batch holds that, as bool (windows, pairs)."""
 
 
 @dataclass
@@ -38,16 +41,12 @@ class Displacement:
     random: ClassVar[bool] = True
     sizes: dict[str, int]
     """The size of each vector. Joined, they are the state."""
-    now: int
-    """The place of the latest observation in a window."""
     mixing: Tensor
     """(displaced entries, state size): from standard normal numbers to a change of the state."""
     turns: dict[Rotation, float]
     """The standard deviation, in radians, by which each orientation is turned."""
     loads: list[tuple[Pose, Pose]]
     """Each pair of an object and a hand."""
-    is_carried: Tensor
-    """bool (rows, pairs)."""
 
     @classmethod
     def fitted(
@@ -85,20 +84,21 @@ class Displacement:
         following[:, [index for pose in objects for index in pose.entries]] = 0
         following[:, [index for index in range(state.shape[0]) if state.rotation_at(index)]] = 0
         mixing = strength * (after - before)[:, moved].square().mean(0).sqrt()[:, None] * following
-        is_carried = torch.zeros(len(states), 0, dtype=torch.bool)
-        if hands and objects:
-            things, holders = (
-                torch.stack([states[:, pose.positions] for pose in each], 1) for each in (objects, hands)
-            )
-            is_carried = carried(things, holders, stretches).flatten(1)
         sizes = {name: spec.observations[name].shape[0] for name in spec.vectors}
-        return cls(
-            sizes, spec.executed.start, mixing, turns, [(each, hand) for each in objects for hand in hands], is_carried
-        )
+        return cls(sizes, mixing, turns, [(each, hand) for each in objects for hand in hands])
+
+    def columns(self, vectors: Tensors, stretches: np.ndarray) -> Tensors:
+        """What a batch has to hold for its latest step, from each vector (rows, size)."""
+        if not self.loads:
+            return {}
+        states = torch.cat([vectors[name] for name in self.sizes], -1)
+        objects, hands = (dict.fromkeys(each) for each in zip(*self.loads, strict=True))
+        things, holders = (torch.stack([states[:, pose.positions] for pose in each], 1) for each in (objects, hands))
+        return {CARRIED: carried(things, holders, stretches).flatten(1)}
 
     def __call__(self, batch: Batch) -> None:
         count, device = len(batch.windows), batch.actions.device
-        self.mixing, self.is_carried = self.mixing.to(device), self.is_carried.to(device)
+        self.mixing = self.mixing.to(device)
         noise = torch.randn(count, 1, len(self.mixing) + 3 * len(self.turns), device=device)
         noise = (2 * torch.rand(count, 1, 1, device=device) * noise)[batch.mine]
         shifts, *angles = noise.split([len(self.mixing), *[3] * len(self.turns)], -1)
@@ -107,14 +107,13 @@ class Displacement:
         for (rotation, spread), angle in zip(self.turns.items(), angles, strict=True):
             turned[rotation] = rotation_matrices(spread * angle)
             write_rotation(states, rotation, turned[rotation] @ read_rotation(recorded, rotation))
-        is_carried = self.is_carried[batch.windows[batch.mine, self.now].to(device)]
-        for (load, hand), held in zip(self.loads, is_carried.T, strict=True):
+        for pair, (load, hand) in enumerate(self.loads):
             along, lever = states.clone(), recorded[..., load.positions] - recorded[..., hand.positions]
             if (turn := turned.get(hand.rotation)) is not None:
                 lever = (turn * lever[..., None, :]).sum(-1)
                 write_rotation(along, load.rotation, turn @ read_rotation(recorded, load.rotation))
             along[..., load.positions] = states[..., hand.positions] + lever
-            states = torch.where(held[:, None, None], along, states)
+            states = torch.where(batch.history[CARRIED][:, pair, None, None], along, states)
         batch.history.update(zip(self.sizes, states.split([*self.sizes.values()], -1), strict=True))
 
 

@@ -85,10 +85,12 @@ def test_displacing_the_hand_moves_its_finger_tips_and_a_held_object_but_no_rest
     )
     windows = torch.tensor([[49, 50], [349, 350]])
     history = {name: torch.from_numpy(values)[windows] for name, values in vectors.items()}
-    batch = Batch(history, torch.zeros(2, 2, 7), windows, slice(None), windows, None)
+    carried = displace.columns({name: torch.from_numpy(each) for name, each in vectors.items()}, np.array([[0, 400]]))
+    known = history | {name: column[windows[:, 1]] for name, column in carried.items()}
+    batch = Batch(known, torch.zeros(2, 2, 7), windows, slice(None))
     torch.manual_seed(0)
     displace(batch)
-    before, after = states[windows[:, 1]], torch.cat([*batch.history.values()], -1)[:, 1]
+    before, after = states[windows[:, 1]], torch.cat([batch.history[name] for name in vectors], -1)[:, 1]
     moved = after - before
     assert moved[:, :3].norm(dim=1).min() > 1e-3
     assert torch.allclose(moved[:, -3:], moved[:, :3], atol=2e-4)

@@ -14,7 +14,7 @@ import torch
 import diffusion_policy
 from diffusion_policy import UserError
 from diffusion_policy.improve.choosing.apex import Apex
-from diffusion_policy.improve.imitating.learner import SelfImitation
+from diffusion_policy.improve.imitating.learner import WindowLearner
 
 
 class Target(gymnasium.Env):
@@ -108,7 +108,7 @@ def test_one_that_breaks_for_good_leaves_the_best_policy_and_resumes(
     assert practise(resume=True).steps == 20
 
 
-@pytest.mark.parametrize(("algo", "learner"), [("self", SelfImitation), ("apex", Apex)])
+@pytest.mark.parametrize(("algo", "learner"), [("self", WindowLearner), ("apex", Apex)])
 def test_an_interrupted_run_holds_the_start_until_a_check_and_resumes(
     practise, timid, tmp_path, monkeypatch, algo, learner
 ):

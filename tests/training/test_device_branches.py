@@ -98,7 +98,7 @@ def test_the_fused_optimiser_of_a_gpu_takes_the_same_steps(pointing_settings, mo
         settings = pointing_settings | {"optimizer": "adamw", "precision": "float32", "batch_size": 4}
         learner, _ = prepare(settings, ProcessGroup(torch.device("cpu")))
         losses = [float(learner.update(step, 1e-2)["loss"]) for step in range(4)]
-        return learner.optimizers[0].defaults["fused"], losses
+        return learner.step.optimizers[0].defaults["fused"], losses
 
     fused, on_cpu = trained()
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)

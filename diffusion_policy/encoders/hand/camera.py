@@ -281,6 +281,15 @@ class HandCamera(HandMap, Encoder):
         """As the views take them."""
         return resize(raw, self.frame_size)
 
+    def in_demonstrated_view(self, episode: Tensors) -> Tensor:
+        """The camera's frames in one episode's windows, corrected if its first one shows that the camera has moved."""
+        frames = episode[self.name].flatten(0, 1)
+        steps = episode[self.name].shape[1]
+        known = frames, *self.for_follower(frames, [episode[name][:, -steps:].flatten(0, 1) for name in self.vectors])
+        if not (self.follower and self.follower.register(*(each[:1] for each in known)).moved.any()):
+            return episode[self.name]
+        return self.follower(*known)[0].unflatten(0, (-1, steps))
+
     def forward(self, seen: Tensors) -> Tensor:
         steps = self.config.steps
         frames = self.frames(seen[self.name][:, -steps:].flatten(0, 1))

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from diffusion_policy.improve.choosing.apex import first_errors
 from diffusion_policy.improve.choosing.exploration import (
@@ -14,7 +13,7 @@ from diffusion_policy.improve.choosing.exploration import (
     team_exploration_rate,
 )
 from diffusion_policy.improve.choosing.runner import Runner
-from diffusion_policy.improve.experience import Experience, Weights
+from diffusion_policy.improve.experience import Experience, Weights, load_arrays
 from diffusion_policy.improve.settings import Practice
 
 
@@ -26,7 +25,7 @@ class Actor:
 
     def play(self, weights: Weights) -> Experience:
         chooser, algo = self._runner.network.chooser, self._settings.algo
-        chooser.load_state_dict({name: torch.tensor(array) for name, array in weights.arrays.items()})
+        load_arrays(chooser, weights.arrays)
         if algo == "impala":
             experience = self._runner.play(softmax_draw, self._random)
         elif self._settings.for_teams:

@@ -3,11 +3,12 @@
 import copy
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from diffusion_policy.improve.experience import Columns, Experience
+from diffusion_policy.improve.experience import Columns, Experience, Weights, arrays_of
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.policy.chooser import Chooser
 from diffusion_policy.policy.choosing import ChoosingNetwork
@@ -43,6 +44,15 @@ class Learner(ABC):
     @property
     def acting(self) -> Chooser:
         return self.ema.chooser
+
+    def weights(self, version: int, progress: float) -> Weights:
+        return Weights(arrays_of(self.acting), version, progress)
+
+    def refit(self, network: ChoosingNetwork) -> None:  # noqa: B027
+        """A chooser keeps to the frozen policy's proposals, so its alarm and its guards still hold."""
+
+    def facts(self) -> dict[str, Any]:
+        return {}
 
     def trained(self, network: ChoosingNetwork) -> ChoosingNetwork:
         network.chooser.load_state_dict(self.ema.chooser.state_dict())

@@ -16,7 +16,7 @@ import torch
 
 from diffusion_policy.errors import SettingsError, SimulatorError, UserError
 from diffusion_policy.improve.actors import make_actors
-from diffusion_policy.improve.experience import Experience, Weights
+from diffusion_policy.improve.experience import Experience, Weights, arrays_of, load_arrays
 from diffusion_policy.improve.pool import Player
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.policy.choosing import Network, build_network
@@ -99,7 +99,7 @@ def _actor(kit: Kit, index: int, life: tuple[int, ...]) -> Player:
         gymnasium.registry[kit.registration.id] = kit.registration
     import_typed(environment.id)  # The learner has made this environment, so its module is one that the user trusts.
     network = build_network(kit.config)
-    network.load_state_dict({name: torch.tensor(array) for name, array in kit.arrays.items()})
+    load_arrays(network, kit.arrays)
     task = make_task(environment.id, environment.kwargs, environment.keys)
     return make_actors(network, task, kit.settings, life, index)[0]
 
@@ -109,7 +109,7 @@ class RayPool:
         if (cpus := ray.cluster_resources().get("CPU", 0)) < settings.actors:
             log.warning("The cluster has %d CPUs, so some of the %d actors wait for more.", cpus, settings.actors)
         config = network.config
-        arrays = {name: value.cpu().numpy() for name, value in network.state_dict().items()}
+        arrays = arrays_of(network)
         registration = gymnasium.registry.get(config.environment.id) if config.environment else None
         self._ray, self._kit, self._step = ray, ray.put(Kit(config, arrays, settings, registration)), step
         self._kind = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)

@@ -1,1 +1,1 @@
-"""The policy itself trains on its own successes, beside the demonstrations."""
+"""A policy trains on windows that were played in practice: its own successes, or what a teacher has labelled."""

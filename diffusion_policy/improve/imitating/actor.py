@@ -1,9 +1,9 @@
-"""Playing for successes to imitate. Where the policy fails, it tries the same start again, and strays on purpose."""
+"""Playing new starts for windows to train on."""
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping
-from statistics import median
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -11,119 +11,119 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from diffusion_policy.evaluation.rollout import Episode, Rollout, roll_out
+from diffusion_policy.evaluation.rollout import Episode, roll_out
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
-from diffusion_policy.improve.experience import Columns, Experience, Weights
+from diffusion_policy.improve.experience import Columns, Experience, Weights, load_arrays
 from diffusion_policy.improve.guard import Guarded
-from diffusion_policy.improve.imitating.straying import Detour, Straying, overdue, worth
+from diffusion_policy.improve.imitating.windows import Recorder, joined, window_stride
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.layers import Tensors
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.policy.torch_policy import TorchPolicy
 from diffusion_policy.runtime.noise import Seed, episode_seed
 from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.batches.frames import SHRINKERS
-from diffusion_policy.transforms.base import ACTIONS, path_of
+from diffusion_policy.transforms.base import ACTIONS
 
-WORTH = "the worth of a window"
-RETRIES = 2
-TIMED_EPISODES = 16
-"""An actor's first ones are played as the policy would, to see how long it takes."""
-PATIENCE = 1.8
-"""An episode is given up at this multiple of a usual success's length."""
+LARGEST_SHIFT = float(os.environ.get("LSHIFT", 0.3))
+"""Each episode draws the spread of its chunks' random shifts from 0 to this, in the denoiser's units."""
+TIMED_SUCCESSES, PATIENCE = 8, 1.5
+"""Once a policy has succeeded so often, an episode is given up at this multiple of what three in four successes take."""
 
 
 class ImitatingActor:
     def __init__(
-        self, network: PolicyNetwork, task: Task, settings: Practice, index: int, life: tuple[int, ...]
+        self,
+        network: PolicyNetwork,
+        task: Task,
+        settings: Practice,
+        index: int,
+        life: tuple[int, ...],
+        observed: Spec | None = None,
     ) -> None:
-        self._policy, self._task, self._count, self._index = TorchPolicy(network), task, settings.round_episodes, index
-        self._simulator = Guarded(task, self._policy.spec, ends_at_success=True)
-        self._random = np.random.default_rng([settings.seed, index, *life])
-        self._straying = Straying(network.config.sample_size, self._random)
-        self._failures: dict[int, tuple[int, Detour | None]] = {}
-        """The starts to try again: how often each has failed, and on which detour."""
-        self._timed: list[Episode] = []
+        """`observed` is the policy's spec with any further vectors to keep."""
+        self.policy = TorchPolicy(network).untraced()
+        self._task, self._count, self._index = task, settings.round_episodes, index
+        observed = observed or self.policy.spec
+        self._recorder = Recorder(Guarded(task, observed, ends_at_success=True), observed)
+        self.random = np.random.default_rng([settings.seed, index, *life])
+        self._success_steps: dict[bool, deque[int]] = defaultdict(lambda: deque(maxlen=64))
+        """The lengths of recent successes, by whether the policy itself played."""
 
     def play(self, weights: Weights) -> Experience:
-        self._policy.network.load_state_dict({name: torch.tensor(array) for name, array in weights.arrays.items()})
-        task, failures, self._failures = self._task, self._failures, {}
-        fresh = self._random.choice(RECORDING_SEEDS.stop, self._count - len(failures), replace=False).tolist()
-        detours: dict[int, Detour | None] = dict.fromkeys(fresh)
-        detours |= {seed: self._straying.detour(failed) for seed, (_, failed) in failures.items()}
-        usual = self._usual_steps()
-        times, limit = np.arange(task.max_steps) / usual, min(math.ceil(PATIENCE * usual), task.max_steps)
-        planned = times[:: self._policy.spec.action_horizon]
-        shifts = {seed: self._straying.shifts(planned, detour) for seed, detour in detours.items()}
-        explorer, successes = _Explorer(self._policy, shifts, self._random), []
-        rollouts = list(roll_out(explorer, self._simulator, [*detours], limit, task.most_side_by_side))
-        for rollout in rollouts:
-            seed, own = rollout.episode.seed, times[rollout.switches]
-            detour, (tries, _) = detours[seed], failures.get(seed, (0, None))
-            if rollout.episode.success:
-                successes.append(self._windows(rollout, explorer.seen[seed]) | {WORTH: worth(own, detour)})
-                if detour and not overdue(own).any():
-                    self._straying.helped.append(detour)
-            elif tries < RETRIES and len(self._timed) >= TIMED_EPISODES:
-                self._failures[seed] = (tries + 1, detour)
-        columns = {name: np.concatenate([each[name] for each in successes]) for name in next(iter(successes), ())}
-        lengths, ended = np.array([(len(each.switches), each.terminated) for each in rollouts]).T
-        episodes = [each.episode for each in rollouts]
-        self._timed = [*self._timed, *episodes][:TIMED_EPISODES]
-        return Experience(columns, lengths, ended.astype(bool), episodes, weights.version, actor=self._index)
+        load_arrays(self.policy.network, weights.arrays)
+        played = self.episodes(self.policy, self._count, frames=True, explores=True)
+        return self.experience([(episode, cut if episode.success else None) for episode, cut in played], weights)
 
-    def _usual_steps(self) -> float:
-        """What three in four demonstrations keep to, or the policy's median if that is longer."""
-        lengths = [each.length for each in self._timed if each.success]
-        shown, most = [*self._policy.config.trained_on.values()], self._task.max_steps
+    def episodes(
+        self, player: TorchPolicy, count: int, *, frames: bool, explores: bool = False
+    ) -> Iterator[tuple[Episode, Columns]]:
+        """Let `player` play `count` new starts. Each comes with its windows, which may have the policy's `frames`."""
+        task, recorder, config = self._task, self._recorder, self.policy.config
+        lengths = self._success_steps[player is self.policy]
         # Of several tasks, the quick ones would set the limit for all.
-        if len(self._timed) < TIMED_EPISODES or self._policy.spec.instructions or not (lengths or shown):
-            return most
-        return min(max(float(np.quantile(shown or [0], 0.75)), median(lengths or [0])), most)
+        timed = len(lengths) >= TIMED_SUCCESSES and not config.spec.instructions
+        limit = min(math.ceil(PATIENCE * np.quantile(lengths, 0.75)), task.max_steps) if timed else task.max_steps
+        usual = float(np.median(lengths or [*config.trained_on.values()] or [task.max_steps]))
+        recorder.frames_kept = frames * max((each.latest for each in config.frames.values()), default=0)
+        recorder.stride = window_stride(config.spec, usual, frames=bool(recorder.frames_kept))
+        recorder.player_sees = bool(player.spec.sensors)
+        seeds = self.random.choice(RECORDING_SEEDS.stop, count, replace=False).tolist()
+        acting = _Explorer(player, seeds, self.random) if explores else player
+        paths = [name for codec in config.codecs for name in codec.paths()]
+        for number, rollout in enumerate(roll_out(acting, recorder, seeds, limit, task.most_side_by_side)):
+            windows = recorder.windows(number % task.most_side_by_side, rollout, paths)
+            lengths += [rollout.episode.length] * bool(rollout.episode.success)
+            yield rollout.episode, windows | self._as_read(windows) if frames else windows
 
-    def _windows(self, rollout: Rollout, seen: list[Tensors]) -> Columns:
-        """One for each plan, with the actions that were taken."""
-        spec, count = self._policy.spec, len(seen)
-        columns = {name: torch.stack([each[name] for each in seen]).numpy() for name in spec.observations}
-        for name, (latest, size) in self._policy.config.frames.items():
-            frames = SHRINKERS[spec.observations[name].kind](np.concatenate(columns[name]), size)
-            columns[name] = frames.reshape(count, latest, *frames.shape[1:])
-        rows = rollout.switches[:, None] + np.arange(spec.pred_horizon) - spec.executed.start
-        rows = rows.clip(0, rollout.episode.length - 1)
-        columns |= {path_of(name): path[rows] for name, path in rollout.paths.items()}
-        return columns | {ACTIONS: rollout.actions[rows]}
+    def _as_read(self, windows: Columns) -> Columns:
+        """The observations as the policy's encoders take them."""
+        spec = self.policy.spec
+        tensors = self.policy.tensors({name: windows[name] for name in spec.observations})
+        columns = {name: values.numpy() for name, values in tensors.items()}
+        for name, (latest, size) in self.policy.config.frames.items():
+            shrunk = SHRINKERS[spec.observations[name].kind](np.concatenate(columns[name]), size)
+            columns[name] = shrunk.reshape(-1, latest, *shrunk.shape[1:])
+        return columns
+
+    def experience(self, played: list[tuple[Episode, Columns | None]], weights: Weights) -> Experience:
+        """Each episode comes with its windows, or with None if nothing is to be learnt from it."""
+        columns, _ = joined([windows for _, windows in played if windows])
+        lengths = np.array([len(windows[ACTIONS]) if windows else 0 for _, windows in played])
+        episodes = [episode for episode, _ in played]
+        succeeded = np.array([bool(episode.success) for episode in episodes])
+        return Experience(columns, lengths, succeeded, episodes, weights.version, actor=self._index)
 
     def close(self) -> None:
-        self._simulator.close()
+        self._recorder.close()
 
 
 class _Explorer(Policy):
-    """Stands in for the policy in the rollout loop, and keeps what each episode saw."""
+    """Stands in for the policy in the rollout loop, and shifts each chunk at random, the more the later the step."""
 
-    def __init__(self, policy: TorchPolicy, shifts: Mapping[int, np.ndarray], random: np.random.Generator) -> None:
-        self.spec, self.about = policy.spec, policy.about
-        self._policy, self._shifts, self._random = policy, shifts, random
-        self.seen: dict[int, list[Tensors]] = defaultdict(list)
-        # A grip that is a little off only drops things.
-        self._grips = torch.tensor(
-            [role == "gripper" for role in self.spec.action.roles or [None]], device=policy.device
-        )
+    def __init__(self, policy: TorchPolicy, seeds: list[int], random: np.random.Generator) -> None:
+        self.spec, self.about, self._policy, self._random = policy.spec, policy.about, policy, random
+        self._spreads = dict(zip(seeds, random.uniform(0, LARGEST_SHIFT, len(seeds)), strict=True))
+        steps = torch.arange(self.spec.pred_horizon, device=policy.device) - self.spec.executed.start + 1
+        self._ramp = (steps / self.spec.action_horizon).clamp(0, 1)[:, None]
+        roles = self.spec.action.roles or [None]
+        self._grips = torch.tensor([role == "gripper" for role in roles], device=policy.device)
+        """A grip that is a little off only drops things."""
 
     @torch.inference_mode()
     def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, **options: Any) -> np.ndarray:
-        tensors, shifts = self._policy.tensors(history), []
-        for row, episode in enumerate(map(episode_seed, cast(list[int], seed))):
-            shifts.append(self._shifts[episode][len(self.seen[episode])])
-            self.seen[episode].append({name: values[row] for name, values in tensors.items()})
-        shifted = tensors | {_SHIFT: torch.tensor(np.array(shifts), dtype=torch.float32)}
+        spreads = np.array([[self._spreads[episode_seed(each)]] for each in cast(list[int], seed)])
+        shifts = spreads * self._random.standard_normal((len(spreads), self._policy.config.sample_size))
+        shifted = self._policy.tensors(history) | {_SHIFT: torch.from_numpy(shifts).float()}
         return self._policy.in_blocks(shifted, int(self._random.integers(2**63)), self._decide, **options)
 
     def _decide(self, history: Tensors, noise: Tensor, memory: Tensor | None) -> tuple[Tensor, None]:
         network = cast(PolicyNetwork, self._policy.network)
         features, seen = network.observe(history)
         sample = self._policy.sample(network.denoiser, network.conditioner(features), noise)
-        shifted = network.decode(sample + history[_SHIFT][:, None], seen)
+        shifted = network.decode(sample + self._ramp * history[_SHIFT][:, None], seen)
         return torch.where(self._grips, network.decode(sample, seen), shifted), None
 
 

@@ -1,119 +1,190 @@
-"""Self-imitation (after Oh et al., 2018): the whole policy, encoders included, learns from what it got right."""
+"""Training a policy on windows from practice, beside its demonstrations, with the training step of `train`."""
 
 import copy
-from functools import partial
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from diffusion_policy.improve.demonstrations import Taught
-from diffusion_policy.improve.experience import Experience
-from diffusion_policy.improve.imitating.actor import WORTH
+from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.encoders.base import Demonstrations
+from diffusion_policy.encoders.hand.camera import HandCamera
+from diffusion_policy.improve.experience import Columns, Experience, Weights, arrays_of
+from diffusion_policy.improve.imitating.demonstrations import Taught
+from diffusion_policy.improve.imitating.refitting import Practised
 from diffusion_policy.improve.settings import Practice
 from diffusion_policy.layers import Tensors
-from diffusion_policy.policy.network import Denoised, PolicyNetwork
-from diffusion_policy.replay import ProportionalBuffer
-from diffusion_policy.training.learner import CONTINUATION_EVERY, CONTINUATION_RATE
+from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.replay import UniformBuffer
 from diffusion_policy.training.optim.distributed import ProcessGroup
-from diffusion_policy.training.optim.ema import Ema
-from diffusion_policy.training.optim.optimisation import OptimizerStep
+from diffusion_policy.training.optim.ema import ema_rate
+from diffusion_policy.training.optim.parallel import sharing_cores
 from diffusion_policy.training.recipes.settings import Settings
-from diffusion_policy.training.state import gather_state, restore_state
-from diffusion_policy.transforms.base import ACTIONS
+from diffusion_policy.training.step import TrainingStep
+from diffusion_policy.training.stored_features import (
+    BLOCK_ROWS,
+    add_drawn,
+    frozen_outputs,
+    noise_scales,
+    reads_sensors,
+)
+from diffusion_policy.transforms.base import ACTIONS, Batch
 
-ROWS_A_STEP = 3.2
-"""So many windows are learnt from for each step of the simulator."""
-FEWEST_SUCCESSES = 8
+REUSE_WITH_FRAMES, REUSE_WITHOUT = float(os.environ.get("RF", 24)), float(os.environ.get("RW", 192))
+"""How often a window is trained on, on average. Training then takes a little longer than playing."""
+FEWEST_EPISODES = 8
 DEMONSTRATED_SHARE = 0.2
-"""Of a batch, at the least. While successes are few, each counts as one demonstration."""
-OWN_BLUR = 0.5
-"""With more starts to learn from, the state needs less hiding than in the demonstrations."""
-WARMUP_STEPS, DECAY_SHARE = 100, 0.5
+"""The least share of a batch. While the episodes from practice are few, each counts as one demonstration."""
+WARMUP_STEPS, DECAY_SHARE = 50, 0.5
 REPLAY_BYTES = 10**9
 
 
-class SelfImitation:
+class Displacing(Protocol):
+    def columns(self, vectors: Tensors, stretches: np.ndarray) -> Tensors: ...
+
+    def __call__(self, batch: Batch) -> None: ...
+
+
+class WindowLearner:
     hoards = True
 
-    def __init__(self, network: PolicyNetwork, settings: Practice, recipe: Settings, taught: Taught | None) -> None:
-        """`recipe` is how the policy was trained."""
-        self.settings, self._recipe, self._taught = settings, recipe, taught
-        self.live, self.device = copy.deepcopy(network).requires_grad_(True).train(), next(network.parameters()).device
-        self._ema, apart = Ema(self.live), list[nn.Module](filter(None, [self.live.continuation]))
-        step = partial(OptimizerStep, settings=recipe, dtype=torch.float32, group=ProcessGroup(self.device))
-        self._steps = {self.live: step(self.live, apart=apart)} | {each: step(each) for each in apart}
-        self._optimizers = [optimizer for each in self._steps.values() for optimizer in each.optimizers]
-        self._replay: ProportionalBuffer | None = None
-        self._successes, self._updates, self._credit = 0, 0, 0.0
-        """The credit is the rows that the actors' decisions have earned, and that no update has used yet."""
-        self._reuse = settings.reuse or ROWS_A_STEP * network.config.spec.action_horizon
+    def __init__(
+        self,
+        network: PolicyNetwork,
+        settings: Practice,
+        recipe: Settings,
+        taught: Taught | None,
+        displacement: Displacing | None,
+        *,
+        stored: bool,
+    ) -> None:
+        """`recipe` is how the policy was trained. With `stored`, the encoders of its sensors stay as they are."""
+        self.settings, self._device, self._stored = settings, next(network.parameters()).device, stored
+        frames = bool(reads_sensors(network.config)) and not stored
+        recipe = replace(recipe, seed=settings.seed, batch_size=settings.batch_size, prioritized=False)
+        recipe = replace(recipe, noise_draws=recipe.noise_draws if frames else 1)
+        self._step = TrainingStep(_trainable(network), recipe, ProcessGroup(self._device))
+        if stored:
+            self._step.freeze_sensors()
+        self._start = copy.deepcopy(network).cpu()
+        """What is worked out once for each window needs only the parts that never learn."""
+        self._rooms, self._displacement = taught.rooms if taught else [], None if frames else displacement
+        self._reuse = settings.reuse or (REUSE_WITH_FRAMES if frames else REUSE_WITHOUT)
+        self._replays: dict[bool, UniformBuffer] = {}
+        self._episodes = {True: 0, False: 0}
+        """Like the replays, these are by whether the episodes are demonstrations."""
+        self._noise_scales, self._updates, self._credit = Tensors(), 0, 0.0
+        """The credit is the rows that new windows have earned, and that no update has used yet."""
+        self._waits_for = min(FEWEST_EPISODES, settings.round_episodes)
+        self.practised = Practised(taught)
+        for columns, lengths in taught.windows() if taught else ():
+            self._store(columns, lengths, np.ones(len(lengths), bool), demonstrated=True)
+
+    def begin_with(self, columns: Columns, lengths: np.ndarray, updates: int) -> None:
+        """Take these windows for the demonstrations, and make at least so many `updates` on them before any others."""
+        self._store(columns, lengths, np.ones(len(lengths), bool), demonstrated=True)
+        self._credit, self._waits_for = max(updates * self.settings.batch_size, self._reuse * lengths.sum()), 0
 
     @property
-    def acting(self) -> nn.Module:
-        return self._ema.network
+    def averaged(self) -> PolicyNetwork:
+        return self._step.ema.network
+
+    def weights(self, version: int, progress: float) -> Weights:
+        return Weights(arrays_of(self.averaged), version, progress)
 
     def trained(self, network: PolicyNetwork) -> PolicyNetwork:
-        network.load_state_dict(self._ema.network.state_dict())
+        network.load_state_dict(self.averaged.state_dict())
         return network
+
+    def refit(self, network: PolicyNetwork) -> None:
+        self.practised.refit(network)
+
+    def facts(self) -> dict[str, Any]:
+        return {}
 
     @property
     def hungry(self) -> bool:
-        return self._successes < FEWEST_SUCCESSES or self._credit <= 0
+        return self._episodes[False] < self._waits_for or self._credit <= 0
 
     def absorb(self, experience: Experience, progress: float) -> None:
-        self._successes += sum(bool(episode.success) for episode in experience.episodes)
-        self._credit += self._reuse * experience.decisions
-        if not (windows := dict(experience.columns)):
-            return
-        worth = windows.pop(WORTH)
-        if self._replay is None:
-            fitting = REPLAY_BYTES // sum(column[0].nbytes for column in windows.values())
-            capacity = max(min(self.settings.capacity, fitting), 1)
-            self._replay = ProportionalBuffer(capacity, alpha=1, epsilon=0, seed=self.settings.seed)
-        self._replay.add(windows, worth)
+        """Its `terminated` marks the episodes whose windows hold the actions of a success."""
+        if (kept := experience.lengths > 0).any():
+            self._store(experience.columns, experience.lengths[kept], experience.terminated[kept], demonstrated=False)
+            self._credit += self._reuse * experience.decisions
+
+    @torch.no_grad()
+    def _store(self, columns: Columns, lengths: np.ndarray, successes: np.ndarray, *, demonstrated: bool) -> None:
+        spec, spans = self._start.config.spec, episode_spans(lengths.cumsum())
+        windows = {name: torch.from_numpy(values) for name, values in columns.items()}
+        for camera in (each for each in self._start.encoders if isinstance(each, HandCamera)):
+            episodes = ({name: values[start:stop] for name, values in windows.items()} for start, stop in spans)
+            windows[camera.name] = torch.cat([camera.in_demonstrated_view(each) for each in episodes])
+        self.practised.add(spec, windows, spans[successes], demonstrated=demonstrated)
+        latest = {name: windows[name][:, -1] for name in spec.observations}
+        rows = Demonstrations(latest, windows, windows[ACTIONS], spans, lambda name, at: latest[name][at])
+        windows |= {name: values for each in self._start.encoders for name, values in each.columns(rows).items()}
+        if self._displacement:
+            windows |= self._displacement.columns(latest, spans)
+        if self._stored:
+            outputs = frozen_outputs(self._step, lambda features: self._blocks(windows, features), self._rooms)
+            self._noise_scales = self._noise_scales or noise_scales(outputs, self._step.settings.feature_noise)
+            windows = {name: values for name, values in windows.items() if name not in spec.sensors} | outputs
+        arrays = {name: values.cpu().numpy() for name, values in windows.items()}
+        if demonstrated not in self._replays:
+            fitting = REPLAY_BYTES // sum(values[0].nbytes for values in arrays.values())
+            capacity = max(fitting if demonstrated else min(self.settings.capacity, fitting), 1)
+            self._replays[demonstrated] = UniformBuffer(capacity, seed=self.settings.seed)
+        self._replays[demonstrated].add(arrays)
+        self._episodes[demonstrated] += len(lengths)
+
+    def _blocks(self, windows: Tensors, features: Sequence[str]) -> Iterator[Batch]:
+        for rows in torch.arange(len(windows[ACTIONS])).split(BLOCK_ROWS):
+            yield self._batch({name: windows[name][rows] for name in (*features, ACTIONS)})
+
+    def _batch(self, windows: Tensors) -> Batch:
+        history = {name: values.to(self._device) for name, values in windows.items()}
+        actions = history.pop(ACTIONS)
+        return Batch(history, actions, torch.arange(len(actions))[:, None], slice(0, len(actions)))
 
     def update(self, progress: float) -> dict[str, Tensor]:
-        history, actions = self._batch(self.settings.batch_size)
-        rows = self._recipe.noise_draws * len(actions)
-        noise = torch.randn(rows, actions.shape[1], self.live.config.sample_size, device=self.device)
-        denoised = self.live.denoise(history, actions, noise, torch.rand(rows, device=self.device))
-        loss = self._steps[self.live](denoised.losses.mean(), rate := self.learning_rate(progress))
-        self._update_continuation(denoised, rate)
-        self._updates, self._credit = self._updates + 1, self._credit - self.settings.batch_size
-        self._ema.update(self.settings.average_rate)
+        size, step, (shown, own) = self.settings.batch_size, self._step, self._episodes.values()
+        demonstrated = int(size * max(DEMONSTRATED_SHARE, shown / (shown + own))) if shown else 0
+        counts = {True: demonstrated, False: size - demonstrated}
+        parts = [self._replays[kind].sample(count).items for kind, count in counts.items() if count]
+        batch = self._batch(
+            {name: torch.from_numpy(np.concatenate([each[name] for each in parts])) for name in parts[0]}
+        )
+        step.seed(self._updates)
+        add_drawn(batch, dict(batch.history), torch.arange(size), self._noise_scales)
+        for change_rooms in self._rooms:
+            change_rooms(batch)
+        if self._displacement:
+            self._displacement(batch)
+        with sharing_cores(step.cores):
+            loss = step(batch, self._updates, self.learning_rate(progress))
+            step.ema.update(max(ema_rate(self._updates, 10**9, None), self.settings.average_rate))
+        self._updates, self._credit = self._updates + 1, self._credit - size
         return {"loss": loss}
-
-    def _update_continuation(self, denoised: Denoised, rate: float) -> None:
-        """It reads the encoders' output, whose meaning changes as they learn."""
-        if (continuation := self.live.continuation) is None or self._updates % CONTINUATION_EVERY:
-            return
-        count, steps, size = denoised.clean.shape
-        draws = torch.randn(count, steps + 2, size, device=self.device), torch.rand(count, 3, device=self.device)
-        loss = continuation.loss(self.live.denoiser, denoised.condition, denoised.clean, *draws)
-        self._steps[continuation](loss, rate * min(CONTINUATION_RATE / self._recipe.learning_rate, 1))
 
     def learning_rate(self, progress: float) -> float:
         return self.settings.learning_rate * min(1, (self._updates + 1) / WARMUP_STEPS, (1 - progress) / DECAY_SHARE)
 
-    def _batch(self, size: int) -> tuple[Tensors, Tensor]:
-        assert self._replay is not None
-        episodes = len(self._taught.data.trained_on) if self._taught else 0
-        shown = int(size * max(DEMONSTRATED_SHARE, episodes / (episodes + self._successes))) if episodes else 0
-        own = {
-            name: torch.from_numpy(rows).to(self.device)
-            for name, rows in self._replay.sample(size - shown).items.items()
-        }
-        if not (self._taught and shown):
-            return own, own.pop(ACTIONS)
-        batch = self._taught.batch(shown)
-        for name in batch.history.keys() - own.keys():  # What a transform added: the blur of a state.
-            own[name] = OWN_BLUR * batch.history[name][torch.arange(size - shown) % shown]
-        history = {name: torch.cat([rows, own[name]]) for name, rows in batch.history.items()}
-        return history, torch.cat([batch.actions, own[ACTIONS]])
-
     def state(self) -> Tensors:
-        return gather_state(self.live, self._ema.network, self._optimizers)
+        return self._step.state()
 
     def restore(self, tensors: Tensors, source: Path) -> None:
-        restore_state(self.live, self._ema.network, self._optimizers, tensors, source)
+        if any(name.startswith("optimizer") for name in tensors):  # Until a teacher is ready, the policy has no update.
+            self._step.restore(tensors, source)
+
+
+def _trainable(network: PolicyNetwork) -> PolicyNetwork:
+    """A copy in which the weights learn that do in a new network."""
+    with torch.random.fork_rng(devices=[]):
+        copied = PolicyNetwork(network.config)
+    copied.load_state_dict(network.state_dict())
+    return copied.to(next(network.parameters()).device)

@@ -51,6 +51,9 @@ class _OneEpisode:
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return self._world.snapshot()[None]
 
+    def world(self, row: int) -> World | RemoteWorld:
+        return self._world
+
     def close(self) -> None:
         if isinstance(self._world, RemoteWorld):  # The task keeps its own, for the next check and for videos.
             self._world.close()

@@ -36,7 +36,8 @@ class ArmTask(Task):
     """The suites' own rewards are paid at every step, and an episode ends at success."""
     packages: ClassVar[tuple[str, ...]]
     """The distributions that simulate it."""
-    options: ClassVar[tuple[str, ...]] = ("nudged", "changed")
+    looks = ("nudged", "changed")
+    options: ClassVar[tuple[str, ...]] = looks
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)

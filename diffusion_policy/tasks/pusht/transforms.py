@@ -31,6 +31,7 @@ class Hindsight:
 
     def __call__(self, batch: Batch) -> None:
         now = batch.windows[:, self.latest]
+        assert batch.last_rows is not None and batch.take is not None
         last, soon = batch.last_rows[now], now + torch.randint_like(now, *NEAR_GOAL_STEPS)
         near = torch.rand(len(now), device=now.device) < NEAR_GOAL_SHARE
         goal = torch.where(near, soon.minimum(last), last)[batch.mine, None]

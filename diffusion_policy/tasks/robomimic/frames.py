@@ -21,6 +21,8 @@ from diffusion_policy.tasks.robomimic import recording
 from diffusion_policy.tasks.robomimic.world import Robosuite
 
 PREFIX = "drawn:"
+STATES = "full_state"
+"""The column that keeps the simulator's states for a teacher. Beside cameras, no policy observes it."""
 
 
 def drawn_data(name: str, *, moved: bool = False) -> Path:
@@ -36,7 +38,7 @@ def drawn_data(name: str, *, moved: bool = False) -> Path:
         kept = [*filter(recording.ROBOT_STATE.fullmatch, source.columns), *source.action_keys]
         arguments = {"env_name": recording.env_name(env), "type": recording.ROBOSUITE_TYPE, "env_kwargs": options}
         attributes = to_attributes(source, kept) | {"env_args": arguments}
-        identity = [arguments, source.validation_episodes, digest(source, ["states", *kept])]
+        identity = [arguments, source.validation_episodes, digest(source, ["states", *kept]), STATES]
         content = json.dumps(identity + [MULTI_HUMAN] * (MULTI_HUMAN in attributes), sort_keys=True)
 
         def episodes() -> Iterator[Arrays]:
@@ -53,11 +55,11 @@ def drawn_data(name: str, *, moved: bool = False) -> Path:
                         world.room = room_of_demonstration(number, moved)
                         world.reset(number)
                     steps = []
-                    for state in source.read("states", start, stop):
+                    for state in (states := source.read("states", start, stop)):
                         world.pose(state[1 : 1 + positions])  # After the time, and before the velocities.
                         steps.append(world.observe(cameras))
                     frames = {key: np.stack([step[key] for step in steps]) for key in cameras}
-                    yield frames | {key: source.read(key, start, stop) for key in kept}
+                    yield frames | {key: source.read(key, start, stop) for key in kept} | {STATES: states}
 
         cached = f"{env}-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
         return made_once(cached, episodes(), len(source.episode_ends), attributes, moved=moved)

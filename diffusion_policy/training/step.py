@@ -1,0 +1,134 @@
+"""One gradient step of a policy on a batch of windows. Imitation and practice share it."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.encoders.base import Auxiliary
+from diffusion_policy.layers import Tensors
+from diffusion_policy.policy.devices import has_bfloat16
+from diffusion_policy.policy.migration import current_weights
+from diffusion_policy.policy.network import Denoised, PolicyNetwork
+from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.optim.ema import Ema
+from diffusion_policy.training.optim.optimisation import OptimizerStep
+from diffusion_policy.training.optim.shards import Shards, shard_count
+from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.training.state import gather_state, restore_state
+from diffusion_policy.transforms.base import Batch
+
+CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
+"""The continuation has little to learn, so it takes part in only one update of a few."""
+
+
+def in_bfloat16(settings: Settings, device: torch.device) -> bool:
+    return has_bfloat16(device) if settings.precision == "auto" else settings.precision == "bfloat16"
+
+
+class TrainingStep:
+    """Holds the network that learns, its moving average and its optimisers."""
+
+    def __init__(self, network: PolicyNetwork, settings: Settings, group: ProcessGroup) -> None:
+        self.network, self.settings, self.group, self.device = network.train(), settings, group, group.device
+        self.mixed = in_bfloat16(settings, self.device)
+        self.ema = Ema(network)
+        self.auxiliaries = [module for module in network.modules() if isinstance(module, Auxiliary)]
+        apart: list[nn.Module] = [*self.auxiliaries, *filter(None, [network.continuation])]
+        step = partial(
+            OptimizerStep, settings=settings, dtype=torch.bfloat16 if self.mixed else torch.float32, group=group
+        )
+        self.optimise = {network: step(network, apart=apart)} | {each: step(each) for each in apart}
+        """For the network, and for each part of it that has a loss of its own."""
+        self.optimizers = [optimizer for each in self.optimise.values() for optimizer in each.optimizers]
+        self.own_cores = self.device.type == "cpu" and group.size == 1
+        self.resize(settings.batch_size, settings.noise_draws)
+
+    def resize(self, batch_size: int, noise_draws: int) -> None:
+        """Expect batches of this many windows from now on, counted over all processes."""
+        self.batch_size, self._noise_draws, settings = batch_size, noise_draws, self.settings
+        small = settings.preset == "arm" and self.network.config.traces
+        shares = small and self.own_cores and not (self.auxiliaries or settings.prioritized)
+        self.cores = shard_count(batch_size, torch.get_num_threads()) if shares else 1
+        """The number that share each batch."""
+        self._shards = Shards(self.network, batch_size, self.cores) if self.cores > 1 else None
+
+    def freeze_sensors(self) -> None:
+        """Leave each encoder whose output can be stored at its averaged weights."""
+        network = self.network
+        for part, live, averaged in zip(
+            network.config.encoders, network.encoders, self.ema.network.encoders, strict=True
+        ):
+            if part.storable:
+                live.load_state_dict(averaged.state_dict())
+                self.optimise[network].freeze(live)
+
+    def __call__(self, batch: Batch, step: int, rate: float, reduce: Callable[[Tensor], Tensor] = torch.mean) -> Tensor:
+        """Make update number `step`, and return its loss. `reduce` makes that of the windows' losses.
+
+        Every process draws the whole batch's random numbers, and keeps those of its own rows.
+        """
+        config = self.network.config
+        shape = (self._noise_draws, self.batch_size, len(config.learnt_steps), config.sample_size)
+        noise = torch.randn(shape, device=self.device)[:, batch.mine]
+        level = torch.rand(shape[:2], device=self.device)[:, batch.mine]
+        if self.group.size > 1:
+            self.seed(step, 2 + self.group.rank)  # For crops and dropout.
+        denoised: dict[int, Denoised] = {}
+
+        def loss_of(network: PolicyNetwork, rows: slice) -> Tensor:
+            history = {name: values[rows] for name, values in batch.history.items()}
+            with self.autocast():
+                losses, *_ = denoised[rows.start] = network.denoise(
+                    history, batch.actions[rows], noise[:, rows].flatten(0, 1), level[:, rows].flatten()
+                )
+            return reduce(losses)
+
+        optimise = self.optimise[self.network]
+        if self._shards:
+            loss = self._shards.backward(loss_of, optimise.parameters)
+            optimise.descend(rate, self.cores)
+        else:
+            loss = optimise(loss_of(self.network, slice(0, None)), rate)
+        self._update_continuation([denoised[start] for start in sorted(denoised)], batch.mine.start, step, rate)
+        return loss
+
+    def _update_continuation(self, shares: list[Denoised], start: int, step: int, rate: float) -> None:
+        """It learns from what the encoders made of the same batch, so it costs them nothing and cannot change them."""
+        network, batch_size = self.network, self.batch_size
+        if network.continuation is None or step % CONTINUATION_EVERY:
+            return
+        condition, clean = torch.cat([each.condition for each in shares]), torch.cat([each.clean for each in shares])
+        # Window after window, small batches serve several times and large ones in part.
+        mine = slice(*(math.ceil(row * CONTINUATION_ROWS / batch_size) for row in (start, start + len(clean))))
+        places = torch.arange(mine.start, mine.stop, device=clean.device) * batch_size // CONTINUATION_ROWS - start
+        self.seed(step, 0)
+        noise = torch.randn(CONTINUATION_ROWS, clean.shape[1] + 2, clean.shape[2], device=clean.device)
+        chances = torch.rand(CONTINUATION_ROWS, 3, device=clean.device)
+        with self.autocast():
+            rows = (condition[places].float(), clean[places], noise[mine], chances[mine])
+            loss = network.continuation.loss(network.denoiser, *rows)
+        self.optimise[network.continuation](loss, rate * min(CONTINUATION_RATE / self.settings.learning_rate, 1))
+
+    def autocast(self) -> AbstractContextManager:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
+
+    def seed(self, step: int, stream: int = 1) -> None:
+        """An update's random numbers depend only on the seed and the step, so resuming needs no generator state."""
+        seed = int(np.random.SeedSequence([self.settings.seed, step, stream]).generate_state(1)[0])
+        if self.device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+
+    def state(self) -> Tensors:
+        return gather_state(self.network, self.ema.network, self.optimizers)
+
+    def restore(self, tensors: Tensors, source: Path) -> None:
+        migrate = partial(current_weights, config=self.network.config)
+        restore_state(self.network, self.ema.network, self.optimizers, tensors, source, migrate)
