@@ -95,9 +95,7 @@ def _teachers_obstacle(policy: TorchPolicy, task: Task) -> str | None:
 
 def stores_features(algo: str, config: PolicyConfig) -> bool:
     """Whether only the denoiser learns. A policy's own successes show its encoders nothing that they do not see."""
-    import os
-
-    return (algo == "self" or bool(os.environ.get("STORED"))) and can_store(config)
+    return algo == "self" and can_store(config)
 
 
 def _reports_success(policy: TorchPolicy, task: Task) -> bool:

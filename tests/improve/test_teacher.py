@@ -148,7 +148,7 @@ def test_a_teacher_needs_a_camera_policy_and_mujoco(practise, narrow, aimless, m
     with pytest.raises(UserError, match="--algo apex"):
         practise(aimless, algo="teacher")
     monkeypatch.setattr(SceneLayout, "of", lambda model: None)
-    with pytest.raises(UserError, match="does not give MuJoCo's model and data. Use --algo self"):
+    with pytest.raises(UserError, match=r"does not give MuJoCo's model and data\. Use --algo self"):
         practise(narrow, algo="teacher")
     assert practise(narrow, steps=1, rollouts=0).policy.config.training["algo"] == "self"
 

@@ -1,7 +1,6 @@
 """Playing new starts for windows to train on."""
 
 import math
-import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -27,10 +26,10 @@ from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.batches.frames import SHRINKERS
 from diffusion_policy.transforms.base import ACTIONS
 
-LARGEST_SHIFT = float(os.environ.get("LSHIFT", 0.3))
+LARGEST_SHIFT = 0.3
 """Each episode draws the spread of its chunks' random shifts from 0 to this, in the denoiser's units."""
 TIMED_SUCCESSES, PATIENCE = 8, 1.5
-"""Once a policy has succeeded so often, an episode is given up at this multiple of what three in four successes take."""
+"""After so many successes, an episode is given up at this multiple of the steps that three in four of them take."""
 
 
 class ImitatingActor:

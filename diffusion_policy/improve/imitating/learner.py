@@ -1,7 +1,6 @@
 """Training a policy on windows from practice, beside its demonstrations, with the training step of `train`."""
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +34,7 @@ from diffusion_policy.training.stored_features import (
 )
 from diffusion_policy.transforms.base import ACTIONS, Batch
 
-REUSE_WITH_FRAMES, REUSE_WITHOUT = float(os.environ.get("RF", 24)), float(os.environ.get("RW", 192))
+REUSE_WITH_FRAMES, REUSE_WITHOUT = 24.0, 192.0
 """How often a window is trained on, on average. Training then takes a little longer than playing."""
 FEWEST_EPISODES = 8
 DEMONSTRATED_SHARE = 0.2

@@ -42,7 +42,7 @@ class Practised:
     def refit(self, network: PolicyNetwork) -> None:
         """Widen the ranges and the alarm to take in what was practised.
 
-        The largest change in a step stays as demonstrated. Exploration reaches that guard, so it would double each time.
+        The largest step stays as demonstrated. Exploration reaches that guard, so each fit would double it.
         """
         if not self._episodes[False]:
             return

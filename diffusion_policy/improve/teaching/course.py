@@ -24,13 +24,11 @@ from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-import os
-
 WATCHED_SUCCESSES, FEWEST_SUCCESSES = 16, 4
 """The teacher begins with the first, or with the second once the policy has had many tries."""
 MANY_TRIES, LONG_WATCH = 100, 0.15
 """In episodes, and as a share of the budget."""
-TEACHER_SHARE = float(os.environ.get("TS", 0.3))
+TEACHER_SHARE = 0.3
 """The teacher practises for this share of the budget that is left when it begins."""
 IMITATING_SHARE = 0.4
 """A teacher that practises by Ape-X or IMPALA first imitates for this share of its time, to have chunks to propose."""

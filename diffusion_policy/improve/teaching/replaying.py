@@ -58,7 +58,7 @@ def _posed(taught: Taught, simulator: Guarded) -> list[tuple[int, list[Arrays]]]
 
 
 def _replayed(taught: Taught, simulator: Guarded) -> Iterator[tuple[int, list[Arrays]]]:
-    """The same, of the episodes that succeed when their actions are played from the seed whose start looks most alike."""
+    """The same, of episodes that succeed when their actions are played from the seed whose start looks most alike."""
     data, successes = taught.data, 0
     spans = episode_spans(data.episode_ends)[np.searchsorted(data.episode_ends, taught.stretches[:, 0], side="right")]
     seeds = _nearest_seeds(data, spans[:, 0], simulator)

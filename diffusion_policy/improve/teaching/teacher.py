@@ -14,7 +14,7 @@ from diffusion_policy.encoders.stage import StageConfig
 from diffusion_policy.improve.experience import Columns
 from diffusion_policy.improve.imitating.learner import WindowLearner
 from diffusion_policy.improve.settings import Practice
-from diffusion_policy.improve.teaching.points import ScenePointsConfig, PointsDisplacement
+from diffusion_policy.improve.teaching.points import PointsDisplacement, ScenePointsConfig
 from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
 from diffusion_policy.policy.network import PolicyNetwork
 from diffusion_policy.tasks.scene import SCENE, SceneLayout
