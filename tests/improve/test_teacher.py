@@ -3,6 +3,7 @@
 import json
 import logging
 import signal
+import sys
 
 import gymnasium
 import mujoco
@@ -17,9 +18,9 @@ from diffusion_policy.improve.imitating.learner import WindowLearner
 from diffusion_policy.improve.teaching.course import Course
 from diffusion_policy.improve.teaching.points import ScenePointsConfig
 from diffusion_policy.runtime.watch.usual import Usual
-from diffusion_policy.tasks.scene import NO_ROBOT, SceneLayout
+from diffusion_policy.tasks.scene import NO_ROBOT, SCENE, SceneLayout
 
-SCENE = """
+XML = """
 <mujoco>
   <option gravity="0 0 0"/>
   <worldbody>
@@ -43,7 +44,7 @@ class Reach(gymnasium.Env):
     observation_space = spaces.Dict({"top": spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8), "hand": action_space})
 
     def __init__(self):
-        self.model = mujoco.MjModel.from_xml_string(SCENE)
+        self.model = mujoco.MjModel.from_xml_string(XML)
         self.data = mujoco.MjData(self.model)
 
     def reset(self, *, seed=None, options=None):
@@ -63,9 +64,9 @@ class Reach(gymnasium.Env):
         return self.moved_to(action), 0.0, False, False, {"is_success": np.linalg.norm(action - self.goal) < 0.1}
 
 
-def demonstration(seed):
+def demonstration(seed, spread=0.45):
     env, steps = Reach(), []
-    seen = env.reset(seed=seed, options={"spread": 0.45})[0]
+    seen = env.reset(seed=seed, options={"spread": spread})[0]
     for _ in range(STEPS):
         action = (seen["hand"] + 0.4 * (env.goal - seen["hand"])).astype(np.float32)
         steps.append(seen | {"action": action})
@@ -122,8 +123,27 @@ def test_the_teacher_can_practise_with_a_chooser_which_the_policy_does_not_keep(
 
     monkeypatch.setattr(Course, "absorb", noted)
     run = practise(narrow, teacher_algo=algo, steps=40, rollouts=0, width=16, proposals=2)
-    assert stages == {("watching", False), ("choosing", True), ("teaching", False)}
+    assert stages == {("choosing", True), ("teaching", False)}
     assert run.policy.config.chooser is None and run.policy.config.training["settings"]["teacher_algo"] == algo
+
+
+def test_the_demonstrations_are_played_again_for_the_points_that_they_do_not_hold(
+    practise, narrow, write_demos, monkeypatch
+):
+    given = []
+    monkeypatch.setattr(Course, "__init__", lambda *arguments: given.extend(arguments[3:]) or sys.exit())
+    seeds = [9, 2, 14, 5, 0]  # The recording does not say which.
+    with pytest.raises(SystemExit):
+        practise(narrow, data=write_demos([demonstration(seed, spread=0.8) for seed in seeds]))
+    layout, _, shown = given
+    goals = [each[SCENE][0, -1].reshape(-1, 3)[layout.names.index("goal"), :2] for each in shown]
+    drawn = [0.8 * np.random.default_rng(seed).uniform(-1, 1, 2) for seed in seeds]
+    np.testing.assert_allclose(sorted(map(tuple, goals)), sorted(map(tuple, drawn)), 1e-6)
+
+
+def test_without_demonstrations_the_teacher_begins_from_the_successes_of_the_policy(practise, narrow, caplog):
+    practise(narrow, data=(), steps=20, rollouts=0)
+    assert "of the policy's successes, the teacher finds what matters: goal, as seen from hand" in caplog.text
 
 
 def test_without_the_state_only_the_denoiser_learns(practise, narrow):
@@ -154,7 +174,7 @@ def test_a_teacher_needs_a_camera_policy_and_mujoco(practise, narrow, aimless, m
 
 
 def test_a_scene_has_the_bodies_the_sites_and_the_axes_of_what_can_turn():
-    model = mujoco.MjModel.from_xml_string(SCENE)
+    model = mujoco.MjModel.from_xml_string(XML)
     data, layout = mujoco.MjData(model), SceneLayout.of(model)
     data.qpos[3:7] = [np.sqrt(0.5), 0, 0, np.sqrt(0.5)]  # A quarter turn about z.
     mujoco.mj_kinematics(model, data)

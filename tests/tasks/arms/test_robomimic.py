@@ -12,6 +12,7 @@ import diffusion_policy
 from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.catalogue import make_task, task_for_data
+from diffusion_policy.tasks.scene import NO_ROBOT, SceneLayout
 
 STATE = ["obs/object", "obs/robot0_eef_pos", "obs/robot0_eef_quat", "obs/robot0_gripper_qpos"]
 # The controller of one arm, as robosuite described it before 1.5.
@@ -60,6 +61,16 @@ def test_observations_are_those_that_the_file_recorded(task, square):
         start_from(task.world(), demo["states"][step])
         for key, seen in task.world().observe(STATE).items():
             np.testing.assert_allclose(seen, demo[key][step], atol=1e-5)
+
+
+def test_a_teachers_points_are_where_the_file_recorded_the_hand_and_the_nut(task, square):
+    demo, model = square["data/demo_3"], task.world().model
+    layout = SceneLayout.of(model)
+    points = layout.of_states(model, demo["states"][:]).reshape(len(demo["states"]), -1, 3)
+    hand, nut = layout.names.index("gripper0_right_grip_site"), layout.names.index("SquareNut_main")
+    np.testing.assert_allclose(points[:, hand], demo["obs/robot0_eef_pos"], atol=1e-5)
+    np.testing.assert_allclose(points[:, nut], demo["obs/object"][:, :3], atol=1e-5)
+    assert layout.robots[nut] == NO_ROBOT != layout.robots[hand]
 
 
 def test_a_replayed_demonstration_succeeds(task, square):
