@@ -55,6 +55,13 @@ def test_a_mistake_is_named_within_ten_steps_whenever_it_begins(policy, steps, c
         assert not controller.holding and str(controller.alarms[0]) in caplog.text
 
 
+def test_a_robot_that_strays_little_by_little_is_not_said_to_be_in_other_units(policy, steps):
+    watch = Watch(Lookout.of(policy.spec, policy.about))
+    for factor in np.geomspace(1, np.degrees(1), 20):
+        watch.look(steps[0] | {"q": factor * steps[0]["q"]}, 0)
+    assert [alarm.cause for alarm in watch.alarms] == ["state"]
+
+
 def test_two_wrist_cameras_that_look_alike_get_the_right_cause_or_none(train_tiny, write_demos):
     generator = np.random.default_rng(0)
     table = cv2.resize(generator.uniform(40, 220, (12, 12, 3)), (96, 96), interpolation=cv2.INTER_CUBIC) * [1, 0.9, 0.8]

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Cause = CameraCause | Literal["units", "state", "plans", "overdue"]
 DEGREES = 180 / math.pi
+LEAP = math.sqrt(DEGREES)
+"""When units change, most entries grow or shrink by this factor since the last look. A robot that strays is slower."""
 MOVED_AGAIN = 0.03
 """A followed camera is reported again once its picture has shifted by this fraction more."""
 
@@ -62,11 +64,16 @@ class Lookout:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"The policy's alarm is damaged ({error!r}). Copy or export it again.") from error
 
-    def findings(self, step: Arrays) -> list[tuple[Cause, str]]:
-        return self.survey(step)[0]
+    def findings(self, step: Arrays, before: Arrays | None = None) -> list[tuple[Cause, str]]:
+        return self.survey(step, before)[0]
 
-    def survey(self, step: Arrays) -> tuple[list[tuple[Cause, str]], dict[str, CameraMove]]:
-        """What is wrong, and each camera that has moved but is followed, which is no fault."""
+    def survey(
+        self, step: Arrays, before: Arrays | None = None
+    ) -> tuple[list[tuple[Cause, str]], dict[str, CameraMove]]:
+        """What is wrong, and each camera that has moved but is followed, which is no fault.
+
+        `before` has the vectors of the last look at which their units seemed right.
+        """
         views, findings, moves = self.usual.views, list[tuple[Cause, str]](), {}
         small = {name: thumbnails(step[name]) for name in views}
         for name, view in views.items():
@@ -75,16 +82,19 @@ class Lookout:
                 findings.append(fault)
             elif move:
                 moves[name] = move
-        if (states := self.usual.states) and (finding := self._state_finding(states, step)):
+        if (states := self.usual.states) and (finding := self._state_finding(states, step, before)):
             findings.append(finding)
         return findings, moves
 
-    def _state_finding(self, states: UsualStates, step: Arrays) -> tuple[Cause, str] | None:
+    def _state_finding(self, states: UsualStates, step: Arrays, before: Arrays | None) -> tuple[Cause, str] | None:
         state = self._joined(step)
         # Other units are their own evidence, so they need none of the limit's margin.
         if (distance := states.distance(state)) * states.margin <= 1:
             return None
         for name in self._vectors:
+            small, large = np.sort(np.abs([step[name], (before or step)[name]]), axis=0)
+            if before and np.mean(large > LEAP * small) <= 0.5:
+                continue
             for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
                 converted = self._joined(step | {name: step[name] * factor})
                 # Entry by entry, since a gripper among the joints has other units. Within the limit, that would fit
@@ -114,10 +124,13 @@ class Watch:
         self._lookout, self._wavered = lookout, False
         self.alarms: list[Alarm] = []
         self._reported: dict[str, CameraMove] = {}
+        self._before: Arrays | None = None
 
     def look(self, observation: Arrays, step: int) -> list[Alarm]:
         """The new alarms."""
-        findings, moves = self._lookout.survey(observation)
+        findings, moves = self._lookout.survey(observation, self._before)
+        if "units" not in dict(findings):
+            self._before = {name: observation[name].copy() for name in self._lookout.spec.vectors}
         for name, move in moves.items():
             last = self._reported.get(name)
             if not last or math.dist((move.right, move.down), (last.right, last.down)) > MOVED_AGAIN:
@@ -141,7 +154,7 @@ class Watch:
         if not (before and self._wavered):
             return []
         message = "The policy's plans disagree more than they did on the demonstrations. It is unsure here."
-        return self._raised([*self._lookout.findings(observation), ("plans", message)], step)
+        return self._raised([*self._lookout.findings(observation, self._before), ("plans", message)], step)
 
     def _raised(self, findings: list[tuple[Cause, str]], step: int) -> list[Alarm]:
         known = {alarm.cause for alarm in self.alarms}
