@@ -16,7 +16,7 @@ import diffusion_policy
 from diffusion_policy import UserError
 from diffusion_policy.improve.imitating.learner import WindowLearner
 from diffusion_policy.improve.teaching.course import Course
-from diffusion_policy.improve.teaching.points import ScenePointsConfig
+from diffusion_policy.improve.teaching.points import ScenePointsConfig, before_they_matter
 from diffusion_policy.runtime.watch.usual import Usual
 from diffusion_policy.tasks.scene import NO_ROBOT, SCENE, SceneLayout
 
@@ -196,3 +196,11 @@ def test_points_that_keep_still_or_only_repeat_another_are_left_out():
     found = ScenePointsConfig.found(layout, torch.from_numpy(np.hstack([*points.values()])))
     things, hands = ([layout.names[point] for point in each] for each in (found.things, found.hands))
     assert things in (["cube", "cup"], ["its lid", "cup"]) and hands == ["finger"]
+
+
+def test_a_goal_does_not_matter_until_something_has_moved():
+    things = torch.zeros(6, 3, 3)
+    things[3:, 0, 2] = 0.2  # The first is lifted, and the second follows later. The third is the goal.
+    things[5:, 1, 0] = 0.1
+    assert before_they_matter(things).T.tolist() == [[False] * 6, [False] * 6, [True] * 3 + [False] * 3]
+    assert not before_they_matter(things[:3]).any()  # Where nothing moves, the hand itself has to reach the goal.

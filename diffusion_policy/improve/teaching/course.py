@@ -29,7 +29,9 @@ WATCHED_SUCCESSES, FEWEST_SUCCESSES = 16, 4
 MANY_TRIES, LONG_WATCH = 100, 0.15
 """In episodes, and as a share of the budget."""
 TEACHER_SHARE = 0.3
-"""The teacher practises for this share of the budget that is left when it begins."""
+"""The teacher practises for at most this share of the budget that is left when it begins."""
+READY_EPISODES, READY_SUCCESSES = 24, 22
+"""It stops sooner once so many of its latest episodes succeed, unless it is to train a chooser."""
 IMITATING_SHARE = 0.4
 """A teacher that practises by Ape-X or IMPALA first imitates for this share of its time, to have chunks to propose."""
 JUDGED_EPISODES = 100
@@ -53,6 +55,7 @@ class Course:
         self._watched: list[Experience] = []
         self._teacher: Network | None = None
         self._reads: list[str] = []
+        self._practice_successes: deque[bool] = deque(maxlen=READY_EPISODES)
         self._teachers_successes: deque[bool] = deque(maxlen=JUDGED_EPISODES)
 
     def weights(self, version: int, progress: float) -> Weights:
@@ -74,7 +77,9 @@ class Course:
             self._watch(experience, progress)
         elif experience.stage == self._stage:
             self._learner.absorb(experience, self._within(progress))
-            if self._stage == "teaching":  # The teacher plays the first half of a round.
+            if self._stage == "imitating":
+                self._practice_successes += experience.terminated.tolist()
+            elif self._stage == "teaching":  # The teacher plays the first half of a round.
                 self._teachers_successes += experience.terminated[: (len(experience.lengths) + 1) // 2].tolist()
         self._move_on(progress)
 
@@ -113,7 +118,8 @@ class Course:
     def _move_on(self, progress: float) -> None:
         if self._stage == "watching" and self._shown:
             self._make_teacher(*joined(self._shown), "demonstrations", progress)
-        if self._stage in ("watching", "teaching") or progress < self._span[1]:
+        ready = self.settings.teacher_algo == "self" and sum(self._practice_successes) >= READY_SUCCESSES
+        if self._stage in ("watching", "teaching") or (progress < self._span[1] and not ready):
             return
         assert self._teacher is not None
         if isinstance(self._learner, Learner) and isinstance(self._teacher, ChoosingNetwork):

@@ -6,6 +6,7 @@ each one's place, as (g - c) / s and tanh(CLOSE_GAIN (g - c) / s). Here s is how
 when it matters: when a hand is nearest to a thing, and otherwise at the end of an episode.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import combinations, product
 from typing import ClassVar, Self
@@ -34,6 +35,11 @@ NEAREST_SHARE = 0.2
 CLOSE_GAIN = 6.0
 RIDGE = 1e-5
 HOLDERS = "which hand carries which of the simulator's points"
+NOT_YET = "which of the simulator's points do not matter yet"
+LEAST_MOVE = 0.1
+"""A thing has moved once it has covered this fraction of the longest way that any does in the episode."""
+BLUR = math.sqrt(2)
+"""In spreads of a thing's place: as far as it lies from its place in another episode."""
 
 
 def _points(scenes: Tensor) -> Tensor:
@@ -114,7 +120,11 @@ class ScenePoints(Encoder):
 
 
 class PointsDisplacement:
-    """Displaces the robot as in training, and with it the hands' points and the things that they carry."""
+    """Displaces the robot as in training, and with it the hands' points and the things that they carry.
+
+    It also blurs a thing that never moves, such as a goal, until another has moved. Otherwise a teacher learns from
+    few episodes whatever happened to hold in them, such as to grasp higher when the goal is high.
+    """
 
     random: ClassVar[bool] = True
 
@@ -126,14 +136,17 @@ class PointsDisplacement:
         known, hands = self._features(states).double(), _points(rows[SCENE])[:, config.hands].flatten(1).double()
         products = known.T @ known + RIDGE * len(known) * torch.eye(known.shape[1])
         self._weights = torch.linalg.solve(products, known.T @ hands).float()
+        self._blur = BLUR * _points(rows[SCENE])[:, config.things].std(0, correction=0)
 
     def _states(self, vectors: Tensors) -> Tensor:
         return torch.cat([vectors[name] for name in self._displacement.sizes], -1)
 
     def columns(self, vectors: Tensors, stretches: np.ndarray) -> Tensors:
         points = _points(vectors[SCENE])
-        holders = carried(points[:, self._config.things], points[:, self._config.hands], stretches).float()
-        return self._displacement.columns(vectors, stretches) | {HOLDERS: holders}
+        things = points[:, self._config.things]
+        holders = carried(things, points[:, self._config.hands], stretches).float()
+        not_yet = torch.cat([before_they_matter(things[start:stop]) for start, stop in stretches.tolist()])
+        return self._displacement.columns(vectors, stretches) | {HOLDERS: holders, NOT_YET: not_yet}
 
     def __call__(self, batch: Batch) -> None:
         device, before = batch.actions.device, self._states(batch.history)[:, -1]
@@ -142,4 +155,12 @@ class PointsDisplacement:
         shifts = _points((self._features(self._states(batch.history)[:, -1]) - self._features(before)) @ self._weights)
         latest = _points(batch.history[SCENE])[:, -1]
         latest[:, self._config.hands] += shifts
-        latest[:, self._config.things] += batch.history[HOLDERS] @ shifts
+        blur = self._blur.to(device) * torch.randn(len(latest), *self._blur.shape, device=device)
+        latest[:, self._config.things] += batch.history[HOLDERS] @ shifts + batch.history[NOT_YET][..., None] * blur
+
+
+def before_they_matter(things: Tensor) -> Tensor:
+    """bool (steps, things), from one episode's (steps, things, 3): those that never move, until another does."""
+    ways = (things - things[0]).norm(dim=-1).cummax(0).values
+    moved = ways > LEAST_MOVE * ways.max() if ways.numel() else ways.bool()
+    return ~moved[-1] & ~moved.any(1, keepdim=True) & moved[-1].any()
