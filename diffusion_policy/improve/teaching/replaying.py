@@ -66,7 +66,7 @@ def _replayed(taught: Taught, simulator: Guarded) -> Iterator[tuple[int, list[Ar
         if tries >= FAILURES_AT_FIRST and not successes:
             return
         simulator.reset([seed])
-        steps = []
+        steps: list[Arrays] = []
         for action in data.read_array(ACTIONS, np.arange(first, last)):
             seen = (simulator.observe_without_drawing if steps else simulator.observe)(FIRST_ROW)
             steps.append({name: seen[name][0] for name in (*data.spec.vectors, SCENE)})
