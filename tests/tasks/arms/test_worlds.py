@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy.tasks.aloha.world import Aloha
-from diffusion_policy.tasks.arms.headless import import_mujoco
+from diffusion_policy.tasks.arms.headless import gl_context, import_mujoco
 from diffusion_policy.tasks.metaworld.tiers import TIER_OF
 from diffusion_policy.tasks.metaworld.world import MetaWorld
 
@@ -39,8 +39,10 @@ def test_an_episode_depends_on_its_seed_alone(world):
     assert not any(np.array_equal(first[key], other[key]) for key in first)
 
 
-def test_a_frame_is_the_one_that_mujoco_draws_whole(world):
+def test_a_frame_is_the_one_that_mujoco_draws_whole(world, monkeypatch):
     mujoco = import_mujoco()
+    # If another test imported MuJoCo first, its own renderer would look for a screen.
+    monkeypatch.setattr(f"{mujoco.Renderer.__module__}.gl_context.GLContext", gl_context)
     play(world, 3, 0)
     play(world, 4, 0)
     script = world.script()
