@@ -26,8 +26,8 @@ from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.batches.frames import SHRINKERS
 from diffusion_policy.transforms.base import ACTIONS
 
-LARGEST_SHIFT = 0.3
-"""Each episode draws the spread of its chunks' random shifts from 0 to this, in the denoiser's units."""
+LARGEST_SHIFT = 0.6
+"""How far a policy that imitates itself explores, in the denoiser's units."""
 TIMED_SUCCESSES, PATIENCE = 8, 1.5
 """After so many successes, an episode is given up at this multiple of the steps that three in four of them take."""
 
@@ -53,13 +53,16 @@ class ImitatingActor:
 
     def play(self, weights: Weights) -> Experience:
         load_arrays(self.policy.network, weights.arrays)
-        played = self.episodes(self.policy, self._count, frames=True, explores=True)
+        played = self.episodes(self.policy, self._count, frames=True, largest_shift=LARGEST_SHIFT)
         return self.experience([(episode, cut if episode.success else None) for episode, cut in played], weights)
 
     def episodes(
-        self, player: TorchPolicy, count: int, *, frames: bool, explores: bool = False
+        self, player: TorchPolicy, count: int, *, frames: bool, largest_shift: float = 0
     ) -> Iterator[tuple[Episode, Columns]]:
-        """Let `player` play `count` new starts. Each comes with its windows, which may have the policy's `frames`."""
+        """Let `player` play `count` new starts. Each comes with its windows, which may have the policy's `frames`.
+
+        Each episode draws the spread of its chunks' random shifts from 0 to `largest_shift`.
+        """
         task, recorder, config = self._task, self._recorder, self.policy.config
         lengths = self._success_steps[player is self.policy]
         # Of several tasks, the quick ones would set the limit for all.
@@ -70,7 +73,7 @@ class ImitatingActor:
         recorder.stride = window_stride(config.spec, usual, frames=bool(recorder.frames_kept))
         recorder.player_sees = bool(player.spec.sensors)
         seeds = self.random.choice(RECORDING_SEEDS.stop, count, replace=False).tolist()
-        acting = _Explorer(player, seeds, self.random) if explores else player
+        acting = _Explorer(player, seeds, largest_shift, self.random) if largest_shift else player
         paths = [name for codec in config.codecs for name in codec.paths()]
         for number, rollout in enumerate(roll_out(acting, recorder, seeds, limit, task.most_side_by_side)):
             windows = recorder.windows(number % task.most_side_by_side, rollout, paths)
@@ -102,9 +105,9 @@ class ImitatingActor:
 class _Explorer(Policy):
     """Stands in for the policy in the rollout loop, and shifts each chunk at random, the more the later the step."""
 
-    def __init__(self, policy: TorchPolicy, seeds: list[int], random: np.random.Generator) -> None:
+    def __init__(self, policy: TorchPolicy, seeds: list[int], largest_shift: float, random: np.random.Generator) -> None:
         self.spec, self.about, self._policy, self._random = policy.spec, policy.about, policy, random
-        self._spreads = dict(zip(seeds, random.uniform(0, LARGEST_SHIFT, len(seeds)), strict=True))
+        self._spreads = dict(zip(seeds, random.uniform(0, largest_shift, len(seeds)), strict=True))
         steps = torch.arange(self.spec.pred_horizon, device=policy.device) - self.spec.executed.start + 1
         self._ramp = (steps / self.spec.action_horizon).clamp(0, 1)[:, None]
         roles = self.spec.action.roles or [None]

@@ -23,6 +23,9 @@ from diffusion_policy.tasks.scene import SCENE
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.transforms.base import ACTIONS, path_of
 
+TEACHER_SHIFT = 0.3
+"""How far the teacher explores, in the denoiser's units."""
+
 
 class TeachingActor:
     def __init__(
@@ -49,7 +52,8 @@ class TeachingActor:
             return replace(self._next_chooser(teacher).play(weights), stage=weights.stage)
         load_arrays(teacher.network if weights.stage == "imitating" else self._network, weights.arrays)
         if weights.stage != "teaching":
-            played = actor.episodes(teacher, count, frames=False, explores=weights.stage == "imitating")
+            shift = TEACHER_SHIFT if weights.stage == "imitating" else 0
+            played = actor.episodes(teacher, count, frames=False, largest_shift=shift)
             return replace(actor.experience(_successes(played), weights), stage=weights.stage)
         shown = _successes(actor.episodes(teacher, (count + 1) // 2, frames=True))
         labelled = [
