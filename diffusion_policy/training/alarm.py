@@ -139,6 +139,14 @@ def _session_margin(episodes: int) -> float:
     return LEAST_MARGIN + 20 / (episodes + 3)
 
 
+def _least_gap(episodes: int) -> float:
+    """The least held-out distance that is believed, as a fraction of the spread of all steps.
+
+    Two or three episodes may be nearly the same by chance, and then say nothing of how far the next will be.
+    """
+    return 3 / max(episodes, 2) ** 2
+
+
 def _thumbnails_of_live_frames(data: TrainingData, name: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The thumbnails of a sample of the frames at `rows`, without blank ones, and their places among `rows`."""
     places, small, coarse = _sample(len(rows), MOST_FRAMES), [], []
@@ -161,9 +169,10 @@ def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> U
         unsteadiness = min(float(np.quantile(shifts, 0.1)) / WAVERING, 1) ** 2
         background_limit = max(1.3 * shift, unsteadiness * SESSION_SHIFT / (episodes + 2), LEAST_BACKGROUND)
         margin += unsteadiness * (_session_margin(episodes) - margin)
+    least = max(_least_gap(episodes) * float(np.sqrt(small.var(0).mean())), LEAST_VIEW_SPREAD)
     return replace(
         _view(small),
-        limit=margin * max(_largest(fit.distance(own) for fit, own in folds), LEAST_VIEW_SPREAD),
+        limit=margin * max(_largest(fit.distance(own) for fit, own in folds), least),
         margin=margin,
         background_limit=background_limit,
         least_tint=min(float(fit.tint(own).min()) for fit, own in folds),
@@ -197,7 +206,8 @@ def _usual_states(
     states, margin = np.concatenate(vectors, 1), _session_margin(episodes)
     fit = partial(_states, scale=scale, count=count)
     distance = _largest(each.distance(own) for each, own in _folds(fit, states, fold_numbers))
-    return replace(fit(states), limit=margin * max(distance, LEAST_STATE_SPREAD), margin=margin)
+    least = max(_least_gap(episodes) * float(np.linalg.norm(states.std(0) / scale)), LEAST_STATE_SPREAD)
+    return replace(fit(states), limit=margin * max(distance, least), margin=margin)
 
 
 def _extent(data: TrainingData, name: str, rows: np.ndarray) -> Extent:

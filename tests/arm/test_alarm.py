@@ -109,6 +109,17 @@ def test_a_real_robots_later_sessions_seldom_raise_it_and_are_never_held(train_t
     assert np.mean(rung) <= 0.1
 
 
+def test_two_demonstrations_that_happen_to_be_alike_do_not_make_a_third_unusual(train_tiny, write_demos, film_arms):
+    first, *others = map(with_two_cameras, film_arms(1, episodes=11, steps=40))
+    again = first | {"q": first["q"] + np.float32(0.001)}
+    policy = train_tiny(write_demos([first, again], fps=10), steps=1).policy
+    lookout = Lookout.of(policy.spec, policy.about)
+    seen = [{name: each[name][step] for name in ("front", "side", "q")} for each in others for step in range(0, 40, 8)]
+    assert not any(map(lookout.findings, seen))
+    for cause in ("covered", "colours", "units"):
+        assert cause in dict(lookout.findings(seen[3] | MISTAKES[cause](seen[3])))
+
+
 def test_plans_that_keep_changing_raise_it(policy, steps):
     class Wavering(diffusion_policy.Policy):
         spec, about, swing = policy.spec, policy.about, 1
