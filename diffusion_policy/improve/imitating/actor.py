@@ -105,7 +105,9 @@ class ImitatingActor:
 class _Explorer(Policy):
     """Stands in for the policy in the rollout loop, and shifts each chunk at random, the more the later the step."""
 
-    def __init__(self, policy: TorchPolicy, seeds: list[int], largest_shift: float, random: np.random.Generator) -> None:
+    def __init__(
+        self, policy: TorchPolicy, seeds: list[int], largest_shift: float, random: np.random.Generator
+    ) -> None:
         self.spec, self.about, self._policy, self._random = policy.spec, policy.about, policy, random
         self._spreads = dict(zip(seeds, random.uniform(0, largest_shift, len(seeds)), strict=True))
         steps = torch.arange(self.spec.pred_horizon, device=policy.device) - self.spec.executed.start + 1
