@@ -89,7 +89,7 @@ def _print_trials(outcome: "TrialComparison", options: Options) -> None:
 
 
 def _print_errors(outcome: "DataComparison") -> None:
-    from diffusion_policy.datasets.source import printable
+    from diffusion_policy.datasets.messages import printable
 
     print(f"Recorded episodes paired: {outcome.episodes}\n")
     for name, figure in outcome.errors.items():

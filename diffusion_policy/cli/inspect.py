@@ -35,7 +35,7 @@ class Options(EpisodeOptions):
 def main(arguments: list[str]) -> None:
     options = parse(Options, "inspect", arguments)
 
-    from diffusion_policy.datasets.source import printable
+    from diffusion_policy.datasets.messages import printable
     from diffusion_policy.datasets.subset import as_ranges
     from diffusion_policy.evaluation.on_data.inspection import inspect
     from diffusion_policy.tasks.named_data import open_data

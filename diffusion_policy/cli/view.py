@@ -31,7 +31,7 @@ class Options(EpisodeOptions):
 def main(arguments: list[str]) -> None:
     options = parse(Options, "view", arguments)
 
-    from diffusion_policy.datasets.source import printable
+    from diffusion_policy.datasets.messages import printable
     from diffusion_policy.viewing.view import view
 
     viewed = view(**vars(options))

@@ -11,8 +11,9 @@ from diffusion_policy.datasets.hdf5.maniskill import ManiSkillSource, is_maniski
 from diffusion_policy.datasets.hdf5.robomimic import RobomimicSource
 from diffusion_policy.datasets.hdf5.source import is_hdf5
 from diffusion_policy.datasets.lerobot.source import LeRobotSource, is_lerobot
+from diffusion_policy.datasets.messages import some
 from diffusion_policy.datasets.rate import correct_rate
-from diffusion_policy.datasets.source import EpisodeSource, some
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import Episodes, Subset, chosen_episodes
 from diffusion_policy.datasets.unread_formats import refuse_unread_format
 from diffusion_policy.datasets.zarr.trials import Successes, TrialSource, holds_trials

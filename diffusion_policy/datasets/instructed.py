@@ -3,7 +3,8 @@
 import numpy as np
 
 from diffusion_policy.datasets.columns.texts import Texts
-from diffusion_policy.datasets.source import EpisodeSource, some
+from diffusion_policy.datasets.messages import some
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import as_ranges
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.senses.instructions import fault_of

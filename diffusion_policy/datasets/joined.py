@@ -10,7 +10,8 @@ import numpy as np
 from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts
 from diffusion_policy.datasets.interventions import is_trial_data
 from diffusion_policy.datasets.lerobot.units import Units, arms, units_by_arm
-from diffusion_policy.datasets.source import Column, EpisodeSource, some
+from diffusion_policy.datasets.messages import some
+from diffusion_policy.datasets.source import Column, EpisodeSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.frame_sizes import resized
 from diffusion_policy.spec import FRAMES, same_aspect_ratio

@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 from PIL import Image, TiffImagePlugin
 
-from diffusion_policy.datasets.source import COPY_AGAIN, require_plausible_row
+from diffusion_policy.datasets.messages import COPY_AGAIN
+from diffusion_policy.datasets.plausible import require_plausible_row
 from diffusion_policy.errors import DataError
 from diffusion_policy.memory import raise_if_out_of_memory
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from diffusion_policy.datasets.columns import roles
-from diffusion_policy.datasets.source import EpisodeSource, some
+from diffusion_policy.datasets.messages import some
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.spec import USUAL_HZ
 

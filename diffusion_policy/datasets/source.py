@@ -1,4 +1,4 @@
-"""What a reader of any format provides, and the checks that all formats share."""
+"""What a reader of any format provides."""
 
 import logging
 import math
@@ -14,9 +14,10 @@ import numpy as np
 
 from diffusion_policy.datasets.columns import pixels, ranging, roles
 from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts, instruction_key
+from diffusion_policy.datasets.messages import printable
+from diffusion_policy.datasets.plausible import checked_episode_ends, require_memory, valid_fps
 from diffusion_policy.datasets.signature import signature
 from diffusion_policy.errors import DataError
-from diffusion_policy.memory import memory_bytes
 from diffusion_policy.runtime.senses.clouds import without_bad_points, without_holes
 from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
 
@@ -25,11 +26,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-MAX_STEPS = 100_000_000
-MAX_ROW_VALUES = 2**27
 BLOCK_BYTES = 8 * 2**20
 RANGE_SAMPLES = 16
-COPY_AGAIN = "Copy or download the dataset again."
 
 
 @dataclass(frozen=True)
@@ -350,56 +348,3 @@ def column_for(dtype: np.dtype | None, shape: tuple[int, ...]) -> Column:
 
 def text_column(shape: tuple[int, ...]) -> Column:
     return Column("text", ()) if math.prod(shape) == 1 else Column("other", shape)
-
-
-def valid_fps(value: Any) -> float | None:
-    """`value` if it can be a number of steps a second."""
-    number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-    return float(value) if number and 0 < value < 1e6 else None
-
-
-def some(items: Sequence[object], most: int = 5) -> str:
-    """The first few, for a message."""
-    return f"{list(items[:most])}" + f" and {len(items) - most:,} more" * (len(items) > most)
-
-
-def printable(text: str) -> str:
-    """Names come from the file, and must not drive the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def checked_episode_ends(ends: np.ndarray, path: Path) -> np.ndarray:
-    """`ends` as int64 (episodes,), or a DataError that says what is wrong with them."""
-    if ends.size == 0:
-        raise DataError(f"{path} is empty: it holds no episodes. Record some, or pass another dataset.")
-    if ends.ndim != 1:
-        fault = f"have shape {ends.shape}, not one axis"
-    elif ends.dtype.kind not in "iuf" or not np.isfinite(ends).all() or (ends != np.floor(ends)).any():
-        fault = "are not all whole numbers"
-    elif ends.min() < 0:
-        fault = f"include the negative number {ends.min()}"
-    elif int(ends.max()) > MAX_STEPS:
-        fault = f"claim {int(ends.max()):,} steps, past the limit of {MAX_STEPS:,}"
-    elif (lengths := np.diff(ends.astype(np.int64), prepend=0)).min() <= 0:
-        episode = int((lengths <= 0).argmax())
-        fault = f"are not increasing: episode {episode} would have {lengths[episode]} steps"
-    else:
-        return ends.astype(np.int64)
-    raise DataError(
-        f"The episode_ends of {path} {fault}. Store the running total of the episode lengths, such as [120, 250, 365]."
-    )
-
-
-def require_plausible_row(shape: tuple[int, ...], what: str) -> None:
-    if math.prod(shape) > MAX_ROW_VALUES:
-        raise DataError(
-            f"{what} claims shape {shape}, past the limit of {MAX_ROW_VALUES:,} values a step. {COPY_AGAIN}"
-        )
-
-
-def require_memory(size_bytes: int, what: str) -> None:
-    if size_bytes > (limit := memory_bytes()):
-        raise DataError(
-            f"{what} would take {size_bytes // 10**6:,} MB, more than this machine's {limit // 10**6:,} MB of memory. "
-            "If that size is right, use fewer episodes, smaller images or smaller chunks; if not, the file is damaged."
-        )

@@ -11,7 +11,8 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from diffusion_policy.datasets.source import COPY_AGAIN, require_plausible_row
+from diffusion_policy.datasets.messages import COPY_AGAIN
+from diffusion_policy.datasets.plausible import require_plausible_row
 from diffusion_policy.errors import DataError
 from diffusion_policy.storage import refuse_lfs_pointer
 

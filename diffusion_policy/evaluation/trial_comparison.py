@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
 
-from diffusion_policy.datasets.source import some
+from diffusion_policy.datasets.messages import some
 from diffusion_policy.datasets.zarr.trials import TrialSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.evaluation.statistics import Z_95, wilson_interval

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from diffusion_policy.datasets.layout import view_of
-from diffusion_policy.datasets.source import EpisodeSource, printable
+from diffusion_policy.datasets.messages import printable
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.zarr.trials import Plans, TrialEvent, TrialSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.trials.folder import EASING, HOLDING, TIME

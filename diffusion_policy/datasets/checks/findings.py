@@ -9,7 +9,8 @@ from diffusion_policy.datasets.checks.outliers import wild_values
 from diffusion_policy.datasets.identity import describe_copies, find_copies
 from diffusion_policy.datasets.instructed import has_several
 from diffusion_policy.datasets.layout import Layout
-from diffusion_policy.datasets.source import EpisodeSource, printable, some
+from diffusion_policy.datasets.messages import printable, some
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.statistics import constant_dimensions, get_data_stats
 from diffusion_policy.errors import DataError
 

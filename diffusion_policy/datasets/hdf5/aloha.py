@@ -7,8 +7,9 @@ from typing import Any
 from diffusion_policy.datasets.hdf5.demos import Demo, describe
 from diffusion_policy.datasets.hdf5.source import Hdf5Source, blaming, is_hdf5, open_file
 from diffusion_policy.datasets.hdf5.tree import child, is_group
+from diffusion_policy.datasets.messages import some
+from diffusion_policy.datasets.plausible import valid_fps
 from diffusion_policy.datasets.signature import signature
-from diffusion_policy.datasets.source import some, valid_fps
 from diffusion_policy.errors import DataError
 
 LAYOUT = "a folder of episode_N.hdf5, each with action and observations/"

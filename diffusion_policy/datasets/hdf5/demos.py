@@ -9,8 +9,8 @@ import numpy as np
 
 from diffusion_policy.datasets.columns import roles
 from diffusion_policy.datasets.hdf5.tree import datasets, is_written
+from diffusion_policy.datasets.messages import some
 from diffusion_policy.datasets.pictures import decode_picture, is_picture
-from diffusion_policy.datasets.source import some
 from diffusion_policy.errors import DataError
 
 _NOT_STEPS = frozenset({"next_obs", "initial_state", "compress_len"})

@@ -12,8 +12,10 @@ import numpy as np
 from diffusion_policy.datasets.hdf5.demos import Demo, describe, is_observation
 from diffusion_policy.datasets.hdf5.source import Hdf5Source, blaming, is_hdf5, open_file
 from diffusion_policy.datasets.hdf5.tree import child, is_group
+from diffusion_policy.datasets.messages import some
+from diffusion_policy.datasets.plausible import valid_fps
 from diffusion_policy.datasets.signature import signature
-from diffusion_policy.datasets.source import Column, some, valid_fps
+from diffusion_policy.datasets.source import Column
 from diffusion_policy.errors import DataError
 
 LAYOUT = "a ManiSkill file, with traj_0/actions and traj_0/obs"

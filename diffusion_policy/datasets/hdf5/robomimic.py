@@ -9,7 +9,7 @@ from typing import Any
 from diffusion_policy.datasets.hdf5.demos import Demo, describe, is_observation
 from diffusion_policy.datasets.hdf5.source import Hdf5Source, blaming, open_file
 from diffusion_policy.datasets.hdf5.tree import child, is_group, plausible
-from diffusion_policy.datasets.source import valid_fps
+from diffusion_policy.datasets.plausible import valid_fps
 from diffusion_policy.errors import DataError
 
 LAYOUT = "a robomimic or Isaac Lab file, with data/demo_0/actions and data/demo_0/obs/"

@@ -14,7 +14,9 @@ import numpy as np
 from diffusion_policy.datasets.columns.texts import Texts
 from diffusion_policy.datasets.hdf5.demos import Demo, frame_of, is_observation, usable_demos
 from diffusion_policy.datasets.hdf5.tree import child
-from diffusion_policy.datasets.source import COPY_AGAIN, Column, EpisodeSource, column_for, require_memory, text_column
+from diffusion_policy.datasets.messages import COPY_AGAIN
+from diffusion_policy.datasets.plausible import require_memory
+from diffusion_policy.datasets.source import Column, EpisodeSource, column_for, text_column
 from diffusion_policy.errors import DataError, UserError
 from diffusion_policy.extras import require
 from diffusion_policy.memory import raise_if_out_of_memory

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from diffusion_policy.datasets.source import COPY_AGAIN, MAX_STEPS, require_memory, require_plausible_row
+from diffusion_policy.datasets.messages import COPY_AGAIN
+from diffusion_policy.datasets.plausible import MAX_STEPS, require_memory, require_plausible_row
 from diffusion_policy.errors import DataError
 from diffusion_policy.extras import require
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from diffusion_policy.datasets.lerobot.meta import MAX_EPISODES, Listed, Meta, Span
 from diffusion_policy.datasets.lerobot.parquet import Footer, read_footer
 from diffusion_policy.datasets.lerobot.tables import Rows, read_rows
-from diffusion_policy.datasets.source import COPY_AGAIN, some
+from diffusion_policy.datasets.messages import COPY_AGAIN, some
 from diffusion_policy.errors import DataError
 from diffusion_policy.storage import is_lfs_pointer
 

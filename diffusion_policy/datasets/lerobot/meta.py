@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_policy.datasets.lerobot.parquet import read_records
-from diffusion_policy.datasets.source import COPY_AGAIN, MAX_STEPS, require_plausible_row, valid_fps
+from diffusion_policy.datasets.messages import COPY_AGAIN
+from diffusion_policy.datasets.plausible import MAX_STEPS, require_plausible_row, valid_fps
 from diffusion_policy.errors import DataError
 from diffusion_policy.storage import refuse_lfs_pointer
 

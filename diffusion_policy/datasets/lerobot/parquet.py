@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets.source import COPY_AGAIN, MAX_STEPS
+from diffusion_policy.datasets.messages import COPY_AGAIN
+from diffusion_policy.datasets.plausible import MAX_STEPS
 from diffusion_policy.errors import DataError, UserError
 from diffusion_policy.extras import require
 from diffusion_policy.memory import raise_if_out_of_memory

@@ -15,7 +15,8 @@ from diffusion_policy.datasets.lerobot.depth import video_settings
 from diffusion_policy.datasets.lerobot.episodes import Episode, Inventory
 from diffusion_policy.datasets.lerobot.meta import Meta
 from diffusion_policy.datasets.lerobot.parquet import Footer, read_columns
-from diffusion_policy.datasets.source import Column, EpisodeSource, column_for, some
+from diffusion_policy.datasets.messages import some
+from diffusion_policy.datasets.source import Column, EpisodeSource, column_for
 from diffusion_policy.datasets.subset import as_ranges
 from diffusion_policy.datasets.video import Clip
 from diffusion_policy.errors import DataError

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from diffusion_policy.datasets.columns.texts import Texts
-from diffusion_policy.datasets.source import BLOCK_BYTES, EpisodeSource, some
+from diffusion_policy.datasets.messages import some
+from diffusion_policy.datasets.source import BLOCK_BYTES, EpisodeSource
 from diffusion_policy.datasets.writer import write_columns
 from diffusion_policy.datasets.writing.shrinking import Shrinker
 from diffusion_policy.datasets.zarr.attributes import to_attributes

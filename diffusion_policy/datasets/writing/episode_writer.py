@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from diffusion_policy.datasets.columns import pixels, ranging
-from diffusion_policy.datasets.source import valid_fps
+from diffusion_policy.datasets.plausible import valid_fps
 from diffusion_policy.datasets.writing.append import append_episode, appendable_episodes, first_step
 from diffusion_policy.datasets.zarr.chunks import conformed_frames, require_array_name
 from diffusion_policy.errors import DataError, OutputError, SettingsError

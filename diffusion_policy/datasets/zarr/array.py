@@ -16,7 +16,8 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.core.sync import sync
 from zarr.storage import StorePath, WrapperStore
 
-from diffusion_policy.datasets.source import COPY_AGAIN, require_memory
+from diffusion_policy.datasets.messages import COPY_AGAIN
+from diffusion_policy.datasets.plausible import require_memory
 from diffusion_policy.datasets.zarr.chunks import is_own_header
 from diffusion_policy.datasets.zarr.files import Files
 from diffusion_policy.datasets.zarr.images import DECODERS, PictureCodec

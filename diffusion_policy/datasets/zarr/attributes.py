@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_policy.datasets.columns.ranging import by_shape
-from diffusion_policy.datasets.source import Column, EpisodeSource, valid_fps
+from diffusion_policy.datasets.plausible import valid_fps
+from diffusion_policy.datasets.source import Column, EpisodeSource
 
 _KEYS = ("fps", "names", "action_keys", "bookkeeping", "validation_episodes", "depth")
 

@@ -16,7 +16,7 @@ from zarr.abc.store import Store
 from zarr.core.sync import sync
 from zarr.storage import LocalStore, ZipStore
 
-from diffusion_policy.datasets.source import COPY_AGAIN
+from diffusion_policy.datasets.messages import COPY_AGAIN
 from diffusion_policy.errors import DataError, OutputError
 from diffusion_policy.memory import raise_if_out_of_memory
 from diffusion_policy.storage import LFS_POINTER, lfs_message, refuse_lfs_pointer

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diffusion_policy.datasets.columns import pixels, roles
-from diffusion_policy.datasets.source import COPY_AGAIN, printable
+from diffusion_policy.datasets.messages import COPY_AGAIN, printable
 from diffusion_policy.errors import DataError
 from diffusion_policy.storage import PARTIAL_SUFFIX
 

@@ -8,14 +8,8 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.datasets.columns.texts import Texts
-from diffusion_policy.datasets.source import (
-    MAX_STEPS,
-    EpisodeSource,
-    Gap,
-    checked_episode_ends,
-    column_for,
-    text_column,
-)
+from diffusion_policy.datasets.plausible import MAX_STEPS, checked_episode_ends
+from diffusion_policy.datasets.source import EpisodeSource, Gap, column_for, text_column
 from diffusion_policy.datasets.zarr.array import StoredArray, read_header
 from diffusion_policy.datasets.zarr.attributes import from_attributes
 from diffusion_policy.datasets.zarr.files import APPENDING, LAYOUT, Files, find_root, open_files

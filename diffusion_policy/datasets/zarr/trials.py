@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from diffusion_policy.datasets.source import COPY_AGAIN, EpisodeSource, some
+from diffusion_policy.datasets.messages import COPY_AGAIN, some
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import Subset
 from diffusion_policy.datasets.zarr.array import StoredArray, read_header
 from diffusion_policy.datasets.zarr.files import find_root, open_files

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from diffusion_policy.datasets.columns import roles
+from diffusion_policy.datasets.messages import COPY_AGAIN, some
+from diffusion_policy.datasets.plausible import valid_fps
 from diffusion_policy.datasets.signature import signature
-from diffusion_policy.datasets.source import COPY_AGAIN, Column, Gap, some, valid_fps
+from diffusion_policy.datasets.source import Column, Gap
 from diffusion_policy.datasets.video import Clip, Video
 from diffusion_policy.datasets.zarr.files import FolderFiles
 from diffusion_policy.datasets.zarr.source import ZarrSource

@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
 
-from diffusion_policy.datasets.source import printable
+from diffusion_policy.datasets.messages import printable
 from diffusion_policy.evaluation.on_data.ratios import Ratio
 
 Status = Literal["good", "problem", "unsure", "note"]

@@ -10,10 +10,11 @@ from diffusion_policy.datasets.checks.ranking.cameras import Camera
 from diffusion_policy.datasets.checks.ranking.order import rank_episodes
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.datasets.layout import view_of
+from diffusion_policy.datasets.messages import some
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.datasets.profile.statements import role_statements
 from diffusion_policy.datasets.profile.table import profile_remarks
-from diffusion_policy.datasets.source import EpisodeSource, some
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.spec import Feature, Role, Spec
 
 MUCH_IDLE = 0.15

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from diffusion_policy.datasets.layout import Layout, chosen_layout
-from diffusion_policy.datasets.source import EpisodeSource, valid_fps
+from diffusion_policy.datasets.plausible import valid_fps
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import Environment
 from diffusion_policy.spec import Spec

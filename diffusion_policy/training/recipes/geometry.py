@@ -13,12 +13,13 @@ from diffusion_policy.datasets.columns.roles import umi_grippers
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.datasets.interventions import without_corrected_steps
 from diffusion_policy.datasets.layout import Layout
+from diffusion_policy.datasets.messages import printable
 from diffusion_policy.datasets.profile.bounds import with_bounds
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.datasets.profile.statements import Statements, role_statements
 from diffusion_policy.datasets.profile.steps import Steps
 from diffusion_policy.datasets.profile.table import profile_remarks, profile_table
-from diffusion_policy.datasets.source import EpisodeSource, printable
+from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import PolicyConfig
 from diffusion_policy.runtime.standing import CLOSE_FIT
