@@ -13,7 +13,6 @@ from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfi
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.poses import joined_feature
 from diffusion_policy.layers.precision import full_precision
-from diffusion_policy.layers.randomness import normal
 from diffusion_policy.layers.rotations import SixD
 from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.spec import Spec
@@ -81,12 +80,11 @@ class Stage(Encoder):
         states = self._whitened(torch.cat([seen[name][:, -self.config.steps :] for name in self.config.features], -1))
         if BLUR in seen:
             states = states + seen[BLUR][:, None]
-        if self.training and self.config.blur:
-            states = states + NOISE * self.config.blur * normal(*states.shape, like=states)
         return states.flatten(1)
 
     def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
         if not self.config.blur:
             return []
         states = self.config.blur * self._whitened(data.joined(self.config.features).to(self.mean.device))
-        return [EpisodeBlur.aligned(states, data.motion(self.config.features), data.stretches_by_task(), self.now)]
+        blur = EpisodeBlur.aligned(states, data.motion(self.config.features), data.stretches_by_task(), self.now)
+        return [replace(blur, noise=NOISE * self.config.blur)]

@@ -50,6 +50,7 @@ from diffusion_policy.training.instructions import embedded, grow, require_used
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.optim.distributed import ProcessGroup
 from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
+from diffusion_policy.training.recipes.arm_parts import with_objects_in_mind
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.geometry import with_trained_bounds
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
@@ -118,6 +119,7 @@ def prepare(
         transforms += task.adviser.transforms(vars(settings))
     pictures = [picture for encoder in network.encoders if (picture := encoder.picture(demonstrations)) is not None]
     if not saved:
+        settings = with_objects_in_mind(settings, config, given)
         # If it is not known what the first policy saw, nothing is known to be unseen by this one.
         marks = data.trained_on | seen if seen or not settings.init else {}
         network.config = replace(

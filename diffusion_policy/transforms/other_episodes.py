@@ -32,6 +32,8 @@ class EpisodeBlur:
     """(rows, peers): the rows of some training episodes that are at the same stage."""
     now: int
     """A window's latest observed step."""
+    noise: float = 0.0
+    """The standard deviation of further noise on each number."""
 
     @classmethod
     def aligned(cls, states: Tensor, steps: np.ndarray, tasks: list[tuple[np.ndarray, np.ndarray]], now: int) -> Self:
@@ -54,7 +56,7 @@ class EpisodeBlur:
         return cls(states, torch.from_numpy(peers), now)
 
     def faded(self, share: float) -> Self:
-        return replace(self, states=share * self.states)
+        return replace(self, states=share * self.states, noise=share * self.noise)
 
     def __call__(self, batch: Batch) -> None:
         count, home = len(batch.windows), batch.windows.device
@@ -62,8 +64,9 @@ class EpisodeBlur:
         # The tables are copied to the device at the first update only.
         self.peers, self.states = self.peers.to(home), self.states.to(batch.actions.device)
         rows = self.peers[batch.windows[:, self.now, None], pairs][batch.mine]
-        multiple = torch.randn(count, 1, device=batch.actions.device)[batch.mine]
-        batch.history[BLUR] = multiple * self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
+        draws = torch.randn(count, 1 + self.states.shape[1], device=batch.actions.device)[batch.mine]
+        differences = self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
+        batch.history[BLUR] = draws[:, :1] * differences + self.noise * draws[:, 1:]
 
 
 def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:

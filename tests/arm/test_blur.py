@@ -24,6 +24,16 @@ def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
     assert down < 0.05
 
 
+@pytest.mark.parametrize("share", [1, 0.5, 0])
+def test_the_noise_on_the_state_fades_with_the_rest_of_the_blur(share):
+    """Episodes that are all alike leave only the noise."""
+    rows = torch.zeros(5000, 1, dtype=torch.int64)
+    batch = Batch({}, rows, rows, slice(None))
+    torch.manual_seed(0)
+    EpisodeBlur(torch.zeros(1, 3), torch.zeros(1, 2, dtype=torch.int64), 0, noise=0.1).faded(share)(batch)
+    assert batch.history[BLUR].std(0).tolist() == pytest.approx([0.1 * share] * 3, rel=0.05)
+
+
 @pytest.mark.parametrize(("longer", "shorter"), [(300, 200), (513, 513), (6001, 4503)])
 def test_warping_finds_the_true_pace_in_memory_that_grows_with_the_length(longer, shorter):
     share = np.linspace(0, 1, longer)

@@ -1,13 +1,15 @@
 """Finding objects without labels, checked against where the test put them."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
 import torch
 
 import diffusion_policy
-from diffusion_policy.encoders.objects.encoder import Objects, places_of
-from diffusion_policy.encoders.objects.finding import find_objects
+from diffusion_policy.encoders.objects.encoder import Objects, ObjectsConfig, places_of
+from diffusion_policy.encoders.objects.finding import Candidate, find_objects, redundant_points
 from diffusion_policy.encoders.objects.learning import learn_objects
 from diffusion_policy.transforms.carrying import carried
 
@@ -101,6 +103,13 @@ def test_a_tiny_marker_is_found_beside_large_objects_only_if_the_hand_goes_there
     assert all(np.abs(each.places - box).max() < 12 for each in found(box))
 
 
+def test_only_points_that_move_together_can_stand_in_for_each_other():
+    handle, goal, error = np.random.default_rng(0).uniform(20, 80, (3, 10, 2))
+    points = [Candidate(places, np.zeros(2)) for places in (handle, goal, handle + 9 + error / 60)]
+    assert redundant_points(points) == [True, False, True]
+    assert redundant_points(points[:1]) == [False]
+
+
 def test_an_object_is_carried_from_when_it_moves_with_the_hand(room):
     _, hands, grasps, _, episodes = fetching(room, 4, ball)
     held = carried(torch.tensor(grasps)[:, None].float(), torch.tensor(hands)[:, None].float(), episodes).view(4, STEPS)
@@ -134,6 +143,26 @@ def test_the_default_recipe_marks_the_object_and_exports_its_detector(fetched, t
     pytest.importorskip("onnxscript")
     exported = diffusion_policy.export(run.out, tmp_path / "onnx").policy
     assert exported.predict(history, seed=0) == pytest.approx(run.policy.predict(history, seed=0), abs=1e-2)
+
+
+def test_the_second_stage_reads_the_state_as_it_is_only_if_objects_were_found(fetched, tmp_path):
+    def stored_blur(run):
+        return run.policy.config.training["settings"]["stored_blur"]
+
+    data = json.loads((fetched[0].out / "settings.json").read_text())["data"]
+    blind = diffusion_policy.train(data, out=tmp_path, steps=1, set={"objects.count": 0}, progress=False, device="cpu")
+    assert stored_blur(fetched[0]) == 0 and stored_blur(blind) > 0.5
+
+
+def test_training_hides_only_a_point_that_another_can_stand_in_for(fetched):
+    spec = fetched[0].policy.spec
+    encoder = Objects(ObjectsConfig(features=("camera", "hand"), count=2, hands=1, dropout=0.4), spec)
+    encoder.redundant[0] = True
+    seen = {"hand": torch.zeros(4000, 2, 2), places_of("camera"): torch.ones(4000, 2, 4)}
+    torch.manual_seed(0)
+    doubts = encoder.train()(seen).view(4000, 2, -1)[..., -1]
+    assert (doubts > 0).float().mean(0).tolist() == pytest.approx([0.4, 0], abs=0.03)
+    assert not encoder.eval()(seen).view(4000, 2, -1)[..., -1].any()
 
 
 def test_a_displaced_hand_leaves_a_resting_object_behind_and_takes_a_carried_one_along(fetched):

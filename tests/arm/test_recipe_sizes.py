@@ -40,6 +40,13 @@ def test_one_horizon_leaves_the_other_as_it_was():
     assert chosen(pred_horizon=8)["action_horizon"] == 3
 
 
+def test_many_episodes_shorten_only_the_part_of_a_chunk_that_is_not_executed():
+    dozens, hundreds, thousands = (chosen(episodes) for episodes in (50, 200, 5000))
+    assert dozens["action_horizon"] == hundreds["action_horizon"] == thousands["action_horizon"]
+    assert dozens["pred_horizon"] > hundreds["pred_horizon"] > thousands["pred_horizon"]
+    assert thousands["pred_horizon"] > 1.3 * thousands["action_horizon"]
+
+
 def test_a_wording_for_each_episode_is_one_task():
     assert chosen(12, tasks=12)["stage.blur"] == chosen(12)["stage.blur"] > 0.5
 

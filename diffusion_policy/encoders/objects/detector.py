@@ -19,6 +19,11 @@ WINDOW = 2.5
 """A place is the mean of the heat within this many cells of its peak."""
 BATCH_SIZE, LEARNING_RATE = 12, 2e-2
 LARGEST_TURN_DEGREES, LARGEST_ZOOM, LARGEST_RECOLOURING = 12, 0.13, 0.25
+BLURS_PX = (0.3, 0.7)
+"""Half of the training frames are blurred by this much, as the frames of a moved camera are when they are warped."""
+CROP, WHOLE_EVERY = 0.5, 6
+"""Most updates see only a crop near one point, whose sides are this fraction of the frame's. One in so many sees whole
+frames, and so everything else that could be taken for an object."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,8 @@ class Detector(nn.Module):
 
     def heat(self, frames: Tensor) -> Tensor:
         """Logits, (batch, points, height / 2, width / 2)."""
-        return self.head(self.body((frames.float() / 64 - 2).permute(0, 3, 1, 2))).float()
+        levels = 1.5 * (frames.float() + 16).log() - 7  # On this scale, dimmer light leaves each edge as strong.
+        return self.head(self.body(levels.permute(0, 3, 1, 2))).float()
 
     def peaks(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Each heat map's peak: its place in pixels (batch, points, 2), and two measures of it (batch, points, 2).
@@ -96,7 +102,7 @@ def train_detector(
         batch = examples[random.integers(len(examples.frames), size=BATCH_SIZE)]
         if rooms:
             rooms.change(torch.from_numpy(batch.frames), torch.from_numpy(random.random(BATCH_SIZE)))
-        frames, places = _varied(batch, random)
+        frames, places = _varied(batch, CROP if (update + 1) % WHOLE_EVERY else 1, random)
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
             heat = detector.heat(frames)
         known = ~places.isnan().any(-1)
@@ -113,20 +119,24 @@ def train_detector(
     detector.usual_measures.copy_(measures.nanmedian(0).values.nan_to_num(1).clamp(min=1e-3))
 
 
-def _varied(examples: Examples, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """The examples turned, zoomed, shifted and recoloured. A point that leaves the frame becomes NaN."""
-    (height, width), frames, places = examples.frames.shape[1:3], [], []
+def _varied(examples: Examples, crop: float, random: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """The examples turned, zoomed, cropped and recoloured. A point that leaves the picture becomes NaN."""
+    whole = np.array(examples.frames.shape[2:0:-1])
+    size, frames, places = np.ceil(crop * whole).astype(int), [], []
     for frame, points in zip(examples.frames, examples.places, strict=True):
         turn, zoom, light, *rest = random.uniform(-1, 1, 8)
-        affine = cv2.getRotationMatrix2D((width / 2, height / 2), LARGEST_TURN_DEGREES * turn, 1 + LARGEST_ZOOM * zoom)
-        affine[:, 2] += STRIDE * np.array(rest[:2])
+        affine = cv2.getRotationMatrix2D((whole / 2).tolist(), LARGEST_TURN_DEGREES * turn, 1 + LARGEST_ZOOM * zoom)
+        known = points[~np.isnan(points[:, 0])]
+        kept = affine @ [*(random.choice(known) if len(known) else whole / 2), 1]
+        corner = (kept - random.uniform(0.1, 0.9, 2) * size).clip(0, whole - size)
+        affine[:, 2] += STRIDE * np.array(rest[:2]) - corner
+        frame = cv2.warpAffine(frame, affine, size.tolist(), borderMode=cv2.BORDER_REPLICATE)
+        if random.random() < 0.5:
+            frame = cv2.GaussianBlur(frame, (3, 3), random.uniform(*BLURS_PX))
         gains = (1 + LARGEST_RECOLOURING * light) * (1 + LARGEST_RECOLOURING / 4 * np.array(rest[2:]))
-        frame = cv2.warpAffine(frame, affine, (width, height), borderMode=cv2.BORDER_REPLICATE)
         frames.append(cv2.transform(frame, np.diag(gains)))
         moved = points @ affine[:, :2].T + affine[:, 2]
-        places.append(
-            np.where(((moved >= 0) & (moved <= (width - 1, height - 1))).all(-1, keepdims=True), moved, np.nan)
-        )
+        places.append(np.where(((moved >= 0) & (moved <= size - 1)).all(-1, keepdims=True), moved, np.nan))
     return torch.from_numpy(np.stack(frames)), torch.from_numpy(np.stack(places)).float()
 
 

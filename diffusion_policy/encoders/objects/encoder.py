@@ -14,10 +14,12 @@ from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfi
 from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, state_feature
 from diffusion_policy.encoders.hand.picture import draw_objects, pictured_rows
 from diffusion_policy.encoders.objects.detector import Detector
+from diffusion_policy.encoders.objects.finding import redundant_points
 from diffusion_policy.encoders.objects.learning import learn_objects
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.images import resize, shrunk_size
 from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.layers.randomness import uniform
 from diffusion_policy.spec import Spec
 from diffusion_policy.transforms.carrying import carried
 from diffusion_policy.transforms.other_rooms import OtherRooms, RoomChanges
@@ -48,11 +50,13 @@ class ObjectsConfig(EncoderConfig):
     """The number that were found in the camera."""
     reads_rotations: bool = False
     """As for the hands."""
-    updates: Count = 300
+    updates: Count = 800
     """How long the detector is trained."""
-    other_rooms: Share = 0.5
+    other_rooms: Share = 0.75
     """The fraction of the detector's training frames that get another background, distractors and other light."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
+    dropout: Share = 0.2
+    """In training, the confidence in a point that another one can stand in for is lowered with this chance."""
     place_gain: Share = 1.0
     """The weight of each point's place in the frame, beside its offsets. From few episodes, it tells them apart."""
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
@@ -105,6 +109,8 @@ class Objects(HandMap, Encoder):
 
     offsets: Tensor
     """(points, 2): from a hand's pixel to each point when the hand is there."""
+    redundant: Tensor
+    """bool (points, 1): those whose place follows from another's. Hiding any other would teach the policy to guess."""
 
     def __init__(self, config: ObjectsConfig, spec: Spec) -> None:
         camera, *vectors = config.features
@@ -113,6 +119,7 @@ class Objects(HandMap, Encoder):
         self.frame_size = config.frames(spec)[camera].size
         self.detector = Detector(max(config.count, 1)).requires_grad_(False)
         self.register_buffer("offsets", torch.zeros(config.count, 2))
+        self.register_buffer("redundant", torch.zeros(config.count, 1, dtype=torch.bool))
         self.size = config.count * (4 * config.hands + 3)
 
     def fit(self, data: Demonstrations) -> None:
@@ -120,6 +127,7 @@ class Objects(HandMap, Encoder):
         self.fit_to(data.joined(self.vectors)[data.training_rows], data.findings[self.name])
         self.detector.load_state_dict(learnt.detector.state_dict())
         self.offsets.copy_(torch.from_numpy(np.stack([each.offset for each in learnt.points])))
+        self.redundant.copy_(torch.tensor(redundant_points(learnt.points))[:, None])
 
     def columns(self, data: Demonstrations) -> Tensors:
         """(rows, points, 3 + hands): the detector's output, and which hand carries each point.
@@ -146,6 +154,10 @@ class Objects(HandMap, Encoder):
                 places = places + (holders[..., None] * hands[:, None]).sum(2)
             else:
                 places, confidence = self._detect(seen)
+            if self.training and self.config.dropout:  # Half of those are lost, and the rest are in doubt.
+                draws = uniform(*confidence.shape, like=confidence)
+                doubted = confidence * (2 * draws / self.config.dropout - 1).clamp(0, 1)
+                confidence = torch.where(self.redundant, doubted, confidence)
             side = max(self.frame_size)
             gaps = ((places - self.offsets)[:, :, None] - hands[:, None]).flatten(2) / side
             within = WIDE_GAIN * self.config.place_gain * (places / side - 0.5)

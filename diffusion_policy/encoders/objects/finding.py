@@ -76,6 +76,18 @@ def find_objects(first_frames: np.ndarray, later_frames: np.ndarray, hands: np.n
     return found + _find_marker(differences, later, found)
 
 
+def redundant_points(points: list[Candidate]) -> list[bool]:
+    """Whether each point keeps about one offset from another, as two points on one object do."""
+    return [
+        any(
+            _straying(each.places - other.places) < 0.5 * _straying(each.places)
+            for other in points
+            if other is not each
+        )
+        for each in points
+    ]
+
+
 def _find_marker(differences: np.ndarray, anchors: np.ndarray, found: list[Candidate]) -> list[Candidate]:
     """One more object, if there is one so small that any edge of a large one outscores it, such as a goal's marker.
 

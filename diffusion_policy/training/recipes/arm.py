@@ -18,6 +18,7 @@ SECONDS_AN_UPDATE = 0.02
 """What an update counts for, when the budget is in updates or passes. So those sizes are the same on any machine."""
 GPU_CORES = 8
 """The cores that a GPU counts for. Networks this small leave most of it idle."""
+SHORTEST_CHUNK = 12
 SPARE_FROM_EPISODES, PLENTY_OF_EPISODES = 20, 200
 
 
@@ -39,8 +40,8 @@ def choose_for_arm(choices: Choices, means: Means) -> None:
     episodes = min(len(means.lengths), choices.given.get("max_episodes") or len(means.lengths))
     # Instructions that are each given once are wordings of one task, as far as the episodes can tell.
     each = episodes / means.tasks if episodes >= 2 * means.tasks else episodes
-    plenty, scarcity = max(episodes / BASE_EPISODES, 1), min(BASE_EPISODES / each, 1)
-    _choose_chunk(choices, float(np.median(means.lengths)), means.control_hz, scarcity)
+    plenty = max(episodes / BASE_EPISODES, 1)
+    _choose_chunk(choices, float(np.median(means.lengths)), means.control_hz, each)
     minutes = round(BASE_MINUTES * plenty ** (0.6 if means.cameras else 0.3), 1)
     choices.choose(f"There are {episodes} episodes to learn from", {"minutes": minutes})
     if episodes < SPARE_FROM_EPISODES and means.simulated:
@@ -80,7 +81,7 @@ def _choose_sizes(choices: Choices, reason: str, size: float, means: Means) -> N
             "keypoints": grown(16, 0.15, 4, 32),
         }
         sizes |= {f"encoder.{name}": value for name, value in views.items()}
-        sizes |= {"image_size": grown(160, 0.15, 32, 320), "objects.updates": grown(300, 0.7, 50, 2000)}
+        sizes |= {"image_size": grown(160, 0.15, 32, 320), "objects.updates": grown(800, 0.5, 50, 4000)}
         # Cores share a batch in parts of 32 windows. A GPU takes as long for a small batch as for a large one.
         shared = means.cores > 1 and choices.settings().steps is None
         sizes |= {"batch_size": grown(128, 0.55, 64, 1024) if means.gpu else grown(32, 0.6, 32 if shared else 16, 256)}
@@ -107,14 +108,19 @@ def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
     )
 
 
-def _choose_chunk(choices: Choices, length: float, control_hz: float | None, scarcity: float) -> None:
-    """A chunk is a share of the task and not a time: simulators and people make one motion at very different speeds."""
-    given = choices.given
+def _choose_chunk(choices: Choices, length: float, control_hz: float | None, episodes: float) -> None:
+    """A chunk is a share of the task and not a time: simulators and people make one motion at very different speeds.
+
+    From few `episodes` a task, less of it is executed. From many, less is predicted beyond what is executed.
+    """
+    given, scarcity, plenty = choices.given, min(BASE_EPISODES / episodes, 1), 1 - min(5 * BASE_EPISODES / episodes, 1)
     past = given.get("obs_horizon", Settings.obs_horizon) - 1
-    predicted = round(max(16 - 4 * scarcity, min(length**1.8 / 500, length / 4, 2 * (control_hz or 50), 128)))
-    executed = round(predicted * (1 / 2 - scarcity**2 / 6))
-    predicted = given.get("pred_horizon", past + max(predicted, given.get("action_horizon", 0)))
-    executed = given.get("action_horizon", max(1, min(executed, (predicted - past) // 2)))
+    steps = round(max(SHORTEST_CHUNK, min(length**1.8 / 500, length / 4, 2 * (control_hz or 50), 128)))
+    predicted = max(round(steps * (1 - plenty / 3)), given.get("action_horizon", 0))
+    executed = min(round(steps * (1 / 2 - scarcity**2 / 6)), steps // 2)
+    if "pred_horizon" in given:
+        executed = min(executed, (given["pred_horizon"] - past) // 2)
+    predicted, executed = given.get("pred_horizon", past + predicted), given.get("action_horizon", max(1, executed))
     chunk = {"pred_horizon": predicted, "action_horizon": executed}
     if given.get("objective", "coarse") == "coarse":
         chunk["mlp.stride"] = max(1, round(predicted / 24))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,19 @@ def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[st
         )
         codecs = (TargetsConfig(feedback=feedback), *codecs)
     return replace(config, encoders=tuple(encoders), codecs=codecs)
+
+
+def with_objects_in_mind(settings: Settings, config: PolicyConfig, given: Mapping[str, Any]) -> Settings:
+    """The settings, once it is known whether objects were found.
+
+    The blur of the state makes the views learn to look. With objects, the second stage needs it no longer. It would
+    only teach the policy to read the robot's pose from how the arm appears, which a moved camera falsifies.
+    """
+    found = any(isinstance(each, ObjectsConfig) for each in config.encoders)
+    if not (found and settings.stored_share and settings.stored_blur) or given.get("stored_blur") is not None:
+        return settings
+    log.info("The objects tell the policy where to go, so the second stage reads the state as it is: stored_blur 0.")
+    return replace(settings, stored_blur=0.0)
 
 
 def require_one_frame_size(config: PolicyConfig) -> None:
