@@ -13,11 +13,12 @@ from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfi
 from diffusion_policy.layers import Tensors
 from diffusion_policy.layers.poses import joined_feature
 from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.layers.randomness import normal
 from diffusion_policy.layers.rotations import SixD
 from diffusion_policy.layers.scaling import balanced_spread
 from diffusion_policy.spec import Spec
 from diffusion_policy.transforms.base import Transform
-from diffusion_policy.transforms.other_episodes import BLUR, EpisodeBlur
+from diffusion_policy.transforms.other_episodes import BLUR, BLUR_SHARE, EpisodeBlur
 
 WHITENING_FLOOR = 0.1
 """A direction that varies less than this share of the widest is not magnified further."""
@@ -79,12 +80,12 @@ class Stage(Encoder):
     def forward(self, seen: Tensors) -> Tensor:
         states = self._whitened(torch.cat([seen[name][:, -self.config.steps :] for name in self.config.features], -1))
         if BLUR in seen:
-            states = states + seen[BLUR][:, None]
+            noise = NOISE * self.config.blur * seen[BLUR_SHARE][:, None] * normal(*states.shape, like=states)
+            states = states + seen[BLUR][:, None] + noise
         return states.flatten(1)
 
     def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
         if not self.config.blur:
             return []
         states = self.config.blur * self._whitened(data.joined(self.config.features).to(self.mean.device))
-        blur = EpisodeBlur.aligned(states, data.motion(self.config.features), data.stretches_by_task(), self.now)
-        return [replace(blur, noise=NOISE * self.config.blur)]
+        return [EpisodeBlur.aligned(states, data.motion(self.config.features), data.stretches_by_task(), self.now)]

@@ -15,6 +15,8 @@ BAND_STEPS, THINNING = 512, 8
 """`warp` weighs at most so many matches for each step. They lie around the match of every eighth step."""
 BLUR = "the blur of the state"
 """The name under which a batch's history holds what to add to the state."""
+BLUR_SHARE = "the share of the blur that remains"
+"""The name under which it holds that, (batch, 1), so that the encoder's own noise fades with the blur."""
 
 
 @dataclass
@@ -32,8 +34,7 @@ class EpisodeBlur:
     """(rows, peers): the rows of some training episodes that are at the same stage."""
     now: int
     """A window's latest observed step."""
-    noise: float = 0.0
-    """The standard deviation of further noise on each number."""
+    share: float = 1.0
 
     @classmethod
     def aligned(cls, states: Tensor, steps: np.ndarray, tasks: list[tuple[np.ndarray, np.ndarray]], now: int) -> Self:
@@ -56,7 +57,7 @@ class EpisodeBlur:
         return cls(states, torch.from_numpy(peers), now)
 
     def faded(self, share: float) -> Self:
-        return replace(self, states=share * self.states, noise=share * self.noise)
+        return replace(self, share=share * self.share)
 
     def __call__(self, batch: Batch) -> None:
         count, home = len(batch.windows), batch.windows.device
@@ -64,9 +65,9 @@ class EpisodeBlur:
         # The tables are copied to the device at the first update only.
         self.peers, self.states = self.peers.to(home), self.states.to(batch.actions.device)
         rows = self.peers[batch.windows[:, self.now, None], pairs][batch.mine]
-        draws = torch.randn(count, 1 + self.states.shape[1], device=batch.actions.device)[batch.mine]
-        differences = self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
-        batch.history[BLUR] = draws[:, :1] * differences + self.noise * draws[:, 1:]
+        multiple = torch.randn(count, 1, device=batch.actions.device)[batch.mine]
+        batch.history[BLUR_SHARE] = torch.full_like(multiple, self.share)
+        batch.history[BLUR] = self.share * multiple * self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
 
 
 def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from diffusion_policy.encoders.stage import StageConfig
+from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.transforms.base import Batch
 from diffusion_policy.transforms.other_episodes import BLUR, EpisodeBlur, warp
 
@@ -27,11 +29,13 @@ def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
 @pytest.mark.parametrize("share", [1, 0.5, 0])
 def test_the_noise_on_the_state_fades_with_the_rest_of_the_blur(share):
     """Episodes that are all alike leave only the noise."""
+    spec = Spec(observations={"state": Feature("vector", (3,))}, action=Feature("vector", (3,)))
     rows = torch.zeros(5000, 1, dtype=torch.int64)
-    batch = Batch({}, rows, rows, slice(None))
+    batch = Batch({"state": torch.zeros(5000, 2, 3)}, rows, rows, slice(None))
     torch.manual_seed(0)
-    EpisodeBlur(torch.zeros(1, 3), torch.zeros(1, 2, dtype=torch.int64), 0, noise=0.1).faded(share)(batch)
-    assert batch.history[BLUR].std(0).tolist() == pytest.approx([0.1 * share] * 3, rel=0.05)
+    EpisodeBlur(torch.zeros(1, 3), torch.zeros(1, 2, dtype=torch.int64), 0).faded(share)(batch)
+    encoded = StageConfig(features=("state",)).build(spec).train()(batch.history)
+    assert encoded.std(0).tolist() == pytest.approx([0.1 * share] * 3, rel=0.05)
 
 
 @pytest.mark.parametrize(("longer", "shorter"), [(300, 200), (513, 513), (6001, 4503)])

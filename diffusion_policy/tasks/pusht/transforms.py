@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diffusion_policy.tasks.pusht.scene import GOAL, POSE
 from diffusion_policy.transforms.base import ACTIONS, Batch
-from diffusion_policy.transforms.other_episodes import BLUR
+from diffusion_policy.transforms.other_episodes import BLUR, BLUR_SHARE
 from pusht_sim.geometry import WORLD_SIZE
 
 NEAR_GOAL_SHARE = 0.3
@@ -61,7 +61,7 @@ class Mirror:
     random: ClassVar[bool] = False
 
     def __call__(self, batch: Batch) -> None:
-        recorded = {name: values for name, values in batch.history.items() if name != BLUR}
+        recorded = {name: values for name, values in batch.history.items() if name not in (BLUR, BLUR_SHARE)}
         if recorded.keys() <= REFLECTED and (half := len(batch.windows) // 2 - batch.mine.start) > 0:
             for name, values in [*recorded.items(), (ACTIONS, batch.actions)]:
                 values[:half] = reflected(name, values[:half])
