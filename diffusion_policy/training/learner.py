@@ -100,10 +100,10 @@ class Learner:
         self._windows = BatchOrder(
             len(self._pool), settings.stored_batch_size, settings.seed, data.home, *data.groups_of(self._pool)
         )
-        faded = (
-            each.faded(settings.stored_blur) if isinstance(each, EpisodeBlur) else each for each in self.transforms
-        )
-        self.transforms = [*faded, *filter(None, [self._displacement])]
+        kept = [each for each in self.transforms if not isinstance(each, EpisodeBlur)]
+        blurs = [each for each in self.transforms if isinstance(each, EpisodeBlur) and settings.stored_blur]
+        faded = [each.faded(settings.stored_blur) for each in blurs]
+        self.transforms = [*kept, *faded, *filter(None, [self._displacement])]
         self.step.resize(settings.stored_batch_size, noise_draws=1)
 
     def update(self, step: int, rate: float, progress: float = 0.0) -> Tensors:

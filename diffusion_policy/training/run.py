@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from diffusion_policy.errors import NonFiniteError
@@ -165,12 +166,21 @@ class RunLoop(ABC):
 
 @contextmanager
 def torch_state(threads: int | None, device: torch.device) -> Iterator[None]:
-    """Set the thread count. Afterwards, put that and the caller's random numbers back."""
+    """Set the thread count. Afterwards, put that and the caller's random numbers back.
+
+    NumPy gets one thread. Its matrices here are small, and its threads spin while they wait for a core that is decoding
+    videos, which makes registering a frame ten times as slow.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
     try:
         devices = [device] if device.type == "cuda" else []
-        with torch.random.fork_rng(devices=devices), torch.enable_grad(), reusing_freed_memory():
+        with (
+            torch.random.fork_rng(devices=devices),
+            torch.enable_grad(),
+            reusing_freed_memory(),
+            ThreadpoolController().select(prefix="libscipy_openblas").limit(limits=1),
+        ):
             yield
     finally:
         torch.set_num_threads(before)

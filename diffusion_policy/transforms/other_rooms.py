@@ -97,8 +97,8 @@ class OtherRooms:
 
     @classmethod
     def fitted(cls, frames: Tensor, changes: RoomChanges, share: float) -> Self | None:
-        """From a few dozen `frames`, spread over the demonstrations. None if no frame is to change, or for depth."""
-        if not share or frames.dtype != torch.uint8:
+        """From a few dozen `frames`, spread over the demonstrations. None for depth."""
+        if frames.dtype != torch.uint8:
             return None
         return cls(Background.estimate(frames.numpy()), changes, share)
 

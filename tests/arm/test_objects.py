@@ -158,11 +158,21 @@ def test_training_hides_only_a_point_that_another_can_stand_in_for(fetched):
     spec = fetched[0].policy.spec
     encoder = Objects(ObjectsConfig(features=("camera", "hand"), count=2, hands=1, dropout=0.4), spec)
     encoder.redundant[0] = True
-    seen = {"hand": torch.zeros(4000, 2, 2), places_of("camera"): torch.ones(4000, 2, 4)}
+    seen = {"hand": torch.zeros(4000, 2, 2), places_of("camera"): torch.tensor([1.0, 1, 1, 0]).expand(4000, 2, 4)}
     torch.manual_seed(0)
     doubts = encoder.train()(seen).view(4000, 2, -1)[..., -1]
     assert (doubts > 0).float().mean(0).tolist() == pytest.approx([0.4, 0], abs=0.03)
     assert not encoder.eval()(seen).view(4000, 2, -1)[..., -1].any()
+
+
+@pytest.mark.parametrize(("confidence", "is_held", "share"), [(1.0, 0.0, 0), (0.1, 0.0, 0.25), (1.0, 1.0, 0.25)])
+def test_training_mistakes_something_else_only_for_a_hidden_or_held_point(fetched, confidence, is_held, share):
+    encoder = Objects(ObjectsConfig(features=("camera", "hand"), count=1, hands=1), fetched[0].policy.spec)
+    stored = torch.tensor([5.0, 9.0, confidence, is_held]).expand(4000, 1, 4)
+    seen = {"hand": torch.zeros(4000, 2, 2), places_of("camera"): stored}
+    torch.manual_seed(0)
+    changed = (encoder.train()(seen) != encoder.eval()(seen)).any(1)
+    assert changed.float().mean() == pytest.approx(share, abs=0.02)
 
 
 def test_a_displaced_hand_leaves_a_resting_object_behind_and_takes_a_carried_one_along(fetched):

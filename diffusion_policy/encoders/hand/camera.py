@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self
 
@@ -49,6 +50,17 @@ def corrected_frames_of(camera: str) -> str:
 def live_pixels_of(camera: str) -> str:
     """The name of where each pixel of those lies in the frame that was given, as `Follower` returns it."""
     return f"the live pixels of {camera}"
+
+
+def other_rooms(data: Demonstrations, camera: str, changes: RoomChanges, share: float) -> OtherRooms | None:
+    """Rooms for the fraction `share` of a fixed camera's frames. The views and the detector paint them only once."""
+    if not share:
+        return None
+    if (key := f"the rooms of {camera}, {changes}") not in data.findings:
+        data.findings[key] = OtherRooms.fitted(data.take(camera, data.spread_rows()), changes, share)
+    if rooms := copy(data.findings[key]):
+        rooms.share = share
+    return rooms
 
 
 def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool = True) -> Feature:
@@ -272,9 +284,8 @@ class HandCamera(HandMap, Encoder):
             self.follower.load_state_dict(data.findings[live_pixels_of(self.name)].state_dict())
 
     def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
-        if not (self.config.hands and (share := self.config.other_rooms)):
-            return []
-        rooms = OtherRooms.fitted(data.take(self.name, data.spread_rows()), self.config.room_changes, share)
+        config = self.config
+        rooms = other_rooms(data, self.name, config.room_changes, config.other_rooms) if config.hands else None
         return [ChangeRooms(self.name, rooms)] if rooms else []
 
     def frames(self, raw: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffusion_policy.configs import Count, Share
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
-from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, state_feature
+from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, other_rooms, state_feature
 from diffusion_policy.encoders.hand.picture import draw_objects, pictured_rows
 from diffusion_policy.encoders.objects.detector import Detector
 from diffusion_policy.encoders.objects.finding import redundant_points
@@ -22,7 +22,7 @@ from diffusion_policy.layers.precision import full_precision
 from diffusion_policy.layers.randomness import uniform
 from diffusion_policy.spec import Spec
 from diffusion_policy.transforms.carrying import carried
-from diffusion_policy.transforms.other_rooms import OtherRooms, RoomChanges
+from diffusion_policy.transforms.other_rooms import RoomChanges
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ WIDE_GAIN, CLOSE_GAIN = 5.0, 25.0
 DETECTIONS_AN_EPISODE = 150
 """Training detects the objects in about this many frames of an episode, and interpolates between them."""
 BLOCK_ROWS = 16
+MISTAKEN_SHARE = 0.25
 
 
 def places_of(camera: str) -> str:
@@ -89,7 +90,7 @@ class ObjectsConfig(EncoderConfig):
             most=self.count,
             updates=self.updates,
             mixed=data.mixed,
-            rooms=OtherRooms.fitted(data.take(camera, data.spread_rows()), self.room_changes, self.other_rooms),
+            rooms=other_rooms(data, camera, self.room_changes, self.other_rooms),
         )
         if learnt is None:
             log.info("No object in %s lies where a hand goes later and can be recognised in other episodes.", camera)
@@ -152,6 +153,8 @@ class Objects(HandMap, Encoder):
             if places_of(self.name) in seen:
                 places, confidence, holders = seen[places_of(self.name)].split([2, 1, self.config.hands], -1)
                 places = places + (holders[..., None] * hands[:, None]).sum(2)
+                if self.training:
+                    places, confidence = self._mistaken(places, confidence, holders.sum(-1, keepdim=True) > 0)
             else:
                 places, confidence = self._detect(seen)
             if self.training and self.config.dropout:  # Half of those are lost, and the rest are in doubt.
@@ -164,6 +167,19 @@ class Objects(HandMap, Encoder):
             # What is hidden is detected anywhere, so its offsets fade to one value that the network can learn.
             described = confidence * torch.cat([WIDE_GAIN * gaps, (CLOSE_GAIN * gaps).tanh(), within], -1)
             return torch.cat([described, 1 - confidence], -1).flatten(1)
+
+    def _mistaken(self, places: Tensor, confidence: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+        """Some points that are hidden or held get a random place and confidence.
+
+        While a hand covers an object, the detector settles on whatever else looks most like it. The demonstrations
+        have no such thing, so the policy would follow it.
+        """
+        chance, anywhere, belief = uniform(*confidence.shape[:2], 4, like=confidence).split([1, 2, 1], -1)
+        mistaken = (held | (confidence < 0.5)) & (chance < MISTAKEN_SHARE)
+        return (
+            torch.where(mistaken, anywhere * max(self.frame_size), places),
+            torch.where(mistaken, (3 * belief - 1).clamp(0, 1), confidence),
+        )
 
     def _detect(self, seen: Tensors) -> tuple[Tensor, Tensor]:
         if (frames := seen.get(corrected_frames_of(self.name))) is None:

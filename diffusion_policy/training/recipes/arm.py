@@ -19,7 +19,7 @@ SECONDS_AN_UPDATE = 0.02
 GPU_CORES = 8
 """The cores that a GPU counts for. Networks this small leave most of it idle."""
 SHORTEST_CHUNK = 12
-SPARE_FROM_EPISODES, PLENTY_OF_EPISODES = 20, 200
+SPARE_FROM_EPISODES, USUAL_EPISODES, PLENTY_OF_EPISODES = 20, 50, 200
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,15 @@ def _choose_sizes(choices: Choices, reason: str, size: float, means: Means) -> N
     choices.choose(f"For {reason}", sizes)
 
 
+def _scarcity(episodes: float, enough: int) -> float:
+    """1 up to `enough` episodes a task, and in inverse proportion to their number beyond."""
+    return min(1, enough / episodes)
+
+
 def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
     """With few `episodes` a task, a network could learn each by heart. All that prevents it fades as they grow."""
     fewness = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
-    strength = min(1, 5 * BASE_EPISODES / episodes)
+    strength = _scarcity(episodes, USUAL_EPISODES)
     noise: dict[str, float] = {"mlp.dropout": 0.1 * strength}
     if means.cameras:
         choices.choose("The policy has to use its cameras, and not replay from the state", {"blur_state": True})
@@ -113,11 +118,11 @@ def _choose_chunk(choices: Choices, length: float, control_hz: float | None, epi
 
     From few `episodes` a task, less of it is executed. From many, less is predicted beyond what is executed.
     """
-    given, scarcity, plenty = choices.given, min(BASE_EPISODES / episodes, 1), 1 - min(5 * BASE_EPISODES / episodes, 1)
+    given, surplus = choices.given, 1 - _scarcity(episodes, USUAL_EPISODES)
     past = given.get("obs_horizon", Settings.obs_horizon) - 1
     steps = round(max(SHORTEST_CHUNK, min(length**1.8 / 500, length / 4, 2 * (control_hz or 50), 128)))
-    predicted = max(round(steps * (1 - plenty / 3)), given.get("action_horizon", 0))
-    executed = min(round(steps * (1 / 2 - scarcity**2 / 6)), steps // 2)
+    predicted = max(round(steps * (1 - surplus / 3)), given.get("action_horizon", 0))
+    executed = min(round(steps * (1 / 2 - _scarcity(episodes, BASE_EPISODES) ** 2 / 6)), steps // 2)
     if "pred_horizon" in given:
         executed = min(executed, (given["pred_horizon"] - past) // 2)
     predicted, executed = given.get("pred_horizon", past + predicted), given.get("action_horizon", max(1, executed))
