@@ -48,6 +48,20 @@ def draw_objects(frames: np.ndarray, found: np.ndarray) -> np.ndarray:
     return _with_legend(_tiled(frames, found, mark), meaning, names)
 
 
+def draw_silhouettes(frames: np.ndarray, silhouettes: np.ndarray) -> np.ndarray:
+    """As `draw_hands`, with an outline around `silhouettes` (episodes, steps, height, width), of any resolution."""
+
+    def tile(frame: np.ndarray, silhouette: np.ndarray) -> np.ndarray:
+        picture = _tile(frame)
+        inside = (cv2.resize(silhouette, picture.shape[1::-1]) > 0.5).astype(np.uint8)
+        return cv2.drawContours(
+            picture, cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)[0], -1, COLOURS[0], 2
+        )
+
+    meaning = "Outline: what the policy takes for the object that is grasped."
+    return _with_legend(_grid(tile, frames, silhouettes), meaning, ["object"])
+
+
 def _with_legend(picture: np.ndarray, meaning: str, names: list[str]) -> np.ndarray:
     """Adds a strip below, which says what the marks mean and gives each of the `names` in its colour."""
     strip = Image.new("RGB", (picture.shape[1], LEGEND_HEIGHT), (32, 32, 32))
@@ -65,10 +79,19 @@ def _tiled(
     zoom = TILE_WIDTH / frames.shape[3]
 
     def tile(frame: np.ndarray, own: np.ndarray) -> np.ndarray:
-        picture = cv2.resize(frame, (TILE_WIDTH, max(1, round(zoom * len(frame)))))
+        picture = _tile(frame)
         for point, colour in zip(own, cycle(COLOURS)):
             x, y = np.rint(zoom * (point[:2] + 0.5)).astype(int).tolist()
             mark(picture, x, y, colour, point)
         return picture
 
-    return np.vstack([np.hstack(list(map(tile, *episode))) for episode in zip(frames, points, strict=True)])
+    return _grid(tile, frames, points)
+
+
+def _tile(frame: np.ndarray) -> np.ndarray:
+    return cv2.resize(frame, (TILE_WIDTH, max(1, round(TILE_WIDTH / frame.shape[1] * len(frame)))))
+
+
+def _grid(tile: Callable[[np.ndarray, np.ndarray], np.ndarray], frames: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """One row an episode, of `tile` for each of its frames and what was found in that."""
+    return np.vstack([np.hstack(list(map(tile, *episode))) for episode in zip(frames, found, strict=True)])

@@ -1,6 +1,7 @@
 """A detector that sees only a few pixels around each place, so it has to recognise an object and cannot use the arm."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
@@ -37,11 +38,8 @@ class Examples:
         return Examples(self.frames[rows], self.places[rows])
 
 
-class Detector(nn.Module):
-    """uint8 frames (batch, height, width, 3) to (batch, points, 3): each point's x, y and confidence (0 to 1)."""
-
-    usual_measures: Tensor
-    """(points, 2): what `peaks` measures when each object is in plain view."""
+class HeatMaps(nn.Module):
+    """A few convolutions, which see 16 pixels around each place."""
 
     def __init__(self, points: int) -> None:
         super().__init__()
@@ -54,12 +52,22 @@ class Detector(nn.Module):
             nn.ReLU(inplace=True),
         )
         self.head = nn.Conv2d(CHANNELS, points, 1, bias=False)
-        self.register_buffer("usual_measures", torch.ones(points, 2))
 
     def heat(self, frames: Tensor) -> Tensor:
         """Logits, (batch, points, height / 2, width / 2)."""
         levels = 1.5 * (frames.float() + 16).log() - 7  # On this scale, dimmer light leaves each edge as strong.
         return self.head(self.body(levels.permute(0, 3, 1, 2))).float()
+
+
+class Detector(HeatMaps):
+    """uint8 frames (batch, height, width, 3) to (batch, points, 3): each point's x, y and confidence (0 to 1)."""
+
+    usual_measures: Tensor
+    """(points, 2): what `peaks` measures when each object is in plain view."""
+
+    def __init__(self, points: int) -> None:
+        super().__init__(points)
+        self.register_buffer("usual_measures", torch.ones(points, 2))
 
     def peaks(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         """Each heat map's peak: its place in pixels (batch, points, 2), and two measures of it (batch, points, 2).
@@ -91,14 +99,24 @@ class Detector(nn.Module):
         return smaller
 
 
+def minimise(network: HeatMaps, loss: Callable[[int], Tensor], updates: int, rate: float) -> None:
+    """Train on `loss(update)`, at the fraction `rate` of the usual learning rate."""
+    optimizer = torch.optim.AdamW(network.parameters(), LEARNING_RATE, (0.8, 0.95), fused=True)
+    for update in range(updates):
+        optimizer.param_groups[0]["lr"] = rate * LEARNING_RATE * min((update + 1) / 10, 1, 2 * (1 - update / updates))
+        optimizer.zero_grad()
+        loss(update).backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 1)
+        optimizer.step()
+
+
 def train_detector(
     detector: Detector, examples: Examples, rooms: OtherRooms | None, updates: int, *, mixed: bool, rate: float = 1.0
 ) -> None:
     """Minimise the cross-entropy, over the whole frame, between each heat map and a Gaussian at its point."""
     random = np.random.default_rng(0)
-    optimizer = torch.optim.AdamW(detector.parameters(), LEARNING_RATE, (0.8, 0.95), fused=True)
-    for update in range(updates):
-        optimizer.param_groups[0]["lr"] = rate * LEARNING_RATE * min((update + 1) / 10, 1, 2 * (1 - update / updates))
+
+    def loss(update: int) -> Tensor:
         batch = examples[random.integers(len(examples.frames), size=BATCH_SIZE)]
         if rooms:
             rooms.change(torch.from_numpy(batch.frames), torch.from_numpy(random.random(BATCH_SIZE)))
@@ -108,10 +126,9 @@ def train_detector(
         known = ~places.isnan().any(-1)
         centres = (places[known] - (STRIDE - 1) / 2) / STRIDE
         wanted = (-0.5 * torch.cdist(centres, _cells(heat)).square() / LABEL_SPREAD**2).clamp(min=-30).softmax(-1)
-        optimizer.zero_grad()
-        (functional.cross_entropy(heat.flatten(2)[known], wanted, reduction="sum") / BATCH_SIZE).backward()
-        nn.utils.clip_grad_norm_(detector.parameters(), 1)
-        optimizer.step()
+        return functional.cross_entropy(heat.flatten(2)[known], wanted, reduction="sum") / BATCH_SIZE
+
+    minimise(detector, loss, updates, rate)
     some = examples[random.permutation(len(examples.frames))[:64]]
     with torch.no_grad():
         measures = detector.peaks(torch.from_numpy(some.frames))[1]

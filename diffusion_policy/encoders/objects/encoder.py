@@ -1,6 +1,7 @@
 """The objects in a fixed camera's latest frame, as seen from each hand."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Self
 
@@ -39,6 +40,27 @@ def places_of(camera: str) -> str:
     return f"the objects in {camera}"
 
 
+def main_task_episodes(data: Demonstrations) -> np.ndarray:
+    """(episodes, 2): the whole episodes of the task that has most of them, or none if no task does."""
+    by_task = [whole for whole, _ in data.stretches_by_task()]
+    episodes = max(by_task, key=len)
+    return episodes if 2 * len(episodes) > sum(map(len, by_task)) else episodes[:0]
+
+
+def detected_rows(data: Demonstrations, camera: str, detect: Callable[[Tensor], Tensor]) -> Tensor:
+    """(rows, ...): what `detect` gives for the frame of each row, up to the last that is trained on."""
+    shape = detect(data.take(camera, torch.tensor([data.stretches[0, 0]]))).shape[1:]
+    found = torch.zeros(int(data.stretches.max()), *shape)
+    stride = max(1, round(np.median(np.diff(data.stretches)) / DETECTIONS_AN_EPISODE))
+    for start, stop in data.stretches.tolist():
+        rows = torch.arange(start, stop + stride - 1, stride).clamp(max=stop - 1)
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=data.mixed):
+            sampled = torch.cat([detect(data.take(camera, each)) for each in rows.split(BLOCK_ROWS)])
+        columns = [np.interp(np.arange(start, stop), rows, each) for each in sampled.flatten(1).T]
+        found[start:stop] = torch.from_numpy(np.stack(columns, 1)).view(-1, *shape)
+    return found
+
+
 @dataclass(frozen=True, kw_only=True)
 class ObjectsConfig(EncoderConfig):
     traces = True
@@ -75,8 +97,7 @@ class ObjectsConfig(EncoderConfig):
         camera, *vectors = self.features
         if not (self.count and (hands := data.findings.get(camera))):
             return None
-        by_task = [whole for whole, _ in data.stretches_by_task()]
-        if 2 * len(episodes := max(by_task, key=len)) <= sum(map(len, by_task)):
+        if not len(episodes := main_task_episodes(data)):
             log.info("No task has most of the episodes, so no objects are looked for in %s.", camera)
             return None
         states = data.joined(vectors)
@@ -136,14 +157,7 @@ class Objects(HandMap, Encoder):
         The place of a carried point is counted from that hand, so that it follows when the robot is displaced.
         """
         hands = self.locate(data.joined(self.vectors))
-        found = torch.zeros(len(hands), self.config.count, 3)
-        stride = max(1, round(np.median(np.diff(data.stretches)) / DETECTIONS_AN_EPISODE))
-        for start, stop in data.stretches.tolist():
-            rows = torch.arange(start, stop + stride - 1, stride).clamp(max=stop - 1)
-            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=data.mixed):
-                sampled = torch.cat([self.detector(data.take(self.name, each)) for each in rows.split(BLOCK_ROWS)])
-            columns = [np.interp(np.arange(start, stop), rows, each) for each in sampled.flatten(1).T]
-            found[start:stop] = torch.from_numpy(np.stack(columns, 1)).view(stop - start, -1, 3)
+        found = detected_rows(data, self.name, self.detector)
         holders = carried(found[..., :2], hands, data.stretches).float()
         return {places_of(self.name): torch.cat([found[..., :2] - holders @ hands, found[..., 2:], holders], -1)}
 

@@ -11,6 +11,7 @@ from diffusion_policy.actions.targets import TargetsConfig
 from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.encoders.object_poses import find_poses
 from diffusion_policy.encoders.objects.encoder import ObjectsConfig
+from diffusion_policy.encoders.objects.silhouette import SilhouetteConfig
 from diffusion_policy.encoders.stage import StageConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.policy.config import PolicyConfig
@@ -24,7 +25,8 @@ def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[st
     """`vectors` are the recorded values of each observed one."""
     spec, encoders, codecs = config.spec, list(config.encoders), config.codecs
     cameras = [each for each in encoders if isinstance(each, HandConfig) and each.features[0] in spec.images]
-    encoders += [ObjectsConfig(features=each.features) for each in cameras if each.features[1:]]
+    for part in (ObjectsConfig, SilhouetteConfig):  # Each is kept only where its survey finds something.
+        encoders += [part(features=each.features) for each in cameras if each.features[1:]]
     states = [each for each in encoders if isinstance(each, StageConfig) and each.features == tuple(spec.vectors)]
     if states and (poses := find_poses(spec, vectors)):
         log.info(
@@ -56,7 +58,7 @@ def with_objects_in_mind(settings: Settings, config: PolicyConfig, given: Mappin
 def require_one_frame_size(config: PolicyConfig) -> None:
     """The hands and the objects of one camera are found in the same pixels."""
     for each in config.encoders:
-        if isinstance(each, HandConfig | ObjectsConfig):
+        if isinstance(each, HandConfig | ObjectsConfig | SilhouetteConfig):
             camera = each.features[0]
             if each.frames(config.spec)[camera].size != config.frames[camera].size:
                 raise SettingsError(
