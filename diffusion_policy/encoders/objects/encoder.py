@@ -62,11 +62,27 @@ def detected_rows(data: Demonstrations, camera: str, detect: Callable[[Tensor], 
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectsConfig(EncoderConfig):
+class DetectionConfig(EncoderConfig):
+    """An encoder that detects something in a camera's latest frame. For training it does so once, beforehand."""
+
     traces = True
-    kind: str = "objects"
     features: tuple[str, ...]
     """The camera, and then the vectors that say where the hands are."""
+    image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
+
+    def encoded_features(self) -> tuple[str, ...]:
+        return ()
+
+    def training_features(self) -> tuple[str, ...]:
+        return self.features[1:]
+
+    def frames(self, spec: Spec) -> dict[str, Frames]:
+        return {self.features[0]: Frames(1, shrunk_size(spec.observations[self.features[0]].shape, self.image_size))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectsConfig(DetectionConfig):
+    kind: str = "objects"
     count: Annotated[int, Meta(ge=0, le=16)] = 3
     """At most this many objects are looked for. A checkpoint has the number of points that were kept."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 0
@@ -82,16 +98,6 @@ class ObjectsConfig(EncoderConfig):
     """In training, the confidence in a point that another one can stand in for is lowered with this chance."""
     place_gain: Share = 1.0
     """The weight of each point's place in the frame, beside its offsets. From few episodes, it tells them apart."""
-    image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
-
-    def encoded_features(self) -> tuple[str, ...]:
-        return ()
-
-    def training_features(self) -> tuple[str, ...]:
-        return self.features[1:]
-
-    def frames(self, spec: Spec) -> dict[str, Frames]:
-        return {self.features[0]: Frames(1, shrunk_size(spec.observations[self.features[0]].shape, self.image_size))}
 
     def surveyed(self, data: Demonstrations) -> Self | None:
         camera, *vectors = self.features

@@ -14,15 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from diffusion_policy.configs import Count
-from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
+from diffusion_policy.encoders.base import Demonstrations, Encoder
 from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.encoders.hand.picture import draw_silhouettes, pictured_rows
 from diffusion_policy.encoders.objects.detector import BATCH_SIZE, STRIDE, HeatMaps, minimise
-from diffusion_policy.encoders.objects.encoder import detected_rows, main_task_episodes
+from diffusion_policy.encoders.objects.encoder import DetectionConfig, detected_rows, main_task_episodes
 from diffusion_policy.encoders.objects.grasped import APPROACH_FRAMES, Masks, find_grasped
 from diffusion_policy.encoders.objects.learning import CHECKED_EVERY, FEWEST_EPISODES
 from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.images import resize, shrunk_size
+from diffusion_policy.layers.images import resize
 from diffusion_policy.layers.precision import full_precision
 from diffusion_policy.layers.randomness import normal
 from diffusion_policy.spec import Spec
@@ -47,25 +47,12 @@ def silhouette_of(camera: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SilhouetteConfig(EncoderConfig):
-    traces = True
+class SilhouetteConfig(DetectionConfig):
     kind: str = "silhouette"
-    features: tuple[str, ...]
-    """The camera, and then the vectors of the robot's state."""
     count: Annotated[int, Meta(ge=0, le=1)] = 1
     """With 0, no object is looked for."""
     updates: Count = 300
     """How long the segmenter is trained."""
-    image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
-
-    def encoded_features(self) -> tuple[str, ...]:
-        return ()
-
-    def training_features(self) -> tuple[str, ...]:
-        return self.features[1:]
-
-    def frames(self, spec: Spec) -> dict[str, Frames]:
-        return {self.features[0]: Frames(1, shrunk_size(spec.observations[self.features[0]].shape, self.image_size))}
 
     def surveyed(self, data: Demonstrations) -> Self | None:
         assert data.spec is not None

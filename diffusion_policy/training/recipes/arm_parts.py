@@ -10,7 +10,7 @@ import numpy as np
 from diffusion_policy.actions.targets import TargetsConfig
 from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.encoders.object_poses import find_poses
-from diffusion_policy.encoders.objects.encoder import ObjectsConfig
+from diffusion_policy.encoders.objects.encoder import DetectionConfig, ObjectsConfig
 from diffusion_policy.encoders.objects.silhouette import SilhouetteConfig
 from diffusion_policy.encoders.stage import StageConfig
 from diffusion_policy.errors import SettingsError
@@ -58,7 +58,7 @@ def with_objects_in_mind(settings: Settings, config: PolicyConfig, given: Mappin
 def require_one_frame_size(config: PolicyConfig) -> None:
     """The hands and the objects of one camera are found in the same pixels."""
     for each in config.encoders:
-        if isinstance(each, HandConfig | ObjectsConfig | SilhouetteConfig):
+        if isinstance(each, HandConfig | DetectionConfig):
             camera = each.features[0]
             if each.frames(config.spec)[camera].size != config.frames[camera].size:
                 raise SettingsError(
