@@ -100,7 +100,7 @@ def _grasp(frames_at: FramesAt, rows: np.ndarray) -> _Grasp:
 
 
 def _followed(growing: np.ndarray, place: np.ndarray) -> np.ndarray:
-    """Of one episode's `growing` pixels (frames, height, width), the patches that lead on from `place` at the grasp."""
+    """Return one episode's masks: the patches of `growing` (frames, height, width) that lead on from `place`."""
     masks, near = np.zeros_like(growing), np.ones((2 * round(REACH * max(place.shape)) + 1,) * 2, np.uint8)
     for frames in (range(APPROACH_FRAMES - 1, -1, -1), range(APPROACH_FRAMES, len(growing))):
         last = place
