@@ -165,8 +165,8 @@ def test_training_hides_only_a_point_that_another_can_stand_in_for(fetched):
     assert not encoder.eval()(seen).view(4000, 2, -1)[..., -1].any()
 
 
-@pytest.mark.parametrize(("confidence", "is_held", "share"), [(1.0, 0.0, 0), (0.1, 0.0, 0.25), (1.0, 1.0, 0.25)])
-def test_training_mistakes_something_else_only_for_a_hidden_or_held_point(fetched, confidence, is_held, share):
+@pytest.mark.parametrize(("confidence", "is_held", "share"), [(1.0, 0.0, 0), (0.1, 0.0, 0.25), (1.0, 1.0, 0)])
+def test_training_mistakes_something_else_only_for_a_hidden_point(fetched, confidence, is_held, share):
     encoder = Objects(ObjectsConfig(features=("camera", "hand"), count=1, hands=1), fetched[0].policy.spec)
     stored = torch.tensor([5.0, 9.0, confidence, is_held]).expand(4000, 1, 4)
     seen = {"hand": torch.zeros(4000, 2, 2), places_of("camera"): stored}

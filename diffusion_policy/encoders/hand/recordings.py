@@ -92,7 +92,10 @@ def _followed(
         if found.fits.median() < LEAST_FIT:
             lost.append(episode)
         elif found.moved.median() >= 0.5:
-            warps[episode] = _homography(registration, np.median(found.moves[found.moved >= 0.5, :8].numpy(), axis=0))
+            move, parallax = np.split(np.median(found.moves[found.moved >= 0.5].numpy(), axis=0), [8])
+            # One homography cannot fit every depth, and what lies beside the hands matters most.
+            move[:2] += parallax.reshape(-1, 2).sum(0) / max(hand_map.hands, 1)
+            warps[episode] = _homography(registration, move)
     return warps, lost
 
 

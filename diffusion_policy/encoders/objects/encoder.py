@@ -32,7 +32,6 @@ WIDE_GAIN, CLOSE_GAIN = 5.0, 25.0
 DETECTIONS_AN_EPISODE = 150
 """Training detects the objects in about this many frames of an episode, and interpolates between them."""
 BLOCK_ROWS = 16
-MISTAKEN_SHARE = 0.25
 
 
 def places_of(camera: str) -> str:
@@ -96,6 +95,8 @@ class ObjectsConfig(DetectionConfig):
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     dropout: Share = 0.2
     """In training, the confidence in a point that another one can stand in for is lowered with this chance."""
+    mistaken: Share = 0.25
+    """In training, a point that is hidden gets a random place with this chance."""
     place_gain: Share = 1.0
     """The weight of each point's place in the frame, beside its offsets. From few episodes, it tells them apart."""
 
@@ -174,7 +175,7 @@ class Objects(HandMap, Encoder):
                 places, confidence, holders = seen[places_of(self.name)].split([2, 1, self.config.hands], -1)
                 places = places + (holders[..., None] * hands[:, None]).sum(2)
                 if self.training:
-                    places, confidence = self._mistaken(places, confidence, holders.sum(-1, keepdim=True) > 0)
+                    places, confidence = self._mistaken(places, confidence)
             else:
                 places, confidence = self._detect(seen)
             if self.training and self.config.dropout:  # Half of those are lost, and the rest are in doubt.
@@ -188,14 +189,14 @@ class Objects(HandMap, Encoder):
             described = confidence * torch.cat([WIDE_GAIN * gaps, (CLOSE_GAIN * gaps).tanh(), within], -1)
             return torch.cat([described, 1 - confidence], -1).flatten(1)
 
-    def _mistaken(self, places: Tensor, confidence: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-        """Some points that are hidden or held get a random place and confidence.
+    def _mistaken(self, places: Tensor, confidence: Tensor) -> tuple[Tensor, Tensor]:
+        """Some points that are hidden get a random place and confidence.
 
         While a hand covers an object, the detector settles on whatever else looks most like it. The demonstrations
         have no such thing, so the policy would follow it.
         """
         chance, anywhere, belief = uniform(*confidence.shape[:2], 4, like=confidence).split([1, 2, 1], -1)
-        mistaken = (held | (confidence < 0.5)) & (chance < MISTAKEN_SHARE)
+        mistaken = (confidence < 0.5) & (chance < self.config.mistaken)
         return (
             torch.where(mistaken, anywhere * max(self.frame_size), places),
             torch.where(mistaken, (3 * belief - 1).clamp(0, 1), confidence),

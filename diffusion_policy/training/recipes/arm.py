@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from diffusion_policy.encoders.hand.camera import HandConfig
+from diffusion_policy.encoders.objects.encoder import ObjectsConfig
 from diffusion_policy.training.recipes.choices import Choices
 from diffusion_policy.training.recipes.settings import Settings
 
@@ -106,6 +107,8 @@ def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
         # Without that noise, a long second stage would learn the stored features by heart.
         noise |= {"stored_blur": fewness**4, "stored_share": 0.55 * strength}
         noise |= {"encoder.overview_follows": fewness, "objects.place_gain": 1 - fewness**2}
+        # Random places teach the policy to ignore a covered object, which costs the precision of more episodes.
+        noise |= {"objects.mistaken": ObjectsConfig.mistaken * fewness**4}
         # From many episodes the views learn to place things finely against the background, which other rooms take away.
         noise |= {"hand.other_rooms": HandConfig.other_rooms * min(1, 2.5 * fewness)}
     choices.choose(
