@@ -12,11 +12,10 @@ import torch
 
 import diffusion_policy
 from diffusion_policy.evaluation.evaluate import task_for_policy
-from diffusion_policy.improve.choosing.actor import Actor
-from diffusion_policy.improve.choosing.runner import Runner
-from diffusion_policy.improve.choosing.setup import first_round, make_learner, with_chooser
-from diffusion_policy.improve.cluster.ray_session import LOOPBACK, OBJECT_STORE_BYTES, import_ray
-from diffusion_policy.improve.settings import Algorithm, Practice
+from diffusion_policy.rl.actors import LOOPBACK, OBJECT_STORE_BYTES, import_ray
+from diffusion_policy.rl.chooser_actor import Actor, Runner
+from diffusion_policy.rl.chooser_setup import first_round, make_learner, with_chooser
+from diffusion_policy.rl.settings import Algorithm, PracticeSettings
 from diffusion_policy.tasks.loading import load_torch
 
 
@@ -37,7 +36,7 @@ def two_nodes() -> Iterator[str]:
 
 def one_core_each(name: str, algo: Algorithm) -> None:
     """Each part by itself, since on a small machine they would take cores from each other."""
-    policy, settings = load_torch(name, device="cpu"), Practice(algo=algo, reward="success")
+    policy, settings = load_torch(name, device="cpu"), PracticeSettings(algo=algo, reward="success")
     task = task_for_policy(policy, None, None)
     network, _ = with_chooser(policy.network, task, settings)
     learner = make_learner(network, task, settings, first_round(network, task, settings))

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 import diffusion_policy
-from diffusion_policy.evaluation.on_data.replay import Replay
+from diffusion_policy.evaluation.offline.replay import Replay
 
 SHIFT, TURN_DEGREES = 0.05, 5.0
 OBJECTS, OBJECT_RADII = 4, (0.04, 0.07)

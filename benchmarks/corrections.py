@@ -14,10 +14,10 @@ from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.evaluation.record import record_corrections
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
 from diffusion_policy.evaluation.statistics import wilson_interval
-from diffusion_policy.policy.config import Environment
+from diffusion_policy.models.config import Environment
 from diffusion_policy.tasks.arms.demonstrations import scripted_episodes
+from diffusion_policy.tasks.metaworld.names import TUNING
 from diffusion_policy.tasks.metaworld.task import MetaWorldTask
-from diffusion_policy.tasks.metaworld.tiers import TUNING
 
 
 def demonstrate(name: str, count: int, out: Path) -> None:

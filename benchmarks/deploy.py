@@ -18,7 +18,7 @@ import psutil
 import torch
 
 import diffusion_policy
-from diffusion_policy.deploy.export_check import sample_history
+from diffusion_policy.deploy.export import sample_history
 from diffusion_policy.evaluation.result import summarise
 from diffusion_policy.evaluation.rollout import Episode
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS

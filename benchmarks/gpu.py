@@ -27,11 +27,11 @@ from rich.table import Table
 
 import diffusion_policy
 from diffusion_policy.cli import main as command
-from diffusion_policy.deploy.export_check import sample_history
+from diffusion_policy.deploy.export import sample_history
 from diffusion_policy.encoders.resnet import ResNet18
 from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
-from diffusion_policy.policy.devices import pick_device
-from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.models.devices import pick_device
+from diffusion_policy.models.torch_policy import TorchPolicy
 from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.recipes.presets import PRESETS

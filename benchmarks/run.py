@@ -14,11 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import diffusion_policy
 import pusht_data
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.writer import write_episodes
-from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.models.torch_policy import TorchPolicy
 from diffusion_policy.training.learner import Learner
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.setup import prepare
 from timing import command, script_figures, seconds

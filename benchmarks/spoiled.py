@@ -19,8 +19,7 @@ import numpy as np
 
 from diffusion_policy import open_data
 from diffusion_policy.datasets.checks.idle import roles_of
-from diffusion_policy.datasets.checks.ranking.cameras import Camera
-from diffusion_policy.datasets.checks.ranking.order import Ranking, rank_episodes
+from diffusion_policy.datasets.checks.ranking import CameraSummary, EpisodeRanking, rank_episodes
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.layout import chosen_layout
 from diffusion_policy.datasets.profile.fit import fit_profile
@@ -161,20 +160,22 @@ class Data:
         self.camera = next((name for name, view in views if view.feature.kind == "image"), "")
         self.frame = cache(lambda row: source.read(self.camera, row, row + 1)[0])
 
-    def rank(self, episodes: list[Episode]) -> Ranking:
+    def rank(self, episodes: list[Episode]) -> EpisodeRanking:
         actions, states, rows = (
             np.concatenate([getattr(each, key) for each in episodes]) for key in ("actions", "states", "rows")
         )
         ends = np.cumsum([len(each.rows) for each in episodes])
         parts = np.split(states.astype(np.float32), np.cumsum(list(self.sizes.values()))[:-1], axis=1)
-        camera = Camera(lambda row: episodes[np.searchsorted(ends, row, side="right")].lens(self.frame(int(rows[row]))))
+        camera = CameraSummary(
+            lambda row: episodes[np.searchsorted(ends, row, side="right")].lens(self.frame(int(rows[row])))
+        )
         cameras = {self.camera: camera} if self.camera else {}
         actions, vectors = actions.astype(np.float32), dict(zip(self.sizes, parts, strict=True))
         observed = {name: Feature("vector", (size,)) for name, size in self.sizes.items()}
         spec = fit_profile(Spec(observations=observed, action=self.action), vectors, actions, episode_spans(ends))
         return rank_episodes(actions, vectors, ends, spec, cameras=cameras)
 
-    def trial(self, seed: int, kinds: tuple[str, ...]) -> tuple[Ranking, dict[int, str]]:
+    def trial(self, seed: int, kinds: tuple[str, ...]) -> tuple[EpisodeRanking, dict[int, str]]:
         """The ranking, and how each spoiled episode was spoiled."""
         random = np.random.default_rng(seed)
         episodes = [self.episodes[pick] for pick in random.permutation(len(self.episodes))[:EPISODES]]

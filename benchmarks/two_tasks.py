@@ -9,7 +9,7 @@ import diffusion_policy
 from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
 from diffusion_policy.tasks.arms.demonstrations import scripted_episodes
-from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS, REWORDINGS
+from diffusion_policy.tasks.metaworld.names import INSTRUCTIONS, REWORDINGS
 from diffusion_policy.tasks.metaworld.world import MetaWorld
 
 TASKS, KEYS = ("faucet-open", "faucet-close"), ("image", "hand")

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from diffusion_policy.policy.torch_policy import TorchPolicy
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.models.torch_policy import TorchPolicy
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 from timing import script_figures, seconds
 

@@ -23,7 +23,7 @@ from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
 from diffusion_policy.evaluation.statistics import wilson_interval
-from diffusion_policy.policy.config import Environment
+from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.tasks.arms.demonstrations import scripted_episodes
 from diffusion_policy.tasks.metaworld.task import MetaWorldTask

@@ -4,7 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
-from diffusion_policy.policy.checkpoint import CURVES_FILE, save_checkpoint
+from diffusion_policy.models.checkpoint import CURVES_FILE, save_checkpoint
 from diffusion_policy.tasks.loading import load_torch
 from pusht_data import POLICIES
 

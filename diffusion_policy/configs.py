@@ -22,14 +22,14 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Width = Annotated[int, Meta(ge=2, le=4096)]
 
 
-class Part:
+class PartConfig:
     """The config of one part of a policy. Each subclass is a frozen dataclass, whose `kind` is its name in `table`."""
 
     table: ClassVar[str]
     traces: ClassVar[bool] = False
     """Whether it is small and never branches on its input, so that a trace makes it quicker and keeps it right.
 
-    It may then train on several threads, so it draws any random numbers through `layers/randomness.py`.
+    It may then train on several threads, so it draws any random numbers through `models/layers/__init__.py`.
     """
     kind: str
 
@@ -39,7 +39,7 @@ def read_config(kind: type[T], plain: Any) -> T:
     return msgspec.convert(plain, kind, dec_hook=_read_part)
 
 
-def _read_part(role: type[Part], plain: Any) -> Part:
+def _read_part(role: type[PartConfig], plain: Any) -> PartConfig:
     return read_config(kinds.find(role.table, str(dict(plain).get("kind"))), plain)
 
 

@@ -1,5 +1,9 @@
 """The errors a user can cause. Each message names the cause and the remedy; commands print it and exit with 2."""
 
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+
 
 class UserError(Exception):
     """Something the caller can put right."""
@@ -62,3 +66,32 @@ def require_range(name: str, value: float, low: float, high: float = float("inf"
     if not low <= value <= high or value == float("inf"):
         allowed = f"at least {low:g}" if high == float("inf") else f"{low:g} to {high:g}"
         raise SettingsError(f"{name} is {value}. Use {allowed}.")
+
+
+# MERGED Importing the packages that only an extra installs.
+
+
+def require(module_name: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module_name)
+    except ImportError as error:
+        raise UserError(
+            f"This needs {module_name.partition('.')[0]}, which cannot be imported ({error}). "
+            f'In the checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+# MERGED Wording that messages about datasets share.
+
+
+COPY_AGAIN = "Copy or download the dataset again."
+
+
+def some(items: Sequence[object], most: int = 5) -> str:
+    """The first few, for a message."""
+    return f"{list(items[:most])}" + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
+def printable(text: str) -> str:
+    """Names come from the file, and must not drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

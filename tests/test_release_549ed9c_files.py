@@ -75,7 +75,7 @@ def assert_holds_the_weights(run, expected):
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_stored_policy_gives_the_chunks_that_it_gave(name, unpack, monkeypatch):
     # The release did not bound the correction of a continued chunk, and these weights take it as far as 200,000.
-    monkeypatch.setattr("diffusion_policy.policy.continuation.MOST_CARRIED", 1e30)
+    monkeypatch.setattr("diffusion_policy.models.continuation.MOST_CARRIED", 1e30)
     policy, chunks = load(unpack(name)), EXPECTED[f"{name}:chunks"]
     assert_same(predict(policy), chunks)
     if f"{name}:continued chunks" in EXPECTED:

@@ -14,7 +14,7 @@ from gymnasium import spaces
 import diffusion_policy
 from diffusion_policy import Feature, Policy, Spec, UserError
 from diffusion_policy.evaluation.result import read_result
-from diffusion_policy.policy.config import Choosing
+from diffusion_policy.models.config import Choosing
 from diffusion_policy.tasks.keys import match_keys
 
 V1 = Path(__file__).parent / "fixtures/v1"

@@ -10,7 +10,7 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy.evaluation.result import read_result
-from diffusion_policy.policy.checkpoint import FORMAT_VERSION
+from diffusion_policy.models.checkpoint import FORMAT_VERSION
 
 STORED = Path(__file__).with_name("format-1")
 

@@ -4,8 +4,8 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from diffusion_policy.configs import Part
-from diffusion_policy.layers import Tensors
+from diffusion_policy.configs import PartConfig
+from diffusion_policy.models.layers import Tensors
 from diffusion_policy.spec import Spec
 
 
@@ -20,7 +20,7 @@ class Codec(nn.Module):
         raise NotImplementedError
 
 
-class CodecConfig(Part):
+class CodecConfig(PartConfig):
     table = "codecs"
     traces = True
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from diffusion_policy.errors import SettingsError, UserError
-from diffusion_policy.extras import require
+from diffusion_policy.errors import SettingsError, UserError, require
 from diffusion_policy.memory import raise_if_out_of_memory
 
 COMMANDS = {

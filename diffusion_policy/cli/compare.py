@@ -11,9 +11,7 @@ from diffusion_policy.cli.parsing import parse
 from diffusion_policy.errors import DataError
 
 if TYPE_CHECKING:
-    from diffusion_policy.evaluation.comparison import Comparison
-    from diffusion_policy.evaluation.on_data.data_comparison import DataComparison
-    from diffusion_policy.evaluation.trial_comparison import TrialComparison
+    from diffusion_policy.evaluation.comparison import Comparison, DataComparison, TrialComparison
 
 
 @dataclass(frozen=True)
@@ -31,12 +29,16 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "compare", arguments)
 
-    from diffusion_policy.datasets.zarr.trials import is_trials
-    from diffusion_policy.evaluation.comparison import compare
-    from diffusion_policy.evaluation.on_data.data_comparison import DataComparison, compare_on_data, read_either
-    from diffusion_policy.evaluation.on_data.data_result import DataResult
+    from diffusion_policy.datasets.formats.zarr.trials import is_trials
+    from diffusion_policy.evaluation.comparison import (
+        DataComparison,
+        compare,
+        compare_on_data,
+        compare_trials,
+        read_either,
+    )
+    from diffusion_policy.evaluation.offline.result import DataResult
     from diffusion_policy.evaluation.result import Result
-    from diffusion_policy.evaluation.trial_comparison import compare_trials
 
     if is_trials(options.a) or is_trials(options.b):
         _print_trials(compare_trials(options.a, options.b), options)
@@ -89,7 +91,7 @@ def _print_trials(outcome: "TrialComparison", options: Options) -> None:
 
 
 def _print_errors(outcome: "DataComparison") -> None:
-    from diffusion_policy.datasets.messages import printable
+    from diffusion_policy.errors import printable
 
     print(f"Recorded episodes paired: {outcome.episodes}\n")
     for name, figure in outcome.errors.items():

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import EpisodeOptions, parse
+from diffusion_policy.cli.parsing import EpisodeOptions, parse, print_next
 from diffusion_policy.errors import OutputError, require_range
 from diffusion_policy.terminal import tidy_when_killed
 
@@ -28,9 +27,9 @@ class Options(EpisodeOptions):
 def main(arguments: list[str]) -> None:
     options = parse(Options, "convert", arguments)
 
-    from diffusion_policy.datasets.hdf5.source import SUFFIXES
+    from diffusion_policy.datasets.convert import convert, require_apart
+    from diffusion_policy.datasets.formats.hdf5 import SUFFIXES
     from diffusion_policy.datasets.writer import require_absent
-    from diffusion_policy.datasets.writing.convert import convert, require_apart
     from diffusion_policy.tasks.named_data import open_data
 
     if options.image_size is not None:

@@ -74,7 +74,7 @@ def main(arguments: list[str]) -> None:
             raise SettingsError(f"--{name} is given twice, and only the last would count. Write --{name} A B.")
 
     from diffusion_policy.evaluation.evaluate import evaluate
-    from diffusion_policy.evaluation.on_data.offline import evaluate_on_data
+    from diffusion_policy.evaluation.offline.evaluate import evaluate_on_data
     from diffusion_policy.tasks.catalogue import task_class
     from diffusion_policy.training.run_folder import RunFolder
 

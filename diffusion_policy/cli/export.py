@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import parse
+from diffusion_policy.cli.parsing import parse, print_next
 from diffusion_policy.configs import SamplerName
 from diffusion_policy.storage import numbered_folder
 
@@ -34,7 +33,7 @@ def main(arguments: list[str]) -> None:
 
     out = options.out or numbered_folder(Path("runs"), f"{options.to}-{Path(options.policy).name}")
     if options.to == "lerobot":
-        from diffusion_policy.deploy.lerobot.folder import write_folder
+        from diffusion_policy.deploy.export import write_folder
 
         spec = write_folder(options.policy, out := out.expanduser(), options.sampler, options.sampling_steps)
         words = [

@@ -7,8 +7,7 @@ from typing import Annotated
 import tyro
 
 from diffusion_policy import kinds
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import parse, typed_flags
+from diffusion_policy.cli.parsing import parse, print_next, typed_flags
 from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.storage import numbered_folder, require_unused
 
@@ -36,8 +35,8 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "import-checkpoint", arguments)
 
-    from diffusion_policy.importing.lerobot import import_lerobot
-    from diffusion_policy.importing.lerobot_files import find_saved
+    from diffusion_policy.deploy.lerobot_files import find_saved
+    from diffusion_policy.deploy.lerobot_import import import_lerobot
 
     file = Path(options.file).expanduser()
     out = options.out.expanduser() if options.out else numbered_folder(Path("runs"), f"imported-{file.stem}")

@@ -5,13 +5,12 @@ from typing import Annotated
 
 import tyro
 
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import RunOptions, parse, typed_flags
-from diffusion_policy.improve.settings import Practice
+from diffusion_policy.cli.parsing import RunOptions, parse, print_next, typed_flags
+from diffusion_policy.rl.settings import PracticeSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(RunOptions, Practice):
+class Options(RunOptions, PracticeSettings):
     """Improve a policy by practice in its simulator, and keep whichever does best on selection seeds."""
 
     policy: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")] = None
@@ -21,9 +20,9 @@ class Options(RunOptions, Practice):
 def main(arguments: list[str]) -> None:
     automatic: dict = {"algo": None}  # The policy and its task decide, so the help names no default.
     options, typed = parse(Options, "improve", arguments, default=Options(**automatic)), typed_flags(arguments)
-    changes = {entry.name: getattr(options, entry.name) for entry in fields(Practice) if entry.name in typed}
+    changes = {entry.name: getattr(options, entry.name) for entry in fields(PracticeSettings) if entry.name in typed}
 
-    from diffusion_policy.improve.practise import practise
+    from diffusion_policy.rl.practise import practise
 
     run = practise(options.policy, out=options.out, resume=options.resume, **changes)
     played, steps = (run.policy.config.training[name] for name in ("practice_episodes", "simulator_steps"))

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import EpisodeOptions, parse
+from diffusion_policy.cli.parsing import EpisodeOptions, parse, print_next
 from diffusion_policy.spec import Spec
 from diffusion_policy.storage import require_unused
 
@@ -35,9 +34,9 @@ class Options(EpisodeOptions):
 def main(arguments: list[str]) -> None:
     options = parse(Options, "inspect", arguments)
 
-    from diffusion_policy.datasets.messages import printable
     from diffusion_policy.datasets.subset import as_ranges
-    from diffusion_policy.evaluation.on_data.inspection import inspect
+    from diffusion_policy.errors import printable
+    from diffusion_policy.evaluation.inspection import inspect
     from diffusion_policy.tasks.named_data import open_data
 
     out, pictures = options.out and options.out.expanduser(), []
@@ -46,7 +45,7 @@ def main(arguments: list[str]) -> None:
     with open_data(options.data, episodes=options.episodes, skip_episodes=options.skip_episodes) as source:
         summary = inspect(source, options.profile)
         if out:
-            from diffusion_policy.evaluation.on_data.inspection_plots import write_pictures
+            from diffusion_policy.evaluation.inspection import write_pictures
 
             pictures = [str(path) for path in write_pictures(source, summary["action"], out, summary["flagged"])]
     if options.json:
@@ -88,7 +87,7 @@ def _describe(summary: dict[str, Any]) -> list[str]:
 
 
 def _profile(summary: dict[str, Any]) -> list[str]:
-    from diffusion_policy.datasets.profile.table import profile_table
+    from diffusion_policy.datasets.profile.statements import profile_table
 
     table = profile_table(Spec.from_plain(summary["profile"])) if summary["profile"] else []
     return ["profile:", *(f"  {line}" for line in table)] if table else []

@@ -27,8 +27,7 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "mark", arguments)
 
-    from diffusion_policy.runtime.trials.keyboard import OUTCOMES, mark_and_say, mark_from_keyboard
-    from diffusion_policy.runtime.trials.marks import require_trials
+    from diffusion_policy.runtime.trials.marks import OUTCOMES, mark_and_say, mark_from_keyboard, require_trials
 
     folder = options.folder.expanduser()
     if options.outcome:

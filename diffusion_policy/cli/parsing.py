@@ -1,6 +1,7 @@
 """What the commands' parsers share."""
 
 import json
+import shlex
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 
 import tyro
 
+from diffusion_policy import kinds
 from diffusion_policy.errors import SettingsError
 
 T = TypeVar("T")
@@ -98,3 +100,22 @@ def parse(options: type[T], command: str, arguments: list[str], **settings: Any)
 def typed_flags(arguments: list[str]) -> list[str]:
     """The names of the fields that these words set."""
     return [word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"]
+
+
+# MERGED The command that another prints when it is done, ready to be pasted.
+
+
+def print_next(*words: str | Path, placeholder: tuple[str, str] | None = None) -> None:
+    """`placeholder` is a word among `words` that only the user can fill in, and what belongs there."""
+    opening = "Next, with {1} in place of {0}:".format(*placeholder) if placeholder else "Next:"
+    print(
+        opening,
+        shlex.join(["diffusion-policy", *(_as_path(each) if isinstance(each, Path) else each for each in words)]),
+    )
+
+
+def _as_path(path: Path) -> str:
+    """So that it is not taken for a bundled policy, a named dataset or a flag."""
+    text = str(path)
+    taken = text in kinds.find("bundles", "policies") or kinds.lookup("datasets", text) or text.startswith("-")
+    return f"./{text}" if taken else text

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import JsonObject, parse
+from diffusion_policy.cli.parsing import JsonObject, parse, print_next
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.terminal import tidy_when_killed
 

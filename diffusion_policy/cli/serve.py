@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> None:
         require_range("threads", options.threads, 1, 1024)
 
     from diffusion_policy.deploy.server import PolicyServer
-    from diffusion_policy.runtime.trials.keyboard import mark_from_keyboard
+    from diffusion_policy.runtime.trials.marks import mark_from_keyboard
     from diffusion_policy.tasks.loading import load
 
     policy = load(options.policy, device=options.device, threads=options.threads)

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import Assignments, RunOptions, parse, typed_flags
+from diffusion_policy.cli.parsing import Assignments, RunOptions, parse, print_next, typed_flags
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.training.recipes.presets import AUTOMATIC, PRESETS, preset_values
 from diffusion_policy.training.recipes.settings import LISTS, Settings

@@ -6,8 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from diffusion_policy.cli.next_command import print_next
-from diffusion_policy.cli.parsing import EpisodeOptions, parse
+from diffusion_policy.cli.parsing import EpisodeOptions, parse, print_next
 from diffusion_policy.terminal import tidy_when_killed
 
 MOST_ALARMS = 20
@@ -31,8 +30,8 @@ class Options(EpisodeOptions):
 def main(arguments: list[str]) -> None:
     options = parse(Options, "view", arguments)
 
-    from diffusion_policy.datasets.messages import printable
-    from diffusion_policy.viewing.view import view
+    from diffusion_policy.errors import printable
+    from diffusion_policy.evaluation.viewer.view import view
 
     viewed = view(**vars(options))
     alarms = [(number, each) for number, events in viewed.events.items() for each in events if each.kind == "alarm"]

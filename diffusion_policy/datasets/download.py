@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pooch
 
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.storage import CACHE_VARIABLE, cache_folder, move_into_place, scratch_path

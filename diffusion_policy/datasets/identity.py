@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from diffusion_policy.datasets.messages import some
+from diffusion_policy.errors import some
 
 SHORTEST_PART = 16
 """Fewer steps than this may lie in a longer episode by chance."""

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from diffusion_policy.datasets.columns import pixels, ranging, roles
-from diffusion_policy.datasets.columns.texts import TASK_NUMBER, Texts, instruction_key
-from diffusion_policy.datasets.messages import printable
-from diffusion_policy.datasets.plausible import checked_episode_ends, require_memory, valid_fps
-from diffusion_policy.datasets.signature import signature
-from diffusion_policy.errors import DataError
-from diffusion_policy.runtime.senses.clouds import without_bad_points, without_holes
+from diffusion_policy.datasets import columns as pixels
+from diffusion_policy.datasets import columns as ranging
+from diffusion_policy.datasets import columns as roles
+from diffusion_policy.datasets.columns import TASK_NUMBER, Texts, instruction_key
+from diffusion_policy.datasets.files import checked_episode_ends, require_memory, signature, valid_fps
+from diffusion_policy.errors import DataError, printable
+from diffusion_policy.runtime.clouds import without_bad_points, without_holes
 from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from diffusion_policy.datasets.checks.findings import Findings
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.statistics import get_data_stats, normalize_data
 from diffusion_policy.datasets.windows import fewest_steps, window_rows

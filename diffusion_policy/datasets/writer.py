@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets.zarr.chunks import GrowingArray, encode, episode_columns, to_json
+from diffusion_policy.datasets.formats.zarr.chunks import GrowingArray, encode, episode_columns, to_json
 from diffusion_policy.errors import DataError, OutputError
 from diffusion_policy.storage import move_into_place, scratch_path
 

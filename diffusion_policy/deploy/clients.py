@@ -10,21 +10,17 @@ import numpy as np
 
 from diffusion_policy.errors import MessageError, OutputError
 from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.alarm.detector import OutOfDistributionDetector
 from diffusion_policy.runtime.controller import PAUSE_S
-from diffusion_policy.runtime.easing import Easing
-from diffusion_policy.runtime.familiar import Familiar
-from diffusion_policy.runtime.limits import Limits
+from diffusion_policy.runtime.guards import Limits, RangeCheck
+from diffusion_policy.runtime.holding import last_target, seen_entries
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.pace import Pace, checked_horizon
+from diffusion_policy.runtime.pace import Easing, Pace, checked_horizon
 from diffusion_policy.runtime.policy import Policy, about
+from diffusion_policy.runtime.predictor import ServerOptions
 from diffusion_policy.runtime.rotations import difference
-from diffusion_policy.runtime.served import Served
-from diffusion_policy.runtime.standing import last_target, seen_entries
-from diffusion_policy.runtime.trials.entries import End, Mark, Start
-from diffusion_policy.runtime.trials.log import TrialLog
-from diffusion_policy.runtime.trials.messages import read_entry
-from diffusion_policy.runtime.trials.recorder import Recorder
-from diffusion_policy.runtime.watch.alarm import Lookout
+from diffusion_policy.runtime.trials.entries import End, Mark, Start, read_entry
+from diffusion_policy.runtime.trials.recorder import Recorder, TrialLog
 from diffusion_policy.spec import USUAL_HZ
 
 log = logging.getLogger(__name__)
@@ -50,11 +46,11 @@ class Service:
         record: str | os.PathLike[str] | None = None,
     ) -> None:
         self.spec = spec = policy.spec
-        self.lookout, self.limit = Lookout.of(spec, about(policy)), Limits(spec)
+        self.lookout, self.limit = OutOfDistributionDetector.of(spec, about(policy)), Limits(spec)
         self._usual = self.lookout.usual if self.lookout else None
-        self.familiar = Familiar(spec, self._usual)
+        self.familiar = RangeCheck(spec, self._usual)
         self.pace, self.horizon = Pace.of(spec, speed, control_hz), checked_horizon(spec, action_horizon)
-        self.served = Served(self.pace.speed, control_hz, action_horizon, ease_in, record is not None)
+        self.served = ServerOptions(self.pace.speed, control_hz, action_horizon, ease_in, record is not None)
         self.new_easing()  # Any refusal comes now.
         self.recorder = None if record is None else Recorder.into(record, spec, about(policy))
         self.recorded: Client | None = None

@@ -3,23 +3,29 @@
 import copy
 import logging
 import os
+import shutil
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from diffusion_policy.configs import SamplerName
-from diffusion_policy.deploy.export_check import ROWS, largest_error, sample_history
-from diffusion_policy.errors import SettingsError
-from diffusion_policy.extras import require
-from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.deploy.lerobot_robot import ACTION, camera_keys, named_vectors, require_hosted
+from diffusion_policy.encoders.vector import Vector
+from diffusion_policy.errors import OutputError, SettingsError, UserError, require
+from diffusion_policy.evaluation.evaluate import task_for_policy
+from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
+from diffusion_policy.models.checkpoint import CONFIG_FILE, save_checkpoint
+from diffusion_policy.models.torch_policy import TorchPolicy
+from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.onnx_policy import (
     ACTIONS,
     DESCRIPTION_FILE,
@@ -30,13 +36,102 @@ from diffusion_policy.runtime.onnx_policy import (
     NOISE,
     PREFIX,
     OnnxPolicy,
+    find_export,
     input_name,
 )
-from diffusion_policy.spec import COMMITTED
+from diffusion_policy.runtime.policy import Policy
+from diffusion_policy.spec import COMMITTED, Spec
 from diffusion_policy.storage import make_folder, require_unused, require_writable, write_bytes, write_json
-from diffusion_policy.tasks.loading import load_torch
+from diffusion_policy.tasks.loading import load, load_torch, locate_policy
+from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+
+# MERGED Whether an exported graph does what torch does.
+
+
+ROWS = 16
+TOLERANCE = 1e-3
+"""As a share of the action range."""
+
+
+def sample_history(policy: TorchPolicy) -> Arrays:
+    """Starts of the policy's environment or, where there is none, made-up observations of a plausible size."""
+    spec, env = policy.spec, None if policy.config.environment else policy.config.layout_task
+    with suppress(UserError):
+        seen = _starts(task_for_policy(policy, env, None), spec)
+        history = {name: values[:, None].repeat(spec.obs_horizon, 1) for name, values in seen.items()}
+        return _in_motion(conform(spec, history, history=True))
+    random, history, leading = np.random.default_rng(0), {}, (ROWS, spec.obs_horizon)
+    scalings = {tuple(each.six_d): each.scaling for each in policy.network.modules() if isinstance(each, Vector)}
+    for name in spec.images:
+        height, width, _ = spec.observations[name].shape
+        blotches = random.integers(0, 256, (ROWS * spec.obs_horizon, 12, 12, 3), np.uint8)
+        frames = np.stack([cv2.resize(each, (width, height)) for each in blotches])
+        history[name] = frames.reshape(ROWS, spec.obs_horizon, height, width, 3)
+    for name in spec.of_kind("depth", "points"):
+        feature = spec.observations[name]
+        history[name] = (feature.magnitudes or (1,))[0] * random.uniform(0.5, 1.5, (*leading, *feature.shape))
+    told_apart = policy.instructions.told_apart() if policy.instructions else []
+    for name in spec.of_kind("text"):
+        history[name] = random.choice(told_apart or spec.instructions, leading)
+    for name in spec.vectors:
+        values = random.uniform(-1, 1, (ROWS, 1, *spec.observations[name].shape)).repeat(spec.obs_horizon, 1)
+        if (scaling := scalings.get((name,))) and not spec.observations[name].rotations:
+            values = scaling.centre.numpy() + scaling.half_range.numpy() * values
+        history[name] = values
+    return _in_motion(conform(spec, history, history=True))
+
+
+def _starts(task: Task, spec: Spec) -> Arrays:
+    """Name -> (rows, ...). Of a team, what its first agent sees."""
+    batches = []
+    with closing(task.simulator(spec, "reference")) as simulator:
+        for first in range(0, ROWS, task.most_side_by_side):
+            simulator.reset(seeds := SELECTION_SEEDS[first : min(first + task.most_side_by_side, ROWS)])
+            batches.append(simulator.observe(np.arange(len(seeds))))
+    seen = {name: np.concatenate([batch[name] for batch in batches]) for name in spec.observations}
+    return {name: values[:, 0] for name, values in seen.items()} if simulator.agents > 1 else seen
+
+
+def _in_motion(history: Arrays) -> Arrays:
+    """Older steps are made to differ from the latest, or a graph that mixed them up would pass."""
+    for values in (each for each in history.values() if each.dtype.kind != "U"):
+        other = np.roll(values[:, :-1], 1, 0)
+        values[:, :-1] = other if values.dtype == np.uint8 else 0.98 * values[:, :-1] + 0.02 * other
+    return history
+
+
+def _second_plan(policy: Policy, history: Arrays) -> np.ndarray:
+    """For a recurrent policy, that also checks what it remembered of the first. Half of the rows continue another."""
+    memory = np.zeros((ROWS, policy.spec.memory_size), np.float32)
+    if memory.size:
+        policy.predict(history, seed=0, memory=memory)
+    chunks = policy.predict(history, seed=range(ROWS), full=True, memory=memory.copy())
+    if steps := policy.spec.prefix_steps:
+        committed = policy.predict(history, seed=1, full=True)[:, : (steps + 1) // 2]
+        chunks[::2] = policy.predict(history, seed=range(ROWS), full=True, memory=memory, committed=committed)[::2]
+    return chunks
+
+
+def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> float:
+    """As a share of the action limits or, without those, of how far the sampled actions range."""
+    spec = source.spec
+    expected, found = (_second_plan(policy, history) for policy in (source, exported))
+    span = np.ptp(expected, (0, 1))
+    if spec.action_low and spec.action_high:
+        span = np.subtract(spec.action_high, spec.action_low)
+    errors = np.sort((np.abs(found - expected) / np.maximum(span, 1e-3 * np.abs(expected).max() + 1e-12)).max((1, 2)))
+    # Rounding may tip a chooser between two proposals that it values alike. That is allowed in one row.
+    error = float(errors[-2 if source.config.chooser and errors[-1] > TOLERANCE else -1])
+    if not error <= TOLERANCE:
+        raise OutputError(
+            f"The graph differs from torch by {error:.2g} of the action range, so nothing was written. Install the "
+            "versions of torch, onnxscript and onnxruntime in constraints.txt, or use `serve` instead."
+        )
+    return error
+
 
 OPSET = 18
 MOST_WEIGHT_BYTES = 2 * 10**9
@@ -168,3 +263,44 @@ def _quiet() -> Iterator[None]:
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)
+
+
+# MERGED The folder that LeRobot's `--policy.path` takes: a config in its form, beside a copy of the policy.
+
+
+POLICY_TYPE, POLICY_FOLDER = "dp", "policy"
+
+
+def write_folder(name: str, out: Path, sampler: SamplerName | None, sampling_steps: int | None) -> Spec:
+    """`name` is that of a checkpoint or an ONNX export, and `out` is new or empty."""
+    require_unused(out)
+    exported = find_export(path := locate_policy(name))
+    policy = load(exported) if exported else load_torch(path if path.exists() else name, device="cpu")
+    if sampler or sampling_steps:
+        policy = policy.with_sampler(sampler, sampling_steps)
+    require_hosted(spec := policy.spec)
+    columns = {}
+    if isinstance(policy, TorchPolicy):
+        columns, policy.network.config = policy.config.columns, replace(policy.config, objective=policy.objective)
+        save_checkpoint(out / POLICY_FOLDER, policy.network)
+    elif exported:
+        make_folder(out / POLICY_FOLDER)
+        try:
+            for file in (GRAPH_FILE, DESCRIPTION_FILE):
+                shutil.copyfile(exported / file, out / POLICY_FOLDER / file)
+        except OSError as error:
+            raise OutputError(f"Cannot write {out}: {error.strerror}. Check space and permissions.") from error
+    cameras = camera_keys(spec, columns)
+    shapes = {key: (*spec.observations[name].shape, 1)[:3] for name, key in cameras.items()}
+    config = {
+        "type": POLICY_TYPE,
+        "device": "cpu",
+        "cameras": cameras,
+        # The state is left out, or LeRobot would insist on its size. The robot may have joints that are not observed.
+        "input_features": {key: {"type": "VISUAL", "shape": [shape[2], *shape[:2]]} for key, shape in shapes.items()},
+        "output_features": {ACTION: {"type": "ACTION", "shape": spec.action.shape}},
+    }
+    write_json(out / CONFIG_FILE, config)  # Last: a folder with a config is complete.
+    if unnamed := [vector for vector, names in named_vectors(spec).items() if not names]:
+        log.warning("The entries of %s have no names. LeRobot's commands will need --policy.names.", ", ".join(unnamed))
+    return spec

@@ -19,10 +19,8 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.deploy.clients import Client, Service
-from diffusion_policy.deploy.key_map import KeyMap
-from diffusion_policy.deploy.requests import Responder
-from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
-from diffusion_policy.extras import require
+from diffusion_policy.deploy.requests import KeyMap, Responder
+from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError, require
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.observations import blank_history
 from diffusion_policy.runtime.policy import Policy

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diffusion_policy.configs import Part
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.scaling import balanced_spread
+from diffusion_policy.configs import PartConfig
+from diffusion_policy.models.augmentation import ACTIONS, Transform
+from diffusion_policy.models.layers import Tensors, balanced_spread
 from diffusion_policy.spec import Spec
-from diffusion_policy.transforms.base import ACTIONS, Transform
 
 SPREAD_ROWS = 48
 DEMONSTRATED = "the frames are from the demonstrations"
@@ -129,7 +128,7 @@ class Encoder(nn.Module):
         return None
 
 
-class EncoderConfig(Part):
+class EncoderConfig(PartConfig):
     table = "encoders"
     storable: ClassVar[bool] = False
     """Whether it can be frozen and its output stored, because it reads a sensor and no other part reads from it."""

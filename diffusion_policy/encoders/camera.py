@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from diffusion_policy.configs import Share
 from diffusion_policy.encoders.base import Encoder, EncoderConfig, Frames
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.images import ImageInput, Levels, shrunk_size
+from diffusion_policy.models.layers import Tensors
+from diffusion_policy.models.layers.images import ImageInput, Levels, shrunk_size
 from diffusion_policy.spec import Spec
 
 SMALLEST_SIDE = 4
@@ -47,10 +47,10 @@ class CameraConfig(EncoderConfig):
         return {name: Frames(1 if self.latest_frame_only else spec.obs_horizon, size)}
 
     def build(self, spec: Spec) -> Encoder:
-        return Camera(self, spec)
+        return CameraEncoder(self, spec)
 
 
-class Camera(Encoder):
+class CameraEncoder(Encoder):
     def __init__(self, config: CameraConfig, spec: Spec) -> None:
         super().__init__()
         [(self.name, (self.latest, frame_size))] = config.frames(spec).items()

@@ -10,11 +10,8 @@ from torch.nn import functional
 
 from diffusion_policy.configs import Width
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.precision import full_precision
-from diffusion_policy.layers.randomness import uniform
-from diffusion_policy.runtime.senses.instructions import SAME, Instructions
-from diffusion_policy.runtime.senses.sentences import DEFAULT_MODEL
+from diffusion_policy.models.layers import Tensors, full_precision, uniform
+from diffusion_policy.runtime.instructions import DEFAULT_MODEL, SAME, Instructions
 from diffusion_policy.spec import Spec
 
 RIDGE = 0.3

@@ -8,10 +8,10 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from diffusion_policy.configs import Width
-from diffusion_policy.encoders.camera import CameraConfig
-from diffusion_policy.layers.convolution import Convolution
-from diffusion_policy.layers.norms import SharedBatchNorm
-from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig
+from diffusion_policy.encoders.camera import CameraConfig, encoded
+from diffusion_policy.models.layers import MinMax, Tensors, full_precision
+from diffusion_policy.models.layers.images import Convolution, SharedBatchNorm
 from diffusion_policy.spec import Spec
 
 
@@ -71,3 +71,50 @@ def trunk(width: int) -> tuple[nn.Module, nn.Module]:
 def stage(inputs: int, outputs: int, kernel_size: int, stride: int = 1, padding: int = 0) -> nn.Sequential:
     convolution = Convolution(inputs, outputs, kernel_size, stride, padding=padding or kernel_size % 2, bias=False)
     return nn.Sequential(convolution, SharedBatchNorm(outputs), nn.ReLU(inplace=True))
+
+
+# MERGED The cameras' keypoints, from where the effector appears in each.
+
+
+RELATIVE_GAIN = 3.0
+"""Points that matter lie near the effector, so their offsets are magnified."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelativePointsConfig(EncoderConfig):
+    traces = True
+    kind: str = "relative-points"
+    features: tuple[str, ...]
+    """The vector whose entries from `start` to `stop` place the effector."""
+    start: int
+    stop: int
+    cameras: dict[str, int]
+    """How many points each one's encoder gives."""
+
+    def build(self, spec: Spec) -> Encoder:
+        return RelativePoints(self)
+
+
+class RelativePoints(Encoder):
+    def __init__(self, config: RelativePointsConfig) -> None:
+        super().__init__()
+        self.name, self.entries = config.features[0], slice(config.start, config.stop)
+        self.cameras, self.size = list(config.cameras), 2 * sum(config.cameras.values())
+        self.scaling = MinMax(size := config.stop - config.start)
+        # It starts as a view from above, and learns each camera's own.
+        self.projection = nn.Linear(size, 2 * len(self.cameras))
+        self.projection.weight.data.copy_(torch.eye(2, size).repeat(len(self.cameras), 1))
+        nn.init.zeros_(self.projection.bias)
+
+    def fit(self, data: Demonstrations) -> None:
+        self.scaling.fit(data.rows[self.name][:, self.entries].numpy())
+
+    def forward(self, seen: Tensors) -> Tensor:
+        effector = self.scaling(seen[self.name][:, -1:, self.entries])
+        with full_precision(effector):
+            places = zip(self.cameras, self.projection(effector).split(2, -1), strict=True)
+        offsets = [seen[encoded(name)].unflatten(1, (-1, 2)) - place for name, place in places]
+        return RELATIVE_GAIN * torch.cat(offsets, 1).flatten(1)
+
+    def outer_layers(self) -> list[nn.Module]:
+        return [self.projection]

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from diffusion_policy.configs import Share, Width
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.precision import full_precision
-from diffusion_policy.layers.randomness import normal, uniform
+from diffusion_policy.models.layers import Tensors, full_precision, normal, uniform
 from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)

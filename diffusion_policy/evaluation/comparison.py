@@ -2,12 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import NormalDist
 
+import msgspec
 import numpy as np
 
-from diffusion_policy.errors import DataError
-from diffusion_policy.evaluation.result import Result
-from diffusion_policy.evaluation.statistics import bootstrap_interval
+from diffusion_policy.datasets.formats.zarr.trials import TrialSource
+from diffusion_policy.errors import DataError, some
+from diffusion_policy.evaluation.offline.result import DataResult
+from diffusion_policy.evaluation.result import FORMAT_VERSION, Result, find_result, read_result
+from diffusion_policy.evaluation.statistics import (
+    FEWEST_EPISODES,
+    Z_95,
+    Ratio,
+    bootstrap_interval,
+    paired_ratio,
+    wilson_interval,
+)
+from diffusion_policy.storage import read_versioned_json
 
 LEVEL = 0.05
 PERMUTATIONS = 10_000
@@ -92,3 +105,164 @@ def mcnemar_p_value(only_a: int, only_b: int) -> float:
     scale = math.lgamma(total + 1) - total * math.log(2)
     terms = (scale - math.lgamma(k + 1) - math.lgamma(total - k + 1) for k in range(min(only_a, only_b) + 1))
     return min(1.0, 2 * sum(map(math.exp, terms)))
+
+
+# MERGED Whether two sets of a robot's trials differ by more than luck. No seed pairs them, so they are independent.
+
+
+POWER = 0.8
+SMALLEST_DIFFERENCE = 0.1
+"""A smaller difference than this would take more trials than anybody runs, so the count is for this one."""
+
+
+@dataclass(frozen=True)
+class Score:
+    successes: int
+    trials: int
+    """Those that are marked."""
+    rate: float
+    interval: tuple[float, float]
+
+    @classmethod
+    def of(cls, successes: int, trials: int) -> "Score":
+        return cls(successes, trials, successes / trials, wilson_interval(successes, trials))
+
+
+@dataclass(frozen=True)
+class MoreTrials:
+    """With so many more of each, a true `difference` shows four times in five."""
+
+    a: int
+    b: int
+    difference: float
+
+
+@dataclass(frozen=True)
+class TrialComparison:
+    a: Score
+    b: Score
+    difference: float
+    """B's success rate minus A's."""
+    interval: tuple[float, float]
+    significant: bool
+    more_trials: MoreTrials | None
+    """None if the difference is significant, or enough were run to have shown one."""
+    notes: list[str]
+
+
+def compare_trials(a: Path, b: Path) -> TrialComparison:
+    scores, policies, speeds, notes = [], set(), [], []
+    for label, path in {"A": a, "B": b}.items():
+        with TrialSource(path) as source:
+            trials = source.trials
+            policies.add(source.policy)
+        marked = [each for each in trials if each.success is not None]
+        if not marked:
+            raise DataError(f"None of the {len(trials)} trials in {path} is marked. Use `diffusion-policy mark` first.")
+        if unmarked := [number for number, each in enumerate(trials) if each.success is None]:
+            notes.append(f"Trials {some(unmarked)} of {label} are not marked, and are left out. Mark failures too.")
+        scores.append(Score.of(sum(bool(each.success) for each in marked), len(marked)))
+        speeds.append(sorted({each.speed for each in marked}))
+    if speeds[0] != speeds[1] or speeds[0][1:]:
+        listed = [" and ".join(f"{speed:g}" for speed in each) for each in speeds]
+        notes.append(f"The trials ran at different speeds: A at {listed[0]}, and B at {listed[1]}.")
+    if len(policies) == 1:
+        notes.append("Both sets are of one policy.")
+    return compare_scores(scores[0], scores[1], notes)
+
+
+def compare_scores(a: Score, b: Score, notes: list[str]) -> TrialComparison:
+    """The interval is Newcombe's (1998, method 10), which joins the two Wilson intervals and suits few trials."""
+    difference = b.rate - a.rate
+    low = difference - math.hypot(b.rate - b.interval[0], a.interval[1] - a.rate)
+    high = difference + math.hypot(b.interval[1] - b.rate, a.rate - a.interval[0])
+    significant = low > 0 or high < 0
+    return TrialComparison(a, b, difference, (low, high), significant, None if significant else _more(a, b), notes)
+
+
+def _more(a: Score, b: Score) -> MoreTrials | None:
+    """By the usual size of a test of two proportions, at the observed rates."""
+    gap = max(abs(b.rate - a.rate), SMALLEST_DIFFERENCE)
+    mean = min(max((a.rate + b.rate) / 2, gap / 2), 1 - gap / 2)
+    spread = math.sqrt(sum(rate * (1 - rate) for rate in (mean - gap / 2, mean + gap / 2)))
+    each = math.ceil(((Z_95 * math.sqrt(2 * mean * (1 - mean)) + NormalDist().inv_cdf(POWER) * spread) / gap) ** 2)
+    more = MoreTrials(max(each - a.trials, 0), max(each - b.trials, 0), gap)
+    return more if more.a or more.b else None
+
+
+# MERGED Whether two policies' errors on the same recorded episodes differ by more than the luck of those episodes.
+
+
+@dataclass(frozen=True)
+class ErrorRatio:
+    a: float
+    b: float
+    ratio: Ratio
+    """B over A."""
+    significant: bool
+
+
+@dataclass(frozen=True)
+class DataComparison:
+    episodes: int
+    """Those that both were measured on."""
+    errors: dict[str, ErrorRatio]
+    """For the joints and the gripper, or for all entries if the results cannot be paired by those."""
+    notes: list[str]
+
+
+def read_either(path: Path) -> Result | DataResult:
+    """A result of rollouts, or of recorded data."""
+    content = read_versioned_json(file := find_result(path), FORMAT_VERSION)
+    try:
+        return msgspec.convert(content, DataResult) if "errors_by_dimension" in content else read_result(file)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{file} is not a result ({error}). Evaluate the policy again.") from error
+
+
+def compare_on_data(a: DataResult, b: DataResult) -> DataComparison:
+    if len(a.errors_by_dimension) != len(b.errors_by_dimension) or (a.names and b.names and a.names != b.names):
+        raise DataError("The results are of different actions. Compare policies that predict the same columns.")
+    notes = [
+        f"{name} may have been trained on these episodes, which flatters it."
+        for name, result in zip("AB", (a, b), strict=True)
+        if not result.held_out
+    ]
+    if not (a.by_episode and b.by_episode):
+        notes.append("A result lists no episodes, so they may not be the same. Evaluate it again for an interval.")
+        return DataComparison(0, {"action": _compared(np.array([[a.error], [b.error]]))}, notes)
+    episodes = [{each.mark: each.errors_by_step for each in result.by_episode} for result in (a, b)]
+    if not (marks := sorted(episodes[0].keys() & episodes[1].keys())):
+        raise DataError("The results have no episode in common. Evaluate both on episodes that neither was trained on.")
+    if unpaired := len(episodes[0].keys() ^ episodes[1].keys()):
+        notes.append(f"Episodes that only one of the two was measured on are left out: {unpaired}.")
+    if len(marks) < FEWEST_EPISODES:
+        notes.append(f"An interval needs {FEWEST_EPISODES} episodes. Evaluate both on more.")
+    try:
+        # (episodes, steps) for each part.
+        tables = [
+            {name: np.array([own[mark][name] for mark in marks]) for name in result.parts}
+            for result, own in zip((a, b), episodes, strict=True)
+        ]
+        steps, most = (pick(each.shape[1] for table in tables for each in table.values()) for pick in (min, max))
+    except (KeyError, ValueError) as error:
+        raise DataError("A result's by_episode does not match its parts. Evaluate the policy again.") from error
+    if steps < most:
+        notes.append(f"The chunks differ in length, so only the first {steps} steps of each count.")
+    if [part.entries for part in a.parts.values()] != [part.entries for part in b.parts.values()] or tables[
+        0
+    ].keys() != tables[1].keys():
+        tables = [
+            {"action": np.average(list(table.values()), 0, [len(part.entries) for part in result.parts.values()])}
+            for result, table in zip((a, b), tables, strict=True)
+        ]
+    errors = {name: _compared(np.stack([table[name][:, :steps].mean(1) for table in tables])) for name in tables[0]}
+    return DataComparison(len(marks), errors, notes)
+
+
+def _compared(errors: np.ndarray) -> ErrorRatio:
+    """From (2, episodes)."""
+    a, b = errors.clip(min=1e-12)
+    ratio = paired_ratio(b, a, np.arange(len(a)))
+    significant = bool(ratio.interval) and (ratio.above(1) or ratio.below(1))
+    return ErrorRatio(float(errors[0].mean()), float(errors[1].mean()), ratio, significant)

@@ -2,10 +2,15 @@
 
 import logging
 import os
-from contextlib import AbstractContextManager, closing, nullcontext
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import msgspec
@@ -14,27 +19,83 @@ import torch
 
 from diffusion_policy.configs import SamplerName
 from diffusion_policy.errors import CheckpointError, SettingsError, require_range
-from diffusion_policy.evaluation.highlights import Highlights
-from diffusion_policy.evaluation.parallel import roll_out_on_every_core
-from diffusion_policy.evaluation.result import Result, summarise, write_result
-from diffusion_policy.evaluation.rollout import Episode, Timing, roll_out
+from diffusion_policy.evaluation.result import Result, SmoothnessMeter, summarise, write_result
+from diffusion_policy.evaluation.rollout import Episode, Rollout, Timing, roll_out
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
-from diffusion_policy.evaluation.smoothness import SmoothnessMeter
-from diffusion_policy.evaluation.told import Told
-from diffusion_policy.policy.config import Environment
-from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.evaluation.video import Highlights
+from diffusion_policy.models.config import Environment
+from diffusion_policy.models.torch_policy import TorchPolicy
+from diffusion_policy.runtime.chunks import Splicing
 from diffusion_policy.runtime.pace import Pace
-from diffusion_policy.runtime.policy import Policy, about
-from diffusion_policy.runtime.splicing import Splicing
+from diffusion_policy.runtime.policy import FixedInstruction, Policy, about
 from diffusion_policy.storage import make_folder, require_unused
 from diffusion_policy.tasks.catalogue import make_task, same_environment
-from diffusion_policy.tasks.gym_registry import import_typed
+from diffusion_policy.tasks.gym_task import import_typed
 from diffusion_policy.tasks.loading import load
-from diffusion_policy.tasks.simulator import SimulatorName
+from diffusion_policy.tasks.simulator import Simulator, SimulatorName
 from diffusion_policy.tasks.task import Parallel, Task
 from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
+
+
+# MERGED Rollouts on every core, for simulators that are slow and each in a process of its own.
+
+
+QUEUED_PER_SIMULATOR = 8
+"""Enough that one long episode leaves no simulator idle."""
+
+
+class _InTurn(Policy):
+    """A policy need not be safe to call from two threads."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.spec, self.about = policy.spec, about(policy)
+        self._policy, self._lock = policy, threading.Lock()
+
+    def predict(self, *arguments: Any, **options: Any) -> np.ndarray:
+        with self._lock:
+            return self._policy.predict(*arguments, **options)
+
+
+def roll_out_on_every_core(
+    policy: Policy, task: Parallel, seeds: Sequence[int], max_steps: int, timing: Timing
+) -> Generator[Rollout, None, None]:
+    """As `roll_out` with batches of one. The cores are those that torch may use, and it gives them up meanwhile."""
+    cores = torch.get_num_threads()
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, cores)
+        torch.set_num_threads(1)
+        simulators = [stack.enter_context(closing(task.simulator_in_a_process(policy.spec))) for _ in seeds[:cores]]
+        yield from _shared_out(policy, simulators, seeds, max_steps, timing)
+
+
+def _shared_out(
+    policy: Policy, simulators: Sequence[Simulator], seeds: Sequence[int], max_steps: int, timing: Timing
+) -> Iterator[Rollout]:
+    """Each seed goes to whichever simulator is free, and a thread waits on it."""
+    shared, pool = _InTurn(policy), ThreadPoolExecutor(len(simulators), thread_name_prefix="rollout")
+    free: SimpleQueue[Simulator] = SimpleQueue()
+    for simulator in simulators:
+        free.put(simulator)
+
+    def play(seed: int) -> Rollout:
+        simulator = free.get()
+        try:
+            return next(roll_out(shared, simulator, [seed], max_steps, timing=timing))
+        finally:
+            free.put(simulator)
+
+    queued: deque[Future[Rollout]] = deque()
+    try:
+        for seed in seeds:
+            queued.append(pool.submit(play, seed))
+            if len(queued) > QUEUED_PER_SIMULATOR * len(simulators):
+                yield queued.popleft().result()
+        yield from (future.result() for future in queued)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
 
 MAX_EPISODES = 1_000_000
 MAX_BATCH = 4096
@@ -101,7 +162,7 @@ def evaluate(
         raise SettingsError("--candidates is not simulated for a team. Leave it out.")
     if task.agents and timing.pace:
         raise SettingsError("--speed is not simulated for a team. Leave it out.")
-    player = policy if instruction is None else Told(policy, instruction)
+    player = policy if instruction is None else FixedInstruction(policy, instruction)
     simulator = task.simulator(player.spec, sim)
     simulator.announce()
     if folder:

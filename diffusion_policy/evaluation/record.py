@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from diffusion_policy.datasets.episode_writer import append_episode, appendable_episodes
 from diffusion_policy.datasets.writer import write_episodes
-from diffusion_policy.datasets.writing.append import append_episode, appendable_episodes
 from diffusion_policy.errors import SettingsError, require_range
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.evaluation.rollout import roll_out

@@ -2,25 +2,112 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from diffusion_policy.errors import OutputError, SettingsError
-from diffusion_policy.evaluation.slowed import Played, SlowedSimulator
-from diffusion_policy.evaluation.together import Together
-from diffusion_policy.runtime.feedback import Course, Feedback
-from diffusion_policy.runtime.limits import Limits
-from diffusion_policy.runtime.noise import plan_seed
+from diffusion_policy.runtime.chunks import Course, Feedback, Splicing, replan_interval
+from diffusion_policy.runtime.guards import Limits
+from diffusion_policy.runtime.holding import standing
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.pace import Pace, checked_horizon
+from diffusion_policy.runtime.pace import Interpolation, Pace, checked_horizon
 from diffusion_policy.runtime.policy import Policy, about
-from diffusion_policy.runtime.splicing import Splicing, replan_interval
-from diffusion_policy.runtime.standing import standing
-from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.simulator import Simulator
+from diffusion_policy.runtime.predictor import Seed, agent_seed, plan_seed
+from diffusion_policy.spec import Feature, Spec
+from diffusion_policy.tasks.simulator import Simulator, Step
 from diffusion_policy.tasks.task import Filmed, Task
+
+# MERGED Rollouts at a share of the demonstrated speed, with the commands that a controller would send.
+
+
+@dataclass
+class Played:
+    """One episode in the simulator's own steps."""
+
+    snapshots: list[np.ndarray]
+    commands: list[np.ndarray] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    firsts: list[int] = field(default_factory=list)
+    """Where each of the policy's steps begins."""
+
+
+class SlowedSimulator:
+    """Each of its steps is one of the policy's, and several of `simulator`'s. So the step limit grows to match."""
+
+    def __init__(self, simulator: Simulator, spec: Spec, pace: Pace) -> None:
+        self._simulator, self._spec, self._limit = simulator, spec, Limits(spec)
+        self._interpolation = Interpolation(spec.action, pace)
+        self.snapshot, self.close = simulator.snapshot, simulator.close
+        self.observe_without_drawing = getattr(simulator, "observe_without_drawing", simulator.observe)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._simulator.reset(seeds)
+        self._interpolation.restart()
+        self.played = [Played([each]) for each in self._simulator.snapshot(np.arange(len(seeds)))]
+        self._first_seen: Arrays = {}
+        self._last: np.ndarray | None = None
+
+    def observe(self, rows: np.ndarray) -> Arrays:
+        seen = self._simulator.observe(rows)
+        self._first_seen = self._first_seen or seen
+        return seen
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
+        start = standing(self._spec, self._first_seen, actions) if self._last is None else self._last
+        self._last = start.copy()
+        self._last[rows] = actions
+        self._interpolation.head_for(self._last, start)
+        for row in rows:
+            self.played[row].firsts.append(len(self.played[row].commands))
+        rewards, (succeeded, terminated) = np.full(len(rows), -np.inf), np.zeros((2, len(rows)), bool)
+        while (live := np.flatnonzero(~terminated)).size:
+            commands = self._limit.scaled(self._interpolation.next_command())[rows[live]]
+            outcome = self._simulator.step(rows[live], commands)
+            rewards[live] = np.maximum(rewards[live], outcome.rewards)
+            succeeded[live] |= outcome.succeeded
+            terminated[live] = outcome.terminated
+            for at, snapshot in enumerate(self._simulator.snapshot(rows[live])):
+                played = self.played[rows[live[at]]]
+                played.snapshots.append(snapshot)
+                played.commands.append(commands[at])
+                played.rewards.append(float(outcome.rewards[at]))
+            if self._interpolation.due:
+                break
+        return Step(rewards, succeeded, terminated, terminated)  # The simulator's own time-out comes too soon.
+
+
+# MERGED A team as the rollout loop sees it: one policy whose action is that of every agent, side by side.
+
+
+class JointPolicy(Policy):
+    """Each agent is a row of its own for `policy`, so that it acts on its own observation and memory alone."""
+
+    def __init__(self, policy: Policy, agents: int) -> None:
+        self._policy, self._agents, own = policy, agents, policy.spec
+        size, turns = own.action_size, own.action.rotations
+        rotations = [replace(each, start=each.start + agent * size) for agent in range(agents) for each in turns]
+
+        def tiled(source: object, *names: str) -> dict[str, Any]:
+            return {name: getattr(source, name) * agents for name in names if getattr(source, name)}
+
+        described = tiled(own.action, "low", "high", "change", "roles", "rest", "levels")
+        action = Feature("vector", (agents * size,), rotations=tuple(rotations), **described)
+        self.spec = replace(own, action=action, **tiled(own, "action_low", "action_high", "memory_size"))
+
+    def predict(self, history: Mapping[str, Any], seed: Seed = None, **options: Any) -> np.ndarray:
+        """`history` is name -> (batch, obs_horizon, agents, ...)."""
+        assert isinstance(seed, list)
+        rows = len(seed) * self._agents
+        own = {name: values.swapaxes(1, 2).reshape(rows, -1, *values.shape[3:]) for name, values in history.items()}
+        if "memory" in options:
+            options["memory"] = options["memory"].reshape(rows, -1)
+        seeds = [agent_seed(each, agent) for each in seed for agent in range(self._agents)]
+        chunks = self._policy.predict(own, seed=seeds, **options)
+        steps = chunks.shape[1]
+        return chunks.reshape(len(seed), self._agents, steps, -1).swapaxes(1, 2).reshape(len(seed), steps, -1)
 
 
 @dataclass(frozen=True)
@@ -103,7 +190,7 @@ def roll_out(
     """
     timing = timing or Timing()
     if (agents := getattr(simulator, "agents", 1)) > 1:
-        policy = Together(policy, agents)
+        policy = JointPolicy(policy, agents)
     slowed = SlowedSimulator(simulator, policy.spec, timing.pace) if timing.pace else None
     for start in range(0, len(seeds), batch_size):
         rollouts = _play(policy, slowed or simulator, seeds[start : start + batch_size], max_steps, deadline, timing)

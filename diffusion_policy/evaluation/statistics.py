@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
@@ -25,3 +26,62 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
     means = [values[generator.integers(len(values), size=len(values))].mean() for _ in range(RESAMPLES)]
     low, high = np.quantile(means, [0.025, 0.975])
     return float(low), float(high)
+
+
+# MERGED Ratios of mean errors, with 95% intervals over episodes.
+# MERGED Windows of one episode are alike, so the episodes are the samples. They are too few for a bootstrap, whose intervals
+# MERGED would be too narrow, so this uses Student's t on the ratio's logarithm.
+
+
+FEWEST_EPISODES = 4
+MARGIN = 1.25
+"""Without an interval, a ratio has to be this far from a limit to count as beyond it."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    interval: tuple[float, float] | None
+    """None with too few episodes."""
+
+    def above(self, limit: float) -> bool:
+        return (self.interval[0] if self.interval else self.value / MARGIN) > limit
+
+    def below(self, limit: float) -> bool:
+        return (self.interval[1] if self.interval else self.value * MARGIN) < limit
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f} times" + (" (95%: {:.2f} to {:.2f})".format(*self.interval) if self.interval else "")
+
+
+def paired_ratio(top: np.ndarray, bottom: np.ndarray, episodes: np.ndarray) -> Ratio:
+    """The mean of `top` over that of `bottom`. All three are (windows,), and the errors are above 0."""
+    shares = _shares(top, episodes) - _shares(bottom, episodes)
+    return _ratio(float(top.mean() / bottom.mean()), [shares])
+
+
+def unpaired_ratio(top: np.ndarray, top_episodes: np.ndarray, bottom: np.ndarray, bottom_episodes: np.ndarray) -> Ratio:
+    """The same, of windows from different episodes."""
+    parts = [_shares(top, top_episodes) - _shares(np.ones(len(top)), top_episodes)]
+    parts.append(_shares(bottom, bottom_episodes) - _shares(np.ones(len(bottom)), bottom_episodes))
+    return _ratio(float(top.mean() / bottom.mean()), parts)
+
+
+def _shares(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    return np.bincount(np.unique(episodes, return_inverse=True)[1], values) / values.sum(dtype=float)
+
+
+def _ratio(value: float, influences: list[np.ndarray]) -> Ratio:
+    """`influences` are each episode's effect on the logarithm, for each independent sample."""
+    if (count := min(map(len, influences))) < FEWEST_EPISODES:
+        return Ratio(value, None)
+    variance = sum(float(each @ each) * len(each) / (len(each) - 1) for each in influences)
+    factor = math.exp(student_95(count - 1) * math.sqrt(variance))
+    return Ratio(value, (value / factor, value * factor))
+
+
+def student_95(freedom: int) -> float:
+    """The 97.5% quantile, by its expansion about the normal one: within 1% from 3 degrees of freedom on."""
+    z = Z_95
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

@@ -1,6 +1,9 @@
 """A ring of items. What its kinds differ in is how they draw from it."""
 
+import json
 import os
+import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +13,106 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import CheckpointError, DataError, NonFiniteError, SettingsError
-from diffusion_policy.replay import saved
 from diffusion_policy.replay.arguments import HUGE, as_count, as_magnitudes, as_number, as_vector, require_below
-from diffusion_policy.replay.columns import Columns, allocate, as_batch
+from diffusion_policy.storage import atomic_file
+
+# MERGED The items of a buffer: named arrays with one row a slot.
+
+
+Columns = dict[str, np.ndarray]
+
+
+def as_batch(items: Mapping[str, ArrayLike], stored: Columns) -> Columns:
+    """`items` as arrays of one length that fit the `stored` columns, if there are any yet."""
+    if not isinstance(items, Mapping) or not items or not all(isinstance(name, str) for name in items):
+        raise DataError("The items have no named columns. Pass a mapping such as {'reward': rewards}.")
+    batch = {name: np.asarray(values) for name, values in items.items()}
+    shapes = {name: values.shape for name, values in batch.items()}
+    if () in shapes.values() or len({shape[0] for shape in shapes.values()}) > 1:
+        raise DataError(f"The columns have shapes {shapes}. Give each one row an item, along its first axis.")
+    if stored and batch.keys() != stored.keys():
+        raise DataError(f"The items have the columns {list(batch)}. Pass those of the first add: {list(stored)}.")
+    for name, values in batch.items():
+        if values.dtype.kind not in "biufc":
+            raise DataError(f"The column {name!r} has type {values.dtype}. Store numbers or booleans.")
+        if stored and not _fits(values, stored[name]):
+            raise DataError(
+                f"The column {name!r} has {values.dtype} rows of shape {values.shape[1:]}, which do not fit. "
+                f"Pass what the first add did: {stored[name].dtype} rows of shape {stored[name].shape[1:]}."
+            )
+    return batch
+
+
+def _fits(values: np.ndarray, column: np.ndarray) -> bool:
+    """Floats may be rounded to the column's precision; whole numbers must come through unchanged."""
+    if values.shape[1:] != column.shape[1:] or not np.can_cast(values.dtype, column.dtype, "same_kind"):
+        return False
+    safe = column.dtype.kind in "fc" or np.can_cast(values.dtype, column.dtype)
+    return safe or np.array_equal(values.astype(column.dtype), values)
+
+
+def allocate(batch: Columns, capacity: int) -> Columns:
+    try:
+        return {name: np.zeros((capacity, *values.shape[1:]), values.dtype) for name, values in batch.items()}
+    except MemoryError as error:
+        raise DataError(f"{capacity:,} such items do not fit in memory ({error}). Lower the capacity.") from error
+
+
+# MERGED A buffer's state as plain arrays, and those as a file.
+
+
+FORMAT_VERSION = 1
+HEADER, PRIORITIES, ITEMS = "header", "priorities", "items/"
+_READ_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+
+
+def damaged(source: object, cause: object) -> CheckpointError:
+    return CheckpointError(
+        f"{source} is damaged, or is not a replay buffer ({cause}). Copy it again from where it was made."
+    )
+
+
+def encode_header(fields: dict[str, Any]) -> np.ndarray:
+    """JSON as bytes, which any container of arrays can hold."""
+    return np.frombuffer(json.dumps({"format_version": FORMAT_VERSION, **fields}).encode(), np.uint8).copy()
+
+
+def decode_header(state: Mapping[str, np.ndarray], source: object) -> dict[str, Any]:
+    try:
+        header = json.loads(np.asarray(state[HEADER]).tobytes())
+        newer = header["format_version"] > FORMAT_VERSION
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(source, "it has no readable header") from error
+    if newer:
+        raise CheckpointError(
+            f"{source} has format {header['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade it."
+        )
+    return header
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with atomic_file(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    if not path.is_file():
+        raise CheckpointError(f"There is no file {path}. Pass the path that the buffer was saved to.")
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # Checksums first: a damaged shape could ask for any amount of memory, or stop a read short of the check.
+            if wrong := archive.testzip():
+                raise zipfile.BadZipFile(f"{wrong!r} fails its checksum")
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+    except _READ_ERRORS as error:
+        raise damaged(path, error) from error
+    return arrays
 
 
 class Sample(NamedTuple):
@@ -95,11 +195,11 @@ class Buffer(ABC):
         self._restore(state, "The state")
 
     def save(self, path: str | os.PathLike) -> None:
-        saved.write_arrays(Path(path), self._state())
+        write_arrays(Path(path), self._state())
 
     def load(self, path: str | os.PathLike) -> None:
         """As `restore`, from a file that `save` wrote. After an error this buffer is as it was."""
-        self._restore(saved.read_arrays(Path(path)), path)
+        self._restore(read_arrays(Path(path)), path)
 
     @abstractmethod
     def _draw(self, shares: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
@@ -138,11 +238,11 @@ class Buffer(ABC):
             "largest_error": self._largest_error,
             "generator": self._generator.bit_generator.state,
         }
-        items = {f"{saved.ITEMS}{number}": column[: len(self)] for number, column in enumerate(self._columns.values())}
-        return {saved.HEADER: saved.encode_header(header), saved.PRIORITIES: self._priorities(), **items}
+        items = {f"{ITEMS}{number}": column[: len(self)] for number, column in enumerate(self._columns.values())}
+        return {HEADER: encode_header(header), PRIORITIES: self._priorities(), **items}
 
     def _restore(self, state: Mapping[str, np.ndarray], source: object) -> None:
-        header = saved.decode_header(state, source)
+        header = decode_header(state, source)
         if header.get("settings", self._settings()) != self._settings():
             raise CheckpointError(
                 f"{source} is of a buffer with {header['settings']}, and this one has {self._settings()}. "
@@ -151,17 +251,17 @@ class Buffer(ABC):
         try:
             added, largest, bits = header["added"], header["largest_error"], np.random.PCG64()
             bits.state = header["generator"]
-            batch = {name: state[f"{saved.ITEMS}{number}"] for number, name in enumerate(header["columns"])}
+            batch = {name: state[f"{ITEMS}{number}"] for number, name in enumerate(header["columns"])}
             batch = as_batch(batch, {}) if added else {}
             filled = min(added, self.capacity)
             if not isinstance(added, int) or any(len(values) != filled for values in batch.values()):
                 raise ValueError(f"its columns should have {filled} rows")
             largest = None if largest is None else as_number("its largest error", largest, 0, HUGE)
-            priorities = as_magnitudes("priorities", state[saved.PRIORITIES], filled * (self._KIND != "uniform"))
+            priorities = as_magnitudes("priorities", state[PRIORITIES], filled * (self._KIND != "uniform"))
         except KeyError as error:
-            raise saved.damaged(source, f"it lacks {error}") from error
+            raise damaged(source, f"it lacks {error}") from error
         except (NonFiniteError, OverflowError, TypeError, ValueError) as error:
-            raise saved.damaged(source, "its parts do not fit together") from error
+            raise damaged(source, "its parts do not fit together") from error
         columns = allocate(batch, self.capacity)
         for name, values in batch.items():
             columns[name][:filled] = values

@@ -10,8 +10,7 @@ import numpy as np
 
 from diffusion_policy.replay.arguments import HUGE, as_number
 from diffusion_policy.replay.buffer import Buffer
-from diffusion_policy.replay.ranking import Ranking
-from diffusion_policy.replay.sum_tree import SumTree
+from diffusion_policy.replay.sum_tree import RankTree, SumTree
 
 
 def _annealed(beta: float, progress: float) -> float:
@@ -71,7 +70,7 @@ class RankBuffer(Buffer):
     def __init__(self, capacity: int, *, alpha: float = 0.7, beta: float = 0.5, seed: int | None = None) -> None:
         super().__init__(capacity, seed=seed)
         self._alpha, self._beta = as_number("alpha", alpha), as_number("beta", beta)
-        self._ranking = Ranking(self.capacity)
+        self._ranking = RankTree(self.capacity)
         self._cumulative = np.cumsum(np.arange(1.0, self.capacity + 1) ** -self._alpha)
 
     def _draw(self, shares: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +86,7 @@ class RankBuffer(Buffer):
         return self._ranking.keys[: len(self)]
 
     def _reset_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        self._ranking = Ranking(self.capacity)
+        self._ranking = RankTree(self.capacity)
         order = np.lexsort((ids, priorities))  # In order, each insertion walks nodes that are still in the cache.
         self._ranking.update(ids[order], priorities[order])
 

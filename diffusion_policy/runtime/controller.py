@@ -21,24 +21,17 @@ from diffusion_policy.errors import (
     SettingsError,
     require_range,
 )
-from diffusion_policy.runtime.easing import Easing
-from diffusion_policy.runtime.familiar import Familiar
-from diffusion_policy.runtime.feedback import Course, Feedback
-from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold, how_to_hold
-from diffusion_policy.runtime.limits import Limits, as_action
-from diffusion_policy.runtime.noise import agent_seed, plan_seed, whole_seeds
+from diffusion_policy.runtime.alarm.detector import Alarm, AlarmMonitor, OutOfDistributionDetector
+from diffusion_policy.runtime.alarm.freshness import Freshness
+from diffusion_policy.runtime.chunks import Course, Feedback, Splicing, replan_interval
+from diffusion_policy.runtime.guards import Limits, RangeCheck, as_action, check_units
+from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold, how_to_hold, standing, stopped_short
 from diffusion_policy.runtime.observations import Arrays, conform
-from diffusion_policy.runtime.pace import Interpolation, Pace, checked_horizon
-from diffusion_policy.runtime.predictor import Predictor
+from diffusion_policy.runtime.pace import Easing, Interpolation, Pace, checked_horizon
+from diffusion_policy.runtime.predictor import Predictor, ServerOptions, agent_seed, plan_seed, whole_seeds
 from diffusion_policy.runtime.rotations import normalised
-from diffusion_policy.runtime.served import Served
-from diffusion_policy.runtime.splicing import Splicing, replan_interval
-from diffusion_policy.runtime.standing import standing, stopped_short
 from diffusion_policy.runtime.trials.entries import Start
-from diffusion_policy.runtime.trials.log import TrialLog, recorders_for
-from diffusion_policy.runtime.units import check_units
-from diffusion_policy.runtime.watch.alarm import Alarm, Lookout, Watch
-from diffusion_policy.runtime.watch.freshness import Freshness
+from diffusion_policy.runtime.trials.recorder import TrialLog, recorders_for
 
 log = logging.getLogger(__name__)
 
@@ -109,16 +102,16 @@ class Controller:
             raise SettingsError(f"on_alarm is {on_alarm!r}. Use 'log', 'hold', 'raise' or None.")
         require_range("max_age_s", max_age_s, 0)
         spec, about = policy.spec, getattr(policy, "about", {})
-        served = Served.of(about)
+        served = ServerOptions.of(about)
         self.policy, self._seed, self._agent = policy, seed, agent
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
-        lookout = Lookout.of(spec, about)
+        lookout = OutOfDistributionDetector.of(spec, about)
         usual = lookout.usual if lookout else None
         self._pace = Pace.of(spec, speed, control_hz, served)
         self._interpolation = Interpolation(spec.action, self._pace)
         self._easing = Easing(spec, usual, self._limit) if (served.ease_in if ease_in is None else ease_in) else None
-        self._familiar = Familiar(spec, usual) if check_observations else None
+        self._familiar = RangeCheck(spec, usual) if check_observations else None
         self._feedback = Feedback.of(about)
         self._lookout, self._max_age_s = lookout if on_alarm else None, max_age_s
         if on_alarm in ("hold", "raise") and not self._lookout:
@@ -170,7 +163,7 @@ class Controller:
         self._displaced = self._last is None
         """Whether only the state can say where the robot is."""
         self._steps, self._delays = 0, deque[int](maxlen=DELAYS_KEPT)
-        self._watch = Watch(self._lookout) if self._lookout else None
+        self._watch = AlarmMonitor(self._lookout) if self._lookout else None
         if self._freshness:
             self._freshness.reset()
         self.holding = False

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError
+from diffusion_policy.runtime.clouds import thinned, without_holes
 from diffusion_policy.runtime.frame_sizes import resized, without_padding
-from diffusion_policy.runtime.senses.clouds import thinned, without_holes
-from diffusion_policy.runtime.senses.instructions import fault_of, listed
+from diffusion_policy.runtime.instructions import fault_of, listed
 from diffusion_policy.spec import FRAMES, SMALLEST_SIDE, Feature, Spec, describe_size
 
 log = logging.getLogger(__name__)

@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diffusion_policy.errors import CheckpointError
-from diffusion_policy.extras import require
-from diffusion_policy.runtime.format_1 import described_export, with_decoded_quaternions
-from diffusion_policy.runtime.format_2 import made_safe
-from diffusion_policy.runtime.noise import Seed, draw_noise
+from diffusion_policy.errors import CheckpointError, require
+from diffusion_policy.runtime.instructions import Instructions
 from diffusion_policy.runtime.observations import blank_history
+from diffusion_policy.runtime.old_formats import described_export, made_safe, with_decoded_quaternions
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
-from diffusion_policy.runtime.senses.instructions import Instructions
+from diffusion_policy.runtime.predictor import Seed, draw_noise
 from diffusion_policy.spec import COMMITTED, Spec
 from diffusion_policy.storage import read_versioned_json, refuse_lfs_pointer
 

@@ -9,11 +9,10 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import NonFiniteError, ObservationError, SettingsError
 from diffusion_policy.runtime.controller import Controller
-from diffusion_policy.runtime.noise import Seed
-from diffusion_policy.runtime.observations import Arrays, as_numbers, conform
-from diffusion_policy.runtime.predictor import Predictor
+from diffusion_policy.runtime.instructions import Instructions
+from diffusion_policy.runtime.observations import Arrays, as_numbers, blank_history, conform
+from diffusion_policy.runtime.predictor import Predictor, Seed
 from diffusion_policy.runtime.rotations import as_recorded
-from diffusion_policy.runtime.senses.instructions import Instructions
 from diffusion_policy.spec import COMMITTED, QUATERNIONS, Feature, Spec
 
 IMAGE_BLOCK_ROWS, VECTOR_BLOCK_ROWS = 64, 1024
@@ -139,3 +138,23 @@ def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:
         )
     chunks = as_recorded(_with_doubtful_quaternions(spec.action), chunks)
     return chunks if full else np.ascontiguousarray(chunks[:, : spec.action_horizon])
+
+
+# MERGED A policy that is always given one instruction, so that its environment need give none.
+
+
+def require_instructed(spec: Spec) -> None:
+    if not spec.instructions:
+        raise SettingsError("This policy learnt one task, and takes no instruction. Leave out --instruction.")
+
+
+class FixedInstruction(Policy):
+    def __init__(self, policy: Policy, instruction: str) -> None:
+        self._policy, self._told = policy, dict.fromkeys(policy.spec.of_kind("text"), instruction)
+        require_instructed(policy.spec)
+        rest = {name: feature for name, feature in policy.spec.observations.items() if name not in self._told}
+        self.spec, self.about = replace(policy.spec, observations=rest), about(policy)
+        self.predict(blank_history(self.spec), seed=0)  # Whatever is wrong with the words shows before any episode.
+
+    def predict(self, history: Mapping[str, ArrayLike], *arguments: Any, **options: Any) -> np.ndarray:
+        return self._policy.predict({**history, **self._told}, *arguments, **options)

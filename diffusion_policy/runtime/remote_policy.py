@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diffusion_policy.errors import MessageError, RemoteError, SettingsError
-from diffusion_policy.extras import require
+from diffusion_policy.errors import MessageError, RemoteError, SettingsError, require
 from diffusion_policy.runtime import wire
-from diffusion_policy.runtime.format_2 import made_safe
-from diffusion_policy.runtime.noise import Seed, derived_seed, whole_seeds
 from diffusion_policy.runtime.observations import conform
+from diffusion_policy.runtime.old_formats import made_safe
 from diffusion_policy.runtime.policy import LoadedPolicy, checked, checked_prefix, memory_for
-from diffusion_policy.runtime.served import Served
-from diffusion_policy.runtime.trials.messages import ServerLink
+from diffusion_policy.runtime.predictor import Seed, ServerOptions, derived_seed, whole_seeds
+from diffusion_policy.runtime.trials.entries import ServerLink
 from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
@@ -140,7 +138,7 @@ class RemotePolicy(LoadedPolicy):
         metadata = self._connect()
         if metadata.get("spec") != self._metadata["spec"]:
             change = "a policy with another spec"
-        elif Served.of(metadata.get("about", {})) != Served.of(self.about):
+        elif ServerOptions.of(metadata.get("about", {})) != ServerOptions.of(self.about):
             change = "its policy with another speed or other options"
         else:
             return

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.errors import MessageError, SettingsError
-from diffusion_policy.extras import require
+from diffusion_policy.errors import MessageError, SettingsError, require
 
 PROTOCOL_VERSION = 2
 """Of what we add to openpi's: the metadata, and the keys below."""

@@ -8,13 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from diffusion_policy import kinds
-from diffusion_policy.datasets.columns.texts import TASK_NUMBER
+from diffusion_policy.datasets.columns import TASK_NUMBER, arms, units_by_arm
 from diffusion_policy.datasets.layout import Layout, default_action, view_of
-from diffusion_policy.datasets.lerobot.units import arms, units_by_arm
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError, SettingsError
-from diffusion_policy.policy.config import Environment
-from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS
+from diffusion_policy.models.config import Environment
+from diffusion_policy.runtime.clouds import CLOUD_POINTS
 from diffusion_policy.spec import FRAMES, Feature, Spec
 from diffusion_policy.tasks.gym_task import GymTask
 from diffusion_policy.tasks.task import Task
@@ -93,7 +92,7 @@ def task_texts(source: EpisodeSource, layout: Layout) -> dict[str, str]:
     return {str(number): str(text) for number, text in texts.items()} if observed and isinstance(texts, dict) else {}
 
 
-class Trained(Protocol):
+class TrainedPolicy(Protocol):
     """What a `PolicyConfig` says of the data that it was trained on."""
 
     @property
@@ -108,7 +107,7 @@ class Trained(Protocol):
     def task_texts(self) -> dict[str, str]: ...
 
 
-def layout_for_policy(config: Trained, source: EpisodeSource, *, told: bool = False) -> Layout:
+def layout_for_policy(config: TrainedPolicy, source: EpisodeSource, *, told: bool = False) -> Layout:
     """Where a trained policy's features lie in a dataset. If it is `told` its instruction, that is left out."""
     spec = config.spec
     if told:

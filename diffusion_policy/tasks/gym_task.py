@@ -1,25 +1,117 @@
 """Any Gymnasium environment with box or dict observations and a box of actions."""
 
+import importlib
+import logging
 import math
+import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from diffusion_policy.datasets.columns.pixels import image_shape
-from diffusion_policy.datasets.columns.ranging import by_shape
-from diffusion_policy.errors import OutputError, SettingsError
-from diffusion_policy.policy.config import Environment
+from diffusion_policy import kinds
+from diffusion_policy.datasets.columns import by_shape, image_shape
+from diffusion_policy.errors import OutputError, SettingsError, require
+from diffusion_policy.models.config import Environment
+from diffusion_policy.runtime.clouds import thinned
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.senses.clouds import thinned
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.gym_registry import make_env
 from diffusion_policy.tasks.keys import Mapped, match_keys
 from diffusion_policy.tasks.simulator import SimulatorName, Step
 from diffusion_policy.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+
+# MERGED Making an environment by its id. A name that comes from a file never imports arbitrary code.
+
+
+ZOO_PREFIX = "pettingzoo:"
+"""Before an id in PettingZoo's registry, or the name of a module that has `parallel_env`."""
+
+
+def _is_registry_id(name: str) -> bool:
+    return bool(re.search(r"-v\d+$", name))
+
+
+def _module_of(env_id: str) -> str | None:
+    """The module that registers `module:Name-v0`, or by convention `namespace/Name-v0`."""
+    if env_id.startswith(ZOO_PREFIX):
+        name = env_id.removeprefix(ZOO_PREFIX)
+        return (name.rpartition(":")[0] or None) if _is_registry_id(name) else name
+    if kinds.lookup("tasks", env_id):
+        return None
+    if ":" in env_id:
+        return env_id.partition(":")[0]
+    return env_id.partition("/")[0] if "/" in env_id and env_id not in gymnasium.registry else None
+
+
+def import_typed(env_id: str | None) -> None:
+    """Import the module behind an id that the caller gave directly. It may lie in the current folder."""
+    if not isinstance(env_id, str) or (module := _module_of(env_id)) is None:
+        return
+    sys.path.append(here := str(Path.cwd()))
+    try:
+        importlib.import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot import {module!r} for the environment {env_id!r} ({error}). Install it."
+        ) from error
+    finally:
+        # The module may have added entries of its own, and the caller may have this folder earlier in the path.
+        sys.path[:] = [entry for entry in sys.path if entry is not here]
+
+
+def _import_if_trusted(env_id: str, library: str) -> None:
+    if (module := _module_of(env_id)) is not None and module not in sys.modules:
+        if not _builds_on(module, library):
+            raise SettingsError(
+                f"The environment {env_id!r} needs the module {module!r}, and a file may not choose what is imported. "
+                "If you trust that module, install it and give the same id with --env."
+            )
+        import_typed(env_id)
+
+
+def make_parallel_env(env_id: str, kwargs: dict[str, Any]) -> Any:
+    _import_if_trusted(env_id, "pettingzoo")
+    name = env_id.removeprefix(ZOO_PREFIX)
+    if _is_registry_id(name):
+        factory: Any = partial(require("pettingzoo", "pettingzoo").make, "parallel", name.rpartition(":")[2])
+    elif not callable(factory := getattr(sys.modules[name], "parallel_env", None)):
+        raise SettingsError(f"The module {name!r} has no parallel_env(). Name one that makes a PettingZoo ParallelEnv.")
+    try:
+        return factory(**kwargs)
+    except Exception as error:  # An environment's constructor may raise anything.
+        raise SettingsError(f"Cannot make {env_id!r} ({error!r}). Check its install and --env-kwargs.") from error
+
+
+def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+    _import_if_trusted(env_id, "gymnasium")
+    try:
+        return gymnasium.make(env_id.rpartition(":")[2], **{"disable_env_checker": True, **kwargs})
+    except gymnasium.error.UnregisteredEnv as error:
+        raise SettingsError(
+            f"There is no environment {env_id!r}: {error} Use a Gymnasium id, a task's name or none."
+        ) from error
+    except Exception as error:  # An environment's constructor may raise anything.
+        raise SettingsError(f"Cannot make {env_id!r} ({error!r}). Check its install and --env-kwargs.") from error
+
+
+def _builds_on(module: str, library: str) -> bool:
+    """Whether `module` is an installed package that needs `library`."""
+    if library == "pettingzoo" and re.fullmatch(r"[\w.]+\.[a-z]\w*_v\d+", module):
+        module = module.partition(".")[0]  # Its environments are versioned modules inside a package.
+    owners = metadata.packages_distributions().get(module, [])
+    needs = [need for owner in owners for need in metadata.requires(owner) or []]
+    return module == library == "pettingzoo" or any(re.match(rf"{library}\b", need) for need in needs)
+
 
 BOX_KEY = "observation"
 MAX_STEPS = 100_000
@@ -175,3 +267,93 @@ def _rendered(env: gymnasium.Env) -> np.ndarray:
     if frame.ndim != 3:
         raise ValueError("it gave no RGB frame")
     return frame[..., :3]
+
+
+# MERGED Any PettingZoo parallel environment whose agents are alike and share a reward.
+
+
+class ZooTask(GymTask):
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        with closing(self.make()) as env:
+            self.agents = tuple(map(str, env.agents))
+        self._warned = False
+
+    def make(self, **options: Any) -> "_Joint":
+        kwargs = {**self.environment.kwargs, **options}
+        limit = kwargs.pop("max_episode_steps", None)
+        return _Joint(make_parallel_env(self.environment.id, kwargs), self.name, limit)
+
+    def step_limit(self, env: Any) -> int | None:
+        return env.limit
+
+    def arrays(self, env: gymnasium.Env, observation: Any, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
+        each = [GymTask.arrays(self, env, own, shapes) for own in observation]
+        return {key: np.stack([own[key] for own in each]) for key in each[0]}
+
+    def act(self, env: Any, action: np.ndarray) -> tuple[Any, float, bool, bool, bool]:
+        outcome = super().act(env, action.reshape(len(self.agents), -1))
+        if env.rewards_differ and not self._warned:
+            log.warning("The agents of %s get different rewards. Their mean counts as the team's.", self.name)
+            self._warned = True
+        return outcome
+
+    def snapshot(self, env: Any) -> np.ndarray:
+        return env.snapshot()
+
+    def split(self, snapshots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return snapshots[:, : -len(self.agents)], snapshots[:, -len(self.agents) :] > 0
+
+
+class _Joint(gymnasium.Env):
+    """The team as one environment. Observations and actions have an entry for each agent; the spaces are one agent's.
+
+    An agent that is absent repeats its last observation, or zeros, and its action goes nowhere.
+    """
+
+    def __init__(self, env: Any, name: str, limit: int | None) -> None:
+        self._env, self.agents, self.metadata = env, list(env.possible_agents), getattr(env, "metadata", {})
+        self.limit, self.rewards_differ = limit or getattr(env.unwrapped, "max_cycles", None), False
+        pairs = [(env.observation_space(agent), env.action_space(agent)) for agent in self.agents]
+        if len(pairs) < 2 or any(pair != pairs[0] for pair in pairs):
+            raise SettingsError(f"{name} needs two or more agents with the same spaces, since they share one policy.")
+        self.observation_space, self.action_space = pairs[0]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        blank = gymnasium.vector.utils.create_empty_array(self.observation_space, 1)
+        space = gymnasium.vector.utils.batch_space(self.observation_space, 1)
+        self._seen = dict.fromkeys(self.agents, next(gymnasium.vector.utils.iterate(space, blank)))
+        observations = self._env.reset(seed=seed)[0]
+        self._present = list(self._env.agents)
+        return self._remember(observations), {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        actions = {agent: own for agent, own in zip(self.agents, action, strict=True) if agent in self._env.agents}
+        observations, rewards, _, truncations, infos = self._env.step(actions)
+        earned = [float(rewards[agent]) for agent in actions]
+        self.rewards_differ |= max(earned) != min(earned)
+        ended = not self._env.agents
+        truncated = ended and any(truncations.values())
+        # Those whose time ran out still count, since a learner bootstraps from what they last saw.
+        self._present = [agent for agent in actions if truncations.get(agent)] if ended else list(self._env.agents)
+        told = [
+            info[key] for info in infos.values() if isinstance(info, Mapping) for key in SUCCESS_KEYS if key in info
+        ]
+        info = {SUCCESS_KEYS[0]: any(told)} if told else {}
+        return self._remember(observations), float(np.mean(earned)), ended and not truncated, truncated, info
+
+    def snapshot(self) -> np.ndarray:
+        """The global state, if there is one, and then whether each agent is present."""
+        space = getattr(self._env, "state_space", None)
+        state: Any = [] if space is None else spaces.flatten(space, self._env.state())
+        return np.concatenate([state, [agent in self._present for agent in self.agents]], dtype=np.float32)
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _remember(self, observations: Mapping[Any, Any]) -> list[Any]:
+        self._seen |= observations
+        return [self._seen[agent] for agent in self.agents]

@@ -11,12 +11,10 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
+from diffusion_policy.runtime.instructions import listed
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.senses.instructions import listed
-from diffusion_policy.selection import Selection, Shapes, listing, select
-from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.scene import SceneLayout
-from diffusion_policy.tasks.simulator import Simulator, Step
+from diffusion_policy.spec import Selection, Shapes, Spec, listing, select
+from diffusion_policy.tasks.simulator import SceneLayout, Simulator, Step
 
 log = logging.getLogger(__name__)
 

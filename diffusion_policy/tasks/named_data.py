@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from diffusion_policy import kinds
-from diffusion_policy.datasets.formats import open_source
-from diffusion_policy.datasets.joined import JoinedSource
-from diffusion_policy.datasets.lerobot.hub import download_dataset, is_hub_id
+from diffusion_policy.datasets.formats.lerobot.hub import download_dataset, is_hub_id
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.datasets.subset import Episodes, chosen_episodes
+from diffusion_policy.datasets.subset import Episodes, JoinedSource, chosen_episodes
 from diffusion_policy.errors import DataError, SettingsError
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from diffusion_policy.datasets.layout import Layout, chosen_layout
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import EncoderConfig
-from diffusion_policy.policy.config import Choosing, Environment, PolicyConfig
+from diffusion_policy.models.augmentation import Transform
+from diffusion_policy.models.config import Choosing, Environment, PolicyConfig
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Role, Spec
 from diffusion_policy.tasks.keys import Mapped
 from diffusion_policy.tasks.simulator import SimulatorName
-from diffusion_policy.transforms.base import Transform
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

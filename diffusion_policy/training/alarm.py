@@ -9,33 +9,100 @@ import numpy as np
 import torch
 
 from diffusion_policy.datasets.camera_places import common_landmarks, is_fixed, sample_rows
-from diffusion_policy.datasets.checks.dead_cameras import blank_frames, subsampled
-from diffusion_policy.datasets.identity import episode_spans
-from diffusion_policy.layers.scaling import balanced_spread
-from diffusion_policy.policy.torch_policy import TorchPolicy
-from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.rotations import difference
-from diffusion_policy.runtime.senses.clouds import measures
-from diffusion_policy.runtime.senses.groups import turns
-from diffusion_policy.runtime.standing import standing
-from diffusion_policy.runtime.watch.usual import (
+from diffusion_policy.datasets.checks.idle import blank_frames, subsampled
+from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.models.augmentation import ACTIONS
+from diffusion_policy.models.layers import balanced_spread
+from diffusion_policy.models.torch_policy import TorchPolicy
+from diffusion_policy.runtime.alarm.freshness import FEWEST_STEPS, SHORTEST_PAUSE, SeenMotion, responses_to_motion
+from diffusion_policy.runtime.alarm.statistics import (
     EDGES,
     LEAST_BACKGROUND,
     LEAST_MARGIN,
     MOST_SHIFT,
     SIDE,
     Extent,
-    Usual,
-    UsualPlans,
-    UsualStates,
-    UsualView,
+    Pauses,
+    PlanStatistics,
+    StateStatistics,
+    TrainingStatistics,
+    ViewStatistics,
     contrast,
     thumbnails,
 )
-from diffusion_policy.training.batches.data import TrainingData
-from diffusion_policy.training.batches.split import rows_of
-from diffusion_policy.training.pauses import with_pauses
-from diffusion_policy.transforms.base import ACTIONS
+from diffusion_policy.runtime.clouds import measures, turns
+from diffusion_policy.runtime.holding import standing
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.rotations import difference
+from diffusion_policy.training.data import TrainingData
+from diffusion_policy.training.split import rows_of
+
+# MERGED How long, and where, each observation repeated exactly in the demonstrations, so that a controller expects it.
+
+
+SENSOR_MARGIN, VECTOR_MARGIN = 2.0, 1.5
+"""A pause may last this many times as long as the longest that was recorded."""
+
+
+def with_pauses(
+    usual: TrainingStatistics,
+    data: TrainingData,
+    rows: np.ndarray,
+    places_of: Callable[[np.ndarray], StateStatistics | None],
+) -> TrainingStatistics:
+    """From the demonstrated `rows`. `places_of` summarises the robot's states at some of them."""
+    spec, spans = data.spec, episode_spans(data.episode_ends)
+    vectors = {name: data.read_array(name, np.arange(data.steps)) for name in spec.vectors}
+    counted = np.isin(np.arange(data.steps), rows)
+    counted[spans[:, 0]] = False  # An episode's first step repeats nothing.
+    responses, motion = responses_to_motion(spec), SeenMotion(spec)
+
+    def unchanged(values: np.ndarray) -> np.ndarray:
+        """bool (steps,): where `values` (steps, size) equal those of the step before."""
+        return counted & np.append(False, (values[1:] == values[:-1]).all(1))
+
+    def moves_during(start: int, stop: int) -> bool:
+        then = {name: values[start - 1] for name, values in vectors.items()}
+        return motion.between(then, {name: values[start:stop] for name, values in vectors.items()})
+
+    repeats: dict[str, int | None] = {}
+    paused: dict[str, tuple[np.ndarray, float]] = {}
+    for name, repeated_rows in data.repeated_rows.items():
+        repeated = counted & np.isin(np.arange(data.steps), repeated_rows)
+        repeats[name] = _usual_repeats(repeated, counted, spans)
+        runs = _at_least(FEWEST_STEPS, stretches_within(spans, repeated))
+        # A picture that rests while the robot does excuses nothing.
+        paused[name] = runs[[moves_during(*run) for run in runs.tolist()]] if responses else runs, SENSOR_MARGIN
+    for name, values in vectors.items():
+        paused[name] = _at_least(SHORTEST_PAUSE, runs := stretches_within(spans, unchanged(values))), VECTOR_MARGIN
+        repeats[name] = None if len(_at_least(FEWEST_STEPS, runs)) else 0
+    pauses = {
+        name: Pauses(round(margin * np.diff(runs).max()), places_of(rows_of(runs)))
+        for name, (runs, margin) in paused.items()
+        if len(runs)
+    }
+    longest = [0] * spec.action_size
+    for index, response in responses.items():
+        if response.index is not None:
+            values = vectors[response.feature]
+            runs = stretches_within(spans, unchanged(values[:, [response.index]]))
+            steps_in_motion = np.append(0, np.cumsum(~unchanged(values)))[runs]
+            longest[index] = int(np.diff(steps_in_motion).max(initial=0))
+    return replace(usual, repeats=repeats, pauses=pauses, response_repeats=tuple(longest))
+
+
+def _at_least(steps: int, runs: np.ndarray) -> np.ndarray:
+    return runs[np.diff(runs)[:, 0] >= steps]
+
+
+def _usual_repeats(repeated: np.ndarray, counted: np.ndarray, spans: np.ndarray) -> int | None:
+    """How often a frame usually repeats, as a slow camera's do. None if most episodes show only one, such as a goal."""
+    steps, changes = (np.add.reduceat(each, spans[:, 0]) for each in (counted, counted & ~repeated))
+    if not steps.any() or np.median(changes[steps > 0]) < 1:
+        return None
+    lengths = np.diff(stretches_within(spans, repeated))[:, 0]
+    return int(np.median(np.pad(lengths, (0, max(changes.sum() - len(lengths), 0)))))
+
 
 Fit = TypeVar("Fit")
 
@@ -56,7 +123,7 @@ LEAST_PLAN_SPREAD = 0.6
 """In standard deviations of the action. With no episode held out, plans agree far better than they will later."""
 
 
-def usual_observations(data: TrainingData) -> Usual:
+def usual_observations(data: TrainingData) -> TrainingStatistics:
     """From the episodes that are trained on or held out, with their idle steps, which a running robot has too."""
     spans, used = episode_spans(data.episode_ends), np.concatenate([data.split.training, data.split.held_out])
     spans = spans[np.unique(np.searchsorted(data.episode_ends, used[:, 0], side="right"))]
@@ -72,7 +139,7 @@ def usual_observations(data: TrainingData) -> Usual:
     def states_at(places: np.ndarray) -> list[np.ndarray]:
         return [data.read_array(name, rows[places]) for name in data.spec.vectors]
 
-    def places_of(paused_rows: np.ndarray) -> UsualStates | None:
+    def places_of(paused_rows: np.ndarray) -> StateStatistics | None:
         if not states:
             return None
         places = np.searchsorted(rows, paused_rows[_sample(len(paused_rows), MOST_STATES)])
@@ -84,17 +151,19 @@ def usual_observations(data: TrainingData) -> Usual:
         states = _usual_states(vectors, _scale(vectors), folds[places], len(spans), VISITED)
     most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
     extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
-    usual = Usual(views, states, None, most_steps, extents=extents, starts=_starts(data))
+    usual = TrainingStatistics(views, states, None, most_steps, extents=extents, starts=_starts(data))
     # A trial holds the frames of a camera that froze before the hold began, which are no pause to expect.
     demonstrated = rows[~data.in_trials[rows]]
     if not len(demonstrated) and data.earlier_usual:
-        earlier = Usual.from_plain(data.earlier_usual)
+        earlier = TrainingStatistics.from_plain(data.earlier_usual)
         kept = ("starts", "repeats", "pauses", "response_repeats")
         return replace(usual, **{name: getattr(earlier, name) for name in kept})
     return with_pauses(usual, data, demonstrated if len(demonstrated) else rows, places_of)
 
 
-def with_practised(usual: Usual, small: Arrays, vectors: list[np.ndarray], episodes: np.ndarray) -> Usual:
+def with_practised(
+    usual: TrainingStatistics, small: Arrays, vectors: list[np.ndarray], episodes: np.ndarray
+) -> TrainingStatistics:
     """Fit the views and the states again, to steps of the demonstrations and of practice. No limit becomes tighter.
 
     `small` has each camera's thumbnails at those steps, and `episodes` the number of each step's episode, from 0.
@@ -158,7 +227,7 @@ def _thumbnails_of_live_frames(data: TrainingData, name: str, rows: np.ndarray) 
     return np.concatenate(small)[live], places[live]
 
 
-def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> UsualView:
+def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> ViewStatistics:
     folds = _folds(_view, small, fold_numbers)
     shifts = np.concatenate([fit.background_distance(own) for fit, own in folds])
     shift, margin = _largest([shifts]), _chance_margin(episodes)
@@ -180,7 +249,7 @@ def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> U
     )
 
 
-def _with_landmarks(view: UsualView, data: TrainingData, name: str, spans: np.ndarray) -> UsualView:
+def _with_landmarks(view: ViewStatistics, data: TrainingData, name: str, spans: np.ndarray) -> ViewStatistics:
     rows = sample_rows(spans)
 
     def frames_of(episode: int) -> np.ndarray:
@@ -201,7 +270,7 @@ def _scale(vectors: list[np.ndarray]) -> np.ndarray:
 
 def _usual_states(
     vectors: list[np.ndarray], scale: np.ndarray, fold_numbers: np.ndarray, episodes: int, count: int
-) -> UsualStates:
+) -> StateStatistics:
     """At most `count` of the states, and how far from them a new episode's may lie."""
     states, margin = np.concatenate(vectors, 1), _session_margin(episodes)
     fit = partial(_states, scale=scale, count=count)
@@ -219,7 +288,7 @@ def _extent(data: TrainingData, name: str, rows: np.ndarray) -> Extent:
     return Extent(found.min(0), found.max(0))
 
 
-def usual_plans(policy: TorchPolicy, data: TrainingData) -> UsualPlans | None:
+def usual_plans(policy: TorchPolicy, data: TrainingData) -> PlanStatistics | None:
     """From how a plan differs from the next, in the steps that both cover."""
     spec, windows = policy.spec, data.held_out if len(data.held_out) else data.training
     later, steps = spec.action_horizon, min(spec.action_horizon, spec.full_horizon - spec.action_horizon)
@@ -234,7 +303,7 @@ def usual_plans(policy: TorchPolicy, data: TrainingData) -> UsualPlans | None:
     )
     actions = data.read(ACTIONS, data.training_rows).cpu()
     changes = difference(spec.action, actions.numpy(), actions[:1].numpy())
-    plans = UsualPlans(_scale([changes]), 1.0)
+    plans = PlanStatistics(_scale([changes]), 1.0)
     distances = plans.distance(difference(spec.action, new[:, :steps], old[:, later : later + steps]))
     return replace(
         plans, limit=_chance_margin(len(data.split.training)) * max(_largest([distances]), LEAST_PLAN_SPREAD)
@@ -265,7 +334,7 @@ def _largest(distances: Iterable[np.ndarray]) -> float:
     return float(np.quantile(np.concatenate(list(distances)), USUAL_SHARE))
 
 
-def _view(small: np.ndarray) -> UsualView:
+def _view(small: np.ndarray) -> ViewStatistics:
     small = small[_sample(len(small), MOST_FITTED_FRAMES)]
     gaps = (small - small.mean(0)).astype(np.float64)
     squares, mixtures = np.linalg.eigh(gaps @ gaps.T)
@@ -275,13 +344,13 @@ def _view(small: np.ndarray) -> UsualView:
     slopes = np.hypot(*np.gradient(small.mean(0).reshape(SIDE, SIDE, 3), axis=(0, 1))).ravel() + LEAST_VIEW_SPREAD
     chosen, edges = np.argsort((small.std(0) + LEAST_VIEW_SPREAD) / slopes)[:EDGES], np.zeros_like(slopes)
     edges[chosen] = 1 / slopes[chosen]
-    return UsualView(small.mean(0), axes.astype(np.float32), edges)
+    return ViewStatistics(small.mean(0), axes.astype(np.float32), edges)
 
 
-def _states(states: np.ndarray, scale: np.ndarray, count: int) -> UsualStates:
+def _states(states: np.ndarray, scale: np.ndarray, count: int) -> StateStatistics:
     """Each visited state is the farthest from those before it, so that rare places are kept."""
     scaled, gaps, chosen = states / scale, np.full(len(states), np.inf), list[int]()
     while len(chosen) < count and gaps.max() > 0:
         chosen.append(int(gaps.argmax()))
         gaps = np.minimum(gaps, np.square(scaled - scaled[chosen[-1]]).sum(1))
-    return UsualStates(scale, scaled[chosen])
+    return StateStatistics(scale, scaled[chosen])

@@ -1,6 +1,7 @@
 """Imitation of a dataset: which windows each update trains on, end to end at first and then on stored features."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,24 +10,79 @@ import torch
 from torch import Tensor
 
 from diffusion_policy.encoders.base import Auxiliary
-from diffusion_policy.errors import SettingsError
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.norms import SharedBatchNorm
-from diffusion_policy.policy.network import PolicyNetwork
-from diffusion_policy.runtime.senses.groups import turns
-from diffusion_policy.training.batches.data import TrainingData
-from diffusion_policy.training.batches.priorities import PrioritizedOrder
-from diffusion_policy.training.batches.split import BatchOrder
-from diffusion_policy.training.optim.distributed import ProcessGroup
-from diffusion_policy.training.optim.ema import ema_rate
-from diffusion_policy.training.optim.parallel import on_threads, sharing_cores
+from diffusion_policy.errors import CheckpointError, SettingsError
+from diffusion_policy.models.augmentation import Transform
+from diffusion_policy.models.augmentation.backgrounds import ChangeRooms
+from diffusion_policy.models.augmentation.state import StateNoise
+from diffusion_policy.models.devices import move
+from diffusion_policy.models.layers import Tensors
+from diffusion_policy.models.layers.images import SharedBatchNorm
+from diffusion_policy.models.network import PolicyNetwork
+from diffusion_policy.runtime.clouds import turns
+from diffusion_policy.training.data import TrainingData
+from diffusion_policy.training.optimizers import ema_rate
+from diffusion_policy.training.parallel import ProcessGroup, on_threads, sharing_cores
 from diffusion_policy.training.recipes.settings import Settings
-from diffusion_policy.training.state import part_of
-from diffusion_policy.training.step import TrainingStep
-from diffusion_policy.training.stored_features import StoredFeatures, can_store, reads_sensors
-from diffusion_policy.transforms.base import Transform
-from diffusion_policy.transforms.other_episodes import EpisodeBlur
-from diffusion_policy.transforms.other_rooms import ChangeRooms
+from diffusion_policy.training.split import BatchOrder
+from diffusion_policy.training.step import StoredFeatures, TrainingStep, can_store, part_of, reads_sensors
+
+log = logging.getLogger(__name__)
+
+
+# MERGED Batches that favour the windows whose latest denoising loss was high.
+
+
+class PrioritizedOrder:
+    """A batch is drawn one update before it is used, so that frames on disk can be read ahead."""
+
+    def __init__(self, count: int, batch_size: int, seed: int, device: torch.device) -> None:
+        from diffusion_policy.replay import ProportionalBuffer  # It imports numba, which other runs do without.
+
+        self.batch_size, self.seed, self.device = batch_size, seed, device
+        self.buffer = ProportionalBuffer(count, seed=seed)
+        self.buffer.add({"window": np.arange(count, dtype=np.int32)})  # A window's id is its number.
+        self._current = self._upcoming = self._draw(0, 0.0)
+
+    def advance(self, step: int, progress: float) -> tuple[Tensor, Tensor]:
+        """The windows' numbers for update `step`, and for the one after it."""
+        self._current, self._upcoming = self._upcoming, self._draw(step + 1, progress)
+        return move(self._current[0], self.device), move(self._upcoming[0], self.device)
+
+    def weigh(self, losses: Tensor) -> Tensor:
+        """Note the batch's `losses` (draws * batch,) as its priorities, and return their weighted mean."""
+        numbers, weights = self._current
+        losses = losses.view(-1, self.batch_size).mean(0)
+        errors = losses.detach().cpu().numpy()
+        if np.isfinite(errors).all():  # Otherwise the loop ends the run, with a message that fits training.
+            self.buffer.update(numbers.numpy(), errors)
+        # Over the weights' own sum, so that gradient clipping and the logged loss keep the scale of a uniform run.
+        return (losses * move(weights / weights.sum(), losses.device)).sum()
+
+    def _draw(self, step: int, progress: float) -> tuple[Tensor, Tensor]:
+        _, numbers, weights = self.buffer.sample(self.batch_size, progress)
+        # Draws come in the order of the windows, and it is always a batch's first half that is mirrored.
+        order = np.random.default_rng([self.seed, step]).permutation(self.batch_size)
+        return torch.from_numpy(numbers[order]), torch.from_numpy(weights[order])
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {name: torch.from_numpy(array) for name, array in self.buffer.state().items()}
+        return tensors | {"upcoming": self._upcoming[0], "upcoming_weights": self._upcoming[1]}
+
+    def restore(self, tensors: Mapping[str, Tensor], source: Path) -> None:
+        from diffusion_policy.replay.buffer import PRIORITIES
+
+        if len(tensors.get(PRIORITIES, ())) not in (0, self.buffer.capacity):
+            log.warning("Training now takes other steps of this data than the run did, so its priorities start afresh.")
+            return
+        try:
+            self.buffer.restore({name: tensor.numpy() for name, tensor in tensors.items()})
+            self._upcoming = tensors["upcoming"], tensors["upcoming_weights"]
+        except (CheckpointError, KeyError) as error:
+            raise CheckpointError(
+                f"{source} lacks the priorities of these windows, so it cannot resume with --prioritized. "
+                "Start a new run."
+            ) from error
+
 
 STORED_SHARE_OF_BUDGET = 0.09
 """The second stage stores at most this share of the windows that the whole budget could train on end to end."""
@@ -100,8 +156,8 @@ class Learner:
         self._windows = BatchOrder(
             len(self._pool), settings.stored_batch_size, settings.seed, data.home, *data.groups_of(self._pool)
         )
-        kept = [each for each in self.transforms if not isinstance(each, EpisodeBlur)]
-        blurs = [each for each in self.transforms if isinstance(each, EpisodeBlur) and settings.stored_blur]
+        kept = [each for each in self.transforms if not isinstance(each, StateNoise)]
+        blurs = [each for each in self.transforms if isinstance(each, StateNoise) and settings.stored_blur]
         faded = [each.faded(settings.stored_blur) for each in blurs]
         self.transforms = [*kept, *faded, *filter(None, [self._displacement])]
         self.step.resize(settings.stored_batch_size, noise_draws=1)

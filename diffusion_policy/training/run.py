@@ -2,6 +2,8 @@
 
 import logging
 import math
+import signal
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -16,21 +18,95 @@ from torch import Tensor
 
 from diffusion_policy.errors import NonFiniteError
 from diffusion_policy.memory import reusing_freed_memory
-from diffusion_policy.policy.checkpoint import save_checkpoint
-from diffusion_policy.policy.torch_policy import TorchPolicy
+from diffusion_policy.models.checkpoint import save_checkpoint
+from diffusion_policy.models.torch_policy import TorchPolicy
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.terminal import progress_bar
-from diffusion_policy.training.budget import Budget
-from diffusion_policy.training.card import model_card
-from diffusion_policy.training.checks import SelectionRollouts, describe
-from diffusion_policy.training.curves import Panels, plot_curves
-from diffusion_policy.training.interrupts import deferred_interrupts
-from diffusion_policy.training.metrics import MetricsLog
+from diffusion_policy.training.metrics import MetricsLog, Panels, SelectionRollouts, describe, plot_curves
 from diffusion_policy.training.recipes.settings import RunSettings
-from diffusion_policy.training.run_folder import RunFolder
-from diffusion_policy.training.state import Resumable
+from diffusion_policy.training.run_folder import Position, RunFolder, model_card
+from diffusion_policy.training.step import Resumable
 
 log = logging.getLogger(__name__)
+
+
+# MERGED A run's clock, and how much of its budget is spent.
+
+
+CHECK_SHARE = 0.15
+"""Under a budget in minutes, checks take at most about this share of it."""
+CHECK_UPDATES = 150
+"""A check without rollouts takes no longer than about this many updates."""
+LOADING_SHARE, LOADING_S = 0.25, 10.0
+"""Loading counts up to the larger of these, so that a first download cannot leave no time to train."""
+
+
+class Budget:
+    def __init__(self, position: Position, started: float, settings: RunSettings, most_steps: float) -> None:
+        """`started` is the `time.monotonic()` from which this process's time counts."""
+        self._position, self._checks, self._origin = position, settings.checks, started - position.elapsed_s
+        self._steps, self._seconds = min(settings.steps or math.inf, most_steps), 60 * (settings.minutes or math.inf)
+        self._rolls_out = bool(settings.rollouts)
+        self.check_allowance_s = CHECK_SHARE * self._seconds / settings.checks
+        self._loading_ends = started + max(LOADING_SHARE * self._seconds, LOADING_S)
+        if (excess_s := time.monotonic() - self._loading_ends) > 0:
+            log.warning("Loading was slow, so %.0f seconds of it do not count against --minutes.", excess_s)
+            self._origin += excess_s
+
+    def allows_loading(self) -> bool:
+        """Whether loading that goes on beside the updates still counts against the budget."""
+        return time.monotonic() < self._loading_ends
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._origin += time.monotonic() - began
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._origin
+
+    def spent(self) -> float:
+        by_time = 0.0
+        if self._seconds < math.inf:
+            # Until a check has been timed, keep back the most that it can take. The second is for saving and plotting.
+            step = self._position.step
+            most_s = math.inf if self._rolls_out or not step else CHECK_UPDATES * self.elapsed_s() / step
+            reserve_s = min(1.3 * self._position.check_s or most_s, self.check_allowance_s) + 1
+            by_time = self.elapsed_s() / max(self._seconds - reserve_s, self._seconds / 2)
+        return max(self._position.step / self._steps, by_time)
+
+    def take_due_check(self) -> bool:
+        """Whether a check before the last one has come due since the previous call."""
+        if self._position.checks_done < (due := int(self.spent() * self._checks)) < self._checks:
+            self._position.checks_done = due
+            return True
+        return False
+
+
+# MERGED Letting Ctrl-C wait for the end of an update, so that what is saved is consistent.
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """Yield an event that the first SIGINT or SIGTERM sets. A second one interrupts at once."""
+    requested = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield requested
+        return
+
+    def handle(*_: object) -> None:
+        if requested.is_set():
+            raise KeyboardInterrupt
+        requested.set()
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
 
 SAVE_SHARE = 0.05
 """Saves take at most about this share of the time."""

@@ -13,24 +13,25 @@ import numpy as np
 import torch
 
 from diffusion_policy import kinds
-from diffusion_policy.actions.targets import TargetsConfig
+from diffusion_policy.actions.codecs import TargetsConfig
 from diffusion_policy.configs import with_changes
 from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.identity import stretches_within
-from diffusion_policy.datasets.joined import JoinedSource
 from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_layout
-from diffusion_policy.datasets.profile.bounds import no_wider
+from diffusion_policy.datasets.profile.fit import no_wider
 from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.subset import JoinedSource
 from diffusion_policy.encoders.base import Demonstrations
 from diffusion_policy.encoders.hand.camera import HandCamera
 from diffusion_policy.encoders.hand.recordings import register_for_fine_tuning, register_recordings
-from diffusion_policy.encoders.object_poses import ObjectPosesConfig
+from diffusion_policy.encoders.poses import ObjectPosesConfig
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.choosing import proposer_of
-from diffusion_policy.policy.config import PolicyConfig
-from diffusion_policy.policy.devices import suited_device
-from diffusion_policy.policy.migration import with_todays_landmarks
-from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.models.augmentation import ACTIONS
+from diffusion_policy.models.augmentation.state import Displacement
+from diffusion_policy.models.config import PolicyConfig
+from diffusion_policy.models.devices import suited_device
+from diffusion_policy.models.migration import with_todays_landmarks
+from diffusion_policy.models.network import PolicyNetwork, proposer_of
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.catalogue import (
     layout_for_policy,
@@ -44,20 +45,17 @@ from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import open_several
 from diffusion_policy.tasks.task import Task
 from diffusion_policy.training.alarm import usual_observations
-from diffusion_policy.training.batches.data import TrainingData
-from diffusion_policy.training.batches.holdout import log_holdout
-from diffusion_policy.training.instructions import embedded, grow, require_used
+from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.learner import Learner
-from diffusion_policy.training.optim.distributed import ProcessGroup
-from diffusion_policy.training.pretrained import load_pretrained, read_pretrained
-from diffusion_policy.training.recipes.arm_parts import with_objects_in_mind
-from diffusion_policy.training.recipes.choices import Choices
+from diffusion_policy.training.parallel import ProcessGroup
+from diffusion_policy.training.pretrained import embedded, grow, load_pretrained, read_pretrained, require_used
+from diffusion_policy.training.recipes.arm import with_objects_in_mind
 from diffusion_policy.training.recipes.geometry import with_trained_bounds
+from diffusion_policy.training.recipes.presets import Choices
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
 from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.training.split import log_holdout
 from diffusion_policy.training.step import in_bfloat16
-from diffusion_policy.transforms.base import ACTIONS
-from diffusion_policy.transforms.displacement import Displacement
 
 log = logging.getLogger(__name__)
 

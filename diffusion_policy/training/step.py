@@ -1,27 +1,74 @@
 """One gradient step of a policy on a batch of windows. Imitation and practice share it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from diffusion_policy.encoders.base import Auxiliary
-from diffusion_policy.layers import Tensors
-from diffusion_policy.policy.devices import has_bfloat16
-from diffusion_policy.policy.migration import current_weights
-from diffusion_policy.policy.network import Denoised, PolicyNetwork
-from diffusion_policy.training.optim.distributed import ProcessGroup
-from diffusion_policy.training.optim.ema import Ema
-from diffusion_policy.training.optim.optimisation import OptimizerStep
-from diffusion_policy.training.optim.shards import Shards, shard_count
+from diffusion_policy.encoders.base import DEMONSTRATED, Auxiliary, EncoderConfig
+from diffusion_policy.errors import CheckpointError
+from diffusion_policy.models.augmentation import Batch, Transform
+from diffusion_policy.models.checkpoint import load_weights
+from diffusion_policy.models.config import PolicyConfig
+from diffusion_policy.models.devices import has_bfloat16
+from diffusion_policy.models.layers import Tensors
+from diffusion_policy.models.migration import current_weights
+from diffusion_policy.models.network import Denoised, PolicyNetwork, output_of
+from diffusion_policy.training.data import TrainingData
+from diffusion_policy.training.optimizers import Ema, OptimizerStep
+from diffusion_policy.training.parallel import ProcessGroup, Shards, shard_count
 from diffusion_policy.training.recipes.settings import Settings
-from diffusion_policy.training.state import gather_state, restore_state
-from diffusion_policy.transforms.base import Batch
+
+# MERGED Networks and optimisers as one flat table of named tensors, which is what a run resumes from.
+
+
+class Resumable(Protocol):
+    def state(self) -> Tensors: ...
+
+    def restore(self, tensors: Tensors, source: Path) -> None: ...
+
+
+def gather_state(live: nn.Module, ema: nn.Module, optimizers: Sequence[Optimizer]) -> Tensors:
+    tensors = live.state_dict(prefix="live/") | ema.state_dict(prefix="average/")
+    for name, parameter in live.named_parameters():
+        for optimizer in optimizers:
+            tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+    return tensors
+
+
+def part_of(tensors: Mapping[str, Tensor], name: str) -> Tensors:
+    return {key.removeprefix(f"{name}/"): value for key, value in tensors.items() if key.startswith(f"{name}/")}
+
+
+def restore_state(
+    live: nn.Module,
+    ema: nn.Module,
+    optimizers: Sequence[Optimizer],
+    tensors: Tensors,
+    source: Path,
+    migrate: Callable[[Tensors], Tensors] = dict,
+) -> None:
+    for name, network in [("live", live), ("average", ema)]:
+        load_weights(network, migrate(part_of(tensors, name)), source)
+    names = {parameter: name for name, parameter in live.named_parameters()}
+    for number, optimizer in enumerate(optimizers):
+        state = {}
+        for index, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
+            # Format 1 went by position, in the order that its kinds of part still have.
+            own = part_of(tensors, f"optimizer/{names[parameter]}") or part_of(tensors, f"optimizer{number}/{index}")
+            if own and all(value.shape in ((), parameter.shape) for value in own.values()):
+                state[index] = own
+        if not state:
+            raise CheckpointError(f"{source} lacks the optimiser's state, so it cannot resume. Start a new run.")
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+
 
 CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
 """The continuation has little to learn, so it takes part in only one update of a few."""
@@ -132,3 +179,74 @@ class TrainingStep:
     def restore(self, tensors: Tensors, source: Path) -> None:
         migrate = partial(current_weights, config=self.network.config)
         restore_state(self.network, self.ema.network, self.optimizers, tensors, source, migrate)
+
+
+# MERGED Training on stored features: the encoders of the sensors are frozen, and their outputs are worked out once.
+# MERGED An update then costs a small fraction of one that reads frames, and the robot can be displaced in it.
+
+
+BLOCK_ROWS = 64
+
+
+def reads_sensors(config: PolicyConfig) -> list[EncoderConfig]:
+    """The encoders that read a sensor in training."""
+    return [each for each in config.encoders if set(each.training_features()) & {*config.spec.sensors}]
+
+
+def can_store(config: PolicyConfig) -> bool:
+    return bool(sensing := reads_sensors(config)) and all(each.storable for each in sensing)
+
+
+def frozen_outputs(
+    step: TrainingStep, batches: Callable[[Sequence[str]], Iterable[Batch]], transforms: Sequence[Transform]
+) -> Tensors:
+    """Each frozen encoder's outputs (windows, 2, size): as a robot would see them, and jittered after `transforms`.
+
+    `batches(features)` gives all the windows, a block at a time.
+    """
+    network, outputs = step.network, Tensors()
+    for number, (part, encoder) in enumerate(zip(network.config.encoders, network.encoders, strict=True)):
+        if not part.storable:
+            continue
+        versions = []
+        for jittered in (False, True):
+            encoder.train(jittered)
+            for layer in encoder.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.eval()
+            blocks = []
+            for batch in batches(part.features):
+                for transform in transforms if jittered else ():
+                    transform(batch)
+                with torch.no_grad(), step.autocast():
+                    blocks.append(encoder(batch.history | {DEMONSTRATED: batch.actions}).float())
+            versions.append(torch.cat(blocks))
+        outputs[output_of(number)] = torch.stack(versions, 1)
+    return outputs
+
+
+def noise_scales(outputs: Tensors, fraction: float) -> Tensors:
+    """The noise that is added to each of `frozen_outputs` when it is drawn is this fraction of its spread."""
+    return {name: fraction * table[:, 0].contiguous().std(0, correction=0) for name, table in outputs.items()}
+
+
+def add_drawn(batch: Batch, outputs: Tensors, rows: Tensor, scales: Tensors) -> None:
+    """Give each window of the batch one version of the `outputs` at its row, with noise."""
+    device, mine = batch.actions.device, batch.mine
+    for name, scale in scales.items():
+        versions = torch.randint(2, rows.shape, device=device)
+        noise = torch.randn(len(rows), len(scale), device=device)
+        batch.history[name] = torch.addcmul(outputs[name][rows.to(device)[mine], versions[mine]], noise[mine], scale)
+
+
+class StoredFeatures:
+    """The frozen outputs for some training `windows` of a dataset."""
+
+    def __init__(self, step: TrainingStep, data: TrainingData, windows: Tensor, rooms: Sequence[Transform]) -> None:
+        blocks = windows.split(BLOCK_ROWS)
+        self._outputs = frozen_outputs(step, lambda features: (data.batch(each, features) for each in blocks), rooms)
+        self._scales = noise_scales(self._outputs, step.settings.feature_noise)
+
+    def add_to(self, batch: Batch, numbers: Tensor) -> None:
+        """`numbers` are the places of the batch's windows among those that are stored."""
+        add_drawn(batch, self._outputs, numbers, self._scales)

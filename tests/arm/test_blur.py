@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from diffusion_policy.encoders.stage import StageConfig
+from diffusion_policy.encoders.vector import ProprioceptionConfig
+from diffusion_policy.models.augmentation import Batch
+from diffusion_policy.models.augmentation.state import BLUR, StateNoise, warp
 from diffusion_policy.spec import Feature, Spec
-from diffusion_policy.transforms.base import Batch
-from diffusion_policy.transforms.other_episodes import BLUR, EpisodeBlur, warp
 
 
 def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
@@ -20,7 +20,7 @@ def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
     windows, column = torch.arange(len(states)).repeat(10)[:, None], torch.tensor(states)
     batch = Batch({}, column, windows, slice(None), windows, lambda _name, rows: column[rows])
     torch.manual_seed(0)
-    EpisodeBlur.aligned(column, states, [(stretches, stretches[:0])], 0)(batch)
+    StateNoise.aligned(column, states, [(stretches, stretches[:0])], 0)(batch)
     across, down = batch.history[BLUR].std(0).tolist()
     assert across == pytest.approx(2**0.5 * np.std(places), rel=0.15)
     assert down < 0.05
@@ -33,8 +33,8 @@ def test_the_noise_on_the_state_fades_with_the_rest_of_the_blur(share):
     rows = torch.zeros(5000, 1, dtype=torch.int64)
     batch = Batch({"state": torch.zeros(5000, 2, 3)}, rows, rows, slice(None))
     torch.manual_seed(0)
-    EpisodeBlur(torch.zeros(1, 3), torch.zeros(1, 2, dtype=torch.int64), 0).faded(share)(batch)
-    encoded = StageConfig(features=("state",)).build(spec).train()(batch.history)
+    StateNoise(torch.zeros(1, 3), torch.zeros(1, 2, dtype=torch.int64), 0).faded(share)(batch)
+    encoded = ProprioceptionConfig(features=("state",)).build(spec).train()(batch.history)
     assert encoded.std(0).tolist() == pytest.approx([0.1 * share] * 3, rel=0.05)
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from diffusion_policy import UserError
-from diffusion_policy.encoders.hand.views import View, sample, sample_bytes
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.encoders.hand.views import CropEncoder, sample, sample_bytes
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 
 
@@ -120,7 +120,7 @@ def test_each_camera_is_judged_alone(write_demos, film_arms, room, caplog):
 def test_a_view_is_centred_on_its_point_and_keeps_its_scale(span):
     frames = torch.zeros((1, 90, 120, 3), dtype=torch.uint8)
     frames[0, 29:36, 77:84] = 255  # Its middle is 10 right of the point, and 8 above.
-    view = View(120, span, 32, 8, 2).crop(frames, torch.tensor([[70.0, 40.0]]), None)[0, ..., 0]
+    view = CropEncoder(120, span, 32, 8, 2).crop(frames, torch.tensor([[70.0, 40.0]]), None)[0, ..., 0]
     line = (torch.arange(32) - 15.5) * span * 120 / 32
     assert [float(view.sum(axis) @ line / view.sum()) for axis in (0, 1)] == pytest.approx([10, -8], abs=0.6)
 

@@ -10,9 +10,9 @@ import torch
 import diffusion_policy
 from diffusion_policy.deploy.requests import Responder
 from diffusion_policy.runtime import wire
+from diffusion_policy.runtime.alarm.detector import OutOfDistributionDetector
 from diffusion_policy.runtime.registration import registration_for
-from diffusion_policy.runtime.watch.alarm import Lookout
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 
 SIDE = 96
@@ -115,7 +115,9 @@ def test_the_export_follows_the_camera_as_torch_does(run, new, tmp_path):
     moved = warped(seen["camera"], affine(-9, 6, 5))
     expected, other = chunks(policy, moved), chunks(policy, moved[::-1])
     assert np.abs(chunks(exported, moved) - expected).max() < 0.02 * np.abs(other - expected).max()
-    assert Lookout.of(exported.spec, exported.about).survey({"camera": moved[0], "q": seen["q"][0]})[1]
+    assert OutOfDistributionDetector.of(exported.spec, exported.about).survey({"camera": moved[0], "q": seen["q"][0]})[
+        1
+    ]
 
 
 def test_a_followed_move_is_logged_once_and_does_not_stop_the_robot(run, new, caplog):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import diffusion_policy
+from diffusion_policy.encoders.objects.detector import learn_objects
 from diffusion_policy.encoders.objects.encoder import Objects, ObjectsConfig, places_of
 from diffusion_policy.encoders.objects.finding import Candidate, find_objects, redundant_points
-from diffusion_policy.encoders.objects.learning import learn_objects
-from diffusion_policy.transforms.carrying import carried
+from diffusion_policy.models.augmentation.state import carried
 
 SIDE, STEPS, GRASP = 96, 40, 20
 HOME, BIN = np.array([48.0, 10.0]), np.array([80.0, 20.0])

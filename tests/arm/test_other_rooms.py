@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import diffusion_policy
-from diffusion_policy.encoders.objects.learning import learn_objects
-from diffusion_policy.transforms.other_rooms import Background, OtherRooms, RoomChanges
+from diffusion_policy.encoders.objects.detector import learn_objects
+from diffusion_policy.models.augmentation.backgrounds import Background, OtherRooms, RoomChanges
 
 SIDE, STEPS = 96, 24
 RED, GREEN = (230, 40, 40), (40, 200, 40)

@@ -5,15 +5,15 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from diffusion_policy.training.recipes.arm import Means, choose_for_arm
-from diffusion_policy.training.recipes.choices import Choices
+from diffusion_policy.training.recipes.arm import Resources, choose_for_arm
+from diffusion_policy.training.recipes.presets import Choices
 
 SIZES = ("mlp.width", "mlp.blocks", "encoder.view_size", "encoder.whole_size", "encoder.channels", "batch_size")
 
 
 def chosen(episodes=50, length=300, tasks=1, gpu=False, **given):
     choices = Choices(given, "arm")
-    choose_for_arm(choices, Means(np.full(episodes, length), tasks, 30.0, True, False, 1, gpu))
+    choose_for_arm(choices, Resources(np.full(episodes, length), tasks, 30.0, True, False, 1, gpu))
     return choices.values | choices.given
 
 

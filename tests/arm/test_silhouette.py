@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import diffusion_policy
-from diffusion_policy.encoders.objects.grasped import find_grasped
-from diffusion_policy.encoders.objects.silhouette import Silhouette, learn_segmenter, moments
+from diffusion_policy.encoders.objects.silhouette import Silhouette, find_grasped, learn_segmenter, moments
 
 SIDE, STEPS, GRASP = 64, 36, 24
 BETWEEN_THE_FINGERS = np.array([32.0, 40.0])

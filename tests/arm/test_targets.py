@@ -8,13 +8,13 @@ import torch
 from scipy.spatial.transform import Rotation as SciPyRotation
 
 import diffusion_policy
-from diffusion_policy.actions.targets import TargetsConfig
-from diffusion_policy.encoders.object_poses import find_poses, relative_pose
+from diffusion_policy.actions.codecs import TargetsConfig
+from diffusion_policy.encoders.poses import find_poses, relative_pose
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.runtime.feedback import Course, Feedback
+from diffusion_policy.models.augmentation import Batch, path_of
+from diffusion_policy.models.augmentation.state import Displacement
+from diffusion_policy.runtime.chunks import Course, Feedback
 from diffusion_policy.spec import Feature, Response, Rotation, Spec
-from diffusion_policy.transforms.base import Batch, path_of
-from diffusion_policy.transforms.displacement import Displacement
 
 METRES, RADIANS, STEPS = 0.01, 0.1, 8
 

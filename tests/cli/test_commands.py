@@ -13,7 +13,7 @@ import zarr
 
 import diffusion_policy
 from diffusion_policy.datasets.download import digest
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.terminal import progress_bar
 from pusht_sim import PushTEnv
 

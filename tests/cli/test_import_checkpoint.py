@@ -9,7 +9,7 @@ from diffusers import DDIMScheduler
 import diffusion_policy
 from diffusion_policy import ConditionalUnet1D, get_data_stats, normalize_data, unnormalize_data
 from diffusion_policy.encoders.resnet import ResNet18
-from diffusion_policy.runtime.noise import draw_noise
+from diffusion_policy.runtime.predictor import draw_noise
 
 
 def as_the_notebook_acts(unet, condition, actions):

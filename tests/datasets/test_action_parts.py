@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from diffusion_policy.datasets.columns.action_parts import one_encoding
-from diffusion_policy.datasets.formats import open_source
-from diffusion_policy.datasets.layout import chosen_layout
+from diffusion_policy.datasets.formats.readers import open_source
+from diffusion_policy.datasets.layout import chosen_layout, one_encoding
 from diffusion_policy.errors import DataError
 
 

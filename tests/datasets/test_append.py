@@ -5,15 +5,15 @@ import pytest
 import zarr
 
 from diffusion_policy import UserError, open_data
-from diffusion_policy.datasets.writing import append
-from diffusion_policy.datasets.writing.append import append_episode
+from diffusion_policy.datasets import episode_writer as append
+from diffusion_policy.datasets.episode_writer import append_episode
 
 LABEL = {"source": "mouse"}
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("diffusion_policy.datasets.zarr.chunks.MAX_CHUNK_ROWS", 7)
+    monkeypatch.setattr("diffusion_policy.datasets.formats.zarr.chunks.MAX_CHUNK_ROWS", 7)
 
 
 def episode(steps, seed):

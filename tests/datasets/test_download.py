@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy.datasets.download import digest, fetch_zarr
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.errors import DataError
 
 

@@ -5,7 +5,7 @@ import pytest
 from filelock import FileLock
 from numpy.testing import assert_array_equal
 
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.frame_cache import cached_frames
 from diffusion_policy.errors import SettingsError
 

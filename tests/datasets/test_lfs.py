@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import diffusion_policy
-from diffusion_policy.datasets.formats import open_source
-from diffusion_policy.importing.lerobot_files import read_json
-from diffusion_policy.policy.checkpoint import read_state_dict
+from diffusion_policy.datasets.formats.readers import open_source
+from diffusion_policy.deploy.lerobot_files import read_json
+from diffusion_policy.models.checkpoint import read_state_dict
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
 REMEDY = r"Git LFS pointer.*git lfs pull"

@@ -6,11 +6,11 @@ import zarr
 from numpy.testing import assert_array_equal
 
 from diffusion_policy import EpisodeWriter, open_data
-from diffusion_policy.datasets.formats import open_source
-from diffusion_policy.datasets.joined import JoinedSource
+from diffusion_policy.datasets.convert import convert
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.layout import chosen_layout
 from diffusion_policy.datasets.source import Column
-from diffusion_policy.datasets.writing.convert import convert
+from diffusion_policy.datasets.subset import JoinedSource
 from diffusion_policy.errors import DataError
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import diffusion_policy
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.writer import write_episodes
 
 STEPS = np.arange(60)

@@ -6,7 +6,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 from diffusion_policy.datasets.download import digest
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.source import Column
 from diffusion_policy.datasets.tutorial import PushTImageDataset
 from diffusion_policy.datasets.windows import create_sample_indices

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numcodecs import Blosc
 
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.errors import DataError, OutOfMemoryError
 
 

@@ -8,8 +8,8 @@ import zarr
 from numpy.testing import assert_array_equal
 
 from diffusion_policy import EpisodeWriter, open_data
+from diffusion_policy.datasets.convert import convert
 from diffusion_policy.datasets.writer import write_episodes
-from diffusion_policy.datasets.writing.convert import convert
 
 SHAPES = [(), (1,), (7,), (5, 1), (9, 2), (6, 5), (5, 4, 3), (3, 4, 4), (16, 16, 3), (4, 5, 4)]
 
@@ -71,7 +71,7 @@ def as_aloha(path, episodes, random):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("write", [by_the_zarr_library, all_at_once, step_by_step, as_robomimic, as_aloha])
 def test_the_same_values_come_back(tmp_path, monkeypatch, write, seed):
-    monkeypatch.setattr("diffusion_policy.datasets.zarr.chunks.MAX_CHUNK_ROWS", 7)
+    monkeypatch.setattr("diffusion_policy.datasets.formats.zarr.chunks.MAX_CHUNK_ROWS", 7)
     random = np.random.default_rng([seed, len(write.__name__)])
     episodes = random_episodes(random)
     path, skipped = write(tmp_path / "demos", episodes, random), int(random.integers(len(episodes)))

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from diffusion_policy.datasets import signature as signatures
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets import files as signatures
+from diffusion_policy.datasets.formats.readers import open_source
 
 
 def change_a_byte_and_keep_the_time(file):

@@ -8,9 +8,9 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
+from diffusion_policy.datasets.formats.zarr import chunks
 from diffusion_policy.datasets.writer import write_episodes
-from diffusion_policy.datasets.zarr import chunks
 from diffusion_policy.errors import DataError, OutputError
 
 

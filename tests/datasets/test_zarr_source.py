@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from zarr.codecs.numcodecs import LZ4
 
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.source import Column
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -13,12 +13,11 @@ from websockets.sync.client import connect
 
 import diffusion_policy
 from diffusion_policy import Feature, Policy, PolicyServer, Spec, UserError
-from diffusion_policy.datasets.zarr.trials import TrialSource
+from diffusion_policy.datasets.formats.zarr.trials import TrialSource
 from diffusion_policy.deploy.clients import Client, Service
-from diffusion_policy.deploy.key_map import KeyMap
-from diffusion_policy.deploy.requests import Responder
+from diffusion_policy.deploy.requests import KeyMap, Responder
+from diffusion_policy.runtime.alarm.statistics import TrainingStatistics
 from diffusion_policy.runtime.trials.arrays import as_jpeg
-from diffusion_policy.runtime.watch.usual import Usual
 from diffusion_policy.runtime.wire import as_numbers, pack, unpack
 from diffusion_policy.spec import Response
 
@@ -40,7 +39,9 @@ class Reach(Policy):
             "task": Feature("text", (), ("on", "back")),
         }
         self.spec, self.reads = Spec(observations=observations, action=action, action_horizon=4, control_hz=10), reads
-        self.about = {"usual": Usual({}, None, None, 1000, {"eye": None}, starts=np.float32([[10, 0]])).to_plain()}
+        self.about = {
+            "usual": TrainingStatistics({}, None, None, 1000, {"eye": None}, starts=np.float32([[10, 0]])).to_plain()
+        }
 
     def predict(self, history, seed=None, full=False):
         steps = np.arange(1, 16 if full else 5) * (1 if history["task"][0, -1] == "on" else -1)

@@ -10,7 +10,7 @@ import torch
 
 import diffusion_policy
 from diffusion_policy import UserError
-from diffusion_policy.deploy.export_check import largest_error, sample_history
+from diffusion_policy.deploy.export import largest_error, sample_history
 
 
 def assert_alike(source, folder, history, span):

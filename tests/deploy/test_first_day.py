@@ -7,7 +7,7 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import EpisodeWriter, PolicyServer
-from diffusion_policy.datasets.zarr.trials import TrialSource
+from diffusion_policy.datasets.formats.zarr.trials import TrialSource
 
 HOME, PARKED, STEPS, TRIALS = np.float32([-30, 20]), np.float32([-30, 0]), 24, 20
 

@@ -9,8 +9,14 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import Feature, Spec, UserError
-from diffusion_policy.deploy.lerobot.pace import pace_for_loop, require_step_guard
-from diffusion_policy.deploy.lerobot.wiring import STATE, Wiring, camera_keys, joint_names
+from diffusion_policy.deploy.lerobot_robot import (
+    STATE,
+    Wiring,
+    camera_keys,
+    joint_names,
+    pace_for_loop,
+    require_step_guard,
+)
 from diffusion_policy.spec import Response
 
 JOINTS = ("pan.pos", "lift.pos", "grip.pos")

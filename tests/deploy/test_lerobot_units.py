@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from diffusion_policy import Feature, Spec, UserError, open_data, train
-from diffusion_policy.datasets.joined import JoinedSource
-from diffusion_policy.datasets.lerobot.units import recorded_units
+from diffusion_policy.datasets.columns import recorded_units
+from diffusion_policy.datasets.subset import JoinedSource
 from diffusion_policy.datasets.writer import write_episodes
-from diffusion_policy.deploy.lerobot.units import UnitsCheck, declared_degrees
-from diffusion_policy.deploy.lerobot.wiring import STATE, joint_names
+from diffusion_policy.deploy.lerobot_robot import STATE, UnitsCheck, declared_degrees, joint_names
 
 JOINTS = tuple(f"{name}.pos" for name in ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll"))
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from diffusion_policy import evaluate
-from diffusion_policy.tasks.pusht.pictures import PLAN_COLOUR
+from diffusion_policy.tasks.pusht.simulators import PLAN_COLOUR
 
 NAME = "<script>alert(1)<"
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from diffusion_policy import Feature, Policy, Spec, evaluate
+from diffusion_policy.evaluation.result import SmoothnessMeter
 from diffusion_policy.evaluation.rollout import Episode, Rollout, roll_out
-from diffusion_policy.evaluation.smoothness import SmoothnessMeter
-from diffusion_policy.runtime.noise import draw_noise
+from diffusion_policy.runtime.predictor import draw_noise
 from diffusion_policy.tasks.catalogue import make_task
 from pusht_sim import PushTEnv
 

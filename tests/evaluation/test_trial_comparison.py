@@ -6,9 +6,9 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import Feature, Policy, Spec
+from diffusion_policy.evaluation.comparison import Score, compare_scores
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.evaluation.rollout import Timing, roll_out
-from diffusion_policy.evaluation.trial_comparison import Score, compare_scores
 from diffusion_policy.runtime.pace import Pace
 from pusht_sim import PushTEnv
 

@@ -8,8 +8,8 @@ import pytest
 
 from diffusion_policy import evaluate_on_data
 from diffusion_policy.datasets.identity import episode_mark
-from diffusion_policy.evaluation.on_data.ratios import paired_ratio, student_95
-from diffusion_policy.evaluation.on_data.verdict.curve import curve_finding
+from diffusion_policy.evaluation.offline.verdict import curve_finding
+from diffusion_policy.evaluation.statistics import paired_ratio, student_95
 from diffusion_policy.spec import Feature, Spec
 
 COUNT, STEPS, HORIZON, TRAINED = 20, 60, 4, 12

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from diffusion_policy.errors import UserError
 from diffusion_policy.replay import SumTree
-from diffusion_policy.replay.jit import compiled
+from diffusion_policy.replay.sum_tree import compiled
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 

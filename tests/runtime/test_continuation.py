@@ -8,9 +8,8 @@ import torch
 
 import diffusion_policy
 from diffusion_policy import UserError
-from diffusion_policy.diffusion.coarse import CoarseFlow
-from diffusion_policy.diffusion.flow import Flow
-from diffusion_policy.diffusion.gaussian import NoisePrediction, VelocityPrediction
+from diffusion_policy.models.ddpm import NoisePrediction, VelocityPrediction
+from diffusion_policy.models.objectives import CoarseFlow, Flow
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from diffusion_policy import Feature, Spec
-from diffusion_policy.runtime.format_1 import described_export
+from diffusion_policy.runtime.old_formats import described_export
 from diffusion_policy.spec import Rotation
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from diffusion_policy import Feature, Policy, PolicyServer, Spec, UserError, load
 from diffusion_policy.runtime import wire
-from diffusion_policy.runtime.format_2 import made_safe
+from diffusion_policy.runtime.old_formats import made_safe
 from diffusion_policy.runtime.policy import checked
 from diffusion_policy.spec import Rotation
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from diffusion_policy import Feature, Policy, Spec, UserError
-from diffusion_policy.datasets.zarr.trials import TrialSource
-from diffusion_policy.runtime.watch.usual import Usual, UsualStates
+from diffusion_policy.datasets.formats.zarr.trials import TrialSource
+from diffusion_policy.runtime.alarm.statistics import StateStatistics, TrainingStatistics
 from diffusion_policy.spec import Response, Rotation
 
 PACES = [(1, 30), (0.5, 30), (0.75, 30), (0.3, 30), (1, 100), (0.4, 200), (0.5, 15)]
@@ -155,8 +155,8 @@ class Arm(Policy):
         action = Feature("vector", (4,), change=(3, 3, 1, 20), roles=roles, responses=responses, **profile)
         observations = {"state": Feature("vector", (4,), **profile), "eye": Feature("image", (8, 8, 3))}
         self.spec = Spec(observations=observations, action=action, control_hz=30)
-        states = UsualStates(np.float32([90, 1e4, 1, 1e4]), np.float32([[0.1, 0, 0, 0], [0.7, 0, 0, 0]]), 0.4)
-        self.about = {"usual": Usual({}, states, None, 100, {"eye": 0}, starts=STARTS).to_plain()}
+        states = StateStatistics(np.float32([90, 1e4, 1, 1e4]), np.float32([[0.1, 0, 0, 0], [0.7, 0, 0, 0]]), 0.4)
+        self.about = {"usual": TrainingStatistics({}, states, None, 100, {"eye": 0}, starts=STARTS).to_plain()}
         self.state, self.planned_from, self.frames = np.float32(state), [], 0
 
     def predict(self, history, seed=None, full=False):

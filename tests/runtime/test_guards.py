@@ -8,7 +8,7 @@ import pytest
 from diffusion_policy import Feature, Policy, Spec, UserError
 from diffusion_policy.deploy.requests import Responder
 from diffusion_policy.runtime import wire
-from diffusion_policy.runtime.limits import Limits
+from diffusion_policy.runtime.guards import Limits
 from diffusion_policy.spec import Response, Rotation
 
 STATE = Feature("vector", (3,), ("shoulder", "elbow", "idle"), low=(-1, 0.2, 0), high=(-0.3, 1, 0))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy import UserError
-from diffusion_policy.runtime.noise import draw_noise, plan_seed
+from diffusion_policy.runtime.predictor import draw_noise, plan_seed
 
 
 def test_a_row_has_numpys_noise_for_its_own_seed():

@@ -9,7 +9,7 @@ import diffusion_policy
 from diffusion_policy import Feature, Policy, Spec, UserError
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.evaluation.rollout import Timing, roll_out
-from diffusion_policy.runtime.splicing import Splicing, nearest
+from diffusion_policy.runtime.chunks import Splicing, nearest
 from pusht_sim import PushTEnv
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation as Turn
 
-from diffusion_policy.runtime.limits import Limits
+from diffusion_policy.runtime.chunks import Splicing
+from diffusion_policy.runtime.guards import Limits
 from diffusion_policy.runtime.rotations import difference, shifted
-from diffusion_policy.runtime.splicing import Splicing
 from diffusion_policy.spec import Feature, Rotation, Spec
 
 AXIS = np.array([2, -1, 2]) / 3

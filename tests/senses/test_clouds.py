@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy import UserError, points_from_depth
-from diffusion_policy.runtime.senses.clouds import thinned
+from diffusion_policy.runtime.clouds import thinned
 
 LENS = np.array([[50, 0, 30.5], [0, 60, 20.5], [0, 0, 1]])
 

@@ -10,12 +10,10 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
-from diffusion_policy.runtime import wire
-from diffusion_policy.runtime.senses import instructions
-from diffusion_policy.runtime.senses.opposites import opposed
-from diffusion_policy.runtime.senses.recombining import spliced_from
-from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS, REWORDINGS
-from diffusion_policy.training.batches.split import BatchOrder
+from diffusion_policy.runtime import instructions, wire
+from diffusion_policy.runtime.instructions import opposed, spliced_from
+from diffusion_policy.tasks.metaworld.names import INSTRUCTIONS, REWORDINGS
+from diffusion_policy.training.split import BatchOrder
 
 LEFT, RIGHT = "go to the red block", "go to the blue block"
 FAR = "fold the cube"
@@ -186,7 +184,7 @@ def test_a_stored_policy_refuses_the_tasks_that_it_confuses_until_it_is_fine_tun
     unreadable_data, told_settings, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("diffusion_policy.training.instructions.SEPARATION", 0)
+        earlier_release.setattr("diffusion_policy.training.pretrained.SEPARATION", 0)
         stored = diffusion_policy.train(unreadable_data, out=tmp_path / "a", steps=1, **told_settings).out
     with pytest.raises(UserError, match=f"cannot tell '{OPEN}', '{CLOSE}' apart.*--init"):
         share_going_right(diffusion_policy.load(stored), task=CLOSE)

@@ -8,7 +8,7 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import EpisodeWriter, PolicyServer, UserError, open_data
-from diffusion_policy.runtime.familiar import Familiar
+from diffusion_policy.runtime.guards import RangeCheck
 from diffusion_policy.runtime.observations import conform
 
 
@@ -153,7 +153,7 @@ def test_a_controller_refuses_a_sensor_that_is_nearly_blind_or_elsewhere(ranged_
     spoiled = step | {name: spoil(step[name])}
     with pytest.raises(UserError, match=message):
         policy.controller().act(spoiled)
-    without_extents = Familiar(policy.spec)
+    without_extents = RangeCheck(policy.spec)
     without_extents.check(conform(policy.spec, step, history=False), "")
     with pytest.raises(UserError, match=message) if known_to_format_2 else nullcontext():
         without_extents.check(conform(policy.spec, spoiled, history=False), "")

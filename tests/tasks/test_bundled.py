@@ -6,7 +6,7 @@ import pytest
 
 import diffusion_policy
 import pusht_data
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from pusht_sim import PushTEnv
 
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 import diffusion_policy
 from diffusion_policy import Feature, Policy, Spec, UserError, evaluate
 from diffusion_policy.tasks.catalogue import make_task
-from diffusion_policy.tasks.gym_registry import import_typed
+from diffusion_policy.tasks.gym_task import import_typed
 
 PAIR = spaces.Box(-9, 9, (2,), np.float64)
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from diffusion_policy.training.batches.split import BatchOrder, split_episodes
 from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.training.split import BatchOrder, split_episodes
 
 
 def rows(stretches):

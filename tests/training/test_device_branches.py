@@ -1,6 +1,6 @@
 """Code that only a GPU would run, run here on the CPU in training mode and compared by value.
 
-The branches of BatchNorm, of precision and of copies are in `tests/policy/test_devices.py`.
+The branches of BatchNorm, of precision and of copies are in `tests/models/test_devices.py`.
 """
 
 import cv2
@@ -10,9 +10,9 @@ import torch
 from torch.nn import functional
 
 import diffusion_policy
-from diffusion_policy.encoders.hand.landmarks import Landmarks
-from diffusion_policy.encoders.hand.views import Jitter, View
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.encoders.hand.following import Landmarks
+from diffusion_policy.encoders.hand.views import CropEncoder, Jitter
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 
 SIDE = 32
@@ -28,7 +28,7 @@ def leave_the_cpu(monkeypatch):
 def test_both_samplers_give_the_same_training_views(leave_the_cpu, span, pixels):
     coarse = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype=np.uint8)
     frames = torch.from_numpy(np.stack([cv2.resize(each, (96, 72)) for each in coarse]))
-    view, centres = View(96, span, pixels, 8, 2), torch.tensor([[48, 36], [0, 0], [90, 20], [30.5, 70]])
+    view, centres = CropEncoder(96, span, pixels, 8, 2), torch.tensor([[48, 36], [0, 0], [90, 20], [30.5, 70]])
 
     def views():
         torch.manual_seed(0)

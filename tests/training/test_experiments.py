@@ -9,10 +9,10 @@ import torch
 
 import diffusion_policy
 from diffusion_policy import UserError, evaluate_on_data
-from diffusion_policy.improve.imitating.demonstrations import load_taught
-from diffusion_policy.training.batches.split import BatchOrder
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.rl.imitation_data import load_taught
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
+from diffusion_policy.training.split import BatchOrder
 
 CPU = torch.device("cpu")
 

@@ -3,8 +3,8 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy.datasets.identity import find_copies
-from diffusion_policy.training.batches.split import Holdout, rows_of, split_episodes
 from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.training.split import Holdout, rows_of, split_episodes
 
 
 @pytest.mark.parametrize("count", [3, 30])

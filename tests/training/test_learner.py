@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from diffusion_policy.diffusion.gaussian import schedule
+from diffusion_policy.models.ddpm import schedule
 from diffusion_policy.tasks.pusht.scene import GOAL, POSE
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 
 

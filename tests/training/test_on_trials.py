@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import diffusion_policy
-from diffusion_policy.datasets.lerobot.units import SERVO_JOINTS
+from diffusion_policy.datasets.columns import SERVO_JOINTS
 
 
 def test_trials_at_the_guards_neither_widen_them_nor_pass_for_other_units(

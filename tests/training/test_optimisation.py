@@ -6,9 +6,7 @@ from diffusers.optimization import get_cosine_schedule_with_warmup
 from diffusers.training_utils import EMAModel
 from torch import nn
 
-from diffusion_policy.training.optim.ema import Ema, ema_rate
-from diffusion_policy.training.optim.muon import Muon
-from diffusion_policy.training.optim.optimisation import learning_rate
+from diffusion_policy.training.optimizers import Ema, Muon, ema_rate, learning_rate
 from diffusion_policy.training.recipes.settings import Settings
 
 

@@ -8,8 +8,8 @@ import torch
 
 import diffusion_policy
 from diffusion_policy import UserError
-from diffusion_policy.training.batches.frames import load_frames
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.frames import load_frames
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.run_folder import RunFolder
 from diffusion_policy.training.setup import prepare

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from diffusion_policy.errors import CheckpointError, NonFiniteError, SettingsError
-from diffusion_policy.training.batches.priorities import PrioritizedOrder
-from diffusion_policy.training.learner import Learner
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.learner import Learner, PrioritizedOrder
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.setup import prepare
 

@@ -7,7 +7,7 @@ import pytest
 
 import diffusion_policy
 from diffusion_policy import UserError
-from diffusion_policy.training.optim.distributed import ProcessGroup
+from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 
 

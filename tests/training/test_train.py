@@ -9,7 +9,7 @@ import torch
 
 import diffusion_policy
 from diffusion_policy.errors import NonFiniteError, SettingsError
-from diffusion_policy.policy.network import PolicyNetwork
+from diffusion_policy.models.network import PolicyNetwork
 from diffusion_policy.tasks.catalogue import make_task
 from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.recipes.recipe import resolve
@@ -170,7 +170,7 @@ def test_sizes_too_small_for_a_network_work_or_are_refused_at_once(train_tiny, w
 
 
 def test_a_slow_load_leaves_time_to_train(train_tiny, pusht_zarr, monkeypatch, caplog):
-    monkeypatch.setattr("diffusion_policy.training.budget.LOADING_S", 0)
+    monkeypatch.setattr("diffusion_policy.training.run.LOADING_S", 0)
     monkeypatch.setattr(
         "diffusion_policy.training.train.time", SimpleNamespace(monotonic=lambda: time.monotonic() - 600)
     )

@@ -15,21 +15,17 @@ from torch import Tensor, nn
 from diffusion_policy.configs import Count, Share, Width
 from diffusion_policy.datasets.camera_places import is_fixed, sample_rows
 from diffusion_policy.encoders.base import DEMONSTRATED, Demonstrations, Encoder, EncoderConfig, Frames
-from diffusion_policy.encoders.hand.finding import GivenPixels, Hand, StateFeatures, find_hands
-from diffusion_policy.encoders.hand.following import Follower
-from diffusion_policy.encoders.hand.landmarks import Bump, Landmarks
-from diffusion_policy.encoders.hand.picture import draw_hands, pictured_rows
-from diffusion_policy.encoders.hand.tracks import track_corners
-from diffusion_policy.encoders.hand.views import KEYPOINT_GAIN, Jitter, View
+from diffusion_policy.encoders.hand.finding import GivenPixels, Hand, StateFeatures, find_hands, track_corners
+from diffusion_policy.encoders.hand.following import Bump, Follower, Landmarks
+from diffusion_policy.encoders.hand.views import KEYPOINT_GAIN, CropEncoder, Jitter, draw_hands, pictured_rows
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.images import resize, shrunk_size
-from diffusion_policy.layers.poses import joined_feature
-from diffusion_policy.layers.precision import full_precision
-from diffusion_policy.runtime.watch.alarm import follows
+from diffusion_policy.models.augmentation import Transform
+from diffusion_policy.models.augmentation.backgrounds import ChangeRooms, OtherRooms, RoomChanges
+from diffusion_policy.models.layers import Tensors, full_precision
+from diffusion_policy.models.layers.images import resize, shrunk_size
+from diffusion_policy.models.layers.poses import joined_feature
+from diffusion_policy.runtime.alarm.detector import follows
 from diffusion_policy.spec import Feature, Spec
-from diffusion_policy.transforms.base import Transform
-from diffusion_policy.transforms.other_rooms import ChangeRooms, OtherRooms, RoomChanges
 
 log = logging.getLogger(__name__)
 
@@ -253,7 +249,7 @@ class HandMap(nn.Module):
 
 
 class HandCamera(HandMap, Encoder):
-    view = View
+    view = CropEncoder
     middle: Tensor
 
     def __init__(self, config: HandConfig, spec: Spec) -> None:

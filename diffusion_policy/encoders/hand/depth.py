@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from diffusion_policy.encoders.base import Demonstrations, Encoder
 from diffusion_policy.encoders.hand.camera import HandCamera, HandConfig
-from diffusion_policy.encoders.hand.landmarks import Bump
-from diffusion_policy.encoders.hand.views import Jitter, View, sample
-from diffusion_policy.layers.images import resize_depth
-from diffusion_policy.layers.randomness import normal, uniform
+from diffusion_policy.encoders.hand.following import Bump
+from diffusion_policy.encoders.hand.views import CropEncoder, Jitter, sample
+from diffusion_policy.models.layers import normal, uniform
+from diffusion_policy.models.layers.images import resize_depth
 from diffusion_policy.spec import Spec
 
 RELIEF_GAIN = 40.0
@@ -54,7 +54,7 @@ def _range(data: Demonstrations, name: str) -> tuple[float, float]:
     return data.findings[key]
 
 
-class DepthView(View):
+class DepthView(CropEncoder):
     def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
         """From (batch, height, width, 2), depth and where there is any, to that depth, its relief and its holes."""
         views = sample(frames, self.maps(centres, change), self.pixels, self.pool)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from diffusion_policy.datasets.camera_places import common_landmarks, episode_moves, sample_rows
-from diffusion_policy.datasets.messages import some
 from diffusion_policy.encoders.base import Demonstrations, Warps
 from diffusion_policy.encoders.hand.camera import HandCamera, HandConfig, HandMap
 from diffusion_policy.encoders.hand.following import Follower
+from diffusion_policy.errors import some
 from diffusion_policy.runtime.registration import SIDE, Registration, centred_grid, registration_for
 
 log = logging.getLogger(__name__)

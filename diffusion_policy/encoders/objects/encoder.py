@@ -13,17 +13,14 @@ from torch import Tensor
 from diffusion_policy.configs import Count, Share
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
 from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, other_rooms, state_feature
-from diffusion_policy.encoders.hand.picture import draw_objects, pictured_rows
-from diffusion_policy.encoders.objects.detector import Detector
+from diffusion_policy.encoders.hand.views import draw_objects, pictured_rows
+from diffusion_policy.encoders.objects.detector import Detector, learn_objects
 from diffusion_policy.encoders.objects.finding import redundant_points
-from diffusion_policy.encoders.objects.learning import learn_objects
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.images import resize, shrunk_size
-from diffusion_policy.layers.precision import full_precision
-from diffusion_policy.layers.randomness import uniform
+from diffusion_policy.models.augmentation.backgrounds import RoomChanges
+from diffusion_policy.models.augmentation.state import carried
+from diffusion_policy.models.layers import Tensors, full_precision, uniform
+from diffusion_policy.models.layers.images import resize, shrunk_size
 from diffusion_policy.spec import Spec
-from diffusion_policy.transforms.carrying import carried
-from diffusion_policy.transforms.other_rooms import RoomChanges
 
 log = logging.getLogger(__name__)
 

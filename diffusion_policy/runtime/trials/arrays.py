@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from diffusion_policy.extras import require
+from diffusion_policy.errors import require
 from diffusion_policy.spec import USUAL_SIDE, Feature
 from diffusion_policy.storage import PARTIAL_SUFFIX, move_into_place
 

@@ -14,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.errors import OutputError, SettingsError
-from diffusion_policy.extras import require
-from diffusion_policy.runtime.senses.instructions import MOST_CHARACTERS
+from diffusion_policy.errors import OutputError, SettingsError, require
+from diffusion_policy.runtime.instructions import MOST_CHARACTERS
 from diffusion_policy.runtime.trials.arrays import RowArray, is_stored_as_jpeg, replace_json, stored_rows
 from diffusion_policy.runtime.trials.entries import End, Entry, Event, Mark, Sent, Start, Step
 from diffusion_policy.runtime.trials.marks import (

@@ -5,22 +5,25 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 from weakref import WeakValueDictionary
 
-from diffusion_policy.errors import OutputError, RemoteError, SettingsError
-from diffusion_policy.extras import require
+import numpy as np
+
+from diffusion_policy.errors import OutputError, RemoteError, SettingsError, require
+from diffusion_policy.runtime.predictor import Predictor, ServerOptions
 from diffusion_policy.runtime.trials.arrays import as_jpeg, is_stored_as_jpeg
-from diffusion_policy.runtime.trials.entries import Entry, Event, Mark, Start, Step
+from diffusion_policy.runtime.trials.entries import End, Entry, Event, Mark, Sent, Start, Step
 from diffusion_policy.runtime.trials.folder import TrialFolder
-from diffusion_policy.runtime.trials.marks import require_outcome
+from diffusion_policy.runtime.trials.marks import NOTHING_TO_MARK, require_outcome
 from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
+
 
 COMMIT_S = 0.25
 """The time between commits, which is about what a kill loses."""
@@ -169,3 +172,73 @@ class Recorder:
         seen = entry.observation
         frames = {name: as_jpeg(seen[name]) for name in self._jpeg if not isinstance(seen[name], bytes)}
         return replace(entry, observation=seen | frames)
+
+
+# MERGED One robot's trials, as its controller or its server sees them.
+
+
+def recorders_for(policy: Predictor, folder: str | os.PathLike[str] | None) -> list[Recorder]:
+    """One for the `folder` if there is one, and one for the policy's server if that records."""
+    about, link = getattr(policy, "about", {}), getattr(policy, "link_for_trials", None)
+    own = [] if folder is None else [Recorder.into(folder, policy.spec, about)]
+    if link and ServerOptions.of(about).records:
+        return [*own, Recorder.taking_over(getattr(policy, "url", ""), link, policy.spec)]
+    return own
+
+
+class TrialLog:
+    """A trial begins with the first thing that happens after `end`. Without `recorders`, nothing is kept."""
+
+    def __init__(self, recorders: Sequence[Recorder], start: Start) -> None:
+        self._recorders, self._start = recorders, start
+        self._began_at: float | None = None
+        self._plan: np.ndarray | None = None
+        self._last_event: Event | None = None
+        self._has_steps = False
+        """Whether the latest trial has any."""
+
+    def plan(self, actions: np.ndarray) -> None:
+        """The plan (steps, action size) that takes over in the coming step."""
+        self._plan = actions
+
+    def step(self, observation: dict[str, Any], action: np.ndarray, *, holding: bool, easing: bool) -> None:
+        """The arrays are not copied, and must not change afterwards."""
+        self._add(Step(self._time_s(), observation, action, self._plan, holding, easing))
+        self._plan, self._last_event, self._has_steps = None, self._last_event if holding else None, True
+
+    def sent(self, commands: np.ndarray) -> None:
+        self._add(Sent(self._time_s(), commands))
+
+    def event(self, kind: Literal["alarm", "hold", "pause", "error"], message: str, cause: str | None = None) -> None:
+        """A hold or an error that goes on is listed once."""
+        if kind == "alarm" or not self._last_event or self._last_event.kind != kind:
+            self._time_s()
+            self._add(event := Event(kind, message, cause))
+            self._last_event = self._last_event if kind == "alarm" else event
+
+    def end(self) -> None:
+        if self._began_at is not None:
+            self._add(End())
+        self._began_at = self._plan = self._last_event = None
+
+    def mark(self, success: bool) -> None:
+        if not self._recorders:
+            raise SettingsError("This controller records no trials, so none can be marked. Give it record=FOLDER.")
+        if not self._has_steps:
+            raise SettingsError(NOTHING_TO_MARK)
+        for recorder in self._recorders:
+            recorder.mark(success)
+
+    def close(self) -> None:
+        for recorder in self._recorders:
+            recorder.close()
+
+    def _time_s(self) -> float:
+        if self._began_at is None:
+            self._began_at, self._has_steps = time.monotonic(), False
+            self._add(self._start)
+        return time.monotonic() - self._began_at
+
+    def _add(self, entry: Entry) -> None:
+        for recorder in self._recorders:
+            recorder.add(entry)

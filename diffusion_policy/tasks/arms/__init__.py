@@ -1,1 +1,36 @@
 """What the suites of simulated robot arms share."""
+
+import os
+import sys
+from ctypes.util import find_library
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from diffusion_policy.errors import UserError, require
+
+# MERGED Importing MuJoCo so that it draws without a screen.
+
+
+EXTRA = "arms"
+
+
+@cache
+def import_mujoco() -> ModuleType:
+    """Call this before importing a simulator, each of which would choose its own way to draw."""
+    if sys.platform == "linux" and os.environ.setdefault("MUJOCO_GL", "osmesa") == "osmesa":
+        os.environ.setdefault("LP_NUM_THREADS", "0")  # Small frames gain nothing from threads; episodes fill the cores.
+        if not find_library("OSMesa"):
+            raise UserError(
+                "The simulated arms draw with OSMesa, which is not installed. On Debian or Ubuntu, run: "
+                "sudo apt-get install libosmesa6"
+            )
+    return require("mujoco", EXTRA)
+
+
+def gl_context(width: int, height: int) -> Any:
+    mujoco = import_mujoco()
+    # `mujoco.GLContext` was chosen when MuJoCo was first imported, which another library may have done earlier.
+    backend = import_module("mujoco.osmesa") if os.environ.get("MUJOCO_GL") == "osmesa" else mujoco
+    return backend.GLContext(width, height)

@@ -1,5 +1,6 @@
 """Scripted demonstrations, and the cache in which a dataset is made once."""
 
+import inspect
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from diffusion_policy import kinds
 from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import CACHE_VARIABLE, cache_folder
 from diffusion_policy.tasks.arms.room import room_of_demonstration
 from diffusion_policy.tasks.arms.world import ScriptedWorld
+from diffusion_policy.tasks.task import INTERVENTION
 from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
+
 
 CACHE_FOLDER = "arms-1"
 """Numbered, so that a change to a script or a camera never meets old files."""
@@ -85,3 +89,51 @@ def successful_actions(world: ScriptedWorld, max_steps: int) -> list[np.ndarray]
         if world.step(actions[-1])[1] and not succeeded:
             end, succeeded = min(len(actions) + world.steps_after_success, max_steps), True
     return actions if succeeded else []
+
+
+# MERGED A script that watches a policy, and takes over as a person would who has just seen it fail from the same start.
+
+
+TOLERANCE = 0.2
+"""The most by which an entry of the action may differ from the script's, in actions that go from -1 to 1."""
+PATIENCE = 3
+"""Steps in a row. Waiting longer would teach how to recover, and not how to avoid the mistake."""
+LATEST_SHARE = 0.6
+"""Of the step limit. By then it takes over in any case."""
+
+
+def corrected(
+    world: ScriptedWorld, seed: int, played: np.ndarray, max_steps: int, keys: Sequence[str]
+) -> Arrays | None:
+    """The episode in which a policy `played` these actions, up to the takeover, and then the script's.
+
+    None if the script cannot finish it either.
+    """
+    world.reset(seed)
+    script, wrong_for = world.script(), 0
+    for step, action in enumerate(played):
+        wrong_for = wrong_for + 1 if np.abs(script() - action).max() > TOLERANCE else 0
+        if wrong_for >= PATIENCE or step >= LATEST_SHARE * max_steps:
+            if not (taught := successful_actions(world, max_steps)):
+                return None
+            episode = drawn_episode(world, seed, [*played[:step], *taught], keys)
+            return episode | {INTERVENTION: np.arange(step + len(taught))[:, None] >= step}
+        world.step(action)
+    return None
+
+
+# MERGED `moved:DATA`: simulated demonstrations of which every second one is recorded with the camera moved.
+
+
+PREFIX = "moved:"
+
+
+def moved_data(name: str) -> Path | list[Path]:
+    """The states and the actions are those of DATA. Only the frames differ."""
+    make = kinds.lookup("datasets", inner := name.removeprefix(PREFIX))
+    if make is None or "moved" not in inspect.signature(make).parameters:
+        raise DataError(
+            f"The camera of {inner!r} cannot be moved, because its frames are not drawn here. After {PREFIX} give "
+            "a simulated arm's demonstrations, such as metaworld/push, replayed:DATA or drawn:FILE."
+        )
+    return make(inner, moved=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.tasks.arms.headless import gl_context, import_mujoco
+from diffusion_policy.tasks.arms import gl_context, import_mujoco
 from diffusion_policy.tasks.arms.room import Appearance
 
 MOST_GEOMS = 2000
@@ -23,7 +23,7 @@ SHADOW_MAP_PIXELS, SHADOW_REACH_M = 512, 1.5
 
 
 @dataclass(frozen=True)
-class Camera:
+class RenderCamera:
     name: str
     height: int
     width: int
@@ -53,9 +53,9 @@ class Renderer:
     def start_episode(self, appearance: Appearance | None) -> None:
         self._appearance, self._shadows = appearance, bool(appearance and appearance.shadows)
         self._scene.flags[self._mujoco.mjtRndFlag.mjRND_SHADOW] = self._shadows
-        self._backdrops: dict[Camera, tuple[np.ndarray, np.ndarray] | None] = {}
+        self._backdrops: dict[RenderCamera, tuple[np.ndarray, np.ndarray] | None] = {}
 
-    def draw(self, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
+    def draw(self, camera: RenderCamera) -> tuple[np.ndarray, np.ndarray]:
         """uint8 (height, width, 3), and the depth in metres, which is 0 beyond a sensor's reach."""
         model = self._model
         index = self._view.fixedcamid = model.camera(camera.name).id
@@ -83,7 +83,7 @@ class Renderer:
         beyond = (np.abs(seen[:, :2]) + slopes * seen[:, 2:]) / np.hypot(1, slopes)
         return (beyond.max(axis=1) > model.geom_rbound) & (model.geom_rbound > 0)
 
-    def _layered(self, camera: Camera, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def _layered(self, camera: RenderCamera, index: int) -> tuple[np.ndarray, np.ndarray]:
         model, kinds = self._model, self._mujoco.mjtCatBit
         if camera not in self._backdrops:
             bodies = [model.cam_bodyid[index], max(model.cam_targetbodyid[index], 0)]
@@ -111,7 +111,7 @@ class Renderer:
                 geom.category = mujoco.mjtCatBit.mjCAT_STATIC  # A decoration, which is the default, casts no shadow.
                 scene.ngeom += 1
 
-    def _paint(self, camera: Camera, *, sky: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    def _paint(self, camera: RenderCamera, *, sky: bool = True) -> tuple[np.ndarray, np.ndarray]:
         mujoco, size = self._mujoco, (camera.height, camera.width)
         viewport = mujoco.MjrRect(0, 0, camera.width, camera.height)
         colour, depth = np.empty((*size, 3), np.uint8), np.empty(size, np.float32)

@@ -1,10 +1,12 @@
 """What every simulated arm does as a task. Making one imports no simulator, so training needs none."""
 
 import math
+import signal
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, suppress
 from importlib.metadata import version
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,18 +14,127 @@ import numpy as np
 
 from diffusion_policy import kinds
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.config import Environment
+from diffusion_policy.errors import SettingsError, UserError, require
+from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
+from diffusion_policy.tasks.arms import EXTRA
 from diffusion_policy.tasks.arms.demonstrations import made_once, scripted_episodes
-from diffusion_policy.tasks.arms.remote import RemoteWorld
 from diffusion_policy.tasks.arms.room import Room, parse_changes
-from diffusion_policy.tasks.arms.simulator import ArmSimulator
 from diffusion_policy.tasks.arms.world import ScriptedWorld, World
 from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
-from diffusion_policy.tasks.simulator import SimulatorName
+from diffusion_policy.tasks.simulator import SimulatorName, Step
 from diffusion_policy.tasks.task import Task
+
+# MERGED A world in a process of its own. The policy stays where it is, so it may be of any kind.
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    """The environment of a process that shares the machine's cores."""
+    return {f"{library}_NUM_THREADS": str(threads) for library in ("OMP", "OPENBLAS", "MKL")}
+
+
+class RemoteWorld:
+    def __init__(self, make: Callable[[], World]) -> None:
+        # Unlike multiprocessing's, loky's processes do not run the caller's script again.
+        context = require("loky.backend", EXTRA).get_context("loky")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(make, theirs), daemon=True, env=thread_limits(1))
+        self._process.start()
+        theirs.close()
+
+    def reset(self, seed: int) -> None:
+        self._call("reset", seed)
+
+    def step(self, action: np.ndarray) -> tuple[float, bool]:
+        return self._call("step", action)
+
+    def observe(self, keys: Collection[str]) -> Arrays:
+        return self._call("observe", keys)
+
+    def snapshot(self) -> np.ndarray:
+        return self._call("snapshot")
+
+    def close(self) -> None:
+        self._process.terminate()
+        self._process.join()
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            self._pipe.send((method, arguments))
+            answer = self._pipe.recv()
+        except (EOFError, OSError) as error:
+            raise UserError(
+                "A simulator's process has ended, perhaps for want of memory. Set OMP_NUM_THREADS lower, for fewer."
+            ) from error
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def _serve(make: Callable[[], World], pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and its death closes the pipe.
+    world = make()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                answer = getattr(world, method)(*arguments)
+            except Exception as error:
+                answer = error
+            pipe.send(answer)
+
+
+# MERGED A world as the rollout loop sees it.
+
+
+class ArmSimulator(Mapped):
+    def __init__(self, world: World | RemoteWorld, matches: Matches) -> None:
+        shapes = {part.key: selection.shape for selection in matches[0].values() for part in selection.parts}
+        self._episode = _OneEpisode(world, [*shapes], [key for key, shape in shapes.items() if len(shape) <= 1])
+        super().__init__(self._episode, matches)
+
+    def observe_without_drawing(self, rows: np.ndarray) -> Arrays:
+        self._episode.skips_frames = True
+        return self.observe(rows)
+
+    def full_state(self, rows: np.ndarray) -> np.ndarray:
+        return self.snapshot(rows).astype(np.float32)
+
+
+class _OneEpisode:
+    """A model takes a second to load and a frame far longer than a policy's answer, so batches would gain little."""
+
+    def __init__(self, world: World | RemoteWorld, keys: list[str], vectors: list[str]) -> None:
+        self._world, self._keys, self._vectors = world, keys, vectors
+        self._seen: Arrays = {}
+        self.skips_frames = False
+        """In the next observation alone."""
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        (seed,) = seeds
+        self._world.reset(seed)
+
+    def observe(self, rows: np.ndarray) -> Arrays:
+        self._seen |= self._world.observe(self._vectors if self.skips_frames else self._keys)
+        self.skips_frames = False
+        return {key: value[None] for key, value in self._seen.items()}
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
+        """Success at any step counts, so nothing is lost by ending there."""
+        reward, succeeded = self._world.step(actions[0])
+        return Step(np.array([reward]), *(np.array([succeeded]) for _ in range(3)))
+
+    def snapshot(self, rows: np.ndarray) -> np.ndarray:
+        return self._world.snapshot()[None]
+
+    def world(self, row: int) -> World | RemoteWorld:
+        return self._world
+
+    def close(self) -> None:
+        if isinstance(self._world, RemoteWorld):  # The task keeps its own, for the next check and for videos.
+            self._world.close()
+
 
 FILM_HZ = 20
 """A video draws about this many of a second's steps, and repeats them."""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.tasks.arms.headless import import_mujoco
-from diffusion_policy.tasks.arms.renderer import Camera, Renderer
+from diffusion_policy.tasks.arms import import_mujoco
+from diffusion_policy.tasks.arms.renderer import RenderCamera, Renderer
 from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Appearance, Room, Workspace
 
 Script = Callable[[], np.ndarray]
@@ -22,7 +22,9 @@ class World(ABC):
     hidden_groups: tuple[int, ...] = ()
     """Of MuJoCo's geoms, beyond those that it hides by default."""
 
-    def __init__(self, model: Any, data: Any, cameras: Mapping[str, Camera], film: Camera, room: Room) -> None:
+    def __init__(
+        self, model: Any, data: Any, cameras: Mapping[str, RenderCamera], film: RenderCamera, room: Room
+    ) -> None:
         self.model, self.data, self.cameras = model, data, cameras
         self.room = room
         """A new one takes effect at the next reset."""

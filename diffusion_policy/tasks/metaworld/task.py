@@ -9,16 +9,14 @@ from typing import Any, cast
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.config import Environment
+from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import INSTRUCTION, Spec
-from diffusion_policy.tasks.arms.corrections import corrected
+from diffusion_policy.tasks.arms.demonstrations import corrected
 from diffusion_policy.tasks.arms.task import ScriptedTask
-from diffusion_policy.tasks.metaworld.scenes import Scenes
-from diffusion_policy.tasks.metaworld.tiers import TIER_OF
-from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS
-from diffusion_policy.tasks.metaworld.world import CAMERA_M, MetaWorld
+from diffusion_policy.tasks.metaworld.names import INSTRUCTIONS, TIER_OF
+from diffusion_policy.tasks.metaworld.world import CAMERA_M, MetaWorld, Scenes
 
 ALL = "all"
 RECORDED = {

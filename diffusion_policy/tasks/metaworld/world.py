@@ -1,22 +1,23 @@
 """A Meta-World task under the protocol of the DP3 paper (Ze et al., 2024)."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from diffusion_policy.extras import require
+from diffusion_policy.errors import require
+from diffusion_policy.runtime.clouds import CLOUD_POINTS, points_from_depth
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.senses.clouds import CLOUD_POINTS, points_from_depth
 from diffusion_policy.spec import INSTRUCTION
-from diffusion_policy.tasks.arms.headless import EXTRA, import_mujoco
-from diffusion_policy.tasks.arms.renderer import Camera
+from diffusion_policy.tasks.arms import EXTRA, import_mujoco
+from diffusion_policy.tasks.arms.renderer import RenderCamera
 from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Room, Workspace
 from diffusion_policy.tasks.arms.world import Script, ScriptedWorld
-from diffusion_policy.tasks.metaworld.wordings import INSTRUCTIONS, REWORDINGS
+from diffusion_policy.tasks.metaworld.names import INSTRUCTIONS, REWORDINGS
 
-CAMERA = Camera("corner2", 128, 128, upside_down=True)
+CAMERA = RenderCamera("corner2", 128, 128, upside_down=True)
 CAMERA_M = (0.6, 0.295, 0.8)
 CROP_M = ((-0.6, 0.3, 0.004), (0.6, 0.97, 0.45))
 """Of every task's point cloud: what stands on the table, within the arm's reach."""
@@ -104,3 +105,34 @@ class MetaWorld(ScriptedWorld):
     def _step(self, action: np.ndarray) -> tuple[float, bool]:
         self._privileged, reward, _, _, info = self._env.step(action.clip(-1, 1))
         return float(reward), bool(info["success"])
+
+
+# MERGED Several Meta-World tasks as one world. The seed chooses among them in turn.
+
+
+SNAPSHOT_SIZE = 32
+"""No scene has as many joints."""
+
+
+class Scenes:
+    """Only one scene is loaded at a time, so seeds of one task should follow one another."""
+
+    def __init__(self, tasks: Sequence[str], make: Callable[[str], MetaWorld]) -> None:
+        self._tasks, self._make = tasks, make
+        self._task, self._world = tasks[0], make(tasks[0])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._world, name)
+
+    def reset(self, seed: int) -> None:
+        if (task := self._tasks[seed % len(self._tasks)]) != self._task:
+            self._world.close()
+            self._task, self._world = task, self._make(task)
+        self._world.reset(seed)
+
+    def snapshot(self) -> np.ndarray:
+        joints = self._world.snapshot()
+        return np.pad(joints, (0, SNAPSHOT_SIZE - len(joints)))
+
+    def pose(self, snapshot: np.ndarray) -> None:
+        self._world.pose(snapshot[: self._world.model.nq])

@@ -9,20 +9,152 @@ from typing import Annotated, Any
 
 import torch
 from msgspec import Meta
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffusion_policy.actions.base import Codec, CodecConfig
 from diffusion_policy.configs import Width
-from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
-from diffusion_policy.layers import Tensors
-from diffusion_policy.layers.images import shrunk_size
-from diffusion_policy.layers.precision import full_precision
+from diffusion_policy.encoders.base import Auxiliary, Demonstrations, Encoder, EncoderConfig, Frames
+from diffusion_policy.encoders.keypoints import grid, trunk
+from diffusion_policy.models.augmentation import Transform
+from diffusion_policy.models.chooser import DescriberConfig
+from diffusion_policy.models.layers import Tensors, full_precision
+from diffusion_policy.models.layers.images import ImageInput, shrunk_size
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.pusht.details import DetailsConfig
-from diffusion_policy.tasks.pusht.locator import Locator
-from diffusion_policy.tasks.pusht.scene import FRAME, GOAL, POSE, Scene, frame_of, homogeneous
-from diffusion_policy.tasks.pusht.transforms import Hindsight, PoseJitter
-from diffusion_policy.transforms.base import Transform
+from diffusion_policy.tasks.pusht.scene import (
+    FRAME,
+    GOAL,
+    POSE,
+    FrameFit,
+    Hindsight,
+    PoseJitter,
+    Scene,
+    frame_of,
+    homogeneous,
+)
+
+# MERGED Finding the body in an image.
+
+
+VOTE_SCALE = 0.05
+
+
+class LandmarkEncoder(nn.Module):
+    """(batch, 3, height, width) to known points of an object, (batch, landmarks, 2) in [-1, 1].
+
+    Each cell of the last map votes for where a landmark lies relative to it, which is far finer than the cells are.
+    """
+
+    def __init__(self, landmarks: int, width: int) -> None:
+        super().__init__()
+        self.stem, self.body = trunk(width)
+        self.head = nn.Conv2d(width, 3 * landmarks, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.head(self.body(self.stem(images)))
+        votes = maps.flatten(2).float().unflatten(1, (-1, 3))  # (batch, landmarks, weight and x and y, cells)
+        places = torch.add(grid(maps).T, votes[:, :, 1:], alpha=VOTE_SCALE)
+        return (votes[:, :, :1].softmax(-1) * places).sum(-1)
+
+    def outer_layers(self) -> list[nn.Module]:
+        return [self.stem, self.head]
+
+
+class Locator(Auxiliary):
+    """The body's frame (batch, 3, 2) from the camera's latest frame. It learns from recorded poses."""
+
+    name, rate_gain = "locator", 1.7
+    points: Tensor
+
+    def __init__(self, camera: str, scene: Scene, width: int, size: tuple[int, int]) -> None:
+        super().__init__()
+        self.camera, self.features, self.half_size = camera, (camera, POSE), scene.size / 2
+        self.register_buffer("points", homogeneous(scene.body_points), persistent=False)
+        self.input = ImageInput(1.0, "inverted", size)
+        self.encoder = LandmarkEncoder(len(scene.body_points), width)
+        self.fit = FrameFit(scene.body_points)
+
+    def _landmarks(self, frames: Tensor) -> Tensor:
+        return (self.encoder(self.input(frames[:, -1])) + 1) * self.half_size
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.fit(self._landmarks(frames))
+
+    @torch.no_grad()
+    def error(self, history: Tensors) -> float:
+        """The mean distance of the located body's points from where the recorded pose puts them."""
+        frames = torch.cat([self(block) for block in history[self.camera].split(128)])
+        return (self.points @ (frames - frame_of(history[POSE][:, -1]))).norm(dim=-1).mean().item()
+
+    def loss(self, history: Tensors) -> Tensor:
+        """About the mean distance of a landmark from its place, in the workspace's units. It is smooth below 1."""
+        landmarks = self._landmarks(history[self.camera])
+        with full_precision(landmarks):
+            misses = landmarks - self.points @ frame_of(history[POSE][:, -1])
+            return (misses.square().sum(-1) + 0.25).sqrt().mean() - 0.5
+
+
+# MERGED What a chooser sees from the body's frame, beyond what the policy does.
+
+
+FINEST_GOAL_SCALE = 0.05
+"""In units of reach. A chooser has to tell nearly there from there."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetailsConfig(EncoderConfig):
+    kind: str = "body-details"
+    features: tuple[str, ...]
+    """The effector's vector."""
+    scene: Scene
+
+    def build(self, spec: Spec) -> Encoder:
+        return Details(self)
+
+
+class Details(Encoder):
+    """The error from the goal, magnified, and last the effector's place."""
+
+    points: Tensor
+    goal_points: Tensor
+
+    def __init__(self, config: DetailsConfig) -> None:
+        super().__init__()
+        self.name, self.reach, self.size = config.features[0], config.scene.reach, 2 * len(config.scene.body_points) + 2
+        self.register_buffer("points", homogeneous(config.scene.body_points), persistent=False)
+        self.register_buffer("goal_points", self.points @ frame_of(torch.tensor(config.scene.goal)), persistent=False)
+
+    def forward(self, seen: Tensors) -> Tensor:
+        effector, frame = seen[self.name][:, -1:, :2], seen[FRAME]
+        error = (self.goal_points - self.points @ frame) / FINEST_GOAL_SCALE
+        own = torch.cat([error, effector - frame[:, 2:]], 1) @ frame[:, :2].mT / self.reach
+        return torch.cat([own[:, :-1].tanh(), own[:, -1:]], 1).flatten(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartnersConfig(DetailsConfig):
+    """After the effector's vector, `features` has each partner's place."""
+
+    kind: str = "body-partners"
+
+    def build(self, spec: Spec) -> Encoder:
+        return Partners(self)
+
+
+class Partners(Encoder):
+    """Each place from the body, from the effector, and moving."""
+
+    def __init__(self, config: PartnersConfig) -> None:
+        super().__init__()
+        (self.name, *self.places), self.reach = config.features, config.scene.reach
+        self.size = 6 * len(self.places)
+
+    def forward(self, seen: Tensors) -> Tensor:
+        effector, frame, offsets = seen[self.name][:, -1:, :2], seen[FRAME], []
+        for name in self.places:
+            now = seen[name][:, -1:]
+            offsets += [now - frame[:, 2:], now - effector, 4 * (now - seen[name][:, :1])]
+        return 2 * (torch.cat(offsets, 1) / self.reach @ frame[:, :2].mT / 2).tanh().flatten(1)
+
 
 # Lengths as multiples of the scene's reach. Each offset enters twice: linearly, and magnified but saturating, because
 # the last pixels before a contact or the goal matter far more than the first hundred.
@@ -111,3 +243,63 @@ class BodyFrame(Codec):
 
     def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
         return actions @ seen[FRAME][:, :2]
+
+
+# MERGED What a round effector would do to a body at each waypoint of a chunk. Lengths are in the workspace's units.
+
+
+SOFTNESS, ARM_UNIT = 2 / 3, 3.0
+"""In effector radii: the distance over which a touch fades, and the unit of the torque arm."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContactsConfig(DescriberConfig):
+    """The shapes that meet: a round effector, and a body made of boxes in its own frame."""
+
+    kind: str = "contacts"
+    boxes: tuple[tuple[float, float, float, float], ...]
+    """Left, top, right and bottom."""
+    centre_of_gravity: tuple[float, float]
+    effector_radius: float
+    reach: float
+
+    def build(self) -> tuple[nn.Module, int]:
+        return ContactFeatures(self), 4
+
+
+class ContactFeatures(nn.Module):
+    """Chunks are offsets from the effector along the body's axes, and the last two features its place, all in `reach`.
+
+    For each step: how deep it touches, from -1 to 1, and the touch times the push's direction and times its torque arm.
+    """
+
+    def __init__(self, contacts: ContactsConfig) -> None:
+        super().__init__()
+        self.contacts = contacts
+
+    def forward(self, features: Tensor, chunks: Tensor) -> Tensor:
+        waypoints = (chunks + features[..., None, None, -2:]) * self.contacts.reach
+        x, y = (part.contiguous() for part in waypoints.unbind(-1))
+        distance, push_x, push_y = _to_box(x, y, self.contacts.boxes[0])
+        for box in self.contacts.boxes[1:]:
+            other, other_x, other_y = _to_box(x, y, box)
+            nearer = (other < distance).float()
+            distance = torch.minimum(other, distance)
+            push_x, push_y = push_x + nearer * (other_x - push_x), push_y + nearer * (other_y - push_y)
+        radius, (centre_x, centre_y) = self.contacts.effector_radius, self.contacts.centre_of_gravity
+        touch = ((radius - distance) / (SOFTNESS * radius)).tanh()
+        arm = ((x - centre_x) * push_y - (y - centre_y) * push_x) / (ARM_UNIT * radius)
+        force = touch.relu()
+        return torch.cat([touch, force * push_x, force * push_y, force * arm], -1)
+
+
+def _to_box(x: Tensor, y: Tensor, box: tuple[float, float, float, float]) -> tuple[Tensor, Tensor, Tensor]:
+    """The signed distance to a box, and the unit vector that leads into it through its nearest side or corner."""
+    left, top, right, bottom = box
+    x, y = x - (left + right) / 2, y - (top + bottom) / 2
+    past_x, past_y = x.abs() - (right - left) / 2, y.abs() - (bottom - top) / 2
+    depth = torch.maximum(past_x, past_y).clamp(max=0)
+    # Inside, the box is shrunk until the point lies just outside it, so that one formula serves both cases.
+    out_x, out_y = (past_x - depth + 1e-3).relu(), (past_y - depth + 1e-3).relu()
+    outside = (out_x * out_x + out_y * out_y).sqrt()
+    return outside + depth, -x.sign() * out_x / outside, -y.sign() * out_y / outside

@@ -5,17 +5,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from diffusion_policy.actions.scale import ScaleConfig
+from diffusion_policy.actions.codecs import ScaleConfig
 from diffusion_policy.configs import with_changes
-from diffusion_policy.denoisers.unet import UnetConfig
-from diffusion_policy.diffusion.gaussian import NoisePrediction
 from diffusion_policy.encoders.base import Demonstrations
 from diffusion_policy.encoders.resnet import ResNetConfig
 from diffusion_policy.encoders.vector import VectorConfig
 from diffusion_policy.errors import CheckpointError
-from diffusion_policy.policy.checkpoint import load_weights, read_state_dict, save_checkpoint
-from diffusion_policy.policy.choosing import build_network, proposer_of
-from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
+from diffusion_policy.models.checkpoint import load_weights, read_state_dict, save_checkpoint
+from diffusion_policy.models.config import ConditionConfig, PolicyConfig
+from diffusion_policy.models.ddpm import NoisePrediction
+from diffusion_policy.models.denoisers.unet import UnetConfig
+from diffusion_policy.models.network import build_network, proposer_of
 from diffusion_policy.storage import require_unused
 from diffusion_policy.tasks.catalogue import make_spec, make_task, task_class
 from diffusion_policy.tasks.named_data import open_data

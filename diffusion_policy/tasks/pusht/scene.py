@@ -4,11 +4,22 @@ A pose is (..., 3) of x, y and angle. A frame is the same thing as a matrix (...
 axis, its y axis and its origin. Placing a point is then one product, and no angle has to be recovered.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+from diffusion_policy.encoders.base import Encoder, EncoderConfig
+from diffusion_policy.encoders.camera import encoded
+from diffusion_policy.encoders.keypoints import RELATIVE_GAIN
+from diffusion_policy.models.augmentation import ACTIONS, Batch
+from diffusion_policy.models.augmentation.state import BLUR, BLUR_SHARE
+from diffusion_policy.models.layers import Tensors, full_precision
+from diffusion_policy.spec import Spec
+from pusht_sim.geometry import WORLD_SIZE
 
 POSE, GOAL = "body_pose", "goal_pose"
 """Poses (batch, steps, 3) that training adds to a history, in place of the located body and of the scene's goal."""
@@ -66,3 +77,113 @@ class FrameFit(torch.nn.Module):
         turn, mean = (seen.flatten(1) @ self.moments).chunk(2, -1)
         unit = turn * (turn.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
         return (torch.cat([unit, mean], -1) @ self.placement).unflatten(-1, (3, 2))
+
+
+# MERGED The scene from the effector, for a policy that does not plan in the body's frame.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanarConfig(EncoderConfig):
+    traces = True
+    kind: str = "planar"
+    features: tuple[str, ...]
+    scene: Scene
+    cameras: dict[str, int]
+    """How many points the camera's encoder gives, if there is one."""
+
+    def build(self, spec: Spec) -> Encoder:
+        return Planar(self, spec)
+
+    def facts(self) -> dict[str, Any]:
+        return {"goal": list(self.scene.goal)}
+
+
+class Planar(Encoder):
+    """The camera's points from the effector, or else the body's points twice; and the effector's place and motion."""
+
+    body_points: Tensor
+
+    def __init__(self, config: PlanarConfig, spec: Spec) -> None:
+        super().__init__()
+        self.name, self.camera, self.scene = config.features[0], next(iter(config.cameras), None), config.scene
+        self.register_buffer("body_points", homogeneous(self.scene.body_points), persistent=False)
+        self.size = 2 * (sum(config.cameras.values()) or 2 * len(self.body_points)) + 2 * spec.obs_horizon
+
+    def forward(self, seen: Tensors) -> Tensor:
+        vector, half, own = seen[self.name], self.scene.size / 2, []
+        if self.camera:
+            points = seen[encoded(self.camera)].unflatten(1, (-1, 2))
+        else:
+            with full_precision(vector):
+                own = [points := self.body_points @ frame_of(vector[:, -1, 2:]) / half - 1]
+        effector = vector[:, -1:, :2] / half - 1
+        motion = (vector[:, 1:, :2] - vector[:, :-1, :2]) / self.scene.stride
+        return torch.cat([*own, RELATIVE_GAIN * (points - effector), effector, motion], 1).flatten(1)
+
+
+# MERGED More demonstrations from the same ones.
+
+
+NEAR_GOAL_SHARE = 0.3
+NEAR_GOAL_STEPS = (4, 64)
+POSE_JITTER = 0.5
+REFLECTED = {"image", "state", "agent_pos", POSE, GOAL}
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """The goal is where the body went: at the episode's end or, sometimes, a little later than now.
+
+    Demonstrators stop short of the true goal, but they reach these goals exactly.
+    """
+
+    random: ClassVar[bool] = True
+    latest: int
+    """The place in a window of the latest observation."""
+
+    def __call__(self, batch: Batch) -> None:
+        now = batch.windows[:, self.latest]
+        assert batch.last_rows is not None and batch.take is not None
+        last, soon = batch.last_rows[now], now + torch.randint_like(now, *NEAR_GOAL_STEPS)
+        near = torch.rand(len(now), device=now.device) < NEAR_GOAL_SHARE
+        goal = torch.where(near, soon.minimum(last), last)[batch.mine, None]
+        batch.history[GOAL] = batch.take(POSE, goal)
+        batch.actions = batch.take(ACTIONS, batch.windows[batch.mine].minimum(goal))  # Having arrived, stay.
+
+
+@dataclass(frozen=True)
+class PoseJitter:
+    """The denoiser of an image policy sees recorded poses that are off by about as much as located ones will be."""
+
+    random: ClassVar[bool] = True
+    reach: float
+
+    def __call__(self, batch: Batch) -> None:
+        jitter = POSE_JITTER * torch.randn((len(batch.windows), 1, 3), device=batch.actions.device)[batch.mine]
+        jitter[..., 2] /= self.reach
+        batch.history[POSE] += jitter
+
+
+class Mirror:
+    """Reflects the whole batch's first half in the diagonal on which the goal lies.
+
+    A batch is left alone if it holds what was worked out from the frames beforehand, which cannot be reflected.
+    """
+
+    random: ClassVar[bool] = False
+
+    def __call__(self, batch: Batch) -> None:
+        recorded = {name: values for name, values in batch.history.items() if name not in (BLUR, BLUR_SHARE)}
+        if recorded.keys() <= REFLECTED and (half := len(batch.windows) // 2 - batch.mine.start) > 0:
+            for name, values in [*recorded.items(), (ACTIONS, batch.actions)]:
+                values[:half] = reflected(name, values[:half])
+
+
+def reflected(name: str, values: Tensor) -> Tensor:
+    """(x, y) becomes (512 - y, 512 - x)."""
+    if name == "image":
+        return values.flip(-3, -2).transpose(-3, -2)
+    point = WORLD_SIZE - values[..., :2].flip(-1)
+    if name == "state":
+        return torch.cat([point, reflected(POSE, values[..., 2:])], -1)
+    return torch.cat([point, (math.pi / 2 - values[..., 2:]) % math.tau], -1) if name in (POSE, GOAL) else point

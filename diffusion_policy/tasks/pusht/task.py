@@ -1,31 +1,185 @@
 """Push-T as a task: how to simulate and draw it."""
 
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diffusion_policy.datasets.layout import Layout
+from diffusion_policy.actions.codecs import OffsetsConfig, ScaleConfig
+from diffusion_policy.datasets.checks.findings import wild_values
+from diffusion_policy.datasets.layout import ColumnView, Layout, default_action, describe_columns, view_of
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.config import Environment
+from diffusion_policy.encoders.base import EncoderConfig
+from diffusion_policy.encoders.camera import CameraConfig
+from diffusion_policy.errors import DataError, SettingsError
+from diffusion_policy.models.augmentation import Transform
+from diffusion_policy.models.config import Choosing, Environment, PolicyConfig
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
-from diffusion_policy.spec import Spec
+from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
-from diffusion_policy.tasks.pusht import pictures
-from diffusion_policy.tasks.pusht.layout import IMAGE_SIZE, looks_like_pusht, pusht_data_layout
-from diffusion_policy.tasks.pusht.recipe import PushTAdviser
-from diffusion_policy.tasks.pusht.simulators import FastSimulator, ReferenceSimulator
-from diffusion_policy.tasks.pusht.window import Pilot, with_the_mouse
+from diffusion_policy.tasks.pusht import simulators as pictures
+from diffusion_policy.tasks.pusht.body import BodyConfig, BodyFrameConfig, ContactsConfig, PartnersConfig
+from diffusion_policy.tasks.pusht.scene import POSE, Mirror, PlanarConfig, Scene
+from diffusion_policy.tasks.pusht.simulators import FastSimulator, Pilot, ReferenceSimulator, with_the_mouse
 from diffusion_policy.tasks.simulator import Simulator, SimulatorName
-from diffusion_policy.tasks.task import INTERVENTION, Published, Task
+from diffusion_policy.tasks.task import INTERVENTION, Adviser, Published, Task
 from pusht_sim import PushTEnv, drawing, geometry
 from pusht_sim.geometry import WORLD_SIZE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+# MERGED Recognising Push-T's columns in a dataset.
+
+
+IMAGE_SIZE = 96
+USUAL_TURN_RAD = 0.5
+"""The block seldom turns further in one step."""
+_STATE = Feature("vector", (5,), ("pusher_x", "pusher_y", "block_x", "block_y", "block_angle"))
+_POSE = Feature("vector", (3,))
+_POSITION = Feature("vector", (2,), ("pusher_x", "pusher_y"))
+_ACTION = Feature("vector", (2,), ("target_x", "target_y"))
+
+
+def pusht_data_layout(source: EpisodeSource, *, images: bool) -> Layout:
+    action = view_of(source, default_action(source)).selection
+    state, position, image = _state_column(source), _position_column(source), _image_column(source)
+    pose = {POSE: _entries(source, state, _POSE, 2)} if state else {}
+    if action.shape != _ACTION.shape:
+        needed = "an action of 2 numbers. Use --env none for another task"
+    elif not images:
+        if state:
+            view = replace(_entries(source, state, _STATE), angles=(4,))
+            return Layout({"state": view}, ColumnView(action, _ACTION), pose, "pusht")
+        needed = "a column 'state' of 5 numbers to train without images. Use --preset fast"
+    elif not position:
+        needed = "the pusher's position, as 'agent_pos' or at the start of 'state'. Add it, or use --env none"
+    elif not image:
+        needed = "a column 'img' of square frames. Add it, or use --preset state"
+    else:
+        views = {"image": view_of(source, image), "agent_pos": _entries(source, position, _POSITION)}
+        return Layout(views, ColumnView(action, _ACTION), pose, "pusht")
+    raise DataError(f"{source.path} has {describe_columns(source)}, but Push-T needs {needed}.")
+
+
+def _entries(source: EpisodeSource, column: str, feature: Feature, start: int = 0) -> ColumnView:
+    whole = source.columns[column].shape == feature.shape
+    return ColumnView(
+        view_of(source, column if whole else f"{column}[{start}:{start + feature.shape[0]}]").selection, feature
+    )
+
+
+def looks_like_pusht(source: EpisodeSource) -> bool:
+    """Whether the columns are Push-T's, and the positions are pixels of its world rather than, say, metres."""
+    position, image = _position_column(source), _image_column(source)
+    cameras = [column.shape for column in source.columns.values() if column.kind == "image"]
+    if not position or _vector_column(source, ("action", "actions"), 2) is None:
+        return False
+    if not (cameras == [(IMAGE_SIZE, IMAGE_SIZE, 3)] and image if cameras else _state_column(source)):
+        return False
+    values = source.read_all(position)
+    values = values[~wild_values(values, source.episode_ends).any(axis=1)]
+    pusher = values[:, :2]
+    in_world = len(pusher) and pusher.min() > -0.1 * WORLD_SIZE and 0.1 * WORLD_SIZE < pusher.max() < 1.1 * WORLD_SIZE
+    return bool(in_world) and _in_radians(values[:, 4:].ravel())
+
+
+def _in_radians(angles: np.ndarray) -> bool:
+    """Within one turn or, if they are not wrapped, changing too slowly to be degrees or pixels."""
+    if (np.abs(angles) < math.tau + 1e-3).all():
+        return True
+    turns = np.abs(np.diff(angles))
+    return bool(np.quantile(turns[turns > 1e-3] if (turns > 1e-3).any() else 0, 0.75) < USUAL_TURN_RAD)
+
+
+def _vector_column(source: EpisodeSource, names: tuple[str, ...], size: int) -> str | None:
+    names = tuple(prefix + name for name in names for prefix in ("", "observation.", "obs/"))
+    return next((name for name in names if name in source.columns and source.columns[name].shape == (size,)), None)
+
+
+def _state_column(source: EpisodeSource) -> str | None:
+    return _vector_column(source, ("state",), 5)
+
+
+def _position_column(source: EpisodeSource) -> str | None:
+    return _state_column(source) or _vector_column(source, ("agent_pos", "state"), 2)
+
+
+def _image_column(source: EpisodeSource) -> str | None:
+    frames = {name: column.shape for name, column in source.columns.items() if column.kind == "image"}
+    square = [name for name, shape in frames.items() if shape[0] == shape[1]]
+    return next((name for name in ("img", "image") if name in square), square[0] if len(square) == 1 else None)
+
+
+# MERGED What Push-T suggests for a policy: its own parts, where the data and the settings allow them.
+
+
+PARTNER = "partner_pos"
+
+
+class PushTAdviser(Adviser):
+    preset = "fast"
+
+    def __init__(self, goal: tuple[float, float, float], block_cog: tuple[float, float], symmetric: bool) -> None:
+        points = ((-60.0, 0.0), (60.0, 0.0), (0.0, 30.0), (0.0, 120.0))
+        self.scene = Scene(size=geometry.WORLD_SIZE, reach=60.0, stride=15.0, body_points=points, goal=goal)
+        self.block_cog, self.symmetric = block_cog, symmetric
+
+    def obstacle(self, layout: Layout, settings: Mapping[str, Any]) -> str | None:
+        plain = settings["encoder"] in ("compact", "none") and settings["crop_ratio"] == 1
+        obstacles = {
+            "the features are not the task's own": not layout.task or settings["relative_to"] or settings["rotations"],
+            "the data does not hold the body's pose": POSE not in layout.extras,
+            "it needs relative actions": not settings["relative_actions"],
+            "it takes no crop, jitter or other encoder": not plain or settings["colour_jitter"],
+        }
+        return next((reason for reason, holds in obstacles.items() if holds), None)
+
+    def parts(self, config: PolicyConfig, settings: Mapping[str, Any], *, own_frame: bool) -> PolicyConfig:
+        spec, scene, effector = config.spec, self.scene, config.spec.vectors[0]
+        if settings["relative_actions"]:
+            offsets = OffsetsConfig(feature=effector, start=0, stop=2)
+            config = replace(config, codecs=(offsets, ScaleConfig(by=scene.reach), *[BodyFrameConfig()] * own_frame))
+        if own_frame:
+            return replace(config, encoders=(BodyConfig(features=(effector, *spec.images), scene=scene),))
+        if not (settings["relative_actions"] or settings["relative_points"]):
+            return config
+        encoders = [_on_white(encoder) for encoder in config.encoders]
+        cameras = {name: encoders[0].points(spec) for name in spec.images}
+        if settings["relative_points"] and all(cameras.values()) and (cameras or encoders[0].kind == "vector"):
+            encoders[len(cameras) :] = [PlanarConfig(features=(effector,), scene=scene, cameras=cameras)]
+        return replace(config, encoders=tuple(encoders))
+
+    def fine_tuned(self, encoder: EncoderConfig) -> EncoderConfig:
+        return replace(encoder, scene=self.scene) if isinstance(encoder, BodyConfig | PlanarConfig) else encoder
+
+    def transforms(self, settings: Mapping[str, Any]) -> list[Transform]:
+        return [Mirror()] if self.symmetric and settings["symmetry"] else []
+
+    def choosing(self, config: PolicyConfig, choosing: Choosing) -> Choosing:
+        body, team = config.encoders[0], choosing.team
+        if not isinstance(body, BodyConfig):
+            return choosing
+        if team and PARTNER in team.extras:
+            partners = PartnersConfig(features=(body.features[0], PARTNER), scene=body.scene)
+            team = replace(team, encoders=(*(each for each in team.encoders if PARTNER not in each.features), partners))
+        shapes = {"boxes": geometry.BLOCK_BOXES, "effector_radius": float(geometry.PUSHER_RADIUS)}
+        contacts = ContactsConfig(**shapes, centre_of_gravity=self.block_cog, reach=body.scene.reach)  # type: ignore[arg-type]
+        return replace(choosing, describer=contacts, team=team)
+
+
+def _on_white(encoder: EncoderConfig) -> EncoderConfig:
+    """With the white background at zero, an encoder learns sooner."""
+    return (
+        replace(encoder, levels="inverted")
+        if isinstance(encoder, CameraConfig) and encoder.levels == "unit"
+        else encoder
+    )
+
 
 _DEFAULTS = {"legacy": True, "goal_pose": list(geometry.GOAL_POSE), "block_cog": None, "damping": None}
 
@@ -139,3 +293,30 @@ class PushT(Task):
     def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:
         frames = np.stack([drawing.draw(state, self.goal, IMAGE_SIZE) for state in snapshots])
         return {"img": frames, "state": snapshots.astype(np.float32), "action": actions.astype(np.float32)}
+
+
+# MERGED Push-T with two pushers.
+
+
+class PushTPair(PushT):
+    id, name, agents = "pusht-pair", "Push-T with two pushers", geometry.AGENTS
+
+    def offered(self, spec: Spec) -> dict[str, tuple[int, ...]]:
+        return {"state": (5,), PARTNER: (2,)}
+
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
+        if spec.images:
+            raise SettingsError("Two pushers observe the state, not a camera. Use a state policy such as pusht-state.")
+        matches = match_keys(spec, self.offered(spec), self.environment.keys)
+        return _OwnViews(self._simulator(spec, name, None), matches, len(self.agents))
+
+    def split(self, snapshots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return snapshots, np.ones((len(snapshots), len(self.agents)), bool)
+
+    def published(self, spec: Spec) -> list[Published]:
+        return []
+
+
+class _OwnViews(Mapped):
+    def _offered(self, rows: np.ndarray) -> Arrays:
+        return geometry.own_views(self.snapshot(rows))

@@ -9,14 +9,14 @@ import numpy as np
 
 from diffusion_policy.errors import SettingsError, UserError
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.tasks.arms.headless import import_mujoco
-from diffusion_policy.tasks.arms.renderer import Camera
+from diffusion_policy.tasks.arms import import_mujoco
+from diffusion_policy.tasks.arms.renderer import RenderCamera
 from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Room, Workspace
 from diffusion_policy.tasks.arms.world import World
-from diffusion_policy.tasks.robomimic.controllers import controller_configs
+from diffusion_policy.tasks.robomimic.recording import controller_configs
 
 INSTALL = 'pip install ".[arms]" && pip install --no-deps robosuite==1.5.2'
-FILM = Camera("agentview", 256, 256)
+FILM = RenderCamera("agentview", 256, 256)
 POSE_SIZE = 7
 _FIXED = {
     "has_renderer": False,
@@ -38,7 +38,7 @@ class Robosuite(World):
         self,
         env_name: str,
         options: Mapping[str, Any],
-        cameras: Mapping[str, Camera],
+        cameras: Mapping[str, RenderCamera],
         *,
         object_pose_first: bool = False,
         absolute_actions: bool = False,

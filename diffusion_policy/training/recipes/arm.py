@@ -4,15 +4,28 @@ Three numbers decide: the episodes in all, those of each task, and the work that
 and two minutes of one core, everything has its smallest size.
 """
 
+import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from diffusion_policy.actions.codecs import TargetsConfig
 from diffusion_policy.encoders.hand.camera import HandConfig
-from diffusion_policy.encoders.objects.encoder import ObjectsConfig
-from diffusion_policy.training.recipes.choices import Choices
+from diffusion_policy.encoders.objects.encoder import DetectionConfig, ObjectsConfig
+from diffusion_policy.encoders.objects.silhouette import SilhouetteConfig
+from diffusion_policy.encoders.poses import find_poses
+from diffusion_policy.encoders.vector import ProprioceptionConfig
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.models.config import PolicyConfig
+from diffusion_policy.runtime.chunks import Feedback
+from diffusion_policy.training.recipes.presets import Choices
 from diffusion_policy.training.recipes.settings import Settings
+
+log = logging.getLogger(__name__)
+
 
 BASE_EPISODES, BASE_MINUTES = 10, 2.0
 SECONDS_AN_UPDATE = 0.02
@@ -24,7 +37,7 @@ SPARE_FROM_EPISODES, USUAL_EPISODES, PLENTY_OF_EPISODES = 20, 50, 200
 
 
 @dataclass(frozen=True)
-class Means:
+class Resources:
     """What a run has to work with."""
 
     lengths: np.ndarray
@@ -37,7 +50,7 @@ class Means:
     gpu: bool
 
 
-def choose_for_arm(choices: Choices, means: Means) -> None:
+def choose_for_arm(choices: Choices, means: Resources) -> None:
     episodes = min(len(means.lengths), choices.given.get("max_episodes") or len(means.lengths))
     # Instructions that are each given once are wordings of one task, as far as the episodes can tell.
     each = episodes / means.tasks if episodes >= 2 * means.tasks else episodes
@@ -59,14 +72,14 @@ def choose_for_arm(choices: Choices, means: Means) -> None:
         choices.choose("The policy reads every observed step", {"encoder.steps": steps})
 
 
-def _core_minutes(settings: Settings, means: Means, episodes: int) -> float:
+def _core_minutes(settings: Settings, means: Resources, episodes: int) -> float:
     """The work that the tightest budget allows. Cores beyond the first add less and less."""
     passes = (settings.epochs or math.inf) * episodes * float(means.lengths.mean()) / settings.batch_size
     by_updates = min(settings.steps or math.inf, passes) * SECONDS_AN_UPDATE / 60
     return min(by_updates, (settings.minutes or math.inf) * (GPU_CORES if means.gpu else min(means.cores, 4) ** 0.6))
 
 
-def _choose_sizes(choices: Choices, reason: str, size: float, means: Means) -> None:
+def _choose_sizes(choices: Choices, reason: str, size: float, means: Resources) -> None:
     """`size` is 1 for the smallest run, about 2 for fifty episodes in five minutes, and 10 for a night's training."""
 
     def grown(smallest: int, power: float, multiple: int, most: int) -> int:
@@ -96,7 +109,7 @@ def _scarcity(episodes: float, enough: int) -> float:
     return min(1, enough / episodes)
 
 
-def _choose_noise(choices: Choices, episodes: float, means: Means) -> None:
+def _choose_noise(choices: Choices, episodes: float, means: Resources) -> None:
     """With few `episodes` a task, a network could learn each by heart. All that prevents it fades as they grow."""
     fewness = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
     strength = _scarcity(episodes, USUAL_EPISODES)
@@ -135,3 +148,53 @@ def _choose_chunk(choices: Choices, length: float, control_hz: float | None, epi
     else:
         chunk["mlp.passes_noise"] = True
     choices.choose(f"An episode takes about {length:.0f} steps", chunk)
+
+
+# MERGED The parts that the `arm` recipe adds to a policy, where the robot's profile and its sensors allow them.
+
+
+def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[str, np.ndarray]) -> PolicyConfig:
+    """`vectors` are the recorded values of each observed one."""
+    spec, encoders, codecs = config.spec, list(config.encoders), config.codecs
+    cameras = [each for each in encoders if isinstance(each, HandConfig) and each.features[0] in spec.images]
+    for part in (ObjectsConfig, SilhouetteConfig):  # Each is kept only where its survey finds something.
+        encoders += [part(features=each.features) for each in cameras if each.features[1:]]
+    states = [
+        each for each in encoders if isinstance(each, ProprioceptionConfig) and each.features == tuple(spec.vectors)
+    ]
+    if states and (poses := find_poses(spec, vectors)):
+        log.info(
+            "The state holds the pose of %d object(s), so the policy also sees it from the hand.", len(poses.objects)
+        )
+        skipped = tuple(index for pose in poses.repeats for index in pose.entries)
+        encoders = [replace(each, skipped=skipped) if each is states[0] else each for each in encoders] + [poses]
+    if settings.relative_actions and not settings.relative_to and (feedback := Feedback.fitting(spec)):
+        log.info(
+            "The action's steps are learnt as targets, and carried out in closed loop (unless --no-relative-actions)."
+        )
+        codecs = (TargetsConfig(feedback=feedback), *codecs)
+    return replace(config, encoders=tuple(encoders), codecs=codecs)
+
+
+def with_objects_in_mind(settings: Settings, config: PolicyConfig, given: Mapping[str, Any]) -> Settings:
+    """The settings, once it is known whether objects were found.
+
+    The blur of the state makes the views learn to look. With objects, the second stage needs it no longer. It would
+    only teach the policy to read the robot's pose from how the arm appears, which a moved camera falsifies.
+    """
+    found = any(isinstance(each, ObjectsConfig) for each in config.encoders)
+    if not (found and settings.stored_share and settings.stored_blur) or given.get("stored_blur") is not None:
+        return settings
+    log.info("The objects tell the policy where to go, so the second stage reads the state as it is: stored_blur 0.")
+    return replace(settings, stored_blur=0.0)
+
+
+def require_one_frame_size(config: PolicyConfig) -> None:
+    """The hands and the objects of one camera are found in the same pixels."""
+    for each in config.encoders:
+        if isinstance(each, HandConfig | DetectionConfig):
+            camera = each.features[0]
+            if each.frames(config.spec)[camera].size != config.frames[camera].size:
+                raise SettingsError(
+                    f"The encoders of {camera} ask for frames of two sizes. Set both with --image-size."
+                )

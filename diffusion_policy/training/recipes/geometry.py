@@ -6,25 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from diffusion_policy.actions.gripper_frame import GripperFrameConfig
-from diffusion_policy.actions.offsets import OffsetsConfig
+from diffusion_policy.actions.codecs import GripperFrameConfig, OffsetsConfig
 from diffusion_policy.datasets.checks.findings import check_layout
-from diffusion_policy.datasets.columns.roles import umi_grippers
+from diffusion_policy.datasets.columns import umi_grippers
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.datasets.interventions import without_corrected_steps
 from diffusion_policy.datasets.layout import Layout
-from diffusion_policy.datasets.messages import printable
-from diffusion_policy.datasets.profile.bounds import with_bounds
-from diffusion_policy.datasets.profile.fit import fit_profile
-from diffusion_policy.datasets.profile.statements import Statements, role_statements
-from diffusion_policy.datasets.profile.steps import Steps
-from diffusion_policy.datasets.profile.table import profile_remarks, profile_table
+from diffusion_policy.datasets.profile.fit import fit_profile, with_bounds
+from diffusion_policy.datasets.profile.responses import Steps
+from diffusion_policy.datasets.profile.statements import Statements, profile_remarks, profile_table, role_statements
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.config import PolicyConfig
-from diffusion_policy.runtime.standing import CLOSE_FIT
-from diffusion_policy.selection import select
-from diffusion_policy.spec import Response, Rotation, Spec
+from diffusion_policy.errors import SettingsError, printable
+from diffusion_policy.models.config import PolicyConfig
+from diffusion_policy.runtime.holding import CLOSE_FIT
+from diffusion_policy.spec import Response, Rotation, Spec, select
 from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)

@@ -10,34 +10,27 @@ import numpy as np
 import torch
 
 from diffusion_policy import kinds
-from diffusion_policy.actions.gripper_frame import GripperFrameConfig
-from diffusion_policy.actions.offsets import OffsetsConfig
-from diffusion_policy.actions.rotations import RotationsConfig
-from diffusion_policy.actions.scale import ScaleConfig
+from diffusion_policy.actions.codecs import GripperFrameConfig, OffsetsConfig, RotationsConfig, ScaleConfig
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.denoisers.compact_unet import CompactUnetConfig
 from diffusion_policy.encoders.base import Demonstrations, EncoderConfig
 from diffusion_policy.encoders.hand.depth import DepthConfig
 from diffusion_policy.encoders.instruction import InstructionConfig
-from diffusion_policy.encoders.keypoints import KeypointsConfig
+from diffusion_policy.encoders.keypoints import KeypointsConfig, RelativePointsConfig
 from diffusion_policy.encoders.points import PointsConfig
-from diffusion_policy.encoders.relative_points import RelativePointsConfig
-from diffusion_policy.encoders.relative_poses import RelativePosesConfig
-from diffusion_policy.encoders.stage import StageConfig
-from diffusion_policy.encoders.vector import MotionConfig, VectorConfig
+from diffusion_policy.encoders.poses import RelativePosesConfig
+from diffusion_policy.encoders.vector import MotionConfig, ProprioceptionConfig, VectorConfig
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.config import ConditionConfig, PolicyConfig
-from diffusion_policy.policy.continuation import ContinuationConfig
-from diffusion_policy.runtime.senses.clouds import magnitudes
+from diffusion_policy.models.config import ConditionConfig, PolicyConfig
+from diffusion_policy.models.continuation import ContinuationConfig
+from diffusion_policy.models.denoisers.unet import CompactUnetConfig
+from diffusion_policy.runtime.clouds import magnitudes
 from diffusion_policy.spec import SENSORS, Spec
 from diffusion_policy.tasks.catalogue import make_spec
 from diffusion_policy.tasks.task import Task
-from diffusion_policy.training.recipes.arm import Means, choose_for_arm
-from diffusion_policy.training.recipes.arm_parts import require_one_frame_size, with_arm_parts
-from diffusion_policy.training.recipes.choices import Choices
+from diffusion_policy.training.recipes.arm import Resources, choose_for_arm, require_one_frame_size, with_arm_parts
 from diffusion_policy.training.recipes.geometry import gripper_frame, named_offsets, tracked_offsets, with_profile
-from diffusion_policy.training.recipes.presets import END_TO_END, END_TO_END_CAMERAS, PRESETS
+from diffusion_policy.training.recipes.presets import END_TO_END, END_TO_END_CAMERAS, PRESETS, Choices
 from diffusion_policy.training.recipes.settings import HORIZONS, Settings
 
 log = logging.getLogger(__name__)
@@ -66,7 +59,7 @@ def resolve(
     """Changes nothing that is `given`, and logs each choice with its reason. `parent` is a policy to fine-tune."""
     cameras = any(view.feature.kind in SENSORS for view in layout.observations.values())
     lengths, gpu = np.diff(source.episode_ends, prepend=0), device is not None and device.type == "cuda"
-    means = Means(lengths, _task_count(layout), source.fps, cameras, task is not None, torch.get_num_threads(), gpu)
+    means = Resources(lengths, _task_count(layout), source.fps, cameras, task is not None, torch.get_num_threads(), gpu)
     if parent:
         spec = with_profile(parent.spec, source, layout, task, Choices(given).settings().profile, trained=True)
         return _inherit(given, replace(parent, spec=spec), task, means)
@@ -168,7 +161,9 @@ def _general_parts(
         left = [name for name in left if name not in frame.features]
     vectors = tuple(name for name in left if name in spec.vectors)
     if vectors and (settings.blur_state or settings.preset == "arm"):
-        encoders.append(StageConfig(features=vectors, blur=float(bool(settings.blur_state)), reads_rotations=True))
+        encoders.append(
+            ProprioceptionConfig(features=vectors, blur=float(bool(settings.blur_state)), reads_rotations=True)
+        )
     else:
         encoders += [VectorConfig(features=(name,)) for name in vectors]
     if settings.motion and vectors and spec.obs_horizon > 1:
@@ -218,7 +213,7 @@ def _filled(choices: Choices, config: PolicyConfig, *, given_only: bool = False)
 
 
 def _inherit(
-    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, means: Means
+    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, means: Resources
 ) -> tuple[Settings, PolicyConfig]:
     """The parent's parts, horizons and preset, at a lower learning rate."""
     fixed = parent.recipe | {name: getattr(parent.spec, name) for name in HORIZONS}

@@ -14,11 +14,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from diffusion_policy.deploy.lerobot.units import declared_degrees
-from diffusion_policy.deploy.lerobot.wiring import STATE
+from diffusion_policy.deploy.lerobot_robot import STATE, declared_degrees
 from diffusion_policy.errors import DataError, UserError
-from diffusion_policy.runtime.trials.keyboard import ask_about
-from diffusion_policy.runtime.trials.marks import read_marks
+from diffusion_policy.runtime.trials.marks import ask_about, read_marks
 
 
 def _on_robot(

@@ -12,16 +12,22 @@ from torch import Tensor
 
 from diffusion_policy import Controller, load
 from diffusion_policy.configs import require_known
-from diffusion_policy.deploy.lerobot.folder import POLICY_FOLDER, POLICY_TYPE
-from diffusion_policy.deploy.lerobot.pace import pace_for_loop, require_step_guard
-from diffusion_policy.deploy.lerobot.units import UnitsCheck
-from diffusion_policy.deploy.lerobot.wiring import ACTION, PREFIX, Wiring, joint_names
+from diffusion_policy.deploy.export import POLICY_FOLDER, POLICY_TYPE
+from diffusion_policy.deploy.lerobot_robot import (
+    ACTION,
+    PREFIX,
+    UnitsCheck,
+    Wiring,
+    joint_names,
+    pace_for_loop,
+    require_step_guard,
+)
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.policy.hub import download_policy
 from diffusion_policy.runtime.observations import as_array
 from diffusion_policy.runtime.policy import about
-from diffusion_policy.runtime.served import Served
+from diffusion_policy.runtime.predictor import ServerOptions
 from diffusion_policy.spec import INSTRUCTION
+from diffusion_policy.tasks.loading import download_policy
 from lerobot_policy_dp import hooks
 from lerobot_policy_dp.configuration_dp import DPConfig, refuse_training
 
@@ -112,7 +118,7 @@ class DPPolicy(PreTrainedPolicy):
         frames = _rows(batch)
         if not self.controllers:
             self._units.check_reading(wiring.joints(frames[0]))
-            if frames[1:] and (self._options["record"] or Served.of(about(self.policy)).records):
+            if frames[1:] and (self._options["record"] or ServerOptions.of(about(self.policy)).records):
                 raise SettingsError("Trials are recorded one at a time. Pass --eval.batch_size=1.")
             options = self._options | ({"ease_in": False} if self._under_way else {})
             # Before any controller is kept, so that none is left without its start if an observation is refused.

@@ -16,7 +16,7 @@ from toy_arm import JOINTS, ToyRobot
 
 import diffusion_policy
 from diffusion_policy.cli import main
-from diffusion_policy.datasets.zarr.trials import TrialSource
+from diffusion_policy.datasets.formats.zarr.trials import TrialSource
 
 PAGE = Path(__file__).parents[3] / "docs/lerobot.md"
 TOYS = {

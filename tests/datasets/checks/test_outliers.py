@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy import open_data
-from diffusion_policy.datasets.checks.outliers import wild_values
+from diffusion_policy.datasets.checks.findings import wild_values
 
 ENDS = np.arange(30, 1201, 30)
 

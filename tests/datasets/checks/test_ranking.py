@@ -4,8 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from diffusion_policy.datasets.checks.ranking.cameras import Camera
-from diffusion_policy.datasets.checks.ranking.order import rank_episodes
+from diffusion_policy.datasets.checks.ranking import CameraSummary, rank_episodes
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.spec import Feature, Spec
@@ -45,7 +44,7 @@ def twitching(episode):
 
 def ranked(data, **options):
     action, state, frames = (np.concatenate([each[key] for each in data]) for key in ("action", "state", "cam"))
-    ends, cameras = np.cumsum([len(each["action"]) for each in data]), {"cam": Camera(frames.__getitem__)}
+    ends, cameras = np.cumsum([len(each["action"]) for each in data]), {"cam": CameraSummary(frames.__getitem__)}
     spec = Spec(observations={"state": Feature("vector", (3,))}, action=Feature("vector", (3,), NAMES))
     spec = fit_profile(spec, {"state": state}, action, episode_spans(ends))
     return rank_episodes(action, {"state": state}, ends, spec, cameras=cameras, **options)

@@ -9,10 +9,10 @@ from numpy.testing import assert_array_equal
 
 import diffusion_policy
 from diffusion_policy.datasets.decoding import Decoder
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.video import Video
 from diffusion_policy.errors import DataError
-from diffusion_policy.layers.images import resize_array
+from diffusion_policy.models.layers.images import resize_array
 from diffusion_policy.training.learner import Learner
 
 LENGTHS = (60,) * 4
@@ -22,7 +22,7 @@ FRAMES = np.random.default_rng(0).integers(256, size=(sum(LENGTHS), 16, 32, 3), 
 @pytest.fixture(autouse=True)
 def in_background(tmp_path, monkeypatch, blank_plots):
     monkeypatch.setenv("DIFFUSION_POLICY_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("diffusion_policy.training.batches.data.FEWEST_FRAMES_IN_BACKGROUND", 1)
+    monkeypatch.setattr("diffusion_policy.training.data.FEWEST_FRAMES_IN_BACKGROUND", 1)
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_budget_in_minutes_trains_on_what_is_ready_and_resumes_with_an_alarm(
         train_tiny(root, minutes=10, out=tmp_path / "run")
     assert stalled[0] > 0 and stalled == stalled[:1] * 3
     assert not diffusion_policy.load(tmp_path / "run").config.usual
-    monkeypatch.setattr("diffusion_policy.training.budget.Budget.spent", lambda self: 1)
+    monkeypatch.setattr("diffusion_policy.training.run.Budget.spent", lambda self: 1)
     assert diffusion_policy.train(out=tmp_path / "run", resume=True).policy.config.usual["views"]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from diffusion_policy import open_data
-from diffusion_policy.datasets.lerobot.hub import download_dataset, is_hub_id
+from diffusion_policy.datasets.formats.lerobot.hub import download_dataset, is_hub_id
 from diffusion_policy.errors import DataError
 
 

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from diffusion_policy.datasets.formats import open_source
-from diffusion_policy.datasets.joined import JoinedSource
-from diffusion_policy.datasets.writing.convert import convert
+from diffusion_policy.datasets.convert import convert
+from diffusion_policy.datasets.formats.readers import open_source
+from diffusion_policy.datasets.subset import JoinedSource
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import diffusion_policy
-from diffusion_policy.datasets.formats import open_source
-from diffusion_policy.datasets.joined import JoinedSource
+from diffusion_policy.datasets.formats.readers import open_source
+from diffusion_policy.datasets.subset import JoinedSource
 from diffusion_policy.datasets.video import Video
 from diffusion_policy.errors import DataError
-from diffusion_policy.training.batches.frames import load_frames
+from diffusion_policy.training.frames import load_frames
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.errors import DataError
 
 PICTURES = [

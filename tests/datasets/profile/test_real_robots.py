@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from diffusion_policy import Policy, Spec, UserError
-from diffusion_policy.datasets.formats import open_source
+from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.layout import chosen_layout
 from diffusion_policy.datasets.profile.fit import fit_profile
-from diffusion_policy.datasets.profile.table import profile_remarks
+from diffusion_policy.datasets.profile.statements import profile_remarks
 
 ROLES = {
     "pusht_cchi_v7_replay.zarr.zip": "pp",

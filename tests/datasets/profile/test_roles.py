@@ -4,7 +4,7 @@ import pytest
 from diffusion_policy import Feature, Spec, UserError
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.profile.fit import fit_profile
-from diffusion_policy.datasets.profile.table import profile_remarks
+from diffusion_policy.datasets.profile.statements import profile_remarks
 from diffusion_policy.spec import Response, Rotation
 
 ENDS = 60 * np.arange(1, 11)

@@ -11,7 +11,7 @@ import zarr
 
 import diffusion_policy
 from diffusion_policy import Feature, Spec, UserError, mark_trial
-from diffusion_policy.datasets.zarr.trials import TrialSource
+from diffusion_policy.datasets.formats.zarr.trials import TrialSource
 from diffusion_policy.runtime.trials import recorder as recording
 from diffusion_policy.runtime.trials.entries import Event, Sent, Start, Step
 from diffusion_policy.runtime.trials.folder import TrialFolder

@@ -5,7 +5,7 @@ import pytest
 
 from diffusion_policy import open_data
 from diffusion_policy.errors import DataError
-from diffusion_policy.tasks.aloha.human import START_SEEDS
+from diffusion_policy.tasks.aloha.task import START_SEEDS
 from diffusion_policy.tasks.catalogue import make_task
 
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import diffusion_policy
-from diffusion_policy.deploy.export_check import sample_history
-from diffusion_policy.runtime.noise import plan_seed
+from diffusion_policy.deploy.export import sample_history
+from diffusion_policy.runtime.predictor import plan_seed
 from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.arms.demonstrations import made_once
-from diffusion_policy.tasks.arms.nudge import Nudge
 from diffusion_policy.tasks.arms.renderer import Renderer
+from diffusion_policy.tasks.arms.room import Nudge
 from diffusion_policy.tasks.named_data import absolute_data
 from diffusion_policy.training.run import torch_state
 

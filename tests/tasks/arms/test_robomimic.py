@@ -9,10 +9,10 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import diffusion_policy
-from diffusion_policy.datasets.joined import JoinedSource
+from diffusion_policy.datasets.subset import JoinedSource
 from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.catalogue import make_task, task_for_data
-from diffusion_policy.tasks.scene import NO_ROBOT, SceneLayout
+from diffusion_policy.tasks.simulator import NO_ROBOT, SceneLayout
 
 STATE = ["obs/object", "obs/robot0_eef_pos", "obs/robot0_eef_quat", "obs/robot0_gripper_qpos"]
 # The controller of one arm, as robosuite described it before 1.5.

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from diffusion_policy.tasks.aloha.world import Aloha
-from diffusion_policy.tasks.arms.headless import gl_context, import_mujoco
-from diffusion_policy.tasks.metaworld.tiers import TIER_OF
+from diffusion_policy.tasks.arms import gl_context, import_mujoco
+from diffusion_policy.tasks.metaworld.names import TIER_OF
 from diffusion_policy.tasks.metaworld.world import MetaWorld
 
 

@@ -3,7 +3,7 @@ import pytest
 import shapely
 import torch
 
-from diffusion_policy.tasks.pusht.contacts import ContactFeatures, ContactsConfig
+from diffusion_policy.tasks.pusht.body import ContactFeatures, ContactsConfig
 from pusht_sim import PushTEnv
 from pusht_sim.geometry import BLOCK_BOXES
 

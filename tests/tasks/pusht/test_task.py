@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from diffusion_policy.datasets.formats import open_source
-from diffusion_policy.policy.network import output_of
+from diffusion_policy.datasets.formats.readers import open_source
+from diffusion_policy.models.augmentation import Batch
+from diffusion_policy.models.augmentation.state import BLUR
+from diffusion_policy.models.network import output_of
 from diffusion_policy.tasks.catalogue import make_task, task_for_data
-from diffusion_policy.tasks.pusht import transforms
-from diffusion_policy.transforms.base import Batch
-from diffusion_policy.transforms.other_episodes import BLUR
+from diffusion_policy.tasks.pusht import scene as transforms
 from pusht_sim import PushTEnv
 
 START = np.array([150.0, 215.0, 250.0, 230.0, 0.4])

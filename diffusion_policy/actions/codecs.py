@@ -1,0 +1,278 @@
+"""Actions at the size of the noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+import torch
+from msgspec import Meta
+from torch import Tensor
+from torch.nn import functional
+
+from diffusion_policy.actions.base import Codec, CodecConfig
+from diffusion_policy.errors import SettingsError
+from diffusion_policy.models.augmentation import path_of
+from diffusion_policy.models.layers import MinMax, Tensors, full_precision
+from diffusion_policy.models.layers.poses import (
+    POSE_SIZE,
+    SixD,
+    into_frame,
+    observed_poses,
+    out_of_frame,
+    read_rotation,
+    require_poses,
+    rotation_vectors,
+    wrapped,
+)
+from diffusion_policy.runtime.chunks import Feedback
+from diffusion_policy.spec import Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleConfig(CodecConfig):
+    kind: str = "scale"
+    by: Literal["range", "spread"] | Annotated[float, Meta(gt=0)] = "range"
+    """Each entry's range becomes [-1, 1]; or its spread does, which suits the long tails of offsets; or all entries
+    are divided by one number, which keeps a direction."""
+
+    def build(self, spec: Spec, size: int) -> Codec:
+        return Scale(self.by, size)
+
+
+class Scale(Codec):
+    def __init__(self, by: str | float, size: int) -> None:
+        super().__init__()
+        self.by, self.scaling = by, MinMax(size)
+
+    def fit(self, actions: Tensor) -> None:
+        if isinstance(self.by, str):
+            (self.scaling.fit if self.by == "range" else self.scaling.fit_spread)(actions.flatten(0, 1).numpy())
+        else:
+            self.scaling.half_range.fill_(self.by)
+
+    def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        return self.scaling(actions)
+
+    def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        return self.scaling.inverse(actions)
+
+
+# MERGED Actions as offsets from an observation.
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffsetsConfig(CodecConfig):
+    """The action's leading entries, less the latest values of `feature` from `start` to `stop`."""
+
+    kind: str = "offsets"
+    feature: str
+    start: int
+    stop: int
+    skipped: tuple[int, ...] = ()
+    """Entries of the action that stay as they are, such as a gripper between two arms."""
+
+    def build(self, spec: Spec, size: int) -> Codec:
+        known = spec.observations[self.feature].shape[0] if self.feature in spec.vectors else 0
+        if not 0 <= self.start < self.stop <= min(known, self.start + size) or set(self.skipped) - set(range(size)):
+            raise SettingsError(f"{self.feature} has no entries {self.start} to {self.stop} to offset. Check the spec.")
+        return Offsets(self, spec)
+
+    def covers(self, spec: Spec) -> bool:
+        """Whether an offset of zero means holding still."""
+        return self.stop - self.start == spec.action_size and not (spec.action.rotations or self.skipped)
+
+
+class Offsets(Codec):
+    mask: Tensor
+
+    def __init__(self, config: OffsetsConfig, spec: Spec) -> None:
+        super().__init__()
+        self.name, self.entries, self.whole = config.feature, slice(config.start, config.stop), config.covers(spec)
+        mask = torch.ones(spec.action_size)
+        mask[list(config.skipped)] = 0
+        # The difference of two 3-D rotations' numbers is no rotation. That of two angles is an angle.
+        for rotation in spec.action.rotations:
+            if rotation.learnt and rotation.kind != "angle":
+                mask[rotation.entries] = 0
+        self.angles = [each for each in spec.action.rotations if each.learnt and each.kind == "angle"]
+        self.register_buffer("mask", mask, persistent=False)
+
+    def _origin(self, seen: Tensors) -> Tensor:
+        origin = seen[self.name][:, -1:, self.entries]
+        return origin if self.whole else functional.pad(origin, (0, len(self.mask) - origin.shape[-1])) * self.mask
+
+    def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        return actions - self._origin(seen)
+
+    def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        actions = actions + self._origin(seen)
+        for each in self.angles:
+            before, angle, after = (
+                actions[..., : each.start],
+                actions[..., each.entries],
+                actions[..., each.start + 1 :],
+            )
+            actions = torch.cat([before, wrapped(angle, each), after], -1)
+        return actions
+
+
+# MERGED The action's rotations as six numbers each, and its angles as a cosine and a sine.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotationsConfig(CodecConfig):
+    kind: str = "rotations"
+
+    def build(self, spec: Spec, size: int) -> Codec:
+        return Rotations(spec)
+
+    def added_size(self, spec: Spec) -> int:
+        return SixD(spec.action).size - spec.action_size
+
+
+class Rotations(Codec):
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.six_d = SixD(spec.action)
+
+    def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        return self.six_d.expand(actions)
+
+    def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        return self.six_d.shrink(actions)
+
+
+# MERGED Target poses as seen from each gripper's latest pose (UMI, Chi et al., 2024). It follows the `rotations` codec.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GripperFrameConfig(CodecConfig):
+    kind: str = "gripper-frame"
+    features: tuple[str, ...]
+    """Each gripper's observed position, and then its axis-angle rotation."""
+    starts: tuple[int, ...]
+    """Where each one's pose begins in the action, once rotations are six numbers."""
+
+    def build(self, spec: Spec, size: int) -> Codec:
+        require_poses(self.features, spec)
+        apart = all(start + POSE_SIZE <= then for start, then in pairwise([-POSE_SIZE, *self.starts, size]))
+        if not apart or 2 * len(self.starts) != len(self.features):
+            raise SettingsError(f"An action of {size} numbers has no poses at {self.starts}. Check the spec.")
+        return GripperFrame(self)
+
+
+class GripperFrame(Codec):
+    def __init__(self, config: GripperFrameConfig) -> None:
+        super().__init__()
+        self.features, self.starts = config.features, config.starts
+
+    def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        return self._moved(actions, seen, into_frame)
+
+    def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        return self._moved(actions, seen, out_of_frame)
+
+    def _moved(self, actions: Tensor, seen: Tensors, move: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        pieces, done = [], 0
+        for start, poses in zip(self.starts, observed_poses(seen, self.features), strict=True):
+            pieces += [actions[..., done:start], move(actions[..., start : start + POSE_SIZE], poses[:, -1:])]
+            done = start + POSE_SIZE
+        return torch.cat([*pieces, actions[..., done:]], -1)
+
+
+# MERGED Steps, learnt as the targets that they head for.
+# MERGED Where an action is a step, the same motion from a slightly different place needs different steps, but has the same
+# MERGED targets. With p_t the robot's progress since the chunk began, in the action's units, the target of step a_t is
+# MERGED     T_t = a_t + gain * p_t.
+# MERGED Training reads p_t from the recorded states. Decoding takes it for the sum of the steps so far, which gives a chunk that
+# MERGED can be played open loop. The controller then corrects each step by the progress that it observes
+# MERGED (`runtime/chunks.py`), which amounts to sending T_t - gain * p_t.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetsConfig(CodecConfig):
+    kind: str = "targets"
+    feedback: Feedback
+    hand_frame: bool = True
+    """Where three steps are followed by a turn in the world's frame, learn both along the hand's own axes."""
+
+    def build(self, spec: Spec, size: int) -> Codec:
+        return Targets(self, spec)
+
+    def fine_tuned(self, spec: Spec) -> Self:
+        return replace(self, feedback=self.feedback.refitted(spec))
+
+    def paths(self) -> tuple[str, ...]:
+        return self.feedback.features
+
+    def facts(self) -> dict[str, object]:
+        return {"feedback": self.feedback}
+
+
+class Targets(Codec):
+    stepping: Tensor
+    """bool (size,): the entries that are steps."""
+    rest: Tensor
+    summing: Tensor
+    """(steps, steps): from a chunk's steps to the progress before each, which is zero at the latest observation."""
+    undoing: Tensor
+    """(steps, steps): from targets to steps."""
+
+    def __init__(self, config: TargetsConfig, spec: Spec) -> None:
+        super().__init__()
+        self.loops, self.gain = config.feedback.loops, config.feedback.gain
+        stepping, rest = torch.zeros(spec.action_size, dtype=torch.bool), torch.zeros(spec.action_size)
+        for loop in self.loops:
+            stepping[loop.entries], rest[loop.entries] = True, loop.rest
+        rows = torch.arange(spec.pred_horizon)
+        summing = (rows < rows[:, None]).float() - (rows < spec.executed.start).float()
+        undoing = torch.linalg.inv(torch.eye(len(rows)) + self.gain * summing).contiguous()
+        for name, value in [("stepping", stepping), ("rest", rest), ("summing", summing), ("undoing", undoing)]:
+            self.register_buffer(name, value, persistent=False)
+        linear = {loop.entry for loop in self.loops if not loop.rotation}
+        turns = (each for each in self.loops if each.response.frame == "world" and config.hand_frame)
+        self.hands = [each for each in turns if linear >= set(range(each.entry - 3, each.entry))]
+
+    def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        with full_precision(actions):
+            steps = actions - self.rest
+            if path_of(self.loops[0].response.feature) in seen:
+                progress = self._recorded_progress(steps, seen)
+            else:  # Committed actions are followed by NaN, which must not spread to the rows before it.
+                progress = self.summing @ torch.where(self.stepping & ~steps.isnan(), steps, 0)
+            return self._turned(steps + self.gain * progress, seen, into_hand=True)
+
+    def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
+        with full_precision(actions):
+            targets = self._turned(actions, seen, into_hand=False)
+            return torch.where(self.stepping, self.undoing @ targets, targets) + self.rest
+
+    def from_standing(self, actions: Tensor) -> Tensor:
+        """The steps that have the same targets as the open-loop `actions`, if the robot's path stands still."""
+        return actions + self.gain * self.summing @ torch.where(self.stepping, actions - self.rest, 0)
+
+    def _recorded_progress(self, steps: Tensor, seen: Tensors) -> Tensor:
+        progress = torch.zeros_like(steps)
+        for loop in self.loops:
+            response = loop.response
+            path, now = seen[path_of(response.feature)], seen[response.feature][:, -1:]
+            if loop.rotation:
+                later, back = read_rotation(path, loop.rotation), read_rotation(now, loop.rotation)[:, 0].mT
+                if response.frame == "world":
+                    turns = (later.flatten(1, 2) @ back).view_as(later)
+                else:
+                    turns = back[:, None] @ later
+                progress[..., loop.entries] = rotation_vectors(turns) / response.scale
+            else:
+                progress[..., loop.entry] = (path[..., response.index] - now[..., response.index]) / response.scale
+        return progress
+
+    def _turned(self, targets: Tensor, seen: Tensors, *, into_hand: bool) -> Tensor:
+        for hand in self.hands:
+            assert hand.rotation is not None
+            axes = read_rotation(seen[hand.response.feature][:, -1], hand.rotation)
+            before, pose, after = targets.split([hand.entry - 3, 6, targets.shape[-1] - hand.entry - 3], -1)
+            turned = pose.reshape(-1, 2 * pose.shape[1], 3) @ (axes if into_hand else axes.mT)
+            targets = torch.cat([before, turned.reshape(-1, pose.shape[1], 6), after], -1)
+        return targets

@@ -1,1 +1,0 @@
-"""`diffusion-policy bench`: training and scoring every task of a suite."""

@@ -1,1 +1,0 @@
-"""Which demonstrations stand out from the rest, and for what."""

@@ -1,1 +1,0 @@
-"""What a column is, by its name, its shape and its values."""

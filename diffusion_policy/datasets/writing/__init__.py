@@ -1,1 +1,0 @@
-"""Adding to a zarr, from a robot or from another dataset."""

@@ -1,1 +1,0 @@
-"""Networks from (sample, time, condition) to the like of the sample."""

@@ -1,1 +1,0 @@
-"""What the LeRobot plugin needs that does not need LeRobot."""

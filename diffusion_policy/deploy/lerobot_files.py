@@ -1,0 +1,134 @@
+"""Finding what LeRobot saved, and reading its config."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from diffusion_policy.errors import CheckpointError
+from diffusion_policy.models.checkpoint import CONFIG_FILE, WEIGHTS_FILE
+from diffusion_policy.storage import refuse_lfs_pointer
+from diffusion_policy.tasks.loading import download, is_policy_id
+
+PROCESSORS = ("policy_preprocessor", "policy_postprocessor")
+PLACES = (".", "pretrained_model", "checkpoints/last/pretrained_model")
+"""Where the policy lies in its own folder, in a checkpoint's and in a run's."""
+STATE, ACTION = "observation.state", "action"
+REMEDY = "Give the folder pretrained_model, whole and as LeRobot saved it."
+
+
+@dataclass(frozen=True)
+class SavedFeature:
+    type: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedConfig:
+    """The fields that decide the actions. A default is what LeRobot did before it had the field."""
+
+    input_features: dict[str, SavedFeature]
+    output_features: dict[str, SavedFeature]
+    normalization_mapping: dict[str, str]
+    n_obs_steps: int
+    horizon: int
+    n_action_steps: int
+    vision_backbone: str
+    resize_shape: tuple[int, int] | None = None
+    crop_ratio: float = 1.0
+    crop_shape: tuple[int, int] | None
+    crop_is_random: bool
+    use_group_norm: bool
+    spatial_softmax_num_keypoints: int
+    use_separate_rgb_encoder_per_camera: bool = False
+    down_dims: tuple[int, ...]
+    kernel_size: int
+    n_groups: int
+    diffusion_step_embed_dim: int
+    use_film_scale_modulation: bool
+    noise_scheduler_type: Literal["DDPM", "DDIM"]
+    num_train_timesteps: int
+    beta_schedule: str
+    beta_start: float
+    beta_end: float
+    prediction_type: str
+    clip_sample: bool
+    clip_sample_range: float
+    num_inference_steps: int | None
+    use_peft: bool = False
+
+    def named(self, kind: str) -> list[str]:
+        return [name for name, feature in self.input_features.items() if feature.type == kind]
+
+    @property
+    def observed(self) -> dict[str, SavedFeature]:
+        """In the order of the condition. LeRobot lists a dataset's other columns too, and reads none of them."""
+        return {name: self.input_features[name] for name in [STATE, *self.named("VISUAL"), *self.named("ENV")[:1]]}
+
+
+def find_saved(name: str) -> Path | None:
+    """The folder of the policy that a path or a Hub id stands for. None if it is some other file, or nothing."""
+    if is_policy_id(name):
+
+        def needed(folder: Path) -> list[str]:
+            read_saved_config(folder, name)
+            return [WEIGHTS_FILE, *(f"{each}{end}" for each in PROCESSORS for end in (".json", "_*.safetensors"))]
+
+        return download(name, [CONFIG_FILE], needed)
+    path = Path(name).expanduser()
+    if path.name in (CONFIG_FILE, WEIGHTS_FILE) and path.with_name(CONFIG_FILE).is_file():
+        return path.parent
+    if not path.is_dir():
+        return None
+    return next((path / place for place in PLACES if (path / place / CONFIG_FILE).is_file()), path)
+
+
+def read_json(file: Path) -> Any:
+    refuse_lfs_pointer(file, CheckpointError)
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{file} is missing or damaged. {REMEDY}") from error
+
+
+def read_saved_config(folder: Path, name: str) -> SavedConfig:
+    """Refuses what could not give LeRobot's actions here. `name` is the user's for the policy."""
+    if not (folder / CONFIG_FILE).is_file():
+        raise CheckpointError(f"{name} holds no {CONFIG_FILE}. {REMEDY}")
+    content = read_json(folder / CONFIG_FILE)
+    content = content if isinstance(content, dict) else {}
+    if "format_version" in content:
+        raise CheckpointError(f"{name} is a checkpoint of this package already. Use it as it is.")
+    if "input_shapes" in content:
+        raise CheckpointError(
+            f"{name} is from a LeRobot so early that its config has input_shapes and no input_features. Rewrite "
+            "the config in today's form, which LeRobot itself needs too."
+        )
+    # Beside a later version of its parser, an older LeRobot leaves the type out.
+    if (kind := content.get("type", "diffusion")) != "diffusion":
+        raise CheckpointError(f"{name} is of type {kind!r}. Only LeRobot's type 'diffusion' is read.")
+    try:
+        config = msgspec.convert(content, SavedConfig)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"The {CONFIG_FILE} of {name} is not valid ({error}). {REMEDY}") from error
+    if STATE not in config.input_features or ACTION not in config.output_features:
+        raise CheckpointError(f"The {CONFIG_FILE} of {name} lists no {STATE} or no {ACTION}. {REMEDY}")
+    shapes = {config.input_features[camera].shape for camera in config.named("VISUAL")}
+    obstacles = {
+        f"its vision_backbone is {config.vision_backbone!r}, not 'resnet18'": shapes
+        and config.vision_backbone != "resnet18",
+        "its cameras are not all RGB, channels first and of one size": len(shapes) > 1
+        or any(len(shape) != 3 or shape[0] != 3 for shape in shapes),
+        f"its clip_sample_range is {config.clip_sample_range:g}, not 1": config.clip_sample
+        and config.clip_sample_range != 1,
+        "it has PEFT adapters": config.use_peft,
+    }
+    if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
+        raise unmatched(name, obstacle)
+    return config
+
+
+def unmatched(name: object, reason: str) -> CheckpointError:
+    return CheckpointError(f"{name} would act differently here: {reason}. Run it in LeRobot, or train on its data.")

@@ -1,1 +1,0 @@
-"""Objectives, each with its ways of sampling. Any of them works with any denoiser."""

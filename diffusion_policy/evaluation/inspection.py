@@ -1,0 +1,339 @@
+"""What a dataset holds, and what in it would spoil training. Frames are read a block at a time."""
+
+import logging
+import math
+import re
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from diffusion_policy.datasets.checks.findings import MOST_LISTED, Findings
+from diffusion_policy.datasets.checks.ranking import CameraSummary, rank_episodes
+from diffusion_policy.datasets.decoding import Decoder
+from diffusion_policy.datasets.frame_cache import Survey, cached_frames, kept_size, survey
+from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.layout import default_action, has_several, read_instructions, view_of
+from diffusion_policy.datasets.profile.fit import fit_profile
+from diffusion_policy.datasets.profile.statements import profile_remarks, role_statements
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.windows import fewest_steps
+from diffusion_policy.errors import DataError, OutputError, some
+from diffusion_policy.runtime.clouds import CLOUD_POINTS, thinned
+from diffusion_policy.runtime.instructions import MOST_CHARACTERS
+from diffusion_policy.spec import SENSORS, Feature, Role, Spec
+from diffusion_policy.storage import atomic_file, make_folder
+
+log = logging.getLogger(__name__)
+
+
+# MERGED A dataset's profile and ranking as `inspect` reports them: by the episodes' own numbers, with warnings.
+
+
+MUCH_IDLE = 0.15
+
+
+def ranks(
+    source: EpisodeSource,
+    action: str | None,
+    vectors: Mapping[str, np.ndarray],
+    tame: np.ndarray,
+    cameras: Mapping[str, CameraSummary],
+    tasks: np.ndarray | None,
+    statements: Sequence[str],
+) -> tuple[dict[str, Any], list[str]]:
+    """Entries of the summary, and warnings.
+
+    `vectors` are the readable columns, `tame` marks the rows without outliers, and `tasks` is each episode's number.
+    """
+    if action is None or not vectors.keys() >= set(source.action_keys):
+        unknown = dict.fromkeys(["profile", "idle_share", "trimmed_share", "lag_steps"])
+        return unknown | {"ranking": [], "skip_episodes": []}, []
+    view, numbers = view_of(source, action), source.episode_numbers.tolist()
+    actions, spans = view.selection.take(vectors.__getitem__), episode_spans(source.episode_ends)
+    states = {name: values for name, values in vectors.items() if name not in source.action_keys}
+    observed = {name: Feature("vector", each.shape[1:], source.columns[name].names) for name, each in states.items()}
+    spec = Spec(observations=observed, action=view.feature, control_hz=source.fps)
+    words = [*role_statements(_known_roles(source), spec.action_size), *statements]
+    spec = fit_profile(spec, states, actions, stretches_within(spans, tame) if tame.any() else spans, words)
+    ranking = rank_episodes(actions, states, source.episode_ends, spec, cameras=cameras, tasks=tasks, progress=True)
+    warnings = profile_remarks(spec)
+    if ranking.idle_share >= MUCH_IDLE:
+        warnings.append(
+            f"The robot is idle in {ranking.idle_share:.0%} of the steps, which teaches a policy to wait. "
+            f"Training trims the {ranking.trimmed_share:.0%} in idle starts and ends, and keeps the pauses. If the "
+            "policy stalls, skip the episodes with long pauses, and record without stopping."
+        )
+    if odd := sorted(numbers[each.place] for each in ranking.episodes if each.suspect and "camera" in each.faults):
+        warnings.append(
+            f"A camera has moved, or its view has changed, in episodes {some(odd, MOST_LISTED)}. The default "
+            "recipe registers them to the other episodes, and says if it cannot. For any other, skip them."
+        )
+    summary = {
+        "profile": {key: spec.to_plain()[key] for key in ("action", "observations")},
+        "idle_share": ranking.idle_share,
+        "trimmed_share": ranking.trimmed_share,
+        "lag_steps": ranking.lag_steps,
+        "ranking": [
+            {"episode": numbers[each.place], "score": round(each.score, 2), "faults": each.faults}
+            for each in ranking.episodes
+        ],
+        "skip_episodes": sorted(numbers[each.place] for each in ranking.episodes if each.suspect),
+    }
+    return summary, warnings
+
+
+def _known_roles(source: EpisodeSource) -> tuple[Role, ...]:
+    """Those of the environment that the dataset names."""
+    if not isinstance(env := source.attributes.get("env"), str):
+        return ()
+    from diffusion_policy.tasks.catalogue import task_class  # It imports torch, which other datasets can do without.
+
+    return task_class(env).action_roles
+
+
+def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any]:
+    """A summary that suits JSON. `profile` states parts of the robot's profile, as it does in training."""
+    lengths = np.diff(source.episode_ends, prepend=0)
+    action, warnings = _action(source)
+    features: dict[str, dict[str, Any]] = {}
+    vectors, repeats, empty, cameras = {}, {}, {}, {}
+    for name, column in source.columns.items():
+        feature = features[name] = {"kind": column.kind, "shape": list(column.shape), "min": None, "max": None}
+        try:
+            if column.kind in SENSORS:
+                found, frame = _survey(source, name)
+                feature["min"], feature["max"], repeats[name] = found.low, found.high, found.repeats
+                empty[name] = found.empty
+                if column.kind == "image":
+                    cameras[name] = CameraSummary(frame, found.repeats)
+            elif column.kind == "vector":
+                values = source.read_all(name)
+                feature["min"], feature["max"] = values.min(0).tolist(), values.max(0).tolist()
+                feature["names"] = column.names and list(column.names)
+                if name not in source.bookkeeping:
+                    vectors[name] = values
+        except DataError as error:
+            warnings.append(str(error))
+    findings = Findings(source, vectors)
+    if action and vectors.keys() >= set(source.action_keys):
+        findings.check_copies(
+            [vectors[name] for name in sorted(vectors, key=lambda key: key not in source.action_keys)]
+        )
+    findings.check_lengths(Spec.pred_horizon, fewest_steps(Spec.pred_horizon, Spec.obs_horizon, Spec.action_horizon))
+    for name in sorted(repeats):
+        findings.check_empty(name, empty[name])
+        findings.check_camera(name, repeats[name])
+    tasks = _tasks(source, warnings)
+    told = source.instructions() if len(tasks) > 1 else None
+    numbers = told.merged().numbers[source.episode_ends - 1] if told else None
+    ranked, doubts = ranks(source, action, vectors, ~findings.wild_rows, cameras, numbers, profile)
+    suspects = [each["episode"] for each in ranked["ranking"] if each["episode"] in ranked["skip_episodes"]]
+    origin = source.attributes.get("source")
+    return {
+        "episodes": len(lengths),
+        "steps": source.steps,
+        "lengths": {"min": int(lengths.min()), "median": float(np.median(lengths)), "max": int(lengths.max())},
+        "source": origin if isinstance(origin, str) else None,
+        "fps": source.fps,
+        "action": action,
+        "bookkeeping": sorted(source.bookkeeping),
+        "features": features,
+        "tasks": tasks,
+        **ranked,
+        "flagged": [*suspects, *sorted(findings.episodes.difference(suspects))],
+        "warnings": [*source.warnings, *warnings, *findings.warnings, *doubts],
+    }
+
+
+def _tasks(source: EpisodeSource, warnings: list[str]) -> dict[str, int]:
+    """How many episodes hold each instruction."""
+    try:
+        if (told := source.instructions()) is None:
+            return {}
+        if has_several(source):
+            read_instructions(source)
+    except DataError as error:
+        warnings.append(str(error))
+        return {}
+    told, episodes = told.merged(), np.searchsorted(source.episode_ends, np.arange(source.steps), side="right")
+    counts = np.bincount(np.unique(np.stack([told.numbers, episodes]), axis=1)[0])
+    return {text[:MOST_CHARACTERS]: int(count) for text, count in zip(told.distinct, counts, strict=True) if text}
+
+
+def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
+    try:
+        return default_action(source), []
+    except DataError as error:
+        return None, [str(error)]
+
+
+def _survey(source: EpisodeSource, name: str) -> tuple[Survey, Callable[[int], np.ndarray]]:
+    """With a reader of single frames. Those that are slow to decode or large stay in the cache, for training."""
+    column = source.columns[name]
+    if column.kind == "image" and ((size := kept_size(column.shape)) != column.shape[:2] or not source.quick_to_read):
+        from diffusion_policy.models.layers.images import resize_array
+
+        with suppress(OutputError), Decoder(resize_array, cv2.getNumberOfCPUs()) as decoder:  # A look needs no disk.
+            videos = decoder.add(source, name, size) if source.has_clips(name) else None
+            cached = videos or cached_frames(source, name, size, resize_array)
+            decoder.finish()
+
+            def frame(row: int) -> np.ndarray:
+                cached.read(np.array([row]), out := np.empty((1, *cached.shape[1:]), cached.dtype))
+                return out[0]
+
+            return cached.survey, frame
+    return survey(source, name), lambda row: source.read(name, row, row + 1)[0]
+
+
+# MERGED Pictures of a dataset: a contact sheet for each camera, the actions, and the episodes' lengths.
+
+
+EPISODES, MOMENTS = 6, 8
+MOST_FLAGGED, FEWEST_USUAL = 10, 2
+"""Flagged episodes come first, and always have some others beside them for comparison."""
+FLAGGED_COLOUR = "#c62828"
+MOST_DIMENSIONS = 32
+OBLIQUE = np.array([[0.707, 0.707, 0], [-0.406, 0.406, 0.819], [0.579, -0.579, 0.574]])
+"""A cloud is drawn along these axes: right, up, and towards the viewer."""
+
+
+class Shown(NamedTuple):
+    label: str
+    start: int
+    stop: int
+    flagged: bool
+
+
+def shown_episodes(source: EpisodeSource, flagged: Sequence[int]) -> list[Shown]:
+    """The first of those whose numbers are `flagged`, and others from all along the dataset."""
+    spans = dict(zip(source.episode_numbers.tolist(), episode_spans(source.episode_ends).tolist(), strict=True))
+    worst, usual = flagged[:MOST_FLAGGED], sorted(spans.keys() - set(flagged))
+    if len(flagged) > len(worst):
+        log.info("The pictures have the first %d of the %d flagged episodes. view shows any.", len(worst), len(flagged))
+    picks = (
+        np.linspace(0, len(usual) - 1, min(len(usual), max(EPISODES - len(worst), FEWEST_USUAL))).round().astype(int)
+    )
+    return [
+        Shown(f"episode {number}" + " *" * (number in worst), spans[number][0], spans[number][1], number in worst)
+        for number in (*worst, *(usual[pick] for pick in picks))
+    ]
+
+
+def write_pictures(source: EpisodeSource, action: str | None, folder: Path, flagged: Sequence[int]) -> list[Path]:
+    episodes = shown_episodes(source, flagged)
+    cameras = [name for name, column in source.columns.items() if column.kind in SENSORS]
+    plots = {f"frames-{n}-{re.sub(r'[^A-Za-z0-9_]', '_', name)[:64]}": (_sheet, name) for n, name in enumerate(cameras)}
+    if action:
+        plots["actions"] = (_actions, action)
+    make_folder(folder)
+    with matplotlib.rc_context({"text.parse_math": False}):  # A column's name is text, even with dollar signs.
+        figures = {"lengths": _lengths(source)}
+        for stem, (plot, name) in plots.items():
+            try:
+                figures[stem] = plot(source, name, episodes)
+            except DataError:
+                log.warning("There is no picture of %r, because it cannot be read.", name)
+        for stem, figure in figures.items():
+            with atomic_file(folder / f"{stem}.png") as unfinished:
+                figure.savefig(unfinished, format="png", dpi=100)
+    return [folder / f"{stem}.png" for stem in figures]
+
+
+def _lengths(source: EpisodeSource) -> Figure:
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.hist(np.diff(source.episode_ends, prepend=0), bins=30)
+    axes.set(title="Episode lengths", xlabel="steps", ylabel="episodes")
+    axes.locator_params(axis="y", integer=True)
+    return figure
+
+
+def _sheet(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
+    column, told = source.columns[name], source.instructions()
+    height, width = (1, 1) if column.kind == "points" else column.shape[:2]
+    row_height = 1.4 * min(max(height / width, 0.4), 2) + 0.3
+    figure = Figure(figsize=(1.5 * MOMENTS, row_height * len(episodes) + 0.4), layout="constrained")
+    figure.suptitle(name + ", from above and aside" * (column.kind == "points") + _key_to_stars(episodes))
+    grid = figure.subplots(len(episodes), MOMENTS, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    rows = [np.linspace(each.start, each.stop - 1, MOMENTS).round().astype(int) for each in episodes]
+    frames = np.concatenate([source.read(name, row, row + 1) for row in np.ravel(rows)])
+    {"depth": _show_depth, "points": _show_points}.get(column.kind, _show_images)(figure, grid.ravel().tolist(), frames)
+    for cells, episode, own in zip(grid, episodes, rows, strict=True):
+        task = textwrap.wrap(told.distinct[told.numbers[own[0]]], 24, max_lines=2) if told else []
+        colour = FLAGGED_COLOUR if episode.flagged else "black"
+        cells[0].set_ylabel("\n".join([episode.label, *task]), fontsize=7 if task else None, color=colour)
+        for cell, row in zip(cells, own, strict=True):
+            cell.set_title(f"step {row - own[0]}", fontsize=8)
+    return figure
+
+
+def _key_to_stars(episodes: list[Shown]) -> str:
+    return " (* marks a flagged episode)" * any(each.flagged for each in episodes)
+
+
+def _show_images(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
+    for cell, frame in zip(cells, frames, strict=True):
+        cell.imshow(frame)
+
+
+def _show_depth(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
+    near, far = np.quantile(frames[frames > 0], [0.005, 0.97]) if frames.any() else (1, 2)
+    colours = matplotlib.colormaps["turbo_r"].with_extremes(bad="black")
+    for cell, frame in zip(cells, frames, strict=True):
+        shown = cell.imshow(np.ma.masked_equal(frame, 0), colours, "log", vmin=near, vmax=far, interpolation="nearest")
+    ticks = np.geomspace(near, far, 4)
+    figure.colorbar(
+        shown, ax=cells, shrink=0.8, ticks=ticks, format="{x:.3g}", label="holes are black"
+    ).minorticks_off()
+
+
+def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
+    clouds = thinned(clouds, 2 * CLOUD_POINTS)
+    if not len(every := clouds[clouds[..., :3].any(-1)]):
+        return
+    low, high = np.quantile(every[:, :3] @ OBLIQUE.T, [0.002, 0.998], axis=0)
+    middle, reach = (low + high) / 2, 0.55 * (high - low)[:2].max() or 1
+    darkest, span = every[:, -3:].min(), np.ptp(every[:, -3:]) or 1
+    for cell, cloud in zip(cells, clouds, strict=True):
+        points = cloud[cloud[:, :3].any(1)]
+        points = points[np.argsort(points[:, :3] @ OBLIQUE[2])]  # The near are drawn last.
+        heights = matplotlib.colormaps["viridis"]((points[:, 2] - every[:, 2].min()) / (np.ptp(every[:, 2]) or 1))
+        colours = ((points[:, 3:] - darkest) / span).clip(0, 1) if points.shape[1] > 3 else heights
+        right, up = (points[:, :3] @ OBLIQUE[:2].T - middle[:2]).T
+        cell.scatter(right, up, s=2, c=colours, linewidths=0)
+        cell.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", facecolor="#7d8fa3")
+
+
+def _actions(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
+    view = view_of(source, name)
+    selection, names = view.selection, view.feature.names
+    size = selection.shape[0]
+    shown = min(size, MOST_DIMENSIONS)
+    columns = 1 if shown <= 4 else 2 if shown <= 16 else 4
+    rows = math.ceil(shown / columns)
+    figure = Figure(figsize=(max(10, 4 * columns), 1.9 * rows + 1), layout="constrained")
+    title = name if shown == size else f"{name}: the first {shown} of {size} dimensions"
+    figure.suptitle(title + _key_to_stars(episodes))
+    values = {each: selection.take(partial(source.read, start=each.start, stop=each.stop)) for each in episodes}
+    beside_flagged: dict[str, Any] = {"color": "0.7", "zorder": 1} if any(each.flagged for each in episodes) else {}
+    for dimension in range(shown):
+        label = names[dimension][:24] if names else f"dimension {dimension}"
+        axes = figure.add_subplot(rows, columns, dimension + 1, ylabel=label)
+        for episode, actions in values.items():
+            axes.plot(
+                actions[:, dimension], linewidth=1, label=episode.label, **({} if episode.flagged else beside_flagged)
+            )
+        if dimension >= shown - columns:
+            axes.set_xlabel("step")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=EPISODES)
+    return figure

@@ -1,0 +1,135 @@
+"""What a network makes of frames: the crops that its encoders get, and where it takes the hands and objects to be.
+
+Crops and objects are caught by hooks while the network itself runs, so they cannot differ from what it uses.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from diffusion_policy.encoders.camera import CameraEncoder
+from diffusion_policy.encoders.hand.camera import HandCamera, live_pixels_of
+from diffusion_policy.encoders.hand.views import CropEncoder
+from diffusion_policy.encoders.objects.encoder import Objects
+from diffusion_policy.models.layers.images import ImageInput
+from diffusion_policy.models.network import proposer_of
+from diffusion_policy.models.torch_policy import TorchPolicy
+
+LEAST_CONFIDENCE = 0.5
+BUMP_CELLS = 24
+
+
+@dataclass
+class Perceived:
+    """By camera. Places are x and y as fractions of the frame's width and height, from its top left corner."""
+
+    crops: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
+    """By camera and title: uint8 (steps, height, width, 3)."""
+    objects: dict[str, np.ndarray] = field(default_factory=dict)
+    """(steps, points, 2), with NaN for a point that is not seen."""
+    bumps: dict[str, np.ndarray] = field(default_factory=dict)
+    """(steps, 2, BUMP_CELLS, BUMP_CELLS): how far each part of the demonstrations' view has moved in these frames."""
+
+
+class Perception:
+    def __init__(self, policy: TorchPolicy) -> None:
+        self._policy, self._network = policy, proposer_of(policy.network)
+        encoders = list(self._network.encoders)
+        self._objects = {each.name: each for each in encoders if isinstance(each, Objects)}
+        self._hands = {each.name: each for each in encoders if isinstance(each, HandCamera) and each.config.hands}
+        self._croppers: dict[tuple[str, str], nn.Module] = {}
+        for encoder in encoders:
+            if isinstance(encoder, CameraEncoder):
+                self._croppers[encoder.name, "input"] = encoder.input
+            elif isinstance(encoder, HandCamera):
+                views = [each for each in encoder.modules() if isinstance(each, CropEncoder)]
+                self._croppers |= {(encoder.name, _title(encoder, views, each)): each for each in views}
+        self.crops = list(self._croppers)
+        """The camera and the title of each."""
+
+    def __call__(self, observations: Mapping[str, np.ndarray]) -> Perceived:
+        """Each observation is (steps, ...)."""
+        horizon, count = self._policy.spec.obs_horizon, len(next(iter(observations.values())))
+        history = {
+            name: np.broadcast_to(each[:, None], (count, horizon, *each.shape[1:]))
+            for name, each in observations.items()
+        }
+        found = Perceived()
+
+        def latest(values: Tensor) -> np.ndarray:
+            return values.unflatten(0, (count, -1))[:, -1].float().cpu().numpy()
+
+        def keep_crop(key: tuple[str, str], levels: Tensor) -> None:
+            found.crops[key] = np.rint(255 * latest(levels.permute(0, 2, 3, 1)).clip(0, 1)).astype(np.uint8)
+
+        def on_view(key: tuple[str, str], _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            keep_crop(key, inputs[0][:, :3] + 0.5)
+
+        def on_input(key: tuple[str, str], module: ImageInput, _: object, images: Tensor) -> None:
+            images = images * module.std + module.mean if module.standardises else images
+            keep_crop(key, (images - module.black) / (module.white - module.black))
+
+        def on_detection(encoder: Objects, _: nn.Module, __: object, points: Tensor) -> None:
+            places, seen = np.split(latest(points), [2], -1)
+            found.objects[encoder.name] = np.where(
+                seen > LEAST_CONFIDENCE, _fractions(places, encoder.frame_size), np.nan
+            )
+
+        with ExitStack() as hooks, torch.inference_mode():
+            for key, module in self._croppers.items():
+                if isinstance(module, CropEncoder):
+                    hooks.enter_context(module.body.register_forward_pre_hook(partial(on_view, key)))
+                else:
+                    hooks.enter_context(module.register_forward_hook(partial(on_input, key)))
+            for encoder in self._objects.values():
+                hooks.enter_context(encoder.detector.register_forward_hook(partial(on_detection, encoder)))
+            tensors = {name: each.to(self._policy.device) for name, each in self._policy.tensors(history).items()}
+            _, seen = self._network.observe(tensors)
+        for camera in self._hands:
+            found.bumps[camera] = _bumps(seen.get(live_pixels_of(camera)), count)
+            if camera in found.objects:  # They were detected in the corrected frame.
+                found.objects[camera] = _moved(found.objects[camera][:, None], found.bumps[camera])[:, 0]
+        return found
+
+    def hands(self, camera: str, vectors: Mapping[str, np.ndarray], bumps: np.ndarray) -> np.ndarray:
+        """(rows, steps, hands, 2) for the states `vectors`, each (rows, steps, size), and each row's bump."""
+        encoder = self._hands[camera]
+        states = torch.from_numpy(np.concatenate([vectors[name] for name in encoder.vectors], -1)).float()
+        with torch.inference_mode():
+            pixels = encoder.locate(states.flatten(0, 1).to(self._policy.device)).unflatten(0, states.shape[:2])
+        return _moved(_fractions(pixels.cpu().numpy(), encoder.frame_size), bumps)
+
+
+def _bumps(live_pixels: Tensor | None, count: int) -> np.ndarray:
+    if live_pixels is None:
+        return np.zeros((count, 2, BUMP_CELLS, BUMP_CELLS), np.float32)
+    height, width = live_pixels.shape[1:3]
+    unmoved = functional.affine_grid(torch.eye(2, 3)[None], [1, 1, height, width], align_corners=True)
+    return functional.adaptive_avg_pool2d((live_pixels.cpu() - unmoved).permute(0, 3, 1, 2) / 2, BUMP_CELLS).numpy()
+
+
+def _moved(places: np.ndarray, bumps: np.ndarray) -> np.ndarray:
+    """From fractions (rows, n, m, 2) of the demonstrations' view to those of each row's frame."""
+    grid = torch.from_numpy(2 * np.nan_to_num(places) - 1).float()
+    shifts = functional.grid_sample(torch.from_numpy(bumps).float(), grid, padding_mode="border", align_corners=False)
+    return places + shifts.permute(0, 2, 3, 1).numpy()
+
+
+def _fractions(pixels: np.ndarray, frame_size: tuple[int, int]) -> np.ndarray:
+    return (pixels + 0.5) / frame_size[::-1]
+
+
+def _title(encoder: HandCamera, views: list[CropEncoder], view: CropEncoder) -> str:
+    config = encoder.config
+    if view is encoder.overview:
+        return "overview"
+    if not config.hands:
+        return "whole frame"
+    hand, span = divmod(views.index(view), len(config.spans))
+    return f"hand {hand + 1}" + f", view {span + 1}" * (len(config.spans) > 1)

@@ -1,1 +1,0 @@
-"""Policies that LeRobot trained, as checkpoints of ours."""

@@ -1,1 +1,0 @@
-"""The policy stays frozen and proposes chunks, and a small chooser learns to pick one."""

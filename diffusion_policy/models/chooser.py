@@ -1,0 +1,106 @@
+"""The small networks that practice trains on top of a frozen policy."""
+
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.configs import PartConfig
+
+
+class DescriberConfig(PartConfig):
+    """Says more about each step of a chunk than its action does."""
+
+    table = "describers"
+
+    def build(self) -> tuple[nn.Module, int]:
+        """A module from a scorer's inputs to (..., count, steps * size), and that size."""
+        raise NotImplementedError
+
+
+def head(width: int, layers: int, outputs: int) -> nn.Sequential:
+    """What follows a first linear layer of `width`, in an MLP with `layers` hidden layers. It starts near zero."""
+    sizes = [width] * (layers - 1) + [outputs]
+    parts = [part for size in sizes for part in (nn.LayerNorm(width), nn.ReLU(inplace=True), nn.Linear(width, size))]
+    with torch.no_grad():
+        for parameter in parts[-1].parameters():
+            parameter.mul_(0.1)
+    return nn.Sequential(*parts)
+
+
+class Scorer(nn.Module):
+    """Features (..., size) and chunks (..., count, steps, action size) to `outputs` numbers a chunk."""
+
+    def __init__(
+        self,
+        feature_size: int,
+        chunk_shape: tuple[int, int],
+        width: int,
+        layers: int,
+        outputs: int = 1,
+        describer: DescriberConfig | None = None,
+    ) -> None:
+        super().__init__()
+        steps, size = chunk_shape
+        self.chunk_size = steps * size
+        self.describer: nn.Module | None
+        self.describer, described = describer.build() if describer else (None, 0)
+        # One first layer in two parts, so that the features go through it once for all chunks.
+        self.features = nn.Linear(feature_size, width)
+        self.chunks = nn.Linear(steps * (size + described), width, bias=False)
+        self.head = head(width, layers, outputs)
+
+    def forward(self, features: Tensor, chunks: Tensor) -> Tensor:
+        described = chunks.flatten(-2)
+        if self.describer:
+            described = torch.cat([described, self.describer(features, chunks)], -1)
+        return self.head(self.chunks(described) + self.features(features).unsqueeze(-2))
+
+
+class Chooser(nn.Module):
+    """Scores chunks. With a `nudger`, it may first move each number of a chunk by up to `offset`.
+
+    With `recurrent_width`, a GRU reads the features and the chunk last taken, and its state joins the features.
+    """
+
+    def __init__(
+        self, scorer: Scorer, nudger: Scorer | None = None, offset: float = 0.0, recurrent_width: int = 0
+    ) -> None:
+        super().__init__()
+        self.scorer, self.nudger, self.offset, self.recurrent_width = scorer, nudger, offset, recurrent_width
+        inputs = scorer.features.in_features - recurrent_width + scorer.chunk_size
+        self.cell = nn.GRUCell(inputs, recurrent_width) if recurrent_width else None
+        self.memory_size = recurrent_width and recurrent_width + scorer.chunk_size
+
+    def recall(self, features: Tensor, memory: Tensor | None) -> Tensor:
+        """(batch, size) to the features that the scorer takes. No `memory` stands for an episode's start."""
+        if self.cell is None:
+            return features
+        if memory is None:
+            memory = features.new_zeros((features.shape[0], self.memory_size))
+        state, last_chunk = memory[:, : self.recurrent_width], memory[:, self.recurrent_width :]
+        return torch.cat([self.cell(torch.cat([features, last_chunk], -1), state), features], -1)
+
+    def remember(self, recalled: Tensor, chunk: Tensor) -> Tensor:
+        """The memory for the next decision, from what `recall` gave and the chunk that was then taken."""
+        return torch.cat([recalled[:, : self.recurrent_width], chunk.flatten(1)], -1)
+
+    def forward(self, features: Tensor, chunks: Tensor) -> Tensor:
+        """(..., count): a value or a logit, as the learner had it. The highest is carried out."""
+        return self.scorer(features, chunks).squeeze(-1)
+
+    def offsets(self, features: Tensor, chunks: Tensor) -> Tensor:
+        """To be added to `chunks`."""
+        if self.nudger is None:
+            return torch.zeros_like(chunks)
+        return self.offset * self.nudger(features, chunks).tanh().reshape(chunks.shape)
+
+
+def pick(values: Tensor, choices: Tensor) -> Tensor:
+    """From (*rows, count, ...), the entry that `choices` (*rows,) names in each row."""
+    axis = choices.ndim
+    index = choices.reshape(*choices.shape, *[1] * (values.ndim - axis))
+    return values.gather(axis, index.expand(*choices.shape, 1, *values.shape[axis + 1 :])).squeeze(axis)
+
+
+def best(scores: Tensor, available: Tensor | None = None) -> Tensor:
+    """Which of the available choices on the last axis scores highest."""
+    return (scores if available is None else scores.masked_fill(~available, -torch.inf)).argmax(-1)

@@ -1,0 +1,156 @@
+"""Everything about a policy but its weights: a list of parts, and where it came from."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+
+from diffusion_policy.actions.base import CodecConfig
+from diffusion_policy.configs import Count, Share, Width
+from diffusion_policy.encoders.base import EncoderConfig, Frames
+from diffusion_policy.errors import SettingsError, require_range
+from diffusion_policy.models.chooser import DescriberConfig
+from diffusion_policy.models.continuation import ContinuationConfig
+from diffusion_policy.models.denoisers import DenoiserConfig
+from diffusion_policy.models.objectives import Objective
+from diffusion_policy.spec import Feature, Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConditionConfig:
+    """The MLP between the encoders and the denoiser."""
+
+    width: Width = 256
+    layers: Annotated[int, Meta(ge=0, le=32)] = 4
+    """With 0, the encoders' outputs go straight to the denoiser."""
+    by_step: bool = False
+    """Order stepwise outputs by step rather than by encoder, as the authors do."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teamwork:
+    """What a chooser has when it is shared by the agents of a team."""
+
+    agents: tuple[str, ...]
+    extras: dict[str, Count]
+    """Vectors that it observes and the policy does not, with their sizes."""
+    encoders: tuple[EncoderConfig, ...] = ()
+    """Of those vectors."""
+    hold: bool = False
+    """Whether holding still is a last choice, after the proposals."""
+    memory: Annotated[int, Meta(ge=0, le=4096)] = 0
+    """The width of its GRU, if it is recurrent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choosing:
+    """How a policy that has practised proposes chunks, and the network that picks one."""
+
+    proposals: Annotated[int, Meta(ge=1, le=64)] = 8
+    jitter: Share = 0.05
+    """The spread of each proposal's random shift, in the denoiser's units."""
+    width: Width = 128
+    layers: Annotated[int, Meta(ge=1, le=16)] = 3
+    offset: Annotated[float, Meta(ge=0, le=2)] = 0.0
+    """How far a learned offset may move a proposal, in the same units."""
+    encoders: tuple[EncoderConfig, ...] = ()
+    """Its own, after the policy's."""
+    describer: DescriberConfig | None = None
+    team: Teamwork | None = None
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The environment that a policy was trained for, and the arguments to make it with."""
+
+    id: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)
+    """The policy's feature -> a selection from the environment's observation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyConfig:
+    spec: Spec
+    encoders: tuple[EncoderConfig, ...]
+    condition: ConditionConfig
+    denoiser: DenoiserConfig
+    objective: Objective
+    codecs: tuple[CodecConfig, ...]
+    """In the order in which they encode."""
+    continuation: ContinuationConfig | None = None
+    chooser: Choosing | None = None
+    environment: Environment | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    """Each feature -> its selection from the training data."""
+    action_columns: str | None = None
+    layout_task: str | None = None
+    """In place of those, the task that knows how to find the features in any dataset."""
+    task_texts: dict[str, str] = field(default_factory=dict)
+    """What each number meant, if the policy observes a task's number."""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """The preset, and the settings that chose the parts. Fine-tuning starts from them."""
+    training: dict[str, Any] = field(default_factory=dict)
+    """How and on what the policy was trained. For people to read: loading does not depend on it."""
+    trained_on: dict[str, int] = field(default_factory=dict)
+    """An episode's mark -> how many of its first steps training saw."""
+    held_out: tuple[str, ...] | None = None
+    """The marks of the whole episodes that were held out, which fine-tuning holds out too. None if not recorded."""
+    usual: dict[str, Any] | None = field(default=None, repr=False)
+    """What the demonstrations were like, for the alarm."""
+
+    def __post_init__(self) -> None:
+        if unknown := {name for each in self.encoders for name in each.features} - self.spec.observations.keys():
+            raise SettingsError(f"An encoder reads {min(unknown)!r}, which is not observed. Check the spec.")
+        if len(self.learnt_steps) < self.spec.pred_horizon and not self.objective.predicts_actions:
+            raise SettingsError("Noise cannot be interpolated between steps. Use --objective coarse, or a stride of 1.")
+        if self.continuation:
+            require_range("continuation.steps", self.continuation.steps, 1, self.spec.full_horizon)
+
+    @property
+    def sample_size(self) -> int:
+        """Of an action as the denoiser sees it."""
+        return self.spec.action_size + sum(codec.added_size(self.spec) for codec in self.codecs)
+
+    @property
+    def learnt_steps(self) -> list[int]:
+        """The steps of a chunk that the denoiser is trained on. It interpolates between them."""
+        return self.denoiser.learnt_steps(self.spec.pred_horizon)
+
+    @property
+    def traces(self) -> bool:
+        """Whether all of its networks are small."""
+        return all(part.traces for part in (*self.encoders, self.denoiser))
+
+    @property
+    def frames(self) -> dict[str, Frames]:
+        """For each sensor, the most that any encoder needs of it."""
+        needs = [each.frames(self.spec) for each in self.encoders]
+        return {
+            name: Frames(*map(max, zip(*(need[name] for need in needs if name in need), strict=True)))
+            for name in self.spec.sensors
+        }
+
+    @property
+    def training_features(self) -> list[str]:
+        return list({name: None for each in self.encoders for name in each.training_features()})
+
+    @property
+    def outer_spec(self) -> Spec:
+        """What callers see. `spec` is the single agent's, which proposes; a team's chooser may need more."""
+        spec, team = self.spec, self.chooser.team if self.chooser else None
+        if self.continuation:
+            spec = replace(spec, prefix_steps=self.continuation.steps)
+        if self.chooser and self.chooser.offset and (action := spec.action).low:
+            # Practice may move an action beyond the demonstrations, by this share of half their range.
+            ends = np.array([action.low, action.high])
+            room = self.chooser.offset * (ends[1] - ends[0]) / 2
+            low, high = map(tuple, (ends + np.array([-room, room])).tolist())
+            change = action.change and tuple((action.change + room).tolist())
+            spec = replace(spec, action=replace(action, low=low, high=high, change=change))
+        if team is None:
+            return spec
+        observations = spec.observations | {name: Feature("vector", (size,)) for name, size in team.extras.items()}
+        memory_size = team.memory and team.memory + spec.action_horizon * self.sample_size
+        return replace(spec, observations=observations, agents=team.agents, memory_size=memory_size)

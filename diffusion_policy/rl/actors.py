@@ -1,0 +1,291 @@
+"""The actors that suit a learner."""
+
+import copy
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from diffusion_policy.errors import SettingsError, SimulatorError, UserError, require
+from diffusion_policy.models.config import PolicyConfig
+from diffusion_policy.models.network import ChoosingNetwork, Network, build_network
+from diffusion_policy.rl.chooser_actor import Actor, Runner
+from diffusion_policy.rl.distillation import TeachingActor
+from diffusion_policy.rl.experience import Experience, Player, Weights, arrays_of, load_arrays
+from diffusion_policy.rl.imitation_data import ImitatingActor
+from diffusion_policy.rl.settings import PracticeSettings
+from diffusion_policy.tasks.catalogue import make_task
+from diffusion_policy.tasks.gym_task import import_typed
+from diffusion_policy.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+
+LOCAL_ACTORS = 4
+
+
+def make_actors(
+    network: Network, task: Task, settings: PracticeSettings, life: tuple[int, ...], index: int | None = None
+) -> list[Player]:
+    """Number `index` of those on Ray, or all of this process's.
+
+    `life` sets a replacement, or an actor of a resumed run, apart from the one before it.
+    """
+    if isinstance(network, ChoosingNetwork):
+        runner, count = Runner(network, task, settings), LOCAL_ACTORS if index is None else settings.actors
+        return [Actor(runner, settings, each, count, life) for each in (range(count) if index is None else [index])]
+    if settings.algo == "self":
+        return [ImitatingActor(network, task, settings, index or 0, life)]
+
+    def choosing_actors(teacher: Network, own: PracticeSettings) -> list[Player]:
+        return make_actors(teacher, task, own, life, index)
+
+    return [TeachingActor(network, task, settings, index or 0, life, choosing_actors)]
+
+
+# MERGED Actors as Ray processes. They play without pause into bounded queues, and one that dies is replaced.
+
+
+QUEUE_ROUNDS = 2
+"""An actor keeps this many rounds for the learner. A newer one pushes out the oldest."""
+WAIT_S = 0.5
+MOST_DEATHS = 3
+"""In a row, without a round delivered between them."""
+FIRST_ROUND_S = 900.0
+SILENCE_S, SILENT_ROUNDS = 60.0, 10
+"""An actor has hung if it is silent for this long, and for as long as so many of the slowest round."""
+
+
+class ActorsLostError(UserError):
+    """They keep dying."""
+
+
+@dataclass(frozen=True)
+class Kit:
+    """All that an actor needs, since its machine shares no files with the learner's."""
+
+    config: PolicyConfig
+    arrays: dict[str, np.ndarray]
+    settings: PracticeSettings
+    registration: Any
+    """Gymnasium's entry for the environment, which the learner's script may have made."""
+
+
+class Worker:
+    """Lives in Ray's process: one thread plays, while Ray's own answers the learner."""
+
+    def __init__(self, kit: Kit, index: int, life: tuple[int, ...]) -> None:
+        self._rounds: deque[Experience] = deque(maxlen=QUEUE_ROUNDS)
+        self._changed = threading.Condition()
+        self._dropped = 0
+        self._failure: Exception | None = None
+        self._weights: Weights | None = None
+        self._thread = threading.Thread(target=self._play, args=(kit, index, life), daemon=True)
+
+    def exchange(self, weights: Weights) -> Experience | Exception:
+        """Take newer weights, and hand over the oldest round as soon as there is one."""
+        import ray
+
+        first, self._weights = self._weights is None, weights
+        if first:
+            self._thread.start()
+        with self._changed:
+            self._changed.wait_for(lambda: self._rounds or self._failure)
+            if self._failure:
+                return self._failure
+            dropped, self._dropped = self._dropped, 0
+            return replace(self._rounds.popleft(), dropped=dropped, node=ray.get_runtime_context().get_node_id())
+
+    def _play(self, kit: Kit, index: int, life: tuple[int, ...]) -> None:
+        try:
+            actor = _actor(kit, index, life)
+            while self._weights:
+                experience = actor.play(self._weights)
+                with self._changed:
+                    self._dropped += len(self._rounds) == QUEUE_ROUNDS
+                    self._rounds.append(experience)
+                    self._changed.notify()
+        except Exception as error:  # The learner decides what follows.
+            with self._changed:
+                self._failure = error if isinstance(error, UserError) else RuntimeError(repr(error))
+                self._changed.notify()
+
+
+def _actor(kit: Kit, index: int, life: tuple[int, ...]) -> Player:
+    torch.set_num_threads(1)
+    environment = kit.config.environment
+    assert environment is not None
+    if kit.registration:
+        gymnasium.registry[kit.registration.id] = kit.registration
+    import_typed(environment.id)  # The learner has made this environment, so its module is one that the user trusts.
+    network = build_network(kit.config)
+    load_arrays(network, kit.arrays)
+    task = make_task(environment.id, environment.kwargs, environment.keys)
+    return make_actors(network, task, kit.settings, life, index)[0]
+
+
+class RayPool:
+    def __init__(self, ray: ModuleType, network: Network, settings: PracticeSettings, step: int) -> None:
+        if (cpus := ray.cluster_resources().get("CPU", 0)) < settings.actors:
+            log.warning("The cluster has %d CPUs, so some of the %d actors wait for more.", cpus, settings.actors)
+        config = network.config
+        arrays = arrays_of(network)
+        registration = gymnasium.registry.get(config.environment.id) if config.environment else None
+        self._ray, self._kit, self._step = ray, ray.put(Kit(config, arrays, settings, registration)), step
+        self._kind = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
+        self.replaced = 0
+        self._workers = [self._start(index) for index in range(settings.actors)]
+        self._deaths = [0] * settings.actors
+        self._asked: dict[Any, int] = {}
+        """At most one open request an actor, oldest first."""
+        self._asked_at = [time.monotonic()] * settings.actors
+        self._heard: set[int] = set()
+        """The others may still be waiting for a CPU."""
+        self._started_at, self._slowest_s = time.monotonic(), 0.0
+
+    def _start(self, index: int) -> Any:
+        return self._kind.remote(self._kit, index, (self._step, self.replaced))
+
+    def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
+        self._ask(weights)
+        ready, _ = self._ray.wait(list(self._asked), timeout=WAIT_S * wait)
+        rounds = [experience for request in ready if (experience := self._receive(request))]
+        self._ask(weights)
+        if not self._slowest_s and time.monotonic() > self._started_at + FIRST_ROUND_S:
+            raise SettingsError(
+                f"No actor has delivered a round in {FIRST_ROUND_S / 60:g} minutes. Check that the cluster has free "
+                "CPUs, or lower --round-episodes."
+            )
+        for request, index in list(self._asked.items()) if not ready else ():
+            silent_s = time.monotonic() - self._asked_at[index]
+            if index in self._heard and silent_s > max(SILENCE_S, SILENT_ROUNDS * self._slowest_s):
+                del self._asked[request]
+                self._replace(index, f"it hung for {silent_s:.0f} s")
+        return rounds
+
+    def _ask(self, weights: Callable[[], Weights]) -> None:
+        for index in set(range(len(self._workers))) - set(self._asked.values()):
+            self._asked_at[index] = time.monotonic()
+            self._asked[self._workers[index].exchange.remote(weights())] = index
+
+    def _receive(self, request: Any) -> Experience | None:
+        index = self._asked.pop(request)
+        try:
+            answer = self._ray.get(request)
+        except self._ray.exceptions.RayError as error:
+            answer = error
+        if isinstance(answer, Experience):
+            self._deaths[index], self._slowest_s = 0, max(self._slowest_s, time.monotonic() - self._asked_at[index])
+            self._heard.add(index)
+            return copy.deepcopy(answer)  # Ray's arrays are read-only, and each pins the whole round in its store.
+        if isinstance(answer, UserError) and not isinstance(answer, SimulatorError):
+            raise answer
+        self._replace(index, str(answer).strip().splitlines()[-1])
+        return None
+
+    def _replace(self, index: int, cause: str) -> None:
+        self._deaths[index] += 1
+        if self._deaths[index] >= MOST_DEATHS:
+            raise ActorsLostError(
+                f"Actor {index} died {MOST_DEATHS} times in a row ({cause}). Every node needs this package, a "
+                "working environment, and enough memory. Then go on with --resume."
+            )
+        log.warning("Actor %d died (%s), and a new one takes its place.", index, cause)
+        self._ray.kill(self._workers[index])
+        self.replaced += 1
+        self._workers[index] = self._start(index)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            self._ray.kill(worker)
+
+
+# MERGED Starting a private Ray on loopback, or joining a cluster.
+
+
+CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+"""Despite its name it also holds on Linux: unless it is 0 at import, Ray turns 127.0.0.1 into the machine's address."""
+LOOPBACK = "127.0.0.1"
+OBJECT_STORE_BYTES = 256 * 2**20
+CONNECT_TIMEOUT_S = 5.0
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16) or "/" in host:
+        raise SettingsError(f"--address is {address!r}. Give the head node as HOST:PORT, as `ray start` prints it.")
+    return host.strip("[]"), int(port)
+
+
+def import_ray(address: str | None) -> ModuleType:
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        return ray
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address is None or _host_and_port(address)[0] in (LOOPBACK, "localhost"):
+        if ray and address is None and os.environ.get(CLUSTER_SWITCH) != "0":
+            raise SettingsError(
+                f"Ray is already imported, and would listen on the network. Set {CLUSTER_SWITCH}=0 before importing "
+                "it, or call ray.init() yourself."
+            )
+        os.environ[CLUSTER_SWITCH] = "0"
+    return require("ray", "ray")
+
+
+@contextmanager
+def ray_session(address: str | None, cpus: int) -> Iterator[ModuleType]:
+    """A Ray that the caller has already started is used as it is, and left running."""
+    ray = import_ray(address)
+    if ray.is_initialized():
+        log.info("Using the Ray that this program has already started%s.", ", not --address" * bool(address))
+        yield ray
+        return
+    options: dict[str, object] = {"address": address}
+    if address is None:
+        options = {"address": "local", "_node_ip_address": LOOPBACK, "include_dashboard": False}
+        options |= {"num_cpus": cpus, "num_gpus": 0, "object_store_memory": OBJECT_STORE_BYTES}
+        log.info("Starting Ray on this machine, on loopback only.")
+        if cpus > (cores := os.cpu_count() or 1):
+            log.warning("%d actors will share %d cores, and each takes about 0.5 GB of memory.", cpus, cores)
+    else:
+        _require_reachable(address)
+        log.info("Joining the Ray cluster at %s. Policies are sent to and from its nodes.", address)
+    psutil = require("psutil", "ray")
+    children = set(psutil.Process().children())
+    with ExitStack() as stack:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)
+                ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            ray.shutdown()
+            raise SettingsError(f"Ray did not start ({error}). Put that right, or run without Ray.") from error
+        if started := [str(child.pid) for child in set(psutil.Process().children()) - children]:
+            reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), *started]
+            stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE))
+        stack.callback(ray.shutdown)
+        yield ray
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    try:
+        socket.create_connection(_host_and_port(address), CONNECT_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(
+            f"Nothing answers at {address} ({error}). Start the cluster with `ray start --head`, or check --address."
+        ) from error

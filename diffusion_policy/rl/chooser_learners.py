@@ -1,0 +1,275 @@
+"""What a chooser's learners share: the weights with their average, the optimiser, and when to wait."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diffusion_policy.models.chooser import Chooser, head, pick
+from diffusion_policy.models.layers import MinMax
+from diffusion_policy.models.network import ChoosingNetwork
+from diffusion_policy.replay import Buffer, NStep, ProportionalBuffer, RankBuffer, UniformBuffer, n_step
+from diffusion_policy.rl.experience import Columns, Experience, Weights, arrays_of, learnable, padded, step_mask
+from diffusion_policy.rl.settings import PracticeSettings
+from diffusion_policy.training.step import gather_state, restore_state
+
+MAX_GRAD_NORM = 1.0
+FINAL_RATE_SHARE = 0.1
+
+
+class Networks(nn.Module):
+    """The chooser, and a `helper` that only training uses: a value function or a mixer."""
+
+    def __init__(self, chooser: Chooser, helper: nn.Module | None = None) -> None:
+        super().__init__()
+        self.chooser, self.helper = chooser, helper or nn.Identity()
+
+
+class ChooserLearner(ABC):
+    default_reuse = 4.0
+    hoards = True
+
+    def __init__(self, networks: Networks, settings: PracticeSettings) -> None:
+        self.settings, self.device = settings, next(networks.parameters()).device
+        self.live = copy.deepcopy(networks).requires_grad_(True)
+        self.ema = copy.deepcopy(networks).requires_grad_(False)
+        self._parameters: list[Tensor] = list(self.live.parameters())
+        self._averaged: list[Tensor] = list(self.ema.parameters())
+        self.optimizer = torch.optim.AdamW(self._parameters, settings.learning_rate, (0.9, 0.99), fused=True)
+        self.reuse = settings.reuse or self.default_reuse
+        self._credit = 0.0
+
+    @property
+    def acting(self) -> Chooser:
+        return self.ema.chooser
+
+    def weights(self, version: int, progress: float) -> Weights:
+        return Weights(arrays_of(self.acting), version, progress)
+
+    def refit(self, network: ChoosingNetwork) -> None:  # noqa: B027
+        """A chooser keeps to the frozen policy's proposals, so its alarm and its guards still hold."""
+
+    def facts(self) -> dict[str, Any]:
+        return {}
+
+    def trained(self, network: ChoosingNetwork) -> ChoosingNetwork:
+        network.chooser.load_state_dict(self.ema.chooser.state_dict())
+        return network
+
+    @property
+    def hungry(self) -> bool:
+        return self._credit <= 0
+
+    def absorb(self, experience: Experience, progress: float = 0.0) -> None:
+        # Capped, so that a learner that fell behind does not later go over old decisions without end.
+        limit = self.reuse * self.settings.capacity
+        self._credit = min(self._credit + self.reuse * self.store(experience), limit)
+
+    def update(self, progress: float) -> dict[str, Tensor]:
+        """`progress` is the share of the budget that is spent. Returns figures for the metrics."""
+        loss, used, figures = self.loss(progress)
+        self._credit -= used
+        self.optimizer.param_groups[0]["lr"] = self.learning_rate(progress)
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRAD_NORM, foreach=self.device.type != "mps")
+        self.optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(self._averaged, self._parameters, self.settings.average_rate)
+        return {name: value.detach() for name, value in figures.items()}
+
+    def learning_rate(self, progress: float) -> float:
+        return self.settings.learning_rate * min(1, FINAL_RATE_SHARE + 2 * (1 - FINAL_RATE_SHARE) * (1 - progress))
+
+    @abstractmethod
+    def store(self, experience: Experience) -> int:
+        """Keep it for later updates. Returns how many decisions it adds."""
+
+    @abstractmethod
+    def loss(self, progress: float) -> tuple[Tensor, int, dict[str, Tensor]]:
+        """What to minimise, how many decisions went into it, and figures for the metrics."""
+
+    def tensors(self, columns: Columns) -> dict[str, Tensor]:
+        return {name: torch.from_numpy(values).to(self.device) for name, values in columns.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        """The replay is left out: it is hundreds of times larger, and actors refill it in seconds."""
+        return gather_state(self.live, self.ema, [self.optimizer])
+
+    def restore(self, tensors: dict[str, Tensor], source: Path) -> None:
+        restore_state(self.live, self.ema, [self.optimizer], tensors, source)
+
+
+def make_buffer(settings: PracticeSettings, capacity: int) -> Buffer:
+    kinds = {"uniform": UniformBuffer, "proportional": ProportionalBuffer, "rank": RankBuffer}
+    return kinds[settings.replay](capacity, seed=settings.seed)
+
+
+# MERGED Ape-X (Horgan et al., 2018): n-step double Q-learning from one prioritized replay, and its DDPG form.
+
+
+OFFSET_COST = 0.01
+"""Keeps DDPG's offsets near zero wherever the critic is indifferent."""
+
+
+def _transitions(experience: Experience, settings: PracticeSettings) -> NStep:
+    rewards = experience.columns["reward"]
+    return n_step(rewards, experience.lengths, experience.terminated, settings.n_steps, settings.discount)
+
+
+def first_errors(experience: Experience, settings: PracticeSettings) -> np.ndarray:
+    """TD errors from the values that the actor computed anyway. Those are taken out, as nothing else needs them."""
+    value, best_value = experience.columns.pop("value"), experience.columns.pop("best_value")
+    starts, returns, ends, discounts = _transitions(experience, settings)
+    return (returns + discounts * best_value[ends] - value[starts]).astype(np.float32)
+
+
+class Apex(ChooserLearner):
+    def __init__(self, chooser: Chooser, settings: PracticeSettings) -> None:
+        super().__init__(Networks(chooser), settings)
+        self.replay = make_buffer(settings, settings.capacity)
+
+    def store(self, experience: Experience) -> int:
+        columns = experience.columns
+        starts, returns, ends, discounts = _transitions(experience, self.settings)
+        proposed = columns["chunks"][starts, columns["choice"][starts]]
+        items = {
+            "features": columns["features"][starts],
+            "taken": proposed,
+            "return": returns.astype(np.float32),
+            "discount": discounts.astype(np.float32),
+            "next_features": columns["features"][ends],
+            "next_chunks": columns["chunks"][ends],
+        }
+        if "offset" in columns:
+            items |= {"proposed": proposed, "taken": proposed + columns["offset"][starts]}
+        self.replay.add(items, experience.first_errors)
+        return len(starts)
+
+    def loss(self, progress: float) -> tuple[Tensor, int, dict[str, Tensor]]:
+        sample = self.replay.sample(self.settings.batch_size, progress)
+        batch = self.tensors({**sample.items, "weight": sample.weights})
+        value = self.live.chooser(batch["features"], batch["taken"][:, None])[:, 0]
+        error = self.targets(batch) - value
+        # A diverged error must not reach the priorities. The loss carries it to the run's own check.
+        self.replay.update(sample.ids, error.detach().nan_to_num(0, 0, 0).cpu().numpy())
+        loss = (batch["weight"] * error.square()).mean()
+        return loss + self._offset_loss(batch), len(value), {"loss": loss, "value": value.mean()}
+
+    @torch.no_grad()
+    def targets(self, batch: dict[str, Tensor]) -> Tensor:
+        """The online network picks among the next proposals, and the target network values the pick."""
+        features, chunks, target = batch["next_features"], batch["next_chunks"], self.ema.chooser
+        if target.nudger:
+            chunks = chunks + target.offsets(features, chunks)
+        if chunks.shape[1] > 1:
+            chunks = pick(chunks, self.live.chooser(features, chunks).argmax(-1))[:, None]
+        return batch["return"] + batch["discount"] * target(features, chunks)[:, 0]
+
+    def _offset_loss(self, batch: dict[str, Tensor]) -> Tensor | float:
+        """DDPG's actor climbs the critic. It climbs the averaged one, which takes no gradient."""
+        chooser = self.live.chooser
+        if chooser.nudger is None:
+            return 0.0
+        proposed = batch["proposed"][:, None]
+        offsets = chooser.offsets(batch["features"], proposed)
+        value = self.ema.chooser(batch["features"], proposed + offsets)
+        return OFFSET_COST * (offsets / chooser.offset).square().mean() - value.mean()
+
+
+# MERGED IMPALA (Espeholt et al., 2018): an actor-critic whose V-trace targets make up for the actors' older weights.
+
+
+VALUE_WEIGHT = 0.5
+
+
+def v_trace(
+    log_ratios: np.ndarray,
+    rewards: np.ndarray,
+    values: np.ndarray,
+    bootstrap: np.ndarray,
+    discounts: np.ndarray,
+    rho_max: float = 1.0,
+    c_max: float = 1.0,
+    rho_pg: float = 1.0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The value targets and the advantages. Arrays are (..., time), and `bootstrap` (...) follows the last value."""
+    ratios = np.exp(log_ratios.clip(max=50))
+    targets, advantages = np.empty_like(values), np.empty_like(values)
+    next_value = next_target = bootstrap
+    for t in reversed(range(values.shape[-1])):
+        r, reward, value, gamma = ratios[..., t], rewards[..., t], values[..., t], discounts[..., t]
+        delta = np.minimum(rho_max, r) * (reward + gamma * next_value - value)
+        targets[..., t] = value + delta + gamma * np.minimum(c_max, r) * (next_target - next_value)
+        advantages[..., t] = np.minimum(rho_pg, r) * (reward + gamma * next_target - value)
+        next_value, next_target = value, targets[..., t]
+    return targets, advantages
+
+
+def _scaling(features: int, states: np.ndarray) -> MinMax:
+    """It leaves the features as they are."""
+    scaling, ends = MinMax(features + states.shape[1]), np.array([states.min(0), states.max(0)])
+    scaling.fit(np.hstack([np.tile([[-1], [1]], features), ends]))
+    return scaling
+
+
+class Impala(ChooserLearner):
+    default_reuse = 2.0
+    hoards = False
+
+    def __init__(self, chooser: Chooser, settings: PracticeSettings, states: np.ndarray | None = None) -> None:
+        """With examples of the simulator's full `states`, the value function reads those too."""
+        first, inputs = chooser.scorer.features, chooser.scorer.features.in_features
+        scaling = [] if states is None else [_scaling(inputs, states)]
+        inputs += 0 if states is None else states.shape[1]
+        value = nn.Sequential(*scaling, nn.Linear(inputs, settings.width), head(settings.width, settings.layers, 1))
+        super().__init__(Networks(chooser, value.to(first.weight.device)), settings)
+        self._batches: deque[Experience] = deque()
+
+    @property
+    def acting(self) -> Chooser:
+        return self.live.chooser
+
+    @property
+    def hungry(self) -> bool:
+        return not self._batches
+
+    def store(self, experience: Experience) -> int:
+        """Cut a round into batches of whole episodes."""
+        ends = np.concatenate([[0], experience.lengths.cumsum()])
+        count = min(max(round(experience.decisions / self.settings.batch_size), 1), len(experience.lengths))
+        batches = []
+        for rows in np.array_split(np.arange(len(experience.lengths)), count):
+            columns = {name: values[ends[rows[0]] : ends[rows[-1] + 1]] for name, values in experience.columns.items()}
+            batches.append(Experience(columns, experience.lengths[rows], experience.terminated[rows]))
+        self._batches += [batches[index % count] for index in range(max(round(self.reuse * count), 1))]
+        return experience.decisions
+
+    def loss(self, progress: float) -> tuple[Tensor, int, dict[str, Tensor]]:
+        episodes = self._batches.popleft()
+        batch = self.tensors(episodes.columns)
+        log_probabilities = self.live.chooser(batch["features"], batch["chunks"]).log_softmax(-1)
+        known = torch.cat([batch["features"], batch["state"]], -1) if "state" in batch else batch["features"]
+        chosen, values = pick(log_probabilities, batch["choice"]), self.live.helper(known)[:, 0]
+        log_ratios = (chosen - batch["log_probability"]).detach()
+        lesson = self.tensors(self._lesson(episodes, log_ratios.cpu().numpy(), values.detach().cpu().numpy()))
+        entropy = -(log_probabilities.exp() * log_probabilities).sum(-1).mean()
+        value_loss = (lesson["target"] - values).square().mean()
+        policy_loss = -(lesson["advantage"] * chosen).mean()
+        loss = policy_loss + VALUE_WEIGHT * value_loss - self.settings.entropy * entropy
+        figures = {"loss": value_loss, "value": values.mean(), "entropy": entropy}
+        return loss, len(values), figures | {"log_ratio": log_ratios.abs().mean()}
+
+    def _lesson(self, episodes: Experience, log_ratios: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
+        mask = step_mask(episodes.lengths)
+        # A ratio of zero makes a step's target its own value and its advantage zero: right for padding and time-outs.
+        ratios = np.where(learnable(episodes.lengths, episodes.terminated), padded(log_ratios, mask), -np.inf)
+        rewards, discounts = padded(episodes.columns["reward"], mask), np.full(mask.shape, self.settings.discount)
+        table, nothing = padded(values, mask), np.zeros(len(mask))
+        targets, advantages = v_trace(ratios, rewards, table, nothing, discounts, c_max=self.settings.trace_in_force())
+        return {"target": targets[mask], "advantage": advantages[mask]}

@@ -1,0 +1,237 @@
+"""What actors and the learner send each other."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from typing import Any, Literal, NoReturn, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from diffusion_policy.errors import SimulatorError, UserError
+from diffusion_policy.evaluation.rollout import Episode
+from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
+from diffusion_policy.models.config import PolicyConfig
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.spec import Spec
+from diffusion_policy.tasks.keys import Mapped
+from diffusion_policy.tasks.simulator import SCENE, SceneLayout, Step
+from diffusion_policy.tasks.task import Task
+
+Columns = dict[str, np.ndarray]
+Stage = Literal["watching", "imitating", "choosing", "teaching"]
+"""In a run with a teacher: the policy plays, the teacher practises in one of two ways, or both play for the policy."""
+
+
+def arrays_of(network: nn.Module) -> Columns:
+    return {name: value.cpu().numpy().copy() for name, value in network.state_dict().items()}
+
+
+def load_arrays(network: nn.Module, arrays: Columns) -> None:
+    network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+@dataclass(frozen=True)
+class TeacherWeights:
+    config: PolicyConfig
+    arrays: Columns
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Those of what is learning: a chooser, or a whole network."""
+
+    arrays: dict[str, np.ndarray]
+    version: int
+    progress: float = 0.0
+    """The share of the budget that is spent."""
+    stage: Stage | None = None
+    teacher: TeacherWeights | None = None
+
+
+@dataclass
+class Experience:
+    """Whole episodes. A decision is one choice of a chunk, and the columns hold each episode's in turn.
+
+    The last decision of an episode that ran out of time is only a state to bootstrap from.
+    """
+
+    columns: Columns
+    """`features`, `chunks` (decisions, proposals, steps, size), `reward`, and what the exploration adds.
+
+    A team's have an agent axis after the first, apart from `reward` and the global `state`. Where the policy
+    itself learns they are windows, and an episode that teaches nothing has none.
+    """
+    lengths: np.ndarray
+    """(episodes,), in decisions."""
+    terminated: np.ndarray
+    episodes: list[Episode] = field(default_factory=list)
+    version: int = 0
+    """The learner's update count when it sent the weights that played."""
+    first_errors: np.ndarray | None = None
+    """For Ape-X: the actor's own TD error for each transition."""
+    actor: int = 0
+    node: str = ""
+    dropped: int = 0
+    """Rounds that the actor has thrown away since it last delivered one, because its queue was full."""
+    stage: Stage | None = None
+
+    @property
+    def decisions(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def size_bytes(self) -> int:
+        extra = 0 if self.first_errors is None else self.first_errors.nbytes
+        return extra + sum(column.nbytes for column in self.columns.values())
+
+
+def step_mask(lengths: np.ndarray, longest: int | None = None) -> np.ndarray:
+    """(episodes, time): which places hold a decision."""
+    return np.arange(longest or lengths.max()) < lengths[:, None]
+
+
+def padded(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """(decisions, ...) as (episodes, time, ...), with zeros after each episode."""
+    table = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)
+    table[mask] = values
+    return table
+
+
+def learnable(lengths: np.ndarray, terminated: np.ndarray, longest: int | None = None) -> np.ndarray:
+    """(episodes, time): the decisions that have a target."""
+    return step_mask(lengths - ~terminated, longest or int(lengths.max()))
+
+
+# MERGED Where a learner gets its experience.
+
+
+class Player(Protocol):
+    """An actor: it plays rounds of episodes with the last weights that it was given. Ray or not, this is what runs."""
+
+    def play(self, weights: Weights) -> Experience: ...
+
+    def close(self) -> None: ...
+
+
+class Pool(Protocol):
+    replaced: int
+    """Actors that died."""
+
+    def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
+        """What has been played since the last call. With `wait`, give it a moment; the list may still be empty."""
+        ...
+
+
+class LocalPool:
+    """Actors that take turns in this process, and play only while the learner waits."""
+
+    replaced = 0
+
+    def __init__(self, actors: list[Player]) -> None:
+        self._actors, self._turns = actors, cycle(actors)
+
+    def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
+        return [next(self._turns).play(weights())] if wait else []
+
+    def close(self) -> None:
+        for actor in self._actors:
+            actor.close()
+
+
+# MERGED A simulator whose crashes and hangs become one kind of error, after which it starts afresh.
+
+
+STEP_S, RESET_S = 30.0, 120.0
+"""After so long, a call counts as hung. A reset may have to load or compile."""
+
+
+class _Hung(BaseException):
+    """Not an `Exception`, which an environment's own retries might swallow."""
+
+
+class GuardedSimulator:
+    def __init__(self, task: Task, spec: Spec, *, ends_at_success: bool = False) -> None:
+        """If `spec` observes `SCENE`, as a teacher does, that is added to what the task offers."""
+        offered = {name: feature for name, feature in spec.observations.items() if name != SCENE}
+        self._task, self._ends_at_success, self._with_scene = task, ends_at_success, SCENE in spec.observations
+        self._spec = replace(spec, observations=offered)
+        self._simulator: Mapped | None = None
+        self.agents = len(task.agents) or 1
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._call("reset", RESET_S, seeds)
+
+    def observe(self, rows: np.ndarray) -> Arrays:
+        return self._call("observe", STEP_S, rows) | self._scene(rows)
+
+    def observe_without_drawing(self, rows: np.ndarray) -> Arrays:
+        return self._call("observe_without_drawing", STEP_S, rows) | self._scene(rows)
+
+    def _scene(self, rows: np.ndarray) -> Arrays:
+        return {SCENE: self._call("scene", STEP_S, rows)} if self._with_scene else {}
+
+    def scene_layout(self) -> SceneLayout | None:
+        return self._call("scene_layout", STEP_S)
+
+    def scenes_of_states(self, states: np.ndarray) -> np.ndarray | None:
+        return self._call("scenes_of_states", STEP_S, states)
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
+        return self._call("step", STEP_S, rows, actions)
+
+    def snapshot(self, rows: np.ndarray) -> np.ndarray:
+        return self._call("snapshot", STEP_S, rows)
+
+    def full_state(self, rows: np.ndarray) -> np.ndarray:
+        return self._call("full_state", STEP_S, rows)
+
+    def close(self) -> None:
+        simulator, self._simulator = self._simulator, None
+        if simulator:
+            with suppress(Exception, _Hung), _within(STEP_S):
+                simulator.close()
+
+    def _call(self, method: str, seconds: float, *arguments: object) -> Any:
+        try:
+            with _within(seconds):
+                if self._simulator is None:
+                    self._simulator = self._task.simulator(self._spec, None)
+                    self._simulator.ends_at_success = self._ends_at_success
+                return getattr(self._simulator, method)(*arguments)
+        except UserError:
+            raise
+        except (Exception, _Hung) as error:  # The user's code may raise anything.
+            self.close()
+            fault = f"hung for {seconds:g} s" if isinstance(error, _Hung) else f"raised {error!r:.300}"
+            raise SimulatorError(f"{self._task.name} {fault}, in {method.partition('_')[0]}.") from error
+
+
+def scene_layout(task: Task, spec: Spec) -> SceneLayout | None:
+    """None if the task's simulator does not give its state."""
+    with closing(GuardedSimulator(task, spec)) as simulator:
+        simulator.reset(RECORDING_SEEDS[:1])
+        return simulator.scene_layout()
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Only a signal can end a call that waits, and only the main thread gets one. Windows has no such timer."""
+    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def give_up(*_: object) -> NoReturn:
+        raise _Hung
+
+    handler = signal.signal(signal.SIGALRM, give_up)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,179 @@
+"""Judging a camera's picture, and naming the mistake in its set-up where exactly one mistake explains it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from diffusion_policy.runtime.alarm.statistics import LEAST_BACKGROUND, LEAST_MARGIN, SIDE, ViewStatistics, contrast
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.registration import HALF, registration_for
+from diffusion_policy.runtime.registration import SIDE as REGISTERED_SIDE
+
+# MERGED How far a fixed camera has moved since the demonstrations, in words, and which way to move it back.
+
+
+REACH_CELLS, ROLLS_DEGREES = 11, range(-24, 25, 8)
+"""The search goes further than a policy's, so that it can still say which way to go where the policy cannot follow."""
+SURE_FIT = 0.3
+"""The background alone is searched for, so this fraction of it has to be found."""
+MOST_SHIFT, MOST_ROLL_DEGREES, MOST_ZOOM = 0.22, 13.0, 0.22
+"""A policy follows a camera up to these. The shift is a fraction of the frame's longer side."""
+WORTH_NAMING = 0.3
+"""A part of a move is named if it is this fraction of the largest."""
+
+
+@dataclass(frozen=True)
+class CameraMove:
+    """What has happened to the picture. The camera itself went the other way."""
+
+    right: float
+    down: float
+    """Both are fractions of the frame's longer side."""
+    clockwise_degrees: float
+    zoom: float
+    """0.1 if things look a tenth larger."""
+
+    @property
+    def can_be_followed(self) -> bool:
+        shift = math.hypot(self.right, self.down)
+        return shift <= MOST_SHIFT and abs(self.clockwise_degrees) <= MOST_ROLL_DEGREES and abs(self.zoom) <= MOST_ZOOM
+
+    def _parts(self) -> list[tuple[str, str]]:
+        """What the picture did and what undoes that, for each part that matters, the largest first."""
+        across, along = "right" if self.right > 0 else "left", "down" if self.down > 0 else "up"
+        roll = "clockwise" if self.clockwise_degrees > 0 else "anticlockwise"
+        change, way = ("grown", "back") if self.zoom > 0 else ("shrunk", "forwards")
+        parts = [
+            (abs(self.right), f"shifted {across} by {abs(self.right):.0%}", f"turn it {across}"),
+            (abs(self.down), f"shifted {along} by {abs(self.down):.0%}", f"tilt it {along}"),
+            (
+                abs(math.radians(self.clockwise_degrees)) / 2,
+                f"turned {roll} by {abs(self.clockwise_degrees):.0f} degrees",
+                f"roll it {roll}",
+            ),
+            (abs(self.zoom) / 2, f"{change} by {abs(self.zoom):.0%}", f"move it {way}"),
+        ]
+        return [
+            (what, undo) for size, what, undo in sorted(parts, reverse=True) if size >= WORTH_NAMING * max(parts)[0]
+        ]
+
+    @property
+    def described(self) -> str:
+        return f"its picture has {_listed([what for what, _ in self._parts()])}"
+
+    @property
+    def remedy(self) -> str:
+        return f"From behind the camera, {_listed([undo for _, undo in self._parts()])}."
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def camera_move(frame: np.ndarray, landmarks: np.ndarray) -> CameraMove | None:
+    """None if the camera is in its place, or if uint8 `frame` (height, width, 3) does not show those `landmarks`."""
+    registration = registration_for(frame.shape[:2], REACH_CELLS, ROLLS_DEGREES)
+    found = registration.register(registration.field(frame[None]), landmarks[None])
+    if found.moved[0] < 0.5 or found.fits[0] < SURE_FIT:
+        return None
+    right, down, along, across = found.moves[0, :4].tolist()
+    roll, zoom = math.atan2(across, HALF + along), math.hypot(across, HALF + along) / HALF - 1
+    return CameraMove(right / REGISTERED_SIDE, down / REGISTERED_SIDE, math.degrees(roll), zoom)
+
+
+CameraCause = Literal["covered", "swapped", "colours", "moved", "scene"]
+Finding = tuple[CameraCause, str]
+
+FLAT_SHARE = 0.3
+"""A covered camera's picture has less than this fraction of the usual contrast, or it is dark."""
+DARK_LEVEL = 10
+"""Of 255."""
+CLEARLY_NEARER = 0.65
+"""Undoing the mistake that is named leaves at most this fraction of the distance that any other explanation leaves."""
+
+
+def measured_move(frame: np.ndarray, view: ViewStatistics, picture: np.ndarray, *, followed: bool) -> CameraMove | None:
+    """The thumbnail `picture` is a quick first look, since most frames show that nothing has changed.
+
+    Unless the camera is `followed`, a move does not count that is usual from one session to the next.
+    """
+    least = LEAST_BACKGROUND if followed else view.background_limit
+    if not len(view.landmarks) or view.background_distance(picture) * view.background_limit <= least:
+        return None
+    return camera_move(frame, view.landmarks)
+
+
+def camera_finding(
+    name: str,
+    frame: np.ndarray,
+    views: Mapping[str, ViewStatistics],
+    small: Arrays,
+    move: CameraMove | None = None,
+    *,
+    followed: bool = False,
+) -> Finding | None:
+    """What is wrong with the camera `name`, if anything. `small` has the thumbnail of each camera's latest frame."""
+    view, picture = views[name], small[name]
+    distance, own_contrast = view.distance(picture), contrast(picture)
+    background_changed = view.background_distance(picture) > 1
+    unlike, colours_reversed = distance > 1 or background_changed, view.has_reversed_colours(picture)
+    flat = own_contrast < FLAT_SHARE * contrast(view.mean)
+    if (flat and (unlike or own_contrast < view.least_contrast / 2)) or (unlike and frame.mean() < DARK_LEVEL):
+        return "covered", f"{name!r} shows next to nothing. Check whether it is covered, or the light is off."
+    # A mistake that can be undone is its own evidence, so it needs none of the limit's margin.
+    if not (unlike or colours_reversed or distance * view.margin > 1 or move):
+        return None
+    mistake, nearness = _likeliest_mistake(name, views, small)
+    if mistake:
+        return mistake
+    if move and followed and move.can_be_followed:
+        return None
+    if move:
+        how = "too far for the policy to follow" if followed else "since the demonstrations"
+        return "moved", f"{name!r} has moved {how}: {move.described}. {move.remedy}"
+    if background_changed and view.has_still_background and nearness > CLEARLY_NEARER:
+        advice = "Put the camera, the light and the scene back as they were, or record demonstrations as they are now."
+        # Without landmarks, a move cannot be told from other changes, and is the likeliest.
+        cause: CameraCause = "scene" if len(view.landmarks) else "moved"
+        return cause, f"The background in {name!r} has changed since the demonstrations. {advice}"
+    if unlike:
+        advice = "Check the camera; or the rollout has gone astray."
+        return "scene", f"{name!r} shows a scene unlike any in the demonstrations. {advice}"
+    return None
+
+
+def _likeliest_mistake(name: str, views: Mapping[str, ViewStatistics], small: Arrays) -> tuple[Finding | None, float]:
+    """Undoes each known mistake in turn. Returns the one that is clearly best, if any, and the fraction of the
+    picture's distance that the best one leaves.
+    """
+    view, pixels = views[name], small[name].reshape(SIDE, SIDE, 3)
+    colours: Finding = "colours", f"{name!r} has red and blue swapped. Convert OpenCV's BGR frames to RGB."
+    turned: Finding = "scene", f"{name!r} is upside down or mirrored. Check how it is mounted and how it is read."
+    flipped = min((np.flip(pixels, axes).ravel() for axes in (0, 1, (0, 1))), key=lambda each: _gap(view, each))
+    trials = [(colours, view, pixels[..., ::-1].ravel()), (turned, view, flipped)]
+    for other in views.keys() - {name}:
+        # In a swap, the other camera's picture is out of place too, or it is the same picture.
+        if np.array_equal(small[other], small[name]) or _nearest_view(views, small[other]) != other:
+            swapped = f"{name!r} looks as {other!r} did. Check whether the cameras are swapped."
+            trials.append((("swapped", swapped), views[other], small[name]))
+    (finding, fitted, undone), runner_up, *_ = sorted(trials, key=lambda trial: _gap(*trial[1:]))
+    gap, as_it_is = _gap(fitted, undone), _gap(view, small[name])
+    fits = fitted.distance(undone) * fitted.margin <= LEAST_MARGIN
+    clear = fits and gap < CLEARLY_NEARER * min(as_it_is, _gap(*runner_up[1:]))
+    if finding == colours and view.has_reversed_colours(small[name]):  # In a nearly grey scene the gap changes little.
+        clear = gap < as_it_is
+    if finding == turned and not view.has_still_background:  # A wrist also turns its camera, so this needs more.
+        clear = clear and gap < as_it_is / 2
+    return finding if clear else None, gap / max(as_it_is, 1e-9)
+
+
+def _gap(view: ViewStatistics, picture: np.ndarray) -> float:
+    """The distance in the thumbnail's own units, which can be compared between cameras."""
+    return float(view.distance(picture) * view.limit)
+
+
+def _nearest_view(views: Mapping[str, ViewStatistics], picture: np.ndarray) -> str:
+    return min(views, key=lambda name: _gap(views[name], picture))

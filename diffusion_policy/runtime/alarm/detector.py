@@ -1,0 +1,162 @@
+"""The failure alarm: it says when what a policy sees or plans is unlike its demonstrations, and what may be wrong."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from diffusion_policy.errors import CheckpointError
+from diffusion_policy.runtime.alarm.cameras import CameraCause, CameraMove, camera_finding, measured_move
+from diffusion_policy.runtime.alarm.statistics import StateStatistics, TrainingStatistics, thumbnails
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.rotations import difference
+from diffusion_policy.spec import Spec
+
+log = logging.getLogger(__name__)
+
+Cause = CameraCause | Literal["units", "state", "plans", "overdue"]
+DEGREES = 180 / math.pi
+LEAP = math.sqrt(DEGREES)
+"""When units change, most entries grow or shrink by this factor since the last look. A robot that strays is slower."""
+MOVED_AGAIN = 0.03
+"""A followed camera is reported again once its picture has shifted by this fraction more."""
+
+
+def follows(camera: str) -> str:
+    """The key under which a policy's `about` says that it corrects this camera's frames when it is moved."""
+    return f"follows/{camera}"
+
+
+def followed_note(camera: str, move: CameraMove) -> str:
+    return f"{camera!r} has moved since the demonstrations, and the policy follows it: {move.described}."
+
+
+@dataclass(frozen=True)
+class Alarm:
+    cause: Cause
+    message: str
+    step: int = 0
+    """Of the episode, from 0."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class OutOfDistributionDetector:
+    """Judges one observation at a time, and keeps nothing."""
+
+    def __init__(self, spec: Spec, usual: TrainingStatistics, followed: Collection[str] = ()) -> None:
+        self.spec, self.usual, self._followed = spec, usual, followed
+        ends = np.cumsum([spec.observations[name].shape[0] for name in spec.vectors])
+        # A team observes further vectors, after those that were demonstrated.
+        self._vectors = spec.vectors[: (ends <= len(usual.states.scale)).sum()] if usual.states else []
+
+    @classmethod
+    def of(cls, spec: Spec, about: Mapping[str, Any]) -> "OutOfDistributionDetector | None":
+        """None for a policy that carries no record of its demonstrations."""
+        followed = [name for name in spec.images if about.get(follows(name))]
+        try:
+            return cls(spec, TrainingStatistics.from_plain(about["usual"]), followed) if about.get("usual") else None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"The policy's alarm is damaged ({error!r}). Copy or export it again.") from error
+
+    def findings(self, step: Arrays, before: Arrays | None = None) -> list[tuple[Cause, str]]:
+        return self.survey(step, before)[0]
+
+    def survey(
+        self, step: Arrays, before: Arrays | None = None
+    ) -> tuple[list[tuple[Cause, str]], dict[str, CameraMove]]:
+        """What is wrong, and each camera that has moved but is followed, which is no fault.
+
+        `before` has the vectors of the last look at which their units seemed right.
+        """
+        views, findings, moves = self.usual.views, list[tuple[Cause, str]](), {}
+        small = {name: thumbnails(step[name]) for name in views}
+        for name, view in views.items():
+            move = measured_move(step[name], view, small[name], followed=name in self._followed)
+            if fault := camera_finding(name, step[name], views, small, move, followed=name in self._followed):
+                findings.append(fault)
+            elif move:
+                moves[name] = move
+        if (states := self.usual.states) and (finding := self._state_finding(states, step, before)):
+            findings.append(finding)
+        return findings, moves
+
+    def _state_finding(self, states: StateStatistics, step: Arrays, before: Arrays | None) -> tuple[Cause, str] | None:
+        state = self._joined(step)
+        # Other units are their own evidence, so they need none of the limit's margin.
+        if (distance := states.distance(state)) * states.margin <= 1:
+            return None
+        for name in self._vectors:
+            small, large = np.sort(np.abs([step[name], (before or step)[name]]), axis=0)
+            if before and np.mean(large > LEAP * small) <= 0.5:
+                continue
+            for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
+                converted = self._joined(step | {name: step[name] * factor})
+                # Entry by entry, since a gripper among the joints has other units. Within the limit, that would fit
+                # too much by chance.
+                helps = states.outside(converted) < states.outside(state)
+                nearer = np.where(helps | (distance <= 1), converted, state)
+                if states.distance(nearer) < min(1, distance / 3) and 2 * (nearer != state).sum() > len(step[name]):
+                    return "units", f"{name!r} seems to be in {given}, and was recorded in {wanted}. Convert it."
+        if distance <= 1:
+            return None
+        entries = [(name, index) for name in self._vectors for index in range(len(step[name]))]
+        name, index = entries[states.farthest_entry(state)]
+        return "state", (
+            f"The robot is where no demonstration went, most of all in entry "
+            f"{self.spec.observations[name].label(index)} of {name!r}. Check its units and its calibration; or the "
+            "rollout has gone astray."
+        )
+
+    def _joined(self, step: Arrays) -> np.ndarray:
+        return np.concatenate([step[name] for name in self._vectors])
+
+
+class AlarmMonitor:
+    """One episode. The first finding of each cause becomes an alarm."""
+
+    def __init__(self, lookout: OutOfDistributionDetector) -> None:
+        self._lookout, self._wavered = lookout, False
+        self.alarms: list[Alarm] = []
+        self._reported: dict[str, CameraMove] = {}
+        self._before: Arrays | None = None
+
+    def look(self, observation: Arrays, step: int) -> list[Alarm]:
+        """The new alarms."""
+        findings, moves = self._lookout.survey(observation, self._before)
+        if "units" not in dict(findings):
+            self._before = {name: observation[name].copy() for name in self._lookout.spec.vectors}
+        for name, move in moves.items():
+            last = self._reported.get(name)
+            if not last or math.dist((move.right, move.down), (last.right, last.down)) > MOVED_AGAIN:
+                self._reported[name] = move
+                log.warning("%s", followed_note(name, move))
+        if step > self._lookout.usual.most_steps:
+            advice = "The policy may be stuck. Call reset() at the start of each attempt."
+            findings.append(("overdue", f"This has taken {step} steps, longer than any demonstration. {advice}"))
+        return self._raised(findings, step)
+
+    def compare(self, old: np.ndarray, new: np.ndarray, step: int, observation: Arrays) -> list[Alarm]:
+        """Of two plans (steps, size) that begin at the same step. One change of mind is no alarm; two in a row are.
+
+        If something is wrong with the latest `observation`, that is the cause, and it is named first.
+        """
+        spec, plans = self._lookout.spec, self._lookout.usual.plans
+        if plans is None or not (steps := min(len(old), len(new), spec.action_horizon)):
+            return []
+        gaps = difference(spec.action, new[:steps], old[:steps])
+        before, self._wavered = self._wavered, bool(plans.distance(gaps) > 1)
+        if not (before and self._wavered):
+            return []
+        message = "The policy's plans disagree more than they did on the demonstrations. It is unsure here."
+        return self._raised([*self._lookout.findings(observation, self._before), ("plans", message)], step)
+
+    def _raised(self, findings: list[tuple[Cause, str]], step: int) -> list[Alarm]:
+        known = {alarm.cause for alarm in self.alarms}
+        new = [Alarm(cause, message, step) for cause, message in findings if cause not in known]
+        self.alarms += new
+        return new

@@ -1,0 +1,251 @@
+"""Noticing that a sensor has stopped. A reading may rest while the robot does, so it has stopped only if it repeats
+exactly while the robot is seen to move, or is asked to.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from diffusion_policy.errors import ObservationError
+from diffusion_policy.runtime.alarm.statistics import TrainingStatistics
+from diffusion_policy.runtime.observations import Arrays
+from diffusion_policy.runtime.rotations import difference, distance
+from diffusion_policy.spec import Feature, Response, Spec
+
+# MERGED Whether the robot was asked to move, and whether it was seen to, by the measure of its profile.
+
+
+MOVED_SHARE = 0.05
+"""An entry has moved once it has crossed this fraction of its recorded range."""
+
+
+def responses_to_motion(spec: Spec) -> dict[int, Response]:
+    """By the action's entry, what answers it. Fingers are left out, since they stop wherever they meet an object."""
+    pairs = zip(spec.action.responses or (), spec.action.roles or (), strict=False)
+    return {index: response for index, (response, role) in enumerate(pairs) if response and role != "gripper"}
+
+
+class SeenMotion:
+    """Reads the observed entries that answer the action or, where none is known to, all of them."""
+
+    def __init__(self, spec: Spec) -> None:
+        responses = responses_to_motion(spec).values()
+        answering = {name: np.full(spec.observations[name].shape, not responses) for name in spec.vectors}
+        for each in responses:
+            answering[each.feature][slice(None) if each.index is None else each.index] = True
+        self._features = {name: spec.observations[name] for name in spec.vectors}
+        self._least = {name: _least_motion(self._features[name], entries) for name, entries in answering.items()}
+
+    def between(self, then: Arrays, now: Arrays) -> bool:
+        """`now` may hold several steps."""
+        gaps = ((distance(self._features[name], now[name], then[name]), least) for name, least in self._least.items())
+        return any((gap > least).any() for gap, least in gaps)
+
+
+class AskedMotion:
+    def __init__(self, action: Feature, steps: int) -> None:
+        """A step or a velocity asks for motion once it amounts to a small one that is kept up for `steps`."""
+        self._action, self._moves, self._rest = action, np.array(action.moves), np.array(action.at_rest)
+        counted = np.array(action.roles or [None] * action.shape[0]) != "gripper"
+        self.least = _least_motion(action, counted & ~self._moves)
+        """(action size,): the sum of `in_step` at which an entry has asked for motion."""
+        if action.change:  # A target that is planned from a frozen state gets only one chunk ahead of it.
+            self.least = np.minimum(self.least, 2 * _balanced(np.array(action.change), counted & ~self._moves))
+        if action.low and action.high:
+            speeds = np.abs(np.array([action.low, action.high]) - self._rest).max(0)
+            self.least = np.minimum(self.least, MOVED_SHARE * steps * _balanced(speeds, self._moves))
+
+    def in_step(self, action: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+        """(action size,): how far `action`, which was sent after `before`, asks each entry to move."""
+        change = 0 if before is None else difference(self._action, action, before)
+        return np.where(self._moves, action - self._rest, change)
+
+
+def _least_motion(feature: Feature, counted: np.ndarray) -> np.ndarray:
+    if not (feature.low and feature.high):
+        return np.full(feature.shape, np.inf)
+    return MOVED_SHARE * _balanced(np.subtract(feature.high, feature.low), counted)
+
+
+def _balanced(sizes: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """An entry that hardly moved is measured by the livelier ones, or its noise would count as motion.
+
+    Entries that are not `counted`, or that never moved, get infinity.
+    """
+    counted = counted & (sizes > 0)
+    return np.where(counted, sizes.clip(min=np.median(sizes[counted]) if counted.any() else 0), np.inf)
+
+
+FROZEN_S, FEWEST_STEPS = 0.3, 4
+"""A camera that is slower than the control loop repeats its frames for less than this."""
+STALE_S, FEWEST_STALE_STEPS = 1.0, 24
+"""A robot may take a while to follow its first command."""
+SHORTEST_PAUSE = FEWEST_STALE_STEPS // 2
+"""A vector that repeated for so many steps in the demonstrations may well do so for long enough to seem stale."""
+HOLDS = (2, 4, 8)
+"""In multiples of `STALE_S`, how long a robot that does not answer holds before each new try, and before the error."""
+FROZEN_HOLD = 8
+"""In the same unit, how long the robot waits for a frozen camera. It tries nothing meanwhile, since it is blind."""
+LONE_ENTRY_FACTOR = 4
+"""One joint may stick while the others move, so it must be asked to move this many times as far."""
+SAMPLES = 4096
+"""So many of a frame's numbers are compared first, and the rest only if these repeat."""
+
+
+@dataclass
+class _Reading:
+    """A sensor, some vectors together, or one entry of a vector, and what has happened since it last changed."""
+
+    features: tuple[str, ...]
+    label: str
+    usual_repeats: int
+    """It may repeat for so many steps anywhere."""
+    least_asked: np.ndarray | None
+    """(action size,): the motion of each entry that it has to answer. None if it is not judged by the actions."""
+    entry: int | None = None
+    known_to_change: bool = True
+
+    def reset(self) -> None:
+        self.live = self.known_to_change
+        self.changed(None)
+
+    def changed(self, step: Arrays | None) -> None:
+        self.since, self.repeats, self.unanswered_steps = step, 0, 0
+        self.asked: np.ndarray | float = 0.0
+        self.frozen = self.stale = False
+
+    def follow(self, before: Arrays, step: Arrays, asked: np.ndarray | float) -> None:
+        """Take in a step, and the motion that was `asked` for since the one `before` it."""
+        if self.since is None or not self._same(step, self.since):
+            self.live |= self.since is not None
+            self.changed(step)
+            return
+        if self.entry is not None and _same(before[self.features[0]], step[self.features[0]]):
+            return  # While its whole vector rests, the vector is judged.
+        self.repeats, self.asked = self.repeats + 1, self.asked + asked
+        if self.unanswered_steps or (self.least_asked is not None and (np.abs(self.asked) > self.least_asked).any()):
+            self.unanswered_steps += 1
+
+    def _same(self, one: Arrays, other: Arrays) -> bool:
+        if self.entry is not None:
+            return bool(one[self.features[0]][self.entry] == other[self.features[0]][self.entry])
+        return all(_same(one[name], other[name]) for name in self.features)
+
+
+class Freshness:
+    """Judges each sensor alone. A fault ends when its sensor changes again, or else in an `ObservationError`."""
+
+    def __init__(self, spec: Spec, usual: TrainingStatistics | None) -> None:
+        rate, self._spec, self._pauses = spec.control_hz or 0, spec, usual.pauses if usual else {}
+        self._frozen_steps = max(FEWEST_STEPS, round(FROZEN_S * rate))
+        self._stale_steps = max(FEWEST_STALE_STEPS, round(STALE_S * rate))
+        self._seen, self._asked = SeenMotion(spec), AskedMotion(spec.action, self._stale_steps // 2)
+        self._sensors = _sensor_readings(spec, usual, self._asked.least)
+        self._readings = self._sensors + _vector_readings(spec, usual, self._asked.least)
+        self.reset()
+
+    def reset(self) -> None:
+        for reading in self._readings:
+            reading.reset()
+        self._action_before: np.ndarray | None = None
+        self._step_before: Arrays | None = None
+        self._faulty_steps = 0
+
+    def fault(self, step: Arrays, last_action: np.ndarray | None) -> str | None:
+        """Why the robot has to hold still now, if it has to. Call it at every step."""
+        asked = 0.0 if last_action is None else self._asked.in_step(last_action, self._action_before)
+        before, self._step_before, self._action_before = self._step_before or step, step, last_action
+        for reading in self._readings:
+            reading.follow(before, step, asked)
+            if reading.repeats >= self._stale_steps and reading.unanswered_steps >= self._stale_steps // 2:
+                reading.stale = reading.stale or self._rests_too_long(reading, step)
+        for reading in self._sensors:
+            if reading.repeats < self._frozen_steps or reading.frozen:
+                continue
+            if self._rests_too_long(reading, step):
+                reading.frozen = self._seen.between(reading.since or step, step)
+            else:  # The motion so far is accounted for. So a robot may stay where its camera does not see it.
+                reading.since = step
+        frozen = next((each.label for each in self._sensors if each.frozen), None)
+        stale = next((each.label for each in self._readings if each.stale), None)
+        self._faulty_steps = self._faulty_steps + 1 if frozen or stale else 0
+        if frozen:
+            fault = f"{frozen} is frozen: it has not changed while the robot moved. Check the camera."
+            return self._held(fault, (FROZEN_HOLD,))
+        if stale:
+            advice = "Check the robot's connection, its brakes, and whether it is blocked."
+            return self._held(
+                f"{stale} is stale: it has not changed while the actions asked for motion. {advice}", HOLDS
+            )
+        return None
+
+    def _rests_too_long(self, reading: _Reading, step: Arrays) -> bool:
+        """Whether it has repeated for longer than it did in the demonstrations, near where the robot now is."""
+        if not reading.live or reading.repeats < 2 * reading.usual_repeats:
+            return False
+        state = np.concatenate([np.empty(0), *(step[name] for name in self._spec.vectors)])
+        pauses = (self._pauses.get(name) for name in reading.features)
+        return reading.entry is not None or not all(each and each.excuse(reading.repeats, state) for each in pauses)
+
+    def _held(self, fault: str, holds: tuple[int, ...]) -> str | None:
+        """`fault` during each of the `holds`, and None for a few steps between them.
+
+        A robot that was only braked cannot show that it is free again unless it is asked to move.
+        """
+        steps = self._faulty_steps
+        for number, hold in enumerate(holds):
+            if number and (steps := steps - self._frozen_steps) <= 0:
+                return None
+            if (steps := steps - hold * self._stale_steps) <= 0:
+                return fault
+        raise ObservationError(
+            f"{fault} This has lasted for {self._faulty_steps} steps, so there is no action until it changes, or until "
+            "reset()."
+        )
+
+
+def _sensor_readings(spec: Spec, usual: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
+    """Where no vector is known to show the robot's motion, the actions have to stand in for it."""
+    repeats, asked = usual.repeats if usual else {}, None if responses_to_motion(spec) else least_asked
+    # One of several may be a picture of the goal. If nothing says so, it has to be seen to change first.
+    return [
+        _Reading((name,), repr(name), steps, asked, known_to_change=name in repeats or len(spec.sensors) == 1)
+        for name in spec.sensors
+        if (steps := repeats.get(name, 0)) is not None
+    ]
+
+
+def _vector_readings(spec: Spec, usual: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
+    """The vectors that answer the action or never paused, and the answering entries. A goal or a flag may rest."""
+    responses, repeats, readings = responses_to_motion(spec), usual.repeats if usual else {}, []
+
+    def only(entries: list[int]) -> np.ndarray:
+        return np.where(np.isin(np.arange(spec.action_size), entries), least_asked, np.inf)
+
+    for name in spec.vectors:
+        if answered := [index for index, response in responses.items() if response.feature == name]:
+            readings.append(_Reading((name,), repr(name), 0, only(answered)))
+        elif repeats.get(name) is not None:
+            readings.append(_Reading((name,), repr(name), 0, least_asked))
+    if spec.vectors and not responses:
+        # Where nothing says that the action moves a robot, an unchanged reading is weaker evidence.
+        moves_robot = any(role not in (None, "gripper") for role in spec.action.roles or ())
+        steps, shows_robot = 0 if moves_robot else FEWEST_STALE_STEPS, moves_robot or not spec.sensors
+        label = " with ".join(map(repr, spec.vectors))
+        readings.append(_Reading(tuple(spec.vectors), label, steps, least_asked, known_to_change=shows_robot))
+    # One of two arms may stop while the other, in the same vector, goes on. An entry that paused in the
+    # demonstrations, as a finger does on an object, may do so again.
+    for index, steps in enumerate(usual.response_repeats if usual else ()):
+        response = responses.get(index)
+        if response and response.index is not None and not response.frame and steps < SHORTEST_PAUSE:
+            label = f"Entry {spec.observations[response.feature].label(response.index)} of {response.feature!r}"
+            least = LONE_ENTRY_FACTOR * only([index])
+            readings.append(_Reading((response.feature,), label, steps, least, response.index))
+    return readings
+
+
+def _same(one: np.ndarray, other: np.ndarray) -> bool:
+    stride = one.size // SAMPLES + 1
+    return one.flat[::stride].tobytes() == other.flat[::stride].tobytes() and (
+        stride == 1 or np.array_equal(one, other)
+    )

@@ -1,0 +1,206 @@
+"""What the demonstrations were like, small enough to travel in JSON, and how far something is from that.
+
+Each distance is scaled by its limit, so that above 1 is unlike them.
+"""
+
+import base64
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from diffusion_policy.runtime.registration import COLUMNS
+
+SIDE, SAMPLES = 16, 4
+"""A thumbnail's pixels each way, and the frame's pixels each way that one of them averages."""
+EDGES = 48
+LEAST_MARGIN = 1.1
+LEAST_BACKGROUND = 0.15
+"""In a thumbnail's pixels, which makes under 1% of the frame."""
+MOST_SHIFT = 3.0
+"""In a thumbnail's pixels. A background that moves further than this in the demonstrations is not a still one."""
+
+
+def thumbnails(frames: np.ndarray) -> np.ndarray:
+    """uint8 (..., height, width, 3) to (..., SIDE * SIDE * 3), as shares of each one's mean: light does not count."""
+    *leading, height, width, _ = frames.shape
+    samples = frames.reshape(*leading, height * width, 3).take(_places(height, width), -2)
+    blocks = samples.reshape(*leading, SAMPLES**2, -1).sum(-2, np.uint16).astype(np.float32)
+    return blocks / np.maximum(blocks.mean(-1, keepdims=True), 1)
+
+
+@cache
+def _places(height: int, width: int) -> np.ndarray:
+    shares = (np.arange(SIDE * SAMPLES).reshape(SIDE, SAMPLES).T + 0.5) / (SIDE * SAMPLES)
+    rows, columns = (shares * height).astype(int), (shares * width).astype(int)
+    return (rows[:, None, :, None] * width + columns[None, :, None, :]).ravel()
+
+
+def contrast(thumbnails: np.ndarray) -> np.ndarray:
+    """The standard deviation over each thumbnail's pixels, as a mean over its colours."""
+    return thumbnails.reshape(*thumbnails.shape[:-1], -1, 3).std(-2).mean(-1)
+
+
+@dataclass(frozen=True)
+class ViewStatistics:
+    """A camera's thumbnails. As a whole they are a Gaussian: wide along `axes`, and narrow in all other directions."""
+
+    mean: np.ndarray
+    axes: np.ndarray
+    """(count, size), each shortened so that its projection takes off what that direction's variance excuses."""
+    edges: np.ndarray
+    """At the `EDGES` numbers that are steepest for how much they varied, 1 over that slope. Elsewhere 0."""
+    limit: float = 1.0
+    background_limit: float = 1.0
+    least_tint: float = 0.0
+    """The lowest `tint` of any. Unless it is above 0, the colours do not tell their order."""
+    least_contrast: float = 0.0
+    margin: float = LEAST_MARGIN
+    """`limit` is this many times the largest distance of a held-out frame."""
+    landmarks: np.ndarray = field(default_factory=lambda: np.empty((0, COLUMNS), np.float32))
+    """Those of the background, by which a move is measured. A camera on a wrist has none, and nor has format 2."""
+
+    @property
+    def has_still_background(self) -> bool:
+        """A camera on the wrist has none."""
+        return self.background_limit <= 2 * MOST_SHIFT
+
+    def background_distance(self, thumbnails: np.ndarray) -> np.ndarray:
+        """How much a quarter of the edges have changed, for whatever reason. An arm hides fewer than that."""
+        moves = np.abs(thumbnails - self.mean) * self.edges
+        return np.partition(moves, -EDGES // 4)[..., -EDGES // 4] / self.background_limit
+
+    def tint(self, thumbnails: np.ndarray) -> np.ndarray:
+        """How well red less blue goes with what it usually is. Swapping the two changes the sign."""
+        return (thumbnails[..., ::3] - thumbnails[..., 2::3]) @ (self.mean[::3] - self.mean[2::3])
+
+    def has_reversed_colours(self, thumbnail: np.ndarray) -> bool:
+        return bool(self.least_tint > 0 and self.tint(thumbnail) < -self.least_tint / 2)
+
+    def distance(self, thumbnails: np.ndarray) -> np.ndarray:
+        gaps = thumbnails - self.mean
+        left = np.square(gaps).sum(-1) - np.square(gaps @ self.axes.T).sum(-1)
+        return np.sqrt(np.maximum(left, 0) / len(self.mean)) / self.limit
+
+
+@dataclass(frozen=True)
+class StateStatistics:
+    """The robot's vectors, side by side."""
+
+    scale: np.ndarray
+    visited: np.ndarray
+    """(count, size), over `scale`."""
+    limit: float = 1.0
+    margin: float = LEAST_MARGIN
+    """`limit` is this many times the largest distance of a held-out state."""
+
+    def outside(self, state: np.ndarray) -> np.ndarray:
+        """How far each entry is from the nearest value that it had."""
+        return np.abs(state / self.scale - self.visited).min(0)
+
+    def farthest_entry(self, state: np.ndarray) -> int:
+        gaps = np.square(state / self.scale - self.visited)
+        return int(gaps[gaps.sum(1).argmin()].argmax())
+
+    def distance(self, states: np.ndarray) -> np.ndarray:
+        gaps = (states / self.scale)[..., None, :] - self.visited
+        return np.sqrt(np.einsum("...i,...i", gaps, gaps).min(-1)) / self.limit
+
+
+@dataclass(frozen=True)
+class PlanStatistics:
+    scale: np.ndarray
+    """Of each entry of the action."""
+    limit: float
+
+    def distance(self, gaps: np.ndarray) -> np.ndarray:
+        """From the differences (..., steps, size) between two plans for the same steps."""
+        return np.abs(gaps / self.scale).mean((-2, -1)) / self.limit
+
+
+@dataclass(frozen=True)
+class Pauses:
+    """Where a sensor or a vector stopped changing for a while, as a picture does when the hand leaves it."""
+
+    most_steps: int
+    places: StateStatistics | None
+    """None if the policy observes no vector."""
+
+    def excuse(self, steps: int, state: np.ndarray) -> bool:
+        """Whether so many repeats are to be expected at `state`. A team's has further entries at its end."""
+        places = self.places
+        return steps <= self.most_steps and (not places or bool(places.distance(state[: len(places.scale)]) <= 1))
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The least and the most that each measure of a depth frame or a cloud was. `clouds.measures` lists them."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class TrainingStatistics:
+    views: dict[str, ViewStatistics]
+    states: StateStatistics | None
+    plans: PlanStatistics | None
+    most_steps: int
+    repeats: dict[str, int | None] = field(default_factory=dict)
+    """For each sensor and vector, how often a reading usually repeats. None if it is not expected to change."""
+    pauses: dict[str, Pauses] = field(default_factory=dict)
+    response_repeats: tuple[int, ...] = ()
+    """For each entry of the action, the longest that the entry which answers it repeated while its vector changed."""
+    extents: dict[str, Extent] = field(default_factory=dict)
+    starts: np.ndarray | None = None
+    """(count, action size): the action that keeps the robot where a demonstration began, for some of them."""
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "views": {name: _plain(view) for name, view in self.views.items()},
+            "states": self.states and _plain(self.states),
+            "plans": self.plans and _plain(self.plans),
+            "most_steps": self.most_steps,
+            "repeats": self.repeats,
+            "pauses": {
+                name: {"most_steps": each.most_steps, "places": each.places and _plain(each.places)}
+                for name, each in self.pauses.items()
+            },
+            "response_repeats": list(self.response_repeats),
+            "extents": {name: _plain(extent) for name, extent in self.extents.items()},
+            "starts": None if self.starts is None else self.starts.tolist(),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "TrainingStatistics":
+        """Raises AttributeError, KeyError, TypeError or ValueError for anything that `to_plain` did not make.
+
+        Format 2 has nothing after `repeats`.
+        """
+        views = {name: ViewStatistics(**_fields(view)) for name, view in plain["views"].items()}
+        states, plans = plain["states"], plain["plans"]
+        states, plans = states and StateStatistics(**_fields(states)), plans and PlanStatistics(**_fields(plans))
+        repeats = {name: steps and int(steps) for name, steps in plain["repeats"].items()}
+        pauses = {
+            name: Pauses(int(each["most_steps"]), each["places"] and StateStatistics(**_fields(each["places"])))
+            for name, each in plain.get("pauses", {}).items()
+        }
+        response_repeats = tuple(map(int, plain.get("response_repeats", ())))
+        extents = {name: Extent(**_fields(extent)) for name, extent in plain.get("extents", {}).items()}
+        starts = None if plain.get("starts") is None else np.array(plain["starts"], np.float32)
+        return cls(views, states, plans, int(plain["most_steps"]), repeats, pauses, response_repeats, extents, starts)
+
+
+def _plain(part: object) -> dict[str, Any]:
+    def packed(array: np.ndarray) -> dict[str, Any]:
+        return {"shape": list(array.shape), "float32": base64.b64encode(array.astype("<f4").tobytes()).decode()}
+
+    return {name: packed(value) if isinstance(value, np.ndarray) else value for name, value in vars(part).items()}
+
+
+def _fields(plain: dict[str, Any]) -> dict[str, Any]:
+    def unpacked(array: dict[str, Any]) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(array["float32"]), "<f4").reshape(array["shape"])
+
+    return {name: unpacked(value) if isinstance(value, dict) else float(value) for name, value in plain.items()}

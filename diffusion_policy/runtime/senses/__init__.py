@@ -1,1 +1,0 @@
-"""Depth, points and words, before a network reads them."""

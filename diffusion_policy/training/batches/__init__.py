@@ -1,1 +1,0 @@
-"""From a dataset to training and held-out batches."""

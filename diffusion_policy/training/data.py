@@ -1,0 +1,332 @@
+"""A dataset, split into training and held-out windows, from which whole batches are gathered."""
+
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diffusion_policy.datasets.checks.findings import check_layout
+from diffusion_policy.datasets.checks.idle import may_be_frozen
+from diffusion_policy.datasets.decoding import Decoder
+from diffusion_policy.datasets.identity import episode_mark, episode_spans, stretches_within
+from diffusion_policy.datasets.interventions import interventions, trial_steps
+from diffusion_policy.datasets.layout import Layout, read_instructions
+from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.encoders.base import Demonstrations, Warps
+from diffusion_policy.encoders.hand.recordings import warp_frames
+from diffusion_policy.errors import DataError
+from diffusion_policy.models.augmentation import ACTIONS, Batch, path_of
+from diffusion_policy.models.config import PolicyConfig
+from diffusion_policy.models.devices import move
+from diffusion_policy.models.layers import Tensors
+from diffusion_policy.runtime.instructions import plain
+from diffusion_policy.spec import FRAMES, Spec
+from diffusion_policy.training.frames import BLOCK_ROWS, FrameFile, load_frames
+from diffusion_policy.training.recipes.settings import Settings
+from diffusion_policy.training.split import Split, holdout_of, rows_of, shortest_stretch, split_episodes, windows_of
+from diffusion_policy.training.step_filter import (
+    dead_camera_episodes,
+    policy_episodes,
+    without_idling,
+    without_mistakes,
+)
+
+log = logging.getLogger(__name__)
+
+DEVICE_SHARE = 0.5
+"""Data is held on a GPU if it takes less than this share of the free memory."""
+FEWEST_FRAMES_IN_BACKGROUND = 2000
+"""Fewer are decoded in about a second, so they are waited for."""
+WHOLE = slice(0, None)
+
+
+class TrainingData:
+    """Columns as (steps, ...) tensors, images as bytes. A window is a row of indices into them."""
+
+    def __init__(
+        self,
+        source: EpisodeSource,
+        layout: Layout,
+        config: PolicyConfig,
+        settings: Settings,
+        device: torch.device,
+        embeddings: np.ndarray | None = None,
+        *,
+        again: bool = False,
+        decoder: Decoder | None = None,
+    ) -> None:
+        """`embeddings` are those of the spec's instructions.
+
+        With `again`, the policy of `config` was trained on this data with these settings, and the split is repeated.
+        With a `decoder`, videos may go on being decoded until `finish_decoding`.
+        """
+        self.spec = spec = config.spec
+        self.device, self.frames = device, config.frames
+        self.episodes, self.steps = len(source.episode_ends), source.steps
+        self.warps: dict[str, Warps] = {}
+        """By camera, what `read` does to the episodes that were recorded from another place."""
+        extras = [name for name in config.training_features if name not in spec.observations]
+        if lacking := [name for name in extras if name not in layout.extras]:
+            raise DataError(f"The policy learns from {lacking[0]}, which {source.path} lacks. Train without --init.")
+        # Vectors first: they are quick to read, and most of what can be wrong shows in them.
+        findings = check_layout(source, layout)
+        views = {ACTIONS: layout.action} | {name: layout.observations[name] for name in spec.vectors}
+        vectors = {name: view.selection.take(source.read_all) for name, view in views.items()}
+        actions = vectors[ACTIONS]
+        marks = {
+            start: episode_mark(actions[start:stop]) for start, stop in episode_spans(source.episode_ends).tolist()
+        }
+        self.hashes = dict(zip(source.episode_numbers.tolist(), marks.values(), strict=True))
+        """By each episode's number."""
+        holdout = holdout_of(source, list(marks.values()), config, settings, again=again)
+        copies = findings.check_copies(list(vectors.values()))
+        findings.check_lengths(spec.pred_horizon, shortest := shortest_stretch(settings))
+        findings.log()
+        self.tasks = _task_numbers(source, layout, spec)
+        """(steps,): each row's place among the spec's instructions, if it has any."""
+        self._embeddings = None if embeddings is None else torch.from_numpy(embeddings).to(device)
+        self.columns: dict[str, Tensor | FrameFile] = {name: torch.from_numpy(rows) for name, rows in vectors.items()}
+        sizes = {name: frames.size for name, frames in self.frames.items()}
+        row_bytes = sum(math.prod(size) * (3 if name in spec.images else 4) for name, size in sizes.items())
+        self.streams = self.steps * row_bytes > 1e9 * settings.frames_in_memory_gb
+        cameras = []
+        self.repeated_rows: dict[str, list[int]] = {}
+        """For each sensor, those whose frame equals the one before. It is complete only after `finish_decoding`."""
+        self.decoder, self._findings = decoder, findings
+        self.decoding: dict[str, tuple[str, FrameFile]] = {}
+        """For each camera that `finish_decoding` has yet to take in, its column and its frames."""
+        for name, size in sizes.items():
+            key = layout.observations[name].selection.parts[0].key
+            loaded = load_frames(source, key, size, in_memory=not self.streams, decoder=decoder)
+            if len(loaded.empty) == self.steps:
+                raise DataError(
+                    f"{key!r} of {source.path} is empty in every step: all is zero or NaN. Record it again, or list "
+                    "the other columns with --observe."
+                )
+            self.columns[name], self.repeated_rows[name] = loaded.frames, loaded.repeats or []
+            cameras.append(loaded.mark)
+            findings.check_empty(key, loaded.empty)
+            if loaded.repeats is not None:
+                findings.check_camera(key, loaded.repeats)
+            elif isinstance(loaded.frames, FrameFile):
+                self.decoding[name] = key, loaded.frames
+        if decoder and not self._can_begin_early(decoder, episode_spans(source.episode_ends)):
+            self.finish_decoding()
+        if self.tasks is not None:
+            self.columns |= dict.fromkeys(spec.of_kind("text"), torch.from_numpy(self.tasks))
+        findings.log()
+
+        self.episode_ends = ends = source.episode_ends
+        observed = {name: vectors[name] for name in spec.vectors}
+        sensors = {name: (spec.observations[name].kind, partial(self.read_array, name)) for name in sizes}
+        taken_over = interventions(source)
+        self.in_trials = trial_steps(source)
+        """bool (steps,): the steps that a policy played in a trial. They may be imitated, but set no guard."""
+        self.earlier_usual = config.usual
+        """What the alarm of a policy that is being fine-tuned expected."""
+        played = policy_episodes(source, actions, taken_over)
+        dead = dead_camera_episodes(source, observed, sensors, self.repeated_rows)
+        active_steps, waiting = np.ones(self.steps, bool), np.zeros(self.steps, bool)
+        if settings.trim_idle:
+            active_steps, waiting = without_idling(actions, observed, sensors, self.tasks, ends, spec)
+        self.demonstrated = without_mistakes(played, taken_over, ends, shortest)
+        """bool (steps,): the steps in which a demonstrator moved the robot or idled, and its cameras worked."""
+        self.demonstrated &= np.repeat(~dead, np.diff(ends, prepend=0))
+        taught, self._partial = active_steps & self.demonstrated, taken_over | waiting
+        never_held_out = np.flatnonzero(played | dead).tolist()
+        whole = split_episodes(ends, settings, holdout, copies, self.tasks, never_held_out, active_steps)
+        self.held_out_hashes = [marks[start] for start in whole.held_out[:, 0].tolist() if start in marks]
+        """Those of the episodes that are held out whole."""
+        self._dataset_ends, self._weights = np.cumsum([part.steps for part in source.parts]), settings.data_weights
+        self.split = Split(stretches_within(whole.training, taught), stretches_within(whole.held_out, taught))
+        self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
+        held_out = windows_of(self.split.held_out, spec)
+        tame = held_out[~findings.wild_rows[held_out].any(axis=1)]
+        self.held_out = torch.from_numpy(tame if len(tame) else held_out)
+        if not len(self.training):
+            raise DataError(
+                f"No training episode of {source.path} has the {shortest} steps that one window needs. "
+                "Record longer episodes, or lower --pred-horizon."
+            )
+        if settings.holdout and not len(self.held_out):
+            cause = "too short" if self.tasks is None else "too short, or too few of each task,"
+            log.warning("The episodes are %s to hold any window out, so there is no held-out action error.", cause)
+
+        vectors |= {name: layout.extras[name].read(source) for name in extras}
+        self.columns |= {name: torch.from_numpy(vectors[name]) for name in extras}
+
+        def recorded_sizes(name: str) -> set[tuple[int, ...]]:
+            key = layout.observations[name].selection.parts[0].key
+            shapes = [part.columns[key].shape for part in source.parts]
+            return {each[:2] for each in (shapes if name in spec.of_kind(*FRAMES) else [spec.observations[name].shape])}
+
+        # Decoders and resizing may round differently on another machine.
+        self._exact = [
+            name
+            for name in self.columns
+            if name not in sizes or (source.quick_to_read and recorded_sizes(name) == {sizes[name]})
+        ]
+        if self.streams:
+            log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
+        self.waited_s = 0.0
+        """The time spent gathering batches."""
+        moving = stretches_within(episode_spans(ends), active_steps & ~waiting)
+        self._finishing = np.isin(np.arange(self.steps), moving[:, 1] - 1)
+        self.trained_on = {marks[start]: stop - start for start, stop in whole.training.tolist()}
+        self.fingerprint = self._fingerprint(source.episode_ends)
+        """Tells a resumed run whether its data has changed. Any cameras add a second part, after a hyphen."""
+        if cameras:
+            self.fingerprint += f"-{hashlib.sha256(' '.join(cameras).encode()).hexdigest()[:32]}"
+        rows = rows_of(self.split.training)
+        for name, values in vectors.items():  # Only now: the fingerprint and the marks are of the data as it is stored.
+            findings.hold_over_wild_rows((views | layout.extras)[name].wrap(values), rows)
+        self.tame = ~findings.wild_rows
+        self.training_rows = torch.from_numpy(rows[self.tame[rows]])
+        self._last_rows = torch.zeros(self.steps, dtype=torch.int64)
+        for start, stop in self.split.training:
+            self._last_rows[start:stop] = stop - 1
+        self.home = torch.device("cpu")
+        self._paths = [name for codec in config.codecs for name in codec.paths()]
+        self._derived: Tensors = {}
+
+    def _can_begin_early(self, decoder: Decoder, spans: np.ndarray) -> bool:
+        """Whether the videos are worth decoding in the background, and nothing that is decided now needs them all."""
+        if decoder.rows_left < FEWEST_FRAMES_IN_BACKGROUND or self.device.type not in ("cpu", "mps"):
+            return False
+        return not any(may_be_frozen(partial(self.read_array, name), spans) for name in self.decoding)
+
+    def finish_decoding(self) -> None:
+        """Wait for the rest of the videos, and then make the checks that need every frame."""
+        if self.decoder:
+            self.decoder.finish()
+        for name, (key, frames) in self.decoding.items():
+            self.repeated_rows[name] = frames.repeats()
+            self._findings.check_camera(key, self.repeated_rows[name])
+            if not self.streams:
+                self.columns[name] = frames.to(torch.device("cpu"))
+        self.decoding = {}
+        self._findings.log()
+
+    def decoded_windows(self) -> np.ndarray:
+        """bool (training windows,): those whose frames can be read without waiting."""
+        rows = ((frames, self._observed(name, self.training).numpy()) for name, (_, frames) in self.decoding.items())
+        return np.all([frames.ready()[each].all(1) for frames, each in rows], axis=0)
+
+    def add_derived(self, columns: Tensors) -> None:
+        """Keep what the encoders worked out for each row, so that `complete` can add it to batches."""
+        self._derived |= {name: column.to(self.device) for name, column in columns.items()}
+
+    def complete(self, batch: Batch) -> None:
+        """Add what only training knows: the derived columns at the latest observed step, and the recorded paths."""
+        windows = batch.windows[batch.mine]
+        latest = windows[:, self.spec.obs_horizon - 1].to(self.device)
+        batch.history |= {name: column[latest] for name, column in self._derived.items()}
+        batch.history |= {path_of(name): self.take(name, windows) for name in self._paths}
+
+    def hold_on_device(self) -> None:
+        """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""
+        size = sum(math.prod(column.shape) * (1 if column.ndim == 4 else 4) for column in self.columns.values())
+        fits = self.device.type != "cuda" or size < DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
+        if not fits or self.device.type in ("cpu", "mps"):
+            return
+        self.home, self.streams = self.device, False
+        for name in [name for name, warps in self.warps.items() if warps]:
+            frames = torch.empty(self.columns[name].shape, dtype=torch.uint8, device=self.home)
+            for rows in torch.arange(self.steps).split(BLOCK_ROWS):
+                frames[rows] = self.read(name, rows).to(self.home)
+            self.columns[name], self.warps[name] = frames, {}
+        self.columns = {name: column.to(self.home) for name, column in self.columns.items()}
+        for name in ("training", "held_out", "training_rows", "_last_rows"):
+            setattr(self, name, getattr(self, name).to(self.home))
+
+    def _fingerprint(self, episode_ends: np.ndarray) -> str:
+        """All that a run of format 1 stored. Of the images, it covers a few hundred at most."""
+        digest = hashlib.sha256(episode_ends.tobytes())
+        for column in map(self.columns.__getitem__, self._exact):
+            rows = torch.arange(0, len(column), math.ceil(len(column) / 256) if column.ndim > 2 else 1)
+            digest.update(column.index_select(0, rows).numpy().tobytes())
+        return digest.hexdigest()
+
+    def demonstrations(self) -> Demonstrations:
+        """Call it before `hold_on_device`."""
+        rows = {name: self.read(name, self.training_rows) for name in self.spec.vectors}
+        firsts, stride = self.training[:, self.spec.obs_horizon - 1], self.spec.action_horizon
+        breaks = torch.cat([firsts.diff() != 1, torch.tensor([True])])  # The last window of each stretch.
+        windows = self.training[breaks | breaks.roll(1) | (firsts % stride == 0)]
+        history = {name: self.read(name, self._observed(name, windows)) for name in rows}
+        stretches = self.split.training
+        tasks = None if self.tasks is None else self.tasks[stretches[:, 0]]
+        embeddings = None if self._embeddings is None else self._embeddings.cpu()
+        actions, parts = self.read(ACTIONS, windows), self._partial[stretches[:, 0]]
+        whole = Demonstrations(rows, history, actions, stretches, self.read, tasks, embeddings, corrections=parts)
+        return replace(whole, episodes=episode_spans(self.episode_ends), spec=self.spec, warps=self.warps)
+
+    def read(self, name: str, rows: Tensor) -> Tensor:
+        values = self.columns[name].index_select(0, rows.flatten())
+        if warps := self.warps.get(name):
+            warp_frames(values.numpy(), np.searchsorted(self.episode_ends, rows.flatten().numpy(), side="right"), warps)
+        return values.unflatten(0, rows.shape)
+
+    def read_array(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Call it before `hold_on_device`."""
+        return self.read(name, torch.from_numpy(rows)).numpy()
+
+    def _observed(self, name: str, windows: Tensor) -> Tensor:
+        rows = windows[:, : self.spec.obs_horizon]
+        return rows[:, -self.frames[name].latest :] if name in self.frames else rows
+
+    def take(self, name: str, rows: Tensor) -> Tensor:
+        began = time.perf_counter()
+        taken = move(self.read(name, rows), self.device)
+        self.waited_s += time.perf_counter() - began
+        return self._embeddings[taken] if self._embeddings is not None and taken.dtype == torch.int64 else taken
+
+    def reaches_the_end(self) -> np.ndarray:
+        """bool: which training stretches go on to the end of their episode, but for idling."""
+        return self._finishing[self.split.training[:, 1] - 1]
+
+    def tasks_of(self, windows: Tensor) -> np.ndarray | None:
+        """The number of each window's instruction."""
+        return None if self.tasks is None else self.tasks[windows[:, self.spec.obs_horizon - 1].cpu().numpy()]
+
+    def groups_of(self, windows: Tensor) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The group of each window, (windows,), and each group's share of a batch, (groups,), for `BatchOrder`.
+
+        A group is an instruction or, if the datasets have weights, one dataset's windows of an instruction.
+        """
+        tasks = self.tasks_of(windows)
+        if not self._weights:
+            return tasks, None
+        datasets = np.searchsorted(self._dataset_ends, windows[:, 0].cpu().numpy(), side="right")
+        pairs = np.column_stack([datasets, datasets if tasks is None else tasks])
+        distinct, groups = np.unique(pairs, axis=0, return_inverse=True)
+        shares = np.array(self._weights)[distinct[:, 0]] / np.bincount(distinct[:, 0])[distinct[:, 0]]
+        return groups.ravel(), shares / shares.sum()
+
+    def prefetch(self, windows: Tensor, features: Iterable[str]) -> None:
+        """Start reading the frames of a later batch."""
+        began = time.perf_counter()
+        for name in features:
+            if isinstance(column := self.columns[name], FrameFile):
+                column.prefetch(self._observed(name, windows).flatten())
+        self.waited_s += time.perf_counter() - began
+
+    def batch(self, windows: Tensor, features: Iterable[str], mine: slice = WHOLE) -> Batch:
+        """On the device, from `windows` (batch, pred_horizon)."""
+        history = {name: self.take(name, self._observed(name, windows[mine])) for name in features}
+        return Batch(history, self.take(ACTIONS, windows[mine]), windows, mine, self._last_rows, self.take)
+
+
+def _task_numbers(source: EpisodeSource, layout: Layout, spec: Spec) -> np.ndarray | None:
+    if not spec.instructions:
+        return None
+    told = read_instructions(source, str(layout.observations[spec.of_kind("text")[0]].selection))
+    numbers = {plain(text): number for number, text in enumerate(spec.instructions)}
+    return np.array([numbers[plain(text)] for text in told.distinct], np.int64)[told.numbers]

@@ -1,1 +1,0 @@
-"""Optimisers, the EMA, and sharing an update among cores or processes."""

@@ -1,1 +1,0 @@
-"""Changes to a training batch. They never run at inference."""
