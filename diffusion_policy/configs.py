@@ -27,7 +27,7 @@ class PartConfig:
 
     table: ClassVar[str]
     traces: ClassVar[bool] = False
-    """Whether it is small and never branches on its input, so that a trace makes it quicker and keeps it right.
+    """Whether the part is small and never branches on its input, so that tracing speeds it up and keeps it right.
 
     It may then train on several threads, so it draws any random numbers through `models/layers/__init__.py`.
     """
@@ -35,7 +35,7 @@ class PartConfig:
 
 
 def read_config(kind: type[T], plain: Any) -> T:
-    """Raises `msgspec.ValidationError`."""
+    """Build a config of type `kind` from plain values. Raises `msgspec.ValidationError`."""
     return msgspec.convert(plain, kind, dec_hook=_read_part)
 
 

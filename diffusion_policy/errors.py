@@ -1,8 +1,13 @@
-"""The errors a user can cause. Each message names the cause and the remedy; commands print it and exit with 2."""
+"""The errors that a user can cause, and helpers that raise or word them.
+
+Each message names the cause and the remedy. Commands print it and exit with status 2.
+"""
 
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
+
+COPY_AGAIN = "Copy or download the dataset again."
 
 
 class UserError(Exception):
@@ -45,7 +50,7 @@ class RemoteError(UserError, ConnectionError):
     """A policy server cannot be reached, or refuses."""
 
 
-class WildPlanError(UserError):
+class UnsafePlanError(UserError):
     """A plan lies so far outside the guards that none of it is executed."""
 
 
@@ -62,16 +67,14 @@ class AlarmError(UserError, RuntimeError):
 
 
 def require_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
-    """For a function's argument. The fields of a config carry their ranges in their annotations."""
+    """Check the range of a function's argument. A config's fields carry their ranges in their annotations."""
     if not low <= value <= high or value == float("inf"):
         allowed = f"at least {low:g}" if high == float("inf") else f"{low:g} to {high:g}"
         raise SettingsError(f"{name} is {value}. Use {allowed}.")
 
 
-# MERGED Importing the packages that only an extra installs.
-
-
 def require(module_name: str, extra: str) -> ModuleType:
+    """Import a module that only an `extra` installs, or raise an error that gives the install command."""
     try:
         return import_module(module_name)
     except ImportError as error:
@@ -81,17 +84,11 @@ def require(module_name: str, extra: str) -> ModuleType:
         ) from error
 
 
-# MERGED Wording that messages about datasets share.
-
-
-COPY_AGAIN = "Copy or download the dataset again."
-
-
 def some(items: Sequence[object], most: int = 5) -> str:
-    """The first few, for a message."""
+    """List the first few items for a message, and count the rest."""
     return f"{list(items[:most])}" + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def printable(text: str) -> str:
-    """Names come from the file, and must not drive the terminal."""
+    """Escape control characters, so that a name that came from a file cannot drive the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

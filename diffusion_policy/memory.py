@@ -1,4 +1,4 @@
-"""How much memory there is, reusing it, and knowing a failure to get more among the errors of many libraries."""
+"""Main memory: how much there is, reusing what is freed, and recognising any library's out-of-memory error."""
 
 import ctypes
 import errno
@@ -57,15 +57,12 @@ def reusing_freed_memory() -> Iterator[None]:
 
 
 def raise_if_out_of_memory(error: BaseException, doing: str) -> None:
-    """Call this before blaming a file for `error`. Torch, HDF5 and the codecs each report it in their own way."""
+    """Call this before blaming a file for `error`. Torch, HDF5 and the codecs word this failure differently."""
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, OutOfMemoryError):
             raise cause
-        if (
-            isinstance(cause, MemoryError)
-            or getattr(cause, "errno", 0) == errno.ENOMEM
-            or _EXHAUSTED.search(str(cause))
-        ):
+        known_type = isinstance(cause, MemoryError) or getattr(cause, "errno", 0) == errno.ENOMEM
+        if known_type or _EXHAUSTED.search(str(cause)):
             raise OutOfMemoryError(f"The memory ran out while {doing}. {REMEDY}") from error
         cause = cause.__cause__

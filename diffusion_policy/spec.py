@@ -1,4 +1,7 @@
-"""What a policy observes and does: named features and horizons."""
+"""What a policy observes and does: a `Spec` holds its named features, the robot's profile and its horizons.
+
+`select` reads the notation that picks a feature out of named arrays: `state`, `state[0:2]`, `state[6]`, `arm+gripper`.
+"""
 
 import math
 import re
@@ -18,7 +21,7 @@ USUAL_HZ = 30.0
 SMALLEST_SIDE = 4
 """An array with fewer pixels than this along a side is not taken for a frame of another size."""
 ASPECT_TOLERANCE = 0.01
-"""A camera's modes may differ so much in their proportions, as 848 x 480 and 1280 x 720 do."""
+"""Aspect ratios that differ by less than this fraction count as equal, as 848 x 480 and 1280 x 720 do."""
 
 Kind = Literal["vector", "image", "depth", "points", "text"]
 SHAPES = {
@@ -35,7 +38,7 @@ FRAMES = ("image", "depth")
 INSTRUCTION = "task"
 """The name of the text that a policy observes."""
 COMMITTED = "the committed actions"
-"""Their name among a network's inputs: (batch, prefix_steps, action size), with NaN after the last."""
+"""The network input that holds the committed actions: (batch, prefix_steps, action size), padded with NaN."""
 RotationKind = Literal["xyzw", "wxyz", "axis-angle", "euler", "6d", "6d-interleaved", "angle"]
 """Two orders of a quaternion; an axis times an angle; roll, pitch and yaw about fixed axes; two columns of a rotation
 matrix, one after the other or row by row; and a single angle that wraps."""
@@ -43,6 +46,8 @@ ROTATION_SIZES = {"xyzw": 4, "wxyz": 4, "axis-angle": 3, "euler": 3, "6d": 6, "6
 QUATERNIONS = ("xyzw", "wxyz")
 Role = Literal["position", "step", "velocity", "gripper"]
 """A robot stands still when its positions and grippers repeat, and its steps and velocities are at their rest value."""
+PER_ENTRY = ("low", "high", "change", "roles", "responses", "rest", "levels")
+"""The fields of a feature that hold one item for each entry. With `rotations`, they are the robot's profile."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Response:
-    """How an observed entry answers an entry of the action.
+    """How an observed entry responds to an entry of the action.
 
     For a position or a gripper, `observed = scale * action + offset`. For a step or a velocity, the observed entry
     moves by `scale * (action - rest)` in each control step.
@@ -77,24 +82,21 @@ class Response:
 
     feature: str
     index: int | None
-    """None if only several entries of the feature together answer it, as joint angles answer a step of the hand."""
+    """None if only several entries of the feature together respond, as joint angles do to a step of the hand."""
     scale: float = 1.0
     offset: float = 0.0
     lag: float = 0.0
-    """In control steps. A step that shows in the very next observation has none."""
+    """The delay in control steps. A step that shows in the very next observation has none."""
     fit: float = 1.0
-    """The share of the action's variance that the response explains."""
+    """The fraction of the action's variance that the response explains."""
     frame: Literal["world", "body"] | None = None
-    """Set if the answer is the rotation that starts at `index`. A step then turns it by `scale` radians a unit in this
-    frame, and an orientation lies `offset` radians from it."""
+    """Set if the response is the rotation that starts at `index`. A step then turns it by `scale` radians a unit in
+    this frame, and an orientation lies `offset` radians from it.
+    """
 
     def __post_init__(self) -> None:
         if not self.scale or not all(map(math.isfinite, (self.scale, self.offset, self.lag, self.fit))):
             raise SettingsError(f"{self} needs finite numbers, and a scale other than 0.")
-
-
-PER_ENTRY = ("low", "high", "change", "roles", "responses", "rest", "levels")
-"""The fields of a feature that hold one item for each entry. With `rotations`, they are the robot's profile."""
 
 
 @dataclass(frozen=True)
@@ -104,20 +106,21 @@ class Feature:
     kind: Kind
     shape: tuple[int, ...]
     names: tuple[str, ...] | None = None
-    """What each entry of a vector is, where that is known. Of a text: the instructions that were demonstrated."""
+    """The names of a vector's entries, where they are known. For a text, the demonstrated instructions."""
     rotations: tuple[Rotation, ...] = ()
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
-    """With `low`, each entry's range in the demonstrations. An action's rotation is measured as if it never wrapped,
-    so an angle may lie from 170 to 190."""
+    """`low` and `high` are each entry's range in the demonstrations. An action's rotation is measured as if it never
+    wrapped, so an angle may lie from 170 to 190.
+    """
     change: tuple[float, ...] | None = None
     """Each action entry's largest change in one step. The entries of a 3-D rotation hold its turn, in radians."""
     roles: tuple[Role | None, ...] | None = None
     """What each action entry commands, or None where the data does not tell."""
     magnitudes: tuple[float, ...] | None = None
-    """What tells the demonstrations' units: the usual depth, or a cloud's radius and its strongest colour."""
+    """The numbers that reveal the recorded units: the median depth, or a cloud's radius and strongest colour."""
     responses: tuple[Response | None, ...] | None = None
-    """What answers each action entry, or None where nothing that is observed does."""
+    """The observed response to each action entry, or None where nothing that is observed responds."""
     rest: tuple[float | None, ...] | None = None
     """The value that keeps each action entry still, where that is one fixed number."""
     levels: tuple[tuple[float, ...] | None, ...] | None = None
@@ -167,7 +170,7 @@ class Feature:
         return next((each for each in self.rotations if each.start <= index < each.entries.stop), None)
 
     def takes(self, shape: tuple[int, ...]) -> bool:
-        """A cloud may have any number of points, and an image or depth any size of the same proportions."""
+        """Whether `shape` is accepted: a cloud may have any number of points, a frame any size of this aspect ratio."""
         if self.kind in FRAMES:
             return (
                 len(shape) == len(self.shape) and shape[2:] == self.shape[2:] and same_aspect_ratio(shape, self.shape)
@@ -175,7 +178,7 @@ class Feature:
         return shape[1:] == self.shape[1:] if self.kind == "points" else shape == self.shape
 
     def label(self, index: int) -> str:
-        """An entry, for a message."""
+        """An entry's index and name, for a message."""
         return f"{index} ({self.names[index]!r})" if self.names else str(index)
 
 
@@ -220,9 +223,9 @@ class Spec:
     control_hz: float | None = None
     action_low: tuple[float, ...] | None = None
     action_high: tuple[float, ...] | None = None
-    """With `action_low`, what the environment accepts. The policy itself keeps to it."""
+    """`action_low` and `action_high` are the bounds that the environment accepts. The policy keeps to them."""
     agents: tuple[str, ...] = ()
-    """Of a team. Each runs the policy by itself, and the observations and the action are those of one."""
+    """The agents of a team. Each runs the policy by itself, and the observations and the action are one agent's."""
     memory_size: int = 0
     """How many numbers a recurrent policy carries from one plan to the next."""
     prefix_steps: int = 0
@@ -253,7 +256,7 @@ class Spec:
 
     @property
     def instructions(self) -> tuple[str, ...]:
-        """Those that were demonstrated. Empty if the policy takes none."""
+        """The demonstrated instructions. Empty if the policy takes none."""
         return next((self.observations[name].names or () for name in self.of_kind("text")), ())
 
     def of_kind(self, *kinds: str) -> list[str]:
@@ -261,7 +264,7 @@ class Spec:
 
     @property
     def full_horizon(self) -> int:
-        """The predicted actions from the latest observation on."""
+        """The number of predicted actions from the latest observation on."""
         return self.pred_horizon - self.obs_horizon + 1
 
     @property
@@ -275,7 +278,7 @@ class Spec:
         return any(max(bottom - least, most - top) > 1e-4 for least, most, bottom, top in ends)
 
     def to_plain(self) -> dict[str, Any]:
-        """For JSON or msgpack."""
+        """The spec as plain values, for JSON or msgpack."""
         return asdict(self)
 
     @classmethod
@@ -299,9 +302,6 @@ class Spec:
         return cls(**fields)
 
 
-# MERGED Picking numbers out of named arrays: `state`, `state[0:2]`, `state[6]`, or several joined, as in `arm+gripper`.
-
-
 Shapes = Mapping[str, tuple[int, ...]]
 
 _SLICED = re.compile(r"(.+)\[\s*(-?\d{1,9})?\s*(:)?\s*(-?\d{1,9})?\s*\]", re.DOTALL)
@@ -320,11 +320,13 @@ class Slice:
 
 @dataclass(frozen=True)
 class Selection:
+    """Slices of named arrays that are concatenated into one feature of `shape`."""
+
     parts: tuple[Slice, ...]
     shape: tuple[int, ...]
 
     def take(self, array: Callable[[str], np.ndarray]) -> np.ndarray:
-        """`array(key)` may have any leading axes."""
+        """Gather the selection from the arrays that `array(key)` returns, which may have any leading axes."""
         pieces = [array(part.key)[..., part.entries] for part in self.parts]
         return np.concatenate(pieces, -1) if len(pieces) > 1 else np.ascontiguousarray(pieces[0])
 
@@ -337,10 +339,9 @@ def listing(shapes: Shapes) -> str:
 
 
 def select(text: str, shapes: Shapes, owner: str) -> Selection:
-    """Read `text` against the arrays that `owner` has. A key that exists is always taken as it stands."""
-    parts = tuple(
-        _part(word, shapes, owner) for word in ([text] if text in shapes else map(str.strip, text.split("+")))
-    )
+    """Parse `text` against the `shapes` of the arrays that `owner` has. A key that exists is taken literally."""
+    words = [text] if text in shapes else map(str.strip, text.split("+"))
+    parts = tuple(_parse_slice(word, shapes, owner) for word in words)
     if len(parts) == 1 and parts[0].span is None:
         return Selection(parts, shapes[parts[0].key])
     for part in parts:
@@ -349,7 +350,7 @@ def select(text: str, shapes: Shapes, owner: str) -> Selection:
     return Selection(parts, (sum(len(range(shapes[part.key][0])[part.entries]) for part in parts),))
 
 
-def _part(word: str, shapes: Shapes, owner: str) -> Slice:
+def _parse_slice(word: str, shapes: Shapes, owner: str) -> Slice:
     if word in shapes:
         return Slice(word)
     match = _SLICED.fullmatch(word)

@@ -1,4 +1,4 @@
-"""Writing files so that a kill at any moment leaves the old content or the new, never a part."""
+"""Files and folders: atomic writes, which a kill never leaves half done, and checks on input and output paths."""
 
 import json
 import os
@@ -19,7 +19,7 @@ IN_USE = (5, 32)
 """Windows's codes for a file that is open elsewhere: access denied, and a sharing violation."""
 PATIENCE_S, RETRY_S = 10.0, 0.05
 LFS_POINTER = b"version https://git-lfs"
-"""How the small text file begins that a clone made without Git LFS has in place of each large one."""
+"""The first bytes of the pointer that a clone without Git LFS has in place of each large file."""
 
 
 def move_into_place(partial: Path, path: Path) -> None:
@@ -61,7 +61,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_path(path: Path) -> Iterator[Path]:
-    """Yield a hidden place in which to build the file or folder `path`. Those of killed programs are cleared first."""
+    """Yield a hidden place in which to build the file or folder `path`, after clearing any that a kill left."""
     from filelock import FileLock
 
     for stale in path.parent.glob(f".*{PARTIAL_SUFFIX}"):
@@ -145,7 +145,7 @@ def make_folder(folder: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """For downloads and decoded frames. Anything in it can be deleted between runs."""
+    """The folder for downloads and decoded frames. Anything in it can be deleted between runs."""
     import pooch
 
     return Path(os.environ.get(CACHE_VARIABLE) or pooch.os_cache("diffusion-policy")).expanduser()

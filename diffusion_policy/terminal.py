@@ -17,7 +17,7 @@ LINE_EVERY_S = 30.0
 
 @contextmanager
 def tidy_when_killed() -> Iterator[None]:
-    """`kill` and a closed terminal end the block as an exit does, so that unfinished files are removed."""
+    """Turn SIGTERM and SIGHUP into a normal exit within the block, so that unfinished files are removed."""
     names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
     numbers = [each for each in signal.Signals if each.name in names and signal.getsignal(each) == signal.SIG_DFL]
     for number in numbers:

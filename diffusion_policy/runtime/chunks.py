@@ -1,4 +1,13 @@
-"""Joining a new chunk to the one being executed. The controller and the rollout loop both do it through here."""
+"""Executing action chunks, in the same way for the controller and for simulated rollouts.
+
+`Splicing` asks the policy for the next chunk, and joins it to the one being executed. `Feedback` and `Course` execute a
+chunk of delta actions in closed loop. The steps a_0, a_1, ... imply a progress of s_t = a_0 + ... + a_(t-1) after t of
+them, in the action's own units. If the state shows a progress of p_t instead, the step that is sent is
+
+    a_t + gain * (s_t - p_t).
+
+So the robot heads for the targets that the policy learnt (`actions/codecs.py`), whatever slips or lags on the way.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,13 +21,18 @@ from diffusion_policy.runtime.predictor import Predictor, derived_seed
 from diffusion_policy.runtime.rotations import difference, quaternion, shifted
 from diffusion_policy.spec import MAX_HORIZON, Feature, Response, Rotation, Spec
 
+Vectors = Mapping[str, np.ndarray]
 MOST_CANDIDATES = 64
+MAX_GAIN = 0.25
+"""At this gain, a target lies ahead of the robot by four steps of its response."""
+LEAST_FIT = 0.15
+"""A response that fits worse, such as that of a mostly blocked axis, may have a scale that is far too small."""
 
 
 def replan_interval(spec: Spec) -> int:
-    """Steps between plans that take time. A chunk has to last until its successor has arrived.
+    """The steps between plans, if planning takes time. A chunk has to last until its successor has arrived.
 
-    Where chunks continue one another, a change of chunk costs nothing, and a newer one has less to make up for.
+    A policy that continues from committed actions replans twice as often: switching is free, and newer plans err less.
     """
     longest = min(spec.action_horizon, (spec.full_horizon + 1) // 2)
     return (longest + 1) // 2 if spec.prefix_steps else longest
@@ -26,12 +40,11 @@ def replan_interval(spec: Spec) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Splicing:
+    """How chunks are requested and joined. The fields are the `Controller` options of the same names."""
+
     skip_stale: bool = True
-    """Drop the actions whose time passed while they were being planned."""
     blend: int = 0
-    """Close the gap between the old chunk and the new one over this many steps."""
     candidates: int = 1
-    """Draw this many chunks, and keep the one nearest to what is left of the old one."""
 
     def __post_init__(self) -> None:
         for name, low, high in [("blend", 0, MAX_HORIZON), ("candidates", 1, MOST_CANDIDATES)]:
@@ -54,11 +67,10 @@ class Splicing:
         delay: int | None = None,
         full: bool = False,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Chunks (batch, steps, size) that start now, and the memory after them. `old` was planned from now on.
+        """Predict chunks (batch, steps, size) that start now, and the memory after them. `old` is the plan so far.
 
-        A policy that can continues from the actions that will pass while a `delayed` plan is made: `delay` of them or,
-        until that is known, as many as it takes. Where chunks overlap, they run past the action horizon. Otherwise a
-        policy gets no argument that it may lack.
+        If the policy can, it continues from the actions that pass while a `delayed` plan is made: `delay` of them or,
+        until that is known, as many as it accepts. Options are passed only when needed, as a policy may lack them.
         """
         count = self.candidates if old.shape[1] else 1
         options: dict[str, Any] = {"full": True} if full or self.overlaps(delayed=delayed) else {}
@@ -78,8 +90,9 @@ class Splicing:
         return chunks[kept], memory[kept]
 
     def join(self, action: Feature, chunks: np.ndarray, expected: np.ndarray | None, moved: int) -> np.ndarray:
-        """What to do from now on. The robot has made `moved` steps since `chunks` were asked for, and without them its
-        next action would be `expected` (batch, size).
+        """The actions from now on: `chunks`, less the `moved` steps that the robot has made since the request.
+
+        `expected` (batch, size) is the action that would have come next. Blending starts from it.
         """
         chunks = chunks[:, moved if self.skip_stale else 0 :].copy()
         if self.blend and expected is not None:
@@ -91,7 +104,7 @@ class Splicing:
 
 
 def nearest(candidates: np.ndarray, old: np.ndarray) -> np.ndarray:
-    """Of (batch, count, steps, size), which chunk differs least from `old` where they overlap."""
+    """The index (batch,) of the candidate (batch, count, steps, size) that differs least from `old`."""
     steps = min(old.shape[1], candidates.shape[2])
     # Each number of the action counts by its own spread, since they may be in different units.
     spread = candidates.std((1, 2), keepdims=True) + 1e-9
@@ -99,29 +112,15 @@ def nearest(candidates: np.ndarray, old: np.ndarray) -> np.ndarray:
     return distances.argmin(1)
 
 
-# MERGED Carrying out a chunk of steps in closed loop.
-# MERGED A chunk of steps a_0, a_1, ... implies a path: after t of them the robot should have made s_t = a_0 + ... + a_(t-1) of
-# MERGED progress, in the action's own units. If the state shows a progress of p_t instead, the step that is sent is
-# MERGED     a_t + gain * (s_t - p_t).
-# MERGED So the robot heads for the targets that the policy learnt (`actions/codecs.py`), whatever slips or lags on the way.
-
-
-Vectors = Mapping[str, np.ndarray]
-STRONGEST_GAIN = 0.25
-"""A target lies four steps' worth of the robot's response ahead of it."""
-LEAST_FIT = 0.15
-"""The scale of a response that explains less, as of an axis that was mostly blocked, may be far too small."""
-
-
 @dataclass(frozen=True)
-class Loop:
-    """An entry of the action that is a step, or three that are a turn, and what answers it."""
+class FeedbackLoop:
+    """One delta entry of the action, or three that are a turn, and the observed response to it."""
 
     entry: int
     response: Response
     rest: float = 0.0
     rotation: Rotation | None = None
-    """The observed rotation that answers a turn."""
+    """The observed rotation that responds to a turn."""
 
     @property
     def entries(self) -> slice:
@@ -130,18 +129,20 @@ class Loop:
 
 @dataclass(frozen=True)
 class Feedback:
-    loops: tuple[Loop, ...]
+    """The proportional correction of a policy's delta actions. The module's docstring has its equation."""
+
+    loops: tuple[FeedbackLoop, ...]
     gain: float
 
     @property
     def features(self) -> tuple[str, ...]:
-        """The observed vectors that it reads."""
+        """The names of the observed vectors that the loops read."""
         return tuple({each.response.feature: None for each in self.loops})
 
     @classmethod
     def fitting(cls, spec: Spec) -> Self | None:
-        """For each step or velocity that one observed entry or rotation answers. None if there is none."""
-        action, loops = spec.action, list[Loop]()
+        """A loop for each step or velocity that one observed entry or rotation responds to. None if none does."""
+        action, loops = spec.action, list[FeedbackLoop]()
         for entry, response in enumerate(action.responses or ()):
             if not response or not action.moves[entry] or response.index is None or response.fit < LEAST_FIT:
                 continue
@@ -149,13 +150,13 @@ class Feedback:
             covered = loops and entry < loops[-1].entries.stop
             # An observed angle that wraps is left open loop, and so is a step that is itself a quaternion.
             if not covered and bool(rotation) == bool(response.frame) and not action.rotation_at(entry):
-                loops.append(Loop(entry, response, action.at_rest[entry], rotation))
+                loops.append(FeedbackLoop(entry, response, action.at_rest[entry], rotation))
         # With a delay of d steps, the loop is unstable from a gain of about 1.5 / d.
         lag = max((each.response.lag for each in loops), default=0)
-        return cls(tuple(loops), min(STRONGEST_GAIN, 1 / (1 + lag))) if loops else None
+        return cls(tuple(loops), min(MAX_GAIN, 1 / (1 + lag))) if loops else None
 
     def refitted(self, spec: Spec) -> Self:
-        """The same loops with the responses that `spec` has now, for fine-tuning on a robot that answers otherwise."""
+        """The same loops with the responses of `spec`, for fine-tuning on a robot that responds differently."""
         fresh = self.fitting(spec)
         loops = {each.entry: each for each in fresh.loops} if fresh else {}
         for each in self.loops:
@@ -170,30 +171,24 @@ class Feedback:
 
     @classmethod
     def of(cls, about: Mapping[str, Any]) -> Self | None:
-        """From the plain facts that a policy carries."""
+        """Read the feedback from a policy's `about`. None if the policy has none."""
         if not (plain := about.get("feedback")):
             return None
-        loops = (
-            Loop(
-                each["entry"],
-                Response(**each["response"]),
-                each["rest"],
-                (turn := each["rotation"]) and Rotation(**turn),
-            )
-            for each in plain["loops"]
-        )
+        loops = []
+        for each in plain["loops"]:
+            rotation = each["rotation"] and Rotation(**each["rotation"])
+            loops.append(FeedbackLoop(each["entry"], Response(**each["response"]), each["rest"], rotation))
         return cls(tuple(loops), plain["gain"])
 
     def progress(self, origin: Vectors, now: Vectors, size: int) -> np.ndarray:
-        """How far the robot has come between two observations, in the units of an action of `size`: (..., size)."""
+        """The progress p (..., size) between two observations, in the action's units. `size` is the action's."""
         made = np.zeros((*now[self.loops[0].response.feature].shape[:-1], size), np.float32)
         for loop in self.loops:
             response = loop.response
             before, after = origin[response.feature], now[response.feature]
             if loop.rotation:
-                change = _turn(
-                    before[..., loop.rotation.entries], after[..., loop.rotation.entries], loop.rotation, response
-                )
+                entries = loop.rotation.entries
+                change = _turn(before[..., entries], after[..., entries], loop.rotation, response)
             else:
                 change = (after - before)[..., response.index, None]
             made[..., loop.entries] = change / response.scale
@@ -201,7 +196,7 @@ class Feedback:
 
 
 class Course:
-    """The path that a batch of chunks (batch, steps, size) implies, while they are carried out.
+    """Tracks the path that a batch of chunks (batch, steps, size) implies, while the chunks are executed.
 
     `origin` holds the vectors (batch, size) from which they were planned, and their first `passed` steps are over.
     Without an origin, they are carried out from their first step, and from wherever the robots then are.
@@ -215,10 +210,10 @@ class Course:
         self._expected = (steps.cumsum(1) - steps)[:, 0 if origin is None else passed :]
         self._progress = np.full_like(steps[:, 0], np.nan)
         self.correction = np.zeros_like(steps[:, 0])
-        """(batch, size): what was added to the latest step."""
+        """(batch, size): the correction that was added to the latest step."""
 
     def next_correction(self, now: Vectors, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """What to add to the next step of these `rows` of the batch, whose vectors are `now`."""
+        """The correction to add to the next step of these `rows` of the batch, whose observed vectors are `now`."""
         expected, self._expected = self._expected[rows, 0], self._expected[:, 1:]
         if self._origin is None:
             self._origin = {

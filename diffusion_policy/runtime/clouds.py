@@ -9,26 +9,16 @@ from diffusion_policy.errors import ObservationError, require_range
 from diffusion_policy.runtime.frame_sizes import resized_intrinsics
 from diffusion_policy.spec import describe_size, same_aspect_ratio
 
-# MERGED Taking from groups in turn.
-
-
-def turns(groups: np.ndarray) -> np.ndarray:
-    """For each member, how many of its group come before it. In this order, the groups alternate."""
-    order, counts = np.argsort(groups, kind="stable"), np.empty(len(groups), np.int64)
-    counts[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return counts
-
-
 CLOUD_POINTS = 1024
-"""A policy reads at most this many."""
+"""A policy reads at most this many points of a cloud."""
 MOST_PIXELS = 80_000
 CANDIDATES = 6
-"""For each point that is wanted, how many take part in the sampling."""
+"""How many points take part in the sampling, for each point that is kept."""
 CELLS = 32
-"""Along a cloud's longest side."""
+"""The cells of the sampling grid along a cloud's longest side."""
 SAMPLED_SIDE = 48
-"""At least so many pixels each way are enough to measure a depth frame."""
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+"""A depth frame is measured on a sample of at least this many pixels each way."""
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def without_holes(depth: np.ndarray) -> np.ndarray:
@@ -48,24 +38,24 @@ def without_bad_points(clouds: np.ndarray) -> np.ndarray:
 
 
 def thinned(clouds: np.ndarray, count: int) -> np.ndarray:
-    """(..., count, size): a fair sample of each cloud, and then padding. It is the same whatever the points' order."""
+    """A uniform sample (..., count, size) of each cloud, and then padding. The points' order does not change it."""
     values = without_bad_points(clouds)
-    order = np.argsort(_scrambled(values), axis=-1)[..., :count]
+    order = np.argsort(_point_hashes(values), axis=-1)[..., :count]
     padded = np.zeros((*values.shape[:-2], count, values.shape[-1]), np.float32)
     padded[..., : order.shape[-1], :] = np.take_along_axis(values, order[..., None], -2)
     return padded
 
 
-def _scrambled(points: np.ndarray) -> np.ndarray:
+def _point_hashes(points: np.ndarray) -> np.ndarray:
     """A hash of each point. Padding has the highest."""
     keys = np.zeros(points.shape[:-1], np.uint64)
     for bits in np.moveaxis(np.ascontiguousarray(points).view(np.uint32), -1, 0):
-        keys = (keys ^ (keys >> np.uint64(29)) ^ bits) * _MIXER
+        keys = (keys ^ (keys >> np.uint64(29)) ^ bits) * _HASH_MULTIPLIER
     return ~keys
 
 
 def magnitudes(kind: str, values: np.ndarray) -> np.ndarray:
-    """What tells the units: the usual depth, or a cloud's radius and its strongest colour."""
+    """The numbers that reveal the units: the median depth, or a cloud's radius and its strongest colour."""
     if kind == "depth":
         return np.array([np.median(seen) if (seen := values[values > 0]).size else 0])
     points = values[values[..., :3].any(-1)]
@@ -165,10 +155,17 @@ def _numbers(name: str, value: ArrayLike, *shapes: tuple[int, ...]) -> np.ndarra
 
 
 def _spread_evenly(points: np.ndarray, count: int) -> np.ndarray:
-    """One point of each cell of a grid, then a second of each, and so on."""
+    """Choose `count` points: one from each cell of a grid, then a second from each, and so on."""
     if len(points) <= count:
         return points
-    points = points[np.argsort(_scrambled(points))]
+    points = points[np.argsort(_point_hashes(points))]
     places = points[:, :3] - points[:, :3].min(0)
     cells = (places * (CELLS / max(places.max(), 1e-20))).astype(np.int64) @ (CELLS + 1) ** np.arange(3)
     return points[np.argsort(turns(cells), kind="stable")[:count]]
+
+
+def turns(groups: np.ndarray) -> np.ndarray:
+    """Each item's rank within its group, from 0. Sorting by it takes from the groups in turn."""
+    order, counts = np.argsort(groups, kind="stable"), np.empty(len(groups), np.int64)
+    counts[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return counts

@@ -1,4 +1,4 @@
-"""The state around a policy: its history, the chunk being executed and the noise seed."""
+"""The controller runs a policy in a robot's loop: it keeps the history, asks for plans and guards each action."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ from diffusion_policy.runtime.alarm.detector import Alarm, AlarmMonitor, OutOfDi
 from diffusion_policy.runtime.alarm.freshness import Freshness
 from diffusion_policy.runtime.chunks import Course, Feedback, Splicing, replan_interval
 from diffusion_policy.runtime.guards import Limits, RangeCheck, as_action, check_units
-from diffusion_policy.runtime.holding import Hold, HoldAction, can_hold, how_to_hold, standing, stopped_short
+from diffusion_policy.runtime.holding import HoldAction, Holder, standing
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.pace import Easing, Interpolation, Pace, checked_horizon
 from diffusion_policy.runtime.predictor import Predictor, ServerOptions, agent_seed, plan_seed, whole_seeds
@@ -36,18 +36,18 @@ from diffusion_policy.runtime.trials.recorder import TrialLog, recorders_for
 log = logging.getLogger(__name__)
 
 ALARM_STEPS = 8
-"""The alarm looks at one observation in so many."""
+"""The alarm checks the observation once in this many steps."""
 DELAYS_KEPT = 4
-"""A plan is expected to take as long as the slowest of so many before it."""
+"""A plan is expected to take as long as the slowest of this many plans before it."""
 PAUSE_S = 1.0
 """When a call comes this much later than it was due, or `max_age_s` if that is longer, the plan is stale."""
 
 
 class Controller:
-    """One observation in, one action out. With an episode's seed it draws the noise that evaluation draws for it.
+    """Turns one observation into one action. Given an episode's seed, it draws the same noise as evaluation.
 
     Args:
-        speed: Move at this share of the demonstrated speed. The policy, the guards and the alarm count the steps of
+        speed: Move at this fraction of the demonstrated speed. The policy, the guards and the alarm count the steps of
             the demonstrations, and each of those then takes several calls of `act`.
         control_hz: The rate at which `act` is called, if it is not that of the demonstrations.
         action_horizon: Plan again after this many steps, which is LeRobot's `n_action_steps`.
@@ -70,7 +70,7 @@ class Controller:
         on_late: When a plan fails, is far outside the guards or runs out: "raise", or "hold" until a plan arrives.
         hold_action: What holding sends: a number or "last", for all entries or for each. By default it is what the
             robot's profile says: positions and grippers repeat, and steps and velocities are at rest.
-        agent: Its number in a team, which sets its noise apart.
+        agent: The robot's number in a team. Each agent draws different noise.
     """
 
     def __init__(
@@ -106,26 +106,24 @@ class Controller:
         self.policy, self._seed, self._agent = policy, seed, agent
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
-        lookout = OutOfDistributionDetector.of(spec, about)
-        usual = lookout.usual if lookout else None
+        detector = OutOfDistributionDetector.of(spec, about)
+        statistics = detector.usual if detector else None
         self._pace = Pace.of(spec, speed, control_hz, served)
         self._interpolation = Interpolation(spec.action, self._pace)
-        self._easing = Easing(spec, usual, self._limit) if (served.ease_in if ease_in is None else ease_in) else None
-        self._familiar = RangeCheck(spec, usual) if check_observations else None
+        ease_in = served.ease_in if ease_in is None else ease_in
+        self._easing = Easing(spec, statistics, self._limit) if ease_in else None
+        self._range_check = RangeCheck(spec, statistics) if check_observations else None
         self._feedback = Feedback.of(about)
-        self._lookout, self._max_age_s = lookout if on_alarm else None, max_age_s
-        if on_alarm in ("hold", "raise") and not self._lookout:
+        self._detector, self._max_age_s = detector if on_alarm else None, max_age_s
+        if on_alarm in ("hold", "raise") and not self._detector:
             raise SettingsError("This policy has no alarm. Leave out on_alarm, or give it one with train --init.")
         self._on_alarm, self._holds_when_late = on_alarm, on_late == "hold"
-        asked = "hold" in (on_late, on_alarm) or hold_action is not None
-        self._hold = Hold(spec, hold_action) if asked or can_hold(spec) else None
-        self._freshness = Freshness(spec, usual) if check_observations else None
+        self._holder = Holder(spec, self._limit, hold_action, required="hold" in (on_late, on_alarm))
+        self._freshness = Freshness(spec, statistics) if check_observations else None
         horizon = checked_horizon(spec, served.action_horizon if action_horizon is None else action_horizon)
         self._interval = min(replan_interval(spec), horizon) if background else horizon
         self._planner = ThreadPoolExecutor(1, thread_name_prefix="planner") if background else None
         self._history: deque[Arrays] = deque(maxlen=spec.obs_horizon)
-        self._recent: deque[Arrays] = deque(maxlen=2)
-        """The last two sound observations, whatever the policy's horizon."""
         self._pending: Future[tuple[np.ndarray, np.ndarray]] | None = None
         self._closed = False
         start = Start(self._pace.speed, self._pace.control_hz, horizon)
@@ -147,43 +145,47 @@ class Controller:
             whole_seeds(seed, 1)
             self._seed = seed
         if self._pending and not self._pending.cancel():
-            wait([self._pending])  # Now, and not once the next episode's first observation has been taken.
-        self._forget()
+            wait([self._pending])  # Waiting later would age the next episode's first observation.
+        self._drop_plan()
         self._trial.end()
         self._interpolation.restart()
         self._sent = self._last
-        """The latest command. `_last` is the action of the latest step, which the commands may not have reached."""
+        """The latest command. `_last` is the latest step's action, which the commands may not have reached yet."""
         self.easing = self._easing is not None
         """Whether the robot is still on its way to the demonstrated start."""
         if self._easing:
             self._easing.reset()
         self._memory = np.zeros((1, spec.memory_size), np.float32)
-        self._plans, self._failing = 0, False
+        self._plans, self._warned = 0, False
         self._returned_at: float | None = None
-        self._displaced = self._last is None
-        """Whether only the state can say where the robot is."""
+        self._start_from_state = self._last is None
+        """Whether the next step is measured from the observed state, as the robot may not be at `_last`."""
         self._steps, self._delays = 0, deque[int](maxlen=DELAYS_KEPT)
-        self._watch = AlarmMonitor(self._lookout) if self._lookout else None
+        self._monitor = AlarmMonitor(self._detector) if self._detector else None
         if self._freshness:
             self._freshness.reset()
-        self.holding = False
-        """Whether the last action only held position."""
+        self._holder.active = False
         self.delay = 0
         """How many steps the chunk being executed took to arrive."""
 
     @property
+    def holding(self) -> bool:
+        """Whether the last action only held position."""
+        return self._holder.active
+
+    @property
     def alarms(self) -> tuple[Alarm, ...]:
-        """Those of this episode, oldest first. A cause is reported only at the step where it first shows."""
-        return tuple(self._watch.alarms) if self._watch else ()
+        """This episode's alarms, oldest first. A cause is reported only at the step where it first shows."""
+        return tuple(self._monitor.alarms) if self._monitor else ()
 
     def act(self, observation: Mapping[str, ArrayLike], *, age_s: float = 0.0) -> np.ndarray:
-        """The next action, (action size,). Call it at every control step. `age_s` is that of the oldest reading."""
+        """The next action, (action size,). Call it at every control step. `age_s` is the oldest reading's age."""
         if self._closed:
             raise SettingsError("This controller is closed. Make a new one.")
         self._notice_pause()
         try:
             seen = self._checked(observation)
-            if not (age_s <= self._max_age_s or self.holding):  # That cannot wait for the end of the step.
+            if not (age_s <= self._max_age_s or self.holding):  # Stale data cannot wait for the step's end.
                 self._cut_step_short()
             if self._interpolation.due:
                 # Copied, because camera drivers write each frame into the same buffer.
@@ -213,12 +215,12 @@ class Controller:
         spec = self.policy.spec
         try:
             step = conform(spec, observation, history=False)
-            if self._familiar:
-                self._familiar.check(step, "pass check_observations=False")
+            if self._range_check:
+                self._range_check.check(step, "pass check_observations=False")
                 check_units(spec, step, "pass check_observations=False")
         except ObservationError:
             if self._planner:  # The robot gets no action while time goes on, so what was planned no longer holds.
-                self._forget()
+                self._drop_plan()
             raise
         return step
 
@@ -226,35 +228,36 @@ class Controller:
         """Take one step of the policy: choose the action that the next commands head for."""
         try:
             if fault := self._fault(step, age_s):
-                action = self._still(fault)
+                action = self._hold_for_fault(fault)
             else:
-                action = self._eased(step) if self.easing else self._planned(step)
+                action = self._eased_action(step) if self.easing else self._planned_action(step)
         finally:  # Time passes even if this step gives no action.
-            self._age += 1
+            self._plan_age += 1
             self._steps += not self.easing
         self._last = action
         self._trial.step(step, action, holding=self.holding, easing=self.easing)
 
     def _cut_step_short(self) -> None:
-        """The robot has got only as far as the latest command."""
+        """End the current step early. The robot's positions have reached only the latest command."""
         self._interpolation.restart()
         if self._last is not None and self._sent is not None:
             self._last = np.where(self.policy.spec.action.moves, self._last, self._sent)
 
-    def _forget(self) -> None:
+    def _drop_plan(self) -> None:
+        """Forget the plan, any request for the next one, and the observations that they were made from."""
         if self._pending:
             self._pending.cancel()
         self._history.clear()
-        self._recent.clear()
+        self._holder.forget()
         self._actions = np.empty((1, 0, self.policy.spec.action_size), np.float32)
-        self._course: Course | None = None
-        self._spare = self._actions
+        self._tracker: Course | None = None
+        self._unexecuted = self._actions
         """The rest of the prediction, if it was asked for only so that the alarm can compare it with the next."""
         # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
-        self._pending, self._age, self._moved = None, self._interval, 0
+        self._pending, self._plan_age, self._moved = None, self._interval, 0
 
     def _notice_pause(self) -> None:
-        """While no action is sent, the scene goes on and somebody may move the robot."""
+        """Drop the plan after a pause in the calls, during which the scene or the robot may have moved."""
         spec, late_s = self.policy.spec, max(PAUSE_S, self._max_age_s)
         if self._returned_at is None or self._last is None:
             return
@@ -262,20 +265,20 @@ class Controller:
             message = f"There was no action for {pause_s:.1f} s, so the plan is dropped."
             self._warn(f"{message} Raise max_age_s to keep it.")
             self._trial.event("pause", message)
-            self._forget()
+            self._drop_plan()
             self._cut_step_short()
             self._last = np.where(spec.action.moves, np.array(spec.action.at_rest, np.float32), self._last)
-            self._returned_at, self._displaced = None, True
+            self._returned_at, self._start_from_state = None, True
 
     def _fault(self, step: Arrays, age_s: float) -> str | None:
-        """Why the robot must not move now."""
+        """The reason why the robot must not move now, or None."""
         fault = self._freshness.fault(step, self._last) if self._freshness else None
         if not age_s <= self._max_age_s:
             return (
                 f"The observation is {age_s:.3g} s old, over max_age_s. Check the cameras and the robot's connection."
             )
-        if self._watch and self._steps % ALARM_STEPS == 0 and not self.easing:
-            self._report(self._watch.look(step, self._steps))
+        if self._monitor and self._steps % ALARM_STEPS == 0 and not self.easing:
+            self._report(self._monitor.look(step, self._steps))
         if self._on_alarm == "raise" and self.alarms:
             raise AlarmError(f"{self.alarms[0]} There is no action until reset().")
         return fault or (str(self.alarms[0]) if self._on_alarm == "hold" and self.alarms else None)
@@ -286,56 +289,50 @@ class Controller:
             if self._on_alarm == "log":
                 log.warning("Alarm at step %d: %s", alarm.step, alarm)
 
-    def _still(self, fault: str) -> np.ndarray:
-        """What was planned no longer holds, so the robot starts afresh once the fault is over."""
-        held = self._held()
-        self._forget()
+    def _hold_for_fault(self, fault: str) -> np.ndarray:
+        """Drop the plan and return the action that holds. Planning starts afresh once the fault is over."""
+        held = self._holder.action(self._last)
+        self._drop_plan()
         if held is None:
-            remedy = (
-                "With reset(last_action=...), the robot would hold still."
-                if self._hold
-                else how_to_hold(self.policy.spec)
-            )
-            raise ObservationError(f"{fault} There is no action. {remedy}")
+            raise ObservationError(f"{fault} There is no action. {self._holder.remedy}")
         self._warn(f"The robot holds still. {fault}")
         return self._hold_with(held, fault)
 
     def _hold_with(self, held: np.ndarray, why: str) -> np.ndarray:
-        assert self._hold
         self._trial.event("hold", why)
-        self._interpolation.hold(held, held if self._last is None else np.where(self._hold.leads, self._last, held))
-        self.holding = True
+        self._interpolation.hold(held, self._holder.begin(held, self._last))
         return held
 
-    def _eased(self, step: Arrays) -> np.ndarray:
+    def _eased_action(self, step: Arrays) -> np.ndarray:
         """The next action on the way to the start or, once the robot is there, the policy's first."""
         assert self._easing
         if self._last is None:
             self._last = self._easing.standing(step)
-        start = standing(self.policy.spec, step, self._last) if self._displaced else self._last
+        start = standing(self.policy.spec, step, self._last) if self._start_from_state else self._last
         if (action := self._easing.next_action(step, start)) is not None:
             return self._move(action, start)
         self.easing = False
-        return self._planned(step)
+        return self._planned_action(step)
 
     def _move(self, action: np.ndarray, start: np.ndarray) -> np.ndarray:
         self._interpolation.head_for(action, start)
-        self.holding = self._displaced = False
+        self._holder.active = self._start_from_state = False
         return action
 
-    def _planned(self, step: Arrays) -> np.ndarray:
+    def _planned_action(self, step: Arrays) -> np.ndarray:
+        """The plan's next action, guarded. A new plan is requested when one is due."""
         first = not self._history
         self._history.extend([step] * (self.policy.spec.obs_horizon if first else 1))
-        self._recent.append(step)
+        self._holder.observe(step)
         self._receive()
-        if self._pending is None and (self._age >= self._interval or not self._actions.shape[1]):
+        if self._pending is None and (self._plan_age >= self._interval or not self._actions.shape[1]):
             self._request(waited_for=first or self._last is None)
             self._receive()
         if self._actions.shape[1]:
             action = self._next_action()
-            start = self._start(action)
+            start = self._step_origin(action)
             return self._move(self._limit(action, start), start)
-        if not self._holds_when_late or (held := self._held()) is None:
+        if not self._holds_when_late or (held := self._holder.action(self._last)) is None:
             raise LatePlanError(
                 "The actions ran out before the next plan arrived. Lower the control rate, plan on a faster machine "
                 "or with a longer --pred-horizon, or use on_late='hold'."
@@ -343,39 +340,30 @@ class Controller:
         return self._hold_with(held, "The next plan is late, or has failed.")
 
     def _next_action(self) -> np.ndarray:
-        """Take the next planned action, before the guards. `self._history[-1]` is the observation that it answers."""
+        """Take the next planned action, before the guards, and correct it by the latest observation."""
         action, self._actions = self._actions[0, 0], self._actions[:, 1:]
         self._moved += 1
-        if self._course:
-            return action + self._course.next_correction(_batch_of_one(self._history[-1]))[0]
+        if self._tracker:
+            return action + self._tracker.next_correction(_batch_of_one(self._history[-1]))[0]
         return action
 
-    def _start(self, action: np.ndarray) -> np.ndarray:
-        """What the step to `action` is measured from: the last action or, failing that, where the robot is seen."""
+    def _step_origin(self, action: np.ndarray) -> np.ndarray:
+        """Where the step to `action` starts: at the last action or, failing that, where the robot is seen."""
         known = self._limit(action, None) if self._last is None else self._last
-        return standing(self.policy.spec, self._history[-1], known) if self._displaced else known
-
-    def _held(self) -> np.ndarray | None:
-        """The action that holds, if one is known."""
-        last = self._last
-        if last is not None and not self.holding and len(self._recent) > 1:
-            last = stopped_short(self.policy.spec, self._recent[0], self._recent[1], last)
-        if self._hold is None or (held := self._hold(last)) is None:
-            return None
-        return self._limit.held(held, self._last, self._hold.stops)
+        return standing(self.policy.spec, self._history[-1], known) if self._start_from_state else known
 
     def _request(self, *, waited_for: bool) -> None:
         history = {name: np.stack([past[name] for past in self._history])[None] for name in self._history[0]}
         seeds = None if self._seed is None else [agent_seed(plan_seed(self._seed, self._plans), self._agent)]
         old = self._actions
         if self._planner and self._last is not None:  # The next plan continues from what will really be sent.
-            old = self._limit.along(old + self._course.correction if self._course else old, self._last[None])
+            old = self._limit.along(old + self._tracker.correction if self._tracker else old, self._last[None])
         known = (history, seeds, old, self._memory)
         delay = max(self._delays, default=None)
         job = partial(
-            self._splicing.plan, self.policy, *known, delayed=bool(self._planner), delay=delay, full=bool(self._watch)
+            self._splicing.plan, self.policy, *known, delayed=bool(self._planner), delay=delay, full=bool(self._monitor)
         )
-        self._age = self._moved = 0
+        self._plan_age = self._moved = 0
         self._planned_from = _batch_of_one(self._history[-1])
         if self._planner:
             self._pending = self._planner.submit(job)
@@ -389,6 +377,7 @@ class Controller:
         self._pending = future
 
     def _receive(self) -> None:
+        """Check a plan that has arrived, and join it to the chunk being executed."""
         if self._pending is None or not self._pending.done():
             return
         future, self._pending = self._pending, None
@@ -396,37 +385,39 @@ class Controller:
             chunk, memory = future.result()
             if not np.isfinite(chunk).all():
                 raise NonFiniteError("The policy produced NaN or infinity, so no action is returned. Check the policy.")
-            self._limit.check(chunk, self._start(chunk[0, 0])[None])
+            self._limit.check(chunk, self._step_origin(chunk[0, 0])[None])
         except Exception as error:
-            self._age = self._interval  # Ask again at once.
-            if not self._holds_when_late or self._held() is None:
+            self._plan_age = self._interval  # Ask again at once.
+            if not self._holds_when_late or self._holder.action(self._last) is None:
                 raise
             self._warn(f"A plan failed, so the old one runs out and the robot then holds. {error}")
             return
-        if self._splicing.skip_stale and self._age >= chunk.shape[1]:
-            self._warn(f"A plan took {self._age} steps and covers {chunk.shape[1]}, so it is dropped. Plan faster.")
+        if self._splicing.skip_stale and self._plan_age >= chunk.shape[1]:
+            self._warn(
+                f"A plan took {self._plan_age} steps and covers {chunk.shape[1]}, so it is dropped. Plan faster."
+            )
             return
-        if self._age:
-            self._delays.append(self._age)
-        if self._watch:
-            old = np.concatenate([self._actions, self._spare], 1)
-            self._report(self._watch.compare(old[0], chunk[0, self._moved :], self._steps, self._history[-1]))
+        if self._plan_age:
+            self._delays.append(self._plan_age)
+        if self._monitor:
+            old = np.concatenate([self._actions, self._unexecuted], 1)
+            self._report(self._monitor.compare(old[0], chunk[0, self._moved :], self._steps, self._history[-1]))
             if not self._splicing.overlaps(delayed=bool(self._planner)):
-                chunk, self._spare = np.split(chunk, [self.policy.spec.action_horizon], 1)
+                chunk, self._unexecuted = np.split(chunk, [self.policy.spec.action_horizon], 1)
         expected = None if self._last is None else self._last[None]
         expected = self._actions[:, 0] if self._actions.size else expected
         self._actions = self._splicing.join(self.policy.spec.action, chunk, expected, self._moved)
-        self._trial.plan(np.concatenate([self._actions, self._spare], 1)[0])
+        self._trial.plan(np.concatenate([self._actions, self._unexecuted], 1)[0])
         if self._feedback:
             origin = self._planned_from if self._splicing.skip_stale else None
-            self._course = Course(self._feedback, chunk, origin, self._moved)
-        self._memory, self.delay, self._failing, self._plans = memory, self._age, False, self._plans + 1
+            self._tracker = Course(self._feedback, chunk, origin, self._moved)
+        self._memory, self.delay, self._warned, self._plans = memory, self._plan_age, False, self._plans + 1
 
     def _warn(self, message: str) -> None:
-        """Once, until a plan has been used again."""
-        if not self._failing:
+        """Log a warning, unless one has been logged since a plan was last accepted."""
+        if not self._warned:
             log.warning("%s", message)
-        self._failing = True
+        self._warned = True
 
 
 def _batch_of_one(step: Arrays) -> Arrays:

@@ -1,4 +1,4 @@
-"""Bringing a camera's frames, or depth, from another size to the recorded one. It needs only NumPy."""
+"""Resizing camera frames and depth to the recorded size, with NumPy alone."""
 
 from functools import lru_cache
 
@@ -10,8 +10,8 @@ Size = tuple[int, int]
 """A height and a width in pixels."""
 
 BLOCK_PIXELS = 16
-"""So many pixels of the result are worked out by one matrix product."""
-LIT_SHARE = 0.9
+"""One matrix product computes this many pixels of the result along an axis."""
+LIT_FRACTION = 0.9
 """A black bar ends at a line in which at least this fraction of the pixels are not black."""
 
 
@@ -22,7 +22,7 @@ def shrunk_size(shape: tuple[int, ...], longest: int | None) -> Size:
 
 
 def resized(frames: np.ndarray, size: Size) -> np.ndarray:
-    """RGB bytes (count, height, width, 3) by a bicubic filter without aliasing, or depth (count, height, width).
+    """Resize uint8 RGB (count, height, width, 3) by an anti-aliased bicubic filter, or depth (count, height, width).
 
     Depth takes the nearest pixel: a mean would put surfaces in the air beside edges and holes.
     """
@@ -62,7 +62,7 @@ def without_padding(frames: np.ndarray, size: Size) -> np.ndarray | None:
     if first == (side - (stop - first)) // 2:
         if same_aspect_ratio((stop - first, side), size) or 0 <= side * size[0] / size[1] - (stop - first) <= 1:
             return frames[:, first:stop]
-        if frames[:, [first, stop - 1]].reshape(len(frames), 2, side, -1).any(-1).mean() >= LIT_SHARE:
+        if frames[:, [first, stop - 1]].reshape(len(frames), 2, side, -1).any(-1).mean() >= LIT_FRACTION:
             return None  # The bars are those of a camera with other proportions.
     # The scene itself may be black along an edge, so the bars are only known not to reach into the picture.
     height = max(side * size[0] // size[1], 1)

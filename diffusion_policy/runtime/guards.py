@@ -1,11 +1,11 @@
-"""The last guards before an action reaches a robot: its range, its change in one step, and whether a plan is sane."""
+"""Safety guards: on an action's range and change per step, on whole plans, and on an observation's units."""
 
 import math
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from diffusion_policy.errors import ObservationError, SettingsError, WildPlanError
+from diffusion_policy.errors import ObservationError, SettingsError, UnsafePlanError
 from diffusion_policy.runtime.alarm.statistics import Extent, TrainingStatistics
 from diffusion_policy.runtime.clouds import measures
 from diffusion_policy.runtime.observations import Arrays, as_array
@@ -21,19 +21,35 @@ from diffusion_policy.runtime.rotations import (
 from diffusion_policy.spec import QUATERNIONS, Feature, Spec
 
 RANGE_MARGIN = 0.25
-"""How far an action may leave its recorded range on either side, as a share of that range."""
+"""How far an action may leave its recorded range on either side, as a fraction of that range."""
 CHANGE_MARGIN = 2.0
-"""How much faster it may change than it ever did."""
+"""An action may change by this many times its largest recorded change in one step."""
 UNKNOWN_CHANGE = 0.125
-"""Where a policy does not say how fast a position changed, it is taken to be this share of its range a step."""
-WILD_RANGES = 5.0
+"""A position's largest change in one step, as a fraction of its range, for a policy that does not store it."""
+UNSAFE_RANGES = 5.0
 """A plan that leaves the guarded range by this many times its width is not executed, not even within the guards."""
-WILD_TURNS = 2.0
-"""Nor is one that turns this many times as fast as the guard allows, in a rotation that was learnt as plain numbers."""
+UNSAFE_TURNS = 2.0
+"""A plan is also refused if a rotation, learnt as plain numbers, turns this many times as fast as allowed."""
+FAR_RANGES = 5.0
+"""An observed entry may leave its recorded range by this many times that range."""
+FAR_FACTOR = 3.0
+"""A frame's median depth or a cloud's radius may lie beyond the recorded extremes by this factor."""
+FAR_FACTORS_FROM_OVERALL = {"depth": 8.0, "points": 30.0}
+"""`FAR_FACTOR` for a policy of format 2, which stored only one value for all its frames together."""
+FAR_COLOUR_FACTOR = 30.0
+LEAST_FULLNESS = {"depth": 0.25, "points": 0.1}
+"""The least fullness, as a fraction of the emptiest recorded frame's. A cloud may have been subsampled."""
+DEFAULT_FULLNESS = 0.1
+"""The fraction of a frame or a cloud that is taken to have been filled, where a policy does not say."""
+UNIT_MISTAKES = {
+    "radians, and was recorded in degrees": math.degrees(1),
+    "metres, and was recorded in centimetres": 100.0,
+    "metres, and was recorded in millimetres": 1000.0,
+}
 
 
 def as_action(name: str, value: ArrayLike, spec: Spec, *, finite: bool = True) -> np.ndarray:
-    """One number for all entries of the action, or one for each."""
+    """Check the option `name`, one number or one for each entry, and return it as float32 (action size,)."""
     try:
         array = np.broadcast_to(as_array(value).astype(np.float32), spec.action.shape).copy()
     except (TypeError, ValueError) as error:
@@ -44,19 +60,19 @@ def as_action(name: str, value: ArrayLike, spec: Spec, *, finite: bool = True) -
 
 
 class Limits:
-    """`bounds` and `max_step` are a controller's `limits` and `max_step`. Actions are (..., action size)."""
+    """The guards on actions (..., action size). `bounds` and `max_step` are a controller's `limits` and `max_step`."""
 
     def __init__(
         self, spec: Spec, bounds: tuple[ArrayLike, ArrayLike] | bool | None = None, max_step: ArrayLike | None = None
     ) -> None:
         self._action = action = spec.action
-        recorded, self._lifted = bounds is None or bounds is True, bounds is False
+        recorded, self._disabled = bounds is None or bounds is True, bounds is False
         if bounds is True and not (action.low or spec.action_low):
             raise SettingsError("This policy's spec has no range of actions. Give your own: limits=(low, high).")
         self._recorded = _recorded_range(action) if action.low else None
         self._range = self._recorded if recorded else None
-        self._change = _recorded_change(action) if (action.change or action.low) and not self._lifted else None
-        if recorded or self._lifted:
+        self._change = _recorded_change(action) if (action.change or action.low) and not self._disabled else None
+        if recorded or self._disabled:
             bounds = (recorded and spec.action_low) or -np.inf, (recorded and spec.action_high) or np.inf
         if not isinstance(bounds, tuple | list | np.ndarray) or len(bounds) != 2:
             raise SettingsError(f"limits is {bounds!r}. Give (low, high), or False for none.")
@@ -66,7 +82,7 @@ class Limits:
             raise SettingsError("Each lower limit must be at most the upper one, and max_step above 0.")
 
     def __call__(self, action: np.ndarray, last: np.ndarray | None) -> np.ndarray:
-        """What to send after `last`. A robot that stands outside the range is led into it, step by step."""
+        """The guarded action to send after `last`. A robot outside the range is led into it, step by step."""
         action = as_recorded(self._action, action)
         if self._range:
             action = normalised(self._action, self._within_range(action, *self._range))
@@ -74,11 +90,11 @@ class Limits:
         return action if last is None else self.after(action, last)
 
     def scaled(self, command: np.ndarray) -> np.ndarray:
-        """Steps and velocities that were scaled towards rest keep to the caller's own limits, which may exclude it."""
+        """Clip steps and velocities that were scaled towards rest: the caller's own limits may exclude rest."""
         return np.where(self._action.moves, command.clip(self._low, self._high), command)
 
     def held(self, action: np.ndarray, last: np.ndarray | None, stops: np.ndarray) -> np.ndarray:
-        """What to send to hold. A robot may stop anywhere, and the entries that `stops` marks may stop at once."""
+        """Guard an action that holds. A robot may stop anywhere, and the entries in the mask `stops` at once."""
         if last is None:
             return normalised(self._action, action.clip(self._low, self._high))
         repeats, action = action == last, normalised(self._action, action.clip(self._low, self._high))
@@ -97,7 +113,7 @@ class Limits:
 
         Clipping would turn such a plan into a drive to the limits at full speed.
         """
-        if self._lifted:
+        if self._disabled:
             return
         action, start = self._action, start[:, None]
         if self._recorded:
@@ -107,33 +123,33 @@ class Limits:
             if not self._range:  # The caller's own limits may reach further.
                 low, high = np.minimum(low, _finite(self._low, low)), np.maximum(high, _finite(self._high, high))
             beyond = np.maximum(np.minimum(low, start) - chunks, chunks - np.maximum(high, start))
-            wild = beyond > WILD_RANGES * width
+            unsafe = beyond > UNSAFE_RANGES * width
         else:
-            reach = np.inf if self._change is None else WILD_RANGES * chunks.shape[1] * self._change
-            wild = np.abs(chunks - start) > reach
+            reach = np.inf if self._change is None else UNSAFE_RANGES * chunks.shape[1] * self._change
+            unsafe = np.abs(chunks - start) > reach
         for each in action.rotations:
-            wild[..., each.entries] = False
-        if wild.any():
-            *row, index = np.argwhere(wild)[0].tolist()
-            raise WildPlanError(
+            unsafe[..., each.entries] = False
+        if unsafe.any():
+            *row, index = np.argwhere(unsafe)[0].tolist()
+            raise UnsafePlanError(
                 f"The plan sets entry {action.label(index)} to {chunks[*row, index]:.4g}, far outside the guards, so "
                 "it is not executed. Check that the observations are like those of the demonstrations."
             )
         if self._change is not None and not all(each.learnt for each in action.rotations):
-            self._check_turns(np.concatenate([start, chunks], 1), WILD_TURNS * self._change)
+            self._check_turns(np.concatenate([start, chunks], 1), UNSAFE_TURNS * self._change)
 
     def _check_turns(self, path: np.ndarray, most: np.ndarray) -> None:
-        """A network that learnt the numbers of a rotation which wraps gives values between its two ends."""
+        """Refuse a jump in a rotation that wraps: a network that learnt its raw numbers averages the two ends."""
         fast = distance(self._action, path[:, 1:], path[:, :-1]) > most
         for each in self._action.rotations:
             if not each.learnt and each.kind in ("angle", "axis-angle", "euler") and fast[..., each.start].any():
-                raise WildPlanError(
+                raise UnsafePlanError(
                     f"The plan leaps in entry {self._action.label(each.start)}, so it is not executed. That entry "
                     "wraps, and this policy learnt it as a plain number. Train it again, without --init."
                 )
 
     def _within_range(self, action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """An angle is clipped to its arc, on the turn that is nearest to the middle of that."""
+        """Clip to the range. An angle is first shifted by whole turns to lie nearest to the middle of its arc."""
         if self._action.rotations:
             middle = np.broadcast_to(np.add(self._action.low or 0, self._action.high or 0) / 2, action.shape)
             action = np.where(self._angles, aligned(self._action, action, middle), action)
@@ -145,7 +161,7 @@ class Limits:
         return [each is not None and each.kind == "angle" for each in rotations]
 
     def after(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
-        """The guard on the change alone, for a step that leads from `last` towards an action within the range."""
+        """Limit only the change, for a step from `last` towards an `action` that is already within the range."""
         if self._step is not None:
             action = self._shortened(action, last, self._step, whole=True)
         elif self._change is not None:
@@ -159,7 +175,7 @@ class Limits:
         return action
 
     def _shortened(self, action: np.ndarray, last: np.ndarray, most: np.ndarray, *, whole: bool) -> np.ndarray:
-        """A step that is shortened as a whole keeps its direction."""
+        """Shorten the step from `last` to `most`: entry by entry, or as a `whole`, which keeps its direction."""
         gap = difference(self._action, action, last)
         excess = np.abs(gap) / most
         for each in self._action.rotations:
@@ -205,29 +221,15 @@ def _recorded_range(action: Feature) -> tuple[np.ndarray, np.ndarray]:
     return np.where(moves, np.minimum(low, rest), low), np.where(moves, np.maximum(high, rest), high)
 
 
-# MERGED Refusing an observation that is far outside all that the policy was trained on, such as one in other units.
-
-
-FAR_RANGES = 5.0
-"""An entry may leave its recorded range by this many times that range."""
-FAR_FACTOR = 3.0
-"""A frame's median depth or a cloud's radius may be so many times beyond the recorded extremes."""
-FAR_FACTORS_FROM_OVERALL = {"depth": 8.0, "points": 30.0}
-"""The same for a policy of format 2, which stored only one value for all its frames together."""
-FAR_COLOUR_FACTOR = 30.0
-LEAST_FULLNESS = {"depth": 0.25, "points": 0.1}
-"""As a fraction of the emptiest recorded frames'. A cloud may have been sampled to fewer points."""
-EMPTIEST = 0.1
-"""The fraction of a frame or a cloud that is taken to have been filled, where a policy does not say."""
-
-
 class RangeCheck:
-    def __init__(self, spec: Spec, usual: TrainingStatistics | None = None) -> None:
-        self._features, self._extents = spec.observations, usual.extents if usual else {}
+    """Refuses an observation far outside all that the policy was trained on, such as one in other units."""
+
+    def __init__(self, spec: Spec, statistics: TrainingStatistics | None = None) -> None:
+        self._features, self._extents = spec.observations, statistics.extents if statistics else {}
         self._bounds = {name: _bounds(feature) for name, feature in spec.observations.items() if feature.low}
 
-    def check(self, arrays: Arrays, way_round: str) -> None:
-        """`arrays` are name -> (..., size). `way_round` tells the caller how to go on regardless."""
+    def check(self, arrays: Arrays, override: str) -> None:
+        """Check `arrays`, name -> (..., size). `override` tells the user how to go on regardless."""
         for name, (low, high) in self._bounds.items():
             values, feature = arrays[name], self._features[name]
             if (far := (values < low) | (values > high)).any():
@@ -236,18 +238,20 @@ class RangeCheck:
                 raise ObservationError(
                     f"Entry {feature.label(index)} of {name!r} is {values[*row, index]:.4g}, far outside the "
                     f"{feature.low[index]:.4g} to {feature.high[index]:.4g} that was recorded, so there is no action. "
-                    f"Check its units, its sensor and the order of the entries. If it is right, {way_round}."
+                    f"Check its units, its sensor and the order of the entries. If it is right, {override}."
                 )
         for name, feature in self._features.items():
             for frame in arrays[name].reshape(-1, *feature.shape) if feature.magnitudes else ():
-                if fault := _ranging_fault(name, feature, measures(feature.kind, frame), self._extents.get(name)):
-                    raise ObservationError(f"{fault} There is no action. If it is right, {way_round}.")
+                if fault := _depth_or_cloud_fault(
+                    name, feature, measures(feature.kind, frame), self._extents.get(name)
+                ):
+                    raise ObservationError(f"{fault} There is no action. If it is right, {override}.")
 
 
-def _ranging_fault(name: str, feature: Feature, found: np.ndarray, extent: Extent | None) -> str | None:
-    """What is wrong with a depth frame or a cloud that has these `measures`."""
+def _depth_or_cloud_fault(name: str, feature: Feature, found: np.ndarray, extent: Extent | None) -> str | None:
+    """Say what is wrong with a depth frame or a cloud whose `measures` are `found`, if anything is."""
     depth, factor = feature.kind == "depth", FAR_FACTOR if extent else FAR_FACTORS_FROM_OVERALL[feature.kind]
-    stored = np.array([EMPTIEST * (1 if depth else feature.shape[0]), *(feature.magnitudes or ())])
+    stored = np.array([DEFAULT_FULLNESS * (1 if depth else feature.shape[0]), *(feature.magnitudes or ())])
     low, high = (extent.low, extent.high) if extent else (stored, stored)
     if found[0] < LEAST_FULLNESS[feature.kind] * low[0]:
         seen = f"{found[0]:.1%} of its pixels have a depth" if depth else f"it has {found[0]:.0f} different points"
@@ -276,20 +280,11 @@ def _bounds(feature: Feature) -> tuple[np.ndarray, np.ndarray]:
     return low - margin, high + margin
 
 
-# MERGED Refusing a state in a larger unit than was recorded. Its numbers are too small to be far outside any range.
-
-
-MIX_UPS = {
-    "radians, and was recorded in degrees": math.degrees(1),
-    "metres, and was recorded in centimetres": 100.0,
-    "metres, and was recorded in millimetres": 1000.0,
-}
-
-
-def check_units(spec: Spec, arrays: Arrays, way_round: str) -> None:
+def check_units(spec: Spec, arrays: Arrays, override: str) -> None:
     """Raise if several entries lie outside their range, and one change of unit brings them all back into it.
 
-    `arrays` are name -> (..., size). `way_round` tells the caller how to go on regardless.
+    This catches a state in a larger unit than was recorded, whose numbers are too small for `RangeCheck` to notice.
+    `arrays` are name -> (..., size). `override` tells the user how to go on regardless.
     """
     for name in spec.vectors:
         feature, values = spec.observations[name], arrays[name].reshape(-1, arrays[name].shape[-1])
@@ -299,9 +294,9 @@ def check_units(spec: Spec, arrays: Arrays, way_round: str) -> None:
         low, high = feature.low - margin, feature.high + margin
         outside = ((values < low) | (values > high)) & (margin > 0)
         suspect = outside.sum(1) >= max(2, (margin > 0).sum() / 4)
-        for mix_up, factor in MIX_UPS.items() if suspect.any() else ():
+        for mistake, factor in UNIT_MISTAKES.items() if suspect.any() else ():
             if (suspect & (~outside | ((low <= factor * values) & (factor * values <= high))).all(1)).any():
                 raise ObservationError(
-                    f"{name!r} seems to be in {mix_up}, so there is no action. Convert it, and the actions too. If it "
-                    f"is right, {way_round}."
+                    f"{name!r} seems to be in {mistake}, so there is no action. Convert it, and the actions too. If it "
+                    f"is right, {override}."
                 )

@@ -1,5 +1,6 @@
-"""The action that keeps a robot still."""
+"""Holding a robot still, and reading from its observed state the action that would keep it where it is."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -7,35 +8,59 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.runtime.guards import as_action
+from diffusion_policy.runtime.guards import Limits, as_action
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import SAME_ORIENTATION, difference, normalised, quaternion, shifted, written
 from diffusion_policy.spec import Feature, Response, Spec
 
 HoldAction = ArrayLike | Sequence[float | Literal["last"]]
-"""A number or "last", for all entries or for each."""
+"""What holding sends: a number or "last", for all entries of the action or for each."""
+CLOSE_FIT = 0.9
+"""An entry whose response fits worse is often blocked, as fingers are, so its state does not give its target."""
+SLOW_STEPS, JUMP_FRACTION = 4, 0.25
+"""A set-point jumps by `JUMP_FRACTION` of its range in one step, and the robot lags it by over `SLOW_STEPS`."""
 
 
-def can_hold(spec: Spec) -> bool:
-    """Whether the profile tells how to hold."""
-    return None not in spec.action.hold
+class Holder:
+    """Holds a controller's robot still while a sensor is stale, a plan is late or an alarm is on."""
+
+    def __init__(self, spec: Spec, limits: Limits, hold_action: HoldAction | None, *, required: bool) -> None:
+        known = hold_action is not None or None not in spec.action.hold
+        if required and not known:
+            raise SettingsError(_how_to_hold(spec))
+        self._spec, self._limits, self._values = spec, limits, _HoldValues(spec, hold_action) if known else None
+        self._recent: deque[Arrays] = deque(maxlen=2)
+        self.active = False
+
+    def observe(self, observation: Arrays) -> None:
+        """Note an observation that has no fault. The last two show whether the robot is still moving."""
+        self._recent.append(observation)
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def action(self, last: np.ndarray | None) -> np.ndarray | None:
+        """The guarded action that holds the robot after the action `last`. If it is None, `remedy` says why."""
+        repeated = last
+        if last is not None and not self.active and len(self._recent) > 1:
+            repeated = _stopped_short(self._spec, self._recent[0], self._recent[1], last)
+        if self._values is None or (held := self._values(repeated)) is None:
+            return None
+        return self._limits.held(held, last, self._values.stops)
+
+    def begin(self, held: np.ndarray, last: np.ndarray | None) -> np.ndarray:
+        """Begin a step of holding with the action `held`, and return the action that it is interpolated from."""
+        assert self._values
+        self.active = True
+        return held if last is None else np.where(self._values.leads, last, held)
+
+    @property
+    def remedy(self) -> str:
+        return "With reset(last_action=...), the robot would hold still." if self._values else _how_to_hold(self._spec)
 
 
-def how_to_hold(spec: Spec) -> str:
-    """For a message: the entries of which the profile does not tell that, and the `hold_action` to fill in."""
-    unknown = [spec.action.label(index) for index, value in enumerate(spec.action.hold) if value is None]
-    draft = ", ".join("?" if each is None else '"last"' if each == "last" else f"{each:g}" for each in spec.action.hold)
-    return (
-        f"Holding has to know what keeps the robot still, and this policy cannot tell for the action's "
-        f"{'entries' if unknown[1:] else 'entry'} {', '.join(unknown)}. Pass hold_action=[{draft}], with "
-        '"last" for each ? that is a position or a gripper, and 0 for a velocity or a step. Zero torque drops an arm.'
-    )
-
-
-class Hold:
+class _HoldValues:
     def __init__(self, spec: Spec, given: HoldAction | None) -> None:
-        if given is None and not can_hold(spec):
-            raise SettingsError(how_to_hold(spec))
         wanted = spec.action.hold if given is None else given
         entries = wanted if isinstance(wanted, list | tuple) else [wanted] if isinstance(wanted, str) else None
         repeats = [isinstance(each, str) and each == "last" for each in entries or [None]]
@@ -48,24 +73,26 @@ class Hold:
         self._repeats = np.broadcast_to(repeats, spec.action.shape)
         unknown = np.array([role is None for role in spec.action.roles or [None] * spec.action_size])
         self.stops = spec.action.moves | (unknown & ~self._repeats & (self._fixed == 0))
-        """bool (action size,): the entries that stop at once. The step guard leads the others to their value."""
+        """bool (action size,): the entries that stop at once, without the step guard."""
         self.leads = ~(self.stops | self._repeats)
-        """bool (action size,): the entries that are led to a value of their own."""
+        """bool (action size,): the entries that the step guard leads gradually to a fixed value."""
 
     def __call__(self, last: np.ndarray | None) -> np.ndarray | None:
-        """None if there is something to repeat, and no action has been sent yet."""
+        """The unguarded action that holds. It is None if an entry has to repeat, and no action was sent yet."""
         if not self._repeats.any():
             return self._fixed
         return None if last is None else np.where(self._repeats, last, self._fixed)
 
 
-# MERGED Where the observed state says that the robot is, written as the action that would keep it there.
-
-
-CLOSE_FIT = 0.9
-"""An entry that is followed less closely is often blocked, as fingers are, so its state does not give its target."""
-SLOW_STEPS, LEAP = 4, 0.25
-"""A set-point leaps by this share of its range in one step, and the robot takes more than these steps to follow."""
+def _how_to_hold(spec: Spec) -> str:
+    """A message that names the entries whose hold value is unknown, and drafts the `hold_action` to fill in."""
+    unknown = [spec.action.label(index) for index, value in enumerate(spec.action.hold) if value is None]
+    draft = ", ".join("?" if each is None else '"last"' if each == "last" else f"{each:g}" for each in spec.action.hold)
+    return (
+        f"Holding has to know what keeps the robot still, and this policy cannot tell for the action's "
+        f"{'entries' if unknown[1:] else 'entry'} {', '.join(unknown)}. Pass hold_action=[{draft}], with "
+        '"last" for each ? that is a position or a gripper, and 0 for a velocity or a step. Zero torque drops an arm.'
+    )
 
 
 def standing(spec: Spec, observation: Arrays, otherwise: np.ndarray) -> np.ndarray:
@@ -78,23 +105,23 @@ def standing(spec: Spec, observation: Arrays, otherwise: np.ndarray) -> np.ndarr
     for index, response in followed.items():
         assert response.index is not None
         seen, own = observation[response.feature], action.rotation_at(index)
-        answer = spec.observations[response.feature].rotation_at(response.index)
+        observed = spec.observations[response.feature].rotation_at(response.index)
         if response.frame:
-            if own and answer and own.start == index and response.offset < SAME_ORIENTATION:
-                found[..., own.entries] = written(quaternion(seen[..., answer.entries], answer), own)
+            if own and observed and own.start == index and response.offset < SAME_ORIENTATION:
+                found[..., own.entries] = written(quaternion(seen[..., observed.entries], observed), own)
         elif not own or all(at in followed or _is_constant(action, at) for at in range(own.start, own.entries.stop)):
             gap = seen[..., response.index] - response.offset - response.scale * otherwise[..., index]
-            if answer and answer.kind == "angle":  # The reading does not say on which turn it is.
-                gap = gap - answer.period * np.round(gap / answer.period)
+            if observed and observed.kind == "angle":  # The reading does not say on which turn it is.
+                gap = gap - observed.period * np.round(gap / observed.period)
             found[..., index] += gap / response.scale
     return normalised(action, found)
 
 
 def last_target(spec: Spec, history: Arrays, wanted: np.ndarray, speed: np.ndarray | None = None) -> np.ndarray:
-    """For a robot that may be moving: the action that it was last sent, as far as `history` (batch, steps, ...) tells.
+    """Estimate the action that a moving robot was last sent, from `history`, name -> (batch, steps, size).
 
-    A target leads the robot by its lag. Of those that the observed motion allows, this is the nearest to `wanted`. A
-    known `speed`, as a `difference` a step, stands in for the observed motion.
+    A target leads the robot by its lag. Among the targets that the observed motion allows, the nearest to `wanted` is
+    returned. A known `speed`, given as a `difference` per step, replaces the observed motion.
     """
     action, lags = spec.action, np.zeros(spec.action_size, np.float32)
     for index, response in _followed(spec):
@@ -110,14 +137,14 @@ def last_target(spec: Spec, history: Arrays, wanted: np.ndarray, speed: np.ndarr
     return shifted(action, now, difference(action, wanted, now).clip(lags * slowest, lags * fastest))
 
 
-def stopped_short(spec: Spec, before: Arrays, now: Arrays, last: np.ndarray) -> np.ndarray:
-    """`last`, but with the set-points that the robot is still on its way to put where it is `now`."""
+def _stopped_short(spec: Spec, before: Arrays, now: Arrays, last: np.ndarray) -> np.ndarray:
+    """The action `last`, with each set-point that the robot is still heading for moved to where it is `now`."""
     here, there = (standing(spec, each, last) for each in (now, before))
     return np.where(np.isin(np.arange(len(last)), set_points(spec)) & (here != there), here, last)
 
 
 def set_points(spec: Spec) -> list[int]:
-    """The positions that leap far ahead of the robot, which then follows at a speed of its own."""
+    """The position entries that jump far ahead of the robot, which then follows at a speed of its own."""
     return [index for index, response in _followed(spec) if _is_set_point(spec, index, response)]
 
 
@@ -135,6 +162,7 @@ def seen_entries(spec: Spec) -> np.ndarray:
 
 
 def _followed(spec: Spec) -> Iterator[tuple[int, Response]]:
+    """The index and the response of each position entry that an observed entry tracks reliably."""
     action = spec.action
     for index, (role, response) in enumerate(zip(action.roles or (), action.responses or (), strict=False)):
         if role != "position" or not response or response.index is None:
@@ -151,4 +179,4 @@ def _is_set_point(spec: Spec, index: int, response: Response) -> bool:
     action = spec.action
     if not (action.low and action.high and action.change) or response.frame or response.lag <= SLOW_STEPS:
         return False
-    return action.change[index] > LEAP * (action.high[index] - action.low[index])
+    return action.change[index] > JUMP_FRACTION * (action.high[index] - action.low[index])

@@ -1,4 +1,8 @@
-"""From an instruction to its embedding: stored for those of the demonstrations, and by a sentence model for others."""
+"""Embedding instructions: those of the demonstrations are stored, and a frozen sentence model embeds others.
+
+A new wording is refused if the policy could only guess at its task. A sentence model hardly notices an opposite, or a
+splice of known instructions that asks for another task than any of them, so English word lists check for those.
+"""
 
 import functools
 import logging
@@ -15,10 +19,19 @@ from diffusion_policy.errors import CheckpointError, ObservationError, UserError
 
 log = logging.getLogger(__name__)
 
-
-# MERGED Noticing that one English instruction may ask for the opposite of another, which a sentence model hardly does.
-
-
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BATCH_SIZE = 64
+MODEL_VARIABLE = "DIFFUSION_POLICY_TEXT_MODEL"
+MOST_CHARACTERS = 500
+LEAST_SIMILARITY, SURE_SIMILARITY = 0.45, 0.55
+"""A new wording is refused if its best cosine with a known one is under the first, and warned of under the second."""
+RIVAL_MARGIN = 0.1
+"""Two known instructions compete for a new wording if its cosines with them differ by less than this."""
+MIXTURE_MARGIN = 0.4
+"""A new wording may mix two known ones if it has words of each, and its cosines with them differ by less than this."""
+SAME = 0.9999
+"""A network cannot tell two embeddings apart if their cosine is above this."""
+MOST_LISTED = 50
 NEGATIONS = "not no never dont cannot stop"
 REVERSING_PREFIXES = ("un", "dis", "de")
 ANTONYMS = (
@@ -40,104 +53,157 @@ ANTONYMS = (
     ("increase", "decrease"),
 )
 """Each pair has the words for one direction, and those for the other."""
-
-
-def opposed(one: str, other: str) -> bool:
-    """Whether only one of two texts in lower case is negated, or each has a word that reverses one of the other's."""
-    first, second = _stems(one), _stems(other)
-    if first.isdisjoint(_stems(NEGATIONS)) != second.isdisjoint(_stems(NEGATIONS)):
-        return True
-    antonyms = ((_stems(forth), _stems(back)) for forth, back in ANTONYMS)
-    if any(_direction(first, *pair) * _direction(second, *pair) < 0 for pair in antonyms):
-        return True
-    # A prefix does not reverse a noun: to pull the plug is to unplug.
-    first, second = (_stems(re.sub(r"\bthe \w+\b(?<!ed)", "", text)) for text in (one, other))
-    prefixed = (({stem}, {prefix + stem}) for stem in first | second for prefix in REVERSING_PREFIXES)
-    return any(_direction(first, *pair) * _direction(second, *pair) < 0 for pair in prefixed)
-
-
-def _direction(stems: set[str], forth: set[str], back: set[str]) -> int:
-    """1 or -1, or 0 for a text that names both directions or neither."""
-    return bool(stems & forth) - bool(stems & back)
-
-
-def _stems(text: str) -> set[str]:
-    """The forms of a word are one: close and closing, plug and plugged, unlock and un-lock."""
-    joined = re.sub(r"\b(un|dis|de|anti|counter)-|(?<=\bcounter) (?=clockwise)|['\u2019]", r"\1", text)
-    words = (re.sub(r"(?<=...)(ing|ed|es|e|s)$", "", word) for word in re.findall(r"\w+", joined))
-    return {re.sub(r"(?<=..)(.)\1$", r"\1", word) for word in words}
-
-
-# MERGED Noticing that a new instruction is pieced together from known ones, and so may ask for another task than any.
-
-
 ARTICLES = frozenset(["a", "an", "the", "please", "and", "then"])
 LINKS = ARTICLES | frozenset(
     ["at", "by", "for", "from", "in", "into", "is", "it", "its", "of", "on", "onto", "that", "to", "with"]
 )
 
 
-def spliced_from(text: str, known: Sequence[str]) -> list[int]:
-    """The places in `known` of the instructions whose pieces make up all of `text`. Empty if it is no such splice.
-
-    A splice is the start of one, the end of one, and at most one stretch of another between. Texts are in lower case.
-    """
-    words, others = _words(text, ARTICLES), [_words(each, ARTICLES) for each in known]
-    if any(_in_order_within(words, each) for each in others):
-        return []
-    head, first = max((_shared_start(words, each), place) for place, each in enumerate(others))
-    tail, last = max((_shared_start(words[::-1], each[::-1]), place) for place, each in enumerate(others))
-    if not (head and tail):
-        return []
-    between = " ".join(words[head : len(words) - tail])
-    if not between:
-        return list(dict.fromkeys([first, last])) if first != last else []
-    middle = next((place for place, each in enumerate(others) if f" {between} " in f" {' '.join(each)} "), None)
-    # With a word added to a whole instruction, as in "open up the drawer", nothing of it has been replaced.
-    only_added = any(_in_order_within(each, words) for each in (others[first], others[last]))
-    pieces = [] if middle is None or only_added else list(dict.fromkeys([first, middle, last]))
-    return pieces if len(pieces) > 1 else []
+def plain(text: str) -> str:
+    """The normal form of an instruction, which ignores case, spacing and a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(". ")
 
 
-def borrowed_words(text: str, nearest: str, other: str) -> list[str]:
-    """The words of `text` that only `other` has, if it also has one that only `nearest` has."""
-    words, own, theirs = (_words(each, LINKS) for each in (text, nearest, other))
-    if not set(words) & set(own) - set(theirs):
-        return []
-    return [word for word in dict.fromkeys(words) if word in theirs and word not in own]
+def fault_of(text: str) -> str | None:
+    if len(text) > MOST_CHARACTERS:
+        return f"has {len(text):,} characters, past the limit of {MOST_CHARACTERS}"
+    return None if plain(text) else "is empty"
 
 
-def _words(text: str, ignored: frozenset[str]) -> list[str]:
-    return [word for word in re.findall(r"\w+", text) if word not in ignored]
+def listed(known: Sequence[str]) -> str:
+    more = f", and {len(known) - MOST_LISTED:,} more" * (len(known) > MOST_LISTED)
+    return ", ".join(map(repr, known[:MOST_LISTED])) + more
 
 
-def _shared_start(one: list[str], other: list[str]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((place for place, (mine, theirs) in pairs if mine != theirs), min(len(one), len(other)))
+class Instructions:
+    """Embeds a policy's instructions. The `known` ones have `embeddings` (known, size), which came from `model`."""
+
+    def __init__(self, known: Sequence[str], embeddings: np.ndarray, model: str) -> None:
+        if embeddings.ndim != 2 or len(embeddings) != len(known):
+            raise ValueError("the instructions and their embeddings differ in number")
+        self.known, self.embeddings, self.model = known, embeddings, model
+        self._numbers = {plain(text): number for number, text in enumerate(known)}
+
+    def embed(self, texts: np.ndarray) -> np.ndarray:
+        """The embeddings of an array of texts, as float32 (*texts.shape, size)."""
+        embeddings = {text: self._embedding(text) for text in dict.fromkeys(texts.ravel().tolist())}
+        rows = [embeddings[text] for text in texts.ravel().tolist()]
+        return np.array(rows, np.float32).reshape(*texts.shape, self.embeddings.shape[1])
+
+    def embed_new(self, texts: Sequence[str]) -> np.ndarray:
+        """Embed `texts` with the sentence model, after checking that it is the one that embedded the known ones."""
+        model = self._model_here
+        remedy = f"Set {MODEL_VARIABLE} to the folder of {self.model}, or use one of {listed(self.known)}."
+        reference, *embeddings = embed_sentences([plain(text) for text in (self.known[0], *texts)], model, remedy)
+        if reference.shape != self.embeddings[0].shape or reference @ self.embeddings[0] < 0.99:
+            raise CheckpointError(f"{model} is not the sentence model that the policy was trained with. {remedy}")
+        return np.array(embeddings)
+
+    def warning(self, text: str) -> str | None:
+        return None if plain(text) in self._numbers else _new_wording(self, text)[1]
+
+    def told_apart(self) -> list[str]:
+        """The known instructions that have an embedding of their own."""
+        return [text for number, text in enumerate(self.known) if not self._duplicates(self.embeddings, number)]
+
+    @property
+    def _model_here(self) -> str:
+        return os.environ.get(MODEL_VARIABLE) or self.model
+
+    @functools.cached_property
+    def _model_embeddings(self) -> np.ndarray:
+        """The known instructions as the sentence model embeds them, before training moved any apart."""
+        return self.embed_new(self.known)
+
+    def _embedding(self, text: str) -> np.ndarray:
+        number = self._numbers.get(plain(text))
+        if number is None:
+            return _new_wording(self, text)[0]
+        if duplicates := self._duplicates(self.embeddings, number):
+            raise ObservationError(
+                f"This policy cannot tell {listed(duplicates)} apart, because it was trained with one embedding for "
+                "them, so there is no action. Fine-tune it on demonstrations of each, with train --init."
+            )
+        return self.embeddings[number]
+
+    def _duplicates(self, embeddings: np.ndarray, number: int) -> list[str]:
+        """The known instructions that share the embedding at `number`. Empty if it is that of only one."""
+        same = np.flatnonzero(embeddings @ embeddings[number] > SAME)
+        return [self.known[each] for each in same.tolist()] if len(same) > 1 else []
+
+    def _checked_wording(self, text: str) -> tuple[np.ndarray, str | None]:
+        """A new wording's embedding, and any warning. It is refused if the policy could only guess at its task."""
+        (embedding,) = self.embed_new([text])
+        similarity = self._model_embeddings @ embedding
+        nearest, remedy = int(similarity.argmax()), f"so there is no action. Use one of {listed(self.known)}."
+        if not can_read(plain(text), self._model_here):
+            raise ObservationError(f"{text!r} is new, and has characters that the sentence model cannot read, {remedy}")
+        if similarity[nearest] < LEAST_SIMILARITY:
+            raise ObservationError(f"{text!r} is unlike every task that the policy knows, {remedy}")
+        if duplicates := self._duplicates(self._model_embeddings, nearest):
+            raise ObservationError(
+                f"{text!r} is new, and the sentence model reads {listed(duplicates)} as one, {remedy}"
+            )
+        if pieces := [self.known[each] for each in spliced_from(plain(text), [plain(each) for each in self.known])]:
+            raise ObservationError(
+                f"{text!r} joins parts of {listed(pieces)}. A policy does not combine its tasks, {remedy}"
+            )
+        closest = self.known[nearest]
+        if opposed(plain(text), plain(closest)):
+            least = similarity[nearest] - RIVAL_MARGIN
+            rivals = (self.known[each] for each in np.argsort(-similarity) if similarity[each] > least)
+            meant = [
+                each
+                for each in rivals
+                if opposed(plain(each), plain(closest)) and not opposed(plain(each), plain(text))
+            ]
+            if not meant:
+                raise ObservationError(f"{text!r} is new, and may mean the opposite of {closest!r}, {remedy}")
+            warning = f"{text!r} is most like {closest!r}, but seems to mean the opposite. If so, say {meant[0]!r}."
+        elif similarity[nearest] < SURE_SIMILARITY:
+            warning = (
+                f"{text!r} is far from every task that the policy knows, and most like {closest!r}. It knows "
+                f"{listed(self.known)}."
+            )
+        elif mixed := self._mixed_with(text, similarity):
+            warning = (
+                f"{text!r} is most like {closest!r}, but takes {listed(mixed[1])} from {mixed[0]!r}. A policy does not "
+                "combine its tasks, so it may do either. Say the one that you mean."
+            )
+        else:
+            log.info("The instruction %r is new, and most like %r.", text, closest)
+            return embedding, None
+        log.warning("%s", warning)
+        return embedding, warning
+
+    def _mixed_with(self, text: str, similarity: np.ndarray) -> tuple[str, list[str]] | None:
+        """A second known instruction that is nearly as similar to `text`, and the words that `text` takes from it."""
+        nearest, *others = np.argsort(-similarity).tolist()
+        for other in (self.known[each] for each in others if similarity[each] > similarity[nearest] - MIXTURE_MARGIN):
+            if words := _borrowed_words(plain(text), plain(self.known[nearest]), plain(other)):
+                return other, words
+        return None
 
 
-def _in_order_within(part: list[str], whole: list[str]) -> bool:
-    rest = iter(whole)
-    return all(word in rest for word in part)
-
-
-# MERGED A frozen sentence model, from Hugging Face or a folder. Only safetensors are read, and none of its code runs.
-
-
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BLOCK = 64
+_new_wording = functools.lru_cache(1024)(Instructions._checked_wording)
+"""The cache makes sure that a wording is embedded, and logged, only once."""
 
 
 def embed_sentences(texts: Sequence[str], model: str, remedy: str) -> np.ndarray:
-    """float32 (texts, size), of length 1: the mean over each one's tokens."""
+    """Unit vectors, float32 (texts, size): the mean over each text's tokens.
+
+    `model` is a name on Hugging Face or a folder. Only safetensors are read, and none of the model's code runs.
+    """
     try:
         transformers, means = require("transformers", "text"), []
     except UserError as error:
         raise UserError(f"Instructions need a sentence model. {error}. {remedy}") from error
     try:
         tokenizer, network = _loaded(transformers, model)
-        for start in range(0, len(texts), BLOCK):
-            tokens = tokenizer(list(texts[start : start + BLOCK]), padding=True, truncation=True, return_tensors="pt")
+        for start in range(0, len(texts), BATCH_SIZE):
+            tokens = tokenizer(
+                list(texts[start : start + BATCH_SIZE]), padding=True, truncation=True, return_tensors="pt"
+            )
             means.append((network(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1).numpy())
     except Exception as error:  # Its errors, and those of its HTTP library, share no base.
         raise CheckpointError(f"Cannot load the sentence model {model} ({type(error).__name__}). {remedy}") from error
@@ -169,141 +235,71 @@ def _loaded(transformers: Any, model: str) -> tuple[Any, Any]:
     return tokenizer, network.float().eval().requires_grad_(False)
 
 
-MODEL_VARIABLE = "DIFFUSION_POLICY_TEXT_MODEL"
-MOST_CHARACTERS = 500
-LEAST_LIKENESS, SURE_LIKENESS = 0.45, 0.55
-"""A new wording is refused if its cosine with every known one is under the first, and warned of under the second."""
-NEARLY_AS_LIKE = 0.1
-"""Two known instructions compete for a new wording if its cosines with them differ by less than this."""
-MIXED_WITHIN = 0.4
-"""A new wording may mix two known ones if it has words of each, and its cosines with them differ by less than this."""
-SAME = 0.9999
-"""The cosine from which a network takes two embeddings for one."""
-MOST_LISTED = 50
+def opposed(one: str, other: str) -> bool:
+    """Whether only one of two texts in lower case is negated, or each has a word that reverses one of the other's."""
+    first, second = _stems(one), _stems(other)
+    if first.isdisjoint(_stems(NEGATIONS)) != second.isdisjoint(_stems(NEGATIONS)):
+        return True
+    antonyms = ((_stems(forth), _stems(back)) for forth, back in ANTONYMS)
+    if any(_direction(first, *pair) * _direction(second, *pair) < 0 for pair in antonyms):
+        return True
+    # A prefix does not reverse a noun: to pull the plug is to unplug.
+    first, second = (_stems(re.sub(r"\bthe \w+\b(?<!ed)", "", text)) for text in (one, other))
+    prefixed = (({stem}, {prefix + stem}) for stem in first | second for prefix in REVERSING_PREFIXES)
+    return any(_direction(first, *pair) * _direction(second, *pair) < 0 for pair in prefixed)
 
 
-def plain(text: str) -> str:
-    """Instructions that differ only in case, spacing or a full stop are one."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(". ")
+def _direction(stems: set[str], forth: set[str], back: set[str]) -> int:
+    """1 or -1, or 0 for a text that names both directions or neither."""
+    return bool(stems & forth) - bool(stems & back)
 
 
-def fault_of(text: str) -> str | None:
-    if len(text) > MOST_CHARACTERS:
-        return f"has {len(text):,} characters, past the limit of {MOST_CHARACTERS}"
-    return None if plain(text) else "is empty"
+def _stems(text: str) -> set[str]:
+    """The stems of the words in `text`, so that close and closing, plug and plugged, or unlock and un-lock match."""
+    joined = re.sub(r"\b(un|dis|de|anti|counter)-|(?<=\bcounter) (?=clockwise)|['\u2019]", r"\1", text)
+    words = (re.sub(r"(?<=...)(ing|ed|es|e|s)$", "", word) for word in re.findall(r"\w+", joined))
+    return {re.sub(r"(?<=..)(.)\1$", r"\1", word) for word in words}
 
 
-def listed(known: Sequence[str]) -> str:
-    more = f", and {len(known) - MOST_LISTED:,} more" * (len(known) > MOST_LISTED)
-    return ", ".join(map(repr, known[:MOST_LISTED])) + more
+def spliced_from(text: str, known: Sequence[str]) -> list[int]:
+    """The indices in `known` of the instructions whose pieces make up all of `text`. Empty if it is no such splice.
+
+    A splice is the start of one, the end of one, and at most one segment of another between. Texts are in lower case.
+    """
+    words, others = _words(text, ARTICLES), [_words(each, ARTICLES) for each in known]
+    if any(_in_order_within(words, each) for each in others):
+        return []
+    head, first = max((_shared_start(words, each), place) for place, each in enumerate(others))
+    tail, last = max((_shared_start(words[::-1], each[::-1]), place) for place, each in enumerate(others))
+    if not (head and tail):
+        return []
+    between = " ".join(words[head : len(words) - tail])
+    if not between:
+        return list(dict.fromkeys([first, last])) if first != last else []
+    middle = next((place for place, each in enumerate(others) if f" {between} " in f" {' '.join(each)} "), None)
+    # With a word added to a whole instruction, as in "open up the drawer", nothing of it has been replaced.
+    only_added = any(_in_order_within(each, words) for each in (others[first], others[last]))
+    pieces = [] if middle is None or only_added else list(dict.fromkeys([first, middle, last]))
+    return pieces if len(pieces) > 1 else []
 
 
-class Instructions:
-    def __init__(self, known: Sequence[str], embeddings: np.ndarray, model: str) -> None:
-        """`embeddings` is (known, size), and came from `model`."""
-        if embeddings.ndim != 2 or len(embeddings) != len(known):
-            raise ValueError("the instructions and their embeddings differ in number")
-        self.known, self.embeddings, self.model = known, embeddings, model
-        self._numbers = {plain(text): number for number, text in enumerate(known)}
-
-    def embed(self, texts: np.ndarray) -> np.ndarray:
-        """float32 (*texts.shape, size)."""
-        embeddings = {text: self._embedding(text) for text in dict.fromkeys(texts.ravel().tolist())}
-        rows = [embeddings[text] for text in texts.ravel().tolist()]
-        return np.array(rows, np.float32).reshape(*texts.shape, self.embeddings.shape[1])
-
-    def embed_new(self, texts: Sequence[str]) -> np.ndarray:
-        """By the sentence model, which must be the one that embedded those that are known."""
-        model = self._model_here
-        remedy = f"Set {MODEL_VARIABLE} to the folder of {self.model}, or use one of {listed(self.known)}."
-        witness, *embeddings = embed_sentences([plain(text) for text in (self.known[0], *texts)], model, remedy)
-        if witness.shape != self.embeddings[0].shape or witness @ self.embeddings[0] < 0.99:
-            raise CheckpointError(f"{model} is not the sentence model that the policy was trained with. {remedy}")
-        return np.array(embeddings)
-
-    def warning(self, text: str) -> str | None:
-        return None if plain(text) in self._numbers else _new_wording(self, text)[1]
-
-    def told_apart(self) -> list[str]:
-        """The known instructions that have an embedding of their own."""
-        return [text for number, text in enumerate(self.known) if not self._twins(self.embeddings, number)]
-
-    @property
-    def _model_here(self) -> str:
-        return os.environ.get(MODEL_VARIABLE) or self.model
-
-    @functools.cached_property
-    def _as_read(self) -> np.ndarray:
-        """The known instructions as the sentence model embeds them, before training moved any apart."""
-        return self.embed_new(self.known)
-
-    def _embedding(self, text: str) -> np.ndarray:
-        number = self._numbers.get(plain(text))
-        if number is None:
-            return _new_wording(self, text)[0]
-        if twins := self._twins(self.embeddings, number):
-            raise ObservationError(
-                f"This policy cannot tell {listed(twins)} apart, because it was trained with one embedding for them, "
-                "so there is no action. Fine-tune it on demonstrations of each, with train --init."
-            )
-        return self.embeddings[number]
-
-    def _twins(self, embeddings: np.ndarray, number: int) -> list[str]:
-        """The known instructions that share the embedding at `number`. Empty if it is that of only one."""
-        same = np.flatnonzero(embeddings @ embeddings[number] > SAME)
-        return [self.known[each] for each in same.tolist()] if len(same) > 1 else []
-
-    def _judged(self, text: str) -> tuple[np.ndarray, str | None]:
-        """A new wording's embedding, and any warning. It is refused if the policy could only guess at its task."""
-        (embedding,) = self.embed_new([text])
-        likeness = self._as_read @ embedding
-        nearest, remedy = int(likeness.argmax()), f"so there is no action. Use one of {listed(self.known)}."
-        if not can_read(plain(text), self._model_here):
-            raise ObservationError(f"{text!r} is new, and has characters that the sentence model cannot read, {remedy}")
-        if likeness[nearest] < LEAST_LIKENESS:
-            raise ObservationError(f"{text!r} is unlike every task that the policy knows, {remedy}")
-        if twins := self._twins(self._as_read, nearest):
-            raise ObservationError(f"{text!r} is new, and the sentence model reads {listed(twins)} as one, {remedy}")
-        if pieces := [self.known[each] for each in spliced_from(plain(text), [plain(each) for each in self.known])]:
-            raise ObservationError(
-                f"{text!r} joins parts of {listed(pieces)}. A policy does not combine its tasks, {remedy}"
-            )
-        closest = self.known[nearest]
-        if opposed(plain(text), plain(closest)):
-            least = likeness[nearest] - NEARLY_AS_LIKE
-            rivals = (self.known[each] for each in np.argsort(-likeness) if likeness[each] > least)
-            meant = [
-                each
-                for each in rivals
-                if opposed(plain(each), plain(closest)) and not opposed(plain(each), plain(text))
-            ]
-            if not meant:
-                raise ObservationError(f"{text!r} is new, and may mean the opposite of {closest!r}, {remedy}")
-            warning = f"{text!r} is most like {closest!r}, but seems to mean the opposite. If so, say {meant[0]!r}."
-        elif likeness[nearest] < SURE_LIKENESS:
-            warning = (
-                f"{text!r} is far from every task that the policy knows, and most like {closest!r}. It knows "
-                f"{listed(self.known)}."
-            )
-        elif mixed := self._mixed_with(text, likeness):
-            warning = (
-                f"{text!r} is most like {closest!r}, but takes {listed(mixed[1])} from {mixed[0]!r}. A policy does not "
-                "combine its tasks, so it may do either. Say the one that you mean."
-            )
-        else:
-            log.info("The instruction %r is new, and most like %r.", text, closest)
-            return embedding, None
-        log.warning("%s", warning)
-        return embedding, warning
-
-    def _mixed_with(self, text: str, likeness: np.ndarray) -> tuple[str, list[str]] | None:
-        """Another known instruction that a new wording is nearly as like as the nearest, and its words in that."""
-        nearest, *others = np.argsort(-likeness).tolist()
-        for other in (self.known[each] for each in others if likeness[each] > likeness[nearest] - MIXED_WITHIN):
-            if words := borrowed_words(plain(text), plain(self.known[nearest]), plain(other)):
-                return other, words
-        return None
+def _borrowed_words(text: str, nearest: str, other: str) -> list[str]:
+    """The words of `text` that only `other` has, if it also has one that only `nearest` has."""
+    words, own, theirs = (_words(each, LINKS) for each in (text, nearest, other))
+    if not set(words) & set(own) - set(theirs):
+        return []
+    return [word for word in dict.fromkeys(words) if word in theirs and word not in own]
 
 
-_new_wording = functools.lru_cache(1024)(Instructions._judged)
-"""So a wording is embedded, and logged, only once."""
+def _words(text: str, ignored: frozenset[str]) -> list[str]:
+    return [word for word in re.findall(r"\w+", text) if word not in ignored]
+
+
+def _shared_start(one: list[str], other: list[str]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (mine, theirs) in pairs if mine != theirs), min(len(one), len(other)))
+
+
+def _in_order_within(part: list[str], whole: list[str]) -> bool:
+    rest = iter(whole)
+    return all(word in rest for word in part)

@@ -1,4 +1,4 @@
-"""What an entry's name says that it commands. A name can confirm the data or cast doubt on it, and no more."""
+"""Hints from an entry's name at what it commands. A name can only confirm the data or cast doubt on it."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _GRIPPER, _POSE = r"grip|gripper|grasp|jaw|claw|suction", r"[rwq]?[xyz]|qw|roll|
 
 
 def hints(names: Sequence[str] | None, size: int) -> list[Hint | None]:
-    """For each entry of a vector. `wz` is a turning speed only beside other speeds: LeRobot's `ee.wz` is not."""
+    """The hint of each entry of a vector. `wz` is a velocity only beside other ones: LeRobot's `ee.wz` is not."""
     said = [hint(name) for name in names or [""] * size]
     if not names or "velocity" not in said:
         return said
@@ -27,7 +27,7 @@ def hints(names: Sequence[str] | None, size: int) -> list[Hint | None]:
 
 @lru_cache(4096)
 def hint(name: str) -> Hint | None:
-    """A gripper's velocity is a velocity, and `gripper_x` says nothing, since steps are named after what they move."""
+    """One name's hint. A gripper's velocity is a velocity, and `gripper_x` gives none: it may be a step too."""
     if not name.endswith(".pos") and (said := [each for each, words in _WORDS.items() if _has(name, words)]):
         return said[0]
     if _has(name, _GRIPPER) and not _has(name, _POSE):

@@ -1,4 +1,4 @@
-"""The one way in for observations: checked against the spec, frames at its size, and numbers as bytes or float32."""
+"""Checking observations against the spec, and converting them: frames to its size, numbers to uint8 or float32."""
 
 import logging
 from collections.abc import Mapping
@@ -42,11 +42,12 @@ def conform(spec: Spec, observation: Mapping[str, ArrayLike], *, history: bool) 
 
 
 def instruction_in(observation: Mapping[str, Any], name: str) -> Any:
+    """The instruction under `name` or, failing that, under openpi's key."""
     return observation.get(OPENPI_INSTRUCTION) if observation.get(name) is None else observation[name]
 
 
 def blank_history(spec: Spec, rows: int = 1) -> Arrays:
-    """One that every check lets through, and that shows nothing."""
+    """An observation history that passes every check and shows nothing."""
 
     def blank(feature: Feature) -> np.ndarray:
         values = {"image": np.uint8(0), "vector": np.float32(0), "text": (feature.names or ("",))[0]}
@@ -55,8 +56,8 @@ def blank_history(spec: Spec, rows: int = 1) -> Arrays:
     return {name: blank(feature) for name, feature in spec.observations.items()}
 
 
-def stored_shapes(feature: Feature) -> list[tuple[int, ...]]:
-    """Its own, and those with the channels elsewhere."""
+def _known_shapes(feature: Feature) -> list[tuple[int, ...]]:
+    """The feature's own shape, and the same with the channel axis elsewhere."""
     shape = feature.shape
     return [shape, *{"image": [(3, *shape[:2])], "depth": [(*shape, 1), (1, *shape)]}.get(feature.kind, [])]
 
@@ -67,7 +68,7 @@ def is_one_step(feature: Feature, shape: tuple[int, ...]) -> bool:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Also of what NumPy refuses: a torch tensor that needs gradients, lies on a GPU or is bfloat16."""
+    """Like `np.asarray`, but also for a torch tensor that needs gradients, lies on a GPU or is bfloat16."""
     if isinstance(value, list | tuple) and any(hasattr(each, "detach") for each in value):
         value = [as_array(each) for each in value]
     elif hasattr(value, "detach"):
@@ -90,7 +91,7 @@ def as_numbers(name: str, value: ArrayLike) -> np.ndarray:
 
 
 def _clouds(name: str, feature: Feature, value: Any, leading_axes: int) -> np.ndarray:
-    """In lists, each cloud may have its own number of points."""
+    """Check point clouds, and thin them to the recorded count. In lists, each may have its own number of points."""
     if leading_axes and isinstance(value, list | tuple):
         return as_numbers(name, [_clouds(name, feature, each, leading_axes - 1) for each in value])
     array, (count, size) = as_numbers(name, value), feature.shape
@@ -104,7 +105,7 @@ def _clouds(name: str, feature: Feature, value: Any, leading_axes: int) -> np.nd
 
 
 def _texts(name: str, spec: Spec, value: Any, leading: tuple[int, ...]) -> np.ndarray:
-    """One instruction, one for each row of a batch, or one for each step."""
+    """Check one instruction, one for each row of a batch or one for each step, and broadcast to `leading`."""
     remedy = f"Say what to do, as in one of {listed(spec.instructions)}."
     texts = np.array(value, object)
     if value is None:
@@ -139,7 +140,7 @@ def _conform_feature(name: str, feature: Feature, array: np.ndarray, leading: tu
 def _frame_size(feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The height and the width of one frame of this shape, wherever its channels are. Empty if it is no frame."""
     channels = (3,) if feature.kind == "image" else (1,)
-    if shape in stored_shapes(feature):
+    if shape in _known_shapes(feature):
         return feature.shape[:2]
     if len(shape) == 3:
         shape = shape[:2] if shape[2:] == channels else shape[1:] if shape[:1] == channels else ()
@@ -149,7 +150,7 @@ def _frame_size(feature: Feature, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _at_recorded_size(name: str, feature: Feature, array: np.ndarray, leading: tuple[int, ...]) -> np.ndarray:
-    """`array` is (*leading, height, width), with an image's channels last."""
+    """Resize `array` (*leading, height, width), with an image's channels last, to the feature's size."""
     if (shape := array.shape[len(leading) :]) == feature.shape:
         return array
     frames, size = array.reshape(-1, *shape), (feature.shape[0], feature.shape[1])

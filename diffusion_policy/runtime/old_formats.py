@@ -1,6 +1,8 @@
-"""Formats 1 and 2 stored roles that were guessed. This keeps those that the stored ranges and names bear out.
+"""Recovering the robot's profile for policies of formats 1 and 2.
 
-The others become unknown, so a controller raises an error where it would have held with a value that moves the robot.
+Format 1 stored no description of the entries, so `described` recovers what it can from the policy's scaling. The roles
+of both formats were guessed, so `made_safe` keeps only those that the stored ranges and names confirm. The others
+become unknown, and a controller raises an error where it would have held with a value that moves the robot.
 """
 
 import math
@@ -15,18 +17,29 @@ from diffusion_policy.runtime.names import GRIPPER_TOPS, Hint, hint, hints
 from diffusion_policy.spec import Feature, Response, Role, Rotation, Spec, select
 
 ALIKE = 0.25
-"""Two ranges are alike if their ends differ by less than this share of the action's range."""
+"""Two ranges are alike if their ends differ by less than this fraction of the action's range."""
 TURN_A_STEP = 1 / 72
-"""In turns. It stands in for the change of a rotation whose stored change is that of its wrap."""
+"""The change per step, in full turns, that is assumed for a rotation whose stored change is that of its wrap."""
+Scalings = Mapping[str, np.ndarray]
+"""A policy's scaling tensors, by the names that format 1 gives them, such as `action_scaler.centre`."""
+OFFSET_SPREADS = 10
+"""Offsets were scaled by their standard deviation. At most 1% of any data lies this many of them away."""
+_NAMED: dict[str | None, Role] = {
+    "position": "position",
+    "step": "velocity",
+    "velocity": "velocity",
+    "gripper": "gripper",
+}
+_TENSOR = re.compile(rb"network\.([a-z_.0-9]+\.(?:centre|half_range))J([\x80-\xff]*[\x00-\x7f])")
 
 
 def made_safe(spec: Spec, tracked: Collection[int] = ()) -> Spec:
-    """`tracked` are the action's entries that are known to follow an observed entry, whatever their ranges."""
+    """`spec` with only confirmed roles. The `tracked` action entries are known to follow an observed entry."""
     action, counterparts = spec.action, _counterparts(spec)
     named, roles = hints(action.names, spec.action_size), list(action.roles or [None] * spec.action_size)
     for index, role in enumerate(roles):
         follows = index in tracked or index in counterparts
-        roles[index] = _borne_out(spec, index, role, named[index], follows=follows, any_follow=bool(counterparts))
+        roles[index] = _confirmed_role(spec, index, role, named[index], follows=follows, any_follow=bool(counterparts))
     for each in action.rotations:  # An orientation was told by its size, which is sound.
         if action.roles and action.roles[each.start] == "position":
             roles[each.entries] = ["position"] * len(roles[each.entries])
@@ -41,7 +54,7 @@ def made_safe(spec: Spec, tracked: Collection[int] = ()) -> Spec:
     return replace(spec, action=_with_wraps(action))
 
 
-def _borne_out(
+def _confirmed_role(
     spec: Spec, index: int, role: Role | None, named: Hint | None, *, follows: bool, any_follow: bool
 ) -> Role | None:
     action = spec.action
@@ -60,11 +73,11 @@ def _borne_out(
         return "position" if follows and named == "position" else "step" if scaled and not (follows or named) else None
     if role == "position":
         return role if follows or named == "position" or (low == high and any_follow) else None
-    usual = (low, high) in [(0, top) for top in GRIPPER_TOPS]
+    customary = (low, high) in [(0, top) for top in GRIPPER_TOPS]
     switched = low < 0 < high and action.change is not None and math.isclose(action.change[index], high - low)
     if named == "gripper":  # With a middle value that means "stay", it runs from 0 to 2 or from -1 to 1.
         return role if follows or switched or boxed or (low * high >= 0 and (low, high) != (0, 2)) else None
-    return role if boxed or switched or (follows and (usual or low != 0)) else None
+    return role if boxed or switched or (follows and (customary or low != 0)) else None
 
 
 def _counterparts(spec: Spec) -> dict[int, Response | None]:
@@ -85,9 +98,8 @@ def _counterparts(spec: Spec) -> dict[int, Response | None]:
             entries = np.arange(max(0, -shift), min(size, feature.shape[0] - shift))
             gaps = np.abs(own[:, entries] - seen[:, entries + shift]).max(0)
             alike = entries[gaps < ALIKE * spans[entries]]
-            if len(alike) >= min(
-                2, feature.shape[0]
-            ):  # Among those, a joint that hardly moved is judged by the others.
+            if len(alike) >= min(2, feature.shape[0]):
+                # A joint that hardly moved is judged by the ranges of the others.
                 alike = entries[gaps < ALIKE * spans[entries].clip(min=0.25 * np.median(spans[alike]))]
                 matches.append((name, shift, [at for at in alike.tolist() if speeds[at + shift] != "velocity"]))
     found: dict[int, Response | None] = {}
@@ -99,7 +111,7 @@ def _counterparts(spec: Spec) -> dict[int, Response | None]:
 
 
 def _with_wraps(action: Feature) -> Feature:
-    """An angle or an axis-angle that wrapped in the demonstrations shows as a change of a whole turn in one step."""
+    """Add the angles and axis-angles that wrapped, which shows as a recorded change of a whole turn in one step."""
     if not (action.low and action.high and action.change):
         return action
     low, high, change = (np.array(each) for each in (action.low, action.high, action.change))
@@ -128,28 +140,13 @@ def _with_wraps(action: Feature) -> Feature:
     return action
 
 
-# MERGED Format 1 stored no description of the entries. This recovers what it can from a policy's scaling.
-
-
-Scalings = Mapping[str, np.ndarray]
-"""By the names that format 1 gives the tensors, such as `action_scaler.centre`."""
-OFFSET_SPREADS = 10
-"""Offsets were scaled by their standard deviation. At most 1% of any data lies this many of them away."""
-_NAMED: dict[str | None, Role] = {
-    "position": "position",
-    "step": "velocity",
-    "velocity": "velocity",
-    "gripper": "gripper",
-}
-_TENSOR = re.compile(rb"network\.([a-z_.0-9]+\.(?:centre|half_range))J([\x80-\xff]*[\x00-\x7f])")
-
-
 def described(
     spec: Spec, scalings: Scalings, anchors: list[tuple[str, int, int]], training: Mapping[str, Any], *, planar: bool
 ) -> Spec:
-    """`spec` already names its rotations. If actions are offsets, it is from one of `anchors`: (feature, start, stop).
+    """Add ranges and roles to a `spec` of format 1, which already names its rotations.
 
-    A `planar` policy moves a point about a scene.
+    If actions are offsets, their origin is one of `anchors`: (feature, start, stop). A `planar` policy moves a 2-D
+    point.
     """
     action, seen = spec.action, dict(spec.observations)
     ranges = {name: _range(seen[name], scalings, f"observer.scalers.{at}", 1) for at, name in enumerate(spec.vectors)}
@@ -180,7 +177,7 @@ def described(
 
 
 def described_export(spec: Spec, graph: bytes, about: Mapping[str, Any]) -> Spec:
-    """An export holds its scaling in the graph, and its rotations and anchor only as the flags that trained it."""
+    """`described` for an export, whose scaling is in the graph, and whose rotations and anchor are in its flags."""
     settings = _settings(training := about.get("training", {}))
     features = {**spec.observations, "action": spec.action}
     shapes = {name: each.shape for name, each in features.items()}
@@ -205,7 +202,7 @@ def described_export(spec: Spec, graph: bytes, about: Mapping[str, Any]) -> Spec
 
 
 def with_decoded_quaternions(spec: Spec, chunks: np.ndarray) -> Spec:
-    """With the quaternions that a graph decodes, which alone give four entries of length one and a w of at least 0."""
+    """`spec` with the quaternions found in predicted `chunks`: four entries of length one, with w at least 0."""
     actions, found = chunks.reshape(-1, spec.action_size), list[Rotation]()
     for start in range(spec.action_size - 3):
         four = actions[:, start : start + 4]
@@ -215,12 +212,12 @@ def with_decoded_quaternions(spec: Spec, chunks: np.ndarray) -> Spec:
 
 
 def _settings(training: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Those of the imitation, before any practice."""
+    """The settings of the imitation run, before any practice."""
     return _settings(training["started_from"]) if "started_from" in training else training.get("settings") or {}
 
 
 def _scalings(graph: bytes) -> Scalings:
-    """A robot has no package to parse ONNX with. There, a tensor's name is followed by J, a length and its bytes."""
+    """Read the scalings without an ONNX parser, which a robot lacks: a name is followed by J, a length and bytes."""
     found = {}
     for match in _TENSOR.finditer(graph):
         length = sum((byte & 127) << (7 * at) for at, byte in enumerate(match[2]))

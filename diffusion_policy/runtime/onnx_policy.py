@@ -28,14 +28,14 @@ def input_name(feature: str) -> str:
 
 
 def find_export(path: Path) -> Path | None:
-    """The folder of an exported policy that `path` is, or is a file of."""
+    """The folder of the export at `path`, which may be the folder or one of its files. None if there is none."""
     folder = path.parent if path.name in (GRAPH_FILE, DESCRIPTION_FILE) else path
     return folder if (folder / DESCRIPTION_FILE).is_file() or (folder / GRAPH_FILE).is_file() else None
 
 
 class OnnxPolicy(LoadedPolicy):
     def __init__(self, graph: bytes, description: dict[str, Any], threads: int | None = None) -> None:
-        """From bytes, so that a graph cannot name other files to read."""
+        """The graph is given as bytes, so that it cannot name other files to read."""
         onnxruntime = require("onnxruntime", "onnx")
         self.spec, self.about = Spec.from_plain(description["spec"]), dict(description["about"])
         self._noise_shape = tuple(map(int, description["noise_shape"]))

@@ -1,12 +1,12 @@
 """Carrying out a policy's actions more slowly than they were demonstrated, or in a faster control loop.
 
 The policy keeps the demonstrations' time: it observes and acts once a *step*. The robot gets a command at each *call*,
-which covers the share
+which covers the fraction
 
     advance = speed * demonstrated_hz / control_hz
 
-of a step. Positions are interpolated between the actions of two steps. A step of the robot is shared out among the
-calls, so that they add up to it, and a velocity is multiplied by `speed`.
+of a step. Positions are interpolated between the actions of two steps. A delta action is divided among the calls, so
+that they add up to it, and a velocity is multiplied by `speed`. `Easing` leads the robot to a demonstrated start.
 """
 
 import logging
@@ -27,28 +27,35 @@ from diffusion_policy.spec import USUAL_HZ, Feature, Spec
 
 log = logging.getLogger(__name__)
 
-
 MOST_CALLS = 1000
-"""In one step."""
+"""The most calls that one step may take."""
 ROUNDING = 1e-6
+CROSSING_S = 3.0
+"""While easing, an entry takes at least this long to cross its range, or the way to the start if that is longer."""
+CHANGE_FRACTION = 0.5
+"""While easing, an entry changes by at most this fraction of its largest recorded change per step."""
+TOLERANCE = 0.1
+"""The robot counts as following while each entry is within this fraction of its range of what it was sent."""
+PATIENCE_S = 2.0
+"""A robot that does not follow is waited for this long, plus five times its lag."""
 
 
 @dataclass(frozen=True)
 class Pace:
     speed: float
-    """As a share of the demonstrated speed."""
+    """The speed as a fraction of the demonstrated one."""
     control_hz: float | None
     """The rate of the calls, where it is known."""
     advance: float
-    """The share of a step that one call covers."""
+    """The fraction of a step that one call covers."""
 
     @classmethod
     def of(
         cls, spec: Spec, speed: float = 1.0, control_hz: float | None = None, served: ServerOptions | None = None
     ) -> "Pace":
-        """By default the calls come at the rate of the demonstrations. What is `served` may lower the speed."""
+        """Check the options. Calls come at the demonstrations' rate by default, and a server may lower the speed."""
         if not (_is_number(speed) and 0 < speed <= 1):
-            raise SettingsError(f"speed is {speed!r}. Give a share of the demonstrated speed, above 0 and at most 1.")
+            raise SettingsError(f"speed is {speed!r}. Use a fraction of the demonstrated speed, above 0 and at most 1.")
         if served:
             speed, control_hz = min(speed, served.speed), served.control_hz if control_hz is None else control_hz
         if control_hz is not None and not (_is_number(control_hz) and 0 < control_hz < math.inf):
@@ -68,7 +75,7 @@ class Pace:
             raise SettingsError(f"Each step would take over {MOST_CALLS} calls. Raise speed, or lower control_hz.")
         pace = cls(float(speed), control_hz or spec.control_hz, min(advance, 1.0))
         if not pace.as_demonstrated:
-            require_roles(spec.action, "Changing the speed or the control rate")
+            _require_roles(spec.action, "Changing the speed or the control rate")
         if speed < 1 and (leaping := set_points(spec)):
             log.warning(
                 "Entry %s of the action is a far set-point, which the robot heads for at a speed of its own. Lower "
@@ -82,7 +89,7 @@ class Pace:
         return self.speed == self.advance == 1
 
     def calls(self, steps: int) -> int:
-        """How many whole calls fit into so many steps."""
+        """How many whole calls fit into `steps`."""
         return math.floor(steps / self.advance + ROUNDING)
 
     def along(self, action: Feature, chunks: np.ndarray, start: np.ndarray) -> np.ndarray:
@@ -107,7 +114,7 @@ class Interpolation:
         self._gain = np.where(velocities, pace.speed / pace.advance, 1).astype(np.float32)
         self._rest = normalised(action, np.array(action.at_rest, np.float32))
         self._rests = np.array([each is not None for each in action.rest or [None] * action.shape[0]])
-        self._switches = switches(action)
+        self._switches = _switching_entries(action)
         self.restart()
 
     def restart(self) -> None:
@@ -122,7 +129,7 @@ class Interpolation:
     def head_for(self, action: np.ndarray, start: np.ndarray) -> None:
         """Begin a step that leads from `start`, the action before it, to `action`."""
         self._carried = 0.0 if self._holds else self._left
-        """The share of the step before that is still to be carried out."""
+        """The fraction of the previous step that is still to be executed."""
         self._start, self._target, self._left = start, action, 1.0
         self._advance, self._holds = self._pace.advance, False
 
@@ -154,7 +161,7 @@ class Interpolation:
         return np.where(self._switches, switch, command).astype(np.float32)
 
 
-def switches(action: Feature) -> np.ndarray:
+def _switching_entries(action: Feature) -> np.ndarray:
     """bool (size,): the entries, such as a gripper that is open or shut, whose driver may take no value in between."""
     unset = [None] * action.shape[0]
     entries = zip(action.levels or unset, action.rest or unset, action.moves, strict=True)
@@ -166,11 +173,10 @@ def switches(action: Feature) -> np.ndarray:
     )
 
 
-def require_roles(action: Feature, purpose: str) -> None:
-    """Half of a torque does not give half the speed: it drops the arm."""
-    if unknown := [
-        action.label(index) for index, role in enumerate(action.roles or [None] * action.shape[0]) if not role
-    ]:
+def _require_roles(action: Feature, purpose: str) -> None:
+    """Refuse an action with an unknown role. Half of a torque does not give half the speed: it drops the arm."""
+    roles = action.roles or [None] * action.shape[0]
+    if unknown := [action.label(index) for index, role in enumerate(roles) if not role]:
         raise SettingsError(
             f"{purpose} needs to know what each entry of the action commands, and this policy cannot tell for "
             f"{'entries' if unknown[1:] else 'entry'} {', '.join(unknown)}. State that with train --init POLICY "
@@ -179,7 +185,7 @@ def require_roles(action: Feature, purpose: str) -> None:
 
 
 def checked_horizon(spec: Spec, action_horizon: int | None) -> int:
-    """The steps that are carried out of each plan. It may be fewer than the policy was trained for."""
+    """The number of steps that are executed of each plan. It may be fewer than the policy was trained for."""
     if action_horizon is None:
         return spec.action_horizon
     whole = isinstance(action_horizon, int | np.integer) and not isinstance(action_horizon, bool)
@@ -196,45 +202,39 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-# MERGED Leading a position-controlled robot slowly to the nearest of the demonstrated starts, in a straight line.
-
-
-CROSSING_S = 3.0
-"""An entry takes at least this long to cross its recorded range, or the way to the start if that is longer."""
-CHANGE_SHARE = 0.5
-"""Nor does it change by more than this share of its largest recorded change a step."""
-TOLERANCE = 0.1
-"""The robot is following while each entry is within this share of its range of what it was sent."""
-PATIENCE_S = 2.0
-"""A robot that does not follow is waited for this long, and five times its lag."""
-
-
 class Easing:
-    """Works in the policy's steps, so that a lower speed slows it too. Steps and velocities stay at rest."""
+    """Leads a position-controlled robot slowly, in a straight line, to the nearest demonstrated start.
 
-    def __init__(self, spec: Spec, usual: TrainingStatistics | None, limit: Limits) -> None:
+    It counts the policy's steps, so that a lower speed slows it too. Steps and velocities stay at rest.
+    """
+
+    def __init__(self, spec: Spec, statistics: TrainingStatistics | None, limit: Limits) -> None:
         self._spec, self._limit, action = spec, limit, spec.action
-        require_roles(action, "ease_in")
+        _require_roles(action, "ease_in")
         self._positions, self._moves = np.array(action.roles) == "position", np.array(action.moves)
         if not self._positions.any():
             raise SettingsError(
                 "ease_in leads a robot by its positions, and this policy commands none. Leave it out, and put the "
                 "robot where a demonstration began."
             )
-        if usual is None or usual.starts is None or not (action.low and action.high and action.change):
+        if statistics is None or statistics.starts is None or not (action.low and action.high and action.change):
             raise SettingsError(
                 "This policy does not know where its demonstrations began. Leave out ease_in, or give it that with "
                 "train --init POLICY --data DEMONSTRATIONS."
             )
         self._rest = normalised(action, np.array(action.at_rest, np.float32))
-        self._starts = limit(np.where(self._moves, self._rest, usual.starts), None)
-        self._seen, self._switches, self._hz = seen_entries(spec), switches(action), spec.control_hz or USUAL_HZ
+        self._starts = limit(np.where(self._moves, self._rest, statistics.starts), None)
+        self._seen, self._switches, self._hz = (
+            seen_entries(spec),
+            _switching_entries(action),
+            spec.control_hz or USUAL_HZ,
+        )
         self._spans, spherical = np.subtract(action.high, action.low), np.zeros(spec.action_size, bool)
         for each in action.rotations:
             spherical[each.entries] = each.kind != "angle"
         # A joint that hardly moved sags and trembles as much as the others do. A turn is measured against a radian.
-        usual_span = np.median(self._spans[plain]) if (plain := self._positions & ~spherical).any() else 0
-        self._scale = np.where(spherical, 1, self._spans.clip(min=max(usual_span, 1e-6)))
+        median_span = np.median(self._spans[plain]) if (plain := self._positions & ~spherical).any() else 0
+        self._scale = np.where(spherical, 1, self._spans.clip(min=max(median_span, 1e-6)))
         self._spans[spherical] = 1
         self._lag = max((each.lag for each in action.responses or () if each), default=0)
         self.patience = PATIENCE_S * self._hz + 5 * self._lag
@@ -264,11 +264,11 @@ class Easing:
         return standing(self._spec, observation, here)
 
     def next_action(self, observation: Arrays, last: np.ndarray) -> np.ndarray | None:
-        """What to send after `last`. None once the robot has arrived and come to rest."""
+        """The action to send after `last`. None once the robot has arrived and come to rest."""
         if self._target is None:
-            self._choose(last)
+            self._choose_start(last)
         gaps = self._gaps(standing(self._spec, observation, last), last)
-        if gaps.max() > TOLERANCE:  # It is not pushed any further meanwhile.
+        if gaps.max() > TOLERANCE:  # The robot lags, so its target waits for it.
             self._waited += 1
             if self._waited > self.patience:
                 raise self.blocked(int(gaps.argmax()))
@@ -280,16 +280,16 @@ class Easing:
     def towards_start(self, last: np.ndarray) -> np.ndarray:
         """The next action on the way. All entries arrive together, and a gripper that switches does so then."""
         if self._target is None:
-            self._choose(last)
-        action, wish = self._spec.action, self._target
-        assert wish is not None
+            self._choose_start(last)
+        action, wanted = self._spec.action, self._target
+        assert wanted is not None
         if (steps := self._steps_from(last)) > 1:
-            wish = np.where(self._switches, last, shifted(action, last, difference(action, wish, last) / steps))
-        sent = self._limit.after(np.array(wish, np.float32), last)
+            wanted = np.where(self._switches, last, shifted(action, last, difference(action, wanted, last) / steps))
+        sent = self._limit.after(np.array(wanted, np.float32), last)
         return np.where(self._moves, self._rest, sent).astype(np.float32)
 
     def remaining(self, here: np.ndarray) -> np.ndarray:
-        """(size,): how far each position is from the start, as a multiple of what is near enough."""
+        """(size,): each position's distance from the start, as a multiple of the tolerance."""
         return self._gaps(here, self._nearest_start(here) if self._target is None else self._target) / TOLERANCE
 
     def blocked(self, index: int) -> ObservationError:
@@ -298,11 +298,11 @@ class Easing:
             "start, so there is no action. Check whether the robot is blocked or braked, and its calibration."
         )
 
-    def _choose(self, here: np.ndarray) -> None:
+    def _choose_start(self, here: np.ndarray) -> None:
         action = self._spec.action
         self._target = self._nearest_start(here)
         by_range = np.maximum(self._spans, distance(action, self._target, here)) / (CROSSING_S * self._hz)
-        by_change = CHANGE_SHARE * np.array(action.change)
+        by_change = CHANGE_FRACTION * np.array(action.change)
         self._most = np.where(by_change > 0, np.minimum(by_range, by_change), by_range)
         self._most[self._moves | self._switches | (self._most <= 0)] = np.inf
         log.info("Easing the robot to the nearest demonstrated start, in %d steps.", math.ceil(self._steps_from(here)))
@@ -312,7 +312,7 @@ class Easing:
         return self._starts[np.square(gaps).sum(1).argmin()].copy()
 
     def _gaps(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """The distance in each position, as a share of its range."""
+        """The distance in each position, as a fraction of its range."""
         return np.where(self._positions, distance(self._spec.action, one, other) / self._scale, 0)
 
     def _steps_from(self, here: np.ndarray) -> float:

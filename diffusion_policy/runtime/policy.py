@@ -1,4 +1,4 @@
-"""What every policy offers, wherever it runs."""
+"""The policy interface, and the checks on `predict` that a checkpoint, an export and a server's client share."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -21,14 +21,14 @@ NEARLY_ZERO = 0.07
 
 @runtime_checkable
 class Policy(Predictor, Protocol):
-    """Stateless: raw observations in, raw action chunks out."""
+    """A stateless map from raw observations to raw action chunks."""
 
     def controller(self, seed: int | None = None, **options: Any) -> Controller:
         """A controller that feeds this policy one observation at a time. `options` are those of `Controller`."""
         return Controller(self, seed, **options)
 
     def controllers(self, seed: int | None = None, **options: Any) -> dict[str, Controller]:
-        """For a team: a controller for each agent. They share nothing, so each may run on its own robot."""
+        """A controller for each agent of a team. They share nothing, so each may run on its own robot."""
         if not self.spec.agents:
             raise SettingsError("This policy is not a team. Use controller(), or train one with improve --algo qmix.")
         if options.get("record") is not None:
@@ -40,18 +40,18 @@ class LoadedPolicy(Policy):
     """What `load` returns: a checkpoint, an ONNX export or a server's policy."""
 
     instructions: Instructions | None = None
-    """What embeds the text that it observes. A server does that for its clients."""
+    """The embedder of the policy's instructions. A server's client has none, as the server embeds them."""
 
     def with_sampler(self, sampler: Any = None, sampling_steps: int | None = None) -> "LoadedPolicy":
         """The same weights, sampled another way."""
         raise SettingsError("An export's or a server's sampler is fixed. Load the checkpoint to sample another way.")
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
-        """How `predict` gets there: (sampling_steps + 1, batch, pred_horizon, action size), from noise to actions."""
+        """The samples of `predict` from noise to actions: (sampling_steps + 1, batch, pred_horizon, action size)."""
         raise SettingsError("An export or a server gives only the final actions. Load the checkpoint for their path.")
 
     def condition(self, history: Mapping[str, ArrayLike]) -> np.ndarray:
-        """(batch, size): all that the denoiser knows of the observation, for a critic or an alarm."""
+        """The encoded observation (batch, size) that the denoiser is conditioned on, for a critic or an alarm."""
         raise SettingsError("An export or a server gives only actions. Load the checkpoint for its condition.")
 
     def inputs(self, history: Mapping[str, ArrayLike], committed: ArrayLike | None = None) -> Arrays:
@@ -76,18 +76,18 @@ class LoadedPolicy(Policy):
 
 
 def about(policy: Policy) -> dict[str, Any]:
-    """Plain facts that our own policies carry, such as their `environment`, their `sampler` and their `training`."""
+    """A policy's JSON metadata, such as its `environment`, `sampler` and `training`. Empty if it has none."""
     return getattr(policy, "about", {})
 
 
 def blocks(spec: Spec, batch: int) -> Iterator[slice]:
-    """Large batches go through in parts: memory stays bounded, and on a CPU the activations stay in cache."""
+    """Split a batch into slices, so that memory stays bounded and, on a CPU, the activations stay in cache."""
     size = IMAGE_BLOCK_ROWS if spec.sensors else VECTOR_BLOCK_ROWS
     return (slice(start, start + size) for start in range(0, batch, size))
 
 
 def memory_for(spec: Spec, batch: int, memory: np.ndarray | None) -> np.ndarray:
-    """The array that a prediction updates."""
+    """Check a recurrent policy's `memory` (batch, memory_size), which is updated in place. None gives zeros."""
     shape = (batch, spec.memory_size)
     if memory is None:
         return np.zeros(shape, np.float32)
@@ -100,6 +100,7 @@ def memory_for(spec: Spec, batch: int, memory: np.ndarray | None) -> np.ndarray:
 
 
 def checked_prefix(spec: Spec, batch: int, committed: ArrayLike) -> np.ndarray:
+    """Check the committed actions, and return them as float32 (batch, steps, action size)."""
     if not spec.prefix_steps:
         raise SettingsError(
             "This policy was not trained to continue from committed actions. Leave them out, or fine-tune it with "
@@ -115,8 +116,8 @@ def checked_prefix(spec: Spec, batch: int, committed: ArrayLike) -> np.ndarray:
     return actions
 
 
-def _with_doubtful_quaternions(action: Feature) -> Feature:
-    """With only the quaternions that keep their recorded sign in place of w >= 0.
+def _with_sign_keeping_quaternions(action: Feature) -> Feature:
+    """`action` with only those quaternions that keep their recorded sign, in place of w >= 0.
 
     Four numbers that only look like a quaternion, and must not change sign, always include one that is nearly zero.
     """
@@ -130,17 +131,14 @@ def _with_doubtful_quaternions(action: Feature) -> Feature:
 
 
 def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:
-    """What `predict` returns, from chunks that reach to the end of the prediction."""
+    """Turn chunks (batch, full_horizon, action size) into the result of `predict`. NaN is refused."""
     if not np.isfinite(chunks).all():
         raise NonFiniteError(
             "The policy produced NaN or infinity, so no action is returned. Check that the observations are in "
             "the units of the training data, and that training did not diverge."
         )
-    chunks = as_recorded(_with_doubtful_quaternions(spec.action), chunks)
+    chunks = as_recorded(_with_sign_keeping_quaternions(spec.action), chunks)
     return chunks if full else np.ascontiguousarray(chunks[:, : spec.action_horizon])
-
-
-# MERGED A policy that is always given one instruction, so that its environment need give none.
 
 
 def require_instructed(spec: Spec) -> None:
@@ -149,12 +147,14 @@ def require_instructed(spec: Spec) -> None:
 
 
 class FixedInstruction(Policy):
+    """Wraps a policy so that it always gets one instruction, and its environment need not give any."""
+
     def __init__(self, policy: Policy, instruction: str) -> None:
-        self._policy, self._told = policy, dict.fromkeys(policy.spec.of_kind("text"), instruction)
+        self._policy, self._texts = policy, dict.fromkeys(policy.spec.of_kind("text"), instruction)
         require_instructed(policy.spec)
-        rest = {name: feature for name, feature in policy.spec.observations.items() if name not in self._told}
+        rest = {name: feature for name, feature in policy.spec.observations.items() if name not in self._texts}
         self.spec, self.about = replace(policy.spec, observations=rest), about(policy)
         self.predict(blank_history(self.spec), seed=0)  # Whatever is wrong with the words shows before any episode.
 
     def predict(self, history: Mapping[str, ArrayLike], *arguments: Any, **options: Any) -> np.ndarray:
-        return self._policy.predict({**history, **self._told}, *arguments, **options)
+        return self._policy.predict({**history, **self._texts}, *arguments, **options)

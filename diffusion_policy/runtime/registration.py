@@ -1,27 +1,29 @@
 """Registering a fixed camera's frame to the demonstrations' view. The same code runs on NumPy and on torch.
 
-A view is a table of landmarks: points x_i on edges, each with its normal n_i and a weight w_i. Some belong to the
-background. Others ride on a hand, whose place in that view the robot's state gives. A camera that has moved shows the
-point x at
+A view is a table of landmarks: points x_i on edges, each with its unit normal n_i and a weight w_i. Some belong to the
+background. Others ride on a hand, whose place in that view the robot's state gives. Places are in the pixels of a frame
+whose longer side is `SIDE`, counted from its middle.
 
-    x + u(x),    u(x) = t + (z + a) x + (s_1 x + s_2 y, s_2 x - s_1 y) + (k t + q) . x x,
+The motion model is a homography to second order. With (x, y) a place over `HALF`, a moved camera displaces it by
 
-where t is a shift, z a zoom, a a roll (it acts as a quarter turn), s a shear and q a perspective. This is a homography
-to second order. Turning a camera shifts its picture and bends it at once, which k stands for. A hand is nearer than the
-background, so its landmarks move by a further parallax c. All of these make up one `move` p, and u is linear in p.
+    u_x = t_x + (z + s_1) x + (s_2 - a) y + b x + c_x,    b = (k t + q) . (x, y),
+    u_y = t_y + (s_2 + a) x + (z - s_1) y + b y + c_y
+
+pixels, where t is a shift, z a zoom, a a roll, s a shear and q a perspective. The constant k is there because turning a
+camera shifts its picture and bends it at once. A hand is nearer than the background, so each hand's landmarks move by a
+parallax c of their own; on the background c = 0. One `move` is p = (t, z, a, s, q, c of each hand), whose size is
+8 + 2 * hands, and u is linear in it: u(x_i) = B_i p, with the `basis` B_i of shape (2, size).
 
 Only the orientation of edges is compared, never their colour or sign, so another table or other light changes little.
 
 1. Search: correlate a coarse map of the frame's edges with the landmarks', for each shift, roll and zoom.
 2. Refine the best guesses, and "not moved". Each landmark looks along its normal for an edge of its own orientation,
-   finds it at a distance d_i with a confidence r_i, and the move minimises
+   finds it at a distance D_i from x_i with a confidence r_i, and the move minimises (see `_refine`)
 
-       sum_i w_i r_i (n_i . u(x_i) - d_i)^2 + PRIOR_WEIGHT * sum_j (p_j / spread_j)^2.
+       sum_i w_i r_i (n_i . B_i p - D_i)^2 + PRIOR_WEIGHT * sum_j (p_j / spread_j)^2.
 
 3. Keep the guess with the best fit, sum_i w_i r_i, less its prior. It counts only if it is large enough to matter, and
    puts clearly more landmarks on edges than no move does.
-
-Places are in the pixels of a frame whose longer side is `SIDE`, counted from its middle.
 """
 
 import math
@@ -41,9 +43,9 @@ COLUMNS = 5
 """A landmark's x and y, the x and y of its normal, and its weight. Rows with no weight are padding."""
 BLUR_PX, CONTRAST_BLUR_PX = 0.8, 1.5
 FAINT_SLOPE, DARKEST_LEVEL = 0.05, 30.0
-"""An edge counts half as much as a strong one if it changes by this fraction of the frame's mean level a pixel."""
+"""An edge counts half as much as a strong one if its slope per pixel is this fraction of the frame's mean level."""
 BENDING = 0.25
-"""The k above. It is 0.33 if a lens of 60 degrees only turns, and 0 if it only slides."""
+"""The motion model's k. It is 0.33 if a camera with a lens of 60 degrees only turns, and 0 if it only slides."""
 SPREADS_PX, PARALLAX_PX = (40, 40, 5, 10, 1.6, 1.6, 3, 3), 2.5
 """The prior's spread for t, z, a, s and q, each as the motion that it causes at the frame's edge, and for c."""
 PRIOR_WEIGHT = 0.2
@@ -52,7 +54,7 @@ ZOOMS, ROLLS_DEGREES = (0.88, 1.0, 1.12), (-12, -6, 0, 6, 12)
 GUESSES, GUESSES_APART_PX = 2, 8.0
 PROBES = 13
 ROUNDS = ((1.0, (3.0, 2.0)), (0.8, (1.8, 1.3)), (0.6, (1.0, 0.8)))
-"""For each look along the normals: the pixels between its probes, and the tolerance of each solve that follows."""
+"""For each round of refinement: the pixels between its probes, and the tolerance of each Gauss-Newton step."""
 NO_EDGE = 0.1
 """A landmark whose probes respond this much has a confidence of a half."""
 OVERSHOOT = 1.4
@@ -61,20 +63,20 @@ SQUARINGS = 10
 CHOICE_PRIOR, STAYING_BONUS = 0.4, 0.04
 """In the choice among guesses, the prior's weight, and the fraction of a perfect fit that "not moved" gets free."""
 LEAST_FIT = 0.2
-"""With a smaller fraction of the landmarks found, it is another scene."""
+"""A frame in which a smaller fraction of the landmarks is found shows another scene."""
 STILL_PX, STILL_AGREEMENT = 0.6, 0.9
-"""No move counts that is smaller than this, or that leaves this fraction of its agreement to no move at all."""
+"""A move is ignored if it is smaller than `STILL_PX`, or if no move reaches `STILL_AGREEMENT` of its agreement."""
 
 
 class Registered(NamedTuple):
     moves: Array
-    """(batch, 8 + 2 * hands): t, z, a, s and q, and then each hand's c."""
+    """(batch, 8 + 2 * hands): the move p, which is t, z, a, s and q, and then each hand's c."""
     fits: Array
     """(batch,): the weighted fraction of the landmarks that were found, from 0 to 1."""
     sizes_px: Array
     """(batch,): the root mean square of u over those landmarks, without the parallax."""
     moved: Array
-    """(batch,): 0 if the camera is in its place or the scene is another, and 1 if the move counts. It has no jump."""
+    """(batch,): 1 if the move counts, 0 if the camera is in its place or the scene is another. It is continuous."""
 
 
 def centred_line(count: int, step: float = 1.0) -> np.ndarray:
@@ -104,7 +106,7 @@ def _flow_terms() -> np.ndarray:
 
 
 class Registration:
-    """For frames of `size`, and for landmarks whose `owners` are 0 on the background, and 1 or 2 on that hand."""
+    """Registers frames of `size`. A landmark's entry in `owners` is 0 on the background, and 1 or 2 on that hand."""
 
     xp: Any = np
     shrink_rows: Array
@@ -117,6 +119,7 @@ class Registration:
     cell_columns: Array
     terms: Array
     parallax_terms: Array
+    """(count, 2, size): the part of B_i that is the identity in the columns of the landmark's own c."""
     postures: Array
     turnings: Array
     candidates: Array
@@ -132,7 +135,7 @@ class Registration:
         rolls_degrees: Sequence[float] = ROLLS_DEGREES,
     ) -> None:
         self.scale = scale = SIDE / max(size)
-        """From the frame's pixels to those of the registration."""
+        """The factor from the frame's pixels to those of the registration."""
         self.middle = ((size[1] - 1) / 2, (size[0] - 1) / 2)
         self.stride = max(1, max(size) // (2 * SIDE))
         self.shape = tuple(max(4, round(side * scale)) for side in size)
@@ -206,12 +209,12 @@ class Registration:
         return self.xp.stack([self.xp.ones_like(x), x, y, x * x, x * y, y * y], -1)
 
     def flow(self, places: Array, moves: Array) -> Array:
-        """u (batch, points, 2) at `places` (points, 2) or (batch, points, 2), without the parallax."""
+        """The displacement u (batch, points, 2) at `places` ([batch,] points, 2), without the parallax."""
         factors = moves @ self.terms.reshape(12, -1).T
         return self.monomials(places) @ factors.reshape(-1, 6, 2)
 
     def register(self, fields: Array, landmarks: Array) -> Registered:
-        """From `fields` (batch, 2, *self.shape) and `landmarks` (batch, count, COLUMNS)."""
+        """Find each frame's move, from `fields` (batch, 2, *self.shape) and `landmarks` (batch, count, COLUMNS)."""
         xp, count, size = self.xp, landmarks.shape[1], self.precisions.shape[0]
         places, weights = landmarks[..., :2], landmarks[..., 4]
         orientations = self._orientations(landmarks)
@@ -270,13 +273,22 @@ class Registration:
     def _refine(
         self, fields: Array, landmarks: Array, orientations: Array, basis: Array, moves: Array
     ) -> tuple[Array, Array]:
-        """Better `moves` (batch, guesses, size), and each landmark's w r, (batch, guesses, count)."""
+        """Improve `moves` (batch, guesses, size) by Gauss-Newton steps. Also returns w r, (batch, guesses, count).
+
+        A landmark probes along its normal. Under a Gaussian window around its current place, the responses have a mass
+        m_i and a mean offset e_i, in tolerances. Its confidence is r_i = m_i / ((m_i + NO_EDGE) (1 + 2 e_i^2)), and its
+        residual d_i = OVERSHOOT * tolerance * e_i. With the Jacobian J (count, size) whose rows are n_i^T B_i, W =
+        diag(w r) and the prior's precisions L, a step solves
+
+            A dp = g,    A = (J^T W J + L) / bound,    g = (J^T W d - L p) / bound.
+
+        The bound keeps A's eigenvalues under 1, so dp is the last column of [[I - A, g], [0, 1]] to a high power.
+        Unlike a solver, that exports to ONNX, and it leaves alone what the edges do not determine.
+        """
         xp, (guesses, size), count = self.xp, moves.shape[1:], landmarks.shape[1]
         places, normals, weights = landmarks[..., :2], landmarks[..., 2:4], landmarks[:, None, :, 4]
         jacobian = (basis * normals[..., None]).sum(2)
         transposed = jacobian.swapaxes(1, 2)
-        # A step is the last column of [[I - A, g], [0, 1]] to a high power, if A's eigenvalues are under 1. Unlike a
-        # solver, that is in ONNX, and it leaves alone what the edges do not determine.
         bound = (weights @ (jacobian * jacobian)).sum(2)[..., None] + self.precisions.sum()
         damping = self.identity[:size, :size] - self.identity[:size, :size] * self.precisions / bound[..., None]
         last_row = xp.zeros_like(moves[..., None, :1]) + self.identity[size]
@@ -292,10 +304,12 @@ class Registration:
                 mass = near.sum(3)
                 miss = (near * gaps).sum(3) / (mass + 1e-6)
                 found = weights * mass / ((mass + NO_EDGE) * (1 + 2 * miss * miss))
-                shares = found / bound
-                pull = (OVERSHOOT * tolerance_px * shares * miss) @ jacobian - moves * self.precisions / bound
-                matrix = damping - (transposed[:, None] * shares[:, :, None]) @ jacobian[:, None]
-                power = xp.concatenate([xp.concatenate([matrix, pull[..., None]], 3), last_row], 2)
+                scaled_weights = found / bound
+                gradient = (
+                    OVERSHOOT * tolerance_px * scaled_weights * miss
+                ) @ jacobian - moves * self.precisions / bound
+                matrix = damping - (transposed[:, None] * scaled_weights[:, :, None]) @ jacobian[:, None]
+                power = xp.concatenate([xp.concatenate([matrix, gradient[..., None]], 3), last_row], 2)
                 for _ in range(SQUARINGS):
                     power = power @ power
                 moves = moves + power[:, :, :size, size]
@@ -306,5 +320,5 @@ class Registration:
 def registration_for(
     size: tuple[int, ...], reach_cells: int = REACH_CELLS, rolls_degrees: Sequence[float] = ROLLS_DEGREES
 ) -> Registration:
-    """By the background alone, in NumPy."""
+    """A cached NumPy registration that uses only landmarks of the background."""
     return Registration(size, (0,), reach_cells, rolls_degrees)

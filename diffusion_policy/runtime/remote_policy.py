@@ -29,7 +29,7 @@ exceptions = require("websockets.exceptions", "serve")
 
 
 class RemotePolicy(LoadedPolicy):
-    """After a failure, the next prediction connects again. Threads may share it, and then take turns."""
+    """A server's policy. After a failure, the next prediction reconnects. Threads that share it take turns."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout_s: float = 30.0) -> None:
         self.url, self._timeout_s = url, timeout_s
@@ -120,7 +120,7 @@ class RemotePolicy(LoadedPolicy):
             ) from error
 
     def _send(self, data: bytes) -> None:
-        """Sending has no timeout of its own, and blocks for good if the other side stops reading."""
+        """Send with a timeout. The library has none, and blocks for good if the other side stops reading."""
         link = self._connection.socket
 
         def cut_off() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from diffusion_policy.spec import QUATERNIONS, Feature, Rotation
 
 SAME_ORIENTATION = 0.15
-"""In radians. An orientation that usually lies nearer than this to an observed one is in the same frame."""
+"""An orientation that typically lies within this many radians of an observed one is in the same frame."""
 INTERLEAVED = [0, 2, 4, 1, 3, 5]
 """Where a matrix that is written row by row holds its first column, and then its second."""
 
@@ -37,7 +37,7 @@ def distance(feature: Feature, to: np.ndarray, origin: np.ndarray) -> np.ndarray
 
 
 def shifted(feature: Feature, origin: np.ndarray, gap: np.ndarray) -> np.ndarray:
-    """`origin + gap`, where `gap` is a `difference` or a share of one."""
+    """`origin + gap`, where `gap` is a `difference` or a fraction of one."""
     total = origin + gap
     for each in feature.rotations:
         if each.kind == "angle":
@@ -49,7 +49,7 @@ def shifted(feature: Feature, origin: np.ndarray, gap: np.ndarray) -> np.ndarray
 
 
 def normalised(feature: Feature, values: np.ndarray) -> np.ndarray:
-    """With valid rotations: unit quaternions, orthonormal axes and wrapped angles. A zero quaternion is no turn."""
+    """Make rotations valid: unit quaternions, orthonormal axes and wrapped angles. A zero quaternion is no turn."""
     values = values.copy()
     for each in feature.rotations:
         own = values[..., each.entries]
@@ -69,7 +69,7 @@ def wrapped(angles: np.ndarray, rotation: Rotation) -> np.ndarray:
 
 
 def nearest_form(values: np.ndarray, other: np.ndarray, rotation: Rotation) -> np.ndarray:
-    """Of the ways to write the rotation `values`, the one nearest to `other`. Angles may leave their usual interval."""
+    """The form of the rotation `values` that is nearest to `other`. Angles may leave their recorded interval."""
     if rotation.kind in QUATERNIONS:
         return np.where((values * other).sum(-1, keepdims=True) < 0, -values, values)
     if rotation.kind == "axis-angle":
@@ -111,7 +111,7 @@ def turn(to: np.ndarray, origin: np.ndarray, *, in_body: bool = False) -> np.nda
 
 
 def quaternion(values: np.ndarray, rotation: Rotation) -> np.ndarray:
-    """From the entries of a 3-D rotation of any kind."""
+    """Convert the entries (..., size) of a 3-D rotation of any kind to a quaternion (..., 4)."""
     if rotation.kind in QUATERNIONS:
         return np.roll(values, rotation.kind == "xyzw", -1)
     if rotation.kind in ("6d", "6d-interleaved"):
@@ -126,7 +126,7 @@ def quaternion(values: np.ndarray, rotation: Rotation) -> np.ndarray:
 
 
 def written(turned: np.ndarray, rotation: Rotation) -> np.ndarray:
-    """The inverse of `quaternion`."""
+    """Convert a quaternion (..., 4) to the entries of `rotation`. It is the inverse of `quaternion`."""
     if rotation.kind in QUATERNIONS:
         return np.roll(turned, -(rotation.kind == "xyzw"), -1)
     if rotation.kind == "axis-angle":

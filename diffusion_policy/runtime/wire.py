@@ -9,15 +9,15 @@ import numpy as np
 from diffusion_policy.errors import MessageError, SettingsError, require
 
 PROTOCOL_VERSION = 2
-"""Of what we add to openpi's: the metadata, and the keys below."""
+"""The version of our additions to openpi's protocol: the metadata, and the keys below."""
 SEED, FULL, BATCH, MEMORY, COMMITTED, RAW = "_seed", "_full", "_batch", "_memory", "_committed", "_raw"
 TRIAL = "_trial"
 """The key of a message that asks for no plan, and carries a part of a trial to record."""
 KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"
 ENVELOPE_BYTES = 4096
-"""Of a request, for everything but the arrays' own bytes."""
+"""The bytes of a request that are reserved for everything but the arrays' own data."""
 MOST_ENTRIES = 65_536
-"""In one list or map. Unpacked, an entry takes many times its bytes."""
+"""The most entries in one list or map. Unpacked, an entry takes many times its bytes."""
 _NUMBERS = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 
 msgpack = require("msgpack", "serve")
@@ -28,7 +28,7 @@ def pack(message: dict[str, Any]) -> bytes:
 
 
 def unpack(data: bytes | str) -> dict[str, Any]:
-    """Arrays stay maps until `as_numbers` is asked for them, so an entry that nobody reads cannot do any harm."""
+    """Decode a message. Arrays stay maps until `as_numbers` reads them, so an unread entry can do no harm."""
     if isinstance(data, str):
         raise MessageError("The message is text. Send a binary frame with a msgpack map.")
     containers = 0
@@ -52,7 +52,7 @@ def unpack(data: bytes | str) -> dict[str, Any]:
 
 
 def as_numbers(name: str, value: Any) -> Any:
-    """A packed array or scalar as such. Anything else stays as it is."""
+    """Decode a packed NumPy array or scalar. A value that is not a map is returned as it is."""
     if not isinstance(value, dict):
         return value
     if b"__npgeneric__" in value:
@@ -71,7 +71,7 @@ def as_numbers(name: str, value: Any) -> Any:
 
 
 def as_text(name: str, value: Any) -> Any:
-    """Text that was sent as such, in a list, or as NumPy's."""
+    """Decode an instruction that was sent as a string, in a list, or as a NumPy scalar."""
     if not isinstance(value, dict) or b"__npgeneric__" in value:
         return as_numbers(name, value)
     raise MessageError(f"{name!r} is a map or an array. Send the instruction as a string.")

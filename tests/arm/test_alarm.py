@@ -24,7 +24,7 @@ def policy(train_tiny, write_demos, film_arms):
 
 @pytest.fixture(scope="module")
 def steps(film_arms):
-    """Of an episode that training has not seen, and that goes on for longer."""
+    """The observations of an episode that training has not seen, and that goes on for longer."""
     episode = with_two_cameras(film_arms(1, episodes=1, steps=64, seed=7)[0])
     return [{name: episode[name][step] for name in ("front", "side", "q")} for step in range(64)]
 
@@ -56,10 +56,10 @@ def test_a_mistake_is_named_within_ten_steps_whenever_it_begins(policy, steps, c
 
 
 def test_a_robot_that_strays_little_by_little_is_not_said_to_be_in_other_units(policy, steps):
-    watch = AlarmMonitor(OutOfDistributionDetector.of(policy.spec, policy.about))
+    monitor = AlarmMonitor(OutOfDistributionDetector.of(policy.spec, policy.about))
     for factor in np.geomspace(1, np.degrees(1), 20):
-        watch.look(steps[0] | {"q": factor * steps[0]["q"]}, 0)
-    assert [alarm.cause for alarm in watch.alarms] == ["state"]
+        monitor.look(steps[0] | {"q": factor * steps[0]["q"]}, 0)
+    assert [alarm.cause for alarm in monitor.alarms] == ["state"]
 
 
 def test_two_wrist_cameras_that_look_alike_get_the_right_cause_or_none(train_tiny, write_demos):
@@ -74,13 +74,13 @@ def test_two_wrist_cameras_that_look_alike_get_the_right_cause_or_none(train_tin
         return {"left": left, "right": right, "q": hands[:-1].astype("f4"), "action": hands[1:].astype("f4")}
 
     policy = train_tiny(write_demos([episode() for _ in range(20)]), steps=1).policy
-    lookout, seen = OutOfDistributionDetector.of(policy.spec, policy.about), episode()
+    detector, seen = OutOfDistributionDetector.of(policy.spec, policy.about), episode()
     for change, right in [(lambda frame: frame[..., ::-1], "colours"), (lambda frame: frame[::-1, ::-1], "scene")]:
         named = [
             cause
             for step in range(30)
             for cameras in (["left"], ["left", "right"])
-            for cause, _ in lookout.findings(
+            for cause, _ in detector.findings(
                 {name: (change if name in cameras else np.asarray)(values[step]) for name, values in seen.items()}
             )
         ]
@@ -101,11 +101,11 @@ def test_a_real_robots_later_sessions_seldom_raise_it_and_are_never_held(train_t
         states, actions = (
             np.split(source.read_all(key), source.episode_ends[:-1]) for key in ("observation.state", "action")
         )
-    lookout, rung = OutOfDistributionDetector.of(policy.spec, policy.about), []
+    detector, rung = OutOfDistributionDetector.of(policy.spec, policy.about), []
     for own_states, own_actions in zip(states, actions, strict=True):
-        steps, watch = [{"observation.state": state} for state in own_states], AlarmMonitor(lookout)
-        rung.append(any(watch.look(steps[step], step) for step in range(0, len(steps), 8)))
-        assert not any(map(Freshness(policy.spec, lookout.usual).fault, steps[1:], own_actions))
+        steps, monitor = [{"observation.state": state} for state in own_states], AlarmMonitor(detector)
+        rung.append(any(monitor.look(steps[step], step) for step in range(0, len(steps), 8)))
+        assert not any(map(Freshness(policy.spec, detector.usual).fault, steps[1:], own_actions))
     assert np.mean(rung) <= 0.1
 
 
@@ -113,11 +113,11 @@ def test_two_demonstrations_that_happen_to_be_alike_do_not_make_a_third_unusual(
     first, *others = map(with_two_cameras, film_arms(1, episodes=11, steps=40))
     again = first | {"q": first["q"] + np.float32(0.001)}
     policy = train_tiny(write_demos([first, again], fps=10), steps=1).policy
-    lookout = OutOfDistributionDetector.of(policy.spec, policy.about)
+    detector = OutOfDistributionDetector.of(policy.spec, policy.about)
     seen = [{name: each[name][step] for name in ("front", "side", "q")} for each in others for step in range(0, 40, 8)]
-    assert not any(map(lookout.findings, seen))
+    assert not any(map(detector.findings, seen))
     for cause in ("covered", "colours", "units"):
-        assert cause in dict(lookout.findings(seen[3] | MISTAKES[cause](seen[3])))
+        assert cause in dict(detector.findings(seen[3] | MISTAKES[cause](seen[3])))
 
 
 def test_plans_that_keep_changing_raise_it(policy, steps):

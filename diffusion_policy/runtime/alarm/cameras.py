@@ -1,4 +1,4 @@
-"""Judging a camera's picture, and naming the mistake in its set-up where exactly one mistake explains it."""
+"""Checking a camera's picture: naming the one set-up mistake that explains it, or saying how the camera moved."""
 
 import math
 from collections.abc import Mapping
@@ -12,26 +12,32 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.registration import HALF, registration_for
 from diffusion_policy.runtime.registration import SIDE as REGISTERED_SIDE
 
-# MERGED How far a fixed camera has moved since the demonstrations, in words, and which way to move it back.
-
-
 REACH_CELLS, ROLLS_DEGREES = 11, range(-24, 25, 8)
 """The search goes further than a policy's, so that it can still say which way to go where the policy cannot follow."""
 SURE_FIT = 0.3
-"""The background alone is searched for, so this fraction of it has to be found."""
+"""A move is reported only if this fraction of the background's landmarks is found."""
 MOST_SHIFT, MOST_ROLL_DEGREES, MOST_ZOOM = 0.22, 13.0, 0.22
-"""A policy follows a camera up to these. The shift is a fraction of the frame's longer side."""
-WORTH_NAMING = 0.3
-"""A part of a move is named if it is this fraction of the largest."""
+"""The largest move of a camera that a policy follows. The shift is a fraction of the frame's longer side."""
+LEAST_NAMED = 0.3
+"""A message names a component of a move if it is at least this fraction of the largest."""
+CameraCause = Literal["covered", "swapped", "colours", "moved", "scene"]
+Finding = tuple[CameraCause, str]
+
+FLAT_FRACTION = 0.3
+"""A covered camera's picture has less than this fraction of the recorded contrast, or it is dark."""
+DARK_LEVEL = 10
+"""A frame is dark if its mean level, out of 255, is under this."""
+CLEARLY_NEARER = 0.65
+"""Undoing the mistake that is named leaves at most this fraction of the distance that any other explanation leaves."""
 
 
 @dataclass(frozen=True)
 class CameraMove:
-    """What has happened to the picture. The camera itself went the other way."""
+    """How a fixed camera's picture has moved since the demonstrations. The camera itself went the other way."""
 
     right: float
     down: float
-    """Both are fractions of the frame's longer side."""
+    """The shifts `right` and `down` are fractions of the frame's longer side."""
     clockwise_degrees: float
     zoom: float
     """0.1 if things look a tenth larger."""
@@ -46,19 +52,14 @@ class CameraMove:
         across, along = "right" if self.right > 0 else "left", "down" if self.down > 0 else "up"
         roll = "clockwise" if self.clockwise_degrees > 0 else "anticlockwise"
         change, way = ("grown", "back") if self.zoom > 0 else ("shrunk", "forwards")
+        degrees = abs(self.clockwise_degrees)
         parts = [
             (abs(self.right), f"shifted {across} by {abs(self.right):.0%}", f"turn it {across}"),
             (abs(self.down), f"shifted {along} by {abs(self.down):.0%}", f"tilt it {along}"),
-            (
-                abs(math.radians(self.clockwise_degrees)) / 2,
-                f"turned {roll} by {abs(self.clockwise_degrees):.0f} degrees",
-                f"roll it {roll}",
-            ),
+            (math.radians(degrees) / 2, f"turned {roll} by {degrees:.0f} degrees", f"roll it {roll}"),
             (abs(self.zoom) / 2, f"{change} by {abs(self.zoom):.0%}", f"move it {way}"),
         ]
-        return [
-            (what, undo) for size, what, undo in sorted(parts, reverse=True) if size >= WORTH_NAMING * max(parts)[0]
-        ]
+        return [(what, undo) for size, what, undo in sorted(parts, reverse=True) if size >= LEAST_NAMED * max(parts)[0]]
 
     @property
     def described(self) -> str:
@@ -73,8 +74,8 @@ def _listed(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
-def camera_move(frame: np.ndarray, landmarks: np.ndarray) -> CameraMove | None:
-    """None if the camera is in its place, or if uint8 `frame` (height, width, 3) does not show those `landmarks`."""
+def _registered_move(frame: np.ndarray, landmarks: np.ndarray) -> CameraMove | None:
+    """The move of uint8 `frame` (height, width, 3). None if there is none, or the `landmarks` are not found."""
     registration = registration_for(frame.shape[:2], REACH_CELLS, ROLLS_DEGREES)
     found = registration.register(registration.field(frame[None]), landmarks[None])
     if found.moved[0] < 0.5 or found.fits[0] < SURE_FIT:
@@ -84,49 +85,38 @@ def camera_move(frame: np.ndarray, landmarks: np.ndarray) -> CameraMove | None:
     return CameraMove(right / REGISTERED_SIDE, down / REGISTERED_SIDE, math.degrees(roll), zoom)
 
 
-CameraCause = Literal["covered", "swapped", "colours", "moved", "scene"]
-Finding = tuple[CameraCause, str]
-
-FLAT_SHARE = 0.3
-"""A covered camera's picture has less than this fraction of the usual contrast, or it is dark."""
-DARK_LEVEL = 10
-"""Of 255."""
-CLEARLY_NEARER = 0.65
-"""Undoing the mistake that is named leaves at most this fraction of the distance that any other explanation leaves."""
-
-
 def measured_move(frame: np.ndarray, view: ViewStatistics, picture: np.ndarray, *, followed: bool) -> CameraMove | None:
-    """The thumbnail `picture` is a quick first look, since most frames show that nothing has changed.
+    """The camera's move, or None. The thumbnail `picture` is checked first, since most frames show no change.
 
-    Unless the camera is `followed`, a move does not count that is usual from one session to the next.
+    Unless the camera is `followed`, a move within the demonstrations' variation between sessions is ignored.
     """
     least = LEAST_BACKGROUND if followed else view.background_limit
     if not len(view.landmarks) or view.background_distance(picture) * view.background_limit <= least:
         return None
-    return camera_move(frame, view.landmarks)
+    return _registered_move(frame, view.landmarks)
 
 
 def camera_finding(
     name: str,
     frame: np.ndarray,
     views: Mapping[str, ViewStatistics],
-    small: Arrays,
+    thumbnails: Arrays,
     move: CameraMove | None = None,
     *,
     followed: bool = False,
 ) -> Finding | None:
-    """What is wrong with the camera `name`, if anything. `small` has the thumbnail of each camera's latest frame."""
-    view, picture = views[name], small[name]
+    """What is wrong with the camera `name`, if anything. `thumbnails` are those of each camera's latest frame."""
+    view, picture = views[name], thumbnails[name]
     distance, own_contrast = view.distance(picture), contrast(picture)
     background_changed = view.background_distance(picture) > 1
     unlike, colours_reversed = distance > 1 or background_changed, view.has_reversed_colours(picture)
-    flat = own_contrast < FLAT_SHARE * contrast(view.mean)
+    flat = own_contrast < FLAT_FRACTION * contrast(view.mean)
     if (flat and (unlike or own_contrast < view.least_contrast / 2)) or (unlike and frame.mean() < DARK_LEVEL):
         return "covered", f"{name!r} shows next to nothing. Check whether it is covered, or the light is off."
     # A mistake that can be undone is its own evidence, so it needs none of the limit's margin.
     if not (unlike or colours_reversed or distance * view.margin > 1 or move):
         return None
-    mistake, nearness = _likeliest_mistake(name, views, small)
+    mistake, nearness = _likeliest_mistake(name, views, thumbnails)
     if mistake:
         return mistake
     if move and followed and move.can_be_followed:
@@ -140,30 +130,34 @@ def camera_finding(
         cause: CameraCause = "scene" if len(view.landmarks) else "moved"
         return cause, f"The background in {name!r} has changed since the demonstrations. {advice}"
     if unlike:
-        advice = "Check the camera; or the rollout has gone astray."
+        advice = "Check the camera. If it is right, the rollout has drifted from the demonstrations."
         return "scene", f"{name!r} shows a scene unlike any in the demonstrations. {advice}"
     return None
 
 
-def _likeliest_mistake(name: str, views: Mapping[str, ViewStatistics], small: Arrays) -> tuple[Finding | None, float]:
+def _likeliest_mistake(
+    name: str, views: Mapping[str, ViewStatistics], thumbnails: Arrays
+) -> tuple[Finding | None, float]:
     """Undoes each known mistake in turn. Returns the one that is clearly best, if any, and the fraction of the
     picture's distance that the best one leaves.
     """
-    view, pixels = views[name], small[name].reshape(SIDE, SIDE, 3)
+    view, pixels = views[name], thumbnails[name].reshape(SIDE, SIDE, 3)
     colours: Finding = "colours", f"{name!r} has red and blue swapped. Convert OpenCV's BGR frames to RGB."
     turned: Finding = "scene", f"{name!r} is upside down or mirrored. Check how it is mounted and how it is read."
     flipped = min((np.flip(pixels, axes).ravel() for axes in (0, 1, (0, 1))), key=lambda each: _gap(view, each))
     trials = [(colours, view, pixels[..., ::-1].ravel()), (turned, view, flipped)]
     for other in views.keys() - {name}:
         # In a swap, the other camera's picture is out of place too, or it is the same picture.
-        if np.array_equal(small[other], small[name]) or _nearest_view(views, small[other]) != other:
+        if np.array_equal(thumbnails[other], thumbnails[name]) or _nearest_view(views, thumbnails[other]) != other:
             swapped = f"{name!r} looks as {other!r} did. Check whether the cameras are swapped."
-            trials.append((("swapped", swapped), views[other], small[name]))
+            trials.append((("swapped", swapped), views[other], thumbnails[name]))
     (finding, fitted, undone), runner_up, *_ = sorted(trials, key=lambda trial: _gap(*trial[1:]))
-    gap, as_it_is = _gap(fitted, undone), _gap(view, small[name])
+    gap, as_it_is = _gap(fitted, undone), _gap(view, thumbnails[name])
     fits = fitted.distance(undone) * fitted.margin <= LEAST_MARGIN
     clear = fits and gap < CLEARLY_NEARER * min(as_it_is, _gap(*runner_up[1:]))
-    if finding == colours and view.has_reversed_colours(small[name]):  # In a nearly grey scene the gap changes little.
+    if finding == colours and view.has_reversed_colours(
+        thumbnails[name]
+    ):  # In a nearly grey scene the gap changes little.
         clear = gap < as_it_is
     if finding == turned and not view.has_still_background:  # A wrist also turns its camera, so this needs more.
         clear = clear and gap < as_it_is / 2

@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 Cause = CameraCause | Literal["units", "state", "plans", "overdue"]
 DEGREES = 180 / math.pi
-LEAP = math.sqrt(DEGREES)
-"""When units change, most entries grow or shrink by this factor since the last look. A robot that strays is slower."""
+UNIT_JUMP = math.sqrt(DEGREES)
+"""When units change, most entries grow or shrink by over this factor between checks. A drifting robot's do not."""
 MOVED_AGAIN = 0.03
 """A followed camera is reported again once its picture has shifted by this fraction more."""
 
@@ -39,24 +39,24 @@ class Alarm:
     cause: Cause
     message: str
     step: int = 0
-    """Of the episode, from 0."""
+    """The step of the episode at which it went off, from 0."""
 
     def __str__(self) -> str:
         return self.message
 
 
 class OutOfDistributionDetector:
-    """Judges one observation at a time, and keeps nothing."""
+    """Compares one observation at a time with the training statistics. It is stateless."""
 
-    def __init__(self, spec: Spec, usual: TrainingStatistics, followed: Collection[str] = ()) -> None:
-        self.spec, self.usual, self._followed = spec, usual, followed
+    def __init__(self, spec: Spec, statistics: TrainingStatistics, followed: Collection[str] = ()) -> None:
+        self.spec, self.usual, self._followed = spec, statistics, followed
         ends = np.cumsum([spec.observations[name].shape[0] for name in spec.vectors])
         # A team observes further vectors, after those that were demonstrated.
-        self._vectors = spec.vectors[: (ends <= len(usual.states.scale)).sum()] if usual.states else []
+        self._vectors = spec.vectors[: (ends <= len(statistics.states.scale)).sum()] if statistics.states else []
 
     @classmethod
     def of(cls, spec: Spec, about: Mapping[str, Any]) -> "OutOfDistributionDetector | None":
-        """None for a policy that carries no record of its demonstrations."""
+        """The detector from a policy's `about`. None if the policy carries no training statistics."""
         followed = [name for name in spec.images if about.get(follows(name))]
         try:
             return cls(spec, TrainingStatistics.from_plain(about["usual"]), followed) if about.get("usual") else None
@@ -69,9 +69,9 @@ class OutOfDistributionDetector:
     def survey(
         self, step: Arrays, before: Arrays | None = None
     ) -> tuple[list[tuple[Cause, str]], dict[str, CameraMove]]:
-        """What is wrong, and each camera that has moved but is followed, which is no fault.
+        """The findings, and the move of each camera that the policy follows, which is no fault.
 
-        `before` has the vectors of the last look at which their units seemed right.
+        `before` has the vectors of the last check at which their units seemed right.
         """
         views, findings, moves = self.usual.views, list[tuple[Cause, str]](), {}
         small = {name: thumbnails(step[name]) for name in views}
@@ -92,7 +92,7 @@ class OutOfDistributionDetector:
             return None
         for name in self._vectors:
             small, large = np.sort(np.abs([step[name], (before or step)[name]]), axis=0)
-            if before and np.mean(large > LEAP * small) <= 0.5:
+            if before and np.mean(large > UNIT_JUMP * small) <= 0.5:
                 continue
             for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
                 converted = self._joined(step | {name: step[name] * factor})
@@ -108,8 +108,8 @@ class OutOfDistributionDetector:
         name, index = entries[states.farthest_entry(state)]
         return "state", (
             f"The robot is where no demonstration went, most of all in entry "
-            f"{self.spec.observations[name].label(index)} of {name!r}. Check its units and its calibration; or the "
-            "rollout has gone astray."
+            f"{self.spec.observations[name].label(index)} of {name!r}. Check its units and its calibration. If they "
+            "are right, the rollout has drifted from the demonstrations."
         )
 
     def _joined(self, step: Arrays) -> np.ndarray:
@@ -117,43 +117,43 @@ class OutOfDistributionDetector:
 
 
 class AlarmMonitor:
-    """One episode. The first finding of each cause becomes an alarm."""
+    """Runs the detector over one episode. The first finding of each cause becomes an alarm."""
 
-    def __init__(self, lookout: OutOfDistributionDetector) -> None:
-        self._lookout, self._wavered = lookout, False
+    def __init__(self, detector: OutOfDistributionDetector) -> None:
+        self._detector, self._disagreed = detector, False
         self.alarms: list[Alarm] = []
         self._reported: dict[str, CameraMove] = {}
         self._before: Arrays | None = None
 
     def look(self, observation: Arrays, step: int) -> list[Alarm]:
-        """The new alarms."""
-        findings, moves = self._lookout.survey(observation, self._before)
+        """Check the observation of this `step`, and return the new alarms."""
+        findings, moves = self._detector.survey(observation, self._before)
         if "units" not in dict(findings):
-            self._before = {name: observation[name].copy() for name in self._lookout.spec.vectors}
+            self._before = {name: observation[name].copy() for name in self._detector.spec.vectors}
         for name, move in moves.items():
             last = self._reported.get(name)
             if not last or math.dist((move.right, move.down), (last.right, last.down)) > MOVED_AGAIN:
                 self._reported[name] = move
                 log.warning("%s", followed_note(name, move))
-        if step > self._lookout.usual.most_steps:
+        if step > self._detector.usual.most_steps:
             advice = "The policy may be stuck. Call reset() at the start of each attempt."
             findings.append(("overdue", f"This has taken {step} steps, longer than any demonstration. {advice}"))
         return self._raised(findings, step)
 
     def compare(self, old: np.ndarray, new: np.ndarray, step: int, observation: Arrays) -> list[Alarm]:
-        """Of two plans (steps, size) that begin at the same step. One change of mind is no alarm; two in a row are.
+        """Compare two plans (steps, size) for the same steps. Two disagreements in a row raise an alarm.
 
         If something is wrong with the latest `observation`, that is the cause, and it is named first.
         """
-        spec, plans = self._lookout.spec, self._lookout.usual.plans
+        spec, plans = self._detector.spec, self._detector.usual.plans
         if plans is None or not (steps := min(len(old), len(new), spec.action_horizon)):
             return []
         gaps = difference(spec.action, new[:steps], old[:steps])
-        before, self._wavered = self._wavered, bool(plans.distance(gaps) > 1)
-        if not (before and self._wavered):
+        before, self._disagreed = self._disagreed, bool(plans.distance(gaps) > 1)
+        if not (before and self._disagreed):
             return []
         message = "The policy's plans disagree more than they did on the demonstrations. It is unsure here."
-        return self._raised([*self._lookout.findings(observation, self._before), ("plans", message)], step)
+        return self._raised([*self._detector.findings(observation, self._before), ("plans", message)], step)
 
     def _raised(self, findings: list[tuple[Cause, str]], step: int) -> list[Alarm]:
         known = {alarm.cause for alarm in self.alarms}

@@ -12,21 +12,32 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import difference, distance
 from diffusion_policy.spec import Feature, Response, Spec
 
-# MERGED Whether the robot was asked to move, and whether it was seen to, by the measure of its profile.
-
-
-MOVED_SHARE = 0.05
+MOVED_FRACTION = 0.05
 """An entry has moved once it has crossed this fraction of its recorded range."""
+FROZEN_S, FEWEST_STEPS = 0.3, 4
+"""A camera that is slower than the control loop repeats its frames for less than this."""
+STALE_S, FEWEST_STALE_STEPS = 1.0, 24
+"""A robot may take a while to follow its first command."""
+SHORTEST_PAUSE = FEWEST_STALE_STEPS // 2
+"""A vector that repeated for this many steps in the demonstrations may well do so long enough to seem stale."""
+HOLDS = (2, 4, 8)
+"""In multiples of `STALE_S`, how long a robot that does not answer holds before each new try, and before the error."""
+FROZEN_HOLD = 8
+"""In multiples of `STALE_S`, how long the robot waits for a frozen camera. Being blind, it does not try to move."""
+LONE_ENTRY_FACTOR = 4
+"""One joint may stick while the others move, so it must be asked to move this many times as far."""
+SAMPLES = 4096
+"""This many of a frame's numbers are compared first, and the rest only if these repeat."""
 
 
 def responses_to_motion(spec: Spec) -> dict[int, Response]:
-    """By the action's entry, what answers it. Fingers are left out, since they stop wherever they meet an object."""
+    """The responses by action entry. Grippers are left out, since fingers stop wherever they meet an object."""
     pairs = zip(spec.action.responses or (), spec.action.roles or (), strict=False)
     return {index: response for index, (response, role) in enumerate(pairs) if response and role != "gripper"}
 
 
 class SeenMotion:
-    """Reads the observed entries that answer the action or, where none is known to, all of them."""
+    """Tells whether the robot moved, by the observed entries that respond to the action or, if none does, by all."""
 
     def __init__(self, spec: Spec) -> None:
         responses = responses_to_motion(spec).values()
@@ -37,14 +48,16 @@ class SeenMotion:
         self._least = {name: _least_motion(self._features[name], entries) for name, entries in answering.items()}
 
     def between(self, then: Arrays, now: Arrays) -> bool:
-        """`now` may hold several steps."""
+        """Whether the robot moved from `then` to `now`, which may hold several steps."""
         gaps = ((distance(self._features[name], now[name], then[name]), least) for name, least in self._least.items())
         return any((gap > least).any() for gap, least in gaps)
 
 
-class AskedMotion:
+class _AskedMotion:
+    """Tells whether the actions asked the robot to move, by the scales of its profile."""
+
     def __init__(self, action: Feature, steps: int) -> None:
-        """A step or a velocity asks for motion once it amounts to a small one that is kept up for `steps`."""
+        """A step or a velocity asks for motion once its sum equals that of a small one kept up for `steps`."""
         self._action, self._moves, self._rest = action, np.array(action.moves), np.array(action.at_rest)
         counted = np.array(action.roles or [None] * action.shape[0]) != "gripper"
         self.least = _least_motion(action, counted & ~self._moves)
@@ -53,7 +66,7 @@ class AskedMotion:
             self.least = np.minimum(self.least, 2 * _balanced(np.array(action.change), counted & ~self._moves))
         if action.low and action.high:
             speeds = np.abs(np.array([action.low, action.high]) - self._rest).max(0)
-            self.least = np.minimum(self.least, MOVED_SHARE * steps * _balanced(speeds, self._moves))
+            self.least = np.minimum(self.least, MOVED_FRACTION * steps * _balanced(speeds, self._moves))
 
     def in_step(self, action: np.ndarray, before: np.ndarray | None) -> np.ndarray:
         """(action size,): how far `action`, which was sent after `before`, asks each entry to move."""
@@ -64,32 +77,16 @@ class AskedMotion:
 def _least_motion(feature: Feature, counted: np.ndarray) -> np.ndarray:
     if not (feature.low and feature.high):
         return np.full(feature.shape, np.inf)
-    return MOVED_SHARE * _balanced(np.subtract(feature.high, feature.low), counted)
+    return MOVED_FRACTION * _balanced(np.subtract(feature.high, feature.low), counted)
 
 
 def _balanced(sizes: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """An entry that hardly moved is measured by the livelier ones, or its noise would count as motion.
+    """Raise small `sizes` to their median, so that the noise of an entry that hardly moved is not motion.
 
     Entries that are not `counted`, or that never moved, get infinity.
     """
     counted = counted & (sizes > 0)
     return np.where(counted, sizes.clip(min=np.median(sizes[counted]) if counted.any() else 0), np.inf)
-
-
-FROZEN_S, FEWEST_STEPS = 0.3, 4
-"""A camera that is slower than the control loop repeats its frames for less than this."""
-STALE_S, FEWEST_STALE_STEPS = 1.0, 24
-"""A robot may take a while to follow its first command."""
-SHORTEST_PAUSE = FEWEST_STALE_STEPS // 2
-"""A vector that repeated for so many steps in the demonstrations may well do so for long enough to seem stale."""
-HOLDS = (2, 4, 8)
-"""In multiples of `STALE_S`, how long a robot that does not answer holds before each new try, and before the error."""
-FROZEN_HOLD = 8
-"""In the same unit, how long the robot waits for a frozen camera. It tries nothing meanwhile, since it is blind."""
-LONE_ENTRY_FACTOR = 4
-"""One joint may stick while the others move, so it must be asked to move this many times as far."""
-SAMPLES = 4096
-"""So many of a frame's numbers are compared first, and the rest only if these repeat."""
 
 
 @dataclass
@@ -98,10 +95,10 @@ class _Reading:
 
     features: tuple[str, ...]
     label: str
-    usual_repeats: int
-    """It may repeat for so many steps anywhere."""
+    allowed_repeats: int
+    """The number of steps for which the reading may repeat anywhere."""
     least_asked: np.ndarray | None
-    """(action size,): the motion of each entry that it has to answer. None if it is not judged by the actions."""
+    """(action size,): the motion of each entry that it must respond to. None if the actions do not judge it."""
     entry: int | None = None
     known_to_change: bool = True
 
@@ -133,15 +130,15 @@ class _Reading:
 
 
 class Freshness:
-    """Judges each sensor alone. A fault ends when its sensor changes again, or else in an `ObservationError`."""
+    """Watches each sensor for repeats. A fault ends when its sensor changes, or else in an `ObservationError`."""
 
-    def __init__(self, spec: Spec, usual: TrainingStatistics | None) -> None:
-        rate, self._spec, self._pauses = spec.control_hz or 0, spec, usual.pauses if usual else {}
+    def __init__(self, spec: Spec, statistics: TrainingStatistics | None) -> None:
+        rate, self._spec, self._pauses = spec.control_hz or 0, spec, statistics.pauses if statistics else {}
         self._frozen_steps = max(FEWEST_STEPS, round(FROZEN_S * rate))
         self._stale_steps = max(FEWEST_STALE_STEPS, round(STALE_S * rate))
-        self._seen, self._asked = SeenMotion(spec), AskedMotion(spec.action, self._stale_steps // 2)
-        self._sensors = _sensor_readings(spec, usual, self._asked.least)
-        self._readings = self._sensors + _vector_readings(spec, usual, self._asked.least)
+        self._seen, self._asked = SeenMotion(spec), _AskedMotion(spec.action, self._stale_steps // 2)
+        self._sensors = _sensor_readings(spec, statistics, self._asked.least)
+        self._readings = self._sensors + _vector_readings(spec, statistics, self._asked.least)
         self.reset()
 
     def reset(self) -> None:
@@ -174,21 +171,20 @@ class Freshness:
             return self._held(fault, (FROZEN_HOLD,))
         if stale:
             advice = "Check the robot's connection, its brakes, and whether it is blocked."
-            return self._held(
-                f"{stale} is stale: it has not changed while the actions asked for motion. {advice}", HOLDS
-            )
+            fault = f"{stale} is stale: it has not changed while the actions asked for motion. {advice}"
+            return self._held(fault, HOLDS)
         return None
 
     def _rests_too_long(self, reading: _Reading, step: Arrays) -> bool:
-        """Whether it has repeated for longer than it did in the demonstrations, near where the robot now is."""
-        if not reading.live or reading.repeats < 2 * reading.usual_repeats:
+        """Whether the reading has repeated for longer than in the demonstrations, near where the robot now is."""
+        if not reading.live or reading.repeats < 2 * reading.allowed_repeats:
             return False
         state = np.concatenate([np.empty(0), *(step[name] for name in self._spec.vectors)])
         pauses = (self._pauses.get(name) for name in reading.features)
         return reading.entry is not None or not all(each and each.excuse(reading.repeats, state) for each in pauses)
 
     def _held(self, fault: str, holds: tuple[int, ...]) -> str | None:
-        """`fault` during each of the `holds`, and None for a few steps between them.
+        """Return `fault` during each of the `holds`, and None for a few steps between them.
 
         A robot that was only braked cannot show that it is free again unless it is asked to move.
         """
@@ -204,9 +200,9 @@ class Freshness:
         )
 
 
-def _sensor_readings(spec: Spec, usual: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
-    """Where no vector is known to show the robot's motion, the actions have to stand in for it."""
-    repeats, asked = usual.repeats if usual else {}, None if responses_to_motion(spec) else least_asked
+def _sensor_readings(spec: Spec, statistics: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
+    """A reading for each camera. If no vector is known to show the robot's motion, the actions stand in for it."""
+    repeats, asked = statistics.repeats if statistics else {}, None if responses_to_motion(spec) else least_asked
     # One of several may be a picture of the goal. If nothing says so, it has to be seen to change first.
     return [
         _Reading((name,), repr(name), steps, asked, known_to_change=name in repeats or len(spec.sensors) == 1)
@@ -215,9 +211,9 @@ def _sensor_readings(spec: Spec, usual: TrainingStatistics | None, least_asked: 
     ]
 
 
-def _vector_readings(spec: Spec, usual: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
-    """The vectors that answer the action or never paused, and the answering entries. A goal or a flag may rest."""
-    responses, repeats, readings = responses_to_motion(spec), usual.repeats if usual else {}, []
+def _vector_readings(spec: Spec, statistics: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
+    """Readings for the vectors and entries that respond to the action or never paused. A goal or a flag may rest."""
+    responses, repeats, readings = responses_to_motion(spec), statistics.repeats if statistics else {}, []
 
     def only(entries: list[int]) -> np.ndarray:
         return np.where(np.isin(np.arange(spec.action_size), entries), least_asked, np.inf)
@@ -235,7 +231,7 @@ def _vector_readings(spec: Spec, usual: TrainingStatistics | None, least_asked: 
         readings.append(_Reading(tuple(spec.vectors), label, steps, least_asked, known_to_change=shows_robot))
     # One of two arms may stop while the other, in the same vector, goes on. An entry that paused in the
     # demonstrations, as a finger does on an object, may do so again.
-    for index, steps in enumerate(usual.response_repeats if usual else ()):
+    for index, steps in enumerate(statistics.response_repeats if statistics else ()):
         response = responses.get(index)
         if response and response.index is not None and not response.frame and steps < SHORTEST_PAUSE:
             label = f"Entry {spec.observations[response.feature].label(response.index)} of {response.feature!r}"
@@ -246,6 +242,5 @@ def _vector_readings(spec: Spec, usual: TrainingStatistics | None, least_asked: 
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:
     stride = one.size // SAMPLES + 1
-    return one.flat[::stride].tobytes() == other.flat[::stride].tobytes() and (
-        stride == 1 or np.array_equal(one, other)
-    )
+    same_samples = one.flat[::stride].tobytes() == other.flat[::stride].tobytes()
+    return same_samples and (stride == 1 or np.array_equal(one, other))

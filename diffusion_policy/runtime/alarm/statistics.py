@@ -1,6 +1,6 @@
-"""What the demonstrations were like, small enough to travel in JSON, and how far something is from that.
+"""Training statistics, small enough to be stored in JSON, and distances from them. The field names are stored.
 
-Each distance is scaled by its limit, so that above 1 is unlike them.
+Each distance is divided by its limit, so that a value above 1 is out of distribution.
 """
 
 import base64
@@ -17,23 +17,23 @@ SIDE, SAMPLES = 16, 4
 EDGES = 48
 LEAST_MARGIN = 1.1
 LEAST_BACKGROUND = 0.15
-"""In a thumbnail's pixels, which makes under 1% of the frame."""
+"""The least background shift that counts, in a thumbnail's pixels. It is under 1% of the frame."""
 MOST_SHIFT = 3.0
-"""In a thumbnail's pixels. A background that moves further than this in the demonstrations is not a still one."""
+"""A background that moves by more than this many thumbnail pixels in the demonstrations is not a still one."""
 
 
 def thumbnails(frames: np.ndarray) -> np.ndarray:
-    """uint8 (..., height, width, 3) to (..., SIDE * SIDE * 3), as shares of each one's mean: light does not count."""
+    """Shrink uint8 (..., height, width, 3) to (..., SIDE * SIDE * 3), over its mean so that brightness cancels."""
     *leading, height, width, _ = frames.shape
-    samples = frames.reshape(*leading, height * width, 3).take(_places(height, width), -2)
+    samples = frames.reshape(*leading, height * width, 3).take(_sampled_pixels(height, width), -2)
     blocks = samples.reshape(*leading, SAMPLES**2, -1).sum(-2, np.uint16).astype(np.float32)
     return blocks / np.maximum(blocks.mean(-1, keepdims=True), 1)
 
 
 @cache
-def _places(height: int, width: int) -> np.ndarray:
-    shares = (np.arange(SIDE * SAMPLES).reshape(SIDE, SAMPLES).T + 0.5) / (SIDE * SAMPLES)
-    rows, columns = (shares * height).astype(int), (shares * width).astype(int)
+def _sampled_pixels(height: int, width: int) -> np.ndarray:
+    fractions = (np.arange(SIDE * SAMPLES).reshape(SIDE, SAMPLES).T + 0.5) / (SIDE * SAMPLES)
+    rows, columns = (fractions * height).astype(int), (fractions * width).astype(int)
     return (rows[:, None, :, None] * width + columns[None, :, None, :]).ravel()
 
 
@@ -44,35 +44,35 @@ def contrast(thumbnails: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ViewStatistics:
-    """A camera's thumbnails. As a whole they are a Gaussian: wide along `axes`, and narrow in all other directions."""
+    """A Gaussian model of one camera's thumbnails: wide along `axes`, and narrow in all other directions."""
 
     mean: np.ndarray
     axes: np.ndarray
-    """(count, size), each shortened so that its projection takes off what that direction's variance excuses."""
+    """(count, size): principal axes, scaled so that projecting removes what each one's variance accounts for."""
     edges: np.ndarray
-    """At the `EDGES` numbers that are steepest for how much they varied, 1 over that slope. Elsewhere 0."""
+    """(size,): 1 over the slope at the `EDGES` values that are steepest for how much they varied, else 0."""
     limit: float = 1.0
     background_limit: float = 1.0
     least_tint: float = 0.0
-    """The lowest `tint` of any. Unless it is above 0, the colours do not tell their order."""
+    """The lowest recorded `tint`. Unless it is above 0, RGB cannot be told from BGR."""
     least_contrast: float = 0.0
     margin: float = LEAST_MARGIN
     """`limit` is this many times the largest distance of a held-out frame."""
     landmarks: np.ndarray = field(default_factory=lambda: np.empty((0, COLUMNS), np.float32))
-    """Those of the background, by which a move is measured. A camera on a wrist has none, and nor has format 2."""
+    """The background's landmarks, by which a move is measured. A wrist camera and format 2 have none."""
 
     @property
     def has_still_background(self) -> bool:
-        """A camera on the wrist has none."""
+        """Whether the background stays in place, which it does not for a wrist camera."""
         return self.background_limit <= 2 * MOST_SHIFT
 
     def background_distance(self, thumbnails: np.ndarray) -> np.ndarray:
-        """How much a quarter of the edges have changed, for whatever reason. An arm hides fewer than that."""
+        """The change that a quarter of the edges exceed, for whatever reason. An arm hides fewer than that."""
         moves = np.abs(thumbnails - self.mean) * self.edges
         return np.partition(moves, -EDGES // 4)[..., -EDGES // 4] / self.background_limit
 
     def tint(self, thumbnails: np.ndarray) -> np.ndarray:
-        """How well red less blue goes with what it usually is. Swapping the two changes the sign."""
+        """The dot product of red minus blue with the mean thumbnail's. Swapping the two colours changes its sign."""
         return (thumbnails[..., ::3] - thumbnails[..., 2::3]) @ (self.mean[::3] - self.mean[2::3])
 
     def has_reversed_colours(self, thumbnail: np.ndarray) -> bool:
@@ -86,17 +86,17 @@ class ViewStatistics:
 
 @dataclass(frozen=True)
 class StateStatistics:
-    """The robot's vectors, side by side."""
+    """The demonstrated states, for a nearest-neighbour distance. A state is the observed vectors, concatenated."""
 
     scale: np.ndarray
     visited: np.ndarray
-    """(count, size), over `scale`."""
+    """(count, size): demonstrated states, divided by `scale`."""
     limit: float = 1.0
     margin: float = LEAST_MARGIN
     """`limit` is this many times the largest distance of a held-out state."""
 
     def outside(self, state: np.ndarray) -> np.ndarray:
-        """How far each entry is from the nearest value that it had."""
+        """(size,): each entry's distance from its nearest demonstrated value."""
         return np.abs(state / self.scale - self.visited).min(0)
 
     def farthest_entry(self, state: np.ndarray) -> int:
@@ -111,11 +111,11 @@ class StateStatistics:
 @dataclass(frozen=True)
 class PlanStatistics:
     scale: np.ndarray
-    """Of each entry of the action."""
+    """(action size,): the scale of each entry of the action."""
     limit: float
 
     def distance(self, gaps: np.ndarray) -> np.ndarray:
-        """From the differences (..., steps, size) between two plans for the same steps."""
+        """The disagreement of two plans, from their differences (..., steps, size) over the same steps."""
         return np.abs(gaps / self.scale).mean((-2, -1)) / self.limit
 
 
@@ -128,7 +128,7 @@ class Pauses:
     """None if the policy observes no vector."""
 
     def excuse(self, steps: int, state: np.ndarray) -> bool:
-        """Whether so many repeats are to be expected at `state`. A team's has further entries at its end."""
+        """Whether repeating for `steps` is expected at `state`. A team's state has further entries at its end."""
         places = self.places
         return steps <= self.most_steps and (not places or bool(places.distance(state[: len(places.scale)]) <= 1))
 
@@ -148,13 +148,13 @@ class TrainingStatistics:
     plans: PlanStatistics | None
     most_steps: int
     repeats: dict[str, int | None] = field(default_factory=dict)
-    """For each sensor and vector, how often a reading usually repeats. None if it is not expected to change."""
+    """For each sensor and vector, how many steps a reading normally repeats. None if it need not change."""
     pauses: dict[str, Pauses] = field(default_factory=dict)
     response_repeats: tuple[int, ...] = ()
-    """For each entry of the action, the longest that the entry which answers it repeated while its vector changed."""
+    """For each action entry, the most steps that its responding entry repeated while the vector changed."""
     extents: dict[str, Extent] = field(default_factory=dict)
     starts: np.ndarray | None = None
-    """(count, action size): the action that keeps the robot where a demonstration began, for some of them."""
+    """(count, action size): for some demonstrations, the action that keeps the robot where they began."""
 
     def to_plain(self) -> dict[str, Any]:
         return {

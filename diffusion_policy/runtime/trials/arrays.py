@@ -20,7 +20,7 @@ JPEG_QUALITY = 95
 
 
 def is_stored_as_jpeg(feature: Feature) -> bool:
-    """Without loss, two cameras of 480 x 640 would fill 100 GB an hour. Small frames are kept exactly."""
+    """Whether frames are stored lossily, as large ones are: two cameras of 480 x 640 would fill 100 GB an hour."""
     return feature.kind == "image" and math.prod(feature.shape[:2]) > USUAL_SIDE**2
 
 
@@ -72,7 +72,7 @@ class RowArray:
         return np.concatenate([self._chunk[:0], *chunks])[: self.rows]
 
     def append(self, row: ArrayLike | bytes) -> None:
-        """A frame that is stored as JPEG comes already encoded."""
+        """Add one row. A frame that is stored as JPEG comes already encoded."""
         if self._jpeg:
             assert isinstance(row, bytes)
             self._chunk_file(self.rows).write_bytes(row)

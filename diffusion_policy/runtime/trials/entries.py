@@ -1,4 +1,7 @@
-"""What a recorder is told, in the order in which it happens."""
+"""The entries that a trial is recorded as, and their messages, by which a controller has its server record them.
+
+The names of the entries' classes and fields go over the wire, so they must not change.
+"""
 
 import io
 from dataclasses import dataclass
@@ -11,6 +14,10 @@ from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.instructions import fault_of
 from diffusion_policy.runtime.trials.arrays import is_stored_as_jpeg
 from diffusion_policy.spec import Feature, Spec
+
+MOST_BATCH_BYTES = 2**20
+"""Entries are sent in batches, as a round trip may take longer than a step. This is well within a server's limit."""
+MOST_TEXT = 2000
 
 
 @dataclass(frozen=True)
@@ -31,9 +38,9 @@ class Step:
 
     time_s: float
     observation: dict[str, Any]
-    """Checked arrays. On its way to the disk, a large frame becomes the bytes of a JPEG."""
+    """The checked arrays. On its way to the disk, a large frame becomes the bytes of a JPEG."""
     action: np.ndarray
-    """(action size,): after the guards, and at the demonstrated speed."""
+    """(action size,): the action after the guards, at the demonstrated speed."""
     plan: np.ndarray | None = None
     """(steps, action size): the plan that takes over at this step, if one does."""
     holding: bool = False
@@ -50,7 +57,7 @@ class Sent:
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened in the coming step. A `gap` is a stretch of steps that could not be recorded."""
+    """Something that happened in the coming step. A `gap` is a run of steps that could not be recorded."""
 
     kind: Literal["alarm", "hold", "pause", "error", "gap"]
     message: str
@@ -73,14 +80,6 @@ class Mark:
 Entry = Start | Step | Sent | Event | End | Mark
 
 
-# MERGED A trial's entries as messages, so that a controller can have its server record them.
-
-
-MOST_BATCH_BYTES = 2**20
-"""Entries are sent together, since a round trip may take longer than a step. This is well within a server's limit."""
-MOST_TEXT = 2000
-
-
 class Connection(Protocol):
     url: str
     spec: Spec
@@ -90,7 +89,7 @@ class Connection(Protocol):
 
 
 class ServerLink:
-    """A recorder's destination. It has a connection of its own, so that no plan waits behind a frame."""
+    """Sends a recorder's entries to a server, over a connection of its own so that no plan waits behind a frame."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._batch, self._bytes = connection, list[bytes](), 0
@@ -170,7 +169,7 @@ def _observed(name: str, feature: Feature, value: Any) -> np.ndarray | bytes:
 
 
 def _array(name: str, value: Any, shape: tuple[int | None, ...]) -> np.ndarray:
-    """None in `shape` stands for any size."""
+    """Decode a finite array of `shape`, in which None stands for any size."""
     array = wire.as_numbers(name, value)
     fits = isinstance(array, np.ndarray) and array.ndim == len(shape) and np.isfinite(array).all()
     if not (fits and all(wanted in (None, size) for wanted, size in zip(shape, array.shape, strict=True))):

@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 APPENDING = ".appending"
 ACTION, TIME, HOLDING, EASING = "action", "trial/time_s", "trial/holding", "trial/easing"
 MOST_EVENTS = 1000
-"""A trial's later events are not listed. Its holds still show in `HOLDING`."""
+"""The most events that are listed for a trial. Later holds still show in `HOLDING`."""
 _DTYPES = {"image": "u1", "text": f"<U{MOST_CHARACTERS}"}
 
 Table = dict[str, RowArray]
@@ -48,7 +48,7 @@ class TrialFolder:
         self._description: dict[str, Any] | None = None
         """The content of the running trial's JSON file, or None between trials."""
         self._first_row: int | None = None
-        """Where that trial begins, once it has a step."""
+        """The row at which the running trial begins, once it has a step."""
         self._described = False
         filelock = require("filelock", "all")
         self._lock = filelock.FileLock(path / LOCK_FILE, timeout=0, thread_local=False)

@@ -1,4 +1,7 @@
-"""Marking trials as successes or failures. Each mark is a file of its own, so any process may set one at any time."""
+"""Marking trials as successes or failures, from code or from the keyboard.
+
+Each mark is a file of its own, so any process may set one at any time.
+"""
 
 import json
 import os
@@ -20,6 +23,10 @@ ATTRIBUTE = "trials"
 """The root attribute that makes a zarr a set of trials."""
 ENDS = "meta/episode_ends"
 NOTHING_TO_MARK = "No step of this trial was recorded, so it cannot be marked. Run it first."
+OUTCOMES = {"s": True, "success": True, "f": False, "failure": False, "u": None, "unmarked": None}
+KEYBOARD_HELP = (
+    "After each trial, type s for a success or f for a failure, and Enter. `f 3` marks trial 3, and u unmarks."
+)
 
 
 def description_file(trial: int) -> str:
@@ -93,23 +100,16 @@ def tally(folder: Path) -> str:
     return f"So far {marks.count(True)} of {len(marks) - len(unmarked)} succeeded.{rest}"
 
 
-# MERGED Marking trials by typing.
-
-
-OUTCOMES = {"s": True, "success": True, "f": False, "failure": False, "u": None, "unmarked": None}
-HOW = "After each trial, type s for a success or f for a failure, and Enter. `f 3` marks trial 3, and u unmarks."
-
-
 def mark_from_keyboard(folder: Path) -> None:
     """Mark the latest trial at each line that is typed, until the input ends."""
-    print(HOW, flush=True)
+    print(KEYBOARD_HELP, flush=True)
     if hasattr(signal, "SIGTTIN") and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # Reading would otherwise suspend a server in the background.
     with suppress(OSError):
         for line in filter(None, map(str.strip, sys.stdin)):
             typed = re.fullmatch(r"([a-z]+)\s*(\d{1,9})?", line.lower())
             if not typed or typed[1] not in OUTCOMES:
-                print(HOW, flush=True)
+                print(KEYBOARD_HELP, flush=True)
                 continue
             try:
                 mark_and_say(folder, OUTCOMES[typed[1]], [None if typed[2] is None else int(typed[2])])

@@ -24,11 +24,10 @@ from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
 
-
 COMMIT_S = 0.25
 """The time between commits, which is about what a kill loses."""
 MOST_WAITING_BYTES = 2**27
-"""Over two seconds of two cameras of 480 x 640 at 30 Hz. Beyond it steps are dropped, since the loop must not wait."""
+"""Beyond this backlog steps are dropped, as the loop must not wait. It is over 2 s of two VGA cameras at 30 Hz."""
 
 _recording: WeakValueDictionary[str, "Recorder"] = WeakValueDictionary()
 
@@ -43,7 +42,7 @@ class Destination(Protocol):
 
 
 class Recorder:
-    """A failure to write is logged and ends the recording. It never reaches the loop."""
+    """Writes entries in a thread. A failure to write is logged and ends the recording, but never reaches the loop."""
 
     def __init__(self, destination: Destination, spec: Spec) -> None:
         self._destination = destination
@@ -69,14 +68,14 @@ class Recorder:
 
     @classmethod
     def taking_over(cls, place: str, open_destination: Callable[[], Destination], spec: Spec) -> Self:
-        """Any earlier recorder of this process for the same `place` is closed, so each trial may have a controller."""
+        """A recorder that first closes this process's earlier one for `place`, so each trial may have a controller."""
         if earlier := _recording.get(place):
             earlier.close()
         _recording[place] = recorder = cls(open_destination(), spec)
         return recorder
 
     def add(self, entry: Entry) -> None:
-        """Return at once. The arrays in `entry` are not copied, and must not change afterwards."""
+        """Queue an entry and return at once. Its arrays are not copied, and must not change afterwards."""
         if self._closing and not self._stopped:
             self._stop(f"Another controller now records into {self._destination}, so this one does not.")
         if self._stopped:
@@ -174,11 +173,8 @@ class Recorder:
         return replace(entry, observation=seen | frames)
 
 
-# MERGED One robot's trials, as its controller or its server sees them.
-
-
 def recorders_for(policy: Predictor, folder: str | os.PathLike[str] | None) -> list[Recorder]:
-    """One for the `folder` if there is one, and one for the policy's server if that records."""
+    """A recorder for the `folder`, if one is given, and one for the policy's server, if that records."""
     about, link = getattr(policy, "about", {}), getattr(policy, "link_for_trials", None)
     own = [] if folder is None else [Recorder.into(folder, policy.spec, about)]
     if link and ServerOptions.of(about).records:
@@ -187,7 +183,10 @@ def recorders_for(policy: Predictor, folder: str | os.PathLike[str] | None) -> l
 
 
 class TrialLog:
-    """A trial begins with the first thing that happens after `end`. Without `recorders`, nothing is kept."""
+    """Turns what one robot's controller or server sees into entries for the `recorders`, of which there may be none.
+
+    A trial begins with the first thing that happens after `end`.
+    """
 
     def __init__(self, recorders: Sequence[Recorder], start: Start) -> None:
         self._recorders, self._start = recorders, start
@@ -195,14 +194,14 @@ class TrialLog:
         self._plan: np.ndarray | None = None
         self._last_event: Event | None = None
         self._has_steps = False
-        """Whether the latest trial has any."""
+        """Whether the latest trial has any steps."""
 
     def plan(self, actions: np.ndarray) -> None:
-        """The plan (steps, action size) that takes over in the coming step."""
+        """Note the plan (steps, action size) that takes over in the coming step."""
         self._plan = actions
 
     def step(self, observation: dict[str, Any], action: np.ndarray, *, holding: bool, easing: bool) -> None:
-        """The arrays are not copied, and must not change afterwards."""
+        """Record one step. The arrays are not copied, and must not change afterwards."""
         self._add(Step(self._time_s(), observation, action, self._plan, holding, easing))
         self._plan, self._last_event, self._has_steps = None, self._last_event if holding else None, True
 
@@ -210,7 +209,7 @@ class TrialLog:
         self._add(Sent(self._time_s(), commands))
 
     def event(self, kind: Literal["alarm", "hold", "pause", "error"], message: str, cause: str | None = None) -> None:
-        """A hold or an error that goes on is listed once."""
+        """Record an event. A hold or an error that goes on is listed once."""
         if kind == "alarm" or not self._last_event or self._last_event.kind != kind:
             self._time_s()
             self._add(event := Event(kind, message, cause))
