@@ -1,4 +1,4 @@
-"""What a server does for a client that has no controller of ours: its speed, easing in, and recording its trials."""
+"""What a server does for a client without a `Controller`: changing its speed, easing in, and recording trials."""
 
 import logging
 import math
@@ -26,14 +26,14 @@ from diffusion_policy.spec import USUAL_HZ
 log = logging.getLogger(__name__)
 
 EPISODE_GAP_S = 3 * PAUSE_S
-"""A client that is silent for so much longer than its last chunk takes has begun another trial."""
-LEAST_PROGRESS = 0.02
-"""A robot that is being eased in has come nearer once it has gained this share of what is near enough."""
+"""A client whose silence outlasts its last chunk by this many seconds has begun another trial."""
+MIN_PROGRESS = 0.02
+"""While easing in, gaining this fraction of the tolerance around the start counts as progress."""
 SETTLING_REQUESTS = 2
 
 
 class Service:
-    """What all the clients of one server share. Its options are those of a `Controller`."""
+    """The guards, the pace and the recorder that all clients of one server share. Its options are a `Controller`'s."""
 
     def __init__(
         self,
@@ -46,20 +46,20 @@ class Service:
         record: str | os.PathLike[str] | None = None,
     ) -> None:
         self.spec = spec = policy.spec
-        self.lookout, self.limit = OutOfDistributionDetector.of(spec, about(policy)), Limits(spec)
-        self._usual = self.lookout.usual if self.lookout else None
-        self.familiar = RangeCheck(spec, self._usual)
+        self.detector, self.limit = OutOfDistributionDetector.of(spec, about(policy)), Limits(spec)
+        self._statistics = self.detector.usual if self.detector else None
+        self.range_check = RangeCheck(spec, self._statistics)
         self.pace, self.horizon = Pace.of(spec, speed, control_hz), checked_horizon(spec, action_horizon)
         self.served = ServerOptions(self.pace.speed, control_hz, action_horizon, ease_in, record is not None)
-        self.new_easing()  # Any refusal comes now.
+        self.new_easing()  # Raises now if this policy cannot be eased in, and not when a client connects.
         self.recorder = None if record is None else Recorder.into(record, spec, about(policy))
-        self.recorded: Client | None = None
+        self.recording: Client | None = None
         """The client whose trial is being recorded. A folder takes one at a time."""
-        self.latest: Client | None = None
+        self.last_recorded: Client | None = None
         """The client whose trial was recorded last, and who may still mark it."""
 
     def new_easing(self) -> Easing | None:
-        return Easing(self.spec, self._usual, self.limit) if self.served.ease_in else None
+        return Easing(self.spec, self._statistics, self.limit) if self.served.ease_in else None
 
     def close(self) -> None:
         if self.recorder:
@@ -78,20 +78,20 @@ class Client:
         every_step = service.horizon == 1 and math.isclose(service.pace.calls(1) * service.pace.advance, 1)
         self._start = Start(service.pace.speed, service.pace.control_hz, service.horizon, every_step)
         self._trial: TrialLog | None = None
-        self._eases = self._easing is not None
+        self._still_easing = self._easing is not None
         self.end_episode()
-        self._silent_from = -math.inf
-        """When the episode counts as over, unless another request has come."""
+        self._episode_deadline = -math.inf
+        """The monotonic time at which the episode counts as over, unless another request has come."""
 
     def begin_request(self) -> None:
-        if time.monotonic() > self._silent_from:
+        if time.monotonic() > self._episode_deadline:
             self.end_episode()
-        self._silent_from = max(self._silent_from, time.monotonic() + EPISODE_GAP_S)
+        self._episode_deadline = max(self._episode_deadline, time.monotonic() + EPISODE_GAP_S)
 
     def end_episode(self) -> None:
-        if self.service.recorded is self and self.service.recorder:
+        if self.service.recording is self and self.service.recorder:
             self.service.recorder.add(End())
-            self.service.recorded = None
+            self.service.recording = None
         self._trial, self._alarms = None, set[str]()
         self._motion: tuple[np.ndarray, np.ndarray] | None = None
         """The end of the last chunk that was interpolated, and its speed there."""
@@ -99,21 +99,21 @@ class Client:
         if self._easing:
             self._easing.reset()
 
-    def eased(self, history: Arrays, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """While the robot is on its way to the start: a chunk (1, steps, size) towards it, and where that begins."""
-        if not (self._easing and self._eases):
+    def easing_chunk(self, history: Arrays, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """A chunk (1, steps, size) towards the demonstrated start, and where it begins. None once the robot arrives."""
+        if not (self._easing and self._still_easing):
             return None
         latest = {name: each[0, -1] for name, each in history.items()}
         if len(next(iter(history.values()))) > 1:
             raise MessageError(f"This server eases one robot a connection to its start. Leave out {wire.BATCH}.")
         here = self._easing.standing(latest)
         remaining = self._easing.remaining(here)
-        if remaining.max() < self._nearest - LEAST_PROGRESS:
+        if remaining.max() < self._nearest - MIN_PROGRESS:
             self._nearest, self._stalled = remaining.max(), 0
         else:
             self._stalled += 1
-        if remaining.max() < LEAST_PROGRESS or (remaining.max() <= 1 and self._stalled >= SETTLING_REQUESTS):
-            self._eases = False
+        if remaining.max() < MIN_PROGRESS or (remaining.max() <= 1 and self._stalled >= SETTLING_REQUESTS):
+            self._still_easing = False
             return None
         if self._stalled > SETTLING_REQUESTS + self._easing.patience / steps:
             raise self._easing.blocked(int(remaining.argmax()))
@@ -123,7 +123,7 @@ class Client:
         return np.stack(path[1:])[None], here[None]
 
     def last_target(self, history: Arrays, wanted: np.ndarray) -> np.ndarray:
-        """What the robot was probably sent last, (batch, size). A request does not say, so the state has to tell.
+        """The command that the robot was probably sent last, (batch, size), inferred from its state.
 
         An interpolated chunk sets out from there, so it would begin with a step back if the robot's lag were left out.
         """
@@ -134,9 +134,9 @@ class Client:
         return last_target(spec, history, np.where(seen_entries(spec), end, wanted), speed)
 
     def commands(self, chunks: np.ndarray, start: np.ndarray) -> np.ndarray:
-        """What the client is to send, (batch, calls, size), for guarded `chunks` that follow `start`."""
+        """The commands for the client to send, (batch, calls, size), for guarded `chunks` that follow `start`."""
         pace, action = self.service.pace, self.service.spec.action
-        self._silent_from = time.monotonic() + self._seconds(chunks.shape[1]) + EPISODE_GAP_S
+        self._episode_deadline = time.monotonic() + self._seconds(chunks.shape[1]) + EPISODE_GAP_S
         if pace.as_demonstrated:
             return chunks
         commands = self.service.limit.scaled(pace.along(action, chunks, start))
@@ -147,7 +147,7 @@ class Client:
     def record(
         self, history: Arrays, plan: np.ndarray | None, action: np.ndarray, commands: np.ndarray, alarms: dict[str, str]
     ) -> None:
-        """One request of a single robot. `plan` is None while it is eased in, and `alarms` go from message to cause."""
+        """Record one robot's request. `plan` is None while it is eased in, and `alarms` maps messages to causes."""
         if not (trial := self._own_trial()):
             return
         for message, cause in alarms.items():
@@ -162,7 +162,7 @@ class Client:
         trial.sent(commands)
 
     def record_refusal(self, message: str) -> None:
-        if self._trial and self.service.recorded is self:
+        if self._trial and self.service.recording is self:
             self._trial.event("error", message)
 
     def store(self, packed: Any) -> None:
@@ -177,14 +177,14 @@ class Client:
                 continue
             if isinstance(entry, Start):
                 self._take_recorder()
-            if service.recorded is not self and not (isinstance(entry, Mark) and service.latest is self):
+            if service.recording is not self and not (isinstance(entry, Mark) and service.last_recorded is self):
                 raise OutputError("The server is recording another client's trial. Run one robot at a time.")
             if isinstance(entry, Mark):
                 service.recorder.mark(entry.success)
             else:
                 service.recorder.add(entry)
         service.recorder.raise_if_stopped()
-        self._silent_from = time.monotonic() + EPISODE_GAP_S
+        self._episode_deadline = time.monotonic() + EPISODE_GAP_S
 
     def _own_trial(self) -> TrialLog | None:
         service = self.service
@@ -192,13 +192,13 @@ class Client:
             if not (free := self._take_recorder()):
                 log.warning("Another client's trial is being recorded, so this one's is not. Run one robot at a time.")
             self._trial = TrialLog([service.recorder] if free else [], self._start)
-        return self._trial if service.recorded is self else None
+        return self._trial if service.recording is self else None
 
     def _take_recorder(self) -> bool:
-        other = self.service.recorded
-        if other is None or other is self or time.monotonic() > other._silent_from:
-            self.service.recorded = self.service.latest = self
-        return self.service.recorded is self
+        other = self.service.recording
+        if other is None or other is self or time.monotonic() > other._episode_deadline:
+            self.service.recording = self.service.last_recorded = self
+        return self.service.recording is self
 
     def _seconds(self, steps: int) -> float:
         return steps / (self.service.pace.speed * (self.service.spec.control_hz or USUAL_HZ))

@@ -1,4 +1,4 @@
-"""A whole policy as one ONNX graph: raw observations and noise in, raw actions out."""
+"""Exporting a policy: as one ONNX graph from raw observations and noise to raw actions, or as a folder for LeRobot."""
 
 import copy
 import logging
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from diffusion_policy.configs import SamplerName
-from diffusion_policy.deploy.lerobot_robot import ACTION, camera_keys, named_vectors, require_hosted
+from diffusion_policy.deploy.lerobot_robot import ACTION, camera_keys, named_vectors, require_lerobot_support
 from diffusion_policy.encoders.vector import Vector
 from diffusion_policy.errors import OutputError, SettingsError, UserError, require
 from diffusion_policy.evaluation.evaluate import task_for_policy
@@ -47,96 +47,13 @@ from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-
-# MERGED Whether an exported graph does what torch does.
-
-
-ROWS = 16
-TOLERANCE = 1e-3
-"""As a share of the action range."""
-
-
-def sample_history(policy: TorchPolicy) -> Arrays:
-    """Starts of the policy's environment or, where there is none, made-up observations of a plausible size."""
-    spec, env = policy.spec, None if policy.config.environment else policy.config.layout_task
-    with suppress(UserError):
-        seen = _starts(task_for_policy(policy, env, None), spec)
-        history = {name: values[:, None].repeat(spec.obs_horizon, 1) for name, values in seen.items()}
-        return _in_motion(conform(spec, history, history=True))
-    random, history, leading = np.random.default_rng(0), {}, (ROWS, spec.obs_horizon)
-    scalings = {tuple(each.six_d): each.scaling for each in policy.network.modules() if isinstance(each, Vector)}
-    for name in spec.images:
-        height, width, _ = spec.observations[name].shape
-        blotches = random.integers(0, 256, (ROWS * spec.obs_horizon, 12, 12, 3), np.uint8)
-        frames = np.stack([cv2.resize(each, (width, height)) for each in blotches])
-        history[name] = frames.reshape(ROWS, spec.obs_horizon, height, width, 3)
-    for name in spec.of_kind("depth", "points"):
-        feature = spec.observations[name]
-        history[name] = (feature.magnitudes or (1,))[0] * random.uniform(0.5, 1.5, (*leading, *feature.shape))
-    told_apart = policy.instructions.told_apart() if policy.instructions else []
-    for name in spec.of_kind("text"):
-        history[name] = random.choice(told_apart or spec.instructions, leading)
-    for name in spec.vectors:
-        values = random.uniform(-1, 1, (ROWS, 1, *spec.observations[name].shape)).repeat(spec.obs_horizon, 1)
-        if (scaling := scalings.get((name,))) and not spec.observations[name].rotations:
-            values = scaling.centre.numpy() + scaling.half_range.numpy() * values
-        history[name] = values
-    return _in_motion(conform(spec, history, history=True))
-
-
-def _starts(task: Task, spec: Spec) -> Arrays:
-    """Name -> (rows, ...). Of a team, what its first agent sees."""
-    batches = []
-    with closing(task.simulator(spec, "reference")) as simulator:
-        for first in range(0, ROWS, task.most_side_by_side):
-            simulator.reset(seeds := SELECTION_SEEDS[first : min(first + task.most_side_by_side, ROWS)])
-            batches.append(simulator.observe(np.arange(len(seeds))))
-    seen = {name: np.concatenate([batch[name] for batch in batches]) for name in spec.observations}
-    return {name: values[:, 0] for name, values in seen.items()} if simulator.agents > 1 else seen
-
-
-def _in_motion(history: Arrays) -> Arrays:
-    """Older steps are made to differ from the latest, or a graph that mixed them up would pass."""
-    for values in (each for each in history.values() if each.dtype.kind != "U"):
-        other = np.roll(values[:, :-1], 1, 0)
-        values[:, :-1] = other if values.dtype == np.uint8 else 0.98 * values[:, :-1] + 0.02 * other
-    return history
-
-
-def _second_plan(policy: Policy, history: Arrays) -> np.ndarray:
-    """For a recurrent policy, that also checks what it remembered of the first. Half of the rows continue another."""
-    memory = np.zeros((ROWS, policy.spec.memory_size), np.float32)
-    if memory.size:
-        policy.predict(history, seed=0, memory=memory)
-    chunks = policy.predict(history, seed=range(ROWS), full=True, memory=memory.copy())
-    if steps := policy.spec.prefix_steps:
-        committed = policy.predict(history, seed=1, full=True)[:, : (steps + 1) // 2]
-        chunks[::2] = policy.predict(history, seed=range(ROWS), full=True, memory=memory, committed=committed)[::2]
-    return chunks
-
-
-def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> float:
-    """As a share of the action limits or, without those, of how far the sampled actions range."""
-    spec = source.spec
-    expected, found = (_second_plan(policy, history) for policy in (source, exported))
-    span = np.ptp(expected, (0, 1))
-    if spec.action_low and spec.action_high:
-        span = np.subtract(spec.action_high, spec.action_low)
-    errors = np.sort((np.abs(found - expected) / np.maximum(span, 1e-3 * np.abs(expected).max() + 1e-12)).max((1, 2)))
-    # Rounding may tip a chooser between two proposals that it values alike. That is allowed in one row.
-    error = float(errors[-2 if source.config.chooser and errors[-1] > TOLERANCE else -1])
-    if not error <= TOLERANCE:
-        raise OutputError(
-            f"The graph differs from torch by {error:.2g} of the action range, so nothing was written. Install the "
-            "versions of torch, onnxscript and onnxruntime in constraints.txt, or use `serve` instead."
-        )
-    return error
-
-
 OPSET = 18
-MOST_WEIGHT_BYTES = 2 * 10**9
-"""One ONNX file holds no more."""
-MOST_SAMPLING_STEPS = 100
+MAX_WEIGHT_BYTES = 2 * 10**9
+"""The most that one ONNX file can hold."""
+MAX_SAMPLING_STEPS = 100
+ROWS, TOLERANCE = 16, 1e-3
+"""The graph is checked on this many histories, and may differ from torch by this fraction of the action range."""
+POLICY_TYPE, POLICY_FOLDER = "dp", "policy"
 
 
 @dataclass(frozen=True)
@@ -144,17 +61,17 @@ class Export:
     policy: OnnxPolicy = field(repr=False)
     out: Path
     error: float
-    """The largest difference from torch in the check, as a share of the action range."""
+    """The largest difference from torch in the check, as a fraction of the action range."""
 
 
-class _Whole(nn.Module):
+class _FlatPolicy(nn.Module):
     def __init__(self, policy: TorchPolicy) -> None:
         super().__init__()
         self.network, self.sampler, self.spec = policy.network, policy.sample, policy.spec
         self.names = [*self.spec.observations, *[COMMITTED] * bool(self.spec.prefix_steps)]
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        """From the observations, any committed actions, the noise and any memory, to the actions and any memory."""
+        """Map the observations, any committed actions, the noise and any memory to the actions and any memory."""
         count = len(self.names)
         history = dict(zip(self.names, inputs[:count], strict=True))
         actions, memory = self.network(history, inputs[count], self.sampler, *inputs[count + 1 :])
@@ -176,12 +93,10 @@ def export(
         require(module, "onnx")
     source = load_torch(policy, device="cpu").with_sampler(sampler, sampling_steps)
     source = TorchPolicy(copy.deepcopy(source.network).cpu(), source.sampler, source.sampling_steps)
-    if sum(value.nbytes for value in source.network.state_dict().values()) > MOST_WEIGHT_BYTES:
+    if sum(value.nbytes for value in source.network.state_dict().values()) > MAX_WEIGHT_BYTES:
         raise SettingsError("The weights take over 2 GB, which one ONNX file cannot hold. Use `serve` instead.")
-    if source.sampling_steps > MOST_SAMPLING_STEPS:
-        raise SettingsError(
-            f"The graph holds every sampling step. Use --sampling-steps {MOST_SAMPLING_STEPS} or fewer."
-        )
+    if source.sampling_steps > MAX_SAMPLING_STEPS:
+        raise SettingsError(f"The graph holds every sampling step. Use --sampling-steps {MAX_SAMPLING_STEPS} or fewer.")
     if source.sampling_steps > 20:
         log.info("The graph holds all %d sampling steps, so this takes minutes.", source.sampling_steps)
 
@@ -213,9 +128,9 @@ def _graph(policy: TorchPolicy, inputs: list[Tensor]) -> bytes:
     inputs = inputs + [torch.zeros(2, policy.spec.memory_size)] * recurrent
     with _quiet(), torch.no_grad():
         program = torch.onnx.export(
-            whole := _Whole(policy).eval(),
+            flat := _FlatPolicy(policy).eval(),
             (inputs,),
-            input_names=[*map(input_name, whole.names), NOISE] + [MEMORY] * recurrent,
+            input_names=[*map(input_name, flat.names), NOISE] + [MEMORY] * recurrent,
             output_names=[ACTIONS] + [NEXT_MEMORY] * recurrent,
             dynamic_shapes=([{0: batch}] * len(inputs),),
             opset_version=OPSET,
@@ -233,7 +148,7 @@ def _graph(policy: TorchPolicy, inputs: list[Tensor]) -> bytes:
 
 
 def _make_prefix_optional(graph: Any, steps: int, size: int) -> None:
-    """An input with an initializer may be left out. This one is a single row of NaN, which is spread over the batch."""
+    """Let callers leave out the committed actions, by giving that input a default: one row of NaN, broadcast."""
     from onnx import helper, numpy_helper
 
     for node in graph.node:
@@ -241,18 +156,18 @@ def _make_prefix_optional(graph: Any, steps: int, size: int) -> None:
     next(each for each in graph.input if each.name == PREFIX).type.tensor_type.shape.dim[0].dim_param = "rows"
     defaults = {PREFIX: np.full((1, steps, size), np.nan, np.float32), f"{PREFIX}/sides": np.array([steps, size])}
     graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in defaults.items())
-    spreading = [
+    broadcast = [
         helper.make_node("Shape", [NOISE], [f"{PREFIX}/batch"], end=1),
         helper.make_node("Concat", [f"{PREFIX}/batch", f"{PREFIX}/sides"], [f"{PREFIX}/shape"], axis=0),
         helper.make_node("Expand", [PREFIX, f"{PREFIX}/shape"], [f"{PREFIX}/rows"]),
     ]
-    for place, node in enumerate(spreading):
+    for place, node in enumerate(broadcast):
         graph.node.insert(place, node)
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter reports on torchvision, and on its own deprecations."""
+    """Silence the ONNX exporter, which reports on torchvision and on its own deprecations."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     for logger in loggers:
         logger.setLevel(logging.ERROR)
@@ -265,20 +180,97 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
-# MERGED The folder that LeRobot's `--policy.path` takes: a config in its form, beside a copy of the policy.
+def sample_history(policy: TorchPolicy) -> Arrays:
+    """`ROWS` histories to test with: starts of the policy's environment, or else random values of a plausible size."""
+    spec, env = policy.spec, None if policy.config.environment else policy.config.layout_task
+    with suppress(UserError):
+        seen = _first_observations(task_for_policy(policy, env, None), spec)
+        history = {name: values[:, None].repeat(spec.obs_horizon, 1) for name, values in seen.items()}
+        return _in_motion(conform(spec, history, history=True))
+    random, history, leading = np.random.default_rng(0), {}, (ROWS, spec.obs_horizon)
+    scalings = {tuple(each.six_d): each.scaling for each in policy.network.modules() if isinstance(each, Vector)}
+    for name in spec.images:
+        height, width, _ = spec.observations[name].shape
+        blotches = random.integers(0, 256, (ROWS * spec.obs_horizon, 12, 12, 3), np.uint8)
+        frames = np.stack([cv2.resize(each, (width, height)) for each in blotches])
+        history[name] = frames.reshape(ROWS, spec.obs_horizon, height, width, 3)
+    for name in spec.of_kind("depth", "points"):
+        feature = spec.observations[name]
+        history[name] = (feature.magnitudes or (1,))[0] * random.uniform(0.5, 1.5, (*leading, *feature.shape))
+    told_apart = policy.instructions.told_apart() if policy.instructions else []
+    for name in spec.of_kind("text"):
+        history[name] = random.choice(told_apart or spec.instructions, leading)
+    for name in spec.vectors:
+        values = random.uniform(-1, 1, (ROWS, 1, *spec.observations[name].shape)).repeat(spec.obs_horizon, 1)
+        if (scaling := scalings.get((name,))) and not spec.observations[name].rotations:
+            values = scaling.centre.numpy() + scaling.half_range.numpy() * values
+        history[name] = values
+    return _in_motion(conform(spec, history, history=True))
 
 
-POLICY_TYPE, POLICY_FOLDER = "dp", "policy"
+def _first_observations(task: Task, spec: Spec) -> Arrays:
+    """Each feature at the start of `ROWS` episodes, (rows, ...). For a team, this is what its first agent sees."""
+    batches = []
+    with closing(task.simulator(spec, "reference")) as simulator:
+        for first in range(0, ROWS, task.most_side_by_side):
+            simulator.reset(seeds := SELECTION_SEEDS[first : min(first + task.most_side_by_side, ROWS)])
+            batches.append(simulator.observe(np.arange(len(seeds))))
+    seen = {name: np.concatenate([batch[name] for batch in batches]) for name in spec.observations}
+    return {name: values[:, 0] for name, values in seen.items()} if simulator.agents > 1 else seen
+
+
+def _in_motion(history: Arrays) -> Arrays:
+    """Make the older steps differ from the latest, in place, or a graph that mixed them up would pass the check."""
+    for values in (each for each in history.values() if each.dtype.kind != "U"):
+        other = np.roll(values[:, :-1], 1, 0)
+        values[:, :-1] = other if values.dtype == np.uint8 else 0.98 * values[:, :-1] + 0.02 * other
+    return history
+
+
+def _second_plan(policy: Policy, history: Arrays) -> np.ndarray:
+    """Chunks that also test a recurrent policy's memory of a first plan and, in every other row, committed actions."""
+    memory = np.zeros((ROWS, policy.spec.memory_size), np.float32)
+    if memory.size:
+        policy.predict(history, seed=0, memory=memory)
+    chunks = policy.predict(history, seed=range(ROWS), full=True, memory=memory.copy())
+    if steps := policy.spec.prefix_steps:
+        committed = policy.predict(history, seed=1, full=True)[:, : (steps + 1) // 2]
+        chunks[::2] = policy.predict(history, seed=range(ROWS), full=True, memory=memory, committed=committed)[::2]
+    return chunks
+
+
+def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> float:
+    """The largest difference between the two policies' chunks. Raises OutputError if it exceeds `TOLERANCE`.
+
+    It is a fraction of the span of the action limits or, without those, of the sampled actions.
+    """
+    spec = source.spec
+    expected, found = (_second_plan(policy, history) for policy in (source, exported))
+    span = np.ptp(expected, (0, 1))
+    if spec.action_low and spec.action_high:
+        span = np.subtract(spec.action_high, spec.action_low)
+    errors = np.sort((np.abs(found - expected) / np.maximum(span, 1e-3 * np.abs(expected).max() + 1e-12)).max((1, 2)))
+    # Rounding may tip a chooser between two proposals that it values alike. That is allowed in one row.
+    error = float(errors[-2 if source.config.chooser and errors[-1] > TOLERANCE else -1])
+    if not error <= TOLERANCE:
+        raise OutputError(
+            f"The graph differs from torch by {error:.2g} of the action range, so nothing was written. Install the "
+            "versions of torch, onnxscript and onnxruntime in constraints.txt, or use `serve` instead."
+        )
+    return error
 
 
 def write_folder(name: str, out: Path, sampler: SamplerName | None, sampling_steps: int | None) -> Spec:
-    """`name` is that of a checkpoint or an ONNX export, and `out` is new or empty."""
+    """Write the folder that LeRobot's `--policy.path` takes: a config in LeRobot's form, and a copy of the policy.
+
+    `name` is that of a checkpoint or an ONNX export, and `out` is new or empty.
+    """
     require_unused(out)
     exported = find_export(path := locate_policy(name))
     policy = load(exported) if exported else load_torch(path if path.exists() else name, device="cpu")
     if sampler or sampling_steps:
         policy = policy.with_sampler(sampler, sampling_steps)
-    require_hosted(spec := policy.spec)
+    require_lerobot_support(spec := policy.spec)
     columns = {}
     if isinstance(policy, TorchPolicy):
         columns, policy.network.config = policy.config.columns, replace(policy.config, objective=policy.objective)

@@ -1,4 +1,4 @@
-"""Finding what LeRobot saved, and reading its config."""
+"""Finding a policy that LeRobot saved, and reading its config."""
 
 import json
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from diffusion_policy.storage import refuse_lfs_pointer
 from diffusion_policy.tasks.loading import download, is_policy_id
 
 PROCESSORS = ("policy_preprocessor", "policy_postprocessor")
-PLACES = (".", "pretrained_model", "checkpoints/last/pretrained_model")
-"""Where the policy lies in its own folder, in a checkpoint's and in a run's."""
+POLICY_FOLDERS = (".", "pretrained_model", "checkpoints/last/pretrained_model")
+"""Where LeRobot keeps the policy, relative to its own folder, to a checkpoint's and to a run's."""
 STATE, ACTION = "observation.state", "action"
 REMEDY = "Give the folder pretrained_model, whole and as LeRobot saved it."
 
@@ -27,7 +27,7 @@ class SavedFeature:
 
 @dataclass(frozen=True, kw_only=True)
 class SavedConfig:
-    """The fields that decide the actions. A default is what LeRobot did before it had the field."""
+    """The fields of LeRobot's config that decide the actions. A default is what it did before it had the field."""
 
     input_features: dict[str, SavedFeature]
     output_features: dict[str, SavedFeature]
@@ -64,7 +64,7 @@ class SavedConfig:
 
     @property
     def observed(self) -> dict[str, SavedFeature]:
-        """In the order of the condition. LeRobot lists a dataset's other columns too, and reads none of them."""
+        """The features that the policy reads, in the condition's order. LeRobot also lists columns that it ignores."""
         return {name: self.input_features[name] for name in [STATE, *self.named("VISUAL"), *self.named("ENV")[:1]]}
 
 
@@ -82,7 +82,7 @@ def find_saved(name: str) -> Path | None:
         return path.parent
     if not path.is_dir():
         return None
-    return next((path / place for place in PLACES if (path / place / CONFIG_FILE).is_file()), path)
+    return next((path / place for place in POLICY_FOLDERS if (path / place / CONFIG_FILE).is_file()), path)
 
 
 def read_json(file: Path) -> Any:
@@ -94,7 +94,7 @@ def read_json(file: Path) -> Any:
 
 
 def read_saved_config(folder: Path, name: str) -> SavedConfig:
-    """Refuses what could not give LeRobot's actions here. `name` is the user's for the policy."""
+    """Read the config, and refuse one whose actions cannot be reproduced here. `name` is what the user called it."""
     if not (folder / CONFIG_FILE).is_file():
         raise CheckpointError(f"{name} holds no {CONFIG_FILE}. {REMEDY}")
     content = read_json(folder / CONFIG_FILE)
@@ -126,9 +126,9 @@ def read_saved_config(folder: Path, name: str) -> SavedConfig:
         "it has PEFT adapters": config.use_peft,
     }
     if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
-        raise unmatched(name, obstacle)
+        raise mismatch_error(name, obstacle)
     return config
 
 
-def unmatched(name: object, reason: str) -> CheckpointError:
+def mismatch_error(name: object, reason: str) -> CheckpointError:
     return CheckpointError(f"{name} would act differently here: {reason}. Run it in LeRobot, or train on its data.")

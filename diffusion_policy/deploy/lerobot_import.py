@@ -1,4 +1,4 @@
-"""One of LeRobot's diffusion policies, from our parts: the same chunk for the same noise."""
+"""Importing one of LeRobot's diffusion policies as a checkpoint that gives the same chunk for the same noise."""
 
 import logging
 import re
@@ -23,9 +23,9 @@ from diffusion_policy.deploy.lerobot_files import (
     STATE,
     SavedConfig,
     SavedFeature,
+    mismatch_error,
     read_json,
     read_saved_config,
-    unmatched,
 )
 from diffusion_policy.encoders.base import EncoderConfig
 from diffusion_policy.encoders.resnet import LeRobotConfig
@@ -43,14 +43,26 @@ from diffusion_policy.tasks.named_data import open_data
 log = logging.getLogger(__name__)
 
 
-# MERGED How LeRobot scaled a policy's features: by buffers in the model or, later, by processors in files beside it.
-
-
 BUFFERS = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
 ENDS = {"MIN_MAX": ("min", "max"), "QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90")}
-"""The statistics that each of these modes maps to -1 and 1."""
-_RENAME = "rename_observations_processor"
-_PLUMBING = (_RENAME, "to_batch_processor", "device_processor")
+"""The two statistics that each of these normalisation modes maps to -1 and 1."""
+_RENAME_STEP = "rename_observations_processor"
+_PASS_THROUGH_STEPS = (_RENAME_STEP, "to_batch_processor", "device_processor")
+_UNET = r"^diffusion\.unet\.(?:_orig_mod\.)?"
+_RESNET = r"^(encoders\.1\.backbones\.\d+)\."
+_KEY_RENAMES = [
+    (_UNET + r"((?:down|up)_modules\.\d+\.2)\.", r"denoiser.\1.conv."),
+    (_UNET, "denoiser."),
+    (r"^(denoiser\..*)\.conv1\.", r"\1.blocks.0."),
+    (r"^(denoiser\..*)\.conv2\.", r"\1.blocks.1."),
+    (r"^diffusion\.rgb_encoder\.(?=\d)", "encoders.1.backbones."),
+    (r"^diffusion\.rgb_encoder\.", "encoders.1.backbones.0."),
+    (_RESNET + r"backbone\.0\.", r"\1.conv1."),
+    (_RESNET + r"backbone\.1\.", r"\1.bn1."),
+    *[(_RESNET + rf"backbone\.{3 + layer}\.", rf"\1.layer{layer}.") for layer in (1, 2, 3, 4)],
+    (_RESNET + r"pool\.nets\.", r"\1.head.0.heat."),
+    (_RESNET + r"out\.", r"\1.head.1."),
+]
 
 
 @dataclass(frozen=True)
@@ -60,11 +72,11 @@ class Scaling:
     centre: Tensor
     half_range: Tensor
     constant: Tensor
-    """The entries that never varied. LeRobot divides those by 1e-8, and here that is 1."""
+    """bool: the entries that never varied. LeRobot divides those by 1e-8, and their `half_range` here is 1."""
     middle: Tensor
-    """The centre, but for a constant entry its value."""
+    """Equals `centre`, except that a constant entry has its one value."""
     recorded: tuple[Tensor, Tensor] | None
-    """The least and the most in the training data, if they were saved."""
+    """The minimum and the maximum in the training data, if they were saved."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +91,44 @@ class _Pipeline:
     steps: list[_Step]
 
 
-def read_scalings(folder: Path, config: SavedConfig, tensors: Mapping[str, Tensor]) -> dict[str, Scaling]:
-    """Of each observed feature and of the action. `tensors` are the model's."""
+def import_lerobot(folder: Path, name: str, data: str | None, out: Path) -> PolicyConfig:
+    """Convert `folder`, which the user called `name`, to a checkpoint in `out`. `data` is what it was trained on."""
+    saved, tensors = read_saved_config(folder, name), read_tensors(folder / WEIGHTS_FILE)[0]
+    scalings = _read_scalings(folder, saved, tensors)
+    try:
+        config = _config(saved, scalings)
+    except SettingsError as error:
+        raise mismatch_error(name, str(error).rstrip(".")) from error
+    renamed = _read_columns(folder)
+    config = replace(
+        config,
+        columns={feature: renamed.get(feature, feature) for feature in config.spec.observations},
+        training={"method": "imported", "from": "LeRobot"},
+    )
+    if data is None:
+        log.info("LeRobot saves neither the joints' names nor the frame rate. --data takes them from the dataset.")
+    else:
+        with open_data(data) as source:
+            config = _with_data_profile(config, source)
+    action, weights = scalings[ACTION], _converted_weights(tensors, film_scales=saved.use_film_scale_modulation)
+    if action.constant.any():
+        config, action = _pin_constant_actions(config, action, saved)
+    owners = {"codecs.0.scaling": action}
+    for index, encoder in enumerate(config.encoders):
+        for place, feature in enumerate(encoder.features):
+            part = f"levels.{place}" if isinstance(encoder, LeRobotConfig) else "scaling"
+            owners[f"encoders.{index}.{part}"] = scalings[feature]
+    weights |= {f"{key}.{end}": getattr(each, end) for key, each in owners.items() for end in ("centre", "half_range")}
+    load_weights(network := PolicyNetwork(config), weights, folder / WEIGHTS_FILE, REMEDY)
+    save_checkpoint(out, network)
+    return config
+
+
+def _read_scalings(folder: Path, config: SavedConfig, tensors: Mapping[str, Tensor]) -> dict[str, Scaling]:
+    """The scaling of each observed feature and of the action.
+
+    Older LeRobot versions keep it in buffers among the model's `tensors`, and newer ones in processors' files.
+    """
     scalings = {}
     if (folder / f"{PROCESSORS[0]}.json").exists():
         inputs = _from_processor(folder, PROCESSORS[0], "normalizer_processor")
@@ -102,10 +150,10 @@ def read_scalings(folder: Path, config: SavedConfig, tensors: Mapping[str, Tenso
     return scalings
 
 
-def read_columns(folder: Path) -> dict[str, str]:
-    """Each feature that training renamed -> its column in the dataset."""
+def _read_columns(folder: Path) -> dict[str, str]:
+    """Map each feature that training renamed to its column in the dataset."""
     steps = _steps(folder, PROCESSORS[0]) if (folder / f"{PROCESSORS[0]}.json").exists() else []
-    maps = (step.config.get("rename_map", {}) for step in steps if step.registry_name == _RENAME)
+    maps = (step.config.get("rename_map", {}) for step in steps if step.registry_name == _RENAME_STEP)
     return {new: old for renamed in maps for old, new in renamed.items()}
 
 
@@ -117,12 +165,12 @@ def _steps(folder: Path, processor: str) -> list[_Step]:
 
 
 def _from_processor(folder: Path, processor: str, scaler: str) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """Each type of feature's mode, and the statistics as `FEATURE.STATISTIC`."""
+    """The normalisation mode for each type of feature, and the statistics under keys `FEATURE.STATISTIC`."""
     steps = [each for each in _steps(folder, processor) if each.config.get("enabled", True)]
-    if not (steps := [each for each in steps if each.registry_name not in _PLUMBING]):
+    if not (steps := [each for each in steps if each.registry_name not in _PASS_THROUGH_STEPS]):
         return {}, {}
     if others := steps[steps[0].registry_name == scaler :]:
-        raise unmatched(folder, f"its {processor} has a further step, {others[0].registry_name}")
+        raise mismatch_error(folder, f"its {processor} has a further step, {others[0].registry_name}")
     [step] = steps
     statistics = read_tensors(folder / Path(step.state_file).name)[0] if step.state_file else {}
     if (only := step.config.get("normalize_observation_keys")) is not None:
@@ -161,71 +209,18 @@ def _scaling(mode: str, statistics: Mapping[str, Tensor], size: int) -> Scaling:
     return Scaling(centre.float(), torch.where(constant, 1, half_range).float(), constant, middle.float(), recorded)
 
 
-# MERGED LeRobot's tensors under our keys.
-
-
-_UNET = r"^diffusion\.unet\.(?:_orig_mod\.)?"
-_RESNET = r"^(encoders\.1\.backbones\.\d+)\."
-_RENAMES = [
-    (_UNET + r"((?:down|up)_modules\.\d+\.2)\.", r"denoiser.\1.conv."),
-    (_UNET, "denoiser."),
-    (r"^(denoiser\..*)\.conv1\.", r"\1.blocks.0."),
-    (r"^(denoiser\..*)\.conv2\.", r"\1.blocks.1."),
-    (r"^diffusion\.rgb_encoder\.(?=\d)", "encoders.1.backbones."),
-    (r"^diffusion\.rgb_encoder\.", "encoders.1.backbones.0."),
-    (_RESNET + r"backbone\.0\.", r"\1.conv1."),
-    (_RESNET + r"backbone\.1\.", r"\1.bn1."),
-    *[(_RESNET + rf"backbone\.{3 + layer}\.", rf"\1.layer{layer}.") for layer in (1, 2, 3, 4)],
-    (_RESNET + r"pool\.nets\.", r"\1.head.0.heat."),
-    (_RESNET + r"out\.", r"\1.head.1."),
-]
-
-
-def our_weights(tensors: Mapping[str, Tensor], *, film_scales: bool) -> dict[str, Tensor]:
-    """Of the networks alone. The cameras are the second encoder, after the state."""
-    ours = {}
+def _converted_weights(tensors: Mapping[str, Tensor], *, film_scales: bool) -> dict[str, Tensor]:
+    """LeRobot's weights under our keys, without its statistics. The cameras are the second encoder, after the state."""
+    converted = {}
     for key, value in tensors.items():
         if key.startswith(BUFFERS) or key.endswith(".pool.pos_grid"):
             continue
-        for pattern, replacement in _RENAMES:
+        for pattern, replacement in _KEY_RENAMES:
             key = re.sub(pattern, replacement, key)
-        if ".cond_encoder." in key and not film_scales:  # Ours always scales, so it does so by a constant 1.
+        if ".cond_encoder." in key and not film_scales:  # Our FiLM always has a scale, so set that to 1.
             value = torch.cat([torch.full_like(value, key.endswith(".bias")), value])
-        ours[key] = value
-    return ours
-
-
-def import_lerobot(folder: Path, name: str, data: str | None, out: Path) -> PolicyConfig:
-    """Write our checkpoint into `out`. `name` is the user's for `folder`, and `data` is what it was trained on."""
-    saved, tensors = read_saved_config(folder, name), read_tensors(folder / WEIGHTS_FILE)[0]
-    scalings = read_scalings(folder, saved, tensors)
-    try:
-        config = _config(saved, scalings)
-    except SettingsError as error:
-        raise unmatched(name, str(error).rstrip(".")) from error
-    renamed = read_columns(folder)
-    config = replace(
-        config,
-        columns={feature: renamed.get(feature, feature) for feature in config.spec.observations},
-        training={"method": "imported", "from": "LeRobot"},
-    )
-    if data is None:
-        log.info("LeRobot saves neither the joints' names nor the frame rate. --data takes them from the dataset.")
-    else:
-        with open_data(data) as source:
-            config = _described(config, source)
-    action, weights = scalings[ACTION], our_weights(tensors, film_scales=saved.use_film_scale_modulation)
-    if action.constant.any():
-        config, action = _pinned(config, action, saved)
-    owners = {"codecs.0.scaling": action}
-    for index, encoder in enumerate(config.encoders):
-        for place, feature in enumerate(encoder.features):
-            part = f"levels.{place}" if isinstance(encoder, LeRobotConfig) else "scaling"
-            owners[f"encoders.{index}.{part}"] = scalings[feature]
-    weights |= {f"{key}.{end}": getattr(each, end) for key, each in owners.items() for end in ("centre", "half_range")}
-    load_weights(network := PolicyNetwork(config), weights, folder / WEIGHTS_FILE, REMEDY)
-    save_checkpoint(out, network)
-    return config
+        converted[key] = value
+    return converted
 
 
 def _config(saved: SavedConfig, scalings: Mapping[str, Scaling]) -> PolicyConfig:
@@ -281,10 +276,10 @@ def _cameras(saved: SavedConfig, spec: Spec) -> LeRobotConfig:
     return with_changes(config, {})
 
 
-def _pinned(config: PolicyConfig, action: Scaling, saved: SavedConfig) -> tuple[PolicyConfig, Scaling]:
-    """An entry of the action that never varied comes out as its one value, whatever the network says.
+def _pin_constant_actions(config: PolicyConfig, action: Scaling, saved: SavedConfig) -> tuple[PolicyConfig, Scaling]:
+    """Make each entry of the action that never varied come out as its one value, whatever the network says.
 
-    Where the others have bounds, a box does that: fine-tuning on data that moves the entry lifts the box.
+    Where the other entries have bounds, the action limits do that, so fine-tuning on data that moves it can lift them.
     """
     if not saved.clip_sample:
         half_range = torch.where(action.constant, 1e-8, action.half_range)
@@ -294,8 +289,8 @@ def _pinned(config: PolicyConfig, action: Scaling, saved: SavedConfig) -> tuple[
     return replace(config, spec=replace(config.spec, action_low=low, action_high=high)), action
 
 
-def _described(config: PolicyConfig, source: EpisodeSource) -> PolicyConfig:
-    """With what only the data tells: names, the frame rate, what the guards need, and any task."""
+def _with_data_profile(config: PolicyConfig, source: EpisodeSource) -> PolicyConfig:
+    """Add what only the data tells: the joints' names, the frame rate, the robot's profile, and any task."""
     layout, spec = layout_for_policy(config, source), config.spec
     views = layout.observations
     spec = replace(

@@ -1,4 +1,4 @@
-"""Which of a robot's numbers a policy reads and commands. Joints are matched by name, never by position."""
+"""Running a policy on a LeRobot robot: matching joints by name, and checking units and rates before it moves."""
 
 import json
 import logging
@@ -21,22 +21,30 @@ log = logging.getLogger(__name__)
 
 STATE, ACTION, SCENE_STATE = "observation.state", "action", "observation.environment_state"
 PREFIX = "observation."
+RATE_TOLERANCE = 0.02
+_UNIT_NAMES = {"degrees": "degrees", "normalized": "LeRobot's normalized -100 to 100", "radians": "radians"}
+_UNITS_ADVICE = (
+    "LeRobot recorded the SO-101 from -100 to 100 until 0.4.3, and in degrees since, unless use_degrees was set. "
+    "Find out which, and pass --policy.units=degrees, normalized or radians."
+)
+MARGIN = 0.1
+"""A robot may start outside a joint's recorded range by this fraction of it, without suggesting other units."""
 
 
-def require_hosted(spec: Spec) -> None:
+def require_lerobot_support(spec: Spec) -> None:
     if spec.agents or spec.of_kind("points"):
         what = "is a team" if spec.agents else "observes a point cloud"
         raise SettingsError(f"This policy {what}, which LeRobot cannot provide for. Run it with controller().")
 
 
 def camera_keys(spec: Spec, columns: Mapping[str, str]) -> dict[str, str]:
-    """Each camera -> LeRobot's key for it: its column in a dataset that LeRobot recorded, or else by its name."""
+    """Map each camera to LeRobot's key: its column in a dataset that LeRobot recorded, or else a key from its name."""
     found = {name: columns.get(name, name) for name in spec.sensors}
     return {name: key if key.startswith(PREFIX) else f"{PREFIX}images.{name}" for name, key in found.items()}
 
 
 def named_vectors(spec: Spec) -> dict[str, tuple[str, ...] | None]:
-    """Those that consist of joints, with their names. A simulator's state of the scene is taken whole."""
+    """The vectors that consist of joints, with the joints' names. A simulator's state of the scene is not one."""
     observed = {name: spec.observations[name].names for name in spec.vectors if name != SCENE_STATE}
     return observed | {ACTION: spec.action.names}
 
@@ -54,25 +62,28 @@ def joint_names(spec: Spec, given: Mapping[str, Sequence[str]]) -> dict[str, lis
         draft = {**given, **{vector: ["?"] * features[vector].shape[0] for vector in unnamed}}
         raise SettingsError(
             f"The policy has no names for the entries of {' and '.join(map(repr, unnamed))}, and joints are never "
-            f"matched by position. {_naming(draft)}"
+            f"matched by position. {_names_advice(draft)}"
         )
     # A dataset's positions, speeds and efforts often share their names, and would all be fed the same number.
     for side in ([vector for vector in names if vector != ACTION], [ACTION]):
         counts = Counter(name for vector in side for name in names[vector])
         if repeated := [name for name, count in counts.items() if count > 1]:
-            raise SettingsError(f"Several entries of {', '.join(side)} are named {repeated[0]!r}. {_naming(names)}")
+            raise SettingsError(
+                f"Several entries of {', '.join(side)} are named {repeated[0]!r}. {_names_advice(names)}"
+            )
     return names
 
 
-def _naming(draft: Mapping[str, Sequence[str]]) -> str:
+def _names_advice(draft: Mapping[str, Sequence[str]]) -> str:
     flag = f"--policy.names={shlex.quote(json.dumps(draft))}"
     return f"Give the robot's name for each entry, in the order of the training data: {flag}"
 
 
 class Wiring:
-    """`names` are from `joint_names` and `cameras` from `camera_keys`.
+    """Maps a robot's state to the policy's features, and the action back. Joints match by name, never by position.
 
-    `observed` names the entries of the robot's state, and `commanded` those of its action, each in the robot's order.
+    `names` are from `joint_names` and `cameras` from `camera_keys`. `observed` names the entries of the robot's state,
+    and `commanded` those of its action, each in the robot's order.
     """
 
     def __init__(
@@ -88,30 +99,33 @@ class Wiring:
             if missing := [name for name in wanted if name not in offered]:
                 raise SettingsError(
                     f"The policy {verb} {', '.join(map(repr, missing))}, which the robot lacks: it has "
-                    f"{', '.join(offered) or 'no joints'}. Is it the robot that recorded the data? {_naming(names)}"
+                    f"{', '.join(offered) or 'no joints'}. Is it the robot that recorded the data? "
+                    f"{_names_advice(names)}"
                 )
         if idle := [name for name in commanded if name not in names[ACTION]]:
             raise SettingsError(
                 f"The robot needs a command for {', '.join(map(repr, idle))}, and the policy gives none. "
                 "Train on all of the robot's action, or use the robot that recorded the data."
             )
-        self._reads = {vector: list(map(observed.index, each)) for vector, each in names.items() if vector != ACTION}
+        self._state_indices = {
+            vector: list(map(observed.index, each)) for vector, each in names.items() if vector != ACTION
+        }
         self._observed = observed
-        self._sends = list(map(names[ACTION].index, commanded))
-        self._whole = {**cameras, **dict.fromkeys(spec.of_kind("text"), INSTRUCTION)}
-        self._whole |= {SCENE_STATE: SCENE_STATE} if SCENE_STATE in spec.observations else {}
+        self._action_indices = list(map(names[ACTION].index, commanded))
+        self._direct_keys = {**cameras, **dict.fromkeys(spec.of_kind("text"), INSTRUCTION)}
+        self._direct_keys |= {SCENE_STATE: SCENE_STATE} if SCENE_STATE in spec.observations else {}
         self._spec, self._commanded = spec, names[ACTION]
 
     def observation(self, frame: Mapping[str, Any]) -> dict[str, Any]:
         """The policy's observation from one step of LeRobot's, whose state is an array."""
-        if missing := [key for key in self._whole.values() if key not in frame]:
+        if missing := [key for key in self._direct_keys.values() if key not in frame]:
             offered = ", ".join(key for key in frame if key.startswith(PREFIX))
             raise ObservationError(
                 f"The policy observes {missing[0]}, and the robot gives {offered}. Name the cameras as they were "
                 f"recorded, or add --rename_map={shlex.quote(json.dumps({'KEY': missing[0]}))}"
             )
-        joints = {vector: frame[STATE][entries] for vector, entries in self._reads.items()}
-        return joints | {name: frame[key] for name, key in self._whole.items()}
+        joints = {vector: frame[STATE][entries] for vector, entries in self._state_indices.items()}
+        return joints | {name: frame[key] for name, key in self._direct_keys.items()}
 
     def joints(self, frame: Mapping[str, Any]) -> dict[str, float]:
         """The robot's state by its own names."""
@@ -137,23 +151,11 @@ class Wiring:
 
     def command(self, action: np.ndarray) -> np.ndarray:
         """The policy's action in the robot's order."""
-        return action[self._sends]
-
-
-# MERGED Establishing that a robot reports its joints in the units of the demonstrations, before it gets an action.
-
-
-_WORDS = {"degrees": "degrees", "normalized": "LeRobot's normalized -100 to 100", "radians": "radians"}
-_ASK = (
-    "LeRobot recorded the SO-101 from -100 to 100 until 0.4.3, and in degrees since, unless use_degrees was set. "
-    "Find out which, and pass --policy.units=degrees, normalized or radians."
-)
-MARGIN = 0.1
-"""A robot may start outside a joint's recorded range by this fraction of it, without suggesting other units."""
+        return action[self._action_indices]
 
 
 def declared_degrees(robot_config: Any) -> dict[str, bool]:
-    """The `use_degrees` of each arm of one of LeRobot's robots that has the setting, by the prefix of its joints."""
+    """The `use_degrees` setting of each of a LeRobot robot's arms that has it, keyed by the prefix of its joints."""
     configs = {"": robot_config} | {side: getattr(robot_config, f"{side}arm_config", robot_config) for side in SIDES}
     return {side: config.use_degrees for side, config in configs.items() if hasattr(config, "use_degrees")}
 
@@ -168,10 +170,11 @@ class _Arm:
 
 
 class UnitsCheck:
-    """`names` are from `joint_names`, and `use_degrees` from `declared_degrees`. `stated` are the user's units.
+    """Checks that a robot reports its joints in the units of the demonstrations, before it gets an action.
 
-    An arm that declares its units is checked at once, and any other by its first reading. A `simulated` arm has no
-    encoders whose readings could show its units, so it is refused only if they show other ones.
+    `names` are from `joint_names`, and `use_degrees` from `declared_degrees`. `stated` are the user's units. An arm
+    that declares its units is checked at once, and any other by its first reading. A `simulated` arm has no encoders
+    whose readings could show its units, so it is refused only if they show other ones.
     """
 
     def __init__(
@@ -186,7 +189,7 @@ class UnitsCheck:
         units = next((each for each in get_args(Units) if each == stated), None)
         if stated != units:
             raise SettingsError(f"--policy.units is {stated!r}. Use {', '.join(get_args(Units))}.")
-        self._vouched, self._undeclared = simulated or bool(stated), []
+        self._trusted, self._undeclared = simulated or bool(stated), []
         for arm in _recorded_arms(spec, names, units):
             if arm.side in use_degrees:
                 _check_setting(arm, use_degrees[arm.side])
@@ -194,7 +197,7 @@ class UnitsCheck:
                 self._undeclared.append(arm)
 
     def check_reading(self, state: Mapping[str, float]) -> None:
-        """`state` is the robot's reading of each joint. Once one has passed, this does nothing."""
+        """Raise if `state`, the reading of each joint, shows other units. Once one has passed, this does nothing."""
         for arm in self._undeclared:
             # A joint that the robot does not report shows nothing.
             reading = np.array([state.get(name, math.nan) for name in arm.joints], np.float64)
@@ -212,11 +215,11 @@ class UnitsCheck:
         if not is_servo_arm(arm.joints):
             return None
         if shows_degrees(reading):
-            if arm.units is None and not self._vouched:
-                return f"Those are degrees, and the demonstrations do not show their units. {_ASK}"
+            if arm.units is None and not self._trusted:
+                return f"Those are degrees, and the demonstrations do not show their units. {_UNITS_ADVICE}"
             if arm.units not in ("degrees", None):
-                return f"Those are degrees, and the demonstrations are in {_WORDS[arm.units]}. {remedy}"
-        elif arm.units == "degrees" and not self._vouched:
+                return f"Those are degrees, and the demonstrations are in {_UNIT_NAMES[arm.units]}. {remedy}"
+        elif arm.units == "degrees" and not self._trusted:
             return (
                 "The demonstrations are in degrees, and these may be LeRobot's normalized -100 to 100. Set the robot "
                 "to use_degrees=true or, if you are sure that it reports degrees, pass --policy.units=degrees."
@@ -225,7 +228,7 @@ class UnitsCheck:
 
 
 def _recorded_arms(spec: Spec, names: Mapping[str, Sequence[str]], stated: Units | None) -> list[_Arm]:
-    """The observed joints tell the robot's units. The action, which is the leader arm's reading, serves without."""
+    """Each arm's ranges and units, from its observed joints or else from the action, which is the leader's reading."""
     ends: dict[str, tuple[float, float]] = {}
     for vector in sorted(names, key=lambda vector: vector != ACTION):
         feature = spec.action if vector == ACTION else spec.observations[vector]
@@ -240,7 +243,7 @@ def _recorded_arms(spec: Spec, names: Mapping[str, Sequence[str]], stated: Units
         if shown and stated and shown != stated:
             raise SettingsError(
                 f"--policy.units is {stated}, and the values of {', '.join(joints)} in the demonstrations show "
-                f"{_WORDS[shown]}. Leave it out."
+                f"{_UNIT_NAMES[shown]}. Leave it out."
             )
         found.append(_Arm(side, joints, ranges, shown or stated))
     return found
@@ -250,15 +253,15 @@ def _check_setting(arm: _Arm, use_degrees: bool) -> None:
     flag = f"--robot.{arm.side and f'{arm.side}arm_config.'}use_degrees"
     setting = f"the robot has {flag}={str(use_degrees).lower()}"
     if arm.units is None:
-        raise SettingsError(f"The demonstrations do not show the units of their joints, and {setting}. {_ASK}")
+        raise SettingsError(f"The demonstrations do not show the units of their joints, and {setting}. {_UNITS_ADVICE}")
     if arm.units == "radians" and is_servo_arm(arm.joints):
         raise SettingsError(
             "The demonstrations are in radians, which LeRobot does not offer for this arm. Train on its own recordings."
         )
     if use_degrees != (arm.units == "degrees"):
         raise SettingsError(
-            f"The demonstrations are in {_WORDS[arm.units]}, and {setting}, so its joints would go to wrong angles. "
-            f"Pass {flag}={str(not use_degrees).lower()}, and use the calibration of the recording."
+            f"The demonstrations are in {_UNIT_NAMES[arm.units]}, and {setting}, so its joints would go to wrong "
+            f"angles. Pass {flag}={str(not use_degrees).lower()}, and use the calibration of the recording."
         )
 
 
@@ -268,16 +271,11 @@ def _are_radians(reading: np.ndarray, ranges: np.ndarray) -> bool:
     return converted and not as_read and bool(np.abs(reading).max() <= math.tau)
 
 
-# MERGED Establishing that a robot will move no faster and no further than it did in the demonstrations.
-
-
-RATE_TOLERANCE = 0.02
-
-
 def pace_for_loop(spec: Spec, commanded: Sequence[str], fps: float, speed: float = 1.0) -> dict[str, float]:
     """The options of a controller that is called at `fps`, and is to move at no more than `speed`.
 
-    `commanded` are the robot's names for the entries of the policy's action.
+    Raises if the robot would move faster or further than it did in the demonstrations. `commanded` are the robot's
+    names for the entries of the policy's action.
     """
     if spec.control_hz is None:
         log.warning("The rate of the demonstrations is not known. Make sure that it is the %g of --fps.", fps)
@@ -300,7 +298,7 @@ def pace_for_loop(spec: Spec, commanded: Sequence[str], fps: float, speed: float
 
 
 def require_step_guard(spec: Spec, controller_options: Mapping[str, Any]) -> None:
-    """A policy that was imported without its data, or stored in format 1, does not know how fast its robot may move."""
+    """Refuse a policy with no limit on a step, such as one imported without its data or stored in format 1."""
     if not (spec.action.change or controller_options.get("max_step") or controller_options.get("limits") is False):
         raise SettingsError(
             "This policy does not know how far a joint may move in one step, so nothing would stop a jump. Import it "

@@ -1,4 +1,4 @@
-"""What a policy server says: its metadata, and the answer to one request."""
+"""Answering a policy server's requests: finding the features in one, guarding the plan, and packing the reply."""
 
 import json
 import logging
@@ -23,16 +23,15 @@ from diffusion_policy.spec import SENSORS, Spec, select
 log = logging.getLogger(__name__)
 
 
-# MERGED Finding a policy's features in the request of a client that has other names for them.
-
-
-MOST_LISTED = 30
+MAX_BATCH = 64
+MAX_LISTED_KEYS = 30
 
 
 class KeyMap:
-    """`keys` has, for a feature, its key in a request. Vectors may be sliced and joined, as in `arm+gripper[0]`.
+    """Finds a policy's features in the request of a client that has other names for them.
 
-    The keys of nested maps are joined by slashes: ALOHA's client sends `images/cam_high`.
+    `keys` maps a feature to its key in a request. Vectors may be sliced and joined, as in `arm+gripper[0]`. The keys of
+    nested maps are joined by slashes: ALOHA's client sends `images/cam_high`.
     """
 
     def __init__(
@@ -52,10 +51,10 @@ class KeyMap:
         if fault := fault_of(default_prompt):
             raise SettingsError(f"--default-prompt {fault}. Give a short instruction.")
         if instructions := getattr(policy, "instructions", None):
-            instructions.embed(np.array([default_prompt]))  # Any refusal comes now, and not with the first request.
+            instructions.embed(np.array([default_prompt]))  # Raises now, and not at the first request.
 
     def numbers(self, name: str, request: dict[str, Any]) -> Any:
-        """A request that has the policy's own name needs no map, so our clients work with any."""
+        """The request's value for the feature `name`. A raw request, as our clients send, may use the policy's name."""
         if name not in self._keys or (name in request and request.get(wire.RAW) is True):
             if name in request:
                 return wire.as_numbers(name, request[name])
@@ -66,23 +65,22 @@ class KeyMap:
         arrays = {
             key: np.atleast_1d(wire.as_numbers(key, value))
             for key, value in offered.items()
-            if key in text and _is_numeric(value)
+            if key in text and isinstance(value, dict | int | float)  # A dict is a packed array.
         }
+        shapes = {key: each.shape[-1:] for key, each in arrays.items()}
         try:
-            return select(text, {key: each.shape[-1:] for key, each in arrays.items()}, "The request").take(
-                arrays.__getitem__
-            )
+            return select(text, shapes, "The request").take(arrays.__getitem__)
         except ValueError as error:
             raise self._missing(name, text, request) from error
 
     def instruction(self, name: str, request: dict[str, Any]) -> Any:
-        told = dict(_flattened(request)).get(self._keys[name]) if name in self._keys else None
-        told = wire.as_text(name, instruction_in(request, name) if told is None else told)
-        blank = told is None or (isinstance(told, str | bytes) and not told.strip())
-        return self._prompt if blank and self._prompt else told
+        text = dict(_flattened(request)).get(self._keys[name]) if name in self._keys else None
+        text = wire.as_text(name, instruction_in(request, name) if text is None else text)
+        blank = text is None or (isinstance(text, str | bytes) and not text.strip())
+        return self._prompt if blank and self._prompt else text
 
     def _missing(self, name: str, text: str, request: dict[str, Any]) -> ObservationError:
-        offered = [key[:80] for key, _ in _flattened(request) if not key.startswith("_")][:MOST_LISTED]
+        offered = [key[:80] for key, _ in _flattened(request) if not key.startswith("_")][:MAX_LISTED_KEYS]
         draft = self._keys | {each: "KEY" for each in self._spec.observations if each == name}
         return ObservationError(
             f"The request has no {text!r}, only {offered}. The policy needs {list(self._spec.observations)}. Send "
@@ -91,7 +89,7 @@ class KeyMap:
 
 
 def _flattened(request: dict[Any, Any], prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """A packed array is a map too, but its keys are bytes."""
+    """Yield the values of nested maps under slash-joined keys. A packed array, whose keys are bytes, stays whole."""
     for key, value in request.items():
         if not isinstance(key, str):
             continue
@@ -99,13 +97,6 @@ def _flattened(request: dict[Any, Any], prefix: str = "", depth: int = 3) -> Ite
             yield from _flattened(value, f"{prefix}{key}/", depth - 1)
         else:
             yield prefix + key, value
-
-
-def _is_numeric(value: Any) -> bool:
-    return isinstance(value, dict | int | float)
-
-
-MAX_BATCH = 64
 
 
 class Responder:
@@ -117,7 +108,7 @@ class Responder:
 
     def metadata(self, max_message_bytes: int) -> bytes:
         facts, service = about(self._policy), self.service
-        # Of its training, only what a report has to say. The rest names the owner's data.
+        # Only what a report needs is sent about the training, because the rest names the owner's data.
         training = {key: value for key, value in facts.get("training", {}).items() if key in ("method", "minutes")}
         return wire.pack(
             {
@@ -131,14 +122,14 @@ class Responder:
         )
 
     def answer(self, data: bytes | str, client: Client | None = None) -> bytes | str:
-        """A packed reply or, as the protocol has it, an error as text."""
+        """Answer one request with a packed reply or, as the protocol has it, with an error as text."""
         client = client or Client(self.service)
         try:
             request = wire.unpack(data)
             if wire.TRIAL in request:
                 client.store(request[wire.TRIAL])
                 return wire.pack({"recorded": True})
-            client.begin_request()  # One that is refused is no silence either.
+            client.begin_request()  # Even a request that is refused keeps the episode going.
             return wire.pack(self._reply(request, client))
         except UserError as error:
             client.record_refusal(str(error)[:2000])
@@ -179,9 +170,8 @@ class Responder:
         if single and not self._history_checked:
             self._history_checked = True
             _warn_if_motion_matters(policy, history, single)
-        return (
-            {key: each[0] if batch is None else each for key, each in reply.items()} | notes | _warning(policy, history)
-        )
+        notes |= _instruction_warning(policy, history)
+        return {key: each[0] if batch is None else each for key, each in reply.items()} | notes
 
     def _history(self, request: dict[str, Any], rows: tuple[int, ...]) -> tuple[Arrays, list[str]]:
         """The checked history, and the features of which the request has only the latest step."""
@@ -195,43 +185,40 @@ class Responder:
     def _guarded(self, history: Arrays, options: dict[str, Any], client: Client) -> tuple[np.ndarray, dict[str, str]]:
         """The commands for a client to play, and any notes for it."""
         spec, service, limit = self._policy.spec, self.service, self.service.limit
-        continued, steps = (
-            np.size(options.get("committed", ())),
-            spec.full_horizon if "full" in options else service.horizon,
-        )
+        continued = np.size(options.get("committed", ()))
+        steps = spec.full_horizon if "full" in options else service.horizon
         if continued and not service.pace.as_demonstrated:
             raise MessageError(f"This server changes the pace, so it cannot take {wire.COMMITTED}. Leave that out.")
-        service.familiar.check(history, f"send {wire.RAW}: true")
+        service.range_check.check(history, f"send {wire.RAW}: true")
         check_units(spec, history, f"send {wire.RAW}: true")
-        if eased := client.eased(history, steps):
+        if eased := client.easing_chunk(history, steps):
             (chunks, start), plans = eased, None
         else:
             plans = self._policy.predict(history, **options)
             start = plans[:, 0] if continued else client.last_target(history, limit(plans[:, 0], None))
             limit.check(plans, start)
             chunks = limit.along(plans[:, :steps], start)
-        alarms, cameras = _survey(None if eased else service.lookout, history)
+        alarms, cameras = _alarms_in(None if eased else service.detector, history)
         commands = client.commands(chunks, start)
         if len(chunks) == 1:
             client.record(history, None if plans is None else plans[0], chunks[0, 0], commands[0], alarms)
-        return commands, {
-            key: " ".join(texts) for key, texts in [("alarm", list(alarms)), ("camera", cameras)] if texts
-        }
+        notes = {"alarm": list(alarms), "camera": cameras}
+        return commands, {key: " ".join(texts) for key, texts in notes.items() if texts}
 
 
-def _survey(lookout: OutOfDistributionDetector | None, history: Arrays) -> tuple[dict[str, str], list[str]]:
-    """Each alarm's message with its cause, and a note on each camera that has moved but is followed.
+def _alarms_in(detector: OutOfDistributionDetector | None, history: Arrays) -> tuple[dict[str, str], list[str]]:
+    """Each out-of-distribution alarm's message with its cause, and a note on each moved camera that is followed.
 
-    The rest of the alarm needs a controller's memory.
+    The other alarms need a controller's memory of the episode.
     """
     rows = zip(*(each[:, -1] for each in history.values()), strict=True)
-    surveys = [lookout.survey(dict(zip(history, row, strict=True))) for row in rows] if lookout else []
+    surveys = [detector.survey(dict(zip(history, row, strict=True))) for row in rows] if detector else []
     notes = dict.fromkeys(followed_note(name, move) for _, moves in surveys for name, move in moves.items())
     return {message: cause for findings, _ in surveys for cause, message in findings}, list(notes)
 
 
 def _warn_if_motion_matters(policy: Policy, history: Arrays, single: list[str]) -> None:
-    """Many policies are given several steps and read only the latest. Changing the older ones shows which this is."""
+    """Warn if the plan depends on the older steps of the features in `single`. Many policies read only the latest."""
     spec, history = policy.spec, {name: each[:1] for name, each in history.items()}
     changed = {name: history[name].copy() for name in single}
     for name, values in changed.items():
@@ -245,7 +232,7 @@ def _warn_if_motion_matters(policy: Policy, history: Arrays, single: list[str]) 
 
 
 def _stacked(spec: Spec, name: str, values: Any, rows: tuple[int, ...]) -> tuple[np.ndarray, bool]:
-    """(batch, obs_horizon, ...), and whether one step had to be repeated for that."""
+    """One feature's history, (batch, obs_horizon, ...), and whether a single step had to be repeated to fill it."""
     feature = spec.observations[name]
     if not isinstance(values, np.ndarray):
         raise ObservationError(f"{name!r} is a {type(values).__name__}. Send a NumPy array.")
@@ -263,8 +250,8 @@ def _stacked(spec: Spec, name: str, values: Any, rows: tuple[int, ...]) -> tuple
     return values if rows else values[None], single and spec.obs_horizon > 1
 
 
-def _warning(policy: Policy, history: Arrays) -> dict[str, str]:
-    """Of an instruction that the policy does not know. Whoever gave it cannot see the server's log."""
+def _instruction_warning(policy: Policy, history: Arrays) -> dict[str, str]:
+    """A note for the reply if the policy does not know the instruction. The client cannot see the server's log."""
     instructions = getattr(policy, "instructions", None)
     texts = [text for name in policy.spec.of_kind("text") for text in history[name][:, -1].tolist()]
     warning = instructions and next(filter(None, map(instructions.warning, texts)), None)

@@ -29,21 +29,21 @@ from diffusion_policy.tasks.loading import Source, load
 
 log = logging.getLogger(__name__)
 
-MOST_CLIENTS = 64
+MAX_CLIENTS = 64
 QUICK_S = 0.01
-"""A quicker policy runs in the listening thread, since handing a request to another costs about as much as it does."""
-LEAST_MESSAGE_BYTES = 4 * 2**20
+"""A policy that takes fewer seconds runs in the listening thread, since a hand-over would cost about as much."""
+MIN_MESSAGE_BYTES = 4 * 2**20
 CLOUD_MESSAGE_BYTES = 32 * 2**20
-"""A client may send a cloud with a point for every pixel."""
+"""The message limit for point clouds, since a client may send a point for every pixel."""
 FRAME_MESSAGE_BYTES = 1080 * 1920 * 3
-"""A camera may be in a larger mode than was recorded."""
+"""The room for each frame in a message, since a camera may run at a larger size than was recorded."""
 
 websockets = require("websockets.asyncio.server", "serve")
 exceptions = require("websockets.exceptions", "serve")
 
 
 def _request_bytes(spec: Spec, image_bytes: int, vector_bytes: int) -> int:
-    """Of one request, at these sizes for a number."""
+    """The size of one request, at `image_bytes` for each number of an image and `vector_bytes` for any other."""
     return wire.ENVELOPE_BYTES + spec.obs_horizon * sum(
         (image_bytes if each.kind == "image" else vector_bytes) * math.prod(each.shape)
         for each in spec.observations.values()
@@ -51,7 +51,7 @@ def _request_bytes(spec: Spec, image_bytes: int, vector_bytes: int) -> int:
 
 
 def _is_loopback(host: str) -> bool:
-    """Any other name may stand for an address that the network reaches."""
+    """Whether `host` is a loopback address or localhost. Any other name may be reachable from the network."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -91,15 +91,15 @@ class PolicyServer:
         self.api_key = given or (None if _is_loopback(host) else secrets.token_hex(16))
         self._policy: Policy = load(policy) if isinstance(policy, str | os.PathLike) else policy
         spec = self._policy.spec
-        self._most_bytes = max(
-            CLOUD_MESSAGE_BYTES if spec.of_kind("points") else LEAST_MESSAGE_BYTES,
+        self._max_bytes = max(
+            CLOUD_MESSAGE_BYTES if spec.of_kind("points") else MIN_MESSAGE_BYTES,
             _request_bytes(spec, 4, 8),
             _request_bytes(spec, 0, 8) + spec.obs_horizon * len(spec.of_kind(*FRAMES)) * FRAME_MESSAGE_BYTES,
         )
         if max_message_mb is not None:
             if not (least := _request_bytes(spec, 1, 4) / 2**20) <= max_message_mb <= 1024:
                 raise SettingsError(f"--max-message-mb is {max_message_mb:g}. Use {least + 0.005:.2f} to 1024.")
-            self._most_bytes = int(max_message_mb * 2**20)
+            self._max_bytes = int(max_message_mb * 2**20)
         key_map = KeyMap(self._policy, keys, default_prompt)
         self._service = Service(
             self._policy,
@@ -110,7 +110,7 @@ class PolicyServer:
             record=record,
         )
         self._responder = Responder(self._policy, self._service, key_map)
-        self._metadata, self._clients = self._responder.metadata(self._most_bytes), 0
+        self._metadata, self._clients = self._responder.metadata(self._max_bytes), 0
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="policy")
         self._quick = self._worker.submit(self._warm_up).result() < QUICK_S
         listening: Future[str] = Future()
@@ -125,7 +125,7 @@ class PolicyServer:
             print(f"Clients need this key: {wire.KEY_VARIABLE}={self.api_key}\n{advice}", file=sys.stderr, flush=True)
 
     def wait(self) -> None:
-        """Until another thread closes the server, or Ctrl-C."""
+        """Block until another thread closes the server, or until Ctrl-C."""
         while self._thread.is_alive():
             self._thread.join(1)
 
@@ -149,7 +149,7 @@ class PolicyServer:
         self.close()
 
     def _warm_up(self) -> float:
-        """Returns a prediction's seconds. A first one may trace the network, which no robot should have to wait for."""
+        """Return one prediction's seconds. The first may trace the network, which no robot should have to wait for."""
         spec = self._policy.spec
         history = blank_history(spec)
         delayed: dict[str, Any] = {"committed": np.ones((1, 1, spec.action_size))}
@@ -162,10 +162,10 @@ class PolicyServer:
     async def _listen(self, host: str, port: int, listening: Future[str]) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         quiet = logging.Logger("websockets", logging.CRITICAL)  # It would print a traceback for each stray connection.
-        options = {"compression": None, "max_size": self._most_bytes, "max_queue": 1, "close_timeout": 2}
+        options = {"compression": None, "max_size": self._max_bytes, "max_queue": 1, "close_timeout": 2}
         try:
             server = await websockets.serve(
-                self._talk, host, port, process_request=self._admit, logger=quiet, **options
+                self._serve_client, host, port, process_request=self._admit, logger=quiet, **options
             )
         except (OSError, UnicodeError) as error:
             problem = f"Cannot listen on {host}, port {port} ({error}). Choose another --port, or check --host."
@@ -176,7 +176,7 @@ class PolicyServer:
             await self._stop.wait()
 
     def _admit(self, connection: Any, request: Any) -> Any:
-        """None lets the client in."""
+        """Answer the HTTP handshake with a health check or a refusal, or return None to let the client in."""
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         if "Origin" in request.headers:  # Any page in a browser could otherwise reach a server on loopback.
@@ -185,11 +185,11 @@ class PolicyServer:
         if self.api_key and not hmac.compare_digest(sent, f"Api-Key {self.api_key}".encode()):
             remedy = f"Pass api_key, or set {wire.KEY_VARIABLE}."
             return connection.respond(HTTPStatus.UNAUTHORIZED, f"The API key is missing or wrong. {remedy}\n")
-        if self._clients >= MOST_CLIENTS:
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{MOST_CLIENTS} clients are in. Try later.\n")
+        if self._clients >= MAX_CLIENTS:
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{MAX_CLIENTS} clients are in. Try later.\n")
         return None
 
-    async def _talk(self, connection: Any) -> None:
+    async def _serve_client(self, connection: Any) -> None:
         self._clients += 1
         client = Client(self._service)
         try:

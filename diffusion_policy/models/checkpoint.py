@@ -23,7 +23,7 @@ from diffusion_policy.storage import atomic_file, make_folder, read_versioned_js
 FORMAT_VERSION = 3
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 RUN_CHECKPOINT = "checkpoint"
-"""Where a run folder keeps its checkpoint."""
+"""The subfolder in which a run keeps its checkpoint."""
 CURVES_FILE = "curves.png"
 _REMEDY = "Copy it again from where it was trained."
 
@@ -47,7 +47,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def read_state_dict(file: Path, remedy: str) -> dict[str, Tensor]:
-    """Somebody else's weights, saved by torch or safetensors. Only tensors are loaded."""
+    """Read third-party weights that torch or safetensors saved. Only tensors are loaded, so no code can run."""
     if not file.is_file():
         raise CheckpointError(f"There is no file {file}. {remedy}")
     refuse_lfs_pointer(file, CheckpointError)
@@ -55,7 +55,7 @@ def read_state_dict(file: Path, remedy: str) -> dict[str, Tensor]:
         return read_tensors(file)[0]
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of pickle protocols: the outcome below says all that matters.
+            warnings.simplefilter("ignore")  # torch warns about pickle protocols, and the errors below say more.
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
@@ -64,7 +64,7 @@ def read_state_dict(file: Path, remedy: str) -> dict[str, Tensor]:
     except Exception as error:  # A damaged archive fails with one of many classes.
         raise CheckpointError(f"{file} is truncated, damaged or not saved by torch. {remedy}") from error
 
-    def weights(key: object, value: object) -> bool:
+    def is_weight(key: object, value: object) -> bool:
         dense = (
             isinstance(value, Tensor)
             and value.layout == torch.strided
@@ -72,13 +72,13 @@ def read_state_dict(file: Path, remedy: str) -> dict[str, Tensor]:
         )
         return dense and isinstance(key, str)
 
-    if not isinstance(content, Mapping) or not all(weights(*item) for item in content.items()):
+    if not isinstance(content, Mapping) or not all(is_weight(*item) for item in content.items()):
         raise CheckpointError(f"{file} holds something other than named tensors. {remedy}")
     return dict(content)
 
 
 def save_checkpoint(folder: Path, network: Network, *, half: bool = False) -> None:
-    """With `half`, weight matrices are stored in float16. Statistics and biases always stay float32."""
+    """Write `network` into `folder`. `half` stores weight matrices in float16, but never statistics or biases."""
     make_folder(folder)
     tensors = {key: value.half() if half and value.ndim > 1 else value for key, value in network.state_dict().items()}
     write_tensors(folder / WEIGHTS_FILE, tensors)
@@ -94,7 +94,7 @@ def find_checkpoint(path: Path) -> Path | None:
 
 
 def load_checkpoint(folder: Path) -> Network:
-    """Strict: every tensor of the model must be there in its shape, the statistics too, and no other."""
+    """Rebuild the network that `folder` holds, in the current format or any older one."""
     content = read_versioned_json(folder / CONFIG_FILE, FORMAT_VERSION)
     try:
         migrate = {1: config_from_1, 2: config_from_2}.get(content["format_version"], dict)
@@ -111,6 +111,7 @@ def load_checkpoint(folder: Path) -> Network:
 
 
 def load_weights(network: torch.nn.Module, tensors: Mapping[str, Tensor], source: Path, remedy: str = _REMEDY) -> None:
+    """Load strictly: every tensor of the network must be there, finite and in its shape, and no other."""
     expected = network.state_dict()
     for key in sorted(expected.keys() | tensors.keys()):
         if key not in tensors:

@@ -1,4 +1,4 @@
-"""The small networks that practice trains on top of a frozen policy."""
+"""The small networks that practice (reinforcement learning) trains to choose among a frozen policy's chunks."""
 
 import torch
 from torch import Tensor, nn
@@ -7,17 +7,17 @@ from diffusion_policy.configs import PartConfig
 
 
 class DescriberConfig(PartConfig):
-    """Says more about each step of a chunk than its action does."""
+    """Configures a module that gives a `Scorer` extra features for each step of a chunk, beside the step's action."""
 
     table = "describers"
 
     def build(self) -> tuple[nn.Module, int]:
-        """A module from a scorer's inputs to (..., count, steps * size), and that size."""
+        """Returns a module from a scorer's inputs to (..., count, steps * size), and that size."""
         raise NotImplementedError
 
 
 def head(width: int, layers: int, outputs: int) -> nn.Sequential:
-    """What follows a first linear layer of `width`, in an MLP with `layers` hidden layers. It starts near zero."""
+    """An MLP with `layers` hidden layers of `width`, without its first linear layer. Its output starts near zero."""
     sizes = [width] * (layers - 1) + [outputs]
     parts = [part for size in sizes for part in (nn.LayerNorm(width), nn.ReLU(inplace=True), nn.Linear(width, size))]
     with torch.no_grad():
@@ -27,7 +27,7 @@ def head(width: int, layers: int, outputs: int) -> nn.Sequential:
 
 
 class Scorer(nn.Module):
-    """Features (..., size) and chunks (..., count, steps, action size) to `outputs` numbers a chunk."""
+    """Maps features (..., size) and chunks (..., count, steps, action size) to (..., count, outputs)."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Scorer(nn.Module):
 
 
 class Chooser(nn.Module):
-    """Scores chunks. With a `nudger`, it may first move each number of a chunk by up to `offset`.
+    """Scores chunks. A `nudger` is a residual policy that may first move each number of a chunk by up to `offset`.
 
     With `recurrent_width`, a GRU reads the features and the chunk last taken, and its state joins the features.
     """
@@ -71,7 +71,7 @@ class Chooser(nn.Module):
         self.memory_size = recurrent_width and recurrent_width + scorer.chunk_size
 
     def recall(self, features: Tensor, memory: Tensor | None) -> Tensor:
-        """(batch, size) to the features that the scorer takes. No `memory` stands for an episode's start."""
+        """Prepend the GRU's next state, if any, to `features` (batch, size). `memory` is None at an episode's start."""
         if self.cell is None:
             return features
         if memory is None:
@@ -84,23 +84,23 @@ class Chooser(nn.Module):
         return torch.cat([recalled[:, : self.recurrent_width], chunk.flatten(1)], -1)
 
     def forward(self, features: Tensor, chunks: Tensor) -> Tensor:
-        """(..., count): a value or a logit, as the learner had it. The highest is carried out."""
+        """Each chunk's score, (..., count): a value or a logit, depending on the learner. The highest is executed."""
         return self.scorer(features, chunks).squeeze(-1)
 
     def offsets(self, features: Tensor, chunks: Tensor) -> Tensor:
-        """To be added to `chunks`."""
+        """The residual to add to `chunks`, in their shape. It is zero without a `nudger`."""
         if self.nudger is None:
             return torch.zeros_like(chunks)
         return self.offset * self.nudger(features, chunks).tanh().reshape(chunks.shape)
 
 
 def pick(values: Tensor, choices: Tensor) -> Tensor:
-    """From (*rows, count, ...), the entry that `choices` (*rows,) names in each row."""
+    """Select from `values` (*rows, count, ...) the entry that `choices` (*rows,) names in each row."""
     axis = choices.ndim
     index = choices.reshape(*choices.shape, *[1] * (values.ndim - axis))
     return values.gather(axis, index.expand(*choices.shape, 1, *values.shape[axis + 1 :])).squeeze(axis)
 
 
 def best(scores: Tensor, available: Tensor | None = None) -> Tensor:
-    """Which of the available choices on the last axis scores highest."""
+    """The index of the highest of `scores` (..., count), among the choices that are `available`."""
     return (scores if available is None else scores.masked_fill(~available, -torch.inf)).argmax(-1)

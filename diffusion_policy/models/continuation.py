@@ -1,8 +1,8 @@
-"""Continuing from the actions that a robot carries out while its next chunk is being planned.
+"""Continuing from the actions that a robot has committed to, and executes while its next chunk is being planned.
 
 This is training-time real-time chunking (Black et al., 2025), changed in two ways because a policy that is shown its
 own motion learns to carry on instead of looking. The committed actions reach only a small network that corrects the
-denoiser, so a policy that runs without delay is just what it would have been. And in training they stray from the
+denoiser, so a policy that runs without delay is just what it would have been. And in training they drift from the
 recorded ones, so the network learns how far to trust them.
 """
 
@@ -18,32 +18,37 @@ from diffusion_policy.models.objectives import TIME_SCALE, Denoiser, Objective
 from diffusion_policy.spec import Spec
 
 DRIFT = 1.0
-"""In training, the committed actions stray from the recorded ones by up to about this, in the denoiser's units."""
-FADE = 0.25
-"""The share of that which is left after each further step."""
-RECENT = 3
-"""The committed actions that it reads."""
+"""The largest standard deviation of the committed actions' drift in training, in the denoiser's units."""
+DECAY = 0.25
+"""The fraction of the drift that is left after each further step."""
+RECENT_ACTIONS = 3
+"""How many of the latest committed actions the network reads."""
 GAIN = 3.0
-"""Gaps and changes from step to step are small beside the actions themselves."""
+"""Scales up the network's gaps and step-to-step changes, which are small beside the actions themselves."""
 NEAR_WEIGHT = 4.0
-"""The steps just after the committed ones are those that are carried out."""
+"""The extra loss weight of the steps just after the committed ones, because those are executed."""
 MOST_CARRIED = 2.0
 """No correction is more than this many times the largest gap. Far from the training data it would grow unbounded."""
-WILDEST = 10.0
-"""From nearly pure noise, a prediction of the noise implies actions of any size."""
+MAX_ESTIMATE = 10.0
+"""Bounds the estimate of the clean actions. From nearly pure noise, a noise prediction implies actions of any size."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContinuationConfig:
     steps: int
-    """The most committed actions."""
+    """The largest number of committed actions, which is the longest inference delay in steps."""
     width: Width = 64
 
 
 class Continuation(nn.Module):
-    """A prefix is (batch, pred_horizon, size), in the denoiser's units, with NaN in the rows that are still open.
+    """Corrects the denoiser's estimate A of the clean chunk, so that it continues a prefix P of d committed actions.
 
-    It sees a chunk from the last committed action on, so that one delay teaches about all.
+        A'[i] = P[i]                                                  for i = 1 .. d
+        A'[d + k] = A[d + k] + sum_j W[k, j] (P[d - j] - A[d - j])    for k >= 1, and 0 <= j < RECENT_ACTIONS
+
+    An MLP computes W from the condition, the time, d, and A and P around step d. Its steps count from d, so that one
+    delay teaches about all. At first W[k, 0] = DECAY^k, and the rest is zero. `prefix` is (batch, pred_horizon, size),
+    in the denoiser's units, with NaN in the rows that are not committed.
     """
 
     def __init__(
@@ -52,70 +57,80 @@ class Continuation(nn.Module):
         super().__init__()
         self.objective, self.steps, self.now, width = objective, config.steps, spec.executed.start, config.width
         self.ahead = spec.full_horizon - 1
-        self.given = nn.Linear(RECENT * sample_size + 1 + condition_size, width)
-        self.first = nn.Linear((RECENT + self.ahead) * sample_size + 1, width, bias=False)
+        self.given = nn.Linear(RECENT_ACTIONS * sample_size + 1 + condition_size, width)
+        self.first = nn.Linear((RECENT_ACTIONS + self.ahead) * sample_size + 1, width, bias=False)
         self.block = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-        # For each later step: how much of each recent gap to carry over.
-        self.last = nn.Linear(width, self.ahead * RECENT)
+        # Outputs W: how much of each recent gap carries over to each later step.
+        self.last = nn.Linear(width, self.ahead * RECENT_ACTIONS)
         with torch.no_grad():
             self.last.weight.zero_()
-            self.last.bias.zero_().view(self.ahead, -1)[:, 0] = FADE ** torch.arange(1, self.ahead + 1)
+            self.last.bias.zero_().view(self.ahead, -1)[:, 0] = DECAY ** torch.arange(1, self.ahead + 1)
 
     def around(self, denoiser: Denoiser, prefix: Tensor, condition: Tensor) -> Denoiser:
-        """`denoiser`, corrected in the rows of the batch that have committed to any action."""
+        """Wrap `denoiser` so that it is corrected in the rows of the batch that have committed to any action."""
         correct = self._corrector(prefix, condition, bounded=True)
 
         def corrected(sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
             output = denoiser(sample, time, condition)
-            estimate, share = self._estimate(sample, time, output)
-            return output + correct(estimate, time) / share
+            estimate, weight = self._estimate(sample, time, output)
+            return output + correct(estimate, time) / weight
 
         return corrected
 
     def loss(self, denoiser: Denoiser, condition: Tensor, clean: Tensor, noise: Tensor, chances: Tensor) -> Tensor:
-        """`noise` is standard normal, (batch, pred_horizon + 2, size), and `chances` are uniform, (batch, 3)."""
-        length, spread, level = chances[:, 0] * self.steps, DRIFT * chances[:, 1, None, None], chances[:, 2]
+        """The weighted L1 error of the corrected estimate, on `clean` chunks (batch, pred_horizon, size) that drift.
+
+        With a random delay d, s ~ U(0, DRIFT) and normal e1 and e2, the action k steps after d is moved by
+
+            s (e1 DECAY^max(k, 0) + e2 min(k, 0) / steps)
+
+        and its error has the weight 1 + NEAR_WEIGHT DECAY^k for k > 0, or else 0. `noise` is standard normal, and has
+        two more steps than `clean`. `chances` (batch, 3) are uniform, and choose d, s and the noise level.
+        """
+        length, drift, level = chances[:, 0] * self.steps, DRIFT * chances[:, 1, None, None], chances[:, 2]
         rows = torch.arange(clean.shape[1], device=clean.device)[:, None]
         after = rows - self.now - length.long()[:, None, None]  # 0 at the last committed action.
         # The old plan was made from an older observation. Having followed it, return to the recorded motion smoothly.
-        fade = FADE ** after.clamp(min=0)
-        clean = clean + spread * (noise[:, :1] * fade + noise[:, 1:2] * after.clamp(max=0) / self.steps)
+        decay = DECAY ** after.clamp(min=0)
+        clean = clean + drift * (noise[:, :1] * decay + noise[:, 1:2] * after.clamp(max=0) / self.steps)
         prefix = torch.where((after <= 0) & (rows >= self.now), clean, torch.nan)
         sample, time, _ = self.objective.corrupt(clean, noise[:, 2:], level)
         with torch.no_grad():
             estimate, _ = self._estimate(sample, time, denoiser(sample, time, condition).float())
         errors = (estimate + self._corrector(prefix, condition)(estimate, time) - clean).abs()
-        return (errors * (after > 0) * (1 + NEAR_WEIGHT * fade)).mean()
+        return (errors * (after > 0) * (1 + NEAR_WEIGHT * decay)).mean()
 
     def _estimate(self, sample: Tensor, time: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        """Of the clean actions, and the share of the output in it."""
-        of_sample, of_output = (share[:, None, None] for share in self.objective.shares(time))
-        return (of_sample * sample + of_output * output).clamp(-WILDEST, WILDEST), of_output
+        """The denoiser's estimate of the clean actions, and the weight (batch, 1, 1) that its `output` has in that."""
+        a, b = (each[:, None, None] for each in self.objective.shares(time))
+        return (a * sample + b * output).clamp(-MAX_ESTIMATE, MAX_ESTIMATE), b
 
     def _corrector(
         self, prefix: Tensor, condition: Tensor, *, bounded: bool = False
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        """From an estimate of the clean actions and its time, to what has to be added. Training needs no bound."""
+        """Returns a function from the estimate A and its time to A' - A. Only inference needs it `bounded`."""
         known, rows = ~prefix[..., :1].isnan(), torch.arange(prefix.shape[1], device=prefix.device)
         prefix, length = torch.where(known, prefix, 0), known.sum(1, keepdim=True)
         last = self.now + length - 1
         # Matrices that pick the latest committed rows, newest first, and the rows after them.
-        recent = ((last - torch.arange(RECENT, device=rows.device)[:, None]).clamp(min=self.now) == rows).float()
+        recent = (
+            (last - torch.arange(RECENT_ACTIONS, device=rows.device)[:, None]).clamp(min=self.now) == rows
+        ).float()
         later = ((last + 1 + rows[: self.ahead, None] == rows) & (length > 0)).float()
         committed, exists = recent @ prefix, later.sum(-1, keepdim=True)
         latest = committed[:, :1]
-        facts = [latest, GAIN * committed.diff(dim=1), length / self.steps, condition]
-        given = self.given(torch.cat([each.flatten(1) for each in facts], -1))
+        inputs = [latest, GAIN * committed.diff(dim=1), length / self.steps, condition]
+        given = self.given(torch.cat([each.flatten(1) for each in inputs], -1))
 
         def correct(estimate: Tensor, time: Tensor) -> Tensor:
             gaps, level = committed - recent @ estimate, (time[:, None] / TIME_SCALE).expand(estimate.shape[0], 1)
-            facts = [GAIN * gaps, (later @ estimate - latest) * exists, level]
-            hidden = given + self.first(torch.cat([each.flatten(1) for each in facts], -1))
-            carried = self.last(functional.silu(hidden + self.block(hidden))).unflatten(1, (self.ahead, -1))
-            onward = carried @ gaps
+            inputs = [GAIN * gaps, (later @ estimate - latest) * exists, level]
+            hidden = given + self.first(torch.cat([each.flatten(1) for each in inputs], -1))
+            gap_weights = self.last(functional.silu(hidden + self.block(hidden))).unflatten(1, (self.ahead, -1))
+            onward = gap_weights @ gaps
             if bounded:
-                most = MOST_CARRIED * gaps.abs().amax(1, keepdim=True)
-                onward = onward.minimum(most).maximum(-most)
+                bound = MOST_CARRIED * gaps.abs().amax(1, keepdim=True)
+                onward = onward.minimum(bound).maximum(-bound)
             return torch.where(known, prefix - estimate, later.mT @ onward)
 
         return correct

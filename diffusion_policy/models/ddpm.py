@@ -1,4 +1,11 @@
-"""Noise prediction and v-prediction on diffusers' DDPM schedule, sampled with DDPM or DDIM."""
+"""Denoising diffusion (Ho et al., 2020) on diffusers' noise schedules, sampled with DDPM or DDIM.
+
+With clean actions x_0 and standard normal eps, both (batch, steps, size), and abar_t = prod_{s <= t} (1 - beta_s):
+
+    x_t = signal x_0 + sigma eps,    signal = sqrt(abar_t),  sigma = sqrt(1 - abar_t)
+
+The denoiser sees x_t and the level t. Its error is squared, against eps, x_0 or v = signal eps - sigma x_0.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -15,16 +22,19 @@ from diffusion_policy.errors import require_range
 from diffusion_policy.models.objectives import Denoiser, Objective, Sampler, SamplingSteps
 
 COSINE = "squaredcos_cap_v2"
+Beta = Annotated[float, Meta(gt=0, lt=1)]
 
 
 @cache
 def schedule(levels: int, curve: str = COSINE, first_beta: float = 1e-4, last_beta: float = 0.02) -> DDPMScheduler:
-    with torch.device("cpu"):  # It is shared, whatever the first caller's default device.
+    with torch.device("cpu"):  # Every caller shares the scheduler, whatever the first one's default device.
         return DDPMScheduler(levels, first_beta, last_beta, curve)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoisePrediction(Objective):
+    """The denoiser predicts the noise eps, as in Chi et al. (2023)."""
+
     samplers: ClassVar[tuple[SamplerName, ...]] = ("ddpm", "ddim")
     predicts_noise: ClassVar[bool] = True
     kind: str = "noise"
@@ -43,26 +53,26 @@ class NoisePrediction(Objective):
         return scheduler.add_noise(clean, noise, time), time, target
 
     def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
-        level = self.scheduler().alphas_cumprod.to(time.device)[time.long()]
-        signal, spread = level.sqrt(), (1 - level).sqrt()
-        return (1 / signal, -spread / signal) if self.predicts_noise else (signal, -spread)
+        abar = self.scheduler().alphas_cumprod.to(time.device)[time.long()]
+        signal, sigma = abar.sqrt(), (1 - abar).sqrt()
+        return (1 / signal, -sigma / signal) if self.predicts_noise else (signal, -sigma)
 
     def scheduler(self) -> DDPMScheduler:
         return schedule(self.noise_levels)
 
     def times(self, steps: int) -> list[int]:
-        """The levels that a sampler visits, noisiest first."""
+        """The noise levels t that a sampler of `steps` steps visits, noisiest first."""
         count = self.noise_levels
         spaced = [index * count // steps for index in range(steps)]
         # At the last training step a noise prediction says next to nothing about the sample, so a short run starts
         # below it (diffusers' "leading" spacing). A velocity is at its most useful there ("trailing").
         return spaced[::-1] if self.predicts_noise else [count - 1 - time for time in spaced]
 
-    def estimates(self, x: Tensor, output: Tensor, signal: float, spread: float) -> tuple[Tensor, Tensor]:
-        """The clean sample and the noise, by the denoiser's `output` for `x = signal * clean + spread * noise`."""
+    def estimates(self, x: Tensor, output: Tensor, signal: float, sigma: float) -> tuple[Tensor, Tensor]:
+        """The estimates of x_0 and of eps that the denoiser's `output` implies for the sample `x`."""
         if self.predicts_noise:
-            return (x - spread * output) / signal, output
-        return signal * x - spread * output, spread * x + signal * output
+            return (x - sigma * output) / signal, output
+        return signal * x - sigma * output, sigma * x + signal * output
 
     def default_steps(self, sampler: SamplerName) -> int:
         return self.noise_levels if sampler == "ddpm" else min(10, self.noise_levels)
@@ -73,50 +83,17 @@ class NoisePrediction(Objective):
 
 @dataclass(frozen=True, kw_only=True)
 class VelocityPrediction(NoisePrediction):
+    """The denoiser predicts the velocity v (Salimans and Ho, 2022)."""
+
     samplers = ("ddim", "ddpm")
     predicts_noise = False
     kind: str = "velocity"
 
 
-class GaussianSampler:
-    """DDPM if `stochastic`, else DDIM.
-
-    The updates equal those of diffusers' schedulers. They are spelt out because `DDPMScheduler.step` draws its own
-    noise from torch, and ours has to come from the caller for a row to be independent of its batch and its device.
-    """
-
-    def __init__(self, diffusion: NoisePrediction, steps: int, *, stochastic: bool) -> None:
-        self.diffusion, self.stochastic = diffusion, stochastic
-        self.draws = steps if stochastic else 1
-        self.times = diffusion.times(steps)
-        self.levels = [*diffusion.scheduler().alphas_cumprod[self.times].tolist(), 1.0]
-
-    def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
-        x = noise[:, 0]
-        for index, time in enumerate(self.times):
-            now, after = self.levels[index : index + 2]
-            signal, spread = sqrt(now), sqrt(1 - now)
-            output = denoiser(x, x.new_full((1,), time), condition)
-            clean, epsilon = self.diffusion.estimates(x, output, signal, spread)
-            if self.diffusion.clip:
-                clean = clean.clamp(-1, 1)
-            if self.stochastic and after < 1:
-                variance = (1 - after) / (1 - now) * (1 - now / after)
-                kept = sqrt(max(1 - after - variance, 0)) * (x - signal * clean) / spread
-                x = sqrt(after) * clean + kept + sqrt(variance) * noise[:, index + 1]
-            else:
-                x = sqrt(after) * clean + sqrt(1 - after) * epsilon
-        return x
-
-
-# MERGED Diffusion with the options and the spacing of diffusers' schedulers, as LeRobot's policies were trained.
-
-
-Beta = Annotated[float, Meta(gt=0, lt=1)]
-
-
 @dataclass(frozen=True, kw_only=True)
 class DiffusersPrediction(NoisePrediction):
+    """Diffusion with the options and the step spacing of diffusers' schedulers, as LeRobot trains its policies."""
+
     kind: str = "diffusers"
     prediction_type: Literal["epsilon", "sample"] = "epsilon"
     beta_schedule: Literal["squaredcos_cap_v2", "linear", "scaled_linear", "sigmoid"] = "squaredcos_cap_v2"
@@ -136,10 +113,45 @@ class DiffusersPrediction(NoisePrediction):
         return schedule(self.noise_levels, self.beta_schedule, self.beta_start, self.beta_end)
 
     def times(self, steps: int) -> list[int]:
-        """The stride is rounded down, so 16 steps of 100 start at level 90."""
+        """The noise levels t, noisiest first. The stride is rounded down, so 16 steps of 100 start at level 90."""
         return [index * (self.noise_levels // steps) for index in reversed(range(steps))]
 
-    def estimates(self, x: Tensor, output: Tensor, signal: float, spread: float) -> tuple[Tensor, Tensor]:
+    def estimates(self, x: Tensor, output: Tensor, signal: float, sigma: float) -> tuple[Tensor, Tensor]:
         if self.prediction_type == "sample":
-            return output, (x - signal * output) / spread
-        return super().estimates(x, output, signal, spread)
+            return output, (x - signal * output) / sigma
+        return super().estimates(x, output, signal, sigma)
+
+
+class GaussianSampler:
+    """DDPM if `stochastic`, else DDIM (Song et al., 2021). A step from the level t to a less noisy s is
+
+        x_s = sqrt(abar_s) x_0 + sqrt(1 - abar_s - var) eps + sqrt(var) z
+
+    with the denoiser's estimates x_0 and eps. DDIM has var = 0. DDPM takes eps from the clipped x_0, a fresh normal z,
+    and var = (1 - abar_s) / (1 - abar_t) (1 - abar_t / abar_s). These equal diffusers' updates, but
+    `DDPMScheduler.step` draws z from torch. Ours comes from the caller, so a row is independent of its batch and its
+    device.
+    """
+
+    def __init__(self, diffusion: NoisePrediction, steps: int, *, stochastic: bool) -> None:
+        self.diffusion, self.stochastic = diffusion, stochastic
+        self.draws = steps if stochastic else 1
+        self.times = diffusion.times(steps)
+        self.abars = [*diffusion.scheduler().alphas_cumprod[self.times].tolist(), 1.0]
+
+    def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
+        x = noise[:, 0]
+        for index, time in enumerate(self.times):
+            abar, abar_next = self.abars[index : index + 2]
+            signal, sigma = sqrt(abar), sqrt(1 - abar)
+            output = denoiser(x, x.new_full((1,), time), condition)
+            clean, epsilon = self.diffusion.estimates(x, output, signal, sigma)
+            if self.diffusion.clip:
+                clean = clean.clamp(-1, 1)
+            if self.stochastic and abar_next < 1:
+                variance = (1 - abar_next) / (1 - abar) * (1 - abar / abar_next)
+                direction = sqrt(max(1 - abar_next - variance, 0)) * (x - signal * clean) / sigma
+                x = sqrt(abar_next) * clean + direction + sqrt(variance) * noise[:, index + 1]
+            else:
+                x = sqrt(abar_next) * clean + sqrt(1 - abar_next) * epsilon
+        return x

@@ -8,13 +8,12 @@ from diffusion_policy.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
-FEWEST_MPS_WEIGHTS = 5_000_000
-"""Between the compact networks and a ResNet. Their operations are so small that a CPU finishes one in about the time
-that it takes to dispatch it to MPS."""
+MIN_MPS_WEIGHTS = 5_000_000
+"""Smaller networks stay on the CPU, which finishes one of their operations in about the time that MPS dispatches it."""
 
 
 def pick_device(name: str = "auto", local_rank: int | None = None) -> torch.device:
-    """ "auto" is CUDA if it starts, else MPS, else the CPU. Once the network is known, ask `suited_device` too.
+    """The device `name`, where "auto" is CUDA if it starts, else MPS, else the CPU. See `suited_device` too.
 
     A process with a `local_rank` is one of several on this machine. It gets its own GPU, and touches no other.
     """
@@ -41,8 +40,8 @@ def pick_device(name: str = "auto", local_rank: int | None = None) -> torch.devi
 
 
 def suited_device(picked: torch.device, name: str, network: torch.nn.Module) -> torch.device:
-    """What `pick_device(name)` gave, except that "auto" leaves a small network on the CPU rather than on MPS."""
-    small = sum(weights.numel() for weights in network.parameters()) < FEWEST_MPS_WEIGHTS
+    """The device that `pick_device(name)` picked, except that "auto" moves a small network from MPS to the CPU."""
+    small = sum(weights.numel() for weights in network.parameters()) < MIN_MPS_WEIGHTS
     return torch.device("cpu") if name == "auto" and picked.type == "mps" and small else picked
 
 

@@ -1,4 +1,4 @@
-"""Older checkpoints and run folders as today's parts. Format 1 had one flat architecture."""
+"""Converting older checkpoints and run folders to the current format. Format 1 had one flat architecture."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from diffusion_policy.runtime.old_formats import described
 
 Plain = dict[str, Any]
 
-# Some configs lack these, the bundled ones among them.
+# Defaults for the fields that some configs of format 1 lack, the bundled ones among them.
 _UNSTORED = {"encoder_width": 64, "image_size": None, "colour_jitter": 0.0, "motion": False}
 _UNSTORED |= {"transformer_width": 256, "transformer_layers": 8, "transformer_dropout": 0.1, "body_frame": False}
 _RECIPE = ("encoder", "motion", "body_frame", "relative_points", "relative_actions", "denoiser")
@@ -22,7 +22,7 @@ _PUSHT = ("pusht", "pusht_sim/PushT-v0", "pusht_sim/PushTImage-v0")
 
 
 def config_from_1(old: Plain) -> Plain:
-    """Raises LookupError, AttributeError or TypeError for anything but such a config."""
+    """Convert a config of format 1. Anything else raises LookupError, AttributeError or TypeError."""
     model, spec, scene, anchor = _UNSTORED | old["model"], old["spec"], old.get("scene"), old.get("anchor")
     for each in old.get("rotations", ()):
         feature = spec["action"] if each["feature"] is None else spec["observations"][each["feature"]]
@@ -59,7 +59,7 @@ def config_from_1(old: Plain) -> Plain:
 
 
 def config_from_2(old: Plain) -> Plain:
-    """Its landmarks are of another kind than today's, and it was trained in one room."""
+    """Convert a config of format 2, whose hand encoder had an older kind of landmarks and no random backgrounds."""
     hand = {"landmarks": 0, "other_rooms": 0}
     encoders = [
         each | hand | {"bump_landmarks": each.get("landmarks", 0)} if each["kind"] == "hand" else each
@@ -69,7 +69,7 @@ def config_from_2(old: Plain) -> Plain:
 
 
 def with_todays_landmarks(config: PolicyConfig) -> PolicyConfig:
-    """For fine-tuning, which has frames to fit them to."""
+    """Replace the landmarks of format 2 with the current kind. Fine-tuning has the frames to fit them to."""
     encoders = (
         replace(each, landmarks=each.bump_landmarks, bump_landmarks=0)
         if isinstance(each, HandConfig) and each.bump_landmarks
@@ -80,7 +80,7 @@ def with_todays_landmarks(config: PolicyConfig) -> PolicyConfig:
 
 
 def described_from_1(config: PolicyConfig, old: Plain, tensors: Mapping[str, Tensor]) -> PolicyConfig:
-    """With what the stored scaling tells of each entry."""
+    """Add to the spec of a format 1 policy what its stored scaling tells about each entry."""
     scalings = {name: each.numpy() for name, each in tensors.items() if name.endswith((".centre", ".half_range"))}
     anchors = [(anchor["feature"], anchor["start"], anchor["stop"])] if (anchor := old.get("anchor")) else []
     spec = described(config.spec, scalings, anchors, config.training, planar=bool(old.get("scene")))
@@ -143,7 +143,7 @@ def _chooser(old: Plain, body: Plain, in_frame: bool) -> Plain:
 
 
 def settings_from_1(old: Plain) -> Plain:
-    """Of `train`."""
+    """Convert the settings of `train` that a run folder of format 1 stored."""
     parts = {"condition": _condition(old), "denoiser": _denoiser(old)}
     if old["encoder"] != "none":
         parts |= {"body": {"locator_width": old["locator_width"]}} if old["body_frame"] else {"encoder": _camera(old)}
@@ -152,7 +152,10 @@ def settings_from_1(old: Plain) -> Plain:
 
 
 def current_weights(tensors: Mapping[str, Tensor], config: PolicyConfig) -> dict[str, Tensor]:
-    """They are known by their names: a kill while a resumed run saves can leave new weights beside an old config."""
+    """Rename the tensors of format 1, and return any others as they are.
+
+    The keys tell the format, not the config: a kill while a resumed run saves can leave new weights beside an old one.
+    """
     if "action_scaler.centre" not in tensors:
         return dict(tensors)
     last, cameras = len(config.encoders) - 1, len(config.spec.images)

@@ -1,4 +1,4 @@
-"""What training and inference ask of an objective."""
+"""The interface of a training objective and its sampler, and the two flow-matching objectives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +12,12 @@ from diffusion_policy.configs import PartConfig, SamplerName, Share, with_change
 from diffusion_policy.errors import SettingsError
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""A network (sample (batch, steps, size), time (batch,) or (1,), condition (batch, ...)) -> like the sample."""
+"""Maps (sample (batch, steps, size), time (batch,) or (1,), condition (batch, ...)) to the sample's shape."""
 SamplingSteps = Annotated[int, Meta(ge=1, le=1000)]
+TIME_SCALE = 100.0
+"""A flow's time, from 0 to 1, is multiplied by this, because denoisers embed times in the range of DDPM's levels."""
+PURE_NOISE_FRACTION = 0.25
+"""The fraction of the coarse flow's training examples that have t = 0."""
 
 
 class Sampler(Protocol):
@@ -26,26 +30,29 @@ class Sampler(Protocol):
 
 
 class Objective(PartConfig):
-    """It has no weights, so the config is the part. Its `sampler` and `sampling_steps` are None until `sampled`."""
+    """A training target with its samplers. It has no weights, so the config is also the part."""
 
     table = "objectives"
     samplers: ClassVar[tuple[SamplerName, ...]]
-    """The first is the default."""
+    """The samplers that suit the objective. The first is the default."""
     predicts_actions: ClassVar[bool] = False
     """Whether the denoiser's output is the clean actions, with no noise in it."""
     sampler: Any
     sampling_steps: Any
 
     def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A training example (sample, time, target) for each row. `level` (batch,) is uniform in [0, 1)."""
+        """The noisy sample, its time and the denoiser's target, for `clean` and `noise` (batch, steps, size).
+
+        `level` (batch,) is uniform in [0, 1), and chooses each row's time.
+        """
         raise NotImplementedError
 
     def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
-        """The clean actions are the first times the sample, plus the second times the denoiser's output."""
+        """The coefficients a and b, each shaped like `time`, in: clean actions = a * sample + b * denoiser output."""
         raise NotImplementedError
 
     def errors(self, output: Tensor, target: Tensor) -> Tensor:
-        """The loss is the mean of these."""
+        """The error of each element. The loss is their mean."""
         return (output - target).square()
 
     def default_steps(self, sampler: SamplerName) -> int:
@@ -55,7 +62,7 @@ class Objective(PartConfig):
         raise NotImplementedError
 
     def sampled(self, sampler: SamplerName | None = None, steps: int | None = None) -> Self:
-        """With this sampler and step count, or else its own, or else the defaults."""
+        """A copy with `sampler` and `sampling_steps` set: as given, or else as they were, or else to the defaults."""
         own = self.sampler or self.samplers[0]
         if (sampler := sampler or own) not in self.samplers:
             raise SettingsError(
@@ -66,8 +73,8 @@ class Objective(PartConfig):
         return with_changes(self, {"sampler": sampler, "sampling_steps": steps})
 
 
-class RecordingDenoiser:
-    """A sampler that returns every stage of another's sample, (stages, batch, steps, size)."""
+class RecordingSampler:
+    """Wraps a sampler, and returns its sample at every step, (steps + 1, batch, pred_horizon, size)."""
 
     def __init__(self, sampler: Sampler) -> None:
         self.sampler, self.draws = sampler, sampler.draws
@@ -75,23 +82,22 @@ class RecordingDenoiser:
     def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
         stages = []
 
-        def watched(sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+        def recording(sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
             stages.append(sample)
             return denoiser(sample, time, condition)
 
-        final = self.sampler(watched, condition, noise)
+        final = self.sampler(recording, condition, noise)
         return torch.stack([*stages, final])
-
-
-# MERGED Flow matching: straight paths from noise at t = 0 to actions at t = 1.
-
-
-TIME_SCALE = 100.0
-"""Denoisers embed times in the range of DDPM's steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flow(Objective):
+    """Flow matching (Lipman et al., 2023): straight paths from noise x_0 at t = 0 to actions x_1 at t = 1.
+
+    x_t = (1 - t) x_0 + t x_1,    t ~ U(0, 1)       all (batch, steps, size), with x_0 standard normal
+    loss = (v(x_t, t) - (x_1 - x_0))^2              where v is the denoiser
+    """
+
     samplers = ("euler",)
     kind: str = "flow"
     sampler: SamplerName | None = None
@@ -111,6 +117,8 @@ class Flow(Objective):
 
 
 class EulerSampler:
+    """Integrates a flow from t = 0 to 1 in N = `steps` steps of x <- x + v(x, t) / N."""
+
     draws = 1
 
     def __init__(self, steps: int) -> None:
@@ -124,20 +132,18 @@ class EulerSampler:
         return x
 
 
-# MERGED Flow matching that predicts the clean actions, and only ever from a very noisy sample.
-# MERGED The noisy half of a flow decides which of several valid chunks comes out. In the other half a network can read the
-# MERGED answer from its sample, which teaches the encoders nothing, and it learns to reproduce the demonstrator's tremor.
-# MERGED With clean actions x, noise e and a time t up to `last_time`, the denoiser f sees t ((1 - t) e + t x), and is trained on
-# MERGED |f - x|. Sampling starts from x = 0, and repeats x <- f(t (1 - t) e + t^2 x) with one e while t rises. The settling
-# MERGED steps then repeat it with e = 0, which keeps the chosen way and moves the chunk to the middle of it.
-
-
-PURE_NOISE_SHARE = 0.25
-
-
 @dataclass(frozen=True, kw_only=True)
 class CoarseFlow(Objective):
-    """The denoiser sees the sample times its time, so that pure noise is no input at all."""
+    """Flow matching that predicts the clean actions x_1, and only ever from a very noisy sample.
+
+    The noisy half of a flow decides which of several valid chunks comes out. In the other half a network can read the
+    answer from its sample, which teaches the encoders nothing, and it learns to reproduce the demonstrator's tremor.
+
+        x_t = (1 - t) x_0 + t x_1,    t ~ U(0, last_time) or 0       all (batch, steps, size), with normal x_0
+        loss = |f(t x_t, t) - x_1|                                   where f is the denoiser
+
+    The sample is multiplied by t, so that pure noise is no input at all.
+    """
 
     samplers = ("euler",)
     predicts_actions = True
@@ -147,18 +153,18 @@ class CoarseFlow(Objective):
     last_time: Annotated[float, Meta(gt=0, le=1)] = 0.6
     """The least noisy time of training and sampling. Noise is at 0, and the actions are at 1."""
     settling: Share = 0.0
-    """This share of the sampling steps comes last, and mixes in no noise."""
+    """The fraction of the sampling steps that come last and mix in no noise."""
 
     def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        time = (level - PURE_NOISE_SHARE).clamp(min=0) * (self.last_time / (1 - PURE_NOISE_SHARE))
-        share = time[:, None, None]
-        return share * torch.lerp(noise, clean, share), time * TIME_SCALE, clean
+        time = (level - PURE_NOISE_FRACTION).clamp(min=0) * (self.last_time / (1 - PURE_NOISE_FRACTION))
+        t = time[:, None, None]
+        return t * torch.lerp(noise, clean, t), time * TIME_SCALE, clean
 
     def shares(self, time: Tensor) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(time), torch.ones_like(time)
 
     def errors(self, output: Tensor, target: Tensor) -> Tensor:
-        """Absolute, so that a grip which is mostly closed comes out closed, not ajar."""
+        """The absolute error, so that a gripper which is mostly closed comes out closed, and not half open."""
         return (output - target).abs()
 
     def default_steps(self, sampler: SamplerName) -> int:
@@ -171,9 +177,12 @@ class CoarseFlow(Objective):
 
 
 class CoarseSampler:
-    """Each step mixes the same noise with the latest prediction, and the last prediction is the sample.
+    """Samples a `CoarseFlow`. Starting from x = 0, with one noise x_0 throughout, it repeats
 
-    An Euler step would carry on from a mixture of all predictions so far, which lingers between two valid chunks.
+        x <- f(t (1 - t) x_0 + t^2 x, t)        while t rises from 0 to `last_time`
+
+    The settling steps then repeat that with x_0 = 0, which keeps the chosen mode and moves the chunk to its middle. An
+    Euler step would carry on from a mixture of all predictions so far, which lingers between two valid chunks.
     """
 
     draws = 1

@@ -1,4 +1,4 @@
-"""A policy that runs in torch."""
+"""A trained network as a policy that takes and returns NumPy arrays."""
 
 import logging
 import warnings
@@ -19,54 +19,17 @@ from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.devices import move
 from diffusion_policy.models.layers import Tensors
 from diffusion_policy.models.network import Network
-from diffusion_policy.models.objectives import RecordingDenoiser, Sampler
+from diffusion_policy.models.objectives import RecordingSampler, Sampler
 from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
 from diffusion_policy.runtime.predictor import Seed, draw_noise
 from diffusion_policy.spec import COMMITTED
 
 log = logging.getLogger(__name__)
 
-
-# MERGED One row through a small network, without Python between the operations.
-# MERGED At batch 1 most of the time goes on dispatch. A TorchScript trace removes that in a fraction of a second, where
-# MERGED `torch.compile` needs a C++ compiler. torch has deprecated tracing, so where it fails we stay eager.
-
-
-Forward = Callable[[Tensors, Tensor], Tensor]
-
-
-class _Sampled(nn.Module):
-    def __init__(self, network: Network, sampler: Sampler) -> None:
-        super().__init__()
-        self.network, self.sampler = network, sampler
-
-    def forward(self, history: Tensors, noise: Tensor) -> Tensor:
-        return self.network(history, noise, self.sampler)[0]
-
-
-def trace(network: Network, sampler: Sampler, history: Tensors, noise: Tensor) -> Forward:
-    """The network for inputs shaped like these, with its weights as they are now."""
-    eager = _Sampled(network, sampler).eval()
-    try:
-        with warnings.catch_warnings(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            warnings.simplefilter("ignore")  # Of the deprecation, and that shapes become constants, as we intend.
-            frozen = torch.jit.freeze(torch.jit.trace(eager, (history, noise), check_trace=False))
-    except (AttributeError, RuntimeError) as error:
-        log.debug("Staying eager: %s", error)
-        return eager
-
-    def forward(history: Tensors, noise: Tensor) -> Tensor:
-        # The optimising executor would stall the second and third calls, and change their last bits.
-        with torch.jit.optimized_execution(False):
-            return frozen(history, noise)
-
-    return forward
-
-
-MOST_TRACED_STEPS = 10
+MAX_TRACED_STEPS = 10
 DATA_FIELDS = ("columns", "action_columns", "layout_task", "task_texts", "trained_on")
-"""With these, an export or a server can be measured on the episodes that training did not see."""
-
+"""The config fields that let an export or a server be evaluated on the episodes that training did not see."""
+Forward = Callable[[Tensors, Tensor], Tensor]
 Act = Callable[[Tensors, Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
 
 
@@ -87,14 +50,14 @@ class TorchPolicy(LoadedPolicy):
         self.objective = self.config.objective.sampled(sampler, sampling_steps)
         self.sampler, self.sampling_steps = self.objective.sampler, self.objective.sampling_steps
         self.sample, self._frames = self.objective.make_sampler(), self.config.frames
-        self._traces = self.config.traces and self.sampling_steps <= MOST_TRACED_STEPS and self.device.type == "cpu"
+        self._traces = self.config.traces and self.sampling_steps <= MAX_TRACED_STEPS and self.device.type == "cpu"
         self._traced: dict[bool, Forward] = {}
-        """By whether any actions are committed."""
-        told = (module for module in network.modules() if isinstance(module, Instruction))
-        self.instructions = next((each.instructions() for each in told), None)
+        """The traces so far, keyed by whether they take committed actions."""
+        text_encoders = (module for module in network.modules() if isinstance(module, Instruction))
+        self.instructions = next((each.instructions() for each in text_encoders), None)
 
     def untraced(self) -> Self:
-        """For a network whose weights go on changing, which a trace would not follow."""
+        """Turn tracing off, for a network whose weights go on changing. A trace would keep the old ones."""
         self._traces = False
         return self
 
@@ -134,15 +97,15 @@ class TorchPolicy(LoadedPolicy):
         committed: ArrayLike | None = None,
     ) -> np.ndarray:
         tensors, spec = self.tensors(history, committed), self.spec
-        alone = self._traces and not spec.memory_size and len(next(iter(tensors.values()))) == 1
-        if alone and full and spec.prefix_steps and True not in self._traced:
-            # Now, while a controller waits for its first plan, and not during the second, while the robot moves.
+        traced = self._traces and not spec.memory_size and len(next(iter(tensors.values()))) == 1
+        if traced and full and spec.prefix_steps and True not in self._traced:
+            # Trace the continuation during the first plan. During the second, the robot is already moving.
             empty = torch.full((1, spec.prefix_steps, spec.action_size), torch.nan)
             self._forward(tensors | {COMMITTED: empty}, self._noise(0, 1), None)
         return self.in_blocks(tensors, seed, self._forward, full=full, memory=memory)
 
     def tensors(self, history: Mapping[str, ArrayLike], committed: ArrayLike | None = None) -> Tensors:
-        """A checked history as the network takes it, on the CPU."""
+        """Check `history`, and convert it to the CPU tensors that the network takes."""
         arrays = self.inputs(history, committed)
         arrays.update({name: arrays[name][:, -latest:] for name, (latest, _) in self._frames.items()})
         # The copy also serves views that torch cannot wrap: read-only ones, and reversed ones such as BGR[..., ::-1].
@@ -161,11 +124,11 @@ class TorchPolicy(LoadedPolicy):
         chunks = np.empty((batch, spec.full_horizon, spec.action_size), np.float32)
         for rows in blocks(spec, batch):
             tensors = {name: move(values[rows], self.device) for name, values in history.items()}
-            known = torch.tensor(memory[rows], device=self.device) if spec.memory_size else None
-            actions, remembered = act(tensors, noise[rows], known)
+            block_memory = torch.tensor(memory[rows], device=self.device) if spec.memory_size else None
+            actions, next_memory = act(tensors, noise[rows], block_memory)
             chunks[rows] = actions.cpu().numpy()[:, spec.executed.start :]
-            if remembered is not None:
-                memory[rows] = remembered.cpu().numpy()
+            if next_memory is not None:
+                memory[rows] = next_memory.cpu().numpy()
         return checked(spec, chunks, full=full)
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
@@ -174,7 +137,7 @@ class TorchPolicy(LoadedPolicy):
         tensors = {name: move(values, self.device) for name, values in self.tensors(history).items()}
         with torch.inference_mode():
             noise = self._noise(seed, len(next(iter(tensors.values()))))
-            return self.network(tensors, noise, RecordingDenoiser(self.sample))[0].cpu().numpy()
+            return self.network(tensors, noise, RecordingSampler(self.sample))[0].cpu().numpy()
 
     def condition(self, history: Mapping[str, ArrayLike]) -> np.ndarray:
         with torch.inference_mode():
@@ -184,7 +147,7 @@ class TorchPolicy(LoadedPolicy):
     def _forward(self, history: Tensors, noise: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
         single = self._traces and memory is None and len(noise) == 1
         if single and (COMMITTED in history) not in self._traced:
-            self._traced[COMMITTED in history] = trace(self.network, self.sample, history, noise)
+            self._traced[COMMITTED in history] = _trace(self.network, self.sample, history, noise)
         with torch.inference_mode():
             if single:
                 return self._traced[COMMITTED in history](history, noise), None
@@ -192,3 +155,35 @@ class TorchPolicy(LoadedPolicy):
 
     def _noise(self, seed: Seed, batch: int) -> Tensor:
         return move(torch.from_numpy(draw_noise(seed, batch, self.network.noise_shape(self.sample))), self.device)
+
+
+class _Sampled(nn.Module):
+    def __init__(self, network: Network, sampler: Sampler) -> None:
+        super().__init__()
+        self.network, self.sampler = network, sampler
+
+    def forward(self, history: Tensors, noise: Tensor) -> Tensor:
+        return self.network(history, noise, self.sampler)[0]
+
+
+def _trace(network: Network, sampler: Sampler, history: Tensors, noise: Tensor) -> Forward:
+    """Trace the network for inputs shaped like these, with its weights as they are now.
+
+    At batch 1 most of the time goes on dispatch. A TorchScript trace removes that in a fraction of a second, where
+    `torch.compile` needs a C++ compiler. torch has deprecated tracing, so where it fails the network stays eager.
+    """
+    eager = _Sampled(network, sampler).eval()
+    try:
+        with warnings.catch_warnings(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            warnings.simplefilter("ignore")  # torch warns of the deprecation, and that shapes become constants.
+            frozen = torch.jit.freeze(torch.jit.trace(eager, (history, noise), check_trace=False))
+    except (AttributeError, RuntimeError) as error:
+        log.debug("The network cannot be traced, so it runs eagerly: %s", error)
+        return eager
+
+    def forward(history: Tensors, noise: Tensor) -> Tensor:
+        # The optimising executor would stall the second and third calls, and change their last bits.
+        with torch.jit.optimized_execution(False):
+            return frozen(history, noise)
+
+    return forward

@@ -1,4 +1,4 @@
-"""Checks of what callers pass. Compiled code checks no bounds, so nothing reaches it unchecked."""
+"""Checks of the replay buffers' arguments. Compiled code checks no bounds, so nothing reaches it unchecked."""
 
 from numbers import Real
 
@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from diffusion_policy.errors import DataError, NonFiniteError, SettingsError
 
 MAX_COUNT = 2**31 - 3
-"""Slots are linked by 32-bit numbers."""
+"""The largest capacity or count, because slots are linked by 32-bit numbers."""
 HUGE = 1e100
-"""Sums of numbers up to this size cannot overflow."""
+"""The largest accepted magnitude. Sums of numbers up to this size cannot overflow."""
 
 
 def as_count(name: str, value: int) -> int:
@@ -37,7 +37,7 @@ def as_vector(name: str, values: ArrayLike, dtype: type, length: int | None = No
 
 
 def as_magnitudes(name: str, values: ArrayLike, length: int | None = None) -> np.ndarray:
-    """The absolute values, as float64."""
+    """The absolute values of a vector, as float64. NaN and magnitudes beyond `HUGE` are refused."""
     magnitudes = np.abs(as_vector(name, values, np.float64, length))
     if not magnitudes.max(initial=0) <= HUGE:
         raise NonFiniteError(
@@ -48,7 +48,7 @@ def as_magnitudes(name: str, values: ArrayLike, length: int | None = None) -> np
 
 
 def require_below(name: str, indices: np.ndarray, stop: int, remedy: str) -> None:
-    """`indices` are int64. Read as unsigned, a negative one is huge, so one pass checks both ends."""
+    """Check that int64 `indices` are in [0, stop). Read as unsigned, a negative one is huge, so one pass suffices."""
     if len(indices) and indices.view(np.uint64).max() >= stop:
         wrong = indices[(indices < 0) | (indices >= stop)][0]
         raise DataError(f"There is no {name} {wrong}: there are {stop}, numbered from 0. {remedy}")

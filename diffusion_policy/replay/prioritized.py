@@ -18,7 +18,7 @@ def _annealed(beta: float, progress: float) -> float:
 
 
 class ProportionalBuffer(Buffer):
-    """p = abs(error) + epsilon, and at most `cap`."""
+    """Proportional prioritization: an item's priority is p = abs(error) + epsilon, and at most `cap`."""
 
     _KIND = "proportional"
 
@@ -38,9 +38,9 @@ class ProportionalBuffer(Buffer):
         self._cap = None if cap is None else as_number("cap", cap, 1 / HUGE, HUGE)
         self._tree = SumTree(capacity)
 
-    def _draw(self, shares: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(self, quantiles: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
         tree = self._tree
-        slots = tree._find(shares * tree.total)
+        slots = tree._find(quantiles * tree.total)
         weights = (tree.minimum / tree.values.take(slots)) ** _annealed(self._beta, progress)
         return slots, weights.astype(np.float32)
 
@@ -63,7 +63,7 @@ class ProportionalBuffer(Buffer):
 
 
 class RankBuffer(Buffer):
-    """p = 1 / rank by abs(error), the newer of two equals first. Ranks are exact after every add and update."""
+    """Rank-based prioritization: p = 1 / rank by abs(error). Ranks are exact, and the newer of two equals is first."""
 
     _KIND = "rank"
 
@@ -73,9 +73,9 @@ class RankBuffer(Buffer):
         self._ranking = RankTree(self.capacity)
         self._cumulative = np.cumsum(np.arange(1.0, self.capacity + 1) ** -self._alpha)
 
-    def _draw(self, shares: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
+    def _draw(self, quantiles: np.ndarray, progress: float) -> tuple[np.ndarray, np.ndarray]:
         last = len(self) - 1
-        ranks = self._cumulative[:last].searchsorted(shares * self._cumulative[last], side="right")
+        ranks = self._cumulative[:last].searchsorted(quantiles * self._cumulative[last], side="right")
         weights = ((ranks + 1) / len(self)) ** (self._alpha * _annealed(self._beta, progress))
         return self._ranking.find(ranks), weights.astype(np.float32)
 

@@ -10,7 +10,7 @@ from diffusion_policy.replay.arguments import as_count, as_number, as_vector
 
 
 class NStep(NamedTuple):
-    """One entry a transition. Its target is `returns + discounts * value[ends]`."""
+    """Arrays with one entry for each transition, whose TD target is `returns + discounts * value[ends]`."""
 
     starts: np.ndarray
     """int64: the step that it starts from."""

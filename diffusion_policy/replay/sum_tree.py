@@ -1,4 +1,4 @@
-"""Drawing slots in proportion to their values, in logarithmic time."""
+"""The two trees behind prioritized replay, which find a slot by cumulative priority or by rank in logarithmic time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,23 +10,24 @@ from numpy.typing import ArrayLike
 from diffusion_policy.errors import DataError
 from diffusion_policy.replay.arguments import as_count, as_magnitudes, as_vector, require_below
 
-# MERGED Compiling with numba.
+FAN = 8
+"""The children of a `SumTree` node. They fill one cache line, and a million slots are 7 levels deep rather than 20."""
+AHEAD, BEHIND, SIZE, HEIGHT = range(4)
+"""The fields of a `RankTree` node. The first two are its children."""
+NONE, TOP = -1, -2
+"""Two `RankTree` nodes past the slots: the empty subtree, and the one whose first child is the root."""
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Cached on disk where that is possible. The cache watches one file, so call only functions of the same file."""
+    """Compile with numba, cached on disk if possible. The cache watches one file, so call only its functions."""
     try:
         return numba.njit(cache=True, error_model="numpy")(function)
     except RuntimeError:  # No folder that numba knows of can be written.
         return numba.njit(error_model="numpy")(function)
 
 
-FAN = 8
-"""A node's children fill one cache line, and a million slots are 7 levels deep rather than 20."""
-
-
 class SumTree:
-    """One non-negative value a slot. A slot whose value is 0 is empty: it is never found, and is not the minimum."""
+    """Holds a non-negative value for each slot. A slot with 0 is empty: it is never found, and is not the minimum."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = as_count("capacity", capacity)
@@ -52,13 +53,13 @@ class SumTree:
 
     @property
     def values(self) -> np.ndarray:
-        """A read-only view, (capacity,)."""
+        """A read-only view of the slots' values, (capacity,)."""
         view = self._sums[: self.capacity]
         view.flags.writeable = False
         return view
 
     def update(self, slots: ArrayLike, values: ArrayLike) -> None:
-        """Of a slot that is named more than once, the last value counts."""
+        """Set the values of `slots`. If a slot is named more than once, its last value counts."""
         slots = as_vector("slots", slots, np.int64)
         require_below("slot", slots, self.capacity, "Make a tree of a larger capacity.")
         magnitudes = as_magnitudes("values", values, len(slots))
@@ -73,11 +74,11 @@ class SumTree:
         return self._find(prefixes.copy())
 
     def _set(self, slots: np.ndarray, values: np.ndarray) -> None:
-        """For this package's buffers, whose arguments are already checked."""
+        """`update` without its checks, for this package's buffers, whose arguments are already checked."""
         _set(self._sums, self._minima, self._levels, slots, values)
 
     def _find(self, prefixes: np.ndarray) -> np.ndarray:
-        """As `_set`. Overwrites `prefixes`."""
+        """`find` without its checks. It overwrites `prefixes`."""
         if not self.total:
             raise DataError("Every priority is 0, so nothing can be drawn. Set one above 0 first.")
         return _find(self._sums, self._levels, prefixes)
@@ -136,18 +137,12 @@ def _find(sums: np.ndarray, levels: np.ndarray, prefixes: np.ndarray) -> np.ndar
     return nodes
 
 
-# MERGED Slots kept in order of their keys, so that the one at any rank is found in logarithmic time.
-# MERGED This is a treap: a search tree that a fixed random height for each slot keeps balanced. Nodes know their subtree's size.
-
-
-AHEAD, BEHIND, SIZE, HEIGHT = range(4)
-"""A node's fields. The first two are its children."""
-NONE, TOP = -1, -2
-"""Two nodes past the slots: the empty subtree, and the one whose first child is the root."""
-
-
 class RankTree:
-    """The largest key has rank 0. Among equal keys the larger id is ahead."""
+    """Keeps slots in order of their keys. The largest key has rank 0, and among equal keys the larger id is ahead.
+
+    It is a treap: a search tree that a fixed random height for each slot keeps balanced. Nodes know their subtree's
+    size.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.keys, self._ids = np.zeros(capacity), np.zeros(capacity, np.int64)
@@ -156,7 +151,7 @@ class RankTree:
         self._nodes[:capacity, HEIGHT] = np.random.default_rng(0).integers(1, 2**31, capacity)
 
     def update(self, ids: np.ndarray, keys: np.ndarray) -> None:
-        """Each id takes the slot `id % capacity`."""
+        """Insert each of `ids` with its key into the slot `id % capacity`, in place of what was there."""
         _update(self._nodes, self.keys, self._ids, ids, keys)
 
     def find(self, ranks: np.ndarray) -> np.ndarray:
@@ -166,7 +161,7 @@ class RankTree:
 
 @compiled
 def _side(keys: np.ndarray, ids: np.ndarray, slot: int, node: int) -> int:
-    """On which side of `node` the slot belongs."""
+    """The side of `node`, AHEAD or BEHIND, on which `slot` belongs."""
     return int(keys[slot] < keys[node] or (keys[slot] == keys[node] and ids[slot] < ids[node]))
 
 

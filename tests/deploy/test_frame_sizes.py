@@ -52,7 +52,7 @@ def test_openpis_client_may_send_large_or_padded_frames(train_tiny, write_demos,
 def test_an_export_and_its_controller_take_frames_at_twice_the_size(exported, history):
     policy = diffusion_policy.load(exported)
     doubled = history | {"image": history["image"].repeat(2, 2).repeat(2, 3)}
-    assert np.median(np.abs(policy.predict(doubled, seed=0) - policy.predict(history, seed=0))) < 2  # Of 512.
+    assert np.median(np.abs(policy.predict(doubled, seed=0) - policy.predict(history, seed=0))) < 2  # In 512 px.
     one, two = (
         policy.controller(0).act({name: rows[0, 0] for name, rows in each.items()}) for each in (history, doubled)
     )

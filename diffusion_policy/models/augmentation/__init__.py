@@ -1,4 +1,4 @@
-"""What a batch transform works on."""
+"""The training batch, and the interface of the transforms that augment it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,32 +8,35 @@ from torch import Tensor
 
 from diffusion_policy.models.layers import Tensors
 
-ACTIONS = "the recorded actions"
-"""Their name for `take`."""
+ACTIONS = "recorded_actions"
+"""The key of the actions' column. It stands beside the features' names, which often include "action" or "actions"."""
 
 
 def path_of(name: str) -> str:
-    """The name under which a batch holds a vector's recorded values at every step of its windows."""
-    return f"the path of {name}"
+    """The batch key of the vector `name` at every step of a window, (batch, pred_horizon, size)."""
+    return f"recorded_path:{name}"
 
 
 @dataclass
 class Batch:
-    """This process's share of a batch, raw. Draw random numbers for all `windows`, and keep those of `mine`."""
+    """One process's part of a batch, in raw units.
+
+    A transform draws random numbers for all `windows` and keeps the slice `mine`, so any number of processes agree.
+    """
 
     history: Tensors
     actions: Tensor
     windows: Tensor
-    """(whole batch, pred_horizon): rows of the dataset."""
+    """(whole batch, pred_horizon): the dataset's row for each step of each window."""
     mine: slice
     last_rows: Tensor | None = None
-    """For each row of the dataset, the last one of its episode that may be trained on."""
+    """(rows,): for each row of the dataset, the last row of its episode that may be trained on."""
     take: Callable[[str, Tensor], Tensor] | None = None
-    """A column's values at any rows. Like `last_rows`, it is missing in practice, which has no dataset."""
+    """Reads a column at any rows. Like `last_rows`, it is None during practice, which has no dataset."""
 
 
 class Transform(Protocol):
     random: ClassVar[bool]
-    """An encoder's auxiliary network trains beside the rest, so it gets only the transforms that draw no numbers."""
+    """Whether it draws random numbers. An auxiliary network trains in parallel, so it gets only those that do not."""
 
     def __call__(self, batch: Batch) -> None: ...

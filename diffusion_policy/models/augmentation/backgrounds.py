@@ -23,16 +23,16 @@ from diffusion_policy.configs import Share
 from diffusion_policy.models.augmentation import Batch
 
 TOLERANCE_LEVELS = (14, 40)
-"""The tolerance is four times the median deviation of a quiet pixel, within these limits, of 255."""
-STILL_SHARE, LEAST_SUPPORT = 0.9, 0.08
-"""The fraction of frames in which a pixel must show one colour to count as still, and for it to be the background."""
+"""The range of `Background.tolerance`, which is four times the median deviation of a quiet pixel."""
+STILL_FRACTION, MIN_SUPPORT = 0.9, 0.08
+"""The fractions of frames in which a pixel must keep one colour to be still, and for that colour to be background."""
 SURFACE_LEVELS = (25, 55)
 """Background pixels whose colours lie within a distance drawn from this range are repainted as one surface."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoomChanges:
-    """How the other rooms are drawn. Lengths are fractions of the frame's longer side."""
+    """The ranges from which the random backgrounds are drawn. Lengths are fractions of the frame's longer side."""
 
     rooms: Annotated[int, Meta(ge=1, le=4096)] = 256
     repainted: Share = 0.8
@@ -54,13 +54,13 @@ class Background:
     colours: np.ndarray
     """uint8 (height, width, 3)."""
     tolerance: int
-    """How many levels of 255 a pixel may differ by, in any colour, and still be background."""
+    """The most that a background pixel may differ from `colours` in any channel, in levels of 255."""
     busy: np.ndarray
-    """bool (height, width): where things come and go."""
+    """bool (height, width): the pixels that moving things often cover."""
 
     @classmethod
     def estimate(cls, frames: np.ndarray) -> Self:
-        """From uint8 (frames, height, width, 3), spread over the demonstrations.
+        """Estimate the background from uint8 `frames` (count, height, width, 3), spread over the demonstrations.
 
         The median would show the arm wherever it usually is. So a busy pixel takes, of the colours that it often has,
         the one that is most like the still pixels around it.
@@ -68,20 +68,20 @@ class Background:
         median = np.median(frames, axis=0).astype(np.uint8)
         deviations = _distances(frames, median)
         tolerance = int(np.clip(4 * np.quantile(np.median(deviations, axis=0), 0.3), *TOLERANCE_LEVELS))
-        busy = (deviations <= tolerance).mean(0) < STILL_SHARE
+        busy = (deviations <= tolerance).mean(0) < STILL_FRACTION
         expected = cv2.inpaint(median, busy.astype(np.uint8), 2, cv2.INPAINT_TELEA)
-        gaps = _distances(frames, expected).argsort(0)[round(LEAST_SUPPORT * len(frames))]
+        gaps = _distances(frames, expected).argsort(0)[round(MIN_SUPPORT * len(frames))]
         colours = np.where(busy[..., None], np.take_along_axis(frames, gaps[None, ..., None], 0)[0], median)
         return cls(colours, tolerance, busy)
 
 
 def _distances(frames: np.ndarray, picture: np.ndarray) -> np.ndarray:
-    """uint8 (frames, height, width): the largest difference in any colour."""
+    """Each pixel's largest difference from `picture` in any channel, as uint8 (frames, height, width)."""
     return np.stack([np.maximum.reduce(cv2.split(cv2.absdiff(frame, picture))) for frame in frames])
 
 
 class OtherRooms:
-    """Rooms into which the frames of one camera can be put. The fraction `share` of the frames is."""
+    """Random backgrounds and lighting for one camera. `share` is the fraction of its frames that are changed."""
 
     def __init__(self, background: Background, changes: RoomChanges, share: float) -> None:
         random, self.share = np.random.default_rng(0), share
@@ -97,7 +97,7 @@ class OtherRooms:
 
     @classmethod
     def fitted(cls, frames: Tensor, changes: RoomChanges, share: float) -> Self | None:
-        """From a few dozen `frames`, spread over the demonstrations. None for depth."""
+        """Fit to a few dozen `frames`, spread over the demonstrations. Returns None for a depth camera."""
         if frames.dtype != torch.uint8:
             return None
         return cls(Background.estimate(frames.numpy()), changes, share)
@@ -109,17 +109,17 @@ class OtherRooms:
         change(frames, rooms.clamp(max=len(self.gains) - 1))
 
     def _change_with_torch(self, frames: Tensor, rooms: Tensor) -> None:
-        """A frame whose room is -1 stays as it is."""
+        """Put each frame into its room, in place. A frame whose entry of `rooms` (batch,) is -1 stays as it is."""
         # The tables are copied to the device at the first update only.
         tables = (table.to(frames.device) for table in (self.backgrounds, self.low, self.high, self.gains))
         self.backgrounds, self.low, self.high, self.gains = tables
         rooms = rooms.to(frames.device)
-        behind = ((frames >= self.low) & (frames <= self.high)).all(-1, keepdim=True)
-        lit = torch.where(behind, self.backgrounds[rooms], frames) * self.gains[rooms, None, None]
+        is_background = ((frames >= self.low) & (frames <= self.high)).all(-1, keepdim=True)
+        lit = torch.where(is_background, self.backgrounds[rooms], frames) * self.gains[rooms, None, None]
         frames.copy_(torch.where(rooms[:, None, None, None] >= 0, lit.round().clamp(max=255).byte(), frames))
 
     def _change_with_opencv(self, frames: Tensor, rooms: Tensor) -> None:
-        """The same to within rounding, and many times as quick on a CPU."""
+        """Does what `_change_with_torch` does, to within rounding, and is many times as fast on a CPU."""
         backgrounds, low, high, gains = (table.numpy() for table in (self.backgrounds, self.low, self.high, self.gains))
         for frame, room in zip(frames.numpy(), rooms.tolist(), strict=True):
             if room >= 0:
@@ -136,7 +136,7 @@ class ChangeRooms:
     rooms: OtherRooms
 
     def __call__(self, batch: Batch) -> None:
-        if (frames := batch.history.get(self.camera)) is None:  # The second stage reads stored features.
+        if (frames := batch.history.get(self.camera)) is None:  # Training on stored features has no frames.
             return
         draws = torch.rand(len(batch.windows), device=batch.windows.device)[batch.mine]
         changed = frames.flatten(0, 1).contiguous()
@@ -145,39 +145,39 @@ class ChangeRooms:
 
 
 def _repainted(background: Background, changes: RoomChanges, random: np.random.Generator) -> np.ndarray:
-    """One room's background, as uint8 (height, width, 3)."""
+    """Draw one random background, as uint8 (height, width, 3)."""
     original, (height, width) = background.colours, background.busy.shape
     picture, side = original.copy(), max(height, width)
     busy = np.argwhere(background.busy)[:, ::-1]
 
-    def somewhere(near_the_work: bool) -> np.ndarray:
-        return random.choice(busy) if near_the_work and len(busy) else random.integers([width, height])
+    def random_pixel(in_workspace: bool) -> np.ndarray:
+        return random.choice(busy) if in_workspace and len(busy) else random.integers([width, height])
 
     if random.random() < changes.repainted:
-        # A surface is picked by a random pixel, so large ones are picked most. The last is what the work lies on.
-        for near_the_work in (False, False, True):
-            x, y = somewhere(near_the_work)
+        # A surface is picked by a random pixel, so large ones are picked most. The last is in the workspace.
+        for in_workspace in (False, False, True):
+            x, y = random_pixel(in_workspace)
             colour = np.median(original[max(y - 3, 0) : y + 4, max(x - 3, 0) : x + 4], axis=(0, 1))
-            reach = random.uniform(*SURFACE_LEVELS)
-            surface = cv2.inRange(original, colour - reach, colour + reach)
-            cv2.copyTo(_surface(original, colour, random), surface, picture)
+            tolerance = random.uniform(*SURFACE_LEVELS)
+            surface = cv2.inRange(original, colour - tolerance, colour + tolerance)
+            cv2.copyTo(_random_surface(original, colour, random), surface, picture)
     for _ in range(random.integers(changes.distractors + 1)):
         size = side * math.exp(random.uniform(*np.log(np.maximum(sorted(changes.distractor_sizes), 1e-3))))
-        centre = somewhere(random.random() < 0.5) + random.normal(0, 0.1 * side, 2)
+        centre = random_pixel(random.random() < 0.5) + random.normal(0, 0.1 * side, 2)
         colour = random.uniform(0, 300, 3)  # Lit surfaces often saturate.
         for scale, shade in [(1, random.uniform(0.5, 1)), (random.uniform(0.3, 0.9), 1)]:
             offset = (1 - scale) * size * random.uniform(-0.4, 0.4, 2)
-            _fill(picture, centre + offset, scale * size, (shade * colour).clip(max=255).tolist(), random)
+            _paint_shape(picture, centre + offset, scale * size, (shade * colour).clip(max=255).tolist(), random)
     if changes.shadow and random.random() < 0.5:
         light = np.full_like(picture, 255)
         for _ in range(3):
             level = 255 * (1 - changes.shadow * random.random())
-            _fill(light, somewhere(True), side * random.uniform(0.05, 0.4), [level] * 3, random)
+            _paint_shape(light, random_pixel(True), side * random.uniform(0.05, 0.4), [level] * 3, random)
         picture = cv2.multiply(picture, light, scale=1 / 255)
     return picture
 
 
-def _surface(original: np.ndarray, colour: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _random_surface(original: np.ndarray, colour: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """A frame of a random colour: plain, or with the grain that `original` has around `colour`, or with a pattern."""
     grain = random.uniform(0, 1.5) * (random.random() < 0.5)
     affine = np.column_stack([grain * np.eye(3), random.uniform(0, 300, 3) - grain * colour])
@@ -188,7 +188,7 @@ def _surface(original: np.ndarray, colour: np.ndarray, random: np.random.Generat
     return surface
 
 
-def _fill(
+def _paint_shape(
     picture: np.ndarray, centre: np.ndarray, size: float, colour: list[float], random: np.random.Generator
 ) -> None:
     """Paint a convex shape about `size` pixels across: a triangle, a box, a hexagon or an ellipse."""

@@ -1,9 +1,4 @@
-"""Displacing the robot in a training window, while the actions' targets stay where they are in the world.
-
-A demonstrator is rarely off course, so the recordings do not show how to get back. Adding noise to the state, and not
-to the targets, makes such a correction out of every window. The frames cannot follow, so this is only for training on
-stored features, or without a camera.
-"""
+"""Two augmentations of the robot's state: a displacement that teaches recovery, and noise that hides the episode."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,127 +23,140 @@ from diffusion_policy.models.layers.poses import (
 from diffusion_policy.runtime.chunks import Feedback
 from diffusion_policy.spec import Rotation, Spec
 
-# MERGED Telling from their motions whether a hand carries an object.
-
-
-LEAST_TRAVEL = 0.15
-"""Motions are compared over a stretch in which a hand covers this fraction of its spread."""
-
-
-def carried(objects: Tensor, hands: Tensor, stretches: np.ndarray) -> Tensor:
-    """bool (rows, objects, hands), from positions (rows, objects, axes) and (rows, hands, axes) in the same units.
-
-    An object is carried if it has moved as the hand has since the hand was last some way off, and will go on to, unless
-    the hand goes nowhere else. So a grasp that has not lifted anything yet does not count, and a pause on the way does.
-    """
-    result = torch.zeros(*objects.shape[:2], hands.shape[1], dtype=torch.bool)
-    rows = torch.from_numpy(np.concatenate([np.arange(start, stop) for start, stop in stretches]))
-    for number, hand in enumerate(hands.unbind(1)):
-        travel = LEAST_TRAVEL * hand[rows].std(0).norm()
-        for start, stop in stretches.tolist():
-            own, things = hand[start:stop], objects[start:stop]
-            covered = torch.cat([torch.zeros(1), own.diff(dim=0).norm(dim=1).cumsum(0)])
-            earlier = (torch.searchsorted(covered, covered - travel) - 1).clamp(min=0)
-            moved = (own - own[earlier])[:, None]
-            slipped = (things - things[earlier] - moved).norm(dim=-1)
-            result[start:stop, :, number] = slipped < 0.5 * moved.norm(dim=-1)
-    return result & (result.cumsum(-1) == 1)  # Of two hands that hold one object, the first carries it.
-
-
-MOST_ROWS, REWEIGHTINGS = 4000, 8
-FOLLOWING_TOLERANCE = 0.2
-"""An entry follows the displaced ones if they explain its usual change to within this fraction."""
-CARRIED = "which hand carries which object"
-"""The name under which a training batch holds that, as bool (windows, pairs)."""
+CARRIED = "carried_by_hand"
+"""The batch key of whether each hand carries each object, as bool (batch, pairs)."""
+BLUR, BLUR_SHARE = "state_noise", "state_noise_scale"
+"""The batch keys of the noise to add to the state, (batch, size), and of `StateNoise.scale`, (batch, 1)."""
+MAX_FIT_ROWS, REWEIGHTINGS, MAX_PEERS = 4000, 8, 24
+COUPLING_TOLERANCE = 0.2
+"""An entry moves with the displaced entries if they explain its median change to within this fraction."""
+MIN_TRAVEL = 0.15
+"""A hand's and an object's motions are compared while the hand covers this fraction of its standard deviation."""
+BAND_STEPS, THINNING = 512, 8
+"""Time warping compares each step with at most `BAND_STEPS` others, around the match of every eighth step."""
 
 
 @dataclass
 class Displacement:
+    """Moves the robot off course in a training window, while the actions' targets stay where they are in the world.
+
+    A demonstrator is rarely off course, so the recordings do not show how to get back. This makes a correction out of
+    every window. The frames cannot follow, so it is only for training on stored features, or without a camera. Each
+    window draws u ~ U(0, 2) and standard normal z and w, once for all of its observed steps:
+
+        s' = s + u z M                      the state s (batch, obs_horizon, size), with M = `mixing`
+        R' = D R,  D = exp(u sigma w)       each orientation R, with its sigma in `rotation_stds`
+        p' = h' + D (p - h),  Q' = D Q      the pose (p, Q) of an object that the hand at h carries
+    """
+
     random: ClassVar[bool] = True
     sizes: dict[str, int]
-    """The size of each vector. Joined, they are the state."""
+    """The size of each observed vector. The state is their concatenation."""
     mixing: Tensor
-    """(displaced entries, state size): from standard normal numbers to a change of the state."""
-    turns: dict[Rotation, float]
+    """(displaced entries, state size): maps standard normal numbers to a change of the state."""
+    rotation_stds: dict[Rotation, float]
     """The standard deviation, in radians, by which each orientation is turned."""
-    loads: list[tuple[Pose, Pose]]
-    """Each pair of an object and a hand."""
+    object_hand_pairs: list[tuple[Pose, Pose]]
+    """Every combination of an object's pose and a hand's pose."""
 
     @classmethod
     def fitted(
         cls,
         spec: Spec,
         states: Tensor,
-        stretches: np.ndarray,
+        segments: np.ndarray,
         strength: float,
         feedback: Feedback | None,
         hands: Sequence[Pose] = (),
         objects: Sequence[Pose] = (),
     ) -> Self | None:
-        """Displace what answers a position, or a step that is learnt as a target. None if nothing does.
+        """Fit to `states` (rows, size), within `segments` (count, 2). Returns None if no entry can be displaced.
 
-        Each entry moves by about `strength` times its usual movement over the executed steps of a chunk.
+        An entry is displaced if it tracks a position command, or a step that is learnt as a target. It moves by about
+        `strength` times its typical movement over the executed steps of a chunk.
         """
         starts, state = starts_in_state(spec, spec.vectors), joined_feature(spec, spec.vectors)
-        answered = zip(spec.action.responses or (), spec.action.roles or (), strict=False)
-        responses = [each for each, role in answered if each and role == "position" and each.index is not None]
+        entries = zip(spec.action.responses or (), spec.action.roles or (), strict=False)
+        responses = [each for each, role in entries if each and role == "position" and each.index is not None]
         responses += [each.response for each in feedback.loops] if feedback else []
-        answers = sorted({starts[each.feature] + (each.index or 0) for each in responses})
-        steps = max(1, min(spec.action_horizon, int(np.diff(stretches).max()) - 1))
-        rows = torch.from_numpy(np.concatenate([np.arange(start, stop - steps) for start, stop in stretches]))
-        if not answers or not len(rows):
+        tracking = sorted({starts[each.feature] + (each.index or 0) for each in responses})
+        steps = max(1, min(spec.action_horizon, int(np.diff(segments).max()) - 1))
+        rows = torch.from_numpy(np.concatenate([np.arange(start, stop - steps) for start, stop in segments]))
+        if not tracking or not len(rows):
             return None
-        rows = rows[:: 1 + len(rows) // MOST_ROWS]
+        rows = rows[:: 1 + len(rows) // MAX_FIT_ROWS]
         before, after = states[rows], states[rows + steps]
-        turns = {
+        rotation_stds = {
             each: strength * float(rotation_vectors(read_rotation(after, each) @ read_rotation(before, each).mT).std())
             for each in state.rotations
-            if each.start in answers and each.kind != "angle"
+            if each.start in tracking and each.kind != "angle"
         }
-        moved = [index for index in answers if not state.rotation_at(index)]
-        following = _following(states[rows + 1] - before, moved)
-        following[:, [index for pose in objects for index in pose.entries]] = 0
-        following[:, [index for index in range(state.shape[0]) if state.rotation_at(index)]] = 0
-        mixing = strength * (after - before)[:, moved].square().mean(0).sqrt()[:, None] * following
+        moved = [index for index in tracking if not state.rotation_at(index)]
+        coupling = _coupling(states[rows + 1] - before, moved)
+        coupling[:, [index for pose in objects for index in pose.entries]] = 0
+        coupling[:, [index for index in range(state.shape[0]) if state.rotation_at(index)]] = 0
+        mixing = strength * (after - before)[:, moved].square().mean(0).sqrt()[:, None] * coupling
         sizes = {name: spec.observations[name].shape[0] for name in spec.vectors}
-        return cls(sizes, mixing, turns, [(each, hand) for each in objects for hand in hands])
+        return cls(sizes, mixing, rotation_stds, [(each, hand) for each in objects for hand in hands])
 
-    def columns(self, vectors: Tensors, stretches: np.ndarray) -> Tensors:
-        """What a batch has to hold for its latest step, from each vector (rows, size)."""
-        if not self.loads:
+    def columns(self, vectors: Tensors, segments: np.ndarray) -> Tensors:
+        """The extra columns that a batch needs for its latest step, computed from each of `vectors` (rows, size)."""
+        if not self.object_hand_pairs:
             return {}
         states = torch.cat([vectors[name] for name in self.sizes], -1)
-        objects, hands = (dict.fromkeys(each) for each in zip(*self.loads, strict=True))
-        things, holders = (torch.stack([states[:, pose.positions] for pose in each], 1) for each in (objects, hands))
-        return {CARRIED: carried(things, holders, stretches).flatten(1)}
+        poses = (dict.fromkeys(each) for each in zip(*self.object_hand_pairs, strict=True))
+        objects, hands = (torch.stack([states[:, pose.positions] for pose in each], 1) for each in poses)
+        return {CARRIED: carried(objects, hands, segments).flatten(1)}
 
     def __call__(self, batch: Batch) -> None:
         count, device = len(batch.windows), batch.actions.device
         self.mixing = self.mixing.to(device)
-        noise = torch.randn(count, 1, len(self.mixing) + 3 * len(self.turns), device=device)
+        noise = torch.randn(count, 1, len(self.mixing) + 3 * len(self.rotation_stds), device=device)
         noise = (2 * torch.rand(count, 1, 1, device=device) * noise)[batch.mine]
-        shifts, *angles = noise.split([len(self.mixing), *[3] * len(self.turns)], -1)
+        shifts, *angles = noise.split([len(self.mixing), *[3] * len(self.rotation_stds)], -1)
         recorded = torch.cat([batch.history[name] for name in self.sizes], -1)
         states, turned = recorded + shifts @ self.mixing, {}
-        for (rotation, spread), angle in zip(self.turns.items(), angles, strict=True):
-            turned[rotation] = rotation_matrices(spread * angle)
+        for (rotation, std), angle in zip(self.rotation_stds.items(), angles, strict=True):
+            turned[rotation] = rotation_matrices(std * angle)
             write_rotation(states, rotation, turned[rotation] @ read_rotation(recorded, rotation))
-        for pair, (load, hand) in enumerate(self.loads):
-            along, lever = states.clone(), recorded[..., load.positions] - recorded[..., hand.positions]
+        for pair, (held, hand) in enumerate(self.object_hand_pairs):
+            with_object, lever = states.clone(), recorded[..., held.positions] - recorded[..., hand.positions]
             if (turn := turned.get(hand.rotation)) is not None:
                 lever = (turn * lever[..., None, :]).sum(-1)
-                write_rotation(along, load.rotation, turn @ read_rotation(recorded, load.rotation))
-            along[..., load.positions] = states[..., hand.positions] + lever
-            states = torch.where(batch.history[CARRIED][:, pair, None, None], along, states)
+                write_rotation(with_object, held.rotation, turn @ read_rotation(recorded, held.rotation))
+            with_object[..., held.positions] = states[..., hand.positions] + lever
+            states = torch.where(batch.history[CARRIED][:, pair, None, None], with_object, states)
         batch.history.update(zip(self.sizes, states.split([*self.sizes.values()], -1), strict=True))
 
 
-def _following(changes: Tensor, moved: list[int]) -> Tensor:
-    """(moved, size): how each entry changes with each moved one, as a finger tip does with its hand, or else zero.
+def carried(objects: Tensor, hands: Tensor, segments: np.ndarray) -> Tensor:
+    """Whether each hand carries each object, as bool (rows, objects, hands).
 
-    The fit is by least absolute error, so the few steps in which the fingers open or close do not count.
+    `objects` (rows, objects, axes) and `hands` (rows, hands, axes) are positions in the same units. An object is
+    carried if it has moved with the hand since the hand was last some way off. So a grasp that has not lifted anything
+    yet does not count, and a pause on the way does.
     """
-    following = torch.zeros(len(moved), changes.shape[1])
+    result = torch.zeros(*objects.shape[:2], hands.shape[1], dtype=torch.bool)
+    rows = torch.from_numpy(np.concatenate([np.arange(start, stop) for start, stop in segments]))
+    for number, hand in enumerate(hands.unbind(1)):
+        travel = MIN_TRAVEL * hand[rows].std(0).norm()
+        for start, stop in segments.tolist():
+            hand_path, object_paths = hand[start:stop], objects[start:stop]
+            covered = torch.cat([torch.zeros(1), hand_path.diff(dim=0).norm(dim=1).cumsum(0)])
+            earlier = (torch.searchsorted(covered, covered - travel) - 1).clamp(min=0)
+            moved = (hand_path - hand_path[earlier])[:, None]
+            slipped = (object_paths - object_paths[earlier] - moved).norm(dim=-1)
+            result[start:stop, :, number] = slipped < 0.5 * moved.norm(dim=-1)
+    return result & (result.cumsum(-1) == 1)  # If two hands hold one object, the first carries it.
+
+
+def _coupling(changes: Tensor, moved: list[int]) -> Tensor:
+    """The slope of each entry against each `moved` one, (moved, size), fitted to one-step `changes` (rows, size).
+
+    A finger tip moves with its hand, for example. An entry that the moved ones do not explain gets zeros. The fit is by
+    least absolute error, so the few steps in which the fingers open or close do not count.
+    """
+    coupling = torch.zeros(len(moved), changes.shape[1])
     spread = balanced_spread(changes).double()
     scaled = changes.double() / spread
     causes = scaled[:, moved]
@@ -161,54 +169,48 @@ def _following(changes: Tensor, moved: list[int]) -> Tensor:
             )
             errors = (effect - causes @ slopes).abs()
             weights = 1 / errors.clamp(min=1e-3)
-        if errors.median() < FOLLOWING_TOLERANCE * effect.abs().median():
-            following[:, index] = slopes * spread[index] / spread[moved]
-    following[:, moved] = torch.eye(len(moved))
-    return following
-
-
-# MERGED Hiding which episode a state is from.
-
-
-MOST_PEERS = 24
-BAND_STEPS, THINNING = 512, 8
-"""`warp` weighs at most so many matches for each step. They lie around the match of every eighth step."""
-BLUR = "the blur of the state"
-"""The name under which a batch's history holds what to add to the state."""
-BLUR_SHARE = "the share of the blur that remains"
-"""The name under which it holds that, (batch, 1), so that the encoder's own noise fades with the blur."""
+        if errors.median() < COUPLING_TOLERANCE * effect.abs().median():
+            coupling[:, index] = slopes * spread[index] / spread[moved]
+    coupling[:, moved] = torch.eye(len(moved))
+    return coupling
 
 
 @dataclass
 class StateNoise:
-    """Draws, for each window, a multiple of how two other episodes differ at the same stage of the task.
+    """Noise that hides which episode a state is from, so that the policy has to use its cameras.
 
-    They differ in where the objects lay, and agree in the hand's height and grip. So a blurred state still tells the
+    Each window draws z ~ N(0, 1) and two episodes i and j, whose states s_i and s_j are at the window's task stage:
+
+        noise = scale z (s_j - s_i)         (batch, size), which the encoder adds to every observed step
+
+    Episodes differ in where the objects lay, and agree in the hand's height and grip. So a noisy state still tells the
     stage, but only the camera tells where to go.
     """
 
     random: ClassVar[bool] = True
     states: Tensor
-    """(rows, size), as their encoder scales them."""
+    """(rows, size): the recorded states, as their encoder scales them."""
     peers: Tensor
-    """(rows, peers): the rows of some training episodes that are at the same stage."""
+    """(rows, peers): for each row, the rows of some training episodes that are at the same stage."""
     now: int
-    """A window's latest observed step."""
-    share: float = 1.0
+    """The index of the latest observed step within a window."""
+    scale: float = 1.0
+    """Multiplies this noise, and the Gaussian noise that the encoder adds to it."""
 
     @classmethod
     def aligned(cls, states: Tensor, steps: np.ndarray, tasks: list[tuple[np.ndarray, np.ndarray]], now: int) -> Self:
-        """Stages are matched by warping time, among the whole episodes (count, 2) of each task.
+        """Find each row's peers by dynamic time warping of `steps` (rows, size), whose columns have comparable units.
 
-        `steps` is (rows, size), in units that may be compared. A step of a correction is at the stage of its nearest.
+        `tasks` holds each task's whole episodes and its corrections, as spans (count, 2). Only whole episodes are
+        warped. A step of a correction takes the stage of the nearest step in the task's longest episode.
         """
         tasks = [(whole, partial) if len(whole) else (partial, whole) for whole, partial in tasks]
-        peers = np.zeros((len(steps), min(max(len(whole) for whole, _ in tasks), MOST_PEERS)), np.int64)
-        for stretches, corrections in tasks:
-            longest = steps[slice(*stretches[np.diff(stretches).argmax()])]
-            paths = np.stack([start + warp(longest, steps[start:stop]) for start, stop in stretches], 1)
-            chosen = paths[:, np.arange(peers.shape[1]) % len(stretches)]
-            for (start, stop), path in zip(stretches, paths.T, strict=True):
+        peers = np.zeros((len(steps), min(max(len(whole) for whole, _ in tasks), MAX_PEERS)), np.int64)
+        for segments, corrections in tasks:
+            longest = steps[slice(*segments[np.diff(segments).argmax()])]
+            paths = np.stack([start + warp(longest, steps[start:stop]) for start, stop in segments], 1)
+            chosen = paths[:, np.arange(peers.shape[1]) % len(segments)]
+            for (start, stop), path in zip(segments, paths.T, strict=True):
                 peers[start:stop] = chosen[np.searchsorted(path, np.arange(start, stop))]
             stride = -(-len(longest) // BAND_STEPS)
             for start, stop in corrections:
@@ -216,25 +218,25 @@ class StateNoise:
                 peers[start:stop] = chosen[stride * gaps.argmin(1).numpy()]
         return cls(states, torch.from_numpy(peers), now)
 
-    def faded(self, share: float) -> Self:
-        return replace(self, share=share * self.share)
+    def faded(self, scale: float) -> Self:
+        return replace(self, scale=scale * self.scale)
 
     def __call__(self, batch: Batch) -> None:
-        count, home = len(batch.windows), batch.windows.device
-        pairs = torch.randint(self.peers.shape[1], (count, 2), device=home)
+        count, device = len(batch.windows), batch.windows.device
+        pairs = torch.randint(self.peers.shape[1], (count, 2), device=device)
         # The tables are copied to the device at the first update only.
-        self.peers, self.states = self.peers.to(home), self.states.to(batch.actions.device)
+        self.peers, self.states = self.peers.to(device), self.states.to(batch.actions.device)
         rows = self.peers[batch.windows[:, self.now, None], pairs][batch.mine]
         multiple = torch.randn(count, 1, device=batch.actions.device)[batch.mine]
-        batch.history[BLUR_SHARE] = torch.full_like(multiple, self.share)
-        batch.history[BLUR] = self.share * multiple * self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
+        batch.history[BLUR_SHARE] = torch.full_like(multiple, self.scale)
+        batch.history[BLUR] = self.scale * multiple * self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
 
 
 def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:
-    """For each step of `longer`, the matching step of `shorter`. It goes from first to last, by 0, 1 or 2 at a time.
+    """Dynamic time warping: for each step of `longer` (steps, size), the index of the matching step of `shorter`.
 
-    This is dynamic time warping. Long episodes are matched only within a band around the match of thinned copies of
-    them, so the time grows in proportion to their length.
+    The match goes from the first step to the last, by 0, 1 or 2 at a time. Long episodes are matched only within a band
+    around the match of thinned copies of them, so the time grows in proportion to their length.
     """
     width, firsts = min(len(shorter), BAND_STEPS), np.zeros(len(longer), np.int64)
     if width < len(shorter):

@@ -1,4 +1,4 @@
-"""What a policy asks of a denoiser."""
+"""The base of the denoisers' configs, and the embedding of the diffusion time that they share."""
 
 from typing import Annotated
 
@@ -19,30 +19,27 @@ class DenoiserConfig(PartConfig):
     table = "denoisers"
 
     def build(self, sample_size: int, horizon: int, condition_size: int, condition_steps: int) -> nn.Module:
-        """The condition consists of `condition_steps` equal parts, which is 1 once the observed steps are mixed.
+        """Build a `Denoiser`. Its condition has `condition_steps` equal parts, or 1 once the observed steps are mixed.
 
         The network's `outer_layers()`, if it has them, read raw input or write the output. Muon leaves them to AdamW.
         """
         raise NotImplementedError
 
     def learnt_steps(self, horizon: int) -> list[int]:
-        """The steps of a chunk that it predicts. If they are not all, it takes a sample of either these or all."""
+        """The steps of a chunk that the denoiser predicts. It accepts a sample of either these steps or all."""
         return list(range(horizon))
 
 
-def require_kernel(kernel_size: int, horizon: int, steps_a_token: int) -> None:
-    if kernel_size % 2 == 0 or (kernel_size == 1 and horizon > steps_a_token):
+def require_kernel(kernel_size: int, horizon: int, steps_per_token: int) -> None:
+    if kernel_size % 2 == 0 or (kernel_size == 1 and horizon > steps_per_token):
         raise SettingsError(
             f"With a kernel size of {kernel_size} this denoiser cannot relate all {horizon} predicted steps. "
             "Use an odd one from 3."
         )
 
 
-# MERGED The diffusion time as a vector.
-
-
 class SinusoidalEmbedding(nn.Module):
-    """(batch,) to (batch, size): sines and then cosines, at rates from 1 down to 1 / `longest_period`."""
+    """Embeds times (batch,) as (batch, size): sines and then cosines, at rates from 1 down to 1 / `longest_period`."""
 
     rates: Tensor
 

@@ -1,4 +1,4 @@
-"""A residual MLP over the whole chunk: the cheapest denoiser, which leaves the time to the encoders."""
+"""A residual MLP over the whole chunk: the cheapest denoiser, which leaves the training time to the encoders."""
 
 import math
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from torch.nn import functional
 from diffusion_policy.configs import Count, Width
 from diffusion_policy.models.denoisers import DenoiserConfig
 from diffusion_policy.models.layers import dropout
+from diffusion_policy.models.objectives import TIME_SCALE
 
-LATEST_TIME = 100.0
 GAIN_RANGE = 2.0
 
 
@@ -27,7 +27,7 @@ class MlpConfig(DenoiserConfig):
     muon: bool = False
     """Let Muon train the blocks. With small batches, orthogonalising them costs more than their gradient does."""
     stride: Count = 1
-    """Predict one step in so many, and interpolate between them. At a high control rate the others add nothing."""
+    """Predict every `stride`-th step, and interpolate between them. At a high control rate the others add nothing."""
     dropout: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
     passes_noise: bool = False
     """Add a learnt multiple of the sample to the output. An objective whose target holds the noise needs that, because
@@ -43,7 +43,7 @@ class MlpConfig(DenoiserConfig):
 class Mlp(nn.Module):
     steps: Tensor
     interpolation: Tensor
-    """(horizon, learnt steps)."""
+    """(horizon, learnt steps): the weights that interpolate a whole chunk from its predicted steps."""
 
     def __init__(self, config: MlpConfig, horizon: int, sample_size: int, condition_size: int) -> None:
         super().__init__()
@@ -62,17 +62,17 @@ class Mlp(nn.Module):
     def forward(self, sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
         if int(sample.shape[1]) > self.steps.shape[0]:
             return self.interpolation @ self.forward(sample.index_select(1, self.steps), time, condition)
-        time = (time[:, None] / LATEST_TIME).expand(sample.shape[0], 1)
-        share = self.dropout * self.training
-        hidden = self.first(torch.cat([sample.flatten(1), time, dropout(functional.silu(condition), share)], -1))
+        time = (time[:, None] / TIME_SCALE).expand(sample.shape[0], 1)
+        drop_rate = self.dropout * self.training
+        hidden = self.first(torch.cat([sample.flatten(1), time, dropout(functional.silu(condition), drop_rate)], -1))
         for block in self.blocks:
             norm, first, activation, second = block.children()
-            hidden = hidden + second(dropout(activation(first(norm(hidden))), share))
+            hidden = hidden + second(dropout(activation(first(norm(hidden))), drop_rate))
         output = self.last(functional.silu(hidden)).reshape(sample.shape)
         if self.gains is None:
             return output
-        of_output, of_sample = GAIN_RANGE * self.gains(6 * time - 3).T[..., None, None]
-        return (1 + of_output) * output + of_sample * sample
+        output_gain, sample_gain = GAIN_RANGE * self.gains(6 * time - 3).T[..., None, None]
+        return (1 + output_gain) * output + sample_gain * sample
 
     def outer_layers(self) -> list[nn.Module]:
         return [self.first, self.last, *filter(None, [self.gains])] if self.muon else [self]

@@ -25,7 +25,7 @@ class TransformerConfig(DenoiserConfig):
 
 
 class DiffusionTransformer(nn.Module):
-    """The condition is cut into `tokens` equal parts, one for each observed step. The diffusion time is one more."""
+    """Attends to one token for the diffusion time, and `tokens` equal parts of the condition, one an observed step."""
 
     future: Tensor
     unseen: Tensor
@@ -54,9 +54,9 @@ class DiffusionTransformer(nn.Module):
 
     def forward(self, sample: Tensor, time: Tensor, condition: Tensor) -> Tensor:
         """`sample` (batch, horizon, action size), `time` (batch,) or (1,), `condition` (batch, size)."""
-        moment = self.time(time).expand(sample.shape[0], -1)[:, None]
+        time_token = self.time(time).expand(sample.shape[0], -1)[:, None]
         observed = self.observed(condition.unflatten(1, (self.tokens, -1)))
-        memory = self.encoder(torch.cat([moment, observed], 1) + self.memory_places.weight)
+        memory = self.encoder(torch.cat([time_token, observed], 1) + self.memory_places.weight)
         x = self.input(sample) + self.places.weight
         for layer in self.layers:
             x = layer(x, memory, tgt_mask=self.future, memory_mask=self.unseen)

@@ -1,4 +1,4 @@
-"""The denoiser of Chi et al. (2023). Attribute names follow the keys of the tutorial's checkpoints."""
+"""Two UNets along time: the one of Chi et al. (2023), with the tutorial's checkpoint keys, and a compact one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class UnetConfig(DenoiserConfig):
     kernel_size: KernelSize = 3
     time_size: TimeSize = 32
     groups: Count = 8
-    """Of each GroupNorm in the residual blocks. The last stage always has 8, as in LeRobot."""
+    """The number of groups in each residual block's GroupNorm. The final block always has 8, as in LeRobot."""
 
     def build(self, sample_size: int, horizon: int, condition_size: int, condition_steps: int) -> nn.Module:
         require_kernel(self.kernel_size, horizon, 1)
@@ -38,7 +38,7 @@ class UnetConfig(DenoiserConfig):
         )
 
 
-class _Stage(nn.Module):
+class _ConvBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel_size: int, groups: int) -> None:
         super().__init__()
         convolution = nn.Conv1d(inputs, outputs, kernel_size, padding=kernel_size // 2)
@@ -51,7 +51,7 @@ class _Stage(nn.Module):
 class _ResidualBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, condition_size: int, kernel_size: int, groups: int) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(_Stage(width, outputs, kernel_size, groups) for width in (inputs, outputs))
+        self.blocks = nn.ModuleList(_ConvBlock(width, outputs, kernel_size, groups) for width in (inputs, outputs))
         # Every block applies Mish to the same condition, so the UNet does it once; the slot keeps the key's index.
         self.cond_encoder = nn.Sequential(nn.Identity(), nn.Linear(condition_size, 2 * outputs))
         self.residual_conv = nn.Identity() if inputs == outputs else nn.Conv1d(inputs, outputs, 1)
@@ -108,7 +108,7 @@ class ConditionalUnet1D(nn.Module):
             level(2 * inputs, outputs, _resampler(nn.ConvTranspose1d(outputs, outputs, 4, 2, 1)))
             for inputs, outputs in pairwise(down_dims[::-1])
         )
-        final = _Stage(top, top, kernel_size, final_groups or n_groups)
+        final = _ConvBlock(top, top, kernel_size, final_groups or n_groups)
         self.final_conv = nn.Sequential(final, nn.Conv1d(top, input_dim, 1))
 
     def forward(self, sample: Tensor, timestep: Tensor | float, global_cond: Tensor | None = None) -> Tensor:
@@ -120,7 +120,7 @@ class ConditionalUnet1D(nn.Module):
         condition = functional.mish(condition)
 
         # Each level halves the length, and GroupNorm needs at least two values at the bottom. This also keeps the
-        # strided convolutions off sequences of one step, where torch's gradient is wrong (see `layers.convolution`).
+        # strided convolutions off sequences of one step, where torch's gradient is wrong (see `Convolution`).
         stride = 2 ** len(self.up_modules)
         x = functional.pad(sample.transpose(1, 2), (0, max(-length % stride, 2 * stride - length)))
         skips = []
@@ -145,9 +145,6 @@ def _resampler(convolution: nn.Module) -> nn.Module:
     return holder
 
 
-# MERGED A conditional UNet shaped for a CPU: few tokens, channels last, every convolution a single matrix product.
-
-
 @dataclass(frozen=True, kw_only=True)
 class CompactUnetConfig(DenoiserConfig):
     traces = True
@@ -156,7 +153,7 @@ class CompactUnetConfig(DenoiserConfig):
     kernel_size: KernelSize = 3
     time_size: TimeSize = 32
     token_steps: Annotated[int, Meta(ge=1, le=64)] = 2
-    """Time steps that are folded into one token."""
+    """How many steps of the chunk are folded into one token."""
 
     def deepest_token_steps(self) -> int:
         return self.token_steps * 2 ** (len(self.widths) - 1)
@@ -166,7 +163,7 @@ class CompactUnetConfig(DenoiserConfig):
         return CompactUnet(self, sample_size, condition_size)
 
 
-class _Block(nn.Module):
+class _CompactBlock(nn.Module):
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
         self.kernel_size = kernel_size
@@ -174,11 +171,11 @@ class _Block(nn.Module):
         self.second = nn.Linear(kernel_size * width, width)
 
     def _neighbours(self, x: Tensor) -> Tensor:
-        """(batch, tokens, width) to (batch, tokens, kernel_size * width), zero past the ends."""
+        """Join each token of `x` (batch, tokens, width) with its `kernel_size` neighbourhood, zero past the ends."""
         if self.kernel_size == 1:
             return x
-        reach, tokens = self.kernel_size // 2, x.shape[1]
-        padded = functional.pad(x, (0, 0, reach, reach))
+        radius, tokens = self.kernel_size // 2, x.shape[1]
+        padded = functional.pad(x, (0, 0, radius, radius))
         return torch.cat([padded[:, start : start + tokens] for start in range(self.kernel_size)], -1)
 
     def forward(self, x: Tensor, film: Tensor) -> Tensor:
@@ -188,7 +185,10 @@ class _Block(nn.Module):
 
 
 class CompactUnet(nn.Module):
-    """One residual FiLM block a level on the way down and one on the way up, with added skips."""
+    """A conditional UNet shaped for a CPU: few tokens, channels last, and every convolution one matrix product.
+
+    Each level has one residual FiLM block on the way down and one on the way up, and the skips are added.
+    """
 
     def __init__(self, config: CompactUnetConfig, action_size: int, condition_size: int) -> None:
         super().__init__()
@@ -199,7 +199,7 @@ class CompactUnet(nn.Module):
         block_widths = [*widths, *widths[::-1]]
         self.film_sizes = [2 * width for width in block_widths]
         self.film = nn.Linear(condition_size, sum(self.film_sizes))
-        self.blocks = nn.ModuleList(_Block(width, config.kernel_size) for width in block_widths)
+        self.blocks = nn.ModuleList(_CompactBlock(width, config.kernel_size) for width in block_widths)
         self.down = nn.ModuleList(nn.Linear(2 * upper, lower) for upper, lower in pairwise(widths))
         self.up = nn.ModuleList(nn.Linear(lower, 2 * upper) for lower, upper in pairwise(widths[::-1]))
         self.output = nn.Linear(widths[0], token_steps * action_size)
@@ -221,8 +221,8 @@ class CompactUnet(nn.Module):
             module, film = next(stages)
             return module(x, film)
 
-        if spare := -steps % (self.token_steps * 2 ** len(self.down)):
-            sample = functional.pad(sample, (0, 0, 0, spare))
+        if padding := -steps % (self.token_steps * 2 ** len(self.down)):
+            sample = functional.pad(sample, (0, 0, 0, padding))
         x = block(self.input(sample.reshape(batch, -1, self.token_steps * action_size)))
         skips = []
         for down in self.down:

@@ -1,4 +1,4 @@
-"""What several kinds of part are built from. Plain tensor operations, so that they export."""
+"""Scaling, random numbers and precision for many kinds of part, in plain tensor operations that export to ONNX."""
 
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -12,56 +12,48 @@ from diffusion_policy.runtime.guards import RANGE_MARGIN
 from diffusion_policy.spec import Spec
 
 Tensors = dict[str, Tensor]
-
-
-# MERGED Keeping geometry out of mixed precision: bfloat16 would round a position in a 512-pixel world to 2 pixels.
+QUIET_FRACTION = 0.01
+"""An entry is quiet if its recorded range is under this fraction of a typical moving entry's."""
+generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
+"""This thread's source of random numbers, or None for torch's own, from which threads would draw in any order."""
 
 
 def full_precision(beside: Tensor) -> AbstractContextManager:
-    """Suspend autocast on the device of `beside`, if it is on."""
+    """Suspend autocast on the device of `beside`: bfloat16 would round a position in 512 pixels to 2 pixels."""
     kind = beside.device.type
     mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if mixed else nullcontext()
 
 
-# MERGED Where a layer's random numbers come from in training. Threads that shared torch's would draw them in any order.
-
-
-generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
-"""This thread's. None is torch's own."""
-
-
 def uniform(*shape: int, like: Tensor) -> Tensor:
-    """From 0 to 1, on the device of `like`."""
+    """Random numbers from 0 to 1, from this thread's generator and on the device of `like`."""
     return torch.rand(shape, generator=generator.get(), device=like.device)
-
-
-def dropout(values: Tensor, share: float) -> Tensor:
-    """Set a random `share` of `values` to zero, and scale the rest so that the mean stays."""
-    return values * ((uniform(*values.shape, like=values) >= share).to(values.dtype) / (1 - share)) if share else values
 
 
 def normal(*shape: int, like: Tensor) -> Tensor:
     return torch.randn(shape, generator=generator.get(), device=like.device)
 
 
-# MERGED Min-max scaling, with its statistics stored as buffers so that they travel with the weights.
+def dropout(values: Tensor, rate: float) -> Tensor:
+    """Set a random fraction `rate` of `values` to zero, and scale the rest so that the mean stays."""
+    return values * ((uniform(*values.shape, like=values) >= rate).to(values.dtype) / (1 - rate)) if rate else values
 
 
 def balanced_spread(values: Tensor) -> Tensor:
-    """What to divide each column of (rows, size) by, when their units are unknown.
+    """The scale (size,) to divide each column of `values` (rows, size) by, when their units are unknown.
 
-    A quiet column's lies halfway, geometrically, from its own standard deviation to a lively column's, so the tremor of
-    an idle joint is not blown up. A far louder one's is its own, so a gripper in thousandths does not drown the joints.
+    A quiet column gets the geometric mean of its own standard deviation and a typical moving column's, so the tremor of
+    an idle joint is not blown up. A far larger one keeps its own, so a gripper in thousandths does not drown the
+    joints.
     """
     spread = values.std(0, correction=0)
     varying = spread[spread > 0] if spread.any() else spread + 1
-    lively = min(float(varying.max()), 4 * float(varying.quantile(0.75, interpolation="lower")))
-    return (spread.clamp(min=1e-4 * lively) * lively).sqrt().maximum(spread)
+    typical = min(float(varying.max()), 4 * float(varying.quantile(0.75, interpolation="lower")))
+    return (spread.clamp(min=1e-4 * typical) * typical).sqrt().maximum(spread)
 
 
 class MinMax(nn.Module):
-    """Maps each of `size` dimensions from its range in the training data to [-1, 1]."""
+    """Maps each of `size` dimensions from its training range to [-1, 1]. The range is saved with the weights."""
 
     centre: Tensor
     half_range: Tensor
@@ -88,17 +80,13 @@ class MinMax(nn.Module):
         return torch.addcmul(self.centre, scaled, self.half_range)
 
 
-# MERGED Keeping an observed entry that hardly moved in the demonstrations from upsetting the encoders.
-# MERGED Units are unknown, so each entry is scaled by how much it varied. A joint that only trembled, and is parked elsewhere on
-# MERGED another day, would then be hundreds of standard deviations off, and the plans would be arbitrary.
-
-
-QUIET_FRACTION = 0.01
-"""An entry is quiet if its recorded range is under this fraction of a lively entry's."""
-
-
 class QuietEntries(nn.Module):
-    """Clamps each quiet entry to its recorded range and a margin. Rotations have two forms, so they are left alone."""
+    """Clamps each observed entry that hardly moved in the demonstrations to its recorded range and a margin.
+
+    Units are unknown, so each entry is scaled by how much it varied. A joint that only trembled, and is parked
+    elsewhere on another day, would then be hundreds of standard deviations off, and the plans would be arbitrary.
+    Rotations can be written in two ways, so they are left alone.
+    """
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
@@ -106,11 +94,11 @@ class QuietEntries(nn.Module):
         ranges = {name: np.array([feature.low, feature.high]) for name, feature in features.items()}
         widths = np.concatenate([[], *(high - low for low, high in ranges.values())])
         varying = widths[widths > 0] if widths.any() else np.ones(1)
-        lively = min(varying.max(), 4 * np.quantile(varying, 0.75, method="lower"))
+        typical = min(varying.max(), 4 * np.quantile(varying, 0.75, method="lower"))
         self.names: list[str] = []
         for name, (low, high) in ranges.items():
-            plain = np.array([not features[name].rotation_at(index) for index in range(len(low))])
-            if (quiet := plain & (high - low < QUIET_FRACTION * lively)).any():
+            not_rotation = np.array([not features[name].rotation_at(index) for index in range(len(low))])
+            if (quiet := not_rotation & (high - low < QUIET_FRACTION * typical)).any():
                 margin = np.where(quiet, RANGE_MARGIN * (high - low), np.inf)
                 bounds = torch.tensor(np.array([low - margin, high + margin]), dtype=torch.float32)
                 self.register_buffer(f"bounds_{len(self.names)}", bounds, persistent=False)

@@ -1,4 +1,4 @@
-"""From frames as bytes to an encoder's input. Training and inference both come through here."""
+"""Layers for images: preprocessing for training and inference alike, and variants of Conv2d and BatchNorm."""
 
 from functools import partial
 from typing import Literal
@@ -32,17 +32,16 @@ def resize_array(frames: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def resize_depth(frames: Tensor, size: tuple[int, int]) -> Tensor:
-    """(batch, height, width), by the nearest pixel: a mean would put surfaces in the air beside edges and holes."""
+    """Resize depth (batch, height, width) by the nearest pixel. A mean would invent surfaces beside edges and holes."""
     for axis, side in enumerate(size, 1):
         if (before := int(frames.shape[axis])) != side:
-            frames = frames.index_select(
-                axis, (2 * torch.arange(side, device=frames.device) + 1) * before // (2 * side)
-            )
+            nearest = (2 * torch.arange(side, device=frames.device) + 1) * before // (2 * side)
+            frames = frames.index_select(axis, nearest)
     return frames
 
 
 def random_crops(frames: Tensor, height: int, width: int) -> Tensor:
-    """One from each of (batch, height, width, 3)."""
+    """Cut one random crop of `height` by `width` from each of `frames` (batch, full height, full width, 3)."""
     crops = frames.unfold(1, height, 1).unfold(2, width, 1)  # (batch, tops, lefts, 3, height, width), a view
     draw = partial(torch.randint, size=(len(frames),), generator=generator.get(), device=frames.device)
     tops, lefts = draw(crops.shape[1]), draw(crops.shape[2])
@@ -53,7 +52,7 @@ class ImageInput(nn.Module):
     """Resizes to `size`, crops by `crop_ratio` (at random in training, centrally otherwise), and scales.
 
     `levels` says where black and white go: "unit" is 0 and 1, "signed" is -1 and 1, "inverted" is 1 and 0. In training,
-    brightness, contrast and saturation each change by up to the share `jitter`.
+    brightness, contrast and saturation each change by up to the fraction `jitter`.
     """
 
     mean: Tensor
@@ -69,7 +68,7 @@ class ImageInput(nn.Module):
         self.register_buffer("std", torch.tensor(IMAGENET_STD)[:, None, None], persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """uint8 (batch, height, width, 3) to float (batch, 3, height, width), still channels-last in memory."""
+        """Convert uint8 (batch, height, width, 3) to float (batch, 3, height, width), channels-last in memory."""
         if self.size:
             frames = resize(frames, self.size)
         if self.crop_ratio < 1:
@@ -96,9 +95,6 @@ class ImageInput(nn.Module):
         return random_crops(frames, height, width)
 
 
-# MERGED A convolution that trains correctly on maps of any size.
-
-
 class Convolution(nn.Conv2d):
     """`nn.Conv2d` with the same keys and outputs, which never strides over a map that is one pixel wide.
 
@@ -112,24 +108,21 @@ class Convolution(nn.Conv2d):
         return super().forward(maps)
 
 
-# MERGED Two variants of BatchNorm, under its keys.
-
-
 def _safe_layout(x: Tensor) -> Tensor:
     """On MPS, torch 2.13's BatchNorm has wrong gradients for channels-last input (pytorch/pytorch#175189)."""
     return x.contiguous() if x.is_mps else x
 
 
 class FrozenBatchNorm(nn.BatchNorm2d):
-    """Keeps pretrained statistics, which a robot's small and similar batches would spoil."""
+    """BatchNorm that keeps its pretrained statistics, which a robot's small and similar batches would spoil."""
 
     def forward(self, x: Tensor) -> Tensor:
         x = _safe_layout(x)
         return functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 
 
-class _Mean(torch.autograd.Function):
-    """Over processes. Each one's loss depends on every one's input, so the gradient is averaged likewise."""
+class _ProcessMean(torch.autograd.Function):
+    """The mean over all processes. Each one's loss depends on every one's input, so the gradient is averaged too."""
 
     @staticmethod
     def forward(_context: object, values: Tensor) -> Tensor:
@@ -139,11 +132,11 @@ class _Mean(torch.autograd.Function):
 
     @staticmethod
     def backward(_context: object, *gradients: Tensor) -> Tensor:
-        return _Mean.forward(None, gradients[0].contiguous())
+        return _ProcessMean.forward(None, gradients[0].contiguous())
 
 
 class SharedBatchNorm(nn.BatchNorm2d):
-    """While `shared`, normalises over the equal batches of all processes. torch's SyncBatchNorm needs GPUs."""
+    """BatchNorm over the equal batches of all processes, while `shared`. torch's SyncBatchNorm needs GPUs."""
 
     shared = False
 
@@ -152,9 +145,9 @@ class SharedBatchNorm(nn.BatchNorm2d):
             return super().forward(_safe_layout(x))
         assert self.running_mean is not None and self.running_var is not None and self.momentum is not None
         values = x.float()
-        mean = _Mean.apply(values.mean((0, 2, 3)))
+        mean = _ProcessMean.apply(values.mean((0, 2, 3)))
         centred = values - mean[:, None, None]
-        variance = _Mean.apply(centred.square().mean((0, 2, 3)))
+        variance = _ProcessMean.apply(centred.square().mean((0, 2, 3)))
         count = x[:, 0].numel() * distributed.get_world_size()
         self.running_mean.lerp_(mean.detach(), self.momentum)
         self.running_var.lerp_(variance.detach() * count / (count - 1), self.momentum)

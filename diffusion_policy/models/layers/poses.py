@@ -1,4 +1,4 @@
-"""The robot's vectors as one state, and the positions and orientations within it."""
+"""Rotations and poses in torch: the 6D representation, their places in the robot's state, and changes of frame."""
 
 import math
 from collections.abc import Iterable
@@ -12,11 +12,15 @@ from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.layers import Tensors
 from diffusion_policy.spec import QUATERNIONS, ROTATION_SIZES, Feature, Rotation, RotationKind, Spec
 
-# MERGED Rotations as the first two columns of their matrix (Zhou et al., 2019), which never jump as the rotation turns.
+POSE_SIZE = 9
+"""A pose tensor is (..., 9): a position, and then the x and y axes of its rotation, as `to_six` gives them."""
 
 
 def to_six(rotation: Tensor, kind: RotationKind) -> Tensor:
-    """From a quaternion, or from an axis-angle or Euler angles in radians."""
+    """Convert a quaternion, or an axis-angle or Euler angles in radians, to the 6D representation (..., 6).
+
+    That is the first two columns of the matrix (Zhou et al., 2019), which never jump as the rotation turns.
+    """
     if kind == "euler":
         (cx, cy, cz), (sx, sy, sz) = rotation.cos().unbind(-1), rotation.sin().unbind(-1)
         return torch.stack([cz * cy, sz * cy, -sy, cz * sy * sx - sz * cx, sz * sy * sx + cz * cx, cy * sx], -1)
@@ -29,7 +33,7 @@ def to_six(rotation: Tensor, kind: RotationKind) -> Tensor:
 
 
 def from_six(six: Tensor, kind: RotationKind) -> Tensor:
-    """Any six numbers give a rotation: a unit quaternion with w >= 0, or angles of at most pi."""
+    """The inverse of `to_six`. Any six numbers give a unit quaternion with w >= 0, or angles of at most pi."""
     x_axis = functional.normalize(six[..., :3], dim=-1)
     z_axis = functional.normalize(torch.linalg.cross(x_axis, six[..., 3:]), dim=-1)
     (a, d, g), (b, e, h), (c, f, i) = (axis.unbind(-1) for axis in (x_axis, torch.linalg.cross(z_axis, x_axis), z_axis))
@@ -58,7 +62,7 @@ def from_six(six: Tensor, kind: RotationKind) -> Tensor:
 
 
 def wrapped(angles: Tensor, rotation: Rotation) -> Tensor:
-    """The same angles, written as the demonstrations write them."""
+    """Wrap `angles` into the one period that the demonstrations use."""
     return angles - rotation.period * ((angles - rotation.lowest) / rotation.period).floor()
 
 
@@ -112,7 +116,7 @@ class SixD:
 
 @dataclass(frozen=True)
 class Pose:
-    """Three entries of a state that are a position, and the entries of the orientation that goes with it."""
+    """Where a state holds a pose: the index of the first of three position entries, and the orientation's entries."""
 
     position: int
     rotation: Rotation
@@ -127,7 +131,7 @@ class Pose:
 
 
 def starts_in_state(spec: Spec, vectors: Iterable[str]) -> dict[str, int]:
-    """Where each of `vectors` begins when they are joined in this order."""
+    """The index at which each of `vectors` begins when they are concatenated in this order."""
     starts, size = {}, 0
     for name in vectors:
         starts[name], size = size, size + spec.observations[name].shape[0]
@@ -135,7 +139,7 @@ def starts_in_state(spec: Spec, vectors: Iterable[str]) -> dict[str, int]:
 
 
 def joined_feature(spec: Spec, vectors: Iterable[str]) -> Feature:
-    """`vectors` as one feature, with all of their rotations."""
+    """The feature that describes the concatenation of `vectors`, with all of their rotations."""
     starts = starts_in_state(spec, vectors)
     features = [(spec.observations[name], start) for name, start in starts.items()]
     rotations = (replace(each, start=start + each.start) for feature, start in features for each in feature.rotations)
@@ -154,7 +158,7 @@ def read_rotation(vectors: Tensor, rotation: Rotation) -> Tensor:
 
 
 def write_rotation(vectors: Tensor, rotation: Rotation, matrices: Tensor) -> None:
-    """The inverse of `read_rotation`, in place. Of the ways to write it, it takes that nearest to what was there."""
+    """The inverse of `read_rotation`, in place. Among equivalent values, it writes those nearest to the old ones."""
     old, new = vectors[..., rotation.entries], _six_d(rotation).shrink(matrices.mT[..., :2, :].flatten(-2))
     if rotation.kind == "euler":
         new = new + rotation.period * ((old - new) / rotation.period).round()
@@ -177,15 +181,8 @@ def rotation_matrices(vectors: Tensor) -> Tensor:
     return read_rotation(vectors, Rotation(0, "axis-angle"))
 
 
-# MERGED Poses as a gripper sees them: `inverse(T_now) @ T`.
-# MERGED A pose is (..., 9): a position, and then the x and y axes of its rotation, which are the six numbers of `to_six`.
-
-
-POSE_SIZE = 9
-
-
 def require_poses(features: tuple[str, ...], spec: Spec) -> None:
-    """`features` are each gripper's position and then its axis-angle rotation."""
+    """Check that `features` name each gripper's position and then its axis-angle rotation."""
     shapes = {spec.observations[name].shape if name in spec.vectors else None for name in features}
     if len(features) % 2 or shapes != {(3,)}:
         raise SettingsError(
@@ -194,23 +191,25 @@ def require_poses(features: tuple[str, ...], spec: Spec) -> None:
 
 
 def observed_poses(seen: Tensors, features: tuple[str, ...]) -> list[Tensor]:
-    """Of each gripper, (batch, steps, 9)."""
+    """Each gripper's pose, (batch, steps, 9), from the pairs of a position and a rotation that `features` name."""
     pairs = zip(features[::2], features[1::2], strict=True)
     return [torch.cat([seen[position], to_six(seen[rotation], "axis-angle")], -1) for position, rotation in pairs]
 
 
 def into_frame(poses: Tensor, frame: Tensor) -> Tensor:
     # Sums of products, which mixed precision leaves alone: a matrix product would be rounded to millimetres.
+    """Express `poses` (..., 9) relative to the pose `frame`: `inverse(T_frame) @ T`."""
     vectors = torch.cat([poses[..., :3] - frame[..., :3], poses[..., 3:]], -1).unflatten(-1, (3, 3))
     return (vectors.unsqueeze(-2) * _axes(frame)).sum(-1).flatten(-2)
 
 
 def out_of_frame(poses: Tensor, frame: Tensor) -> Tensor:
+    """The inverse of `into_frame`: `T_frame @ T`."""
     vectors = (poses.unflatten(-1, (3, 3)).unsqueeze(-1) * _axes(frame)).sum(-2).flatten(-2)
     return torch.cat([vectors[..., :3] + frame[..., :3], vectors[..., 3:]], -1)
 
 
 def _axes(frame: Tensor) -> Tensor:
-    """(..., 1, 3, 3), an axis a row."""
+    """The x, y and z axes of the pose `frame`, as the rows of (..., 1, 3, 3)."""
     x, y = frame[..., 3:6], frame[..., 6:]
     return torch.stack([x, y, torch.linalg.cross(x, y)], -2).unsqueeze(-3)

@@ -15,13 +15,13 @@ def refuse_training() -> NoReturn:
 @PreTrainedConfig.register_subclass("dp")
 @dataclass
 class DPConfig(PreTrainedConfig):
-    # Each of the policy's cameras -> LeRobot's key for it.
+    # Maps each of the policy's cameras to LeRobot's key for it.
     cameras: dict[str, str] = field(default_factory=dict)
-    # A vector -> the robot's name for each of its entries, where the training data had other names or none.
+    # Maps a vector to the robot's names for its entries, where the training data had other names or none.
     names: dict[str, list[str]] = field(default_factory=dict)
     # The joints' units, where the demonstrations or the robot do not show them: degrees, normalized or radians.
     units: str | None = None
-    # Move at this share of the demonstrated speed.
+    # Move at this fraction of the demonstrated speed.
     speed: float = 1.0
     # Plan again after this many steps, if that is to be sooner than in training.
     n_action_steps: int | None = None
@@ -56,7 +56,7 @@ class DPConfig(PreTrainedConfig):
         return None
 
     def validate_features(self) -> None:
-        """The policy does that when it meets the robot."""
+        """The policy checks its features itself, in `DPPolicy.meet`."""
 
     def get_optimizer_preset(self) -> NoReturn:
         refuse_training()

@@ -22,7 +22,7 @@ from diffusion_policy.runtime.trials.marks import ask_about, read_marks
 def _on_robot(
     policy: Any, robot_wrapper: Any, dataset_features: dict, ordered_action_keys: list[str], fps: float, **_: Any
 ) -> None:
-    """Before the robot is connected."""
+    """Tell the policy the robot's joints, units and rate. lerobot-rollout gets here before it connects the robot."""
     robot, observed = robot_wrapper.inner, dataset_features.get(STATE, {}).get("names", ())
     simulated = isinstance(robot, sys.modules["lerobot.rollout.context"].SimRobot)
     use_degrees = declared_degrees(getattr(robot, "config", None))
@@ -36,7 +36,7 @@ def _on_robot(
 
 
 def _ask_about_trials(policy: Any, folder: Path, earlier: int) -> None:
-    """Once LeRobot has parked the robot, and has let go of the keyboard."""
+    """Ask which of the new trials succeeded, once LeRobot has parked the robot and let go of the keyboard."""
     policy.reset()
     ask_about(folder, [trial for trial, mark in enumerate(_marks(folder)) if trial >= earlier and mark is None])
 
@@ -55,7 +55,7 @@ def _in_simulator(policy: Any, env: Any, seeds: list[int] | None = None, **_: An
 
 
 def install(policy_class: type) -> None:
-    """In whichever command is running. Other policies pass through untouched."""
+    """Hook into whichever of LeRobot's commands is running. Other policies pass through untouched."""
     hooks: list[tuple[str, str, Callable[..., None]]] = [
         ("lerobot.rollout.context", "create_inference_engine", _on_robot),
         ("lerobot.scripts.lerobot_eval", "rollout", _in_simulator),
@@ -83,7 +83,7 @@ def _precede(module: str, name: str, hook: Callable[..., None], policy_class: ty
 
 @cache
 def _report_mistakes_plainly() -> None:
-    """As our own commands do, but only once LeRobot has parked and released the robot."""
+    """Print a user's mistake without a traceback, once LeRobot has parked and released the robot."""
     usual = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

@@ -33,7 +33,7 @@ from lerobot_policy_dp.configuration_dp import DPConfig, refuse_training
 
 
 class DPPolicy(PreTrainedPolicy):
-    """In a loop of your own, call `meet` once, and `reset` before each episode."""
+    """A diffusion policy for LeRobot. In a loop of your own, call `meet` once, and `reset` before each episode."""
 
     config_class, name = DPConfig, POLICY_TYPE
 
@@ -54,7 +54,7 @@ class DPPolicy(PreTrainedPolicy):
         self._wiring: Wiring | None = None
         self._seeds: Sequence[int] | None = None
         self.controllers: list[Controller] = []
-        """One for each row of the batch, from an episode's first step on."""
+        """One controller for each row of the batch, from an episode's first step on."""
 
     @classmethod
     def from_pretrained(
@@ -75,10 +75,10 @@ class DPPolicy(PreTrainedPolicy):
         simulated: bool = False,
         takeovers: bool = False,
     ) -> None:
-        """The robot's names for the entries of `observation.state` and of its action. `seeds` are one a row.
+        """Tell the policy the robot's names for the entries of `observation.state` and of its action.
 
-        `use_degrees` is from `declared_degrees`. Without it, the robot's first reading has to show its units. With
-        `takeovers`, a reset may come in the middle of a task, so only the first episode is eased in.
+        `seeds` has one for each row. `use_degrees` is from `declared_degrees`; without it, the first reading has to
+        show the units. With `takeovers`, a reset may come mid-task, so only the first episode is eased in.
         """
         spec, self._wiring = self.policy.spec, None  # It stays None if anything is refused.
         wiring = Wiring(spec, self._names, self.config.cameras, observed, commanded)
@@ -96,7 +96,7 @@ class DPPolicy(PreTrainedPolicy):
         self._close_controllers()
 
     def _try_options(self) -> None:
-        """A bad value shows before the robot moves."""
+        """Make a controller and close it, so that a bad option is refused before the robot moves."""
         self.policy.controller(self.config.seed, **self._options).close()
 
     def _close_controllers(self) -> None:
@@ -105,11 +105,11 @@ class DPPolicy(PreTrainedPolicy):
         self.controllers = []
 
     def drop_queued_actions(self) -> None:
-        """LeRobot asks for this when the instruction changes. The robot goes on from where it is."""
+        """Forget the plan, as LeRobot asks when the instruction changes. The robot goes on from where it is."""
         self._close_controllers()
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> Tensor:
-        """(batch, action size), in the robot's order and units."""
+        """The next action, (batch, action size), in the robot's order and units."""
         if (wiring := self._wiring) is None:
             raise SettingsError(
                 "The robot's joints have not been named, and they are never matched by position. Use lerobot-rollout "
