@@ -1,4 +1,4 @@
-"""Whether two results differ by more than the luck of their episodes. Pairing by seed removes that of the starts."""
+"""Testing whether two policies differ by more than chance: in rollouts, in a robot's trials, or on recorded data."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Difference:
     a: float
     b: float
     difference: float
-    """B minus A."""
+    """B's mean minus A's."""
     interval: tuple[float, float]
     p_value: float
     significant: bool
@@ -40,10 +40,10 @@ class Difference:
 @dataclass(frozen=True)
 class Comparison:
     episodes: int
-    """The seeds that both played."""
+    """The number of seeds that both policies played."""
     score: Difference
     success_rate: Difference | None
-    """None if the environment does not report success, as are the two counts."""
+    """This and the two counts below are None if the environment does not report success."""
     mean_length: Difference
     only_a_succeeds: int | None
     only_b_succeeds: int | None
@@ -51,6 +51,7 @@ class Comparison:
 
 
 def compare(a: Result, b: Result) -> Comparison:
+    """Compare two results of rollouts. Pairing the episodes by seed removes the luck of their starts."""
     for key in ("env", "env_kwargs", "max_steps"):
         if a.protocol.get(key) != b.protocol.get(key):
             raise DataError(
@@ -68,14 +69,14 @@ def compare(a: Result, b: Result) -> Comparison:
     notes = []
     if unpaired := len(by_seed[0].keys() ^ by_seed[1].keys()):
         notes.append(f"Episodes that only one of the two played are left out: {unpaired}.")
-    if a.protocol.get("simulator") != b.protocol.get("simulator"):
-        notes.append("The two were played in different simulators.")
-    if a.protocol.get("latency", 0) != b.protocol.get("latency", 0):
-        notes.append("The two were played with different latencies.")
-    if a.protocol.get("speed", 1) != b.protocol.get("speed", 1):
-        notes.append("The two were played at different speeds, and the slower had more steps.")
-    if a.protocol.get("after_practice", False) != b.protocol.get("after_practice", False):
-        notes.append("One of the two has practised, and the other is imitation alone.")
+    for key, default, note in [
+        ("simulator", None, "The two were played in different simulators."),
+        ("latency", 0, "The two were played with different latencies."),
+        ("speed", 1, "The two were played at different speeds, and the slower had more steps."),
+        ("after_practice", False, "One of the two has practised, and the other is imitation alone."),
+    ]:
+        if a.protocol.get(key, default) != b.protocol.get(key, default):
+            notes.append(note)
     score, length = (_difference(pairs, sign_flip_p_value(pairs[1] - pairs[0])) for pairs in (scores, lengths))
     # Some environments report success only when it comes, so where one result has any, the other has failed.
     if a.success_rate is None and b.success_rate is None:
@@ -92,7 +93,7 @@ def _difference(pairs: np.ndarray, p_value: float) -> Difference:
 
 
 def sign_flip_p_value(differences: np.ndarray) -> float:
-    """Two-sided: how often a mean this far from 0 comes up if each pair's order is a coin's toss."""
+    """A two-sided permutation test: how often a mean this far from 0 comes up if each difference's sign is random."""
     generator, observed = np.random.default_rng(0), abs(differences.sum())
     differences = differences[differences != 0]
     sums = [(2.0 * generator.integers(2, size=len(differences)) - 1) @ differences for _ in range(PERMUTATIONS)]
@@ -100,26 +101,22 @@ def sign_flip_p_value(differences: np.ndarray) -> float:
 
 
 def mcnemar_p_value(only_a: int, only_b: int) -> float:
-    """The exact two-sided test: a binomial one on the pairs that disagree."""
-    total = only_a + only_b
-    scale = math.lgamma(total + 1) - total * math.log(2)
-    terms = (scale - math.lgamma(k + 1) - math.lgamma(total - k + 1) for k in range(min(only_a, only_b) + 1))
-    return min(1.0, 2 * sum(map(math.exp, terms)))
+    """McNemar's exact two-sided test, which is a binomial test on the pairs that disagree."""
+    from scipy.special import bdtr  # The binomial distribution function, without the slow import of scipy.stats.
 
-
-# MERGED Whether two sets of a robot's trials differ by more than luck. No seed pairs them, so they are independent.
+    return min(1.0, 2 * float(bdtr(min(only_a, only_b), only_a + only_b, 0.5)))
 
 
 POWER = 0.8
 SMALLEST_DIFFERENCE = 0.1
-"""A smaller difference than this would take more trials than anybody runs, so the count is for this one."""
+"""More trials are advised for at least this difference in success rate. Nobody runs enough to show a smaller one."""
 
 
 @dataclass(frozen=True)
 class Score:
     successes: int
     trials: int
-    """Those that are marked."""
+    """The number of trials that are marked as a success or a failure."""
     rate: float
     interval: tuple[float, float]
 
@@ -130,7 +127,7 @@ class Score:
 
 @dataclass(frozen=True)
 class MoreTrials:
-    """With so many more of each, a true `difference` shows four times in five."""
+    """How many more trials of each policy would show a true `difference` four times in five."""
 
     a: int
     b: int
@@ -146,11 +143,12 @@ class TrialComparison:
     interval: tuple[float, float]
     significant: bool
     more_trials: MoreTrials | None
-    """None if the difference is significant, or enough were run to have shown one."""
+    """The advice is None if the difference is significant, or if enough trials were run to have shown one."""
     notes: list[str]
 
 
 def compare_trials(a: Path, b: Path) -> TrialComparison:
+    """Compare two folders of a robot's trials. No seed pairs them, so they are independent samples."""
     scores, policies, speeds, notes = [], set(), [], []
     for label, path in {"A": a, "B": b}.items():
         with TrialSource(path) as source:
@@ -172,16 +170,18 @@ def compare_trials(a: Path, b: Path) -> TrialComparison:
 
 
 def compare_scores(a: Score, b: Score, notes: list[str]) -> TrialComparison:
-    """The interval is Newcombe's (1998, method 10), which joins the two Wilson intervals and suits few trials."""
+    """Compare two success rates by Newcombe's interval (1998, method 10), which suits few trials."""
     difference = b.rate - a.rate
     low = difference - math.hypot(b.rate - b.interval[0], a.interval[1] - a.rate)
     high = difference + math.hypot(b.interval[1] - b.rate, a.rate - a.interval[0])
     significant = low > 0 or high < 0
-    return TrialComparison(a, b, difference, (low, high), significant, None if significant else _more(a, b), notes)
+    return TrialComparison(
+        a, b, difference, (low, high), significant, None if significant else _more_trials(a, b), notes
+    )
 
 
-def _more(a: Score, b: Score) -> MoreTrials | None:
-    """By the usual size of a test of two proportions, at the observed rates."""
+def _more_trials(a: Score, b: Score) -> MoreTrials | None:
+    """Work out the missing trials from the usual sample size for a test of two proportions, at the observed rates."""
     gap = max(abs(b.rate - a.rate), SMALLEST_DIFFERENCE)
     mean = min(max((a.rate + b.rate) / 2, gap / 2), 1 - gap / 2)
     spread = math.sqrt(sum(rate * (1 - rate) for rate in (mean - gap / 2, mean + gap / 2)))
@@ -190,29 +190,26 @@ def _more(a: Score, b: Score) -> MoreTrials | None:
     return more if more.a or more.b else None
 
 
-# MERGED Whether two policies' errors on the same recorded episodes differ by more than the luck of those episodes.
-
-
 @dataclass(frozen=True)
 class ErrorRatio:
     a: float
     b: float
     ratio: Ratio
-    """B over A."""
+    """B's error divided by A's."""
     significant: bool
 
 
 @dataclass(frozen=True)
 class DataComparison:
     episodes: int
-    """Those that both were measured on."""
+    """The number of episodes that both policies were measured on."""
     errors: dict[str, ErrorRatio]
-    """For the joints and the gripper, or for all entries if the results cannot be paired by those."""
+    """The errors of the joints and the gripper, or of the whole action if the results divide it differently."""
     notes: list[str]
 
 
 def read_either(path: Path) -> Result | DataResult:
-    """A result of rollouts, or of recorded data."""
+    """Read a result of either kind: from rollouts, or from recorded data."""
     content = read_versioned_json(file := find_result(path), FORMAT_VERSION)
     try:
         return msgspec.convert(content, DataResult) if "errors_by_dimension" in content else read_result(file)
@@ -221,6 +218,7 @@ def read_either(path: Path) -> Result | DataResult:
 
 
 def compare_on_data(a: DataResult, b: DataResult) -> DataComparison:
+    """Compare two policies' errors on the same recorded episodes, which are paired by their hashes."""
     if len(a.errors_by_dimension) != len(b.errors_by_dimension) or (a.names and b.names and a.names != b.names):
         raise DataError("The results are of different actions. Compare policies that predict the same columns.")
     notes = [
@@ -230,18 +228,18 @@ def compare_on_data(a: DataResult, b: DataResult) -> DataComparison:
     ]
     if not (a.by_episode and b.by_episode):
         notes.append("A result lists no episodes, so they may not be the same. Evaluate it again for an interval.")
-        return DataComparison(0, {"action": _compared(np.array([[a.error], [b.error]]))}, notes)
+        return DataComparison(0, {"action": _error_ratio(np.array([[a.error], [b.error]]))}, notes)
     episodes = [{each.mark: each.errors_by_step for each in result.by_episode} for result in (a, b)]
-    if not (marks := sorted(episodes[0].keys() & episodes[1].keys())):
+    if not (hashes := sorted(episodes[0].keys() & episodes[1].keys())):
         raise DataError("The results have no episode in common. Evaluate both on episodes that neither was trained on.")
     if unpaired := len(episodes[0].keys() ^ episodes[1].keys()):
         notes.append(f"Episodes that only one of the two was measured on are left out: {unpaired}.")
-    if len(marks) < FEWEST_EPISODES:
+    if len(hashes) < FEWEST_EPISODES:
         notes.append(f"An interval needs {FEWEST_EPISODES} episodes. Evaluate both on more.")
     try:
         # (episodes, steps) for each part.
         tables = [
-            {name: np.array([own[mark][name] for mark in marks]) for name in result.parts}
+            {name: np.array([own[each][name] for each in hashes]) for name in result.parts}
             for result, own in zip((a, b), episodes, strict=True)
         ]
         steps, most = (pick(each.shape[1] for table in tables for each in table.values()) for pick in (min, max))
@@ -249,19 +247,18 @@ def compare_on_data(a: DataResult, b: DataResult) -> DataComparison:
         raise DataError("A result's by_episode does not match its parts. Evaluate the policy again.") from error
     if steps < most:
         notes.append(f"The chunks differ in length, so only the first {steps} steps of each count.")
-    if [part.entries for part in a.parts.values()] != [part.entries for part in b.parts.values()] or tables[
-        0
-    ].keys() != tables[1].keys():
+    entries = [[part.entries for part in result.parts.values()] for result in (a, b)]
+    if entries[0] != entries[1] or tables[0].keys() != tables[1].keys():
         tables = [
-            {"action": np.average(list(table.values()), 0, [len(part.entries) for part in result.parts.values()])}
-            for result, table in zip((a, b), tables, strict=True)
+            {"action": np.average(list(table.values()), 0, [len(part) for part in parts])}
+            for parts, table in zip(entries, tables, strict=True)
         ]
-    errors = {name: _compared(np.stack([table[name][:, :steps].mean(1) for table in tables])) for name in tables[0]}
-    return DataComparison(len(marks), errors, notes)
+    errors = {name: _error_ratio(np.stack([table[name][:, :steps].mean(1) for table in tables])) for name in tables[0]}
+    return DataComparison(len(hashes), errors, notes)
 
 
-def _compared(errors: np.ndarray) -> ErrorRatio:
-    """From (2, episodes)."""
+def _error_ratio(errors: np.ndarray) -> ErrorRatio:
+    """Compare A's and B's `errors`, (2, episodes)."""
     a, b = errors.clip(min=1e-12)
     ratio = paired_ratio(b, a, np.arange(len(a)))
     significant = bool(ratio.interval) and (ratio.above(1) or ratio.below(1))

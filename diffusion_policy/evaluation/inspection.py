@@ -1,4 +1,4 @@
-"""What a dataset holds, and what in it would spoil training. Frames are read a block at a time."""
+"""The `inspect` command's summary and pictures of a dataset: what it holds, and what in it would spoil training."""
 
 import logging
 import math
@@ -35,24 +35,74 @@ from diffusion_policy.storage import atomic_file, make_folder
 log = logging.getLogger(__name__)
 
 
-# MERGED A dataset's profile and ranking as `inspect` reports them: by the episodes' own numbers, with warnings.
+MUCH_IDLE_FRACTION = 0.15
 
 
-MUCH_IDLE = 0.15
+def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any]:
+    """Summarise a dataset as plain JSON values. `profile` states parts of the robot's profile, as in training."""
+    lengths = np.diff(source.episode_ends, prepend=0)
+    action, warnings = _action(source)
+    features: dict[str, dict[str, Any]] = {}
+    vectors, repeats, empty, cameras = {}, {}, {}, {}
+    for name, column in source.columns.items():
+        feature = features[name] = {"kind": column.kind, "shape": list(column.shape), "min": None, "max": None}
+        try:
+            if column.kind in SENSORS:
+                found, frame = _survey(source, name)
+                feature["min"], feature["max"], repeats[name] = found.low, found.high, found.repeats
+                empty[name] = found.empty
+                if column.kind == "image":
+                    cameras[name] = CameraSummary(frame, found.repeats)
+            elif column.kind == "vector":
+                values = source.read_all(name)
+                feature["min"], feature["max"] = values.min(0).tolist(), values.max(0).tolist()
+                feature["names"] = column.names and list(column.names)
+                if name not in source.bookkeeping:
+                    vectors[name] = values
+        except DataError as error:
+            warnings.append(str(error))
+    findings = Findings(source, vectors)
+    if action and vectors.keys() >= set(source.action_keys):
+        action_first = sorted(vectors, key=lambda key: key not in source.action_keys)
+        findings.check_copies([vectors[name] for name in action_first])
+    findings.check_lengths(Spec.pred_horizon, fewest_steps(Spec.pred_horizon, Spec.obs_horizon, Spec.action_horizon))
+    for name in sorted(repeats):
+        findings.check_empty(name, empty[name])
+        findings.check_camera(name, repeats[name])
+    tasks = _tasks(source, warnings)
+    texts = source.instructions() if len(tasks) > 1 else None
+    numbers = texts.merged().numbers[source.episode_ends - 1] if texts else None
+    ranked, remarks = _profile_and_ranking(source, action, vectors, ~findings.wild_rows, cameras, numbers, profile)
+    suspects = [each["episode"] for each in ranked["ranking"] if each["episode"] in ranked["skip_episodes"]]
+    origin = source.attributes.get("source")
+    return {
+        "episodes": len(lengths),
+        "steps": source.steps,
+        "lengths": {"min": int(lengths.min()), "median": float(np.median(lengths)), "max": int(lengths.max())},
+        "source": origin if isinstance(origin, str) else None,
+        "fps": source.fps,
+        "action": action,
+        "bookkeeping": sorted(source.bookkeeping),
+        "features": features,
+        "tasks": tasks,
+        **ranked,
+        "flagged": [*suspects, *sorted(findings.episodes.difference(suspects))],
+        "warnings": [*source.warnings, *warnings, *findings.warnings, *remarks],
+    }
 
 
-def ranks(
+def _profile_and_ranking(
     source: EpisodeSource,
     action: str | None,
     vectors: Mapping[str, np.ndarray],
-    tame: np.ndarray,
+    inliers: np.ndarray,
     cameras: Mapping[str, CameraSummary],
     tasks: np.ndarray | None,
     statements: Sequence[str],
 ) -> tuple[dict[str, Any], list[str]]:
-    """Entries of the summary, and warnings.
+    """Fit the robot profile and rank the episodes. Return their part of the summary, and warnings.
 
-    `vectors` are the readable columns, `tame` marks the rows without outliers, and `tasks` is each episode's number.
+    `vectors` are the readable columns, `inliers` marks the rows without outliers, and `tasks` is each episode's task.
     """
     if action is None or not vectors.keys() >= set(source.action_keys):
         unknown = dict.fromkeys(["profile", "idle_share", "trimmed_share", "lag_steps"])
@@ -63,10 +113,10 @@ def ranks(
     observed = {name: Feature("vector", each.shape[1:], source.columns[name].names) for name, each in states.items()}
     spec = Spec(observations=observed, action=view.feature, control_hz=source.fps)
     words = [*role_statements(_known_roles(source), spec.action_size), *statements]
-    spec = fit_profile(spec, states, actions, stretches_within(spans, tame) if tame.any() else spans, words)
+    spec = fit_profile(spec, states, actions, stretches_within(spans, inliers) if inliers.any() else spans, words)
     ranking = rank_episodes(actions, states, source.episode_ends, spec, cameras=cameras, tasks=tasks, progress=True)
     warnings = profile_remarks(spec)
-    if ranking.idle_share >= MUCH_IDLE:
+    if ranking.idle_share >= MUCH_IDLE_FRACTION:
         warnings.append(
             f"The robot is idle in {ranking.idle_share:.0%} of the steps, which teaches a policy to wait. "
             f"Training trims the {ranking.trimmed_share:.0%} in idle starts and ends, and keeps the pauses. If the "
@@ -92,7 +142,7 @@ def ranks(
 
 
 def _known_roles(source: EpisodeSource) -> tuple[Role, ...]:
-    """Those of the environment that the dataset names."""
+    """Look up the action's roles in the environment that the dataset names, if it names one."""
     if not isinstance(env := source.attributes.get("env"), str):
         return ()
     from diffusion_policy.tasks.catalogue import task_class  # It imports torch, which other datasets can do without.
@@ -100,73 +150,19 @@ def _known_roles(source: EpisodeSource) -> tuple[Role, ...]:
     return task_class(env).action_roles
 
 
-def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any]:
-    """A summary that suits JSON. `profile` states parts of the robot's profile, as it does in training."""
-    lengths = np.diff(source.episode_ends, prepend=0)
-    action, warnings = _action(source)
-    features: dict[str, dict[str, Any]] = {}
-    vectors, repeats, empty, cameras = {}, {}, {}, {}
-    for name, column in source.columns.items():
-        feature = features[name] = {"kind": column.kind, "shape": list(column.shape), "min": None, "max": None}
-        try:
-            if column.kind in SENSORS:
-                found, frame = _survey(source, name)
-                feature["min"], feature["max"], repeats[name] = found.low, found.high, found.repeats
-                empty[name] = found.empty
-                if column.kind == "image":
-                    cameras[name] = CameraSummary(frame, found.repeats)
-            elif column.kind == "vector":
-                values = source.read_all(name)
-                feature["min"], feature["max"] = values.min(0).tolist(), values.max(0).tolist()
-                feature["names"] = column.names and list(column.names)
-                if name not in source.bookkeeping:
-                    vectors[name] = values
-        except DataError as error:
-            warnings.append(str(error))
-    findings = Findings(source, vectors)
-    if action and vectors.keys() >= set(source.action_keys):
-        findings.check_copies(
-            [vectors[name] for name in sorted(vectors, key=lambda key: key not in source.action_keys)]
-        )
-    findings.check_lengths(Spec.pred_horizon, fewest_steps(Spec.pred_horizon, Spec.obs_horizon, Spec.action_horizon))
-    for name in sorted(repeats):
-        findings.check_empty(name, empty[name])
-        findings.check_camera(name, repeats[name])
-    tasks = _tasks(source, warnings)
-    told = source.instructions() if len(tasks) > 1 else None
-    numbers = told.merged().numbers[source.episode_ends - 1] if told else None
-    ranked, doubts = ranks(source, action, vectors, ~findings.wild_rows, cameras, numbers, profile)
-    suspects = [each["episode"] for each in ranked["ranking"] if each["episode"] in ranked["skip_episodes"]]
-    origin = source.attributes.get("source")
-    return {
-        "episodes": len(lengths),
-        "steps": source.steps,
-        "lengths": {"min": int(lengths.min()), "median": float(np.median(lengths)), "max": int(lengths.max())},
-        "source": origin if isinstance(origin, str) else None,
-        "fps": source.fps,
-        "action": action,
-        "bookkeeping": sorted(source.bookkeeping),
-        "features": features,
-        "tasks": tasks,
-        **ranked,
-        "flagged": [*suspects, *sorted(findings.episodes.difference(suspects))],
-        "warnings": [*source.warnings, *warnings, *findings.warnings, *doubts],
-    }
-
-
 def _tasks(source: EpisodeSource, warnings: list[str]) -> dict[str, int]:
-    """How many episodes hold each instruction."""
+    """Count the episodes that hold each instruction."""
     try:
-        if (told := source.instructions()) is None:
+        if (texts := source.instructions()) is None:
             return {}
         if has_several(source):
             read_instructions(source)
     except DataError as error:
         warnings.append(str(error))
         return {}
-    told, episodes = told.merged(), np.searchsorted(source.episode_ends, np.arange(source.steps), side="right")
-    counts = np.bincount(np.unique(np.stack([told.numbers, episodes]), axis=1)[0])
-    return {text[:MOST_CHARACTERS]: int(count) for text, count in zip(told.distinct, counts, strict=True) if text}
+    texts, episodes = texts.merged(), np.searchsorted(source.episode_ends, np.arange(source.steps), side="right")
+    counts = np.bincount(np.unique(np.stack([texts.numbers, episodes]), axis=1)[0])
+    return {text[:MOST_CHARACTERS]: int(count) for text, count in zip(texts.distinct, counts, strict=True) if text}
 
 
 def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
@@ -177,12 +173,12 @@ def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
 
 
 def _survey(source: EpisodeSource, name: str) -> tuple[Survey, Callable[[int], np.ndarray]]:
-    """With a reader of single frames. Those that are slow to decode or large stay in the cache, for training."""
+    """Scan a sensor in blocks, and return a reader of single frames too. Slow or large frames stay in the cache."""
     column = source.columns[name]
     if column.kind == "image" and ((size := kept_size(column.shape)) != column.shape[:2] or not source.quick_to_read):
         from diffusion_policy.models.layers.images import resize_array
 
-        with suppress(OutputError), Decoder(resize_array, cv2.getNumberOfCPUs()) as decoder:  # A look needs no disk.
+        with suppress(OutputError), Decoder(resize_array, cv2.getNumberOfCPUs()) as decoder:  # The cache is optional.
             videos = decoder.add(source, name, size) if source.has_clips(name) else None
             cached = videos or cached_frames(source, name, size, resize_array)
             decoder.finish()
@@ -195,49 +191,51 @@ def _survey(source: EpisodeSource, name: str) -> tuple[Survey, Callable[[int], n
     return survey(source, name), lambda row: source.read(name, row, row + 1)[0]
 
 
-# MERGED Pictures of a dataset: a contact sheet for each camera, the actions, and the episodes' lengths.
-
-
 EPISODES, MOMENTS = 6, 8
 MOST_FLAGGED, FEWEST_USUAL = 10, 2
-"""Flagged episodes come first, and always have some others beside them for comparison."""
+"""The pictures show flagged episodes first, and always some others beside them for comparison."""
 FLAGGED_COLOUR = "#c62828"
 MOST_DIMENSIONS = 32
 OBLIQUE = np.array([[0.707, 0.707, 0], [-0.406, 0.406, 0.819], [0.579, -0.579, 0.574]])
 """A cloud is drawn along these axes: right, up, and towards the viewer."""
 
 
-class Shown(NamedTuple):
+class _ShownEpisode(NamedTuple):
     label: str
     start: int
     stop: int
     flagged: bool
 
 
-def shown_episodes(source: EpisodeSource, flagged: Sequence[int]) -> list[Shown]:
-    """The first of those whose numbers are `flagged`, and others from all along the dataset."""
+def _shown_episodes(source: EpisodeSource, flagged: Sequence[int]) -> list[_ShownEpisode]:
+    """Choose the episodes to draw: the first of those in `flagged`, and others from all along the dataset."""
     spans = dict(zip(source.episode_numbers.tolist(), episode_spans(source.episode_ends).tolist(), strict=True))
     worst, usual = flagged[:MOST_FLAGGED], sorted(spans.keys() - set(flagged))
     if len(flagged) > len(worst):
         log.info("The pictures have the first %d of the %d flagged episodes. view shows any.", len(worst), len(flagged))
-    picks = (
-        np.linspace(0, len(usual) - 1, min(len(usual), max(EPISODES - len(worst), FEWEST_USUAL))).round().astype(int)
-    )
+    count = min(len(usual), max(EPISODES - len(worst), FEWEST_USUAL))
+    picks = np.linspace(0, len(usual) - 1, count).round().astype(int)
     return [
-        Shown(f"episode {number}" + " *" * (number in worst), spans[number][0], spans[number][1], number in worst)
+        _ShownEpisode(
+            f"episode {number}" + " *" * (number in worst), spans[number][0], spans[number][1], number in worst
+        )
         for number in (*worst, *(usual[pick] for pick in picks))
     ]
 
 
 def write_pictures(source: EpisodeSource, action: str | None, folder: Path, flagged: Sequence[int]) -> list[Path]:
-    episodes = shown_episodes(source, flagged)
+    """Draw a contact sheet for each camera, the actions and the episodes' lengths. Return the files' paths."""
+    episodes = _shown_episodes(source, flagged)
     cameras = [name for name, column in source.columns.items() if column.kind in SENSORS]
-    plots = {f"frames-{n}-{re.sub(r'[^A-Za-z0-9_]', '_', name)[:64]}": (_sheet, name) for n, name in enumerate(cameras)}
+    plots = {
+        f"frames-{n}-{re.sub(r'[^A-Za-z0-9_]', '_', name)[:64]}": (_contact_sheet, name)
+        for n, name in enumerate(cameras)
+    }
     if action:
-        plots["actions"] = (_actions, action)
+        plots["actions"] = (_plot_actions, action)
     make_folder(folder)
     with matplotlib.rc_context({"text.parse_math": False}):  # A column's name is text, even with dollar signs.
-        figures = {"lengths": _lengths(source)}
+        figures = {"lengths": _plot_lengths(source)}
         for stem, (plot, name) in plots.items():
             try:
                 figures[stem] = plot(source, name, episodes)
@@ -249,7 +247,7 @@ def write_pictures(source: EpisodeSource, action: str | None, folder: Path, flag
     return [folder / f"{stem}.png" for stem in figures]
 
 
-def _lengths(source: EpisodeSource) -> Figure:
+def _plot_lengths(source: EpisodeSource) -> Figure:
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.hist(np.diff(source.episode_ends, prepend=0), bins=30)
@@ -258,8 +256,8 @@ def _lengths(source: EpisodeSource) -> Figure:
     return figure
 
 
-def _sheet(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
-    column, told = source.columns[name], source.instructions()
+def _contact_sheet(source: EpisodeSource, name: str, episodes: list[_ShownEpisode]) -> Figure:
+    column, texts = source.columns[name], source.instructions()
     height, width = (1, 1) if column.kind == "points" else column.shape[:2]
     row_height = 1.4 * min(max(height / width, 0.4), 2) + 0.3
     figure = Figure(figsize=(1.5 * MOMENTS, row_height * len(episodes) + 0.4), layout="constrained")
@@ -269,7 +267,7 @@ def _sheet(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
     frames = np.concatenate([source.read(name, row, row + 1) for row in np.ravel(rows)])
     {"depth": _show_depth, "points": _show_points}.get(column.kind, _show_images)(figure, grid.ravel().tolist(), frames)
     for cells, episode, own in zip(grid, episodes, rows, strict=True):
-        task = textwrap.wrap(told.distinct[told.numbers[own[0]]], 24, max_lines=2) if told else []
+        task = textwrap.wrap(texts.distinct[texts.numbers[own[0]]], 24, max_lines=2) if texts else []
         colour = FLAGGED_COLOUR if episode.flagged else "black"
         cells[0].set_ylabel("\n".join([episode.label, *task]), fontsize=7 if task else None, color=colour)
         for cell, row in zip(cells, own, strict=True):
@@ -277,7 +275,7 @@ def _sheet(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
     return figure
 
 
-def _key_to_stars(episodes: list[Shown]) -> str:
+def _key_to_stars(episodes: list[_ShownEpisode]) -> str:
     return " (* marks a flagged episode)" * any(each.flagged for each in episodes)
 
 
@@ -292,9 +290,8 @@ def _show_depth(figure: Figure, cells: list[Axes], frames: np.ndarray) -> None:
     for cell, frame in zip(cells, frames, strict=True):
         shown = cell.imshow(np.ma.masked_equal(frame, 0), colours, "log", vmin=near, vmax=far, interpolation="nearest")
     ticks = np.geomspace(near, far, 4)
-    figure.colorbar(
-        shown, ax=cells, shrink=0.8, ticks=ticks, format="{x:.3g}", label="holes are black"
-    ).minorticks_off()
+    bar = figure.colorbar(shown, ax=cells, shrink=0.8, ticks=ticks, format="{x:.3g}", label="holes are black")
+    bar.minorticks_off()
 
 
 def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
@@ -306,7 +303,7 @@ def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
     darkest, span = every[:, -3:].min(), np.ptp(every[:, -3:]) or 1
     for cell, cloud in zip(cells, clouds, strict=True):
         points = cloud[cloud[:, :3].any(1)]
-        points = points[np.argsort(points[:, :3] @ OBLIQUE[2])]  # The near are drawn last.
+        points = points[np.argsort(points[:, :3] @ OBLIQUE[2])]  # The nearest points are drawn last.
         heights = matplotlib.colormaps["viridis"]((points[:, 2] - every[:, 2].min()) / (np.ptp(every[:, 2]) or 1))
         colours = ((points[:, 3:] - darkest) / span).clip(0, 1) if points.shape[1] > 3 else heights
         right, up = (points[:, :3] @ OBLIQUE[:2].T - middle[:2]).T
@@ -314,7 +311,7 @@ def _show_points(figure: Figure, cells: list[Axes], clouds: np.ndarray) -> None:
         cell.set(xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", facecolor="#7d8fa3")
 
 
-def _actions(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
+def _plot_actions(source: EpisodeSource, name: str, episodes: list[_ShownEpisode]) -> Figure:
     view = view_of(source, name)
     selection, names = view.selection, view.feature.names
     size = selection.shape[0]
@@ -330,9 +327,8 @@ def _actions(source: EpisodeSource, name: str, episodes: list[Shown]) -> Figure:
         label = names[dimension][:24] if names else f"dimension {dimension}"
         axes = figure.add_subplot(rows, columns, dimension + 1, ylabel=label)
         for episode, actions in values.items():
-            axes.plot(
-                actions[:, dimension], linewidth=1, label=episode.label, **({} if episode.flagged else beside_flagged)
-            )
+            style = {} if episode.flagged else beside_flagged
+            axes.plot(actions[:, dimension], linewidth=1, label=episode.label, **style)
         if dimension >= shown - columns:
             axes.set_xlabel("step")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=EPISODES)

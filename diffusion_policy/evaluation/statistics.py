@@ -1,4 +1,4 @@
-"""95% intervals for a score and for a success rate."""
+"""95% intervals for a mean score, for a success rate, and for a ratio of mean errors."""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +9,20 @@ import numpy as np
 
 Z_95 = NormalDist().inv_cdf(0.975)
 RESAMPLES = 2000
+FEWEST_EPISODES = 4
+MARGIN = 1.25
+"""Without an interval, a ratio has to be this far from a limit to count as beyond it."""
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """Wilson's score interval, which stays meaningful at 0% and 100%."""
+    """Wilson's score interval, which stays meaningful at 0% and 100%. Unlike SciPy's, it takes fractional trials."""
     centre = (successes + Z_95**2 / 2) / (trials + Z_95**2)
     margin = Z_95 * math.sqrt(successes * (trials - successes) / trials + Z_95**2 / 4) / (trials + Z_95**2)
     return (centre - margin if successes else 0.0), (centre + margin if successes < trials else 1.0)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """A percentile bootstrap of the mean. Scores pile up near 1 with a tail towards 0, so it is not symmetric."""
+    """A percentile bootstrap of the mean. Scores pile up near 1 with a tail towards 0, so the interval is skewed."""
     if len(scores) < 2:
         return 0.0, 1.0  # One episode says nothing about the spread.
     values, generator = np.asarray(scores), np.random.default_rng(0)
@@ -28,21 +31,17 @@ def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
     return float(low), float(high)
 
 
-# MERGED Ratios of mean errors, with 95% intervals over episodes.
-# MERGED Windows of one episode are alike, so the episodes are the samples. They are too few for a bootstrap, whose intervals
-# MERGED would be too narrow, so this uses Student's t on the ratio's logarithm.
-
-
-FEWEST_EPISODES = 4
-MARGIN = 1.25
-"""Without an interval, a ratio has to be this far from a limit to count as beyond it."""
-
-
 @dataclass(frozen=True)
 class Ratio:
+    """A ratio of two mean errors, with a 95% interval over episodes.
+
+    Windows of one episode are alike, so the episodes are the samples. They are too few for a bootstrap, whose intervals
+    would be too narrow, so the interval uses Student's t on the ratio's logarithm.
+    """
+
     value: float
     interval: tuple[float, float] | None
-    """None with too few episodes."""
+    """The interval is None if there are too few episodes."""
 
     def above(self, limit: float) -> bool:
         return (self.interval[0] if self.interval else self.value / MARGIN) > limit
@@ -55,24 +54,25 @@ class Ratio:
 
 
 def paired_ratio(top: np.ndarray, bottom: np.ndarray, episodes: np.ndarray) -> Ratio:
-    """The mean of `top` over that of `bottom`. All three are (windows,), and the errors are above 0."""
-    shares = _shares(top, episodes) - _shares(bottom, episodes)
-    return _ratio(float(top.mean() / bottom.mean()), [shares])
+    """Divide the mean of `top` by that of `bottom`, two positive errors on the same windows. All are (windows,)."""
+    influence = _fractions(top, episodes) - _fractions(bottom, episodes)
+    return _ratio(float(top.mean() / bottom.mean()), [influence])
 
 
 def unpaired_ratio(top: np.ndarray, top_episodes: np.ndarray, bottom: np.ndarray, bottom_episodes: np.ndarray) -> Ratio:
-    """The same, of windows from different episodes."""
-    parts = [_shares(top, top_episodes) - _shares(np.ones(len(top)), top_episodes)]
-    parts.append(_shares(bottom, bottom_episodes) - _shares(np.ones(len(bottom)), bottom_episodes))
+    """Divide the mean of `top` by that of `bottom`, two positive errors on windows from different episodes."""
+    parts = [_fractions(top, top_episodes) - _fractions(np.ones(len(top)), top_episodes)]
+    parts.append(_fractions(bottom, bottom_episodes) - _fractions(np.ones(len(bottom)), bottom_episodes))
     return _ratio(float(top.mean() / bottom.mean()), parts)
 
 
-def _shares(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+def _fractions(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    """(episodes,): each episode's fraction of the sum of `values`."""
     return np.bincount(np.unique(episodes, return_inverse=True)[1], values) / values.sum(dtype=float)
 
 
 def _ratio(value: float, influences: list[np.ndarray]) -> Ratio:
-    """`influences` are each episode's effect on the logarithm, for each independent sample."""
+    """Add the interval. `influences` holds each episode's effect on the logarithm, for each independent sample."""
     if (count := min(map(len, influences))) < FEWEST_EPISODES:
         return Ratio(value, None)
     variance = sum(float(each @ each) * len(each) / (len(each) - 1) for each in influences)
@@ -81,7 +81,7 @@ def _ratio(value: float, influences: list[np.ndarray]) -> Ratio:
 
 
 def student_95(freedom: int) -> float:
-    """The 97.5% quantile, by its expansion about the normal one: within 1% from 3 degrees of freedom on."""
+    """The 97.5% quantile of Student's t, by its expansion about the normal: within 1% from 3 degrees of freedom on."""
     z = Z_95
     terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
     return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

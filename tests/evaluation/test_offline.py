@@ -31,19 +31,16 @@ def ramp_run(train_tiny, write_demos):
     return train_tiny(write_demos(ramps(40, 0)), steps=200, relative_actions=False, **sizes)
 
 
-def test_new_data_gives_the_error_its_baseline_and_each_cameras_worth(ramp_run, write_demos, command, tmp_path):
+def test_new_data_gives_the_error_its_baseline_and_what_each_camera_adds(ramp_run, write_demos, command, tmp_path):
     done = command("eval", ramp_run.out, "--data", write_demos(ramps(8, 1)), "--out", "scores")
     result = json.loads((tmp_path / "scores/eval.json").read_text())
     assert done.status == 0 and "Held-out action error" in done.out
-    assert (result["windows"], result["repeat_last_action_error"]) == (
-        8 * 12,
-        pytest.approx(4.5),
-    )  # The mean of 1 to 8.
+    assert result["windows"] == 8 * 12
+    assert result["repeat_last_action_error"] == pytest.approx(4.5)  # The mean of 1 to 8.
     assert result["shuffled_camera_errors"]["blank"] == result["action_error"]
     assert result["shuffled_camera_errors"]["useful"] > 2 * result["action_error"]
-    assert (tmp_path / "scores/actions.png").is_file() and "With useful shuffled" in (
-        tmp_path / "scores/report.html"
-    ).read_text()
+    assert (tmp_path / "scores/actions.png").is_file()
+    assert "With useful shuffled" in (tmp_path / "scores/report.html").read_text()
 
 
 def test_training_episodes_are_recognised_in_any_order_and_left_out(ramp_run, write_demos):
@@ -66,10 +63,8 @@ def test_flags_for_rollouts_do_not_go_with_data(command, ramp_run, pusht_zarr):
 
 def test_skipped_episodes_are_not_measured(ramp_run, write_demos, command):
     episodes = ramps(4, 1)
-    assert (
-        command("eval", ramp_run.out, "--data", write_demos(episodes), "--skip-episodes", "2-3", "--out", "a").status
-        == 0
-    )
+    skipping = command("eval", ramp_run.out, "--data", write_demos(episodes), "--skip-episodes", "2-3", "--out", "a")
+    assert skipping.status == 0
     assert command("eval", ramp_run.out, "--data", write_demos(episodes[:2]), "--out", "b").status == 0
     first, second = (json.loads(Path(name, "eval.json").read_text()) for name in "ab")
     assert (first["windows"], first["action_error"]) == (second["windows"], second["action_error"])

@@ -20,7 +20,7 @@ def blob(places):
 
 
 def demonstrations(count, spread=10.0, tremor=0.0, late=0, spacing=0, reach=40):
-    """The hand closes in on the block by a share of the way in each step, and then on a bin."""
+    """The hand closes in on the block by a fraction of the way in each step, and then on a bin."""
     random, episodes = np.random.default_rng(0), []
     for number in range(count):
         block, hands, targets = MIDDLE + random.uniform(-spread, spread, 2), [HOME], []
@@ -78,7 +78,7 @@ def judged(write_demos):
         (1, "state", "good"),
     ],
 )
-def test_the_reaction_is_the_share_of_the_blocks_offset_that_the_policy_sees(judged, sight, vector, status):
+def test_the_reaction_is_the_fraction_of_the_blocks_offset_that_the_policy_sees(judged, sight, vector, status):
     result, found = judged(demonstrations(10), sight, vector)
     # Scenes are swapped after one step, when the demonstrator has less of the way left than the policy has.
     assert result.reaction == pytest.approx(sight / (1 - RATE), abs=0.02) and found["objects"].status == status

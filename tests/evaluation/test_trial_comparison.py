@@ -26,13 +26,13 @@ def test_the_interval_is_that_of_newcombes_examples(counts, interval):
 
 
 def test_equal_policies_seldom_differ_and_the_advised_trials_mostly_settle_it():
-    def share_significant(rates, trials):
+    def fraction_significant(rates, trials):
         draws = np.random.default_rng(0).binomial(trials, rates, (2000, 2)).tolist()
         return np.mean([compared(a, trials, b, trials).significant for a, b in draws])
 
-    assert share_significant([0.6, 0.6], 20) < 0.07
+    assert fraction_significant([0.6, 0.6], 20) < 0.07
     more = compared(9, 20, 14, 20).more_trials
-    assert 0.76 < share_significant([0.45, 0.7], 20 + more.a) < 0.86
+    assert 0.76 < fraction_significant([0.45, 0.7], 20 + more.a) < 0.86
     assert compared(20, 20, 20, 20).more_trials.difference == 0.1
     assert compared(3, 20, 17, 20).more_trials is None and compared(500, 1000, 510, 1000).more_trials is None
 

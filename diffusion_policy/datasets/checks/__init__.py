@@ -1,1 +1,1 @@
-"""What in a dataset would spoil training. `inspect` and `train` run the same checks."""
+"""Checks for faults in a dataset that would spoil training. `inspect` and `train` run the same ones."""

@@ -1,7 +1,8 @@
-"""The steps in which the robot is told to do nothing, and does nothing.
+"""Finding the data in which nothing happens, which training leaves out: idle steps, and episodes with a dead camera.
 
-Each entry is measured against its own reach and noise, and time against the usual episode, so no unit or rate matters.
-In doubt a step is not idle, because training leaves idle steps out.
+In an idle step the robot is told to do nothing, and does nothing. Each entry is measured against its own range and
+noise, and time against the median episode, so no unit or rate matters. In doubt a step is not idle. Waiting for a
+signal is not idling either (see `wait_ends`). A dead camera is black, covered, or stuck on one frame.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,41 +11,40 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from diffusion_policy.datasets.checks.findings import MOVED_SHARE
+from diffusion_policy.datasets.checks.findings import MOVED_FRACTION
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.spec import Feature, Role, Spec
 
-# MERGED How far each entry of a vector moves, and how noisy it is: a measure for it that needs no units.
-
-
 STILL = 0.02
-"""A still entry stays within this share of its size."""
+"""A still entry stays within this fraction of its size."""
 NOISE_WIDTH = 7
-"""In standard deviations."""
+"""The width of the band that noise stays in, in standard deviations."""
 MOST_NOISE = 0.1
-"""Of an entry's reach. More may be rough motion."""
+"""Noise is at most this fraction of an entry's reach. Anything more may be rough motion."""
 MOST_SAMPLES = 50_000
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryMotion:
+    """How far one entry of a vector moves and how noisy it is, which gives it a measure that needs no units."""
+
     values: np.ndarray
     reach: float
-    """Its range within an episode that uses it."""
+    """The entry's typical range within an episode in which it moves."""
     size: float
-    """What to measure it by: its reach or, if it only trembles, that of the other entries."""
+    """The scale to measure the entry by: its reach or, if it only trembles, that of the other entries."""
     tolerance: float
-    """It is still while it stays within this."""
+    """The entry is still while its range stays within this."""
     only_noise: bool
     slight: bool
-    """Beside the other entries of its vector."""
+    """Whether the reach is small beside that of the vector's other entries."""
     switches: bool
-    """Between two values."""
+    """Whether the entry takes only two values."""
 
 
-def entries_of(values: np.ndarray, spans: np.ndarray) -> Iterator[Entry]:
-    """Of `values` (steps, n), whose episodes are `spans` (episodes, 2)."""
+def entry_motions(values: np.ndarray, spans: np.ndarray) -> Iterator[EntryMotion]:
+    """Measure each entry of `values` (steps, n), whose episodes are `spans` (episodes, 2)."""
     ranges = np.maximum.reduceat(values, spans[:, 0]).astype(float) - np.minimum.reduceat(values, spans[:, 0])
     reaches = [float(np.quantile(each[each > 0], 0.75, method="lower")) if each.any() else 0.0 for each in ranges.T]
     common = float(np.quantile(reaches, 0.75, method="lower"))
@@ -61,30 +61,29 @@ def entries_of(values: np.ndarray, spans: np.ndarray) -> Iterator[Entry]:
         noise = min(NOISE_WIDTH * float(np.quantile(bends, 0.25)) / 0.78, MOST_NOISE * reach)
         only_noise = NOISE_WIDTH * float(np.minimum(bends, 2 * reach).mean()) / 1.95 > reach > 0
         switches = reach > 0 and bool(((column == column.min()) | (column == column.max())).all())
-        yield Entry(column, reach, size, max(STILL * size, noise), only_noise, reach < common / 4, switches)
+        yield EntryMotion(column, reach, size, max(STILL * size, noise), only_noise, reach < common / 4, switches)
 
 
-SHORTEST_SHARE, SHORTEST_STEPS = 0.03, 6
-"""Stillness counts if it lasts this share of the usual episode, and at least these steps."""
+SHORTEST_FRACTION, SHORTEST_STEPS = 0.03, 6
+"""Stillness counts if it lasts this fraction of the median episode, and at least this many steps."""
 FEWEST_TRIMMED = 10
-"""Steps. A shorter idle start or end does no harm, and may be a last fine touch."""
+"""An idle start or end of fewer steps is kept. It does no harm, and may be a last fine touch."""
 TREMOR = 3
-"""A target may stray this many times as far, if the robot is seen to stay still: a person's hand trembles."""
+"""A target may wander this many times as far if the robot is seen to stay still, since a person's hand trembles."""
 
 
 def active_rows(
     actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None = None
 ) -> np.ndarray:
-    """int64 (episodes, 2): each one's first row that is not idle, and one past its last, as rows of `actions`.
+    """Give each episode's start and stop row without its idle start and end: int64 (episodes, 2).
 
-    An idle start or end of under `FEWEST_TRIMMED` steps is kept.
     Both are the episode's first row if it is idle throughout. The arguments are those of `idle_rows`.
     """
     return active_spans(idle_rows(actions, vectors, episode_ends, action), episode_ends)
 
 
 def active_spans(idle: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
-    """As `active_rows`, from what `idle_rows` gave."""
+    """Give the result of `active_rows` from that of `idle_rows`, bool (steps,)."""
     spans, active = episode_spans(episode_ends), np.append(np.flatnonzero(~idle), len(idle))
     first, after = np.searchsorted(active, spans.T)
     kept = np.stack([active[first], active[after - 1] + 1], 1)
@@ -95,9 +94,9 @@ def active_spans(idle: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
 def idle_rows(
     actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None = None
 ) -> np.ndarray:
-    """bool (steps,), of `actions` (steps, size) and the observed `vectors`, name -> (steps, n).
+    """Mark the idle steps, bool (steps,), given `actions` (steps, size) and the observed `vectors`, each (steps, n).
 
-    `action` gives the entries' names and roles. Without roles, they are worked out from the data.
+    `action` gives the entries' names and roles. If it has no roles, they are fitted to the data.
     """
     return idle_and_still_rows(actions, vectors, episode_ends, action)[0]
 
@@ -105,10 +104,10 @@ def idle_rows(
 def idle_and_still_rows(
     actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`idle_rows`, and the rows in which nothing is seen to move, whatever the robot is told."""
+    """Mark the idle steps as `idle_rows` does, and the steps in which nothing is seen to move, commanded or not."""
     spans = episode_spans(episode_ends)
     lengths, rows = spans[:, 1] - spans[:, 0], np.arange(len(actions))
-    steps = max(SHORTEST_STEPS, round(SHORTEST_SHARE * float(np.median(lengths))))
+    steps = max(SHORTEST_STEPS, round(SHORTEST_FRACTION * float(np.median(lengths))))
     firsts, ends = np.repeat(spans, lengths, axis=0).T
     still = rows + steps <= ends  # Whether the window that begins at each row is still.
     if not still.any():
@@ -116,7 +115,7 @@ def idle_and_still_rows(
     watched = False
     # The median of three drops a lone glitch, such as a first reading left over from the episode before.
     middle = np.maximum(np.minimum(np.maximum(rows, firsts + 1), ends - 2), 1)
-    for entry in (each for values in vectors.values() for each in entries_of(values, spans)):
+    for entry in (each for values in vectors.values() for each in entry_motions(values, spans)):
         if entry.reach and not entry.only_noise:
             before, own, after = entry.values[middle - 1], entry.values[middle], entry.values[middle + 1]
             low, high = _extremes(own.clip(np.minimum(before, after), np.maximum(before, after)), steps)
@@ -125,7 +124,7 @@ def idle_and_still_rows(
     idle = still.copy()
     action = _profiled(actions, vectors, episode_ends, action)
     roles = action.roles or ()
-    for entry, role, rest in zip(entries_of(actions, spans), roles, action.at_rest, strict=True):
+    for entry, role, rest in zip(entry_motions(actions, spans), roles, action.at_rest, strict=True):
         if entry.only_noise and entry.slight:
             continue
         low, high = _extremes(entry.values, steps)
@@ -141,7 +140,7 @@ def idle_and_still_rows(
 
 
 def _covered(windows: np.ndarray, steps: int) -> np.ndarray:
-    """The rows that lie in one of the windows, which are marked at their first rows."""
+    """Mark the rows that lie in a window of `steps` rows. `windows`, bool (rows,), marks each window's first row."""
     begun = np.cumsum(windows)
     return begun > np.concatenate([np.zeros(steps, int), begun[:-steps]])
 
@@ -149,6 +148,7 @@ def _covered(windows: np.ndarray, steps: int) -> np.ndarray:
 def roles_of(
     actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None
 ) -> tuple[Role | None, ...]:
+    """Give the roles that `action` has or, if it has none, those that are fitted to the data."""
     return _profiled(actions, vectors, episode_ends, action).roles or ()
 
 
@@ -163,7 +163,7 @@ def _profiled(
 
 
 def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the most of the `steps` rows from each row on."""
+    """The minimum and the maximum of `column` in the window of `steps` rows that begins at each row."""
     low, high, covered = column.copy(), column.copy(), 1
     while covered < steps:
         shift = min(covered, steps - covered)
@@ -172,26 +172,23 @@ def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
     return low, high
 
 
-# MERGED Telling a wait from idling: the robot waits if it sets off only after something that it observes has changed.
-
-
 ReadRows = Callable[[np.ndarray], np.ndarray]
-"""A column's values at the given rows of the dataset."""
+"""A function that reads a column's values at the given rows of the dataset."""
 
 LEAST_CHANGE = 0.1
-"""A signal changes by this fraction of a vector entry's range, or of the range of a colour."""
+"""A change is a signal from this fraction of a vector entry's range, or of a colour's range."""
 LEAST_DEPTH_CHANGE = 0.05
-"""As a fraction of the median depth."""
+"""A change of depth is a signal from this fraction of the median depth."""
 LEAST_CLOUD_CHANGE = 0.02
-"""The fraction of a cloud's points that enter or leave one cell of a grid."""
+"""A cloud signals if this fraction of its points enter or leave one cell of a grid."""
 WAIT_NOISE_WIDTH = 8
-"""A signal also changes by this many times its median change from one step to the next."""
+"""A signal must also be this many times the median change from one step to the next."""
 PICTURE_CELLS, CLOUD_CELLS = 64, 4
-"""Along each side."""
+"""The number of cells along each side of the grid that a picture or a cloud is reduced to."""
 SETTLING_STEPS = 3
-"""An episode's first readings may be left over from the one before."""
+"""This many of an episode's first readings may be left over from the episode before."""
 FOLLOWING_STEPS = 4
-"""What changes as much in these steps after the robot sets off is the robot's own motion."""
+"""A value that changes as much within this many steps after the robot sets off shows the robot's own motion."""
 
 
 @dataclass(frozen=True)
@@ -208,21 +205,22 @@ def wait_ends(
     spans: np.ndarray,
     first_active: np.ndarray,
 ) -> np.ndarray:
-    """int64 (episodes,): the row from which each episode looks as it does when the robot sets off.
+    """Find the row at which each episode's wait ends, or its first row if there is no wait: int64 (episodes,).
 
-    The robot waits before that row, and only idles after it. It is the episode's first row if there is no wait.
+    The robot waits if it sets off only after something that it observes has changed. The wait ends once the
+    observations look as they do when the robot sets off. From then on the robot only idles.
 
     Args:
         actions: (steps, size).
         vectors: Each observed vector, (steps, size).
         sensors: The kind of each camera, depth camera and point cloud, and how to read its frames.
-        spans: (episodes, 2), the first row of each and the one after its last.
-        first_active: (episodes,), the row at which each one's idle start ends.
+        spans: (episodes, 2), each episode's start and stop row.
+        first_active: (episodes,), the row at which each episode's idle start ends.
     """
     ends = spans[:, 0].copy()
     if not len(idling := np.flatnonzero(first_active > spans[:, 0] + SETTLING_STEPS)):
         return ends
-    tolerances = np.array([entry.tolerance for entry in entries_of(actions, spans)])
+    tolerances = np.array([entry.tolerance for entry in entry_motions(actions, spans)])
     least = {name: np.array(list(_least_changes(values, spans))) for name, values in vectors.items()}
     for episode in idling:
         first, stop = spans[episode]
@@ -236,12 +234,12 @@ def wait_ends(
 
 
 def _least_changes(values: np.ndarray, spans: np.ndarray) -> Iterator[float]:
-    for entry in entries_of(values, spans):
+    for entry in entry_motions(values, spans):
         yield np.inf if entry.only_noise else LEAST_CHANGE * (entry.reach if entry.switches else entry.size)
 
 
 def _onset(actions: np.ndarray, idle_steps: int, tolerances: np.ndarray) -> int:
-    """The step of an episode's first action that asks for motion. Its observation still shows the robot at rest.
+    """Find the step of an episode's first action that asks for motion. Its observation still shows the robot at rest.
 
     The idle start ends earlier than that if something else moves first, and later if the robot starts gently.
     """
@@ -255,7 +253,7 @@ def _onset(actions: np.ndarray, idle_steps: int, tolerances: np.ndarray) -> int:
 
 
 def _steps_before_last_change(signals: _Signals) -> int:
-    """The rows are those of the idle start, the one at which the robot sets off, and a later one."""
+    """Count the steps of a wait. The rows are the idle start, the step at which the robot sets off, and a later one."""
     before, (setting_off, later) = signals.values[:-2], signals.values[-2:]
     noise = np.median(np.abs(np.diff(signals.values[:-1], axis=0)), axis=0)
     least = np.maximum(np.maximum(signals.least_change, WAIT_NOISE_WIDTH * noise), np.abs(later - setting_off))
@@ -277,40 +275,37 @@ def _depth_signals(frames: np.ndarray) -> _Signals:
 
 
 def _cloud_signals(clouds: np.ndarray) -> _Signals:
-    """The fraction of the points in each cell of a grid, and of each colour that they have between them."""
+    """Summarise each cloud by the fraction of its points, and of each colour, that lies in each cell of a grid."""
     box = np.stack([clouds[..., :3].min((0, 1)), clouds[..., :3].max((0, 1))], 1).tolist()
     colours = clouds[..., 3:] / max(np.abs(clouds[..., 3:]).max(initial=0), 1e-12)
     weights = np.concatenate([np.ones_like(clouds[..., :1]), colours], -1) / clouds.shape[1]
-    shares = [
+    fractions = [
         [np.histogramdd(cloud[:, :3], CLOUD_CELLS, box, weights=each)[0] for each in own.T]
         for cloud, own in zip(clouds, weights, strict=True)
     ]
-    return _Signals(np.reshape(shares, (len(clouds), -1)), LEAST_CLOUD_CHANGE)
+    return _Signals(np.reshape(fractions, (len(clouds), -1)), LEAST_CLOUD_CHANGE)
 
 
 _SIGNALS = {"image": _image_signals, "depth": _depth_signals, "points": _cloud_signals}
 
 
-# MERGED Finding the episodes in which a camera was dead: black, covered, or stuck on one frame.
-
-
-SAMPLES = 12
-"""So many frames of each episode are looked at."""
-SIDE = 32
-"""About so many of a frame's pixels are looked at, each way."""
-BLANK_SHARE = 0.1
+SAMPLED_FRAMES = 12
+"""The number of frames of each episode that are checked for a dead camera."""
+SAMPLED_SIDE = 32
+"""A frame is subsampled to about this many pixels along each side."""
+BLANK_FRACTION = 0.1
 """A blank frame has less than this fraction of the usual contrast."""
 NOISE_LEVEL = 12
-"""Of 255. Two pictures that mostly differ by more than this do not show the same scene."""
-DEAD_SHARE = 0.25
-"""A camera is dead in an episode if it is blank for this fraction of it."""
+"""Two pictures that mostly differ by more than this many of 255 levels do not show the same scene."""
+DEAD_FRACTION = 0.25
+"""A camera is dead in an episode if it is blank for this fraction of the episode."""
 MOST_NEIGHBOURS = 4000
 
 
 def blank_frames(frames: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """bool (count,): which of the uint8 `frames` (count, height, width, 3) show nothing, where others show a scene.
+    """Mark the uint8 `frames` (count, height, width, 3) that show nothing while others show a scene: bool (count,).
 
-    `episodes` (count,) has each one's episode. A plain background from which the robot is absent is not blank, and
+    `episodes` (count,) is each frame's episode. A plain background from which the robot is absent is not blank, and
     neither is a flat picture that is a passing part of most episodes, such as a wrist camera's close view of a table.
     """
     # The mean of four neighbours halves the noise of a dark sensor.
@@ -319,47 +314,47 @@ def blank_frames(frames: np.ndarray, episodes: np.ndarray) -> np.ndarray:
         return np.zeros(len(frames), bool)
     pixels = frames[:, :height, :width].reshape(len(frames), height // 2, 2, width // 2, 2, 3).mean((2, 4), np.float32)
     contrasts = pixels.std((1, 2)).mean(1)
-    flat = contrasts < BLANK_SHARE * np.quantile(contrasts, 0.9)
+    flat = contrasts < BLANK_FRACTION * np.quantile(contrasts, 0.9)
     if not flat.any():
         return flat
     gaps = np.abs(pixels[flat] - np.median(pixels[~flat], axis=0))
     blank = flat.copy()
     blank[flat] = np.median(gaps.max(3), axis=(1, 2)) > NOISE_LEVEL
     numbers = np.unique(episodes, return_inverse=True)[1]
-    shares = np.bincount(numbers, blank) / np.bincount(numbers)
-    passing = (shares > 0) & (shares < 1)
+    fractions = np.bincount(numbers, blank) / np.bincount(numbers)
+    passing = (fractions > 0) & (fractions < 1)
     return blank & ~passing[numbers] if passing.mean() > 0.5 else blank
 
 
 def subsampled(frames: np.ndarray) -> np.ndarray:
-    """Enough of `frames` (count, height, width, 3) for `blank_frames`."""
-    return frames[:, :: max(1, frames.shape[1] // SIDE), :: max(1, frames.shape[2] // SIDE)].copy()
+    """Keep only as many pixels of `frames` (count, height, width, 3) as `blank_frames` needs."""
+    return frames[:, :: max(1, frames.shape[1] // SAMPLED_SIDE), :: max(1, frames.shape[2] // SAMPLED_SIDE)].copy()
 
 
 def blank_episodes(kind: str, read: ReadRows, spans: np.ndarray) -> np.ndarray:
-    """bool (episodes,), of a sensor's episodes `spans` (episodes, 2). Depth or a cloud is blank if it is empty."""
-    samples = (read(_spread_within(span)) for span in spans)
+    """Mark the episodes, `spans` (episodes, 2), in which a camera is blank, or in which depth or a cloud is empty."""
+    samples = (read(_sampled_rows(span)) for span in spans)
     if kind == "image":
-        blank = blank_frames(np.concatenate([*map(subsampled, samples)]), np.arange(len(spans)).repeat(SAMPLES))
+        blank = blank_frames(np.concatenate([*map(subsampled, samples)]), np.arange(len(spans)).repeat(SAMPLED_FRAMES))
     else:
         blank = np.concatenate([~each.any((1, 2)) for each in samples])
-    return blank.reshape(-1, SAMPLES).mean(1) >= DEAD_SHARE
+    return blank.reshape(-1, SAMPLED_FRAMES).mean(1) >= DEAD_FRACTION
 
 
 def may_be_frozen(read: ReadRows, spans: np.ndarray) -> bool:
-    """False if a few frames of each episode show that `frozen_episodes` would find none.
+    """Check a few frames of each episode, and return False if `frozen_episodes` cannot find any episode.
 
-    A frame that lasts for over half of an episode is that of at least half of its samples, one after the other.
+    A frame that lasts for over half of an episode fills at least half of that episode's samples in a row.
     """
-    samples = (read(_spread_within(span)) for span in spans)
-    return any(sum(map(np.array_equal, each[1:], each[:-1])) >= SAMPLES // 2 - 2 for each in samples)
+    samples = (read(_sampled_rows(span)) for span in spans)
+    return any(sum(map(np.array_equal, each[1:], each[:-1])) >= SAMPLED_FRAMES // 2 - 2 for each in samples)
 
 
 def frozen_episodes(repeated: np.ndarray, vectors: Mapping[str, np.ndarray], spans: np.ndarray) -> np.ndarray:
-    """bool (episodes,): those in which a sensor gave one frame for most of the time, while the robot moved.
+    """Mark the episodes in which a sensor gave one frame for most of the time while the robot moved.
 
     `repeated`, bool (steps,), marks the frames that equal the one before. A picture without noise also rests while the
-    robot is out of view, so a sensor is frozen only where it goes on changing in the other episodes.
+    robot is out of view, so a sensor is frozen only if it does change at the same states in the other episodes.
     """
     frozen, runs = np.zeros(len(spans), bool), stretches_within(spans, repeated)
     episodes = np.searchsorted(spans[:, 1], runs[:, 0], side="right")
@@ -370,13 +365,13 @@ def frozen_episodes(repeated: np.ndarray, vectors: Mapping[str, np.ndarray], spa
     states = states / np.maximum(np.ptp(states, axis=0), 1e-12)
     candidates = np.random.default_rng(0).permutation(len(states))[:MOST_NEIGHBOURS]
     for run, episode in zip(runs[long], episodes[long], strict=True):
-        own = states[_spread_within(run)]
+        own = states[_sampled_rows(run)]
         others = candidates[(candidates < spans[episode, 0]) | (candidates >= spans[episode, 1])]
-        if len(others) and np.ptp(own, axis=0).max() > MOVED_SHARE:
+        if len(others) and np.ptp(own, axis=0).max() > MOVED_FRACTION:
             nearest = others[np.square(own[:, None] - states[others]).sum(2).argmin(1)]
             frozen[episode] = repeated[nearest].mean() < 0.5
     return frozen
 
 
-def _spread_within(span: np.ndarray) -> np.ndarray:
-    return span[0] + (np.arange(SAMPLES) * 2 + 1) * (span[1] - span[0]) // (2 * SAMPLES)
+def _sampled_rows(span: np.ndarray) -> np.ndarray:
+    return span[0] + (np.arange(SAMPLED_FRAMES) * 2 + 1) * (span[1] - span[0]) // (2 * SAMPLED_FRAMES)

@@ -1,4 +1,4 @@
-"""One way in which an episode can be worse than the others."""
+"""The measures by which episodes are ranked. Each is one way in which an episode can be worse than the others."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, SHORTEST_STEPS, entries_of
+from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, SHORTEST_STEPS, entry_motions
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.datasets.profile.rotations import continuous
 from diffusion_policy.spec import Spec
@@ -17,24 +17,26 @@ Fault = Literal["idle", "pause", "jerks", "lag", "unusual", "camera", "picture"]
 
 @dataclass(frozen=True)
 class Measure:
+    """One measure's value for every episode, with the fault that a high value points to."""
+
     fault: Fault
     values: np.ndarray
     """(episodes, columns), such as one column a joint. Higher is worse."""
     least_spread: float
-    """A difference that means nothing, however alike the episodes are."""
+    """The floor on the spread between episodes: a difference this small means nothing, however alike they are."""
     describe: Callable[[int, int], str]
-    """From an episode's place and a column."""
+    """Describes the fault in words, given an episode's index and a column."""
 
     @classmethod
     def of_all(
         cls, fault: Fault, values: np.ndarray, least_spread: float, describe: Callable[[int, int], str]
     ) -> "Measure":
-        """The mean of the columns, which shows what is slight in each. It is described by the worst of them."""
+        """Measure by the mean of the columns, which shows a fault that is slight in each. The worst describes it."""
         worst = (values - np.median(values, axis=0)).argmax(1)
         return cls(fault, values.mean(1, keepdims=True), least_spread, lambda at, _: describe(at, worst[at]))
 
     def deviations(self, peers: np.ndarray) -> np.ndarray:
-        """(peers, columns): how far each of these episodes lies above their median, in robust standard deviations."""
+        """(peers, columns): how far each episode in `peers` lies above their median, in robust standard deviations."""
         values = self.values[peers]
         middle, upper = np.quantile(values, [0.5, 0.75], axis=0)
         spread = np.maximum(np.median(np.abs(values - middle), axis=0), upper - middle) / 0.6745
@@ -42,29 +44,26 @@ class Measure:
         return (values - middle) / np.hypot(spread, self.least_spread) - 0.5 * np.sqrt(2 * np.log(values.shape[1]))
 
 
-def times_usual(logarithms: np.ndarray, episode: int, column: int) -> str:
+def _times_usual(logarithms: np.ndarray, episode: int, column: int) -> str:
     return f"{np.exp(logarithms[episode, column] - np.median(logarithms[:, column])):.1f} times"
 
 
-# MERGED The actions and the states, made comparable: without units, wrapped angles, or idle starts and ends.
-
-
 MOST_ENTRIES = 64
-"""Of the state. More are rarely the robot's own, and cost time."""
+"""At most this many observed entries are measured. More are rarely the robot's own, and cost time."""
 
 
 @dataclass(frozen=True)
 class Signals:
-    """The entries that move, of episodes laid end to end."""
+    """The moving entries of the action and the state, made comparable: no units, wrapped angles or idle ends."""
 
     values: np.ndarray
-    """float32 (steps, n), each entry centred and over its size."""
+    """float32 (steps, n), with the episodes laid end to end. Each entry is centred and divided by its size."""
     names: list[str]
     kinds: np.ndarray
-    """(n,): state, position, velocity, gripper, or switch for a state of two values."""
+    """(n,): position, velocity or gripper for the action's entries, and state or switch (two values) for the rest."""
     spans: np.ndarray
     delays: np.ndarray
-    """(n,): the steps until an entry of the action shows in the state. NaN if it never does, and for the state's."""
+    """(n,): the steps until an action entry shows in the state. NaN if it never does, and for observed entries."""
 
     @cached_property
     def episodes(self) -> np.ndarray:
@@ -79,18 +78,18 @@ class Signals:
         return np.flatnonzero(np.isin(self.kinds, kinds))
 
     def steps(self, values: np.ndarray) -> np.ndarray:
-        """The change to the next row, which is 0 at an episode's end."""
+        """The change of `values` (steps, n) to the next row, which is 0 at an episode's end."""
         change = np.diff(values, axis=0, append=values[-1:])
         change[self.spans[:, 1] - 1] = 0
         return change
 
     def means(self, values: np.ndarray) -> np.ndarray:
-        """(episodes, n), of (steps, n)."""
+        """(episodes, n): the mean of `values` (steps, n) in each episode."""
         return np.add.reduceat(values, self.spans[:, 0], dtype=float) / self.lengths[:, None]
 
 
 def make_signals(actions: np.ndarray, vectors: Mapping[str, np.ndarray], spec: Spec, active: np.ndarray) -> Signals:
-    """`spec` has the robot's profile, and `active`, (episodes, 2), the rows to keep."""
+    """Build the signals of the rows in `active`, (episodes, 2) of start and stop. `spec` has the robot's profile."""
     rows = np.concatenate([np.arange(start, stop) for start, stop in active])
     ends = np.cumsum(active[:, 1] - active[:, 0])
     spans, action = episode_spans(ends), spec.action
@@ -106,7 +105,7 @@ def make_signals(actions: np.ndarray, vectors: Mapping[str, np.ndarray], spec: S
             break
         # Backwards, because episodes end more alike than they begin, and angles are put on one turn at the first step.
         unwrapped = continuous(feature, values[rows[::-1]], len(rows) - spans[::-1, ::-1])[::-1, :room]
-        for index, entry in enumerate(entries_of(unwrapped, spans)):
+        for index, entry in enumerate(entry_motions(unwrapped, spans)):
             if not entry.reach:
                 continue
             columns.append(((entry.values - entry.values.mean()) / entry.size).clip(-1e3, 1e3).astype(np.float32))
@@ -122,18 +121,15 @@ def make_signals(actions: np.ndarray, vectors: Mapping[str, np.ndarray], spec: S
     return Signals(table, labels, np.array(kinds, str), spans, np.array(delays, float))
 
 
-# MERGED Shaking, sudden jumps, and a gripper that flutters.
-
-
 SLIGHT_SHAKE, SLIGHT_JUMP = 0.001, 0.02
-"""Of an entry's size."""
+"""Shaking and jumps below these fractions of an entry's size are negligible."""
 
 
-def jerks(signals: Signals, trimmed: np.ndarray) -> Iterator[Measure]:
-    """`trimmed` is how many steps each episode lost at its start."""
+def jerk_measures(signals: Signals, trimmed: np.ndarray) -> Iterator[Measure]:
+    """Measure shaking, sudden jumps and a fluttering gripper. `trimmed` counts the steps cut from each start."""
     for kinds in (("position", "velocity"), ("state",)):
         if len(entries := signals.of_kind(*kinds)):
-            yield from _rough(signals, entries, trimmed)
+            yield from _roughness(signals, entries, trimmed)
     if len(grippers := signals.of_kind("gripper")):
         travel = signals.means(np.abs(signals.steps(signals.values[:, grippers]))) * signals.lengths[:, None]
         usual = np.median(travel, axis=0)
@@ -146,7 +142,7 @@ def jerks(signals: Signals, trimmed: np.ndarray) -> Iterator[Measure]:
         yield Measure("unusual", -np.log1p(travel.clip(max=usual)), 0.13, describe)
 
 
-def _rough(signals: Signals, entries: np.ndarray, trimmed: np.ndarray) -> Iterator[Measure]:
+def _roughness(signals: Signals, entries: np.ndarray, trimmed: np.ndarray) -> Iterator[Measure]:
     after = signals.steps(signals.values[:, entries])
     before = np.roll(after, 1, axis=0)
     # An episode's ends have no bend, and a first reading is often left over from before.
@@ -157,39 +153,36 @@ def _rough(signals: Signals, entries: np.ndarray, trimmed: np.ndarray) -> Iterat
     shake = np.log(signals.means(np.sqrt(bends)) ** 2 + SLIGHT_SHAKE)
 
     def shakes(at: int, column: int) -> str:
-        return f"{signals.names[entries[column]]} shakes {times_usual(shake, at, column)} as much as usual"
+        return f"{signals.names[entries[column]]} shakes {_times_usual(shake, at, column)} as much as usual"
 
     yield Measure("jerks", shake, 0.25, shakes)
     yield Measure.of_all("jerks", shake, 0.1, shakes)
-    yield from _largest(signals, entries, trimmed, bends, "jumps")
+    yield from _peaks(signals, entries, trimmed, bends, "jumps")
     there_and_back = np.minimum(np.abs(before), np.abs(after)) * (before * after < 0)
-    yield from _largest(signals, entries, trimmed, there_and_back, "twitches")
+    yield from _peaks(signals, entries, trimmed, there_and_back, "twitches")
 
 
-def _largest(
+def _peaks(
     signals: Signals, entries: np.ndarray, trimmed: np.ndarray, sizes: np.ndarray, verb: str
 ) -> Iterator[Measure]:
     largest = np.log(np.maximum.reduceat(sizes, signals.spans[:, 0]) + SLIGHT_JUMP)
 
     def describe(at: int, column: int) -> str:
         name, step = signals.names[entries[column]], trimmed[at] + sizes[slice(*signals.spans[at]), column].argmax()
-        return f"{name} {verb} at step {step}, {times_usual(largest, at, column)} as hard as usual"
+        return f"{name} {verb} at step {step}, {_times_usual(largest, at, column)} as hard as usual"
 
     yield Measure("jerks", largest, 0.35, describe)
     yield Measure.of_all("jerks", largest, 0.1, describe)
 
 
-# MERGED Episodes unlike the rest: in their length, their pace, their route, or where they begin or end.
-
-
 POINTS = 24
 MOST_OTHERS = 100
-NEAR_SHARE = 0.2
-"""An episode is as unusual as its distance to this share of the others, so a few that fail alike still stand out."""
+NEAR_FRACTION = 0.2
+"""An episode is scored by its distance to this fraction of the others, so a few that fail alike still stand out."""
 
 
-def paths(signals: Signals, groups: list[np.ndarray]) -> Iterator[Measure]:
-    """Episodes are compared within their `groups`."""
+def path_measures(signals: Signals, groups: list[np.ndarray]) -> Iterator[Measure]:
+    """Measure how unusual each episode's length, pace, route, start and end are within its group of episodes."""
     lengths, usual = signals.lengths, np.ones(len(signals.lengths))
     for peers in groups:
         usual[peers] = np.median(lengths[peers])
@@ -207,24 +200,25 @@ def paths(signals: Signals, groups: list[np.ndarray]) -> Iterator[Measure]:
     for values, text in ((travel, "travels {} as far as usual"), (pace, "moves {} as fast as usual")):
 
         def compared(at: int, _: int, values: np.ndarray = values, text: str = text) -> str:
-            return text.format(times_usual(values, at, 0))
+            return text.format(_times_usual(values, at, 0))
 
         yield Measure("unusual", values * [1, -1], 0.06, compared)
-    yield from _apart(signals, places, _even_rows(moved, signals.spans), groups)
+    yield from _route_distances(signals, places, _even_rows(moved, signals.spans), groups)
 
 
-def _apart(signals: Signals, places: np.ndarray, rows: np.ndarray, groups: list[np.ndarray]) -> Iterator[Measure]:
+def _route_distances(
+    signals: Signals, places: np.ndarray, rows: np.ndarray, groups: list[np.ndarray]
+) -> Iterator[Measure]:
     routes = signals.values[rows[..., None], places]
     apart = np.zeros((3, len(rows), len(places)))
     for peers in groups:
         others = routes[peers[np.linspace(0, len(peers) - 1, min(len(peers), MOST_OTHERS)).round().astype(int)]]
-        near = min(max(2, round(NEAR_SHARE * len(others))), len(others) - 1)
+        near = min(max(2, round(NEAR_FRACTION * len(others))), len(others) - 1)
         for episode in peers:
             gaps = np.abs(others - routes[episode])
             apart[:, episode] = np.partition([gaps.mean(1), gaps[:, 0], gaps[:, -1]], near, axis=1)[:, near]
-    for distances, text in zip(
-        apart, ("takes an unusual route", "begins in an unusual place", "ends in an unusual place"), strict=True
-    ):
+    texts = "takes an unusual route", "begins in an unusual place", "ends in an unusual place"
+    for distances, text in zip(apart, texts, strict=True):
         values = np.log(distances + 0.05)
 
         def describe(_: int, column: int, text: str = text) -> str:
@@ -244,24 +238,21 @@ def _even_rows(moved: np.ndarray, spans: np.ndarray) -> np.ndarray:
     return rows.clip(firsts[:, None], lasts[:, None])
 
 
-# MERGED Idle starts and ends, and pauses.
+SHORT_FRACTION = 0.025
+"""A wait shorter than this fraction of the median episode means nothing."""
 
 
-SHORT_SHARE = 0.025
-"""Of the usual episode: a wait that means nothing."""
-
-
-def waiting(still: np.ndarray, spans: np.ndarray, active: np.ndarray) -> Iterator[Measure]:
-    """`still` is bool (steps,). `spans` and `active`, (episodes, 2), are each episode's rows and those not trimmed."""
-    short = max(1.5, SHORT_SHARE * float(np.median(np.diff(spans))))
+def idle_measures(still: np.ndarray, spans: np.ndarray, active: np.ndarray) -> Iterator[Measure]:
+    """Measure idle starts, ends and pauses. `still` is bool (steps,), and `active` (episodes, 2) is `spans` trimmed."""
+    short = max(1.5, SHORT_FRACTION * float(np.median(np.diff(spans))))
     edges = np.abs(active - spans)
-    # Shorter waits than can be found are not 0, which would widen the spread.
+    # A wait that is too short to be found counts as nearly long enough, since 0 would widen the spread.
     starts, ends = np.hsplit(edges.clip(min=FEWEST_TRIMMED - 2), 2)
     yield Measure("idle", starts, short, lambda at, _: f"idle for its first {edges[at, 0]} steps")
     yield Measure("idle", ends, short, lambda at, _: f"idle for its last {edges[at, 1]} steps")
     longest, begins = np.zeros((2, len(spans), 1), int)
-    for episode, stretch in enumerate(active):
-        firsts, stops = stretches_within(stretch[None], still).T
+    for episode, segment in enumerate(active):
+        firsts, stops = stretches_within(segment[None], still).T
         if len(firsts):
             longest[episode] = (stops - firsts).max()
             begins[episode] = firsts[(stops - firsts).argmax()] - spans[episode, 0]
@@ -269,18 +260,19 @@ def waiting(still: np.ndarray, spans: np.ndarray, active: np.ndarray) -> Iterato
     yield Measure("pause", pauses, short, lambda at, _: f"pauses for {longest[at, 0]} steps from step {begins[at, 0]}")
 
 
-# MERGED Episodes in which the state follows the action later or less closely than the robot's profile says it does.
-# MERGED One linear map for all episodes turns the state's motion into the commanded motion, so the two need not share their
-# MERGED entries or their units. Each episode is then slid along until it fits best.
-
-
 MOST_LAG = 12
 MOST_ROWS = 10_000
 EXPLAINED = 0.3
-"""An entry counts if the state explains this share of its variance."""
+"""An action entry counts if the state explains this fraction of its variance."""
 
 
-class Lateness:
+class LagFit:
+    """Measures whether the state follows the action later or less closely in some episodes than in the others.
+
+    One linear map for all episodes, `commanded motion(t) = W state's motion(t + lag)`, is fitted at the profile's lag,
+    so the two need not share their entries or their units. Each episode is then shifted in time until it fits best.
+    """
+
     def __init__(self, signals: Signals) -> None:
         self._signals, self.usual_lag = signals, None
         self._entries, states = signals.of_kind("position", "velocity"), signals.of_kind("state")
@@ -292,8 +284,8 @@ class Lateness:
         asked, moves = np.roll(signals.steps(values), 1, axis=0), signals.steps(self._states)
         firsts, lasts = (signals.spans - [0, 1]).T
         asked[firsts], moves[lasts] = asked[np.minimum(firsts + 1, lasts)], moves[np.maximum(lasts - 1, firsts)]
-        self._sent = _tamed(np.where(signals.kinds[self._entries] == "position", asked, values))
-        self._moves = _tamed(moves)
+        self._sent = _normalised(np.where(signals.kinds[self._entries] == "position", asked, values))
+        self._moves = _normalised(moves)
         self._firsts, self._lasts = firsts[signals.episodes], lasts[signals.episodes]
         # At an episode's ends, some lags have nothing to pair with.
         rows, margin = np.arange(len(values)), np.minimum(3, (self._lasts - self._firsts) // 4)
@@ -306,7 +298,7 @@ class Lateness:
             lags = self._best_lags(self._moves @ weights, np.where(explained > EXPLAINED, explained**2, 0))
             self._late = lags - np.median(lags)
             self.usual_lag = 1 + float(np.median(lags))
-            """The steps until an action shows in the state, if it does at all."""
+            """The steps until an action shows in the state. None if it never does."""
 
     def measures(self) -> Iterator[Measure]:
         if self.usual_lag is None:
@@ -314,8 +306,8 @@ class Lateness:
         yield Measure("lag", np.abs(self._late)[:, None], 0.25, self._describe_lag)
         yield from self._misfit(self._sent, self._moves, self._lag, "moves")
         if (self._signals.kinds[self._entries] == "position").all():
-            targets = _tamed(self._signals.values[:, self._entries])
-            yield from self._misfit(targets, _tamed(self._states), self._lag + 1, "lies")
+            targets = _normalised(self._signals.values[:, self._entries])
+            yield from self._misfit(targets, _normalised(self._states), self._lag + 1, "lies")
 
     def _describe_lag(self, at: int, _: int) -> str:
         when = "later" if self._late[at] > 0 else "sooner"
@@ -332,10 +324,10 @@ class Lateness:
         misfit = np.log(self._signals.means(np.abs(gaps)) + 0.01)
 
         def describe(at: int, column: int) -> str:
-            if abs(self._late[at]) > 1.5:  # That is the cause.
+            if abs(self._late[at]) > 1.5:  # The lag causes the misfit.
                 return self._describe_lag(at, column)
             name = self._signals.names[self._entries[kept[column]]]
-            return f"the state {verb} {times_usual(misfit, at, column)} as far as usual from what {name} commands"
+            return f"the state {verb} {_times_usual(misfit, at, column)} as far as usual from what {name} commands"
 
         yield Measure("lag", misfit, 0.2, describe)
         yield Measure.of_all("lag", misfit, 0.08, describe)
@@ -344,7 +336,7 @@ class Lateness:
         return (rows + lag).clip(self._firsts[rows], self._lasts[rows])
 
     def _fit(self, targets: np.ndarray, inputs: np.ndarray, lags: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The weights, and the share of each target's variance that they explain."""
+        """Fit a robust ridge regression. Return its weights, and the fraction of each target's variance explained."""
         x = np.hstack([inputs[self._shifted(self._sample, lag)] for lag in lags], dtype=float)
         y, trust = targets[self._sample], np.ones((len(x), 1))
         for _ in range(2):  # The second pass discounts the rows of spoiled episodes.
@@ -355,7 +347,7 @@ class Lateness:
         return weights.astype(np.float32), 1 - (squares * trust).sum(0) / ((np.square(y) * trust).sum(0) + 1e-9)
 
     def _best_lags(self, implied: np.ndarray, importance: np.ndarray) -> np.ndarray:
-        """(episodes,), to a fraction of a step."""
+        """(episodes,): the lag at which the `implied` commands best match the real ones, to a fraction of a step."""
         lags, rows = self._lag + np.arange(-MOST_LAG, MOST_LAG + 1), np.arange(len(implied))
         importance = importance.astype(np.float32)
         gaps = (np.abs(self._sent - implied[self._shifted(rows, lag)]) @ importance for lag in lags.tolist())
@@ -367,10 +359,10 @@ class Lateness:
         return lags[best] + ((before - after) / (2 * np.maximum(before - 2 * at + after, 1e-12))).clip(-0.5, 0.5)
 
 
-def _tamed(values: np.ndarray) -> np.ndarray:
-    """Of size 1, without the rare extremes that would rule a least-squares fit.
+def _normalised(values: np.ndarray) -> np.ndarray:
+    """Clip the rare extremes that would dominate a least-squares fit, and scale to a root mean square of 1.
 
-    It is not centred: no motion has to mean no command, or an offset could imitate a lag.
+    The values are not centred: no motion has to mean no command, or an offset could imitate a lag.
     """
     sample = values[:: 1 + len(values) // MOST_ROWS]
     low, high = np.quantile(sample, [0.005, 0.995], axis=0).astype(np.float32)

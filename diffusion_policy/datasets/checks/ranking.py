@@ -1,4 +1,4 @@
-"""The ranking: each episode is scored by the measures in which it lies farthest from the others."""
+"""Ranking a dataset's episodes, worst first. Each is scored by the measures in which it lies farthest from the rest."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,104 +10,55 @@ import numpy as np
 
 from diffusion_policy.datasets.camera_places import common_landmarks, episode_moves, is_fixed
 from diffusion_policy.datasets.checks.idle import active_spans, idle_and_still_rows
-from diffusion_policy.datasets.checks.measures import Fault, Lateness, Measure, jerks, make_signals, paths, waiting
+from diffusion_policy.datasets.checks.measures import (
+    Fault,
+    LagFit,
+    Measure,
+    idle_measures,
+    jerk_measures,
+    make_signals,
+    path_measures,
+)
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.runtime.registration import SIDE
 from diffusion_policy.spec import Spec
 from diffusion_policy.terminal import progress_bar
 
-# MERGED A camera that moved, that froze, or whose picture differs from the other episodes'.
-# MERGED Each episode is registered to the background that most share.
-
-
-MOMENTS = (0, 0.25, 0.5, 0.8, 1)
-KEPT_EPISODES = 64
-AT_USUAL_RADIUS = (1, 1, 0.7, 0.7)
-"""A move's zoom and roll are given at the frame's edge, and count for less than its shift."""
-SURE_FIT = 0.3
-"""A move counts if this fraction of the background is found after it."""
+FEWEST_EPISODES = 5
+"""Fewer episodes have no typical one to be measured against."""
+FEWEST_STEPS = 8
+NOTED, SUSPECT = 3.0, 5.0
+"""The scores, in robust standard deviations, from which a fault is named and from which its episode is suspect."""
+EMPTY = 99.0
+"""The highest score, which goes to an episode in which nothing happens."""
 
 
 @dataclass(frozen=True)
 class CameraSummary:
     frame: Callable[[int], np.ndarray]
-    """A row's picture, uint8 (height, width, 3)."""
+    """Reads a row's picture, uint8 (height, width, 3)."""
     repeats: Sequence[int] = ()
     """The rows whose frame equals the one before."""
 
 
-def camera_measures(
-    name: str,
-    camera: CameraSummary,
-    spans: np.ndarray,
-    groups: list[np.ndarray],
-    still: np.ndarray,
-    tick: Callable[[], None],
-) -> Iterator[Measure]:
-    """`still` marks the rows in which the robot does not move. `tick` is called once an episode."""
-    shifts, in_place, tints = found = np.zeros((3, len(spans), 1))
-    for peers in groups:
-        found[:, peers, 0] = _compare(camera, spans[peers], tick)
-    yield Measure("camera", shifts, 0.003, lambda at, _: f"{name} has moved, by {shifts[at, 0]:.0%} of the picture")
-    yield Measure("camera", -in_place, 0.08, lambda *_: f"{name} shows little of the usual background")
-    yield Measure("picture", np.log(tints + 4), 0.2, lambda *_: f"{name} shows other colours or light than usual")
-    stuck = np.isin(np.arange(len(still)), camera.repeats) & ~still
-    frozen = np.add.reduceat(stuck, spans[:, 0], dtype=int)[:, None]
-    shares = frozen / np.diff(spans)
-    yield Measure("picture", shares, 0.02, lambda at, _: f"{name} repeats {frozen[at, 0]} frames while the robot moves")
-
-
-def _compare(camera: CameraSummary, spans: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
-    """(3, episodes): the background's shift, the fraction of it that is found, and the distance of the mean colour."""
-    rows = spans[:, :1] + np.round((np.diff(spans) - 1) * MOMENTS).astype(int)
-    frames_of = lru_cache(KEPT_EPISODES)(lambda episode: _frames(camera, rows[episode]))
-    landmarks = common_landmarks(frames_of, range(len(rows))) if is_fixed(frames_of, len(rows)) else None
-    shifts, in_place, colours = np.zeros(len(rows)), np.zeros(len(rows)), np.zeros((len(rows), 3))
-    for episode in range(len(rows)):
-        colours[episode] = (frames := frames_of(episode)).mean((0, 1, 2))
-        if landmarks is not None:
-            # The last two moments by themselves show a knock on the way.
-            found = episode_moves([frames, frames[-2:-1], frames[-1:]], landmarks)
-            sizes_px = np.linalg.norm(found.moves[:, :4] * AT_USUAL_RADIUS, axis=1)
-            whole, *late = sizes_px * (found.moved > 0.5) * (found.fits > SURE_FIT) / SIDE
-            shifts[episode], in_place[episode] = max(whole, min(late)), found.fits[0]
-        tick()
-    return np.stack([shifts, in_place, np.abs(colours - np.median(colours, axis=0)).max(1)])
-
-
-def _frames(camera: CameraSummary, rows: np.ndarray) -> np.ndarray:
-    frames = [camera.frame(row) for row in rows.tolist()]
-    size = [max(4, round(side * SIDE / max(frames[0].shape[:2]))) for side in frames[0].shape[1::-1]]
-    return np.stack([cv2.resize(frame, size, interpolation=cv2.INTER_AREA) for frame in frames])
-
-
-FEWEST_EPISODES = 5
-"""Fewer have no usual episode to be measured against."""
-FEWEST_STEPS = 8
-NOTED, SUSPECT = 3.0, 5.0
-"""In robust standard deviations: a fault is named from the one, and its episode is worth skipping from the other."""
-EMPTY = 99.0
-"""The highest score, which an episode with nothing in it gets."""
-
-
 @dataclass(frozen=True)
-class Ranked:
+class RankedEpisode:
     place: int
-    """In the dataset, from 0."""
+    """The episode's index in the dataset, from 0."""
     score: float
     faults: dict[Fault, str]
-    """The worst first."""
+    """A description of each fault, the worst first."""
     suspect: bool
-    """An idle start or end alone does not make it so, because training trims those."""
+    """Whether to skip the episode. An idle start or end is no reason to, because training trims those."""
 
 
 @dataclass(frozen=True)
 class EpisodeRanking:
-    episodes: list[Ranked]
-    """The worst first. Empty if there are too few."""
+    episodes: list[RankedEpisode]
+    """The episodes, worst first. The list is empty if there are too few to rank."""
     idle_share: float
     trimmed_share: float
-    """The part of all steps that lies in idle starts and ends."""
+    """The fraction of all steps that lie in idle starts and ends."""
     lag_steps: float | None
 
 
@@ -121,38 +72,39 @@ def rank_episodes(
     tasks: np.ndarray | None = None,
     progress: bool = False,
 ) -> EpisodeRanking:
-    """`spec` has the robot's profile. With the number of each episode's task, it is judged within that."""
+    """Rank the episodes. `spec` has the robot's profile. With `tasks`, (episodes,), each is judged within its task."""
     spans, cameras = episode_spans(episode_ends), cameras or {}
     with progress_bar("Ranking", 3 + len(cameras), enabled=progress) as bar:
         bar(0, "idle steps")
         idle, still = idle_and_still_rows(actions, vectors, episode_ends, spec.action)
         active = active_spans(idle, episode_ends)
-        shares = float(idle.mean()), 1 - float(np.diff(active).sum()) / len(idle)
+        fractions = float(idle.mean()), 1 - float(np.diff(active).sum()) / len(idle)
         empty = np.diff(active)[:, 0] < FEWEST_STEPS
         if (~empty).sum() < FEWEST_EPISODES:
-            return EpisodeRanking([], *shares, None)
+            return EpisodeRanking([], *fractions, None)
         groups = _groups(np.zeros(len(spans), int) if tasks is None else tasks, ~empty)
         active[empty] = spans[empty]
         bar(1, "motion")
         signals = make_signals(actions, vectors, spec, active)
-        measures = [*waiting(still, spans, active), *jerks(signals, (active - spans)[:, 0]), *paths(signals, groups)]
+        measures = [*idle_measures(still, spans, active), *jerk_measures(signals, (active - spans)[:, 0])]
+        measures += path_measures(signals, groups)
         bar(2, "lag")
-        lateness = Lateness(signals)
-        measures += lateness.measures()
+        lag_fit = LagFit(signals)
+        measures += lag_fit.measures()
         ticks = count(1)
         for name, camera in cameras.items():
-            measures += camera_measures(
+            measures += _camera_measures(
                 name, camera, spans, groups, still, lambda: bar(3 + next(ticks) / len(spans), "cameras")
             )
         bar(3 + len(cameras), "")
     ranked = [each for peers in groups for each in _scored(measures, peers)]
     for place in np.flatnonzero(empty).tolist():
-        ranked.append(Ranked(place, EMPTY, {"idle": f"moves in fewer than {FEWEST_STEPS} steps"}, True))
-    return EpisodeRanking(sorted(ranked, key=lambda each: (-each.score, each.place)), *shares, lateness.usual_lag)
+        ranked.append(RankedEpisode(place, EMPTY, {"idle": f"moves in fewer than {FEWEST_STEPS} steps"}, True))
+    return EpisodeRanking(sorted(ranked, key=lambda each: (-each.score, each.place)), *fractions, lag_fit.usual_lag)
 
 
 def _groups(tasks: np.ndarray, usable: np.ndarray) -> list[np.ndarray]:
-    """The places of each task's episodes. Rare tasks go together or, if even then they are few, with the commonest."""
+    """Group the episodes' indices by task. Rare tasks are pooled or, if they are still few, join the commonest task."""
     sizes = np.bincount(tasks, usable)
     rare = usable & (sizes[tasks] < FEWEST_EPISODES)
     merged = -1 if rare.sum() >= FEWEST_EPISODES else sizes.argmax()
@@ -160,12 +112,10 @@ def _groups(tasks: np.ndarray, usable: np.ndarray) -> list[np.ndarray]:
     return [np.flatnonzero(usable & (tasks == task)) for task in np.unique(tasks[usable])]
 
 
-def _scored(measures: list[Measure], peers: np.ndarray) -> list[Ranked]:
+def _scored(measures: list[Measure], peers: np.ndarray) -> list[RankedEpisode]:
     deviations = [measure.deviations(peers) for measure in measures]
-    ranked = []
-    for index, (place, own) in enumerate(
-        zip(peers.tolist(), np.stack([each.max(1) for each in deviations], 1), strict=True)
-    ):
+    worst, ranked = np.stack([each.max(1) for each in deviations], 1), []
+    for index, (place, own) in enumerate(zip(peers.tolist(), worst, strict=True)):
         scores: dict[Fault, float] = {}
         faults: dict[Fault, str] = {}
         for number in np.argsort(-own):
@@ -175,5 +125,63 @@ def _scored(measures: list[Measure], peers: np.ndarray) -> list[Ranked]:
                     faults[measure.fault] = measure.describe(place, int(deviations[number][index].argmax()))
         lasting = max(score for fault, score in scores.items() if fault != "idle")
         score = float(np.linalg.norm(list(scores.values()), 3))
-        ranked.append(Ranked(place, min(score, EMPTY), faults, lasting >= SUSPECT))
+        ranked.append(RankedEpisode(place, min(score, EMPTY), faults, lasting >= SUSPECT))
     return ranked
+
+
+MOMENTS = (0, 0.25, 0.5, 0.8, 1)
+KEPT_EPISODES = 64
+AT_USUAL_RADIUS = (1, 1, 0.7, 0.7)
+"""A move's zoom and roll are given at the frame's edge, and count for less than its shift."""
+SURE_FIT = 0.3
+"""A camera's move counts if this fraction of the background is found again after it."""
+
+
+def _camera_measures(
+    name: str,
+    camera: CameraSummary,
+    spans: np.ndarray,
+    groups: list[np.ndarray],
+    still: np.ndarray,
+    tick: Callable[[], None],
+) -> Iterator[Measure]:
+    """Measure whether a camera moved, froze, or shows other colours, by registering it to the commonest background.
+
+    `still`, bool (steps,), marks the rows in which the robot does not move. `tick` is called once for each episode.
+    """
+    shifts, in_place, tints = found = np.zeros((3, len(spans), 1))
+    for peers in groups:
+        found[:, peers, 0] = _compare_frames(camera, spans[peers], tick)
+    yield Measure("camera", shifts, 0.003, lambda at, _: f"{name} has moved, by {shifts[at, 0]:.0%} of the picture")
+    yield Measure("camera", -in_place, 0.08, lambda *_: f"{name} shows little of the usual background")
+    yield Measure("picture", np.log(tints + 4), 0.2, lambda *_: f"{name} shows other colours or light than usual")
+    stuck = np.isin(np.arange(len(still)), camera.repeats) & ~still
+    frozen = np.add.reduceat(stuck, spans[:, 0], dtype=int)[:, None]
+    fractions = frozen / np.diff(spans)
+    yield Measure(
+        "picture", fractions, 0.02, lambda at, _: f"{name} repeats {frozen[at, 0]} frames while the robot moves"
+    )
+
+
+def _compare_frames(camera: CameraSummary, spans: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
+    """(3, episodes): the background's shift, the fraction of it that is found, and the distance of the mean colour."""
+    rows = spans[:, :1] + np.round((np.diff(spans) - 1) * MOMENTS).astype(int)
+    frames_of = lru_cache(KEPT_EPISODES)(lambda episode: _frames(camera, rows[episode]))
+    landmarks = common_landmarks(frames_of, range(len(rows))) if is_fixed(frames_of, len(rows)) else None
+    shifts, in_place, colours = np.zeros(len(rows)), np.zeros(len(rows)), np.zeros((len(rows), 3))
+    for episode in range(len(rows)):
+        colours[episode] = (frames := frames_of(episode)).mean((0, 1, 2))
+        if landmarks is not None:
+            # The last two moments by themselves show a knock during the episode.
+            found = episode_moves([frames, frames[-2:-1], frames[-1:]], landmarks)
+            sizes_px = np.linalg.norm(found.moves[:, :4] * AT_USUAL_RADIUS, axis=1)
+            whole, *late = sizes_px * (found.moved > 0.5) * (found.fits > SURE_FIT) / SIDE
+            shifts[episode], in_place[episode] = max(whole, min(late)), found.fits[0]
+        tick()
+    return np.stack([shifts, in_place, np.abs(colours - np.median(colours, axis=0)).max(1)])
+
+
+def _frames(camera: CameraSummary, rows: np.ndarray) -> np.ndarray:
+    frames = [camera.frame(row) for row in rows.tolist()]
+    size = [max(4, round(side * SIDE / max(frames[0].shape[:2]))) for side in frames[0].shape[1::-1]]
+    return np.stack([cv2.resize(frame, size, interpolation=cv2.INTER_AREA) for frame in frames])

@@ -1,6 +1,8 @@
-"""Which observed entry answers each entry of the action, going by the fitted models alone.
+"""Matching each entry of the action to its answer, the observed entry that responds to it, and deciding its role.
 
-The surest matches are made first, and each observed entry answers one entry of the action at most.
+Matching goes by the fitted response models alone. The surest matches are made first, and each observed entry answers
+at most one entry of the action. The role then follows from the answer, the entry's own values and its name. A wrong
+role makes a robot that should hold still run away or fly to zero, so an entry that is in doubt gets no role.
 """
 
 from collections.abc import Sequence
@@ -16,8 +18,11 @@ from diffusion_policy.runtime.names import GRIPPER_TOPS, Hint
 from diffusion_policy.spec import Response, Role
 
 EXACT, SURE, GOOD, FAIR, WEAK = 0.97, 0.9, 0.8, 0.5, 0.2
-"""Fits. A fair one needs equal units or motion both ways, and a weak one needs the support of its neighbours."""
+"""Grades of a fit. A fair fit also needs equal units or motion both ways, and a weak one its neighbours' support."""
 MOST_TOGETHER = 32
+MOST_LEVELS = 5
+ZERO = 0.02
+"""A value counts as zero if it lies within this fraction of its entry's range from zero."""
 Model = Literal["position", "step"]
 
 
@@ -27,81 +32,81 @@ class Answer:
     response: Response | None
     rest: float = 0.0
     measured: bool = False
-    """Whether a step is also observed as it is, as a speedometer shows a velocity."""
+    """Whether a step command is also observed directly, as a speedometer shows a velocity."""
 
 
 class _Slot(NamedTuple):
-    """Where an entry's answer would lie, going by other entries whose answers lie in their own order."""
+    """Where an action entry's answer should lie, judging by other entries whose answers are in the same order."""
 
     model: Model
     place: int
     between: bool = False
-    """Whether those lie on both sides of it."""
+    """Whether those other entries lie on both sides of this one."""
     whole: bool = False
-    """Whether the observed vector has an entry for each of the action's, and no other."""
+    """Whether the observed vector has exactly one entry for each entry of the action."""
 
 
 class Matching:
     def __init__(
         self, pairs: Pairs, columns: Sequence[tuple[str, int]], counts: np.ndarray, wanted: Sequence[Model | None]
     ) -> None:
-        """`columns` are the feature and the index of each observed entry, whose place is its number among them.
+        """`columns` gives the feature and the index of each observed entry. An entry's `place` is its index in them.
 
-        `counts` are how many values each action entry takes, and `wanted` any models that were stated for them.
+        `counts` is how many values each action entry takes, and `wanted` the model that the user stated for it, if any.
         """
         self._pairs, self._columns, self._counts, self._wanted = pairs, columns, counts, wanted
         self._places = {column: place for place, column in enumerate(columns)}
         self._answers: dict[int, Answer] = {}
-        self._given: dict[int, int] = {}
-        """The action entry that each place answers."""
+        self._matched: dict[int, int] = {}
+        """The action entry that each observed entry answers, by the observed entry's place."""
         low, high = pairs.actions.min(0), pairs.actions.max(0)
         self._usual_range = np.median(high - low)
         self._one_way = np.minimum(-low, high) < 0.05 * (high - low)
-        # The share that each position model explains of what the step model leaves.
+        # The fraction of the step model's residual that the position model explains.
         left = 1 - pairs.step.fit.clip(0, 1) + 1e-3
         self._beyond_step = 1 - (1 - pairs.position.fit + 1e-3) / left
         self._same_units = (1 - (1 - pairs.same_units.fit + 1e-3) / left > FAIR) & (pairs.position.fit > FAIR)
         self._same_units &= np.abs(pairs.position.scale - 1.1) < 0.5
         for entry, place in np.argwhere(self._same_units & (pairs.position.fit < SURE) & (pairs.changes_agree < FAIR)):
-            self._same_units[entry, place] = _meet(pairs.actions[:, entry], pairs.observed[:, place])
+            self._same_units[entry, place] = _often_equal(pairs.actions[:, entry], pairs.observed[:, place])
 
     def answers(self, entries: Sequence[int], turning: np.ndarray) -> dict[int, Answer]:
-        """For those of `entries` that have one. The `turning` observed entries, bool (observed,), answer no step."""
+        """Find the answers of the action's `entries`. Observed entries marked in `turning` answer no step."""
         position, step, settled = self._pairs.position, self._pairs.step, self._pairs.settled.fit.clip(max=1)
         varies = np.isin(np.arange(len(self._counts)), entries) & (self._counts > 1)
         may_follow, may_drive = (
             (varies & [each in (None, model) for each in self._wanted])[:, None] for model in ("position", "step")
         )
-        # A step that a controller works out from the state fits a position too. But a follower comes later.
+        # A step that a controller works out from the state fits a position too. But a true follower lags.
         later = (position.lag > 0.5) | ((position.scale > 0) & (position.fit > 0.9999))
         scaled = may_follow & later & (self._pairs.changes_agree > FAIR)
         follows = (may_follow & (self._same_units | (settled > EXACT))) | (scaled & (self._beyond_step > EXACT))
-        self._give(follows, np.log(1.0001 - np.maximum(position.fit, settled)) - 2 * self._same_units, "position")
+        self._match_best(follows, np.log(1.0001 - np.maximum(position.fit, settled)) - 2 * self._same_units, "position")
 
         # A target that decays to zero is in proportion to its own change too, with a negative sign.
         drives = may_drive & ~follows & ~turning & ((step.scale > 0) | (self._pairs.same_units.fit < step.fit - FAIR))
-        drives[:, list(self._given)] = False
+        drives[:, list(self._matched)] = False
         rivals = (step.fit * (drives & (step.scale > 0))).max(1, initial=0)
-        doubted = self._without_speedometers(drives & (step.scale > 0), rivals, ~follows.any(0))
+        doubted = self._rematch_speeds(drives & (step.scale > 0), rivals, ~follows.any(0))
         # A far set-point and a force each go with the motion too, but then something else explains more.
         rivalled = ((self._beyond_step > WEAK) & (position.scale > 0)) | (self._pairs.force > step.fit / 2)
         stated = np.array([each == "step" for each in self._wanted])[:, None]
         drives &= (step.fit > SURE) | (
             (step.fit > FAIR) & (step.scale > 0) & (stated | ~(self._one_way[:, None] | rivalled))
         )
-        self._give(drives, np.log(1.03 - step.fit), "step")
+        self._match_best(drives, np.log(1.03 - step.fit), "step")
 
         for entry in entries:
-            self._by_slot(entry)
+            self._match_by_slot(entry)
         # Fingers stop on whatever they grasp, so they follow a switch only roughly.
         switches = may_follow & later & ((self._counts == 2) & (rivals < FAIR))[:, None]
-        self._give(switches & (self._beyond_step > GOOD), np.log(1.0001 - position.fit), "position")
-        self._by_several([entry for entry in entries if entry not in self._answers and self._counts[entry] > 1])
+        self._match_best(switches & (self._beyond_step > GOOD), np.log(1.0001 - position.fit), "position")
+        self._match_jointly([entry for entry in entries if entry not in self._answers and self._counts[entry] > 1])
         doubted |= self._out_of_place()
         return {entry: answer for entry, answer in self._answers.items() if entry not in doubted}
 
     def _out_of_place(self) -> set[int]:
-        """An arm is commanded in one way, so a position among steps needs a good fit. A gripper comes last."""
+        """Find the doubtful positions among steps, since an arm is commanded in one way. A final gripper is exempt."""
         models = [each.model for each in self._answers.values()]
         return {
             entry
@@ -110,16 +115,17 @@ class Matching:
             if each.response and each.response.fit < GOOD and entry < len(self._counts) - 1
         }
 
-    def _give(self, allowed: np.ndarray, costs: np.ndarray, model: Model) -> None:
+    def _match_best(self, allowed: np.ndarray, costs: np.ndarray, model: Model) -> None:
+        """Match the `allowed` pairs greedily, cheapest first. Both arrays are (action entries, observed entries)."""
         entries, places = np.nonzero(allowed)
         # Entries that move alike are told apart by their order.
-        astray = np.array([self._columns[place][1] for place in places.tolist()]) != entries
-        for at in np.argsort(costs[entries, places] + 0.5 * astray, kind="stable"):
-            if (entry := int(entries[at])) not in self._answers and (place := int(places[at])) not in self._given:
+        reordered = np.array([self._columns[place][1] for place in places.tolist()]) != entries
+        for at in np.argsort(costs[entries, places] + 0.5 * reordered, kind="stable"):
+            if (entry := int(entries[at])) not in self._answers and (place := int(places[at])) not in self._matched:
                 self._answer(entry, place, model)
 
     def _answer(self, entry: int, place: int, model: Model, *, measured: bool = False) -> None:
-        pairs, self._given[place] = self._pairs, entry
+        pairs, self._matched[place] = self._pairs, entry
         fits = pairs.step if model == "step" else pairs.position
         if model == "position" and fits.fit[entry, place] < EXACT < pairs.settled.fit[entry, place]:
             fits = pairs.settled
@@ -136,31 +142,28 @@ class Matching:
     def _with_plain_units(
         self, entry: int, place: int, fit: float, scale: float, offset: float, lag: float
     ) -> tuple[float, float, float]:
-        """A position's scale, offset and lag. A scale other than one, and an offset, each have to earn their place."""
+        """Give a position's scale, offset and lag, preferring a scale of one and no offset unless they fit badly."""
         pairs, pair = self._pairs, (entry, place)
         sent, left = pairs.actions[:, entry], (1 - pairs.same_units.fit[pair]) / (1 - fit + 1e-5)
         if left < 1.1:  # In steady motion an offset can stand in for the lag.
             return 1.0, 0.0, float(pairs.same_units.lag[pair])
         if fit <= SURE:
-            return (
-                (1.0, 0.0, lag)
-                if self._same_units[pair] or _meet(sent, pairs.observed[:, place])
-                else (scale, offset, lag)
-            )
+            plain = self._same_units[pair] or _often_equal(sent, pairs.observed[:, place])
+            return (1.0, 0.0, lag) if plain else (scale, offset, lag)
         # A joint that hardly moved sticks, so its slope says less about its units.
         if left < 3 or abs(scale - 1) < 0.1 * np.clip(self._usual_range / np.ptp(sent), 1, 5):
             return 1.0, offset + (scale - 1) * float(pairs.sent[:, entry].mean()), lag
         return scale, offset, lag
 
-    def _without_speedometers(self, drives: np.ndarray, rivals: np.ndarray, free: np.ndarray) -> set[int]:
-        """A velocity whose speed is observed looks like a position, until something is seen to move at that speed.
+    def _rematch_speeds(self, drives: np.ndarray, rivals: np.ndarray, free: np.ndarray) -> set[int]:
+        """Rematch the velocities that passed for positions because a speedometer shows them. Return those in doubt.
 
-        Gives the entries that may be either. `free` marks the observed entries that follow nothing.
+        An entry is a velocity if an observed entry that follows nothing, as marked by `free`, moves at that speed.
         """
         pairs, doubted = self._pairs, set()
         for entry in [entry for entry in self._answers if self._wanted[entry] is None]:
             fits = pairs.step.fit[entry] * drives[entry] * free
-            place = next(place for place, other in self._given.items() if other == entry)
+            place = next(place for place, other in self._matched.items() if other == entry)
             if fits.max() > SURE:
                 self._answer(entry, int(fits.argmax()), "step", measured=bool(self._same_units[entry, place]))
             elif rivals[entry] > FAIR or (pairs.planar_speed[entry] * free[1:] * free[:-1]).max(initial=0) > SURE:
@@ -171,9 +174,8 @@ class Matching:
         groups: dict[tuple[Model, str, int], list[int]] = {}
         for other, answer in self._answers.items():
             if answer.response and answer.response.index is not None:
-                groups.setdefault((answer.model, answer.response.feature, answer.response.index - other), []).append(
-                    other
-                )
+                key = answer.model, answer.response.feature, answer.response.index - other
+                groups.setdefault(key, []).append(other)
         slots, size = [], len(self._counts)
         for (model, name, shift), others in sorted(groups.items(), key=lambda group: -len(group[1])):
             if len(others) + bool(self._wanted[entry]) > 1 and (name, entry + shift) in self._places:
@@ -181,24 +183,24 @@ class Matching:
                 slots.append(_Slot(model, self._places[name, entry + shift], min(others) < entry < max(others), whole))
         if wanted := self._wanted[entry]:
             fits = (self._pairs.step if wanted == "step" else self._pairs.position).fit[entry].copy()
-            fits[list(self._given)] = 0
+            fits[list(self._matched)] = 0
             slots += [_Slot(wanted, int(fits.argmax()))] * bool(fits.max() > FAIR)
         return slots
 
-    def _by_slot(self, entry: int) -> None:
-        """An entry that hardly moved, or was often blocked, fits badly. Its neighbours tell where to look."""
+    def _match_by_slot(self, entry: int) -> None:
+        """Match an entry by where its neighbours' answers lie. One that hardly moved, or was blocked, fits badly."""
         for slot in [] if entry in self._answers else self._slots(entry):
-            if entry in self._answers or slot.place in self._given or self._wanted[entry] not in (None, slot.model):
+            if entry in self._answers or slot.place in self._matched or self._wanted[entry] not in (None, slot.model):
                 continue
-            others = [place for place, other in self._given.items() if self._answers[other].model == slot.model]
-            lively = np.ptp(self._pairs.observed[:, others], axis=0).max(initial=0)
+            others = [place for place, other in self._matched.items() if self._answers[other].model == slot.model]
+            widest_range = np.ptp(self._pairs.observed[:, others], axis=0).max(initial=0)
             if self._counts[entry] == 1:
-                self._hold_still(entry, slot, lively)
-            elif self._wanted[entry] or self._agrees(entry, slot, lively):
+                self._match_constant(entry, slot, widest_range)
+            elif self._wanted[entry] or self._agrees(entry, slot, widest_range):
                 self._answer(entry, slot.place, slot.model)
 
-    def _agrees(self, entry: int, slot: _Slot, lively: float) -> bool:
-        """`lively` is the widest range among the answers of the slot's group."""
+    def _agrees(self, entry: int, slot: _Slot, widest_range: float) -> bool:
+        """Whether the data supports the slot. `widest_range` is taken over the answers of the same model."""
         pairs, pair = self._pairs, (entry, slot.place)
         sent, seen = pairs.actions[:, entry], pairs.observed[:, slot.place]
         if pairs.force[pair] > max(pairs.step.fit[pair], pairs.position.fit[pair]) / 2:
@@ -210,24 +212,24 @@ class Matching:
             return False
         rises = pairs.position.fit[pair] > WEAK and pairs.position.scale[pair] > 0
         never_zero = np.abs(sent).min() > 0.05 * np.ptp(sent)
-        near = np.abs(sent - seen).mean() < 0.05 * lively or _meet(sent, seen)
+        near = np.abs(sent - seen).mean() < 0.05 * widest_range or _often_equal(sent, seen)
         signed_switch = self._counts[entry] == 2 and sent.min() < 0 < sent.max()
         return bool(((near or slot.between) and (rises or never_zero)) or (slot.whole and signed_switch))
 
-    def _hold_still(self, entry: int, slot: _Slot, lively: float) -> None:
-        """A constant is understood if its counterpart stands still under it."""
+    def _match_constant(self, entry: int, slot: _Slot, widest_range: float) -> None:
+        """Match a constant action entry, if the observed entry in its slot stands still too."""
         value, seen = self._pairs.actions[0, entry], self._pairs.observed[:, [slot.place]]
-        if np.median(np.abs(self._pairs.windows.change(seen))) > 1e-3 * lively:
+        if np.median(np.abs(self._pairs.windows.change(seen))) > 1e-3 * widest_range:
             return
         # Zero says nothing of where the counterpart is, unless positions surround it.
-        if np.abs(seen - value).mean() < 0.05 * lively and (value or (slot.between and slot.model == "position")):
+        if np.abs(seen - value).mean() < 0.05 * widest_range and (value or (slot.between and slot.model == "position")):
             self._answers[entry] = Answer("position", Response(*self._columns[slot.place]))
         elif not value or (slot.model == "position" and (slot.between or slot.whole)):
             self._answers[entry] = Answer(slot.model, None)
 
-    def _by_several(self, entries: list[int]) -> None:
-        """The joints answer a command for the hand only all together."""
-        answers = {place: self._answers[entry] for place, entry in self._given.items()}
+    def _match_jointly(self, entries: list[int]) -> None:
+        """Match entries that only a whole vector answers, as the joints together answer a command for the hand."""
+        answers = {place: self._answers[entry] for place, entry in self._matched.items()}
         explained = [
             place
             for place, each in answers.items()
@@ -251,38 +253,29 @@ class Matching:
                     self._answers[entry] = Answer("position", Response(name, None, fit=float(positions[entry])))
 
 
-def _meet(sent: np.ndarray, seen: np.ndarray) -> bool:
-    """Whether the two are often equal, and at different values, as fingers are to their target while they are free."""
+def _often_equal(sent: np.ndarray, seen: np.ndarray) -> bool:
+    """Whether command and observation are often equal, at varied values, as free fingers are to their target."""
     close = np.abs(sent - seen) < 0.1 * np.ptp(sent)
     return bool(close.mean() > 0.25 and sent[close].std() > 0.5 * sent.std())
 
 
-# MERGED From an entry's answer, its own values and its name, to its role.
-# MERGED A wrong role makes a robot that should hold still run away or fly to zero, so in doubt there is none.
-
-
-MOST_LEVELS = 5
-ZERO = 0.02
-"""A value within this share of its entry's range of zero counts as zero."""
-
-
 @dataclass(frozen=True)
-class Habits:
-    """What the values of one action entry show by themselves."""
+class ValueTraits:
+    """What the recorded values of one action entry show, without any observation."""
 
     levels: tuple[float, ...] | None
     switches: bool
-    """Whether it is nearly always at either end of its range, or has a range that is usual for a gripper."""
+    """Whether the entry is nearly always at either end of its range, or has a range that is usual for a gripper."""
     one_sided: bool
-    """Whether it stays on one side of zero."""
+    """Whether the entry stays on one side of zero."""
     starts_at_zero: bool
     ends_at_zero: bool
     ends_steady: bool
     middle: float
-    """The value inside its range that it holds most often, or zero if it holds none."""
+    """The most frequent value strictly inside the entry's range, or zero if none is frequent."""
 
     @classmethod
-    def of(cls, column: np.ndarray, spans: np.ndarray) -> "Habits":
+    def of(cls, column: np.ndarray, spans: np.ndarray) -> "ValueTraits":
         values, counts = np.unique(column[:: 1 + len(column) // 5000], return_counts=True)
         if len(values) <= MOST_LEVELS:
             values, counts = np.unique(column, return_counts=True)
@@ -305,68 +298,71 @@ class Habits:
 
     @property
     def may_be_speed(self) -> bool:
-        """A speed is zero while the robot is at rest: after its work, and before it even if the recording is cut."""
+        """Whether the entry is zero when the robot rests: after its work, or before it if the recording is cut."""
         return self.ends_at_zero or (self.starts_at_zero and (self.levels is not None or not self.ends_steady))
 
 
 def among_neighbours(
-    answers: Sequence[Answer | None], habits: Sequence[Habits], named: Sequence[Hint | None]
-) -> tuple[list[Habits], list[bool]]:
-    """Each entry's habits with the doubts that its neighbours cast, and whether it is beyond doubt part of an arm.
+    answers: Sequence[Answer | None], traits: Sequence[ValueTraits], named: Sequence[Hint | None]
+) -> tuple[list[ValueTraits], list[bool]]:
+    """Revise each entry's traits by its neighbours', and say of each whether it is beyond doubt part of an arm.
 
-    A base has two or three speeds in a row, which all start at zero and which speedometers show in the same units. If
-    its recordings end in a steady cruise, nothing else tells them from joints.
+    A mobile base has two or three speeds in a row, which all start at zero and which speedometers show in the same
+    units. If its recordings end in a steady cruise, nothing else tells those speeds from joints.
     """
-    models, habits = [each and each.model for each in answers], list(habits)
-    from_zero = [model == "position" and own.starts_at_zero for model, own in zip(models, habits, strict=True)]
-    for starts_at_zero, group in groupby(range(len(habits)), from_zero.__getitem__):
+    models, traits = [each and each.model for each in answers], list(traits)
+    from_zero = [model == "position" and own.starts_at_zero for model, own in zip(models, traits, strict=True)]
+    for starts_at_zero, group in groupby(range(len(traits)), from_zero.__getitem__):
         run = list(group)
         responses = [answer.response for at in run if (answer := answers[at]) and named[at] is None]
-        like_base = len(run) in (2, 3) and sum(
-            bool(each and each.scale == 1 and each.fit > EXACT) for each in responses
-        ) == len(run)
-        doubted = {at for at in run if starts_at_zero and (like_base or habits[at].may_be_speed)}
+        exact = sum(bool(each and each.scale == 1 and each.fit > EXACT) for each in responses)
+        like_base = len(run) in (2, 3) and exact == len(run)
+        doubted = {at for at in run if starts_at_zero and (like_base or traits[at].may_be_speed)}
         for at in run:
             if doubted & {at - 1, at, at + 1}:
-                habits[at] = replace(habits[at], ends_steady=False)
+                traits[at] = replace(traits[at], ends_steady=False)
     firm = [
         model == "position" and not own.may_be_speed and name in (None, "position", "gripper")
-        for model, own, name in zip(models, habits, named, strict=True)
+        for model, own, name in zip(models, traits, named, strict=True)
     ]
     if models[-4:-1] == ["step"] * 3:  # A hand's steps, and then its gripper.
         firm[-2] = True
-    return habits, firm
+    return traits, firm
 
 
 def role_of(
-    answer: Answer | None, habits: Habits, named: Hint | None, answer_named: Hint | None, neighbours: Sequence[bool]
+    answer: Answer | None,
+    traits: ValueTraits,
+    named: Hint | None,
+    answer_named: Hint | None,
+    neighbours: Sequence[bool],
 ) -> Role | None:
-    """`named` is what the entry's name says, and `answer_named` what the name of its answer does.
+    """Decide an action entry's role. `named` and `answer_named` are the hints in its name and in its answer's name.
 
-    `neighbours` says of each entry next to it whether that is beyond doubt part of an arm.
+    `neighbours` says of each adjacent entry whether it is beyond doubt part of an arm.
     """
     if named == "force":
         return None
     if answer is None:
         # A third level may mean "stay", and a gripper that is commanded by its speed takes many.
-        if not habits.levels or len(habits.levels) > 2:
+        if not traits.levels or len(traits.levels) > 2:
             return None
         # A speed would be zero at some time, so a switch between two signs that ends an arm's entries is no speed.
-        ends_arm = not named and list(neighbours) == [True] and habits.levels[0] < 0 < habits.levels[-1]
+        ends_arm = not named and list(neighbours) == [True] and traits.levels[0] < 0 < traits.levels[-1]
         return "gripper" if named == "gripper" or ends_arm else None
     if answer.model == "step":
         return None if named == "position" else "velocity" if named == "velocity" or answer.measured else "step"
-    # Something follows the entry. That is where the robot is, or else how fast it goes.
-    at_rest = habits.starts_at_zero and habits.ends_at_zero
+    # An observed entry follows this one, so it is either the robot's position or its measured speed.
+    at_rest = traits.starts_at_zero and traits.ends_at_zero
     if {named, answer_named} & {"velocity", "step", "force"}:
         return "velocity" if at_rest and named == answer_named == "velocity" else None
-    if named == "gripper" or habits.levels in [(0, top) for top in GRIPPER_TOPS]:
+    if named == "gripper" or traits.levels in [(0, top) for top in GRIPPER_TOPS]:
         return "gripper"
-    if habits.may_be_speed:
+    if traits.may_be_speed:
         # A base's speeds come in a row, and a lone axis moves both ways. So a lone entry that keeps to one side of
         # zero is a joint whose home is there, and so is one that is zero at only one end of its episodes.
         lone, inside = all(neighbours) and any(neighbours), sum(neighbours) == 2
-        cleared = named == "position" if at_rest else inside or not habits.starts_at_zero
-        if not (lone and (cleared or habits.one_sided)):
+        cleared = named == "position" if at_rest else inside or not traits.starts_at_zero
+        if not (lone and (cleared or traits.one_sided)):
             return None
-    return "gripper" if habits.switches and named != "position" else "position"
+    return "gripper" if traits.switches and named != "position" else "position"

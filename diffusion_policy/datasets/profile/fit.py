@@ -1,4 +1,4 @@
-"""Fitting the profile: rotations first, then what answers each entry, then its role, and last the bounds."""
+"""Fitting the robot profile: first the rotations, then each action entry's answer and role, and last the bounds."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from diffusion_policy.datasets.identity import stretches_within
-from diffusion_policy.datasets.profile.answers import Answer, Habits, Matching, Model, among_neighbours, role_of
+from diffusion_policy.datasets.profile.answers import Answer, Matching, Model, ValueTraits, among_neighbours, role_of
 from diffusion_policy.datasets.profile.responses import (
     FEWEST_ROWS,
     NO_TURN,
     Pairs,
+    RotationResponse,
     Steps,
-    Turn,
     Windows,
-    find_turns,
-    orders,
+    possible_forms,
+    rotation_responses,
 )
 from diffusion_policy.datasets.profile.rotations import continuous, find_rotations, with_interval
 from diffusion_policy.datasets.profile.statements import ACTION, Statements
@@ -23,57 +23,8 @@ from diffusion_policy.runtime.names import Hint, hint, hints
 from diffusion_policy.runtime.rotations import distance, quaternion, turn, written
 from diffusion_policy.spec import QUATERNIONS, Feature, Response, Role, Rotation, Spec
 
-# MERGED Each entry's range and, for the action, its largest change in one step.
-
-
-STRAY_SHARE, STRAY_RANGES = 0.002, 10
-"""A fault of the recording is at most this share of an entry's values, this many ranges beyond the others."""
-
-
-def with_bounds(spec: Spec, steps: Steps, earlier: Spec | None = None) -> Spec:
-    """`spec` with the bounds of these steps. Those of an `earlier` policy, which is being fine-tuned, still count."""
-    observations = {
-        name: _with_range(spec.observations[name], steps.vectors[name], earlier.observations[name] if earlier else None)
-        for name in spec.vectors
-    }
-    steps = without_strays(steps)
-    actions, before = continuous(spec.action, steps.actions, steps.spans), earlier.action if earlier else None
-    rows = np.flatnonzero(steps.remaining)
-    change = distance(spec.action, actions[rows + 1], actions[rows]).max(0, initial=0)
-    change = np.maximum(change, (before and before.change) or 0)
-    action = replace(_with_range(spec.action, actions, before), change=tuple(change.tolist()))
-    return replace(spec, action=action, observations=spec.observations | observations)
-
-
-def no_wider(spec: Spec, earlier: Spec) -> Spec:
-    """`spec` with the action's range and change kept within those of `earlier`, where that has them."""
-    now, before = spec.action, earlier.action
-    low, high, change = (
-        tuple(map(pick, getattr(now, name), getattr(before, name) or getattr(now, name)))
-        for name, pick in [("low", max), ("high", min), ("change", min)]
-    )
-    return replace(spec, action=replace(now, low=low, high=high, change=change))
-
-
-def without_strays(steps: Steps) -> Steps:
-    """Without the rows that must not widen what a robot may do. What many stretches hold is rare, but meant."""
-    actions = steps.actions
-    rising, beyond = np.sort(actions, axis=0), int(np.ceil(STRAY_SHARE * (len(actions) - 1)))
-    low, high = rising[beyond], rising[-1 - beyond]
-    reach = np.where(high > low, STRAY_RANGES * (high - low), np.inf)
-    far = (actions < low - reach) | (actions > high + reach)
-    rare = np.logical_or.reduceat(far, steps.spans[:, 0]).sum(0) <= max(1, (len(steps.spans) - 1) / 4)
-    strays = far[:, rare].any(1)
-    return Steps.within(actions, steps.vectors, stretches_within(steps.spans, ~strays)) if strays.any() else steps
-
-
-def _with_range(feature: Feature, values: np.ndarray, before: Feature | None) -> Feature:
-    low, high = values.min(0), values.max(0)
-    if before and before.low and before.high:
-        low, high = np.minimum(low, before.low), np.maximum(high, before.high)
-    return replace(feature, low=tuple(low.tolist()), high=tuple(high.tolist()))
-
-
+OUTLIER_FRACTION, OUTLIER_RANGES = 0.002, 10
+"""An outlier among the actions is in at most this fraction of the steps, and this many ranges beyond the others."""
 MODELS: dict[Role | None, Model] = {"position": "position", "gripper": "position", "step": "step", "velocity": "step"}
 Features = dict[str, Feature]
 """The observed vectors and the action, by name."""
@@ -83,22 +34,22 @@ def fit_profile(
     spec: Spec,
     vectors: Mapping[str, np.ndarray],
     actions: np.ndarray,
-    stretches: np.ndarray,
+    segments: np.ndarray,
     statements: Iterable[str] = (),
     *,
     trained: bool = False,
 ) -> Spec:
-    """`spec` with the profile that the rows in `stretches`, (count, 2) of start and stop, show.
+    """Return `spec` with the profile that is fitted to the rows in `segments`, (count, 2) of start and stop.
 
     Args:
-        vectors: Each recorded vector, (steps, size). One that the spec does not observe is evidence all the same.
+        vectors: Each recorded vector, (steps, size). A vector that the spec does not observe still counts as evidence.
         actions: (steps, action size).
         statements: Words such as `action[0:3]=step`, which overrule the data.
-        trained: Whether `spec` is that of a network that is already trained. What it knows then still counts, and a
-            rotation that it did not learn as one is only guarded as one.
+        trained: Whether `spec` belongs to a trained network. Its earlier profile then still counts, and a rotation that
+            the network did not learn as a rotation is treated as one only by the guards.
     """
-    stated, recorded = Statements.read(statements, spec), Steps.within(actions, vectors, stretches)
-    steps = without_strays(recorded)
+    stated, recorded = Statements.read(statements, spec), Steps.within(actions, vectors, segments)
+    steps = _without_outliers(recorded)
     known = {name: spec.observations.get(name, Feature("vector", each.shape[1:])) for name, each in vectors.items()}
     known[ACTION] = spec.action
     features = {name: _with_rotations(name, feature, steps, stated) for name, feature in known.items()}
@@ -107,8 +58,8 @@ def fit_profile(
 
     windows, turns = Windows(steps), []
     if len(windows.rows) >= FEWEST_ROWS:
-        turns = find_turns(features[ACTION], {name: features[name] for name in vectors}, steps, windows, fixed)
-    features = _with_told_forms(features, turns, fixed, steps)
+        turns = rotation_responses(features[ACTION], {name: features[name] for name in vectors}, steps, windows, fixed)
+    features = _with_fitted_forms(features, turns, fixed, steps)
     action = _with_roles(features, steps, windows, turns, stated, spec.control_hz)
     observed = tuple(each if each and each.feature in spec.observations else None for each in action.responses or ())
     features[ACTION] = replace(action, responses=observed)
@@ -120,6 +71,50 @@ def fit_profile(
     }
     fitted = replace(spec, action=features[ACTION], observations=observations)
     return stated.over_bounds(with_bounds(fitted, recorded, spec if trained else None))
+
+
+def with_bounds(spec: Spec, steps: Steps, earlier: Spec | None = None) -> Spec:
+    """Add each entry's range, and the action's largest change in a step. A fine-tuned `earlier` spec's still count."""
+    observations = {
+        name: _with_range(spec.observations[name], steps.vectors[name], earlier.observations[name] if earlier else None)
+        for name in spec.vectors
+    }
+    steps = _without_outliers(steps)
+    actions, before = continuous(spec.action, steps.actions, steps.spans), earlier.action if earlier else None
+    rows = np.flatnonzero(steps.remaining)
+    change = distance(spec.action, actions[rows + 1], actions[rows]).max(0, initial=0)
+    change = np.maximum(change, (before and before.change) or 0)
+    action = replace(_with_range(spec.action, actions, before), change=tuple(change.tolist()))
+    return replace(spec, action=action, observations=spec.observations | observations)
+
+
+def no_wider(spec: Spec, earlier: Spec) -> Spec:
+    """Keep the action's range and largest change within those of `earlier`, where that spec has them."""
+    now, before = spec.action, earlier.action
+    low, high, change = (
+        tuple(map(pick, getattr(now, name), getattr(before, name) or getattr(now, name)))
+        for name, pick in [("low", max), ("high", min), ("change", min)]
+    )
+    return replace(spec, action=replace(now, low=low, high=high, change=change))
+
+
+def _without_outliers(steps: Steps) -> Steps:
+    """Drop the rows whose actions must not widen the bounds. A rare value that recurs in many segments is intended."""
+    actions = steps.actions
+    ordered, beyond = np.sort(actions, axis=0), int(np.ceil(OUTLIER_FRACTION * (len(actions) - 1)))
+    low, high = ordered[beyond], ordered[-1 - beyond]
+    reach = np.where(high > low, OUTLIER_RANGES * (high - low), np.inf)
+    far = (actions < low - reach) | (actions > high + reach)
+    rare = np.logical_or.reduceat(far, steps.spans[:, 0]).sum(0) <= max(1, (len(steps.spans) - 1) / 4)
+    outliers = far[:, rare].any(1)
+    return Steps.within(actions, steps.vectors, stretches_within(steps.spans, ~outliers)) if outliers.any() else steps
+
+
+def _with_range(feature: Feature, values: np.ndarray, before: Feature | None) -> Feature:
+    low, high = values.min(0), values.max(0)
+    if before and before.low and before.high:
+        low, high = np.minimum(low, before.low), np.maximum(high, before.high)
+    return replace(feature, low=tuple(low.tolist()), high=tuple(high.tolist()))
 
 
 def _values(name: str, steps: Steps) -> np.ndarray:
@@ -134,50 +129,60 @@ def _with_rotations(name: str, feature: Feature, steps: Steps, stated: Statement
     return replace(feature, rotations=find_rotations(feature, values, steps.spans, stated.plain.get(name, set())))
 
 
-def _with_told_forms(features: Features, turns: list[Turn], fixed: set[tuple[str, int]], steps: Steps) -> Features:
-    """With the forms that the responses tell. A robot writes its other quaternions in the order of those."""
-    told = {(each.response.feature, each.observed.start): each.observed for each in turns}
+def _with_fitted_forms(
+    features: Features, turns: list[RotationResponse], fixed: set[tuple[str, int]], steps: Steps
+) -> Features:
+    """Adopt the rotation forms that the responses revealed. A robot writes all its quaternions in the same order."""
+    found_forms = {(each.response.feature, each.observed.start): each.observed for each in turns}
     for each in turns:  # Three numbers that are a small step never wrap, so they stay plain.
         if each.role == "position" or features[ACTION].rotation_at(each.action.start):
-            told[ACTION, each.action.start] = with_interval(each.action, steps.actions)
-    told_orders = {each.kind for each in told.values() if each.kind in QUATERNIONS}
+            found_forms[ACTION, each.action.start] = with_interval(each.action, steps.actions)
+    found_orders = {each.kind for each in found_forms.values() if each.kind in QUATERNIONS}
 
     def forms(name: str, feature: Feature) -> tuple[Rotation, ...]:
         own = {each.start: each for each in feature.rotations}
-        for start, each in own.items() if len(told_orders) == 1 else ():
+        for start, each in own.items() if len(found_orders) == 1 else ():
             if each.kind in QUATERNIONS and (name, start) not in fixed and not feature.names:
-                own[start] = replace(each, kind=min(told_orders))
-        own |= {start: each for (owner, start), each in told.items() if owner == name and (name, start) not in fixed}
+                own[start] = replace(each, kind=min(found_orders))
+        own |= {
+            start: each for (owner, start), each in found_forms.items() if owner == name and (name, start) not in fixed
+        }
         return tuple(own[start] for start in sorted(own))
 
     return {name: replace(feature, rotations=forms(name, feature)) for name, feature in features.items()}
 
 
 def _with_roles(
-    features: Features, steps: Steps, windows: Windows, turns: list[Turn], stated: Statements, control_hz: float | None
+    features: Features,
+    steps: Steps,
+    windows: Windows,
+    turns: list[RotationResponse],
+    stated: Statements,
+    control_hz: float | None,
 ) -> Feature:
+    """Return the action's feature with the role, the response, the rest value and the levels of each entry."""
     action, entries = features[ACTION], range(steps.actions.shape[1])
     sent = continuous(action, steps.actions, steps.spans)
-    habits = [Habits.of(np.ascontiguousarray(column), steps.spans) for column in sent.T]
+    traits = [ValueTraits.of(np.ascontiguousarray(column), steps.spans) for column in sent.T]
     turning = {index: Answer(each.role, each.response) for each in turns for index in entries[each.action.entries]}
     answers = dict(turning)
     if steps.vectors and len(windows.rows) >= FEWEST_ROWS:
         columns = [(name, index) for name, values in steps.vectors.items() for index in range(values.shape[1])]
         seen = [continuous(features[name], values, steps.spans) for name, values in steps.vectors.items()]
-        rests = np.array([[0.0] * len(entries), [each.middle for each in habits]])
-        counts = np.array([len(each.levels) if each.levels else np.inf for each in habits])
+        rests = np.array([[0.0] * len(entries), [each.middle for each in traits]])
+        counts = np.array([len(each.levels) if each.levels else np.inf for each in traits])
         wanted = [MODELS.get(stated.of_action(index).get("role")) for index in entries]
         matching = Matching(Pairs(windows, sent, np.hstack(seen), rests), columns, counts, wanted)
         spatial = [(each := features[name].rotation_at(index)) and each.kind != "angle" for name, index in columns]
         answers |= matching.answers([index for index in entries if index not in turning], np.array(spatial, bool))
 
     named, roles = hints(action.names, len(entries)), []
-    habits, firm = among_neighbours([answers.get(index) for index in entries], habits, named)
+    traits, firm = among_neighbours([answers.get(index) for index in entries], traits, named)
     for index in entries:
         answer = answers.get(index)
         answer_named = _answer_hint(answer.response, features) if answer and answer.response else None
         neighbours = [firm[at] for at in (index - 1, index + 1) if at in entries]
-        role = role_of(answer, habits[index], named[index], answer_named, neighbours)
+        role = role_of(answer, traits[index], named[index], answer_named, neighbours)
         if role == "step" and answer and _per_second(answer.response, control_hz) and named[index] != "step":
             role = "velocity"
         roles.append("position" if role == "gripper" and action.rotation_at(index) else role)
@@ -186,15 +191,17 @@ def _with_roles(
         if each.kind != "angle":
             role = _rotation_role(each, steps.actions[:, each.entries], roles[each.entries], turns)
             roles[each.entries] = [role] * len(entries[each.entries])
-    return _as_stated(action, stated, roles, rest, answers, habits)
+    return _as_stated(action, stated, roles, rest, answers, traits)
 
 
-def _rotation_role(rotation: Rotation, values: np.ndarray, own: list[Role | None], turns: list[Turn]) -> Role | None:
-    """All entries of a rotation share one role."""
-    if told := [each.role for each in turns if each.action.start == rotation.start]:
-        return told[0]
+def _rotation_role(
+    rotation: Rotation, values: np.ndarray, own: list[Role | None], turns: list[RotationResponse]
+) -> Role | None:
+    """Decide the one role that all entries of a 3-D rotation share. `own` are the roles that they got separately."""
+    if fitted := [each.role for each in turns if each.action.start == rotation.start]:
+        return fitted[0]
     sample = values[:: 1 + len(values) // 1000]
-    angles = [np.linalg.norm(turn(quaternion(sample, each), NO_TURN), axis=1) for each in orders(rotation)]
+    angles = [np.linalg.norm(turn(quaternion(sample, each), NO_TURN), axis=1) for each in possible_forms(rotation)]
     if np.median(angles, axis=1).min() > 1:  # No step turns by a radian, time after time.
         return "position"
     found = {MODELS[role] for role in own if role}
@@ -207,10 +214,11 @@ def _as_stated(
     fitted: list[Role | None],
     rest: list[float | None],
     answers: Mapping[int, Answer],
-    habits: list[Habits],
+    traits: list[ValueTraits],
 ) -> Feature:
+    """Store the fitted facts in the action's feature, with the user's statements taking precedence."""
     roles, responses, levels = [], [], []
-    for index, own in enumerate(habits):
+    for index, own in enumerate(traits):
         facts, answer = stated.of_action(index), answers.get(index)
         role = facts.get("role", fitted[index])
         agrees = answer is not None and answer.model == MODELS.get(role)
@@ -238,7 +246,7 @@ def _per_second(response: Response | None, control_hz: float | None) -> bool:
 
 
 def _as_trained(feature: Feature, known: Feature) -> Feature:
-    """The network keeps the rotations that it learnt, and only those."""
+    """Keep the rotations that the network learnt, and mark any new ones as not learnt."""
     learnt = replace(known, rotations=tuple(each for each in known.rotations if each.learnt))
     others = [
         each for each in feature.rotations if not any(map(learnt.rotation_at, range(each.start, each.entries.stop)))
@@ -248,7 +256,7 @@ def _as_trained(feature: Feature, known: Feature) -> Feature:
 
 
 def _with_earlier(action: Feature, earlier: Feature, stated: Statements) -> Feature:
-    """Where the new steps tell nothing, the earlier profile stands. Where they contradict it, the role is unknown."""
+    """Keep the earlier profile where the new steps tell nothing. Where they contradict it, the role becomes unknown."""
     size, fields = action.shape[0], ("roles", "responses", "rest", "levels")
     new, old = ({key: list(getattr(each, key) or [None] * size) for key in fields} for each in (action, earlier))
     for index in range(size):

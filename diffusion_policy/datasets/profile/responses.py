@@ -1,12 +1,13 @@
-"""How the observed entries respond to the action's.
+"""Linear models of how the observed entries respond to the entries of the action.
 
-One linear model is fitted to each pair of an action entry `a` and an observed entry `s`, at several lags:
+Two models are fitted by least squares to each pair of an action entry `a` and an observed entry `s`, at several lags:
 
-    a = (s + tau * ds - offset) / scale      a position: `s` closes its gap to the target in about `tau` steps
-    a = rest + ds / scale                    a step or a velocity: the same without `s`
+    position:  a(t) = (s(t + lag) + tau * ds(t + lag) - offset) / scale    `s` follows its target in about `tau` steps
+    step:      a(t) = rest + ds(t + lag) / scale                           `a` is a step or a velocity
 
-`ds` is the change of `s` in one control step. The entry is a position if the term in `s` explains most of what the
-step model leaves. All terms are means over a few steps, which keeps an encoder's noise out of `ds`.
+`ds` is the change of `s` in one control step. A model's fit is the fraction of the variance of `a` that it explains.
+The entry is a position if the term in `s` explains most of what the step model leaves. All terms are means over a few
+steps, which keeps sensor noise out of `ds`. A 3-D rotation is compared as a whole (see `_RotationCommands`).
 """
 
 from collections.abc import Iterator, Mapping
@@ -22,46 +23,43 @@ from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.runtime.rotations import SAME_ORIENTATION, quaternion, turn
 from diffusion_policy.spec import QUATERNIONS, Feature, Response, Rotation
 
-# MERGED The steps that a profile is fitted to.
+LAGS = (0, 1, 2, 4, 8)
+WINDOW_STEPS = 4
+MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 3000, 300_000, 12
+TINY = 1e-30
 
 
 @dataclass(frozen=True)
 class Steps:
-    """Unbroken stretches of steps, laid end to end."""
+    """The steps that a profile is fitted to: unbroken segments of episodes, laid end to end."""
 
     actions: np.ndarray
     """(steps, action size)."""
     vectors: Mapping[str, np.ndarray]
     """Each observed vector, (steps, size)."""
     spans: np.ndarray
-    """(stretches, 2): the start and the stop of each."""
+    """(segments, 2): the start and the stop row of each segment."""
 
     @classmethod
-    def within(cls, actions: np.ndarray, vectors: Mapping[str, np.ndarray], stretches: np.ndarray) -> "Steps":
-        """The rows of a whole dataset that lie in `stretches`, (count, 2)."""
-        stretches = stretches[stretches[:, 1] > stretches[:, 0]]
-        rows = np.concatenate([np.arange(start, stop) for start, stop in stretches])
-        spans = episode_spans(np.cumsum(stretches[:, 1] - stretches[:, 0]))
+    def within(cls, actions: np.ndarray, vectors: Mapping[str, np.ndarray], segments: np.ndarray) -> "Steps":
+        """Take the rows of a whole dataset that lie in `segments`, (count, 2) of start and stop."""
+        segments = segments[segments[:, 1] > segments[:, 0]]
+        rows = np.concatenate([np.arange(start, stop) for start, stop in segments])
+        spans = episode_spans(np.cumsum(segments[:, 1] - segments[:, 0]))
         return cls(actions[rows], {name: values[rows] for name, values in vectors.items()}, spans)
 
     @cached_property
     def remaining(self) -> np.ndarray:
-        """(steps,): how many more steps follow each one in its stretch."""
+        """(steps,): how many more steps follow each step in its segment."""
         return np.repeat(self.spans[:, 1], np.diff(self.spans)[:, 0]) - np.arange(len(self.actions)) - 1
 
 
-LAGS = (0, 1, 2, 4, 8)
-WINDOW = 4
-MOST_ROWS, MOST_VALUES, FEWEST_ROWS = 3000, 300_000, 12
-TINY = 1e-30
-
-
 class Windows:
-    """A sample of short windows, each with room after it for the longest lag."""
+    """A random sample of short windows. They begin at `rows`, (windows,), and leave room for the longest lag."""
 
     def __init__(self, steps: Steps) -> None:
         length = float(np.median(np.diff(steps.spans)))
-        self.size = int(np.clip(length // 8, 1, WINDOW))
+        self.size = int(np.clip(length // 8, 1, WINDOW_STEPS))
         self.lags = [lag for lag in LAGS if lag <= length / 8]
         self.longest_lag = length / 2
         usable = steps.remaining >= self.lags[-1] + self.size
@@ -70,24 +68,25 @@ class Windows:
         count = min(MOST_ROWS, max(MOST_VALUES // width, 300))
         self.rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(usable))[:count])
         self.last_rows = self.rows + self.lags[-1]
-        # Alternate stretches or, of a single one, its two halves.
-        stretch = np.searchsorted(steps.spans[:, 1], self.rows, side="right")
-        several = len(np.unique(stretch)) > 1
-        self.fold = np.unique(stretch, return_inverse=True)[1] % 2 == 0 if several else self.rows < len(usable) / 2
+        # The two cross-validation folds are alternate segments, or the halves of a single segment.
+        segment = np.searchsorted(steps.spans[:, 1], self.rows, side="right")
+        several = len(np.unique(segment)) > 1
+        self.fold = np.unique(segment, return_inverse=True)[1] % 2 == 0 if several else self.rows < len(usable) / 2
 
     def mean(self, values: np.ndarray, lag: int = 0) -> np.ndarray:
-        """(rows, size), from `values` (steps, size)."""
+        """(windows, size): the mean of `values` (steps, size) in each window, shifted by `lag` steps."""
         return np.mean([values[self.rows + lag + step] for step in range(self.size)], 0)
 
     def change(self, values: np.ndarray, lag: int = 0) -> np.ndarray:
-        """The mean change in one step."""
+        """(windows, size): the mean change of `values` (steps, size) per step in each shifted window."""
         return (values[self.rows + lag + self.size] - values[self.rows + lag]) / self.size
 
     def steady_gain(self, sent: np.ndarray, moved: np.ndarray, rough: float) -> float:
-        """How far one unit of a step moves its answer in the end, however the motion is spread over the next steps.
+        """How far one unit of a step command moves its answer in the end, however the motion is spread over time.
 
-        `sent` is (steps, axes), and `moved` (rows, axes) is the answer's change after each of `last_rows`. Steps in
-        which the robot was blocked count less. Where they tell too little, the `rough` gain of a single lag stands.
+        The gain is sum_k g_k in `moved(t) = sum_k g_k * sent(t - k)`, where k runs up to the longest lag. `sent` is
+        (steps, axes), and `moved` (windows, axes) is the answer's change after each of `last_rows`. The fit gives less
+        weight to steps in which the robot was blocked. If it is far from `rough`, a single lag's gain, that one stands.
         """
         recent = np.stack([sent[self.last_rows - back].ravel() for back in range(self.lags[-1] + 1)], 1)
         weights, moved = np.ones((len(recent), 1)), moved.ravel()
@@ -100,13 +99,13 @@ class Windows:
 
 @dataclass(frozen=True)
 class Fits:
-    """One model at each pair's best lag. Every array is (action entries, observed entries)."""
+    """One model's parameters at each pair's best lag. Every array is (action entries, observed entries)."""
 
     fit: np.ndarray
-    """The share of the action's variance that it explains."""
+    """The fraction of the action entry's variance that the model explains."""
     scale: np.ndarray
     offset: np.ndarray
-    """For the step model, the rest value."""
+    """The step model keeps its rest value here."""
     lag: np.ndarray
 
     @classmethod
@@ -116,7 +115,7 @@ class Fits:
 
 
 class Pairs:
-    """Both models for every pair. `actions` and `observed` are (steps, size), without jumps."""
+    """The response models of every pair. `actions` and `observed` are (steps, size), with unwrapped rotations."""
 
     def __init__(self, windows: Windows, actions: np.ndarray, observed: np.ndarray, rests: np.ndarray) -> None:
         """`rests` (candidates, action size) are the values at which each entry may be at rest."""
@@ -127,6 +126,7 @@ class Pairs:
 
     @cached_property
     def step(self) -> Fits:
+        """The model `a = rest + ds / scale`, with the best candidate for `rest`."""
         candidates = []
         for rest in self._rests:
             sent = self.sent - rest
@@ -139,14 +139,15 @@ class Pairs:
 
     @cached_property
     def position(self) -> Fits:
+        """The model `a = (s + tau * ds - offset) / scale`. The lag that it reports is `lag + tau`."""
         candidates = []
         for lag, level, change in self._lagged:
             with_level, with_change = _correlations(self.sent, level), _correlations(self.sent, change)
-            overlap = (_standard(level) * _standard(change)).mean(0).clip(-0.9999, 0.9999)
+            overlap = (_standardised(level) * _standardised(change)).mean(0).clip(-0.9999, 0.9999)
             of_level = (with_level - with_change * overlap) / (1 - overlap**2)
             of_change = (with_change - with_level * overlap) / (1 - overlap**2)
             tau = of_change * level.std(0) / (_nonzero(of_level) * _nonzero(change.std(0)))
-            # What runs ahead of its target, or never gets there, is no follower, so that term is dropped.
+            # An entry that runs ahead of its target, or never reaches it, does not follow it, so `tau` becomes 0.
             follows = (
                 (tau > -1) & (tau < self.windows.longest_lag) & (np.abs(tau) * change.std(0) > 1e-4 * level.std(0))
             )
@@ -158,7 +159,7 @@ class Pairs:
 
     @cached_property
     def same_units(self) -> Fits:
-        """The position model with a scale of one and no offset."""
+        """The model `a = s + tau * ds` with `tau >= 0`: a position with a scale of one and no offset."""
         candidates, centre = [], self.sent.mean(0)
         sent = self.sent - centre
         for lag, level, change in self._lagged:
@@ -171,9 +172,10 @@ class Pairs:
 
     @cached_property
     def settled(self) -> Fits:
-        """The position model in the windows in which both stand still. The fit is 0 if it says nothing of the motion.
+        """The model `s = scale * a + offset`, fitted only to the windows in which both entries stand still.
 
-        A robot that goes to far set-points at a limited speed is linear only where it has arrived.
+        A robot that goes to far set-points at a limited speed is linear only where it has arrived. The fit is 0 if the
+        line does not also predict the direction of the motion elsewhere.
         """
         (_, level, change), (longest, _, later) = self._lagged[0], self._lagged[-1]
         asked = np.abs(self.actions[self.windows.last_rows + self.windows.size] - self.actions[self.windows.rows])
@@ -187,7 +189,7 @@ class Pairs:
         x, y = mean(sent, 1), mean(1, seen)
         spread, both = mean(sent**2, 1) - x**2 + TINY, mean(sent, seen) - x * y
         fit, scale = both**2 / (spread * (mean(1, seen**2) - y**2) + TINY), both / spread
-        # Elsewhere the robot must be on its way to where that line points.
+        # In the other windows, the robot must be moving towards the position that the line predicts.
         bias, moved = y - scale * x, np.square(change).mean(0) + TINY
         pull = scale * (sent.T @ change) / len(sent) + bias * change.mean(0) - (seen * change).mean(0)
         gap = scale**2 * self._variance - 2 * scale * (sent.T @ seen) / len(sent) + seen.var(0) + bias**2
@@ -197,37 +199,37 @@ class Pairs:
 
     @property
     def distinct_targets(self) -> np.ndarray:
-        """A line through a few points fits anything."""
+        """(action entries,): how many values each entry takes. A line through a few points fits anything."""
         return (np.diff(np.sort(self.actions[self.windows.rows], axis=0), axis=0) > 0).sum(0) + 1
 
     @cached_property
     def changes_agree(self) -> np.ndarray:
-        """The correlation between the changes of the two. Any two drifts fit a position, but lack this."""
+        """(action entries, observed entries): |corr(da, ds)|. Two unrelated drifts fit a position, but lack this."""
         asked = self.windows.change(self.actions)
         return np.max([np.abs(_correlations(asked, change)) for _, _, change in self._lagged], 0)
 
     @cached_property
     def force(self) -> np.ndarray:
-        """The fit of each entry to the acceleration of each observed one. A force fits the later motion too."""
+        """(action entries, observed entries): corr(a, dds)^2, which tells a force from a step by the acceleration."""
         rows, size = self.windows.rows, self.windows.size
         gained = np.diff(self.observed[[rows + size - 1, rows + size]] - self.observed[[rows - 1, rows]], axis=0)[0]
         return _correlations(self.sent, gained) ** 2
 
     @cached_property
     def planar_speed(self) -> np.ndarray:
-        """(action entries, observed entries - 1): the fit of each entry's size to the speed of two neighbours."""
+        """(action entries, observed entries - 1): corr(|a|, hypot(ds_j, ds_j+1))^2, as for a base's forward speed."""
         speeds = [np.hypot(change[:, 1:], change[:, :-1]) for _, _, change in self._lagged]
         return np.max([_correlations(np.abs(self.sent), each).clip(min=0) ** 2 for each in speeds], 0)
 
     def together(self, columns: np.ndarray) -> np.ndarray:
-        """(3, action size): the fits of a step, a position and its changes to several observed entries at once.
+        """(3, action size): the fits of `a = W ds`, `a = W [s, ds, 1]` and `da = W ds`, where `s` is all of `columns`.
 
-        With so many weights anything fits, so each half of the stretches is predicted from the other.
+        With so many weights anything fits, so each half of the segments is predicted from the other half.
         """
         fits, asked = [], self.windows.change(self.actions)
         for _, level, change in self._lagged:
             level, change = level[:, columns], change[:, columns]
-            both = np.hstack([_standard(level), change, np.ones((len(level), 1))])
+            both = np.hstack([_standardised(level), change, np.ones((len(level), 1))])
             problems = (change, self.sent), (both, self.sent), (change, asked)
             fits.append([_held_out_fit(*problem, self.windows.fold) for problem in problems])
         return np.max(fits, 0)
@@ -243,11 +245,11 @@ def _held_out_fit(inputs: np.ndarray, targets: np.ndarray, fold: np.ndarray) -> 
 
 
 def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return _standard(first).T @ _standard(second) / len(first)
+    return _standardised(first).T @ _standardised(second) / len(first)
 
 
-def _standard(values: np.ndarray) -> np.ndarray:
-    """Columns with a mean of 0 and a deviation of 1. One that varies by rounding alone becomes 0."""
+def _standardised(values: np.ndarray) -> np.ndarray:
+    """Scale columns to a mean of 0 and a deviation of 1. A column that varies by rounding alone becomes 0."""
     centre, spread = values.mean(0), values.std(0)
     return (values - centre) / np.where(spread > 1e-6 * np.abs(centre) + TINY, spread, np.inf)
 
@@ -256,18 +258,14 @@ def _nonzero(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(values) > TINY, values, TINY)
 
 
-# MERGED How observed rotations respond to the action's. A turn is compared as a whole, so the two may differ in form.
-
-
-EXPLAINED = 0.5
-MOST_OBSERVED = 8
+LEAST_ROTATION_FIT = 0.5
+MOST_ROTATIONS = 8
 NO_TURN = np.array([1.0, 0, 0, 0])
-Frame = Literal["world", "body"]
 
 
 @dataclass(frozen=True)
-class Turn:
-    """Entries of the action that an observed rotation answers. Both rotations are in the form that fits."""
+class RotationResponse:
+    """An observed rotation's response to some entries of the action. Both rotations are in the form that fits best."""
 
     action: Rotation
     observed: Rotation
@@ -275,39 +273,39 @@ class Turn:
     response: Response
 
 
-def find_turns(
+def rotation_responses(
     action: Feature, observations: Mapping[str, Feature], steps: Steps, windows: Windows, stated: set[tuple[str, int]]
-) -> list[Turn]:
-    """The best answers that share no entry. A quaternion whose (feature, start) is `stated` keeps its order."""
+) -> list[RotationResponse]:
+    """Find the best responses that share no entry. A quaternion whose (feature, start) is `stated` keeps its order."""
     observed = [(name, each) for name, feature in observations.items() for each in feature.rotations]
-    observed = [(name, each) for name, each in observed if each.kind != "angle"][:MOST_OBSERVED]
+    observed = [(name, each) for name, each in observed if each.kind != "angle"][:MOST_ROTATIONS]
     if not observed:
         return []
     own = [each for each in action.rotations if each.kind != "angle"]
-    own = [form for each in own for form in orders(each, fixed=("action", each.start) in stated)]
+    own = [form for each in own for form in possible_forms(each, fixed=("action", each.start) in stated)]
     plain = [not action.rotation_at(index) for index in range(action.shape[0])]
     triples = [start for start in range(len(plain) - 2) if all(plain[start : start + 3])]
-    commands = _Commands(steps.actions, windows, own, triples)
+    commands = _RotationCommands(steps.actions, windows, own, triples)
     found = [
         each
         for name, rotation in observed
-        for form in orders(rotation, fixed=(name, rotation.start) in stated)
+        for form in possible_forms(rotation, fixed=(name, rotation.start) in stated)
         for each in commands.answered_by(name, form, steps.vectors[name][:, form.entries])
     ]
 
-    def merit(each: Turn) -> float:
-        """Of equal fits, the forms that were first assumed win, and the world's frame."""
+    def merit(each: RotationResponse) -> float:
+        """Among equal fits, prefer the forms that were first assumed, and the world frame."""
         assumed = (each.action in action.rotations) + ((each.response.feature, each.observed) in observed)
         return each.response.fit + 1e-3 * (assumed + (each.response.frame == "world"))
 
-    kept: list[Turn] = []
+    kept: list[RotationResponse] = []
     for each in sorted(found, key=merit, reverse=True):
         if not any(_overlap(each, other) for other in kept):
             kept.append(each)
     return [_with_steady_gain(each, steps, windows) if each.role == "step" else each for each in kept]
 
 
-def _with_steady_gain(found: Turn, steps: Steps, windows: Windows) -> Turn:
+def _with_steady_gain(found: RotationResponse, steps: Steps, windows: Windows) -> RotationResponse:
     response, values = found.response, steps.vectors[found.response.feature][:, found.observed.entries]
     now, later = (quaternion(values[windows.last_rows + step], found.observed) for step in (0, 1))
     sent = steps.actions[:, found.action.entries]
@@ -316,8 +314,13 @@ def _with_steady_gain(found: Turn, steps: Steps, windows: Windows) -> Turn:
     return replace(found, response=replace(response, scale=scale))
 
 
-class _Commands:
-    """Each way to read a rotation out of the action, as a rotation vector for each window."""
+class _RotationCommands:
+    """Each way to read a rotation out of the action, as one rotation vector for each window, (windows, 3).
+
+    With `w` the observed rotation vector of one step, a step command `u` fits `w = scale * u` in the world or the body
+    frame. A target orientation fits the same with its own change as `u`, and must have a scale near one or lie close to
+    the observed orientation. So the action and the observation may write their rotations in different forms.
+    """
 
     def __init__(self, actions: np.ndarray, windows: Windows, own: list[Rotation], triples: list[int]) -> None:
         self._windows, self._steps, self._targets = windows, [], []
@@ -331,7 +334,7 @@ class _Commands:
             now, later = (quaternion(actions[windows.rows + step, each.entries], each) for step in (0, windows.size))
             self._targets.append((each, now, turn(later, now) / windows.size, each in own))
 
-    def answered_by(self, name: str, rotation: Rotation, values: np.ndarray) -> Iterator[Turn]:
+    def answered_by(self, name: str, rotation: Rotation, values: np.ndarray) -> Iterator[RotationResponse]:
         windows, frames = self._windows, ("world", "body")
         for lag, frame in product(windows.lags, frames):
             now, later = (quaternion(values[windows.rows + lag + step], rotation) for step in (0, windows.size))
@@ -339,18 +342,18 @@ class _Commands:
             response = Response(name, rotation.start, lag=lag, frame=frame)  # type: ignore[arg-type]
             for each, sent in self._steps:
                 fit, scale = _proportion(sent, turned)
-                if fit > EXPLAINED:
-                    yield Turn(each, rotation, "step", replace(response, scale=scale, fit=fit))
+                if fit > LEAST_ROTATION_FIT:
+                    yield RotationResponse(each, rotation, "step", replace(response, scale=scale, fit=fit))
             for each, target, asked, known in self._targets if frame == "world" else ():
                 fit, scale = _proportion(asked, turned)
-                # The two may be a fixed turn apart, as a flange and a tool are. They then still turn alike.
-                alike = fit > (EXPLAINED if known else 0.8) and 0.7 < scale < 1.3
+                # The two may be a fixed rotation apart, as a flange and a tool are, and still rotate alike.
+                alike = fit > (LEAST_ROTATION_FIT if known else 0.8) and 0.7 < scale < 1.3
                 if not (known or alike):
                     continue
                 apart = float(np.median(np.linalg.norm(turn(target, now), axis=1)))
                 if alike or (apart < SAME_ORIENTATION and fit > 0):
-                    fit = max(fit, EXPLAINED) if apart < SAME_ORIENTATION else 0.99 * fit
-                    yield Turn(each, rotation, "position", replace(response, offset=apart, fit=fit))
+                    fit = max(fit, LEAST_ROTATION_FIT) if apart < SAME_ORIENTATION else 0.99 * fit
+                    yield RotationResponse(each, rotation, "position", replace(response, offset=apart, fit=fit))
 
 
 def _proportion(sent: np.ndarray, turned: np.ndarray) -> tuple[float, float]:
@@ -359,13 +362,13 @@ def _proportion(sent: np.ndarray, turned: np.ndarray) -> tuple[float, float]:
     return both**2 / (power * (float(np.square(turned).sum()) + TINY)), both / power
 
 
-def orders(rotation: Rotation, *, fixed: bool = False) -> list[Rotation]:
-    """The forms that a rotation may have: a quaternion's values do not tell where its w is."""
+def possible_forms(rotation: Rotation, *, fixed: bool = False) -> list[Rotation]:
+    """List the forms that a rotation may have, since a quaternion's values do not tell where its w is."""
     if fixed or rotation.kind not in QUATERNIONS:
         return [rotation]
     return [replace(rotation, kind="xyzw"), replace(rotation, kind="wxyz")]
 
 
-def _overlap(one: Turn, other: Turn) -> bool:
+def _overlap(one: RotationResponse, other: RotationResponse) -> bool:
     same = (one.response.feature, one.observed.start) == (other.response.feature, other.observed.start)
     return same or (one.action.start < other.action.entries.stop and other.action.start < one.action.entries.stop)

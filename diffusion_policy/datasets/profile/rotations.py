@@ -1,7 +1,7 @@
-"""Finding the rotations in a vector from its values alone, and writing them without jumps.
+"""Finding the rotations in a vector from its values alone, and rewriting them without jumps.
 
-A quaternion or a pair of axes is known by its length. An angle, an axis-angle or Euler angles are known by their
-jumps: the numbers leap, while the rotation that they stand for moves no more than in any other step.
+A quaternion or a pair of axes (the 6D form) is recognised by its length. An angle, an axis-angle or Euler angles are
+recognised by their jumps: the numbers leap, while the rotation that they stand for moves no more than in other steps.
 """
 
 import math
@@ -17,14 +17,14 @@ from diffusion_policy.spec import QUATERNIONS, Feature, Rotation, RotationKind
 
 SAMPLES = 1000
 LENGTH_TOLERANCE = 0.003
-"""Quaternions are often stored to three decimals."""
-SOUND_SHARE = 0.8
-"""The share of the steps, or of the jumps, that must agree. A spoiled episode must not hide a rotation."""
+"""How far a unit length may be from one. Quaternions are often stored to three decimals."""
+AGREEING_FRACTION = 0.8
+"""The fraction of the steps, or of the jumps, that must agree. One corrupt episode must not hide a rotation."""
 USUAL_PERIODS = (math.tau, 360.0)
 
 
 def find_rotations(feature: Feature, values: np.ndarray, spans: np.ndarray, plain: set[int]) -> tuple[Rotation, ...]:
-    """The feature's own rotations, and those in `values` (steps, size) that take none of the `plain` entries."""
+    """Return the feature's known rotations, and those found in `values` (steps, size) outside the `plain` entries."""
     found = list(feature.rotations)
     taken = plain | {index for each in found for index in range(each.start, each.entries.stop)}
     sample = values[:: 1 + len(values) // SAMPLES].astype(float)
@@ -36,7 +36,7 @@ def find_rotations(feature: Feature, values: np.ndarray, spans: np.ndarray, plai
 
 
 def with_interval(rotation: Rotation, values: np.ndarray) -> Rotation:
-    """With the interval in which `values`, the whole vector's, write its angles."""
+    """Add the interval in which a rotation's angles are written. `values`, (steps, size), is the whole vector."""
     if rotation.kind not in ("angle", "euler"):
         return rotation
     low, high, period = float(values[:, rotation.entries].min()), values[:, rotation.entries].max(), rotation.period
@@ -45,7 +45,7 @@ def with_interval(rotation: Rotation, values: np.ndarray) -> Rotation:
 
 
 def continuous(feature: Feature, values: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """`values` as float64, with rotations that never jump within a stretch and are written alike in all stretches."""
+    """Rewrite `values` (steps, size) as float64, with rotations that never jump in a segment and agree across them."""
     values, lengths = values.astype(float), np.diff(spans)[:, 0]
     for each in feature.rotations:
         if each.kind in ("angle", "euler"):
@@ -63,7 +63,7 @@ def continuous(feature: Feature, values: np.ndarray, spans: np.ndarray) -> np.nd
 
 
 def _unwrapped(angles: np.ndarray, period: float, spans: np.ndarray) -> np.ndarray:
-    """The circle is cut in the widest arc in which no stretch begins."""
+    """Unwrap `angles` (steps,), cutting the circle in the widest arc in which no segment begins."""
     unwrapped, firsts = np.unwrap(angles, period=period), np.sort(angles[spans[:, 0]])
     arcs = np.diff(firsts, prepend=firsts[-1] - period)
     cut = firsts[arcs.argmax()] - arcs.max() / 2
@@ -71,7 +71,7 @@ def _unwrapped(angles: np.ndarray, period: float, spans: np.ndarray) -> np.ndarr
 
 
 def _axes(sample: np.ndarray) -> Iterator[Rotation]:
-    """Two perpendicular vectors of length one."""
+    """Find 6D rotations, which are two perpendicular vectors of length one."""
     if sample.shape[1] < 6:
         return
     kinds: dict[RotationKind, list[int]] = {"6d": list(range(6)), "6d-interleaved": INTERLEAVED}
@@ -96,7 +96,7 @@ def _quaternions(feature: Feature, sample: np.ndarray, values: np.ndarray) -> It
 
 
 def _is_quaternion(four: np.ndarray, every_step: np.ndarray) -> bool:
-    """Whether four entries of length one are a rotation, so that their sign means nothing. `four` is a sample."""
+    """Whether four entries of length one are a rotation, whose sign means nothing. `four` samples `every_step`."""
     squares = four**2
     largest = squares[:, squares.mean(0).argmax()]
     # A gripper of -1 or 1 beside three small steps is about that long too, but does not make up for them.
@@ -117,21 +117,21 @@ def _is_quaternion(four: np.ndarray, every_step: np.ndarray) -> bool:
 
 
 def _best_starts(misses: np.ndarray) -> list[int]:
-    """The windows whose `misses`, (steps, windows), are small, best first. Of equals, one that follows a position."""
-    usual = np.quantile(misses, SOUND_SHARE, axis=0)
+    """List the starts whose `misses`, (steps, starts), are small, best first. A tie goes to 3, after a position."""
+    usual = np.quantile(misses, AGREEING_FRACTION, axis=0)
     starts = np.flatnonzero(usual < LENGTH_TOLERANCE).tolist()
     return sorted(starts, key=lambda start: (max(usual[start], 1e-6), start != 3))
 
 
 def _wraps(values: np.ndarray, spans: np.ndarray) -> list[Rotation]:
-    """Rotations that explain the jumps of an entry, the best explanation first."""
+    """Find the rotations that explain an entry's jumps, the best explanation first."""
     within = np.setdiff1d(np.arange(1, len(values)), spans[:, 0], assume_unique=True)
     steps = np.abs(values[within] - values[within - 1])
     ranges, explanations = np.ptp(values, axis=0), []
     for index in np.flatnonzero(ranges > 1).tolist():
         jumps = steps[:, index] > ranges[index] / 2
         after = within[jumps]
-        # Where no stretch crosses the seam, they may still lie on both sides of it.
+        # Where no segment crosses the seam, segments may still lie on both sides of it.
         pairs = (after, after - 1) if len(after) else _far_starts(values[:, index], spans, ranges[index])
         if not len(pairs[0]):
             continue
@@ -141,7 +141,7 @@ def _wraps(values: np.ndarray, spans: np.ndarray) -> list[Rotation]:
             left *= 1 / each.period if each.kind == "angle" else 1 / math.tau
             ordinary = np.linalg.norm(steps[~jumps, each.entries], axis=1).max(initial=0) / each.period
             allowed = min(2 * ordinary + 1e-3, 1 / 8) if len(after) else 1 / 32
-            if (miss := np.quantile(left, SOUND_SHARE)) <= allowed:
+            if (miss := np.quantile(left, AGREEING_FRACTION)) <= allowed:
                 explanations.append((_cost(values, each, pairs, miss), with_interval(each, values)))
     return [each for _, each in sorted(explanations, key=lambda pair: pair[0])]
 
@@ -152,30 +152,27 @@ def _far_starts(column: np.ndarray, spans: np.ndarray, extent: float) -> tuple[n
 
 
 def _candidates(values: np.ndarray, index: int, after: np.ndarray) -> Iterator[Rotation]:
-    """The rotations that an entry could be part of, going by their ranges. It jumps into the rows `after`."""
+    """List the rotations that an entry could be part of, judging by ranges. The entry jumps into the rows `after`."""
     extent = float(np.ptp(values[:, index]))
     periods = [period for period in USUAL_PERIODS if 0.8 * period < extent < 1.002 * period]
     yield from (Rotation(index, "angle", period) for period in periods or _other_period(values[:, index], after))
     for start in range(max(index - 2, 0), min(index + 1, values.shape[1] - 2)):
         three = values[:, start : start + 3]
         longest, pitch = np.linalg.norm(three, axis=1).max(), np.abs(three[:, 1]).max()
+        widest = np.ptp(three, axis=0).max()
         for period in USUAL_PERIODS:
             if 0.45 * period < longest < 0.501 * period and extent > 0.5 * period:
                 yield Rotation(start, "axis-angle", period)
-            if (
-                0.22 * period < pitch < 0.251 * period
-                and 0.4 * period < extent
-                and np.ptp(three, axis=0).max() < 1.002 * period
-            ):
+            if 0.22 * period < pitch < 0.251 * period and 0.4 * period < extent and widest < 1.002 * period:
                 yield Rotation(start, "euler", period)
 
 
 def _other_period(column: np.ndarray, after: np.ndarray) -> list[float]:
-    """The period of an entry in other units, such as an encoder's ticks, if it keeps its speed across each jump."""
+    """Estimate the period of an entry in other units, such as encoder ticks, if it keeps its speed across jumps."""
     after = after[(after > 1) & (after < len(column) - 1)]
     before, jump, later = (column[after + shift].astype(float) - column[after + shift - 1] for shift in (-1, 0, 1))
     onward = (before * jump < 0) & (later * jump < 0)
-    if len(after) < 5 or onward.mean() < SOUND_SHARE:
+    if len(after) < 5 or onward.mean() < AGREEING_FRACTION:
         return []
     period = float(np.median(np.abs(jump - (before + later) / 2)[onward]))
     round_numbers = 2.0 ** round(math.log2(period)), float(f"{period:.1g}"), float(f"{period:.2g}")
@@ -183,12 +180,12 @@ def _other_period(column: np.ndarray, after: np.ndarray) -> list[float]:
 
 
 def _cost(values: np.ndarray, rotation: Rotation, pairs: tuple[np.ndarray, np.ndarray], miss: float) -> float:
-    """Lower is better, and an angle costs 1. A 3-D rotation wins only if wrapping each entry alone leaves far more."""
+    """Rate an explanation, where a plain angle costs 1. A 3-D rotation costs less only if it explains far more."""
     if rotation.kind == "angle":
         return 1.0
     after, before = (values[rows, rotation.entries] for rows in pairs)
     gaps = (after - before) / rotation.period
-    alone = np.quantile(np.linalg.norm(gaps - np.round(gaps), axis=1), SOUND_SHARE)
+    alone = np.quantile(np.linalg.norm(gaps - np.round(gaps), axis=1), AGREEING_FRACTION)
     cost = float((2 * miss + 1e-4) / (alone + 1e-9))
     if cost >= 1 or rotation.kind != "axis-angle":
         return cost

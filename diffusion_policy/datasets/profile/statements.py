@@ -1,4 +1,4 @@
-"""The parts of a profile that the user states, in words such as `action[0:3]=step` or `action[6]=step,rest:1`."""
+"""The robot profile as text: the statements that a user writes, such as `action[6]=step,rest:1`, and its table."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from diffusion_policy.errors import SettingsError
 from diffusion_policy.spec import QUATERNIONS, ROTATION_SIZES, Response, Role, Rotation, Spec, select
 
 ACTION = "the action"
-"""The action's name among the features. An observation may be called `action`."""
+"""The action's key among the features. It is not "action", because an observation may have that name."""
 PLAIN, UNKNOWN = "plain", "unknown"
 NUMBERS = ("period", "rest", "low", "high", "change", "scale", "offset", "lag")
 _GRAMMAR = (
@@ -22,12 +22,14 @@ _GRAMMAR = (
 
 @dataclass
 class Statements:
+    """The parts of a profile that the user stated with `--profile`, which overrule the fitted ones."""
+
     rotations: dict[str, list[Rotation]] = field(default_factory=dict)
-    """By feature, where the action is one."""
+    """The stated rotations of each feature, including the action."""
     plain: dict[str, set[int]] = field(default_factory=dict)
-    """The entries that are no rotation, whatever they look like."""
+    """The entries of each feature that are stated to be no rotation, whatever they look like."""
     entries: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
-    """The other facts about each (feature, index), by their keys, and its `role`."""
+    """The other stated facts about each (feature, index), such as `role` or `low`, by their keys."""
 
     @classmethod
     def read(cls, words: Iterable[str], spec: Spec) -> "Statements":
@@ -40,18 +42,18 @@ class Statements:
         return self.entries.get((ACTION, index), {})
 
     def response(self, index: int, fitted: Response | None) -> Response | None:
-        """The fitted response of an action entry, with what is stated laid over it."""
+        """Return an action entry's `fitted` response, with any stated answer, scale, offset or lag in its place."""
         facts = self.of_action(index)
         if "answer" in facts and not (fitted and (fitted.feature, fitted.index) == facts["answer"]):
             feature, entry = facts["answer"]
-            fitted = Response(feature, entry, fit=float("scale" in facts))  # Nothing bears a scale of one out.
+            fitted = Response(feature, entry, fit=float("scale" in facts))  # The default scale is a mere guess.
         numbers = {key: facts[key] for key in ("scale", "offset", "lag") if key in facts}
         if numbers and not fitted:
             raise SettingsError(f"Nothing is known to answer action[{index}]. State that too, as in answer:state[0].")
         return fitted and replace(fitted, **numbers)
 
     def over_bounds(self, spec: Spec) -> Spec:
-        """`spec`, whose bounds are measured, with those that are stated in their place."""
+        """Replace the measured bounds in `spec` with any that are stated."""
         features = {**spec.observations, ACTION: spec.action}
         for name in {name for name, _ in self.entries}:
             bounds = {key: list(getattr(features[name], key) or ()) for key in ("low", "high", "change")}
@@ -96,7 +98,7 @@ class Statements:
 
 
 def role_statements(roles: Sequence[Role], size: int) -> list[str]:
-    """Words for the roles that a task knows, if they are those of an action of this size."""
+    """Write a task's known roles as statements. There are none unless the task's action has this `size`."""
     return [f"action[{index}]={role}" for index, role in enumerate(roles) if len(roles) == size]
 
 
@@ -127,17 +129,14 @@ def _fact(item: str, word: str) -> tuple[str, Any]:
     return key, numbers if key == "levels" else numbers[0]
 
 
-# MERGED The profile as a table, and remarks on responses that are likely to be faults of the recording.
-
-
 HEADINGS = ("entry", "role", "answered by", "scale", "offset", "lag", "fit", "form", "range", "change", "holds with")
 COPY_LAG, COPY_FIT = 0.2, 0.9999
 FAR_OFFSET = 0.1
-"""A follower that settles further than this share of the usual joint's range from its leader is remarked on."""
+"""A follower that settles further from its leader than this fraction of a typical joint's range gets a remark."""
 
 
 def profile_table(spec: Spec) -> list[str]:
-    """A line for each entry of the action, and one for each observed rotation."""
+    """Format the profile, with a line for each entry of the action and one for each observed rotation."""
     rows = [HEADINGS, *(_row(spec, index) for index in range(spec.action_size))]
     widths = [max(len(row[column]) for row in rows) for column in range(len(HEADINGS))]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
@@ -152,6 +151,7 @@ def profile_table(spec: Spec) -> list[str]:
 
 
 def profile_remarks(spec: Spec) -> list[str]:
+    """Warn of responses that are likely to be faults of the recording."""
     action = spec.action
     followed = {
         index: response
@@ -217,9 +217,8 @@ def _answer(spec: Spec, response: Response) -> str:
 
 
 def _span(name: str, rotation: Rotation) -> str:
-    return (
-        f"{name}[{rotation.start}]" if rotation.kind == "angle" else f"{name}[{rotation.start}:{rotation.entries.stop}]"
-    )
+    entries = rotation.start if rotation.kind == "angle" else f"{rotation.start}:{rotation.entries.stop}"
+    return f"{name}[{entries}]"
 
 
 def _form(rotation: Rotation) -> str:

@@ -1,1 +1,1 @@
-"""Looking at recorded data, and judging a policy by it."""
+"""Offline evaluation: judging a policy on recorded episodes, without a simulator or a robot."""

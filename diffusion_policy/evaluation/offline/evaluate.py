@@ -1,4 +1,4 @@
-"""Judging a policy without a simulator, by how near it comes to recorded actions that it was not trained on."""
+"""Evaluating a policy by how near it comes to recorded actions that it was not trained on, and writing the report."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from diffusion_policy.configs import SamplerName
 from diffusion_policy.datasets.columns import Texts
 from diffusion_policy.datasets.subset import Episodes
 from diffusion_policy.errors import SettingsError, require_range
-from diffusion_policy.evaluation.offline.probes import Errors, measure
+from diffusion_policy.evaluation.offline.probes import Errors, measure_errors
 from diffusion_policy.evaluation.offline.replay import Replay, Trace
 from diffusion_policy.evaluation.offline.result import DataResult, DatasetErrors, EpisodeErrors
 from diffusion_policy.evaluation.offline.verdict import Evidence, judge
@@ -42,9 +42,10 @@ def evaluate_on_data(
     device: str = "auto",
     progress: bool = True,
 ) -> DataResult:
-    """Measure up to `windows` windows. With `out`, write `eval.json`, `actions.png` and `report.html` there.
+    """Measure a policy's action error on up to `windows` windows of `data`, which is one dataset or several.
 
-    `data` is one dataset or several. An `instruction` replaces their own, and `instructions` gives one for each.
+    With `out`, write `eval.json`, `actions.png` and `report.html` there. An `instruction` replaces the datasets' own,
+    and `instructions` gives one for each dataset.
     """
     names = [data] if isinstance(data, str | os.PathLike) else list(data)
     instructions = [instructions] if isinstance(instructions, str) else instructions
@@ -72,14 +73,14 @@ def evaluate_on_data(
             require_instructed(policy.spec)
         source = open_several(names, stack, instructions=instructions, skip_episodes=skip_episodes)
         replay = Replay(policy, source, instruction)
-        result = _summarise(Evidence(replay, measure(replay, windows, progress)), run_folder(policy))
+        result = _summarise(Evidence(replay, measure_errors(replay, windows, progress)), run_folder(policy))
         if folder:
             traces = replay.traces()
             make_folder(folder)
             protocol: dict[str, object] = {"policy": label, "data": source.path.name}
             protocol |= {key: about(policy).get(key) for key in ("backend", "sampler", "sampling_steps")}
             write_json(folder / RESULT_FILE, {"format_version": FORMAT_VERSION, **asdict(result), "protocol": protocol})
-            write_data_report(folder, result, protocol, policy, traces)
+            _write_report(folder, result, protocol, policy, traces)
     return result
 
 
@@ -90,9 +91,8 @@ def _summarise(evidence: Evidence, run: Path | None) -> DataResult:
     for place in np.unique(errors.episodes).tolist():
         own = errors.episodes == place
         steps = {name: each[own].mean(0).tolist() for name, each in errors.by_step.items()}
-        by_episode.append(
-            EpisodeErrors(int(replay.source.episode_numbers[place]), replay.marks[place], int(own.sum()), steps)
-        )
+        number = int(replay.source.episode_numbers[place])
+        by_episode.append(EpisodeErrors(number, replay.hashes[place], int(own.sum()), steps))
     return DataResult(
         action_error=error if replay.held_out else None,
         seen_action_error=None if replay.held_out else error,
@@ -100,8 +100,8 @@ def _summarise(evidence: Evidence, run: Path | None) -> DataResult:
         shuffled_camera_errors={name: float(each.mean(0).mean()) for name, each in errors.shuffled.items()},
         errors_by_dimension=errors.policy.mean(0).tolist(),
         repeat_errors_by_dimension=errors.repeat.mean(0).tolist(),
-        errors_by_task=_by_task(replay.told, errors.now, errors.policy),
-        repeat_errors_by_task=_by_task(replay.told, errors.now, errors.repeat),
+        errors_by_task=_by_task(replay.instructions, errors.now, errors.policy),
+        repeat_errors_by_task=_by_task(replay.instructions, errors.now, errors.repeat),
         by_dataset=_by_dataset(replay, errors),
         held_out=replay.held_out,
         windows=len(errors.now),
@@ -126,26 +126,20 @@ def _by_dataset(replay: Replay, errors: Errors) -> list[DatasetErrors]:
     return listed
 
 
-def _by_task(told: Texts | None, now: np.ndarray, errors: np.ndarray) -> dict[str, float]:
-    if not told:
+def _by_task(instructions: Texts | None, now: np.ndarray, errors: np.ndarray) -> dict[str, float]:
+    if not instructions:
         return {}
-    tasks = told.numbers[now]
-    return {told.distinct[task]: float(errors[tasks == task].mean()) for task in np.unique(tasks)}
-
-
-# MERGED The plot and the page of an evaluation on recorded data.
+    tasks = instructions.numbers[now]
+    return {instructions.distinct[task]: float(errors[tasks == task].mean()) for task in np.unique(tasks)}
 
 
 MOST_DIMENSIONS = 16
 
 
-def write_data_report(
-    folder: Path,
-    result: DataResult,
-    protocol: dict[str, Any],
-    policy: Policy,
-    traces: list[Trace],
+def _write_report(
+    folder: Path, result: DataResult, protocol: dict[str, Any], policy: Policy, traces: list[Trace]
 ) -> None:
+    """Plot the predicted chunks over the recorded actions, and write the HTML page."""
     names = result.names
     shown = np.sort(np.argsort(result.errors_by_dimension)[-MOST_DIMENSIONS:])
     with matplotlib.rc_context({"text.parse_math": False}):

@@ -1,4 +1,4 @@
-"""The paths that the robot took in some episodes of one task, aligned in time so that they can be compared."""
+"""Measures from the robot's recorded paths: the policy's reaction to the objects, camera delay, and task coverage."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ SHORTEST_STEPS = 12
 AT_THE_OBJECTS = (0.25, 0.5)
 """The part of an episode, as fractions of its length, in which the robot is taken to be at the objects."""
 UNDER_WAY = 0.1
-"""A gripper that changes within this fraction of an episode only makes ready."""
+"""A gripper that changes within this fraction of an episode is only getting ready, and grasps nothing."""
 STOP_DISTANCE, STOP_SPEED = 0.15, 0.3
 """The robot has stopped at something once it is this fraction of its path's extent from the start, and has slowed to
 this fraction of its top speed so far."""
@@ -23,14 +23,14 @@ SMALLEST_SCALE = 0.3
 TRUSTED_FIT = 0.5
 
 
-def arm_entries(replay: Replay) -> list[int]:
-    """The entries of the action that are plain positions, steps or velocities. A path is made of these."""
+def _arm_entries(replay: Replay) -> list[int]:
+    """List the action's entries that make up a path: positions, steps or velocities, but no gripper or rotation."""
     action, joints = replay.spec.action, replay.parts().get("joints", [])
     return [entry for entry in joints if replay.roles[entry] and not action.rotation_at(entry)]
 
 
-def answers(replay: Replay, entries: Iterable[int]) -> list[np.ndarray]:
-    """The observed entries that answer these entries of the action, each as (steps, 1 or more)."""
+def _answering_values(replay: Replay, entries: Iterable[int]) -> list[np.ndarray]:
+    """Give the observed values that respond to these `entries` of the action, each as (steps, 1 or more)."""
     responses = replay.spec.action.responses
     return [
         replay.vectors[each.feature][:, slice(None) if each.index is None else [each.index]]
@@ -39,11 +39,11 @@ def answers(replay: Replay, entries: Iterable[int]) -> list[np.ndarray]:
     ]
 
 
-def by_task(replay: Replay) -> list[np.ndarray]:
-    """The episodes of each instruction that are long enough to have a path."""
+def _episodes_by_task(replay: Replay) -> list[np.ndarray]:
+    """Group by instruction the indices of the episodes that are long enough to have a path."""
     starts, stops = replay.active.T
     episodes = np.flatnonzero(stops - starts >= SHORTEST_STEPS)
-    tasks = replay.told.numbers[starts[episodes]] if replay.told else np.zeros(len(episodes))
+    tasks = replay.instructions.numbers[starts[episodes]] if replay.instructions else np.zeros(len(episodes))
     return [episodes[tasks == task] for task in np.unique(tasks)]
 
 
@@ -56,14 +56,15 @@ def _warped_rows(replay: Replay, starts: np.ndarray, stops: np.ndarray) -> np.nd
     return starts + np.stack([warp(max(steps, key=len), each) for each in steps], 1)
 
 
-class Paths:
-    """A stage is a step of the longest episode. Each other one is stretched evenly to its length, or `warped`.
+class _Paths:
+    """The paths that the robot took in some episodes of one task, aligned in time so that they can be compared.
 
-    Dynamic time warping matches the moments at which the robots are most alike, and so understates how paths differ.
+    A stage is a step of the longest episode. The others are stretched evenly to its length or, if `warped`, aligned by
+    dynamic time warping. That matches the moments at which the robots are most alike, and so understates differences.
     """
 
     def __init__(self, replay: Replay, episodes: np.ndarray, *, warped: bool) -> None:
-        self._replay, self._entries = replay, arm_entries(replay)
+        self._replay, self._entries = replay, _arm_entries(replay)
         self._adds_up = np.array([role in ("step", "velocity") for role in replay.roles])
         starts, self._stops = replay.active[episodes].T
         starts = np.maximum(starts, replay.episode_start[starts] + 1)  # Each row needs an action before it.
@@ -72,7 +73,7 @@ class Paths:
         """(stages, episodes): the row of each episode at each stage."""
         self.places = np.stack([self._place(entry) for entry in self._entries], -1, dtype=float)
         """(stages, episodes, entries): where the robot is, in the units of its targets or of the sum of its steps."""
-        self.at_the_objects = slice(*(round(share * len(self.rows)) for share in AT_THE_OBJECTS))
+        self.at_the_objects = slice(*(round(fraction * len(self.rows)) for fraction in AT_THE_OBJECTS))
         self.extent = float(np.linalg.norm(np.ptp(self.places.mean(1), axis=0)))
         """The size of the mean path."""
 
@@ -87,14 +88,14 @@ class Paths:
         return so_far[self.rows] - so_far[self.rows[0]]
 
     def first_grasp(self) -> slice | None:
-        """The stage at which most episodes' grippers first change, once the robot is under way."""
+        """Find the stage at which most episodes' grippers first change, once the robot is under way."""
         start, entries = round(UNDER_WAY * len(self.rows)), self._replay.parts().get("gripper", [])
         grips = np.median(self._replay.actions[:, entries][self.rows], axis=1)
         changed = (np.abs(grips[start:] - grips[start]) > np.ptp(grips, axis=0) / 2).any(1)
         return slice(stage := start + int(changed.argmax()), stage + 1) if changed.any() else None
 
     def first_stop(self) -> slice | None:
-        """The stage at which the mean path first slows down, away from the start."""
+        """Find the stage at which the mean path first slows down, away from the start."""
         path = self.places.mean(1)
         speeds = np.linalg.norm(path[3:] - path[:-3], axis=1)
         away = np.linalg.norm(path[:-3] - path[0], axis=1) > STOP_DISTANCE * self.extent
@@ -113,43 +114,41 @@ class Paths:
         return self.mean_place(replay.actions[ahead] - before[:, :, None])
 
 
-# MERGED Does the policy react to where the objects are? This needs no labels, and asks the policy only for chunks.
-# MERGED Early in two episodes a and b the robot stands in about the same place, and the objects do not. Where the robot goes
-# MERGED later tells where they lay. So for many such pairs, let
-# MERGED     z = (where the robot goes later in a) - (the same in b),
-# MERGED     x = (the demonstrator's motion over the next chunk in a) - (the same in b),
-# MERGED     y = (the policy's motion, given the robot of b and the scene of a) - (its motion, given all of b).
-# MERGED The gain is sum(y . z) / sum(x . z): 1 if the policy turns towards the objects as far as the demonstrator did, and 0 if
-# MERGED it is blind. Projecting on z drops a person's tremor and haste, which are in x and which no policy could foresee.
-
-
 MOST_PARTNERS, MOMENTS = 10, 3
 STILL_TOGETHER = 0.15
-"""Scenes are swapped only until the robots have parted by this fraction of z. Later, a frame's arm gives z away."""
+"""Scenes are swapped only until the robots have parted by this fraction of z. Later, the arm in a frame reveals z."""
 LEAST_SPREAD = 0.04
 """If the paths meet to within this fraction of their extent, the objects are taken to lie in one place."""
 LEAST_CORRELATION, ENTRY_CORRELATION = 0.3, 0.7
-"""If x and z correlate less than the first, only the entries count that on their own correlate more than the second."""
+"""If x and z correlate less than the first limit, only entries that by themselves exceed the second limit count."""
 OWN_FIT = 0.8
-"""An observed entry is the robot's own if those that answer the action explain this share of its variance."""
+"""An observed entry is the robot's own if the action's answers explain this fraction of its variance."""
 
 
 @dataclass(frozen=True)
 class Reaction:
     gain: float
     episodes: int
-    """The number whose scenes were shown."""
+    """The number of episodes whose scenes were shown."""
     unseen: bool
-    """Whether training saw none of those."""
+    """Whether training saw none of those episodes."""
 
 
 def measure_reaction(replay: Replay, most_episodes: int) -> Reaction | None:
-    """Show the scenes of some episodes, unseen ones if there are any, to the robots of others of their task.
+    """Measure whether the policy reacts to where the objects are, without labels. None if the data cannot tell.
 
-    Returns None if the data cannot tell.
+    Early in two episodes a and b of one task, the robot stands in about the same place, and the objects do not. Where
+    the robot goes later tells where they lay. So for many such pairs, with a unseen in training if possible, let
+
+        z = (where the robot goes later in a) - (the same in b),
+        x = (the demonstrator's motion over the next chunk in a) - (the same in b),
+        y = (the policy's motion, given the robot of b and the scene of a) - (its motion, given all of b).
+
+    The gain is sum(y . z) / sum(x . z): 1 if the policy turns towards the objects as far as the demonstrator did, and 0
+    if it is blind. Projecting on z drops a person's tremor and haste, which are in x and which no policy could foresee.
     """
-    tasks = [episodes for episodes in by_task(replay) if len(episodes) > 2]
-    if not (tasks and arm_entries(replay) and (replay.spec.sensors or any(replay.spec.action.responses or ()))):
+    tasks = [episodes for episodes in _episodes_by_task(replay) if len(episodes) > 2]
+    if not (tasks and _arm_entries(replay) and (replay.spec.sensors or any(replay.spec.action.responses or ()))):
         return None
     usable = np.concatenate(tasks)
     unseen = usable[~replay.trained[usable]] if replay.held_out else usable[:0]
@@ -158,7 +157,7 @@ def measure_reaction(replay: Replay, most_episodes: int) -> Reaction | None:
     for episodes in tasks:
         if len(own := np.intersect1d(episodes, shown)):
             partners = np.random.default_rng(0).permutation(np.setdiff1d(episodes, shown))[:MOST_PARTNERS]
-            paths = Paths(replay, np.concatenate([own, partners]), warped=True)
+            paths = _Paths(replay, np.concatenate([own, partners]), warped=True)
             # A short reach is over before the usual part of the episode. Then a grasp or a stop marks the object.
             stages = filter(None, [paths.at_the_objects, paths.first_grasp(), paths.first_stop()])
             tried = (_swap_scenes(replay, paths, len(own), at) for at in stages)
@@ -167,8 +166,8 @@ def measure_reaction(replay: Replay, most_episodes: int) -> Reaction | None:
     return Reaction(float(policy / demonstrator), len(sums), bool(len(unseen))) if demonstrator > 0 else None
 
 
-def _swap_scenes(replay: Replay, paths: Paths, shown: int, at_the_objects: slice) -> list[np.ndarray]:
-    """The sums of y . z and x . z for each of the first `shown` episodes. There are none if they would tell nothing."""
+def _swap_scenes(replay: Replay, paths: _Paths, shown: int, at_the_objects: slice) -> list[np.ndarray]:
+    """Sum y . z and x . z for each of the first `shown` episodes. The list is empty if the sums would tell nothing."""
     places = paths.places - paths.places.mean(1, keepdims=True)
     later = places[at_the_objects]
     z = later.mean(0)
@@ -183,7 +182,7 @@ def _swap_scenes(replay: Replay, paths: Paths, shown: int, at_the_objects: slice
         kept = _correlation(x[stages], z, axis=(0, 1)) > ENTRY_CORRELATION
         z, later = z * kept, later * kept
     in_one_place = np.sqrt(np.square(later).sum(2).mean(1).min()) <= LEAST_SPREAD * paths.extent
-    scattered = np.square(places[stages]).sum() > len(stages) * np.square(z).sum()  # More than the objects are.
+    scattered = np.square(places[stages]).sum() > len(stages) * np.square(z).sum()  # Robots vary more than objects.
     if in_one_place or scattered:
         return []
 
@@ -208,9 +207,9 @@ def _correlation(x: np.ndarray, z: np.ndarray, axis: tuple[int, ...] | None) -> 
 
 
 def _scene_inputs(replay: Replay, rows: np.ndarray) -> Arrays:
-    """For each input, which of it shows the scene and not the robot. `rows` are from before the objects move."""
+    """Mark the part of each input that shows the scene and not the robot. `rows` are from before the objects move."""
     scene = {name: np.array(True) for name in replay.spec.sensors}
-    if answering := answers(replay, range(replay.spec.action_size)):
+    if answering := _answering_values(replay, range(replay.spec.action_size)):
         robot = np.hstack([each[rows] - each[rows].mean(0, dtype=float) for each in answering])
         for name, values in replay.vectors.items():
             centred = values[rows] - values[rows].mean(0, dtype=float)
@@ -219,26 +218,25 @@ def _scene_inputs(replay: Replay, rows: np.ndarray) -> Arrays:
     return scene
 
 
-# MERGED Whether a camera's frames were recorded later than the state.
-# MERGED A picture changes most when the arm moves fastest. So the one series is slid along the other until they agree best.
-# MERGED Errors on held-out episodes cannot show this fault, since those episodes have it too.
-
-
 EPISODES, MOST_STEPS, BLOCK_STEPS, SIDE_PIXELS = 4, 200, 32, 64
 HARMLESS_S, HARMLESS_STEPS, LONGEST_S = 0.15, 3, 1.0
-"""An ordinary camera is late by less than the first two. A delay over the third is not looked for."""
+"""An ordinary camera is late by less than the first two limits. A delay over the third is not looked for."""
 LEAST_DELAY_CORRELATION, LEAST_GAIN = 0.45, 0.25
 """A delay is reported if the correlation there is this high, and this much higher than at any harmless delay."""
 
 
 def camera_delays(replay: Replay) -> dict[str, int]:
-    """For each camera whose frames are clearly late, by how many steps."""
+    """Find the cameras whose frames were recorded clearly later than the state, with each one's delay in steps.
+
+    A picture changes most when the arm moves fastest, so the one series is shifted along the other until they correlate
+    best. Errors on held-out episodes cannot show this fault, since those episodes have it too.
+    """
     hz, (starts, stops) = replay.spec.control_hz or USUAL_HZ, replay.active.T
     lengths = np.minimum(stops - starts, MOST_STEPS)
     episodes = np.flatnonzero(lengths >= np.median(lengths))[:EPISODES]
     harmless = max(round(HARMLESS_S * hz), HARMLESS_STEPS)
     longest = min(round(LONGEST_S * hz), int(lengths[episodes].min()) // 3)
-    if longest <= harmless or not (arm := answers(replay, arm_entries(replay))):
+    if longest <= harmless or not (arm := _answering_values(replay, _arm_entries(replay))):
         return {}
     spans = [slice(int(starts[each]), int(starts[each] + lengths[each])) for each in episodes]
     states, delays = np.hstack(arm), {}
@@ -252,7 +250,7 @@ def camera_delays(replay: Replay) -> dict[str, int]:
 
 
 def _small_frames(replay: Replay, name: str, span: slice) -> np.ndarray:
-    """float32 (steps, height, width), in grey."""
+    """Read a camera's frames in `span`, subsampled and in grey: float32 (steps, height, width)."""
     key = replay.layout.observations[name].selection.parts[0].key
     stride = max(1, max(replay.spec.observations[name].shape[:2]) // SIDE_PIXELS)
     firsts = range(span.start, span.stop, BLOCK_STEPS)
@@ -266,13 +264,10 @@ def _changes(values: np.ndarray) -> np.ndarray:
 
 
 def _delay_correlation(speeds: list[np.ndarray], changes: list[np.ndarray], delay: int) -> float:
-    """Between each episode's speed and the change of its picture `delay` steps later."""
+    """Correlate the arm's speed with the change of the picture `delay` steps later, over all episodes."""
     earlier, later = [each[: len(each) - delay] for each in speeds], [each[delay:] for each in changes]
     x, y = (np.concatenate([each - each.mean() for each in series]) for series in (earlier, later))
     return float(x @ y / (np.linalg.norm(x) * np.linalg.norm(y) or 1))
-
-
-# MERGED How closely the demonstrations cover the places that the task takes the robot to. The policy plays no part.
 
 
 MOST_EPISODES, MOST_TASKS = 500, 8
@@ -280,20 +275,22 @@ MOST_EPISODES, MOST_TASKS = 500, 8
 
 @dataclass(frozen=True)
 class Coverage:
+    """How closely the demonstrations cover the places that a task takes the robot to. The policy plays no part."""
+
     episodes: int
     """The number of the task's episodes in this data that the policy was trained on."""
     gap: float
-    """The mean distance from one of them to the nearest other, as a fraction of the extent of the robot's path."""
+    """The mean distance from an episode to the nearest other, as a fraction of the extent of the robot's path."""
 
 
 def measure_coverage(replay: Replay) -> Coverage | None:
-    """That of the worst covered task, by where the robot meets the objects and where it ends. None if none is known."""
-    if not arm_entries(replay):
+    """Measure the worst covered task, by where the robot meets the objects and where it ends. None if none is known."""
+    if not _arm_entries(replay):
         return None
-    tasks = sorted((each[replay.trained[each]] for each in by_task(replay)), key=len)
+    tasks = sorted((each[replay.trained[each]] for each in _episodes_by_task(replay)), key=len)
     found = []
     for episodes in [each for each in tasks if len(each) > 1][:MOST_TASKS]:
-        paths = Paths(replay, episodes[:MOST_EPISODES], warped=False)
+        paths = _Paths(replay, episodes[:MOST_EPISODES], warped=False)
         points = np.hstack([paths.places[paths.at_the_objects].mean(0), paths.places[-1]])
         distances = np.linalg.norm(points[:, None] - points, axis=-1) / 2**0.5
         if paths.extent:

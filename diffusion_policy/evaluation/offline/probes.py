@@ -1,4 +1,4 @@
-"""Asking the policy about each window: as recorded, and with one thing taken away."""
+"""Measuring action errors on recorded windows: the policy's, the policy's with an input hidden, and the baselines'."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,22 +12,99 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import aligned
 from diffusion_policy.terminal import progress_bar
 
-# MERGED A baseline that knows no more than the policy: a linear fit from its vectors to the next chunk.
-# MERGED Repeating the last action is no such baseline. A policy is not told its last action, and where joints trail their
-# MERGED targets, or the action is a velocity, the state does not tell it either.
-
-
 MOST_WINDOWS, MOST_INPUTS = 3000, 128
 FOLDS = 4
 RIDGES = (1e-4, 1e-2, 1.0, 100.0)
 TRACKS = 0.5
-"""A target is fitted as an offset from a state that it misses by less than this share of its own deviation."""
+"""A target is fitted as an offset from an observed entry that it misses by less than this fraction of its deviation."""
+BLOCK_WINDOWS = 32
 
 
-def baseline_chunks(replay: Replay, now: np.ndarray, *, motion: bool) -> np.ndarray:
-    """(windows, action_horizon, action size). With `motion` it is given the earlier steps too.
+@dataclass(frozen=True)
+class Errors:
+    """Mean absolute errors over a chunk, each (windows, action size). `now` and `episodes` locate the windows."""
 
-    It learns from the windows that the policy learned from or, if the data has none, from the other episodes.
+    now: np.ndarray
+    episodes: np.ndarray
+    policy: np.ndarray
+    by_step: dict[str, np.ndarray]
+    """The policy's error in each part of the action along the chunk, (windows, action_horizon)."""
+    repeat: np.ndarray
+    baseline: np.ndarray
+    fair: np.ndarray
+    """The policy's error less half the distance between two of its draws: a proper score, which allows for variety."""
+    frozen: np.ndarray | None
+    """The policy's error with the latest observation in place of the earlier ones. None if that changes nothing."""
+    shuffled: dict[str, np.ndarray]
+    seen: np.ndarray
+    """The policy's error on other windows, which it was trained on. There may be none."""
+    seen_episodes: np.ndarray
+
+
+def measure_errors(replay: Replay, most: int, progress: bool) -> Errors:
+    """Run the policy and the baselines on up to `most` windows, and the policy on half as many training windows."""
+    judged, seen = replay.spread(replay.judged, most), replay.spread(replay.seen, (most + 1) // 2)
+    predict, parts = replay.policy.predict, replay.parts()
+    found: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+    with progress_bar("Evaluating", len(judged) + len(seen), enabled=progress) as bar:
+        for now, history in _blocks(replay, judged):
+            recorded, chunks = replay.recorded(now), predict(history, seed=now)
+            gaps = replay.gaps(chunks, recorded)
+            others = {"repeat": replay.actions[now - 1, None], "frozen": chunks}
+            if replay.spec.obs_horizon > 1:
+                latest = {name: each[:, -1:].repeat(each.shape[1], 1) for name, each in history.items()}
+                others["frozen"] = predict(latest, seed=now)
+            order = np.random.default_rng(0).permutation(len(now))
+            partners = np.roll(order, 1)[np.argsort(order)]
+            for name in replay.spec.sensors:
+                others[f"without {name}"] = predict(history | {name: history[name][partners]}, seed=now)
+            block = {key: replay.gaps(each, recorded).mean(1) for key, each in others.items()}
+            again = predict(history, seed=now + replay.source.steps)
+            block["fair"] = (gaps + replay.gaps(again, recorded) - replay.gaps(again, chunks)).mean(1) / 2
+            block |= {"now": now, "policy": gaps.mean(1)}
+            block |= {name: gaps[..., own].mean(2) for name, own in parts.items()}
+            for key, values in block.items():
+                found[key].append(values)
+            bar(sum(map(len, found["now"])), "")
+        if not found:
+            raise DataError(f"The depth or the points of {replay.source.path} are empty. inspect names the episodes.")
+        found["seen"], found["seen now"] = [gaps[:0, 0]], [now[:0]]
+        for now, history in _blocks(replay, seen):
+            found["seen"].append(replay.gaps(predict(history, seed=now), replay.recorded(now)).mean(1))
+            found["seen now"].append(now)
+            bar(len(judged) + sum(map(len, found["seen now"])), "")
+    whole = {key: np.concatenate(each, dtype=int if key.endswith("now") else float) for key, each in found.items()}
+    now, motion = whole["now"], np.abs(whole["frozen"] - whole["policy"]).sum() > 1e-4 * whole["policy"].sum()
+    return Errors(
+        now=now,
+        episodes=replay.episode_of[now],
+        policy=whole["policy"],
+        by_step={name: whole[name] for name in parts},
+        repeat=whole["repeat"],
+        baseline=replay.gaps(_baseline_chunks(replay, now, motion=motion), replay.recorded(now)).mean(1, dtype=float),
+        fair=whole["fair"],
+        frozen=whole["frozen"] if motion else None,
+        shuffled={name: whole[f"without {name}"] for name in replay.spec.sensors},
+        seen=whole["seen"],
+        seen_episodes=replay.episode_of[whole["seen now"]],
+    )
+
+
+def _blocks(replay: Replay, moments: np.ndarray) -> Iterator[tuple[np.ndarray, Arrays]]:
+    """Yield the windows in blocks. Each is drawn from all the windows, so that frames can be shuffled within it."""
+    mixed = np.random.default_rng(0).permutation(moments)
+    for block in np.array_split(mixed, -(-len(mixed) // BLOCK_WINDOWS)) if len(mixed) else ():
+        now, history = replay.history(np.sort(block))  # Video is quicker to read in order.
+        if len(now):
+            yield now, history
+
+
+def _baseline_chunks(replay: Replay, now: np.ndarray, *, motion: bool) -> np.ndarray:
+    """Predict the chunks, (windows, action_horizon, action size), by a linear fit from the policy's observed vectors.
+
+    This baseline knows no more than the policy, unlike repeating the last action: a policy is not told that action, and
+    where joints trail their targets, or the action is a velocity, the state does not tell it either. With `motion` the
+    fit sees the earlier steps too. It learns from the policy's training windows or, without any, from other episodes.
     """
     if len(replay.seen):
         return _predicted(replay, replay.spread(replay.seen, MOST_WINDOWS), now, motion)
@@ -40,7 +117,7 @@ def baseline_chunks(replay: Replay, now: np.ndarray, *, motion: bool) -> np.ndar
 
 
 def _folds(replay: Replay, now: np.ndarray) -> np.ndarray:
-    """By episode or, within a single one, by time."""
+    """Assign each window to a cross-validation fold: by episode or, within a single episode, by time."""
     episodes = np.unique(replay.episode_of[now], return_inverse=True)[1]
     return episodes % FOLDS if episodes.any() else (now - now.min()) * FOLDS // (np.ptp(now) + 1)
 
@@ -50,8 +127,8 @@ def _predicted(replay: Replay, learned: np.ndarray, now: np.ndarray, motion: boo
     rows = replay.observed_rows(both)
     states = np.concatenate([np.zeros((*rows.shape, 1)), *(each[rows] for each in replay.vectors.values())], -1)
     inputs = [states[:, -1], *([np.diff(states, axis=1).reshape(len(both), -1)] if motion else [])]
-    if replay.told:
-        inputs.append(replay.told.numbers[both, None] == np.unique(replay.told.numbers[learned]))
+    if replay.instructions:
+        inputs.append(replay.instructions.numbers[both, None] == np.unique(replay.instructions.numbers[learned]))
     x = _standardised(np.hstack(inputs), count)
     recorded = replay.recorded(learned)
     targets = aligned(replay.spec.action, recorded, np.broadcast_to(recorded[0, 0], recorded.shape))
@@ -68,7 +145,7 @@ def _predicted(replay: Replay, learned: np.ndarray, now: np.ndarray, motion: boo
 
 
 def _standardised(inputs: np.ndarray, count: int) -> np.ndarray:
-    """By the first `count` rows, with a constant last. A jump, such as a wrapping angle's, is cut down."""
+    """Standardise `inputs` by their first `count` rows, clip jumps such as an angle's wrap, and append a constant."""
     deviations = inputs[:count].std(0)
     x = ((inputs - inputs[:count].mean(0))[:, deviations > 0] / deviations[deviations > 0]).clip(-6, 6)
     if x.shape[1] > MOST_INPUTS:
@@ -89,92 +166,10 @@ def _best_ridge(x: np.ndarray, y: np.ndarray, half: np.ndarray) -> float:
 
 
 def _least_absolute(x: np.ndarray, y: np.ndarray, ridge: float) -> np.ndarray:
-    """Reweighted towards the absolute error, by which it is judged. Least squares would blur a gripper's two values."""
+    """Fit towards the least absolute error, which is what is measured. Least squares would blur a gripper's values."""
     weights = _solve(x, y, ridge)
     for _ in range(4):
         errors = np.abs(x @ weights - y).mean(1, keepdims=True)
         trust = 1 / (errors + 0.2 * errors.mean() + 1e-30)
         weights = _solve(x, y, ridge, trust / trust.mean())
     return weights
-
-
-BLOCK_WINDOWS = 32
-
-
-@dataclass(frozen=True)
-class Errors:
-    """Each is (windows, action size): the mean absolute error over a chunk."""
-
-    now: np.ndarray
-    episodes: np.ndarray
-    policy: np.ndarray
-    by_step: dict[str, np.ndarray]
-    """The policy's for each part, (windows, action_horizon)."""
-    repeat: np.ndarray
-    baseline: np.ndarray
-    fair: np.ndarray
-    """The policy's, less half the distance between two of its draws. As a proper score, it allows rightful variety."""
-    frozen: np.ndarray | None
-    """With the latest step in place of the earlier ones. None if that changes nothing."""
-    shuffled: dict[str, np.ndarray]
-    seen: np.ndarray
-    """The policy's on other windows, which it was trained on. There may be none."""
-    seen_episodes: np.ndarray
-
-
-def measure(replay: Replay, most: int, progress: bool) -> Errors:
-    judged, seen = replay.spread(replay.judged, most), replay.spread(replay.seen, (most + 1) // 2)
-    predict, parts = replay.policy.predict, replay.parts()
-    found: defaultdict[str, list[np.ndarray]] = defaultdict(list)
-    with progress_bar("Evaluating", len(judged) + len(seen), enabled=progress) as bar:
-        for now, history in _blocks(replay, judged):
-            recorded, chunks = replay.recorded(now), predict(history, seed=now)
-            gaps = replay.gaps(chunks, recorded)
-            others = {"repeat": replay.actions[now - 1, None], "frozen": chunks}
-            if replay.spec.obs_horizon > 1:
-                latest = {name: each[:, -1:].repeat(each.shape[1], 1) for name, each in history.items()}
-                others["frozen"] = predict(latest, seed=now)
-            order = np.random.default_rng(0).permutation(len(now))
-            partners = np.roll(order, 1)[np.argsort(order)]
-            for name in replay.spec.sensors:
-                others[f"without {name}"] = predict(history | {name: history[name][partners]}, seed=now)
-            block = {key: replay.gaps(each, recorded).mean(1) for key, each in others.items()}
-            again = predict(history, seed=now + replay.source.steps)
-            block["fair"] = (gaps + replay.gaps(again, recorded) - replay.gaps(again, chunks)).mean(1) / 2
-            block |= {"now": now, "policy": gaps.mean(1)} | {
-                name: gaps[..., own].mean(2) for name, own in parts.items()
-            }
-            for key, values in block.items():
-                found[key].append(values)
-            bar(sum(map(len, found["now"])), "")
-        if not found:
-            raise DataError(f"The depth or the points of {replay.source.path} are empty. inspect names the episodes.")
-        found["seen"], found["seen now"] = [gaps[:0, 0]], [now[:0]]
-        for now, history in _blocks(replay, seen):
-            found["seen"].append(replay.gaps(predict(history, seed=now), replay.recorded(now)).mean(1))
-            found["seen now"].append(now)
-            bar(len(judged) + sum(map(len, found["seen now"])), "")
-    whole = {key: np.concatenate(each, dtype=int if key.endswith("now") else float) for key, each in found.items()}
-    now, motion = whole["now"], np.abs(whole["frozen"] - whole["policy"]).sum() > 1e-4 * whole["policy"].sum()
-    return Errors(
-        now=now,
-        episodes=replay.episode_of[now],
-        policy=whole["policy"],
-        by_step={name: whole[name] for name in parts},
-        repeat=whole["repeat"],
-        baseline=replay.gaps(baseline_chunks(replay, now, motion=motion), replay.recorded(now)).mean(1, dtype=float),
-        fair=whole["fair"],
-        frozen=whole["frozen"] if motion else None,
-        shuffled={name: whole[f"without {name}"] for name in replay.spec.sensors},
-        seen=whole["seen"],
-        seen_episodes=replay.episode_of[whole["seen now"]],
-    )
-
-
-def _blocks(replay: Replay, moments: np.ndarray) -> Iterator[tuple[np.ndarray, Arrays]]:
-    """Each block is drawn from all the moments, so that a camera's frames can be shuffled within it."""
-    mixed = np.random.default_rng(0).permutation(moments)
-    for block in np.array_split(mixed, -(-len(mixed) // BLOCK_WINDOWS)) if len(mixed) else ():
-        now, history = replay.history(np.sort(block))  # Video is quicker to read in order.
-        if len(now):
-            yield now, history

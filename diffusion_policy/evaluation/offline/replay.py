@@ -1,4 +1,4 @@
-"""A dataset as a policy would meet it. A window is known by its row `now`, at which the policy plans."""
+"""Presenting a recorded dataset to a policy, window by window, and telling its held-out windows from the others."""
 
 import logging
 import re
@@ -26,12 +26,16 @@ from diffusion_policy.tasks.catalogue import layout_for_policy
 log = logging.getLogger(__name__)
 
 
-# MERGED What a policy knows of the data that it was trained on, whether it is a checkpoint, an export or a server.
+PLOTTED_EPISODES, PLOTTED_CHUNKS = 2, 30
+GOLDEN = (5**0.5 - 1) / 2
+_FINGERS = re.compile(r"grip|finger|thumb|pinky|jaw|claw|hand.?(ring|middle|index)", re.IGNORECASE)
+
+Trace = tuple[str, np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class _Stated:
-    """The fields are those of `PolicyConfig`."""
+    """What a policy's description says of its training data. The fields are those of `PolicyConfig`."""
 
     columns: dict[str, str] = field(default_factory=dict)
     action_columns: str | None = None
@@ -46,6 +50,7 @@ class Origin(_Stated):
 
 
 def origin_of(policy: Policy, source: EpisodeSource) -> Origin:
+    """Find out what a policy knows of its training data, whether it is a checkpoint, an export or a server."""
     facts = about(policy)
     try:
         origin = Origin(spec=policy.spec, **vars(msgspec.convert(facts.get("data", {}), _Stated)))
@@ -59,28 +64,23 @@ def origin_of(policy: Policy, source: EpisodeSource) -> Origin:
     return replace(origin, layout_task=environment.id)
 
 
-PLOTTED_STRETCHES, PLOTTED_CHUNKS = 2, 30
-GOLDEN = (5**0.5 - 1) / 2
-_FINGERS = re.compile(r"grip|finger|thumb|pinky|jaw|claw|hand.?(ring|middle|index)", re.IGNORECASE)
-
-Trace = tuple[str, np.ndarray, np.ndarray, np.ndarray]
-
-
 class Replay:
+    """A dataset as a policy would observe it. A window is identified by its row `now`, at which the policy plans."""
+
     def __init__(self, policy: Policy, source: EpisodeSource, instruction: str | None) -> None:
         self.policy, self.source, self.spec = policy, source, policy.spec
         origin = origin_of(policy, source)
-        layout = layout_for_policy(origin, source, told=instruction is not None)
-        self.layout, self._told_names = layout, self.spec.of_kind("text")
+        self.layout = layout = layout_for_policy(origin, source, told=instruction is not None)
+        self._text_names = self.spec.of_kind("text")
         self.vectors = {name: self.layout.observations[name].read(source) for name in self.spec.vectors}
-        views = (layout.observations[name] for name in self._told_names if instruction is None)
-        self.told = next((read_instructions(source, str(view.selection)) for view in views), None)
+        views = (layout.observations[name] for name in self._text_names if instruction is None)
+        self.instructions = next((read_instructions(source, str(view.selection)) for view in views), None)
         if instruction is not None:
-            self.told = Texts((instruction,), np.zeros(source.steps, np.int64))
+            self.instructions = Texts((instruction,), np.zeros(source.steps, np.int64))
         self.actions, spans = self.layout.action.read(source), episode_spans(source.episode_ends)
         self.episode_of = np.repeat(np.arange(len(spans)), spans[:, 1] - spans[:, 0])
         self.episode_start = spans[self.episode_of, 0]
-        self.marks = [episode_mark(self.actions[start:stop]) for start, stop in spans]
+        self.hashes = [episode_mark(self.actions[start:stop]) for start, stop in spans]
         known = self.spec.action.names or layout.action.feature.names
         self.names = list(known or (f"action[{index}]" for index in range(self.spec.action_size)))
         self.roles = roles_of(self.actions, self.vectors, source.episode_ends, self.spec.action)
@@ -95,19 +95,19 @@ class Replay:
                 f"No episode of {source.path} has more than {self.spec.action_horizon} steps. Use longer ones."
             )
         busy = every[(every >= active[self.episode_of[every], 0]) & (every < active[self.episode_of[every], 1])]
-        every = self._without_wild(busy if len(busy) else every)
-        cuts = (spans[:, 0] + [origin.trained_on.get(mark, 0) for mark in self.marks])[self.episode_of[every]]
+        every = self._without_outliers(busy if len(busy) else every)
+        cuts = (spans[:, 0] + [origin.trained_on.get(each, 0) for each in self.hashes])[self.episode_of[every]]
         unseen = every >= cuts
-        self.trained = np.array([mark in origin.trained_on for mark in self.marks])
-        """bool (episodes,): those that training is known to have seen, whole or in part."""
+        self.trained = np.array([each in origin.trained_on for each in self.hashes])
+        """bool (episodes,): the episodes that training is known to have seen, whole or in part."""
         self.records_episodes = bool(origin.trained_on)
         self.held_out = bool(unseen.any()) and self.records_episodes
         self.judged = every[unseen] if self.held_out else every
-        """The windows to measure on."""
+        """The windows to measure on: the held-out ones, or all if there are none."""
         self.seen = every[(every + self.spec.action_horizon <= cuts) & self.held_out]
-        """Others, which training saw."""
+        """The windows that training saw. It is empty unless others are held out."""
         self.only_ends = self.held_out and bool((cuts > self.episode_start[every])[unseen].all())
-        """Whether all that training did not see are the ends of episodes that it did."""
+        """Whether the only held-out windows are the ends of episodes that were trained on."""
         if not self.records_episodes:
             log.warning(
                 "The policy does not record which episodes it saw, so there is no held-out figure. If you know that "
@@ -120,20 +120,20 @@ class Replay:
             )
 
     def _moments(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """The rows that have an action before them and a whole chunk after."""
+        """List the rows that have an action before them and a whole chunk after them."""
         return np.concatenate(list(map(np.arange, starts + 1, stops - self.spec.action_horizon + 1)))
 
-    def _without_wild(self, moments: np.ndarray) -> np.ndarray:
-        """One wild value would be most of the mean error."""
+    def _without_outliers(self, moments: np.ndarray) -> np.ndarray:
+        """Drop the windows that hold an outlier, since one outlier would be most of the mean error."""
         so_far = np.append(0, np.cumsum(check_layout(self.source, self.layout).wild_rows))
-        wild = so_far[moments + self.spec.action_horizon] > so_far[(moments - self.spec.obs_horizon).clip(min=0)]
-        if wild.any() and not wild.all():
-            log.warning("%d windows hold wild values, and are left out. inspect names their steps.", wild.sum())
-            return moments[~wild]
+        has_outlier = so_far[moments + self.spec.action_horizon] > so_far[(moments - self.spec.obs_horizon).clip(min=0)]
+        if has_outlier.any() and not has_outlier.all():
+            log.warning("%d windows hold outliers, and are left out. inspect names their steps.", has_outlier.sum())
+            return moments[~has_outlier]
         return moments
 
     def parts(self) -> dict[str, list[int]]:
-        """The action's entries, as joints and gripper."""
+        """Divide the action's entries into the parts "joints" and "gripper", leaving out a part that has none."""
         grips = [
             role == "gripper" or bool(_FINGERS.search(name)) for name, role in zip(self.names, self.roles, strict=True)
         ]
@@ -141,7 +141,7 @@ class Replay:
         return {name: entries.tolist() for name, entries in parts.items() if len(entries)}
 
     def spread(self, moments: np.ndarray, most: int) -> np.ndarray:
-        """Up to `most` of these: as many from each task, dataset and episode, and evenly along those."""
+        """Choose up to `most` of the windows: equally many from each task, dataset and episode, and evenly spaced."""
         if not len(moments):
             return moments
         _, episodes, counts = np.unique(self.episode_of[moments], return_inverse=True, return_counts=True)
@@ -152,27 +152,29 @@ class Replay:
         moments = moments[visits + (np.cumsum(counts) - counts)[episodes]]
         moments = moments[np.lexsort((episodes * GOLDEN % 1, turns(episodes)))]
         moments = moments[np.argsort(turns(self.dataset_of(moments)), kind="stable")]
-        if self.told:
-            moments = moments[np.argsort(turns(self.told.numbers[moments]), kind="stable")]
+        if self.instructions:
+            moments = moments[np.argsort(turns(self.instructions.numbers[moments]), kind="stable")]
         return moments[:most]
 
     def dataset_of(self, now: np.ndarray) -> np.ndarray:
-        """The place of each window's dataset among those that were joined."""
+        """The index of each window's dataset among those that were joined."""
         return np.searchsorted(np.cumsum([part.steps for part in self.source.parts]), now, side="right")
 
     def observed_rows(self, now: np.ndarray) -> np.ndarray:
         return np.maximum(now[:, None] + np.arange(1 - self.spec.obs_horizon, 1), self.episode_start[now, None])
 
     def recorded(self, now: np.ndarray) -> np.ndarray:
-        """(windows, action_horizon, action size)."""
+        """(windows, action_horizon, action size): the recorded chunk of each window."""
         return self.actions[now[:, None] + np.arange(self.spec.action_horizon)]
 
     def history(self, now: np.ndarray) -> tuple[np.ndarray, Arrays]:
-        """The windows with something in each depth frame and cloud, and their observations. A policy refuses others."""
+        """Return the windows and their observations, without those whose depth or cloud is empty: a policy refuses."""
         rows = self.observed_rows(now)
         history = {name: values[rows] for name, values in self.vectors.items()}
-        if self.told:
-            history |= dict.fromkeys(self._told_names, np.array(self.told.distinct)[self.told.numbers[rows]])
+        if self.instructions:
+            history |= dict.fromkeys(
+                self._text_names, np.array(self.instructions.distinct)[self.instructions.numbers[rows]]
+            )
         for name in self.spec.sensors:
             key = self.layout.observations[name].selection.parts[0].key
             history[name] = np.stack([self.source.read(key, each[0], each[-1] + 1)[each - each[0]] for each in rows])
@@ -182,16 +184,16 @@ class Replay:
         return now[filled], {name: values[filled] for name, values in history.items()}
 
     def gaps(self, chunks: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Absolute differences, with each rotation in its nearer form."""
+        """The absolute differences between two arrays of chunks, with each rotation in its nearer form."""
         return np.abs(aligned(self.spec.action, chunks, others) - others)
 
     def traces(self) -> list[Trace]:
-        """For a few episodes: a title, and the steps (chunks, horizon) with their recorded and predicted actions."""
+        """Give a few episodes to plot: a title, the steps (chunks, horizon), and the recorded and predicted actions."""
         traces: list[Trace] = []
-        for stretch in np.split(self.judged, np.flatnonzero(np.diff(self.episode_of[self.judged])) + 1):
-            if len(traces) == PLOTTED_STRETCHES:
+        for segment in np.split(self.judged, np.flatnonzero(np.diff(self.episode_of[self.judged])) + 1):
+            if len(traces) == PLOTTED_EPISODES:
                 break
-            now, history = self.history(stretch[:: self.spec.action_horizon][:PLOTTED_CHUNKS])
+            now, history = self.history(segment[:: self.spec.action_horizon][:PLOTTED_CHUNKS])
             if len(now):
                 steps = now[:, None] + np.arange(self.spec.action_horizon) - self.episode_start[now[0]]
                 predicted = aligned(self.spec.action, self.policy.predict(history, seed=now), self.recorded(now))

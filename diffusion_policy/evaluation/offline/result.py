@@ -13,16 +13,18 @@ WIDTH = 100
 
 @dataclass(frozen=True)
 class Finding:
+    """One point of the verdict on a policy."""
+
     topic: str
     status: Status
     text: str
     advice: str = ""
-    """What to do next."""
+    """What the user should do next."""
 
 
 @dataclass(frozen=True)
 class PartErrors:
-    """The joints, or the gripper."""
+    """The errors in one part of the action: the joints, or the gripper."""
 
     entries: list[int]
     error: float
@@ -37,10 +39,10 @@ class PartErrors:
 class EpisodeErrors:
     episode: int
     mark: str
-    """A hash of its actions, by which two results are paired."""
+    """A hash of the episode's actions, by which two results are paired."""
     windows: int
     errors_by_step: dict[str, list[float]]
-    """For each part, along the chunk."""
+    """Each part's error at each step of the chunk."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +63,15 @@ class DatasetErrors:
 
 @dataclass(frozen=True, kw_only=True)
 class DataResult:
-    """Errors are means of absolute differences over the executed actions, in the actions' own units."""
+    """The result of an offline evaluation. Errors are mean absolute errors of the executed actions, in their units."""
 
     action_error: float | None
-    """On windows that training did not see. None if there are none, or if that is not known."""
+    """The error on windows that training did not see. None if there are none, or if that is not known."""
     seen_action_error: float | None = None
-    """In its place, on windows that training saw or may have seen."""
+    """The error on windows that training saw or may have seen. It is given only if `action_error` is None."""
     repeat_last_action_error: float
     shuffled_camera_errors: dict[str, float]
-    """The error when that camera shows another window's frames."""
+    """For each camera, the error when it shows another window's frames."""
     errors_by_dimension: list[float]
     repeat_errors_by_dimension: list[float]
     errors_by_task: dict[str, float] = field(default_factory=dict)
@@ -80,17 +82,17 @@ class DataResult:
     windows: int
     names: list[str] = field(default_factory=list)
     baseline_errors_by_dimension: list[float] = field(default_factory=list)
-    """Of a linear fit from the vectors that the policy uses."""
+    """The errors of a linear fit from the vectors that the policy observes."""
     parts: dict[str, PartErrors] = field(default_factory=dict)
     by_episode: list[EpisodeErrors] = field(default_factory=list)
     reaction: float | None = None
-    """How far the policy turns towards the objects, as a fraction of how far the demonstrator did, if that shows."""
+    """How far the policy turns towards the objects, as a fraction of how far the demonstrator did. None if unknown."""
     verdict: str = ""
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def error(self) -> float:
-        """Held out or not."""
+        """The action error, whether the windows were held out or not."""
         return (self.seen_action_error or 0.0) if self.action_error is None else self.action_error
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""From the ratios to findings, each with what to do next."""
+"""Turning an offline evaluation's measurements into a verdict and its findings, each with what to do next."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,29 +12,46 @@ from diffusion_policy.evaluation.offline.replay import Replay
 from diffusion_policy.evaluation.offline.result import Finding, PartErrors
 from diffusion_policy.evaluation.statistics import FEWEST_EPISODES, MARGIN, Ratio, paired_ratio, unpaired_ratio
 
-# MERGED The measures that a verdict rests on.
-
-
 NEGLIGIBLE = 1e-3
-"""Of a part's deviation. It is added to both sides of a ratio, so that two errors of nearly nothing are equal."""
+"""This fraction of a part's deviation is added to both sides of a ratio, so that two tiny errors count as equal."""
 TURNS = 0.25
-"""The share of the windows in which the baseline errs most."""
-WINDOWS_A_SCENE = 32
+"""The turns of the motion are this fraction of the windows: those in which the baseline errs most."""
+WINDOWS_PER_SCENE = 32
 """Showing an episode's scene to other robots takes about as many chunks as this many windows."""
+METRICS_FILE = "metrics.jsonl"
+RISEN, STILL_FALLING = 1.1, 0.9
+NO_GAIN = 0.95
+"""A policy beats the baseline only with less than this fraction of the baseline's error."""
+EXACT = 0.005
+"""An error below this fraction of a part's deviation is good, whatever the baseline's is."""
+FAR_WORSE = 2.0
+"""An error this many times that of repeating the last action is a problem."""
+MATTERS, LEANS = 1.05, 1.25
+"""The factors by which the error must rise without a camera, and without the earlier steps, to show their use."""
+FORESEES = 0.8
+"""A policy does more than copy its own motion if its error at the turns is below this fraction of the baseline's."""
+REACTS, REACTS_FULLY = 0.65, 0.8
+"""The reactions to the objects, as fractions of the demonstrator's, that count as partial and as full."""
+WIDE_GAP = 0.1
+"""Neighbouring demonstrations are far apart from this fraction of the extent of the robot's path."""
+FEW_DEMONSTRATIONS = 10
+"""Fewer demonstrations may lie close together by chance."""
 
 
 class Evidence:
+    """The measurements that a verdict rests on."""
+
     def __init__(self, replay: Replay, errors: Errors) -> None:
         self.replay, self.errors, self._entries = replay, errors, replay.parts()
         deviations = replay.actions[np.concatenate([replay.judged, replay.seen])].std(0, dtype=float)
         self.deviations = {name: float(deviations[own].mean()) for name, own in self._entries.items()}
-        """Of each part's recorded actions."""
+        """The standard deviation of each part's recorded actions."""
         self.moving = [name for name, each in self.deviations.items() if each] or list(self._entries)
         self.main = self.moving[0]
-        """The joints, unless only a gripper moves."""
+        """The part that the verdict is mainly about: the joints, unless only a gripper moves."""
         self.parts = {name: self._part(name) for name in self._entries}
         self.episodes = len(np.unique(errors.episodes))
-        self.reaction = measure_reaction(replay, max(2, len(errors.now) // WINDOWS_A_SCENE))
+        self.reaction = measure_reaction(replay, max(2, len(errors.now) // WINDOWS_PER_SCENE))
         self.coverage, self.camera_delays = measure_coverage(replay), camera_delays(replay)
 
     def _part(self, name: str) -> PartErrors:
@@ -51,16 +68,17 @@ class Evidence:
         )
 
     def ratio(self, top: np.ndarray, bottom: np.ndarray, part: str | None = None) -> Ratio:
-        """Of two errors (windows, action size), in one part or in all."""
+        """The ratio of two errors, each (windows, action size), in one part of the action or in all."""
         return paired_ratio(self._scaled(top, part), self._scaled(bottom, part), self.errors.episodes)
 
     def at_turns(self) -> Ratio:
-        """The policy's error over the baseline's, where going on as before is most wrong."""
+        """The ratio of the policy's error to the baseline's, in the windows where going on as before is most wrong."""
         policy, baseline = self._scaled(self.errors.policy, self.main), self._scaled(self.errors.baseline, self.main)
         turns = baseline >= np.quantile(baseline, 1 - TURNS)
         return paired_ratio(policy[turns], baseline[turns], self.errors.episodes[turns])
 
     def over_seen(self) -> Ratio | None:
+        """The ratio of the held-out error to the error on training windows. None if there are no such windows."""
         errors = self.errors
         if not len(errors.seen):
             return None
@@ -69,77 +87,17 @@ class Evidence:
         )
 
     def _scaled(self, errors: np.ndarray, part: str | None = None) -> np.ndarray:
-        """(windows,). Each part is taken over its own deviation, since a gripper seldom has the joints' units."""
+        """(windows,): the errors, each part divided by its deviation, since a gripper seldom has the joints' units."""
         names = [part] if part else self.moving
         scaled = [errors[:, self._entries[name]].mean(1) / (self.deviations[name] or 1) for name in names]
         return np.mean(scaled, axis=0) + NEGLIGIBLE
 
 
-# MERGED What the course of the held-out error during training does and does not mean.
-
-
-METRICS_FILE = "metrics.jsonl"
-RISEN, STILL_FALLING = 1.1, 0.9
-
-
-class _Record(msgspec.Struct):
-    step: int
-    action_error: float | None = None
-
-
-def curve_finding(run: Path | None) -> Finding:
-    """`run` is the folder that the policy was trained in, if that is known."""
-    try:
-        records = msgspec.json.Decoder(_Record).decode_lines((run / METRICS_FILE).read_bytes()) if run else []
-    except (OSError, msgspec.MsgspecError):
-        records = []
-    checks = [(each.action_error, each.step) for each in records if each.action_error is not None]
-    if len(checks) < 2:
-        cause = (
-            "was measured only once in training" if checks else f"is in no readable {METRICS_FILE} beside this policy"
-        )
-        advice = "To see it, train with --checks 8." if records else "To see it, evaluate the run folder."
-        return Finding("curve", "note", f"The held-out error {cause}, so its course is unknown.", advice)
-    (least, step), (last, _) = min(checks), checks[-1]
-    if last > RISEN * least:
-        return Finding(
-            "curve",
-            "note",
-            f"The held-out error rose during training, from {least:.3g} at update {step:,} to {last:.3g}. So the "
-            "policy fits its own episodes ever more closely, but not new ones. That does not mean that it succeeds "
-            "less often: a policy that commits to one good way lies farther from a recording of another than a "
-            "hesitant one does.",
-            "Do not stop early on this figure alone. Choose between a shorter run and this one by trials.",
-        )
-    if last < STILL_FALLING * checks[-2][0]:
-        text = f"The held-out error was still falling at the end of training, from {checks[-2][0]:.3g} to {last:.3g}."
-        return Finding("curve", "note", text, "Train for longer.")
-    return Finding("curve", "good", f"The held-out error did not rise during training, and ended at {last:.3g}.")
-
-
-NO_GAIN = 0.95
-"""Of the baseline's error."""
-EXACT = 0.005
-"""Of a part's deviation: an error that no baseline can be asked to exceed."""
-FAR_WORSE = 2.0
-"""Than repeating the last action."""
-MATTERS, LEANS = 1.05, 1.25
-"""How much the error has to rise without a camera, and without the earlier steps."""
-FORESEES = 0.8
-"""Of the baseline's error at the turns."""
-REACTS, REACTS_FULLY = 0.65, 0.8
-"""The policy's reaction to the objects' places, as a fraction of the demonstrator's."""
-WIDE_GAP = 0.1
-"""The distance between neighbouring demonstrations, as a fraction of the extent of the robot's path."""
-FEW_DEMONSTRATIONS = 10
-"""Fewer may lie close together by chance."""
-
-
 def judge(evidence: Evidence, run: Path | None) -> tuple[str, list[Finding]]:
-    """The verdict in a sentence, and its findings."""
+    """Return the verdict in a sentence, and the findings behind it."""
     cameras = [_camera(evidence, name) for name in evidence.errors.shuffled]
     findings = [
-        *_doubts(evidence),
+        *_evidence_limits(evidence),
         *(_against_baseline(evidence, name) for name in evidence.moving),
         _reaction(evidence),
         _against_repeating(evidence, evidence.main),
@@ -169,11 +127,9 @@ def _verdict(findings: list[Finding]) -> str:
     )
 
 
-def _doubts(evidence: Evidence) -> Iterator[Finding]:
-    replay, advice = (
-        evidence.replay,
-        "Record two more episodes, and add them to --data. Nothing has to be trained again.",
-    )
+def _evidence_limits(evidence: Evidence) -> Iterator[Finding]:
+    replay = evidence.replay
+    advice = "Record two more episodes, and add them to --data. Nothing has to be trained again."
     if not replay.records_episodes:
         text = (
             "The policy does not record which episodes it was trained on. If these are among them, the figures "
@@ -209,30 +165,21 @@ def _against_baseline(evidence: Evidence, name: str) -> Finding:
         return Finding(topic, "good", f"{text} Both are next to exact.")
     if ratio.value >= NO_GAIN and evidence.ratio(errors.fair, errors.baseline, name).below(NO_GAIN):
         text += " The policy's own draws differ enough to explain that: either several ways are right, or it is unsure."
-        return Finding(
-            topic,
-            "unsure",
-            text,
-            "Look in actions.png whether each chunk is a sensible motion. If not, train for longer.",
-        )
+        advice = "Look in actions.png whether each chunk is a sensible motion. If not, train for longer."
+        return Finding(topic, "unsure", text, advice)
     if ratio.value < NO_GAIN or not (ratio.above(NO_GAIN) or name == evidence.main):
-        return Finding(
-            topic, "unsure", f"{text} These episodes cannot tell the two apart.", "Evaluate on more episodes."
-        )
+        text += " These episodes cannot tell the two apart."
+        return Finding(topic, "unsure", text, "Evaluate on more episodes.")
     worst = evidence.replay.names[max(part.entries, key=(errors.policy - errors.baseline).mean(0).__getitem__)]
     text += f" The policy is {'worse' if ratio.above(1) else 'no better'}"
     text += f", most of all in {worst}." if len(part.entries) > 1 else "."
+    advice = "Train for longer, and run inspect for episodes that disagree with the rest."
     if name == "gripper":
-        return Finding(
-            topic,
-            "problem",
-            text,
+        advice = (
             "Look in actions.png whether it closes and opens on time. If not, train for longer, or add a camera "
-            "that sees the fingers.",
+            "that sees the fingers."
         )
-    return Finding(
-        topic, "problem", text, "Train for longer, and run inspect for episodes that disagree with the rest."
-    )
+    return Finding(topic, "problem", text, advice)
 
 
 def _reaction(evidence: Evidence) -> Finding:
@@ -284,13 +231,10 @@ def _against_repeating(evidence: Evidence, name: str) -> Finding:
         text += f" Repeating knows more than the policy, which is not told its last action: {cause}."
     if ratio.value < FAR_WORSE or not ratio.above(1) or part.error < EXACT * evidence.deviations[name]:
         return Finding("repeating", "note", f"{text} A policy need not beat it to succeed.")
-    return Finding(
-        "repeating",
-        "problem",
-        f"{text} A gap this large means that chunks begin far from where the demonstrator was heading, so the "
-        "robot may jerk.",
-        "Train for longer, and look in actions.png where the chunks begin.",
+    text += (
+        " A gap this large means that chunks begin far from where the demonstrator was heading, so the robot may jerk."
     )
+    return Finding("repeating", "problem", text, "Train for longer, and look in actions.png where the chunks begin.")
 
 
 def _camera(evidence: Evidence, name: str) -> Finding:
@@ -315,6 +259,7 @@ def _camera(evidence: Evidence, name: str) -> Finding:
 
 
 def _copying(evidence: Evidence, *, sees: bool) -> Finding:
+    """Check whether the policy only continues its own motion. `sees` says whether it is known to use a camera."""
     errors = evidence.errors
     if errors.frozen is None:
         return Finding("copying", "good", "It does not copy its own motion: it acts on the latest step alone.")
@@ -328,15 +273,14 @@ def _copying(evidence: Evidence, *, sees: bool) -> Finding:
         return Finding("copying", "good", f"It uses its own motion, and does more than copy it: {text}")
     advice = "Train with --obs-horizon 1, which hides the motion, and compare the two by trials, not by this error."
     if sees:
-        return Finding(
-            "copying", "unsure", f"It leans on its own motion: {text} It may be slow to start or to turn.", advice
-        )
+        text = f"It leans on its own motion: {text} It may be slow to start or to turn."
+        return Finding("copying", "unsure", text, advice)
     text = f"It only copies its own motion: {text} That looks good on recordings, but a robot at rest may never start."
     return Finding("copying", "problem", text, advice)
 
 
 def _more_data(evidence: Evidence) -> Finding:
-    """The advice rests on the demonstrations alone. The gap between the errors widens the longer any policy trains."""
+    """Advise on more demonstrations by their coverage alone, since longer training always widens the held-out gap."""
     topic, coverage, gap = "demonstrations", evidence.coverage, evidence.over_seen()
     fit = f" The error on unseen windows is {gap} that on training windows, which need not cost success." if gap else ""
     if coverage is None:
@@ -352,3 +296,37 @@ def _more_data(evidence: Evidence) -> Finding:
         return Finding(topic, "note", f"More demonstrations should help: {text}", advice)
     advice = "If trials fail, record the situations that fail, and any places that no demonstration goes to."
     return Finding(topic, "note", f"The demonstrations lie close together: {text}", advice)
+
+
+class _Record(msgspec.Struct):
+    step: int
+    action_error: float | None = None
+
+
+def curve_finding(run: Path | None) -> Finding:
+    """Say what the course of the held-out error in training means. `run` is the training folder, if it is known."""
+    try:
+        records = msgspec.json.Decoder(_Record).decode_lines((run / METRICS_FILE).read_bytes()) if run else []
+    except (OSError, msgspec.MsgspecError):
+        records = []
+    checks = [(each.action_error, each.step) for each in records if each.action_error is not None]
+    if len(checks) < 2:
+        missing = f"is in no readable {METRICS_FILE} beside this policy"
+        cause = "was measured only once in training" if checks else missing
+        advice = "To see it, train with --checks 8." if records else "To see it, evaluate the run folder."
+        return Finding("curve", "note", f"The held-out error {cause}, so its course is unknown.", advice)
+    (least, step), (last, _) = min(checks), checks[-1]
+    if last > RISEN * least:
+        return Finding(
+            "curve",
+            "note",
+            f"The held-out error rose during training, from {least:.3g} at update {step:,} to {last:.3g}. So the "
+            "policy fits its own episodes ever more closely, but not new ones. That does not mean that it succeeds "
+            "less often: a policy that commits to one good way lies farther from a recording of another than a "
+            "hesitant one does.",
+            "Do not stop early on this figure alone. Choose between a shorter run and this one by trials.",
+        )
+    if last < STILL_FALLING * checks[-2][0]:
+        text = f"The held-out error was still falling at the end of training, from {checks[-2][0]:.3g} to {last:.3g}."
+        return Finding("curve", "note", text, "Train for longer.")
+    return Finding("curve", "good", f"The held-out error did not rise during training, and ended at {last:.3g}.")

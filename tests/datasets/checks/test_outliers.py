@@ -23,7 +23,7 @@ def walk():
         (list(range(600)), 1e30),
     ],
 )
-def test_wild_values_are_found_and_nothing_else(walk, rows, values):
+def test_outliers_are_found_and_nothing_else(walk, rows, values):
     walk[rows, 1] = values
     assert np.argwhere(wild_values(walk, ENDS)).tolist() == [[row, 1] for row in rows]
 
@@ -38,14 +38,14 @@ def test_an_episode_in_degrees(walk):
     assert np.flatnonzero(wild_values(walk, ENDS).any(1)).tolist() == list(range(300, 330))
 
 
-def test_brief_commands_and_long_tails_are_not_wild(walk):
+def test_brief_commands_and_long_tails_are_no_outliers(walk):
     random, steps = np.random.default_rng(1), np.arange(1200)
     grip = 255.0 * (steps % 30 == 20)
     rare_grip = (steps % 400 == 20) + random.normal(0, 1e-4, 1200)
     assert not wild_values(np.c_[walk, grip, rare_grip, random.lognormal(0, 1, 1200)], ENDS).any()
 
 
-def test_a_rotation_in_its_other_form_is_not_wild(walk):
+def test_a_rotation_in_its_other_form_is_no_outlier(walk):
     walk = 0.05 * walk + np.float32([0.9, -0.1, 3.1])
     walk[77] += np.float32([-1.8, 2 * np.pi, -2 * np.pi])
     assert not wild_values(walk, ENDS).any()
