@@ -1,1 +1,1 @@
-"""Rollouts, their statistics and their videos."""
+"""Measuring a policy: rollouts in a simulator, offline evaluation, comparisons, reports and the viewer."""

@@ -1,4 +1,4 @@
-"""Scoring a policy in its environment."""
+"""`evaluate()`: scoring a policy by rollouts in its environment."""
 
 import logging
 import os
@@ -38,67 +38,10 @@ from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
 
-
-# MERGED Rollouts on every core, for simulators that are slow and each in a process of its own.
-
-
-QUEUED_PER_SIMULATOR = 8
-"""Enough that one long episode leaves no simulator idle."""
-
-
-class _InTurn(Policy):
-    """A policy need not be safe to call from two threads."""
-
-    def __init__(self, policy: Policy) -> None:
-        self.spec, self.about = policy.spec, about(policy)
-        self._policy, self._lock = policy, threading.Lock()
-
-    def predict(self, *arguments: Any, **options: Any) -> np.ndarray:
-        with self._lock:
-            return self._policy.predict(*arguments, **options)
-
-
-def roll_out_on_every_core(
-    policy: Policy, task: Parallel, seeds: Sequence[int], max_steps: int, timing: Timing
-) -> Generator[Rollout, None, None]:
-    """As `roll_out` with batches of one. The cores are those that torch may use, and it gives them up meanwhile."""
-    cores = torch.get_num_threads()
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, cores)
-        torch.set_num_threads(1)
-        simulators = [stack.enter_context(closing(task.simulator_in_a_process(policy.spec))) for _ in seeds[:cores]]
-        yield from _shared_out(policy, simulators, seeds, max_steps, timing)
-
-
-def _shared_out(
-    policy: Policy, simulators: Sequence[Simulator], seeds: Sequence[int], max_steps: int, timing: Timing
-) -> Iterator[Rollout]:
-    """Each seed goes to whichever simulator is free, and a thread waits on it."""
-    shared, pool = _InTurn(policy), ThreadPoolExecutor(len(simulators), thread_name_prefix="rollout")
-    free: SimpleQueue[Simulator] = SimpleQueue()
-    for simulator in simulators:
-        free.put(simulator)
-
-    def play(seed: int) -> Rollout:
-        simulator = free.get()
-        try:
-            return next(roll_out(shared, simulator, [seed], max_steps, timing=timing))
-        finally:
-            free.put(simulator)
-
-    queued: deque[Future[Rollout]] = deque()
-    try:
-        for seed in seeds:
-            queued.append(pool.submit(play, seed))
-            if len(queued) > QUEUED_PER_SIMULATOR * len(simulators):
-                yield queued.popleft().result()
-        yield from (future.result() for future in queued)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
 MAX_EPISODES = 1_000_000
 MAX_BATCH = 4096
+QUEUED_PER_SIMULATOR = 8
+"""Seeds queued for each parallel simulator: enough that one long episode leaves none of them idle."""
 
 
 def evaluate(
@@ -173,7 +116,7 @@ def evaluate(
     seeds = task.in_playing_order(range(seed, seed + episodes))
     batch_size = min(batch_size, task.most_side_by_side)
     rollouts = (
-        roll_out_on_every_core(player, task, seeds, task.max_steps, timing)
+        _roll_out_on_every_core(player, task, seeds, task.max_steps, timing)
         if isinstance(task, Parallel) and min(episodes, torch.get_num_threads()) > 1
         else roll_out(player, simulator, seeds, task.max_steps, batch_size, timing=timing)
     )
@@ -191,43 +134,43 @@ def evaluate(
 
     protocol = {"policy": label, "simulator": sim, "first_seed": seed, "episodes": episodes, **_protocol(policy, task)}
     protocol |= {"env_keys": simulator.keys, "latency": latency, **asdict(timing.splicing)}
-    protocol |= ({"speed": speed} if timing.pace else {}) | (
-        {"action_horizon": action_horizon} if action_horizon else {}
-    )
+    protocol |= {"speed": speed} if timing.pace else {}
+    protocol |= {"action_horizon": action_horizon} if action_horizon else {}
     protocol |= {} if instruction is None else {"instruction": instruction}
     order = np.argsort([episode.seed for episode in played])
-    result = replace(summarise([played[place] for place in order], protocol), smoothness=smoothness.result())
+    result = replace(summarise([played[index] for index in order], protocol), smoothness=smoothness.result())
     if result.success_rate is None:
         log.info("%s gives no is_success in its info, so success is not reported. Go by the total reward.", task.name)
     if folder is None:
         return result
     write_result(result, folder)
-    films = highlights.write_videos(task, folder / "videos")
+    written = highlights.write_videos(task, folder / "videos")
 
     from diffusion_policy.evaluation.report import write_report  # matplotlib takes a moment to import
 
-    write_report(folder, result, policy, task, np.stack(highlights.starts)[order], films)
-    return replace(result, out=folder, videos=tuple(film.path for film in films))
+    write_report(folder, result, policy, task, np.stack(highlights.starts)[order], written)
+    return replace(result, out=folder, videos=tuple(video.path for video in written))
 
 
 def task_for_policy(
     policy: Policy, env: str | None, env_kwargs: dict[str, Any] | None, env_keys: dict[str, str] | None = None
 ) -> Task:
+    """Make the task that `policy` was trained for, or `env`. Given options override those stored with the policy."""
     try:
-        remembered = msgspec.convert(about(policy).get("environment"), Environment | None)
+        stored = msgspec.convert(about(policy).get("environment"), Environment | None)
         goal = msgspec.convert(about(policy).get("goal"), tuple[float, float, float] | None)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"The policy's environment is not valid ({error}). Export it again.") from error
-    if env is None and remembered is None:
+    if env is None and stored is None:
         raise SettingsError(
             "The policy has no environment to run in: it was trained without one. Name one with --env, or "
             "measure it on recorded episodes with --data."
         )
-    if remembered is None or not same_environment(remembered.id, env or remembered.id):
-        remembered = Environment(env or "")
+    if stored is None or not same_environment(stored.id, env or stored.id):
+        stored = Environment(env or "")
     if not all(isinstance(key, str) for key in (env_keys or {}).values()):
         raise SettingsError("""--env-keys maps names to text, as in '{"img": "pixels"}'.""")
-    task = make_task(env or remembered.id, remembered.kwargs | (env_kwargs or {}), remembered.keys | (env_keys or {}))
+    task = make_task(env or stored.id, stored.kwargs | (env_kwargs or {}), stored.keys | (env_keys or {}))
     if policy.spec.agents and not task.agents:
         raise SettingsError(f"The policy is a team, and {task.name} has one agent. Leave out --env.")
     if goal and not np.allclose(goal, getattr(task, "goal", goal), rtol=0, atol=1e-2):
@@ -236,6 +179,7 @@ def task_for_policy(
 
 
 def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
+    """The conditions of an evaluation, as `eval.json` records them."""
     protocol = {
         "env": task.environment.id,
         "env_kwargs": task.protocol(),
@@ -249,6 +193,57 @@ def _protocol(policy: Policy, task: Task) -> dict[str, Any]:
         "intervals": "95%: percentile bootstrap for score, Wilson for success",
         "versions": {name: version(name) for name in ("diffusion-policy", "torch", "pymunk", "numpy")},
     }
-    told = ("backend", "sampler", "sampling_steps", "after_practice")
-    protocol |= {name: value for name, value in about(policy).items() if name in told}
+    reported = ("backend", "sampler", "sampling_steps", "after_practice")
+    protocol |= {name: value for name, value in about(policy).items() if name in reported}
     return protocol | ({"device": policy.device.type} if isinstance(policy, TorchPolicy) else {})
+
+
+class _LockedPolicy(Policy):
+    """Serialises the calls to a policy, which need not be thread-safe."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.spec, self.about = policy.spec, about(policy)
+        self._policy, self._lock = policy, threading.Lock()
+
+    def predict(self, *arguments: Any, **options: Any) -> np.ndarray:
+        with self._lock:
+            return self._policy.predict(*arguments, **options)
+
+
+def _roll_out_on_every_core(
+    policy: Policy, task: Parallel, seeds: Sequence[int], max_steps: int, timing: Timing
+) -> Generator[Rollout, None, None]:
+    """Like `roll_out`, with one simulator process for each of torch's threads. Torch keeps one thread meanwhile."""
+    cores = torch.get_num_threads()
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, cores)
+        torch.set_num_threads(1)
+        simulators = [stack.enter_context(closing(task.simulator_in_a_process(policy.spec))) for _ in seeds[:cores]]
+        yield from _roll_out_in_threads(policy, simulators, seeds, max_steps, timing)
+
+
+def _roll_out_in_threads(
+    policy: Policy, simulators: Sequence[Simulator], seeds: Sequence[int], max_steps: int, timing: Timing
+) -> Iterator[Rollout]:
+    """Play each seed on whichever simulator is free, and yield the rollouts in the order of the seeds."""
+    shared, pool = _LockedPolicy(policy), ThreadPoolExecutor(len(simulators), thread_name_prefix="rollout")
+    free: SimpleQueue[Simulator] = SimpleQueue()
+    for simulator in simulators:
+        free.put(simulator)
+
+    def play(seed: int) -> Rollout:
+        simulator = free.get()
+        try:
+            return next(roll_out(shared, simulator, [seed], max_steps, timing=timing))
+        finally:
+            free.put(simulator)
+
+    queued: deque[Future[Rollout]] = deque()
+    try:
+        for seed in seeds:
+            queued.append(pool.submit(play, seed))
+            if len(queued) > QUEUED_PER_SIMULATOR * len(simulators):
+                yield queued.popleft().result()
+        yield from (future.result() for future in queued)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Recording a dataset: a person's demonstrations, a policy's rollouts, or corrections of those."""
+"""Recording a dataset: a person's demonstrations, a policy's rollouts, or corrections to a policy."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import require_writable
 from diffusion_policy.tasks.catalogue import make_task
 from diffusion_policy.tasks.loading import load
-from diffusion_policy.tasks.task import INTERVENTION, Corrected, Recorded
+from diffusion_policy.tasks.task import INTERVENTION, Corrected, Recorded, Task
 from diffusion_policy.terminal import progress_bar
 
 log = logging.getLogger(__name__)
@@ -33,18 +33,18 @@ ATTEMPTS_PER_EPISODE = 20
 def record_demonstrations(out: Path, *, episodes: int, seed: int, env_kwargs: dict[str, Any]) -> tuple[int, int]:
     """Add up to `episodes` to `out`, each as soon as it ends. Returns how many were added, and how many it now holds.
 
-    The n-th episode of the dataset starts at `seed + n`, so that a later sitting gets new starts.
+    The n-th episode of the dataset starts at `seed + n`, so that a later session gets new starts.
     """
     task = make_task(DEFAULT_TASK, env_kwargs)
     assert isinstance(task, Recorded)
-    attributes = {"source": "mouse", "env": task.environment.id, "env_kwargs": task.environment.kwargs}
-    return _appended(out, episodes, seed, attributes, task.demonstrate, attempts=1)
+    attributes = {"source": "mouse", **_environment_of(task)}
+    return _append_episodes(out, episodes, seed, attributes, task.demonstrate, attempts=1)
 
 
 def record_corrections(
     policy_name: str, out: Path, *, episodes: int, seed: int, env_kwargs: dict[str, Any]
 ) -> tuple[int, int]:
-    """As `record_demonstrations`, of the policy's episodes in which the mouse or a script took over."""
+    """Like `record_demonstrations`, but adds the policy's episodes in which the mouse or a script took over."""
     policy = load(policy_name)
     task = task_for_policy(policy, None, env_kwargs)
     if not isinstance(task, Corrected) or task.agents:
@@ -52,41 +52,15 @@ def record_corrections(
             f"This policy is for {task.name}, where record has nobody to take over. Use EpisodeWriter, with a column "
             f"{INTERVENTION!r}."
         )
-    attributes = {
-        "source": f"policy rollouts, corrected by {task.corrector}",
-        "env": task.environment.id,
-        "env_kwargs": task.environment.kwargs,
-    }
+    attributes = {"source": f"policy rollouts, corrected by {task.corrector}", **_environment_of(task)}
     with closing(task.simulator(policy.spec, "reference")) as simulator:
 
         def failure(seed: int) -> np.ndarray | None:
             rollout = next(roll_out(policy, simulator, [seed], task.max_steps))
             return None if rollout.episode.success else rollout.actions
 
-        return _appended(
-            out, episodes, seed, attributes, partial(task.correct, policy, failure=failure), ATTEMPTS_PER_EPISODE
-        )
-
-
-def _appended(
-    out: Path,
-    episodes: int,
-    seed: int,
-    attributes: dict[str, Any],
-    play: Callable[[Sequence[int], int], Generator[Arrays, None, None]],
-    attempts: int,
-) -> tuple[int, int]:
-    """Each episode may use up `attempts` seeds."""
-    before = total = appendable_episodes(out, attributes)
-    require_range("episodes", episodes, 1, len(RECORDING_SEEDS) // attempts - before)
-    require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - (before + episodes) * attempts)
-    require_writable(out)
-    with closing(play(range(seed + before * attempts, seed + (before + episodes) * attempts), before)) as played:
-        for episode in islice(played, episodes):
-            append_episode(out, episode, attributes)
-            total += 1
-            log.info("Saved episode %d, of %d steps.", total, len(episode["action"]))
-    return total - before, total
+        play = partial(task.correct, policy, failure=failure)
+        return _append_episodes(out, episodes, seed, attributes, play, ATTEMPTS_PER_EPISODE)
 
 
 def record_rollouts(
@@ -127,7 +101,30 @@ def record_rollouts(
         "policy": Path(os.path.normpath(policy_name)).name,
         "first_seed": seed,
         "only_successes": only_successes,
-        "env": task.environment.id,
-        "env_kwargs": task.environment.kwargs,
     }
-    write_episodes(out, demonstrations(), attributes)
+    write_episodes(out, demonstrations(), attributes | _environment_of(task))
+
+
+def _append_episodes(
+    out: Path,
+    episodes: int,
+    seed: int,
+    attributes: dict[str, Any],
+    play: Callable[[Sequence[int], int], Generator[Arrays, None, None]],
+    attempts: int,
+) -> tuple[int, int]:
+    """Append the episodes that `play` yields from `attempts` seeds each. Return the number added, and the total."""
+    before = total = appendable_episodes(out, attributes)
+    require_range("episodes", episodes, 1, len(RECORDING_SEEDS) // attempts - before)
+    require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - (before + episodes) * attempts)
+    require_writable(out)
+    with closing(play(range(seed + before * attempts, seed + (before + episodes) * attempts), before)) as played:
+        for episode in islice(played, episodes):
+            append_episode(out, episode, attributes)
+            total += 1
+            log.info("Saved episode %d, of %d steps.", total, len(episode["action"]))
+    return total - before, total
+
+
+def _environment_of(task: Task) -> dict[str, Any]:
+    return {"env": task.environment.id, "env_kwargs": task.environment.kwargs}

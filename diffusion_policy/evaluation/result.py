@@ -15,19 +15,20 @@ from diffusion_policy.evaluation.rollout import Episode, Rollout
 from diffusion_policy.evaluation.statistics import bootstrap_interval, wilson_interval
 from diffusion_policy.storage import read_versioned_json, write_json
 
-# MERGED How smoothly actions follow each other.
+FORMAT_VERSION = 1
+RESULT_FILE = "eval.json"
 
 
 @dataclass(frozen=True)
 class Smoothness:
-    """Mean Euclidean lengths in the action's own units, each None if no episode was long enough to have one."""
+    """Mean Euclidean norms of the action's changes, in its own units. Each is None if no episode was long enough."""
 
     jump: float | None = None
-    """From the last action of one chunk to the first of the next."""
+    """The change from the last action of one chunk to the first of the next."""
     step: float | None = None
-    """From one action to the next within a chunk."""
+    """The change from one action to the next within a chunk."""
     acceleration: float | None = None
-    """From one of those changes to the next, anywhere. A jump that is only spread out still shows here."""
+    """The second difference of the actions, anywhere. A jump that is only spread out still shows here."""
 
 
 class SmoothnessMeter:
@@ -46,12 +47,10 @@ class SmoothnessMeter:
         return Smoothness(*(total / count if count else None for total, count in pairs))
 
 
-FORMAT_VERSION = 1
-RESULT_FILE = "eval.json"
-
-
 @dataclass(frozen=True)
 class TaskFigures:
+    """The outcome of the episodes that had one instruction."""
+
     episodes: int
     score: float
     success_rate: float | None
@@ -70,13 +69,13 @@ class Result:
     """The mean over episodes of the best reward."""
     score_interval: tuple[float, float]
     success_rate: float | None
-    """The share of episodes that reached the goal, from 0 to 1. None if the environment does not report success."""
+    """The fraction of episodes that reached the goal. None if the environment does not report success."""
     success_interval: tuple[float, float] | None
     mean_length: float
     mean_total_reward: float = 0.0
     smoothness: Smoothness = field(default_factory=Smoothness)
     by_task: dict[str, TaskFigures] = field(default_factory=dict)
-    """For each instruction that the environment gave."""
+    """The outcome for each instruction that the environment gave."""
     protocol: dict[str, Any]
     episodes: tuple[Episode, ...]
     out: Path | None = None
@@ -121,7 +120,7 @@ def _by_task(episodes: Sequence[Episode]) -> dict[str, TaskFigures]:
 
 
 def _as_reported(result: Result) -> Result:
-    """Where the protocol has no meaning for success, no episode has failed either."""
+    """Set every success to None if the environment does not report success, so that it does not read as failure."""
     if result.success_rate or result.protocol.get("success", True):
         return result
     episodes = tuple(replace(episode, success=None) for episode in result.episodes)
@@ -135,7 +134,7 @@ def write_result(result: Result, folder: Path) -> None:
 
 
 def find_result(path: Path) -> Path:
-    """From an `eval.json`, its folder, or a run folder that has been evaluated once."""
+    """Find the `eval.json` at `path`: the file itself, its folder, or a run folder that has been evaluated once."""
     found = [file for file in (path, path / RESULT_FILE) if file.is_file()] or sorted(path.glob(f"*/{RESULT_FILE}"))
     if not found:
         raise DataError(f"There is no {RESULT_FILE} at {path}. Give the folder that `diffusion-policy eval` wrote.")
@@ -152,4 +151,4 @@ def read_result(path: Path) -> Result:
         raise DataError(f"{file} is not a result ({error}). Evaluate the policy again.") from error
     if not all(math.isfinite(episode.score) for episode in result.episodes):
         raise DataError(f"{file} holds a score that is not finite. Evaluate the policy again.")
-    return _as_reported(result)  # Version 0.1 wrote 0 for it.
+    return _as_reported(result)  # Files of version 0.1 give an unreported success as 0.

@@ -1,4 +1,4 @@
-"""The one rollout loop: episodes side by side in one process, a batch at a time."""
+"""The rollout loop that evaluation, training and practice share. It plays a batch of episodes side by side."""
 
 import time
 from collections import deque
@@ -20,95 +20,6 @@ from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.simulator import Simulator, Step
 from diffusion_policy.tasks.task import Filmed, Task
 
-# MERGED Rollouts at a share of the demonstrated speed, with the commands that a controller would send.
-
-
-@dataclass
-class Played:
-    """One episode in the simulator's own steps."""
-
-    snapshots: list[np.ndarray]
-    commands: list[np.ndarray] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    firsts: list[int] = field(default_factory=list)
-    """Where each of the policy's steps begins."""
-
-
-class SlowedSimulator:
-    """Each of its steps is one of the policy's, and several of `simulator`'s. So the step limit grows to match."""
-
-    def __init__(self, simulator: Simulator, spec: Spec, pace: Pace) -> None:
-        self._simulator, self._spec, self._limit = simulator, spec, Limits(spec)
-        self._interpolation = Interpolation(spec.action, pace)
-        self.snapshot, self.close = simulator.snapshot, simulator.close
-        self.observe_without_drawing = getattr(simulator, "observe_without_drawing", simulator.observe)
-
-    def reset(self, seeds: Sequence[int]) -> None:
-        self._simulator.reset(seeds)
-        self._interpolation.restart()
-        self.played = [Played([each]) for each in self._simulator.snapshot(np.arange(len(seeds)))]
-        self._first_seen: Arrays = {}
-        self._last: np.ndarray | None = None
-
-    def observe(self, rows: np.ndarray) -> Arrays:
-        seen = self._simulator.observe(rows)
-        self._first_seen = self._first_seen or seen
-        return seen
-
-    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
-        start = standing(self._spec, self._first_seen, actions) if self._last is None else self._last
-        self._last = start.copy()
-        self._last[rows] = actions
-        self._interpolation.head_for(self._last, start)
-        for row in rows:
-            self.played[row].firsts.append(len(self.played[row].commands))
-        rewards, (succeeded, terminated) = np.full(len(rows), -np.inf), np.zeros((2, len(rows)), bool)
-        while (live := np.flatnonzero(~terminated)).size:
-            commands = self._limit.scaled(self._interpolation.next_command())[rows[live]]
-            outcome = self._simulator.step(rows[live], commands)
-            rewards[live] = np.maximum(rewards[live], outcome.rewards)
-            succeeded[live] |= outcome.succeeded
-            terminated[live] = outcome.terminated
-            for at, snapshot in enumerate(self._simulator.snapshot(rows[live])):
-                played = self.played[rows[live[at]]]
-                played.snapshots.append(snapshot)
-                played.commands.append(commands[at])
-                played.rewards.append(float(outcome.rewards[at]))
-            if self._interpolation.due:
-                break
-        return Step(rewards, succeeded, terminated, terminated)  # The simulator's own time-out comes too soon.
-
-
-# MERGED A team as the rollout loop sees it: one policy whose action is that of every agent, side by side.
-
-
-class JointPolicy(Policy):
-    """Each agent is a row of its own for `policy`, so that it acts on its own observation and memory alone."""
-
-    def __init__(self, policy: Policy, agents: int) -> None:
-        self._policy, self._agents, own = policy, agents, policy.spec
-        size, turns = own.action_size, own.action.rotations
-        rotations = [replace(each, start=each.start + agent * size) for agent in range(agents) for each in turns]
-
-        def tiled(source: object, *names: str) -> dict[str, Any]:
-            return {name: getattr(source, name) * agents for name in names if getattr(source, name)}
-
-        described = tiled(own.action, "low", "high", "change", "roles", "rest", "levels")
-        action = Feature("vector", (agents * size,), rotations=tuple(rotations), **described)
-        self.spec = replace(own, action=action, **tiled(own, "action_low", "action_high", "memory_size"))
-
-    def predict(self, history: Mapping[str, Any], seed: Seed = None, **options: Any) -> np.ndarray:
-        """`history` is name -> (batch, obs_horizon, agents, ...)."""
-        assert isinstance(seed, list)
-        rows = len(seed) * self._agents
-        own = {name: values.swapaxes(1, 2).reshape(rows, -1, *values.shape[3:]) for name, values in history.items()}
-        if "memory" in options:
-            options["memory"] = options["memory"].reshape(rows, -1)
-        seeds = [agent_seed(each, agent) for each in seed for agent in range(self._agents)]
-        chunks = self._policy.predict(own, seed=seeds, **options)
-        steps = chunks.shape[1]
-        return chunks.reshape(len(seed), self._agents, steps, -1).swapaxes(1, 2).reshape(len(seed), steps, -1)
-
 
 @dataclass(frozen=True)
 class Episode:
@@ -116,7 +27,7 @@ class Episode:
     score: float
     """The best reward of any step."""
     success: bool | None
-    """In a result, None if the environment does not report it."""
+    """Whether the episode succeeded. In a `Result`, None if the environment does not report success."""
     length: int
     total_reward: float = 0.0
     task: str | None = None
@@ -125,24 +36,26 @@ class Episode:
 
 @dataclass(frozen=True)
 class Rollout:
+    """An episode with everything that happened in it."""
+
     episode: Episode
     snapshots: np.ndarray
-    """(length + 1, ...): the start, and the scene after each step."""
+    """The scene at the start and after each step, (length + 1, ...)."""
     planned: np.ndarray
-    """(steps, action size): the actions, and after them what the episode's end cut from the last chunk."""
+    """The executed actions, followed by the rest of the last chunk, (steps, action size)."""
     rewards: np.ndarray
-    """(length,)."""
+    """The reward of each step, (length,)."""
     switches: np.ndarray
     """The steps at which a new chunk took over, from 0 on."""
     terminated: bool
-    """Whether it ended by itself, and not for want of time."""
+    """Whether the episode ended by itself, and did not time out."""
 
     @property
     def actions(self) -> np.ndarray:
         return self.planned[: self.episode.length]
 
     def film(self, task: Task) -> Iterator[np.ndarray]:
-        """The start and the scene after each step, with the actions of its chunk that are still to come."""
+        """Draw the start and the scene after each step, with the actions of its chunk that are still to come."""
         if not isinstance(task, Filmed):
             raise OutputError(f"{task.name} cannot be filmed. Use --videos 0.")
         spans = zip(self.switches, [*self.switches[1:], len(self.planned)], strict=True)
@@ -152,17 +65,17 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Timing:
-    """When plans are made and arrive. With latency, it is as under a controller that plans in the background."""
+    """When plans are made and when they arrive. Latency simulates a controller that plans in the background."""
 
     latency: int = 0
     """Steps from an observation to its plan. An episode starts when its first plan is there."""
     splicing: Splicing = field(default_factory=Splicing)
     last_look: bool = False
-    """Also ask for a plan, never executed, when time has run out. Learners bootstrap from it."""
+    """Whether to ask for one more plan, never executed, when an episode times out. Learners bootstrap from it."""
     pace: Pace | None = None
-    """If the robot is to move more slowly than was demonstrated."""
+    """The pace, if the robot is to move more slowly than was demonstrated."""
     action_horizon: int | None = None
-    """If it is to plan again sooner than it was trained to."""
+    """The steps executed from each chunk, if the policy is to plan again sooner than it was trained to."""
 
     def interval(self, spec: Spec) -> int:
         """Steps between plans, unless a plan takes longer than that."""
@@ -190,26 +103,18 @@ def roll_out(
     """
     timing = timing or Timing()
     if (agents := getattr(simulator, "agents", 1)) > 1:
-        policy = JointPolicy(policy, agents)
-    slowed = SlowedSimulator(simulator, policy.spec, timing.pace) if timing.pace else None
+        policy = _JointPolicy(policy, agents)
+    slowed = _SlowedSimulator(simulator, policy.spec, timing.pace) if timing.pace else None
     for start in range(0, len(seeds), batch_size):
-        rollouts = _play(policy, slowed or simulator, seeds[start : start + batch_size], max_steps, deadline, timing)
-        for row, rollout in enumerate(rollouts):
-            yield _as_played(rollout, slowed.played[row]) if slowed else rollout
+        batch = seeds[start : start + batch_size]
+        for row, rollout in enumerate(_play_batch(policy, slowed or simulator, batch, max_steps, deadline, timing)):
+            yield _in_simulator_steps(rollout, slowed.played[row]) if slowed else rollout
 
 
-def _as_played(rollout: Rollout, played: Played) -> Rollout:
-    """A slowed rollout in the simulator's own steps, so that its length is true and it can be filmed."""
-    rewards, switches = np.array(played.rewards), np.array(played.firsts)[rollout.switches]
-    episode = replace(rollout.episode, length=len(rewards), total_reward=float(rewards.sum()))
-    return Rollout(
-        episode, np.stack(played.snapshots), np.stack(played.commands), rewards, switches, rollout.terminated
-    )
-
-
-def _play(
+def _play_batch(
     policy: Policy, simulator: Simulator, seeds: Sequence[int], max_steps: int, deadline: float, timing: Timing
 ) -> Iterator[Rollout]:
+    """Play `seeds` side by side. Each step observes, plans if due, corrects and limits the action, and acts."""
     spec, count, interval = policy.spec, len(seeds), timing.interval(policy.spec)
     simulator.reset(seeds)
     rows = np.arange(count)  # The episodes that are still running.
@@ -221,10 +126,10 @@ def _play(
     seen: deque[tuple[np.ndarray, Arrays]] = deque(maxlen=spec.obs_horizon)
     switches: list[int] = []
     memory = np.zeros((count, spec.memory_size), np.float32)
-    planned_to = asks_at = 0
-    limit = Limits(spec)  # As a controller has it by default.
+    planned_to = plans_at = 0
+    limit = Limits(spec)  # The guards that a controller has by default.
     frames_read = about(policy).get("frames_read", spec.obs_horizon)
-    glance = getattr(simulator, "observe_without_drawing", simulator.observe)
+    observe_without_drawing = getattr(simulator, "observe_without_drawing", simulator.observe)
     # When a plan arrives, its rows, their chunks, and what they observed when it was asked for.
     pending: tuple[int, np.ndarray, np.ndarray, Arrays] | None = None
     feedback = Feedback.of(about(policy))
@@ -242,14 +147,14 @@ def _play(
 
     for step in range(max_steps + timing.last_look):
         # Observe only the steps that the next plan will read. The first observation also pads the history.
-        if observed := asks_at - step < spec.obs_horizon:
-            observe = glance if step and asks_at - step >= frames_read else simulator.observe
+        if observed := plans_at - step < spec.obs_horizon:
+            observe = observe_without_drawing if step and plans_at - step >= frames_read else simulator.observe
             seen.extend([(rows, observe(rows))] * (1 if step else spec.obs_horizon))
         if step == 0:
             tasks = next((seen[0][1][name].tolist() for name in spec.of_kind("text")), [None] * count)
         if pending and pending[0] == step:
             planned_to = take_over(*pending, timing.latency)
-        if step == asks_at:
+        if step == plans_at:
             if time.monotonic() > deadline:
                 raise TimeoutError
             history = {
@@ -258,20 +163,21 @@ def _play(
             }
             plan_seeds = [plan_seed(seeds[row], len(switches)) for row in rows.tolist()]
             old = actions[rows, step:planned_to]
-            if timing.latency:  # As it will really be sent.
+            if timing.latency:  # The new plan continues the old one as it will really be sent.
                 corrected = old + course[1].correction[np.searchsorted(course[0], rows), None] if course else old
                 old = limit.along(corrected, actions[rows, step - 1])
             known = (history, plan_seeds, old, memory[rows])
-            seen_delay = timing.latency if len(switches) > 1 else None  # As a controller knows it.
+            seen_delay = timing.latency if len(switches) > 1 else None  # Unknown to a controller at first.
             chunks, memory[rows] = timing.splicing.plan(policy, *known, delayed=timing.latency > 0, delay=seen_delay)
             if step == max_steps:
                 break
             delay = timing.latency if step else 0
-            pending, asks_at = (step + delay, rows, chunks, seen[-1][1]), min(step + max(interval, delay), max_steps)
+            pending = step + delay, rows, chunks, seen[-1][1]
+            plans_at = min(step + max(interval, delay), max_steps)
             if not delay:
                 planned_to = take_over(*pending, 0)
         if course:
-            now = seen[-1][1] if observed else glance(rows)
+            now = seen[-1][1] if observed else observe_without_drawing(rows)
             actions[rows, step] += course[1].next_correction(now, np.searchsorted(course[0], rows))
         last = actions[rows, step - 1] if step else standing(spec, seen[0][1], limit(actions[rows, 0], None))
         actions[rows, step] = limit(actions[rows, step], last)
@@ -289,3 +195,101 @@ def _play(
         own = np.array([switch for switch in switches if switch < length])
         planned = actions[row, : max(own[-1] + interval, length)].copy()
         yield Rollout(episode, scenes, planned, earned, own, bool(terminated[row]))
+
+
+@dataclass
+class _SimulatorSteps:
+    """One episode in the simulator's own steps."""
+
+    snapshots: list[np.ndarray]
+    commands: list[np.ndarray] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    policy_steps: list[int] = field(default_factory=list)
+    """The simulator step at which each of the policy's steps begins."""
+
+
+class _SlowedSimulator:
+    """Runs at a fraction of the demonstrated speed, with the interpolated commands that a controller would send.
+
+    One step of the policy takes several steps of `simulator`, so the step limit grows to match.
+    """
+
+    def __init__(self, simulator: Simulator, spec: Spec, pace: Pace) -> None:
+        self._simulator, self._spec, self._limit = simulator, spec, Limits(spec)
+        self._interpolation = Interpolation(spec.action, pace)
+        self.snapshot, self.close = simulator.snapshot, simulator.close
+        self.observe_without_drawing = getattr(simulator, "observe_without_drawing", simulator.observe)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._simulator.reset(seeds)
+        self._interpolation.restart()
+        self.played = [_SimulatorSteps([each]) for each in self._simulator.snapshot(np.arange(len(seeds)))]
+        self._first_seen: Arrays = {}
+        self._last: np.ndarray | None = None
+
+    def observe(self, rows: np.ndarray) -> Arrays:
+        seen = self._simulator.observe(rows)
+        self._first_seen = self._first_seen or seen
+        return seen
+
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
+        start = standing(self._spec, self._first_seen, actions) if self._last is None else self._last
+        self._last = start.copy()
+        self._last[rows] = actions
+        self._interpolation.head_for(self._last, start)
+        for row in rows:
+            self.played[row].policy_steps.append(len(self.played[row].commands))
+        rewards, (succeeded, terminated) = np.full(len(rows), -np.inf), np.zeros((2, len(rows)), bool)
+        while (live := np.flatnonzero(~terminated)).size:
+            commands = self._limit.scaled(self._interpolation.next_command())[rows[live]]
+            outcome = self._simulator.step(rows[live], commands)
+            rewards[live] = np.maximum(rewards[live], outcome.rewards)
+            succeeded[live] |= outcome.succeeded
+            terminated[live] = outcome.terminated
+            for at, snapshot in enumerate(self._simulator.snapshot(rows[live])):
+                played = self.played[rows[live[at]]]
+                played.snapshots.append(snapshot)
+                played.commands.append(commands[at])
+                played.rewards.append(float(outcome.rewards[at]))
+            if self._interpolation.due:
+                break
+        return Step(rewards, succeeded, terminated, terminated)  # The simulator's own time-out comes too soon.
+
+
+def _in_simulator_steps(rollout: Rollout, played: _SimulatorSteps) -> Rollout:
+    """Restate a slowed rollout in the simulator's own steps, so that its length is true and it can be filmed."""
+    rewards, switches = np.array(played.rewards), np.array(played.policy_steps)[rollout.switches]
+    episode = replace(rollout.episode, length=len(rewards), total_reward=float(rewards.sum()))
+    snapshots, commands = np.stack(played.snapshots), np.stack(played.commands)
+    return Rollout(episode, snapshots, commands, rewards, switches, rollout.terminated)
+
+
+class _JointPolicy(Policy):
+    """Presents a team to the rollout loop as one policy, whose action concatenates those of all agents.
+
+    Each agent is a batch row of its own for `policy`, so that it acts on its own observation and memory alone.
+    """
+
+    def __init__(self, policy: Policy, agents: int) -> None:
+        self._policy, self._agents, own = policy, agents, policy.spec
+        size, turns = own.action_size, own.action.rotations
+        rotations = [replace(each, start=each.start + agent * size) for agent in range(agents) for each in turns]
+
+        def tiled(source: object, *names: str) -> dict[str, Any]:
+            return {name: getattr(source, name) * agents for name in names if getattr(source, name)}
+
+        described = tiled(own.action, "low", "high", "change", "roles", "rest", "levels")
+        action = Feature("vector", (agents * size,), rotations=tuple(rotations), **described)
+        self.spec = replace(own, action=action, **tiled(own, "action_low", "action_high", "memory_size"))
+
+    def predict(self, history: Mapping[str, Any], seed: Seed = None, **options: Any) -> np.ndarray:
+        """`history` is name -> (batch, obs_horizon, agents, ...)."""
+        assert isinstance(seed, list)
+        rows = len(seed) * self._agents
+        own = {name: values.swapaxes(1, 2).reshape(rows, -1, *values.shape[3:]) for name, values in history.items()}
+        if "memory" in options:
+            options["memory"] = options["memory"].reshape(rows, -1)
+        seeds = [agent_seed(each, agent) for each in seed for agent in range(self._agents)]
+        chunks = self._policy.predict(own, seed=seeds, **options)
+        steps = chunks.shape[1]
+        return chunks.reshape(len(seed), self._agents, steps, -1).swapaxes(1, 2).reshape(len(seed), steps, -1)

@@ -1,4 +1,4 @@
-"""H.264 videos, through the encoder inside PyAV's wheel."""
+"""Videos of an evaluation's best and worst episodes, in H.264 through the encoder inside PyAV's wheel."""
 
 import logging
 from bisect import insort
@@ -18,16 +18,15 @@ from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-
 VIDEO_SIDE = 512
 
 
-def frame_rate(task: Task) -> float:
+def _frame_rate(task: Task) -> float:
     return task.control_hz or 10.0
 
 
-def rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
-    """Each step with a caption and what is left of its chunk. The last is held for a second, to show the outcome."""
+def _rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
+    """Yield a captioned frame for each step. The last is held for a second, to show the outcome."""
     episode = rollout.episode
     for step, picture in enumerate(rollout.film(task)):
         # Large enough to watch, and with the even sides that H.264 needs.
@@ -41,7 +40,7 @@ def rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
             caption += "   success"
         ink = (60, 60, 60) if frame[:40].mean() > 160 else (255, 255, 255)
         cv2.putText(frame, caption, (16, 30), cv2.FONT_HERSHEY_SIMPLEX, 0.6, ink, 1, cv2.LINE_AA)
-        yield from [frame] * (round(frame_rate(task)) if last else 1)
+        yield from [frame] * (round(_frame_rate(task)) if last else 1)
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
@@ -60,11 +59,8 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
         raise OutputError(f"Cannot encode {path} as H.264 ({error}). Install PyAV's wheel: pip install av") from error
 
 
-# MERGED What an evaluation keeps of its rollouts: each one's start, and the best and the worst in full.
-
-
 @dataclass(frozen=True)
-class Film:
+class Video:
     episode: Episode
     path: Path
     among_best: bool
@@ -75,26 +71,28 @@ def _rank(episode: Episode) -> tuple[bool, float, int]:
 
 
 class Highlights:
-    def __init__(self, videos: int) -> None:
+    """Keeps each rollout's first snapshot, and `count` rollouts in full: half the best ones, and half the worst."""
+
+    def __init__(self, count: int) -> None:
         self.starts: list[np.ndarray] = []
-        self._videos = videos
+        self._count = count
         self._kept: list[Rollout] = []
 
     def add(self, rollout: Rollout) -> None:
         self.starts.append(rollout.snapshots[0].copy())
         insort(self._kept, rollout, key=lambda kept: _rank(kept.episode))
-        if len(self._kept) > self._videos:
-            del self._kept[(self._videos + 1) // 2]
+        if len(self._kept) > self._count:
+            del self._kept[(self._count + 1) // 2]
 
-    def write_videos(self, task: Task, folder: Path) -> list[Film]:
-        """From the best episode to the worst. A failure to encode is only a warning."""
-        films: list[Film] = []
+    def write_videos(self, task: Task, folder: Path) -> list[Video]:
+        """Write the kept episodes, from the best to the worst. A failure to encode is only a warning."""
+        videos: list[Video] = []
         try:
             for rank, rollout in enumerate(self._kept):
                 make_folder(folder)
                 path = folder / f"seed-{rollout.episode.seed}.mp4"
-                write_video(path, rollout_frames(task, rollout), frame_rate(task))
-                films.append(Film(rollout.episode, path, among_best=2 * rank < len(self._kept)))
+                write_video(path, _rollout_frames(task, rollout), _frame_rate(task))
+                videos.append(Video(rollout.episode, path, among_best=2 * rank < len(self._kept)))
         except (OutputError, ImportError) as error:
             log.warning("The scores are saved, but not every video is. %s", error)
-        return films
+        return videos

@@ -1,4 +1,4 @@
-"""The actors that suit a learner."""
+"""Running the actors: in this process, or as Ray processes on a private Ray or on a cluster."""
 
 import copy
 import logging
@@ -11,8 +11,10 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -35,49 +37,57 @@ from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-
 LOCAL_ACTORS = 4
+QUEUE_ROUNDS = 2
+"""An actor queues this many rounds for the learner. A newer round pushes out the oldest."""
+WAIT_S = 0.5
+MAX_DEATHS = 3
+"""The run ends once an actor has died this many times without delivering a round in between."""
+FIRST_ROUND_S = 900.0
+SILENCE_S, SILENT_ROUNDS = 60.0, 10
+"""An actor has hung once it is silent for both `SILENCE_S` and `SILENT_ROUNDS` times the slowest round."""
 
 
-def make_actors(
-    network: Network, task: Task, settings: PracticeSettings, life: tuple[int, ...], index: int | None = None
+def _make_actors(
+    network: Network, task: Task, settings: PracticeSettings, seed_key: tuple[int, ...], index: int | None = None
 ) -> list[Player]:
-    """Number `index` of those on Ray, or all of this process's.
+    """Build the Ray actor number `index`, or without an `index` all the actors of this process.
 
-    `life` sets a replacement, or an actor of a resumed run, apart from the one before it.
+    `seed_key` gives a replacement, or an actor of a resumed run, other random numbers than its predecessor had.
     """
     if isinstance(network, ChoosingNetwork):
         runner, count = Runner(network, task, settings), LOCAL_ACTORS if index is None else settings.actors
-        return [Actor(runner, settings, each, count, life) for each in (range(count) if index is None else [index])]
+        indices = range(count) if index is None else [index]
+        return [Actor(runner, settings, each, count, seed_key) for each in indices]
     if settings.algo == "self":
-        return [ImitatingActor(network, task, settings, index or 0, life)]
-
-    def choosing_actors(teacher: Network, own: PracticeSettings) -> list[Player]:
-        return make_actors(teacher, task, own, life, index)
-
-    return [TeachingActor(network, task, settings, index or 0, life, choosing_actors)]
+        return [ImitatingActor(network, task, settings, index or 0, seed_key)]
+    choosing_actors = partial(_make_actors, seed_key=seed_key, index=index)
+    return [TeachingActor(network, task, settings, index or 0, seed_key, choosing_actors)]
 
 
-# MERGED Actors as Ray processes. They play without pause into bounded queues, and one that dies is replaced.
+class LocalPool:
+    """Actors that take turns in this process, and play only while the learner waits."""
 
+    replaced = 0
 
-QUEUE_ROUNDS = 2
-"""An actor keeps this many rounds for the learner. A newer one pushes out the oldest."""
-WAIT_S = 0.5
-MOST_DEATHS = 3
-"""In a row, without a round delivered between them."""
-FIRST_ROUND_S = 900.0
-SILENCE_S, SILENT_ROUNDS = 60.0, 10
-"""An actor has hung if it is silent for this long, and for as long as so many of the slowest round."""
+    def __init__(self, actors: list[Player]) -> None:
+        self._actors, self._turns = actors, cycle(actors)
+
+    def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
+        return [next(self._turns).play(weights())] if wait else []
+
+    def close(self) -> None:
+        for actor in self._actors:
+            actor.close()
 
 
 class ActorsLostError(UserError):
-    """They keep dying."""
+    """An actor keeps dying."""
 
 
 @dataclass(frozen=True)
-class Kit:
-    """All that an actor needs, since its machine shares no files with the learner's."""
+class ActorSetup:
+    """Everything that a Ray actor needs, since its machine shares no files with the learner's."""
 
     config: PolicyConfig
     arrays: dict[str, np.ndarray]
@@ -87,15 +97,15 @@ class Kit:
 
 
 class Worker:
-    """Lives in Ray's process: one thread plays, while Ray's own answers the learner."""
+    """An actor in a Ray process. One thread plays without pause, while Ray's own thread answers the learner."""
 
-    def __init__(self, kit: Kit, index: int, life: tuple[int, ...]) -> None:
+    def __init__(self, setup: ActorSetup, index: int, seed_key: tuple[int, ...]) -> None:
         self._rounds: deque[Experience] = deque(maxlen=QUEUE_ROUNDS)
         self._changed = threading.Condition()
         self._dropped = 0
         self._failure: Exception | None = None
         self._weights: Weights | None = None
-        self._thread = threading.Thread(target=self._play, args=(kit, index, life), daemon=True)
+        self._thread = threading.Thread(target=self._play, args=(setup, index, seed_key), daemon=True)
 
     def exchange(self, weights: Weights) -> Experience | Exception:
         """Take newer weights, and hand over the oldest round as soon as there is one."""
@@ -111,9 +121,9 @@ class Worker:
             dropped, self._dropped = self._dropped, 0
             return replace(self._rounds.popleft(), dropped=dropped, node=ray.get_runtime_context().get_node_id())
 
-    def _play(self, kit: Kit, index: int, life: tuple[int, ...]) -> None:
+    def _play(self, setup: ActorSetup, index: int, seed_key: tuple[int, ...]) -> None:
         try:
-            actor = _actor(kit, index, life)
+            actor = _build_actor(setup, index, seed_key)
             while self._weights:
                 experience = actor.play(self._weights)
                 with self._changed:
@@ -126,71 +136,74 @@ class Worker:
                 self._changed.notify()
 
 
-def _actor(kit: Kit, index: int, life: tuple[int, ...]) -> Player:
+def _build_actor(setup: ActorSetup, index: int, seed_key: tuple[int, ...]) -> Player:
     torch.set_num_threads(1)
-    environment = kit.config.environment
+    environment = setup.config.environment
     assert environment is not None
-    if kit.registration:
-        gymnasium.registry[kit.registration.id] = kit.registration
+    if setup.registration:
+        gymnasium.registry[setup.registration.id] = setup.registration
     import_typed(environment.id)  # The learner has made this environment, so its module is one that the user trusts.
-    network = build_network(kit.config)
-    load_arrays(network, kit.arrays)
+    network = build_network(setup.config)
+    load_arrays(network, setup.arrays)
     task = make_task(environment.id, environment.kwargs, environment.keys)
-    return make_actors(network, task, kit.settings, life, index)[0]
+    return _make_actors(network, task, setup.settings, seed_key, index)[0]
 
 
 class RayPool:
+    """Actors that play in Ray processes into bounded queues. An actor that dies or hangs is replaced."""
+
     def __init__(self, ray: ModuleType, network: Network, settings: PracticeSettings, step: int) -> None:
         if (cpus := ray.cluster_resources().get("CPU", 0)) < settings.actors:
             log.warning("The cluster has %d CPUs, so some of the %d actors wait for more.", cpus, settings.actors)
         config = network.config
         arrays = arrays_of(network)
         registration = gymnasium.registry.get(config.environment.id) if config.environment else None
-        self._ray, self._kit, self._step = ray, ray.put(Kit(config, arrays, settings, registration)), step
-        self._kind = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
+        self._ray, self._setup, self._step = ray, ray.put(ActorSetup(config, arrays, settings, registration)), step
+        self._worker_class = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Worker)
         self.replaced = 0
         self._workers = [self._start(index) for index in range(settings.actors)]
         self._deaths = [0] * settings.actors
-        self._asked: dict[Any, int] = {}
-        """At most one open request an actor, oldest first."""
-        self._asked_at = [time.monotonic()] * settings.actors
+        self._requests: dict[Any, int] = {}
+        """The actor of each open request, oldest first. An actor has at most one."""
+        self._requested_at = [time.monotonic()] * settings.actors
         self._heard: set[int] = set()
-        """The others may still be waiting for a CPU."""
+        """The actors that have delivered a round. The others may still be waiting for a CPU."""
         self._started_at, self._slowest_s = time.monotonic(), 0.0
 
     def _start(self, index: int) -> Any:
-        return self._kind.remote(self._kit, index, (self._step, self.replaced))
+        return self._worker_class.remote(self._setup, index, (self._step, self.replaced))
 
     def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
-        self._ask(weights)
-        ready, _ = self._ray.wait(list(self._asked), timeout=WAIT_S * wait)
+        """Return the rounds played since the last call. With `wait`, block for up to `WAIT_S` until there is one."""
+        self._request(weights)
+        ready, _ = self._ray.wait(list(self._requests), timeout=WAIT_S * wait)
         rounds = [experience for request in ready if (experience := self._receive(request))]
-        self._ask(weights)
+        self._request(weights)
         if not self._slowest_s and time.monotonic() > self._started_at + FIRST_ROUND_S:
             raise SettingsError(
                 f"No actor has delivered a round in {FIRST_ROUND_S / 60:g} minutes. Check that the cluster has free "
                 "CPUs, or lower --round-episodes."
             )
-        for request, index in list(self._asked.items()) if not ready else ():
-            silent_s = time.monotonic() - self._asked_at[index]
+        for request, index in list(self._requests.items()) if not ready else ():
+            silent_s = time.monotonic() - self._requested_at[index]
             if index in self._heard and silent_s > max(SILENCE_S, SILENT_ROUNDS * self._slowest_s):
-                del self._asked[request]
+                del self._requests[request]
                 self._replace(index, f"it hung for {silent_s:.0f} s")
         return rounds
 
-    def _ask(self, weights: Callable[[], Weights]) -> None:
-        for index in set(range(len(self._workers))) - set(self._asked.values()):
-            self._asked_at[index] = time.monotonic()
-            self._asked[self._workers[index].exchange.remote(weights())] = index
+    def _request(self, weights: Callable[[], Weights]) -> None:
+        for index in set(range(len(self._workers))) - set(self._requests.values()):
+            self._requested_at[index] = time.monotonic()
+            self._requests[self._workers[index].exchange.remote(weights())] = index
 
     def _receive(self, request: Any) -> Experience | None:
-        index = self._asked.pop(request)
+        index = self._requests.pop(request)
         try:
             answer = self._ray.get(request)
         except self._ray.exceptions.RayError as error:
             answer = error
         if isinstance(answer, Experience):
-            self._deaths[index], self._slowest_s = 0, max(self._slowest_s, time.monotonic() - self._asked_at[index])
+            self._deaths[index], self._slowest_s = 0, max(self._slowest_s, time.monotonic() - self._requested_at[index])
             self._heard.add(index)
             return copy.deepcopy(answer)  # Ray's arrays are read-only, and each pins the whole round in its store.
         if isinstance(answer, UserError) and not isinstance(answer, SimulatorError):
@@ -200,9 +213,9 @@ class RayPool:
 
     def _replace(self, index: int, cause: str) -> None:
         self._deaths[index] += 1
-        if self._deaths[index] >= MOST_DEATHS:
+        if self._deaths[index] >= MAX_DEATHS:
             raise ActorsLostError(
-                f"Actor {index} died {MOST_DEATHS} times in a row ({cause}). Every node needs this package, a "
+                f"Actor {index} died {MAX_DEATHS} times in a row ({cause}). Every node needs this package, a "
                 "working environment, and enough memory. Then go on with --resume."
             )
         log.warning("Actor %d died (%s), and a new one takes its place.", index, cause)
@@ -215,11 +228,24 @@ class RayPool:
             self._ray.kill(worker)
 
 
-# MERGED Starting a private Ray on loopback, or joining a cluster.
+Pool = LocalPool | RayPool
+
+
+@contextmanager
+def actor_pool(network: Network, task: Task, settings: PracticeSettings, step: int) -> Iterator[Pool]:
+    if settings.actors:
+        with (
+            ray_session(settings.address, settings.actors) as ray,
+            closing(RayPool(ray, network, settings, step)) as pool,
+        ):
+            yield pool
+    else:
+        with closing(LocalPool(_make_actors(network, task, settings, (step,)))) as local:
+            yield local
 
 
 CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-"""Despite its name it also holds on Linux: unless it is 0 at import, Ray turns 127.0.0.1 into the machine's address."""
+"""Unless this is 0 at import, Ray turns 127.0.0.1 into the machine's address. That also holds on Linux."""
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 256 * 2**20
 CONNECT_TIMEOUT_S = 5.0
@@ -233,6 +259,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 def import_ray(address: str | None) -> ModuleType:
+    """Import Ray with usage statistics off and, unless `address` is another machine, bound to loopback."""
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         return ray
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -248,7 +275,7 @@ def import_ray(address: str | None) -> ModuleType:
 
 @contextmanager
 def ray_session(address: str | None, cpus: int) -> Iterator[ModuleType]:
-    """A Ray that the caller has already started is used as it is, and left running."""
+    """Start a private Ray, or join the cluster at `address`. A Ray that already runs is used, and left running."""
     ray = import_ray(address)
     if ray.is_initialized():
         log.info("Using the Ray that this program has already started%s.", ", not --address" * bool(address))
@@ -273,7 +300,7 @@ def ray_session(address: str | None, cpus: int) -> Iterator[ModuleType]:
                 ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             ray.shutdown()
-            raise SettingsError(f"Ray did not start ({error}). Put that right, or run without Ray.") from error
+            raise SettingsError(f"Ray did not start ({error}). Fix that, or leave out --actors.") from error
         if started := [str(child.pid) for child in set(psutil.Process().children()) - children]:
             reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), *started]
             stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE))
@@ -282,7 +309,7 @@ def ray_session(address: str | None, cpus: int) -> Iterator[ModuleType]:
 
 
 def _require_reachable(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Fail at once if nothing listens at `address`. Ray itself would keep trying for minutes."""
     try:
         socket.create_connection(_host_and_port(address), CONNECT_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""An actor that explores among a policy's proposals."""
+"""The actor of a chooser: it plays episodes, explores among the policy's proposals, and records every decision."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -23,22 +23,26 @@ from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.runtime.predictor import Seed, episode_seed
 from diffusion_policy.tasks.task import Task, TeamTask
 
-# MERGED How an actor picks among proposals while it practises.
-
 
 class Exploration(Protocol):
     def __call__(self, chooser: Chooser, seen: dict[str, Tensor], random: np.random.Generator) -> dict[str, Tensor]:
-        """From `features`, `chunks` and any `available`: the `choice`, any `offset`, and what its learner needs."""
+        """Choose from `seen`: `features` (batch, size), `chunks` (batch, proposals, steps, size) and any `available`.
+
+        Returns the `choice` (batch,), any `offset` to add to the chosen chunk, and the columns that the learner needs.
+        """
         ...
 
 
 def exploration_rate(actor: int, actors: int) -> float:
-    """Ape-X's ladder, from 0.4 down to 0.4 ** 8. A lone actor takes a rate from its upper part."""
+    """Ape-X's epsilon for actor i of N: 0.4 ** (1 + 7 i / (N - 1)). A lone actor uses 0.1."""
     return 0.4 ** (1 + 7 * actor / (actors - 1)) if actors > 1 else 0.1
 
 
 def team_exploration_rate(first: float, progress: float) -> float:
-    """A barely trained chooser may hold nearly always, so it starts high. It is 0.1 by 15% of the budget, then 0.03."""
+    """A team's epsilon: `first`, falling to 0.1 by 15% of the budget and to 0.03 by its end.
+
+    It starts high because a barely trained chooser may nearly always hold still.
+    """
     return float(np.interp(progress, [0, 0.15, 1], [first, min(first, 0.1), min(first, 0.03)]))
 
 
@@ -53,12 +57,12 @@ class EpsilonGreedy:
 
     def choose(self, values: Tensor, random: np.random.Generator, available: Tensor | None = None) -> Tensor:
         explores = torch.from_numpy(random.random((*values.shape[:-1], 1)) < self.epsilon).to(values.device)
-        lottery = torch.from_numpy(random.random(values.shape, np.float32)).to(values.device)
-        return best(torch.where(explores, lottery, values), available)
+        random_scores = torch.from_numpy(random.random(values.shape, np.float32)).to(values.device)
+        return best(torch.where(explores, random_scores, values), available)
 
 
 class NoisyOffsets(EpsilonGreedy):
-    """DDPG: the learned offset plus noise, whose spread is larger for the actors with a larger epsilon."""
+    """DDPG's exploration: the learned offset plus Gaussian noise, which grows with the actor's epsilon."""
 
     def __call__(self, chooser: Chooser, seen: dict[str, Tensor], random: np.random.Generator) -> dict[str, Tensor]:
         features, chunks = seen["features"], seen["chunks"]
@@ -76,31 +80,31 @@ class NoisyOffsets(EpsilonGreedy):
 
 
 def softmax_draw(chooser: Chooser, seen: dict[str, Tensor], random: np.random.Generator) -> dict[str, Tensor]:
+    """IMPALA's exploration: sample from the softmax of the chooser's logits, by the Gumbel-max trick."""
     log_probabilities = chooser(seen["features"], seen["chunks"]).log_softmax(-1)
     gumbel = torch.from_numpy(random.gumbel(size=log_probabilities.shape)).float().to(log_probabilities.device)
     choice = (log_probabilities + gumbel).argmax(-1)
     return {"choice": choice, "log_probability": pick(log_probabilities, choice)}
 
 
-# MERGED Playing a batch of practice episodes through the rollout loop, and keeping every decision.
-
-
-MOST_IN_TURN = 8
-"""A round of a simulator that plays fewer side by side has this many episodes."""
-_PRESENT = "the agent is present"
+SEQUENTIAL_EPISODES = 8
+"""A round may have this many episodes even if the simulator plays fewer side by side."""
+_PRESENT = "practice/agent_present"
 
 
 class Runner:
+    """Plays rounds of episodes in one simulator, which several actors of a process can share."""
+
     def __init__(self, network: ChoosingNetwork, task: Task, settings: PracticeSettings) -> None:
         self.network, self.policy, self._task, self._settings = network, TorchPolicy(network), task, settings
         self._simulator = GuardedSimulator(task, self.policy.spec, ends_at_success=settings.reward == "success")
 
     def play(self, explore: Exploration, random: np.random.Generator) -> Experience:
-        count = min(self._settings.round_episodes, max(self._task.most_side_by_side, MOST_IN_TURN))
+        count = min(self._settings.round_episodes, max(self._task.most_side_by_side, SEQUENTIAL_EPISODES))
         batch = min(count, self._task.most_side_by_side)
         # In rising order, so that sorting the decisions by seed puts them in the order of the rollouts.
         seeds = np.sort(random.choice(len(RECORDING_SEEDS), count, replace=False)) + RECORDING_SEEDS.start
-        explorer = _Explorer(self.policy, explore, random, partial(self._look, seeds, batch))
+        explorer = _ExploringChooser(self.policy, explore, random, partial(self._privileged, seeds, batch))
         limit, last_look = self._task.max_steps, Timing(last_look=True)
         rollouts = list(roll_out(explorer, self._simulator, seeds.tolist(), limit, batch, timing=last_look))
         rewards = [self._rewards(rollout) for rollout in rollouts]
@@ -112,7 +116,8 @@ class Runner:
         terminated = np.array([rollout.terminated for rollout in rollouts]) | (lengths == 1)
         return Experience(columns, lengths, terminated, [rollout.episode for rollout in rollouts])
 
-    def _look(self, all_seeds: np.ndarray, batch: int, seeds: list[int]) -> Columns:
+    def _privileged(self, all_seeds: np.ndarray, batch: int, seeds: list[int]) -> Columns:
+        """What only training may know about the episodes `seeds`: the full state, and which agents are present."""
         rows = np.searchsorted(all_seeds, seeds) % batch
         if not self._task.agents:
             return {"state": self._simulator.full_state(rows)} if self._settings.privileged else {}
@@ -120,7 +125,7 @@ class Runner:
         return {"state": state.astype(np.float32), "present": present}
 
     def _rewards(self, rollout: Rollout) -> np.ndarray:
-        """One a chunk, and a zero for the last look of an episode that reached the step limit."""
+        """The reward of each decision (decisions,). An episode that timed out ends with a zero for its last state."""
         episode = rollout.episode
         decisions = len(rollout.switches) + (episode.length == self._task.max_steps and not rollout.terminated)
         by_step = np.zeros((decisions, self.policy.spec.action_horizon), np.float32)
@@ -134,22 +139,21 @@ class Runner:
         self._simulator.close()
 
 
-class _Explorer(Policy):
-    """Stands in for the policy in the rollout loop. A team's agents come as consecutive rows."""
+class _ExploringChooser(Policy):
+    """Replaces the policy in the rollout loop, to explore and record. A team's agents come as consecutive rows."""
 
     def __init__(
         self,
         policy: TorchPolicy,
         explore: Exploration,
         random: np.random.Generator,
-        look: Callable[[list[int]], Columns],
+        privileged: Callable[[list[int]], Columns],
     ) -> None:
-        """`look(seeds)` gives what only training knows of those episodes now."""
-        self.spec, self._policy, self._explore, self._random, self._look = policy.spec, policy, explore, random, look
-        self.about = policy.about
+        self.spec, self.about, self._policy = policy.spec, policy.about, policy
+        self._explore, self._random, self._privileged = explore, random, privileged
         self._agents = len(self.spec.agents) or 1
         self._decisions: list[dict[str, Tensor]] = []
-        self._looks: list[Columns] = []
+        self._states: list[Columns] = []
         self._episodes: list[int] = []
 
     @torch.inference_mode()
@@ -157,7 +161,7 @@ class _Explorer(Policy):
         assert isinstance(seed, list)
         episodes, tensors = list(map(episode_seed, seed[:: self._agents])), self._policy.tensors(history)
         self._episodes += episodes
-        self._looks.append(known := self._look(episodes))
+        self._states.append(known := self._privileged(episodes))
         if "present" in known:
             tensors[_PRESENT] = torch.from_numpy(known["present"].reshape(-1, 1))
         # Noise comes from the actor's own stream, so that a start that comes up again meets new proposals.
@@ -181,7 +185,8 @@ class _Explorer(Policy):
         return network.proposer.decode(sample, seen), memory
 
     def by_episode(self) -> Columns:
-        columns = {name: np.concatenate([known[name] for known in self._looks]) for name in self._looks[0]}
+        """The recorded columns, sorted by episode and then by time."""
+        columns = {name: np.concatenate([known[name] for known in self._states]) for name in self._states[0]}
         for name in self._decisions[0]:
             values = torch.cat([decision[name] for decision in self._decisions])
             columns[name] = (values.unflatten(0, (-1, self._agents)) if self.spec.agents else values).cpu().numpy()
@@ -191,11 +196,11 @@ class _Explorer(Policy):
 
 class Actor:
     def __init__(
-        self, runner: Runner, settings: PracticeSettings, index: int, count: int, life: tuple[int, ...]
+        self, runner: Runner, settings: PracticeSettings, index: int, count: int, seed_key: tuple[int, ...]
     ) -> None:
         self._runner, self._settings, self._index = runner, settings, index
         self._epsilon = exploration_rate(index, count)
-        self._random = np.random.default_rng([settings.seed, index, *life])
+        self._random = np.random.default_rng([settings.seed, index, *seed_key])
 
     def play(self, weights: Weights) -> Experience:
         chooser, algo = self._runner.network.chooser, self._settings.algo

@@ -1,4 +1,4 @@
-"""What a chooser's learners share: the weights with their average, the optimiser, and when to wait."""
+"""The learners of a single agent's chooser, Ape-X and IMPALA, and the base class that a team's learner shares."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from diffusion_policy.rl.settings import PracticeSettings
 from diffusion_policy.training.step import gather_state, restore_state
 
 MAX_GRAD_NORM = 1.0
-FINAL_RATE_SHARE = 0.1
+FINAL_LR_FRACTION = 0.1
 
 
 class Networks(nn.Module):
@@ -31,8 +31,13 @@ class Networks(nn.Module):
 
 
 class ChooserLearner(ABC):
+    """Holds the online (`live`) and target (`ema`) networks and their optimiser.
+
+    Each new decision earns `reuse` credits, and each one in a batch costs one. Without credit the learner waits.
+    """
+
     default_reuse = 4.0
-    hoards = True
+    has_replay = True
 
     def __init__(self, networks: Networks, settings: PracticeSettings) -> None:
         self.settings, self.device = settings, next(networks.parameters()).device
@@ -46,15 +51,16 @@ class ChooserLearner(ABC):
 
     @property
     def acting(self) -> Chooser:
+        """The chooser that actors play with."""
         return self.ema.chooser
 
     def weights(self, version: int, progress: float) -> Weights:
         return Weights(arrays_of(self.acting), version, progress)
 
     def refit(self, network: ChoosingNetwork) -> None:  # noqa: B027
-        """A chooser keeps to the frozen policy's proposals, so its alarm and its guards still hold."""
+        """Do nothing: a chooser keeps to the frozen policy's proposals, so the alarm and the guards still hold."""
 
-    def facts(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, Any]:
         return {}
 
     def trained(self, network: ChoosingNetwork) -> ChoosingNetwork:
@@ -71,8 +77,8 @@ class ChooserLearner(ABC):
         self._credit = min(self._credit + self.reuse * self.store(experience), limit)
 
     def update(self, progress: float) -> dict[str, Tensor]:
-        """`progress` is the share of the budget that is spent. Returns figures for the metrics."""
-        loss, used, figures = self.loss(progress)
+        """Take one gradient step, and return its metrics. `progress` is the fraction of the budget that is spent."""
+        loss, used, metrics = self.loss(progress)
         self._credit -= used
         self.optimizer.param_groups[0]["lr"] = self.learning_rate(progress)
         self.optimizer.zero_grad()
@@ -81,24 +87,24 @@ class ChooserLearner(ABC):
         self.optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_(self._averaged, self._parameters, self.settings.average_rate)
-        return {name: value.detach() for name, value in figures.items()}
+        return {name: value.detach() for name, value in metrics.items()}
 
     def learning_rate(self, progress: float) -> float:
-        return self.settings.learning_rate * min(1, FINAL_RATE_SHARE + 2 * (1 - FINAL_RATE_SHARE) * (1 - progress))
+        return self.settings.learning_rate * min(1, FINAL_LR_FRACTION + 2 * (1 - FINAL_LR_FRACTION) * (1 - progress))
 
     @abstractmethod
     def store(self, experience: Experience) -> int:
-        """Keep it for later updates. Returns how many decisions it adds."""
+        """Keep the experience for later updates, and return how many decisions it adds."""
 
     @abstractmethod
     def loss(self, progress: float) -> tuple[Tensor, int, dict[str, Tensor]]:
-        """What to minimise, how many decisions went into it, and figures for the metrics."""
+        """Return the loss of one batch, the number of decisions in it, and metrics."""
 
     def tensors(self, columns: Columns) -> dict[str, Tensor]:
         return {name: torch.from_numpy(values).to(self.device) for name, values in columns.items()}
 
     def state(self) -> dict[str, Tensor]:
-        """The replay is left out: it is hundreds of times larger, and actors refill it in seconds."""
+        """The tensors to resume from. The replay is left out: it is far larger, and actors refill it in seconds."""
         return gather_state(self.live, self.ema, [self.optimizer])
 
     def restore(self, tensors: dict[str, Tensor], source: Path) -> None:
@@ -110,11 +116,8 @@ def make_buffer(settings: PracticeSettings, capacity: int) -> Buffer:
     return kinds[settings.replay](capacity, seed=settings.seed)
 
 
-# MERGED Ape-X (Horgan et al., 2018): n-step double Q-learning from one prioritized replay, and its DDPG form.
-
-
 OFFSET_COST = 0.01
-"""Keeps DDPG's offsets near zero wherever the critic is indifferent."""
+"""The weight of the L2 penalty that keeps DDPG's offsets near zero wherever the critic is indifferent."""
 
 
 def _transitions(experience: Experience, settings: PracticeSettings) -> NStep:
@@ -123,13 +126,24 @@ def _transitions(experience: Experience, settings: PracticeSettings) -> NStep:
 
 
 def first_errors(experience: Experience, settings: PracticeSettings) -> np.ndarray:
-    """TD errors from the values that the actor computed anyway. Those are taken out, as nothing else needs them."""
+    """The initial priorities: n-step TD errors from the actor's own values, whose columns are then removed."""
     value, best_value = experience.columns.pop("value"), experience.columns.pop("best_value")
     starts, returns, ends, discounts = _transitions(experience, settings)
     return (returns + discounts * best_value[ends] - value[starts]).astype(np.float32)
 
 
 class Apex(ChooserLearner):
+    """Ape-X (Horgan et al., 2018): n-step double Q-learning from one prioritized replay, and its DDPG form.
+
+    An action A is one of the chunks proposed in state S. With online weights θ, target weights θ⁻ (a moving average of
+    θ) and the replay's importance weights w:
+
+        G_t = R_{t+1} + gamma R_{t+2} + ... + gamma^(n-1) R_{t+n} + gamma^n q(S_{t+n}, argmax_a q(S_{t+n}, a, θ), θ⁻)
+        loss = mean of w (G_t - q(S_t, A_t, θ))²,  and a transition's priority is |G_t - q(S_t, A_t, θ)|
+
+    The DDPG form adds a learned offset π(S, a, φ) to each proposal a, and trains φ to raise q(S, a + π(S, a, φ), θ⁻).
+    """
+
     def __init__(self, chooser: Chooser, settings: PracticeSettings) -> None:
         super().__init__(Networks(chooser), settings)
         self.replay = make_buffer(settings, settings.capacity)
@@ -163,7 +177,7 @@ class Apex(ChooserLearner):
 
     @torch.no_grad()
     def targets(self, batch: dict[str, Tensor]) -> Tensor:
-        """The online network picks among the next proposals, and the target network values the pick."""
+        """G_t (batch,). The online network picks among the next proposals, and the target network values the pick."""
         features, chunks, target = batch["next_features"], batch["next_chunks"], self.ema.chooser
         if target.nudger:
             chunks = chunks + target.offsets(features, chunks)
@@ -172,7 +186,7 @@ class Apex(ChooserLearner):
         return batch["return"] + batch["discount"] * target(features, chunks)[:, 0]
 
     def _offset_loss(self, batch: dict[str, Tensor]) -> Tensor | float:
-        """DDPG's actor climbs the critic. It climbs the averaged one, which takes no gradient."""
+        """DDPG's actor loss. It uses the target critic, which takes no gradient."""
         chooser = self.live.chooser
         if chooser.nudger is None:
             return 0.0
@@ -180,9 +194,6 @@ class Apex(ChooserLearner):
         offsets = chooser.offsets(batch["features"], proposed)
         value = self.ema.chooser(batch["features"], proposed + offsets)
         return OFFSET_COST * (offsets / chooser.offset).square().mean() - value.mean()
-
-
-# MERGED IMPALA (Espeholt et al., 2018): an actor-critic whose V-trace targets make up for the actors' older weights.
 
 
 VALUE_WEIGHT = 0.5
@@ -198,7 +209,15 @@ def v_trace(
     c_max: float = 1.0,
     rho_pg: float = 1.0,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The value targets and the advantages. Arrays are (..., time), and `bootstrap` (...) follows the last value."""
+    """V-trace's value targets v_s and policy-gradient advantages (Espeholt et al., 2018).
+
+    The arrays are (..., time), except `bootstrap` (...), the value after the last step. `log_ratios` is log π/μ of each
+    action taken, where π is the learner's policy and μ the actor's older one.
+
+        rho_t = min(rho_max, π/μ),  c_t = min(c_max, π/μ),  δ_t V = rho_t (r_t + gamma V(x_{t+1}) - V(x_t))
+        v_s = V(x_s) + δ_s V + gamma c_s (v_{s+1} - V(x_{s+1}))
+        advantage_s = min(rho_pg, π/μ) (r_s + gamma v_{s+1} - V(x_s))
+    """
     ratios = np.exp(log_ratios.clip(max=50))
     targets, advantages = np.empty_like(values), np.empty_like(values)
     next_value = next_target = bootstrap
@@ -211,21 +230,26 @@ def v_trace(
     return targets, advantages
 
 
-def _scaling(features: int, states: np.ndarray) -> MinMax:
-    """It leaves the features as they are."""
+def _state_scaling(features: int, states: np.ndarray) -> MinMax:
+    """A scaling of [features, state] that fits the range of `states`, and leaves the features unchanged."""
     scaling, ends = MinMax(features + states.shape[1]), np.array([states.min(0), states.max(0)])
     scaling.fit(np.hstack([np.tile([[-1], [1]], features), ends]))
     return scaling
 
 
 class Impala(ChooserLearner):
+    """IMPALA (Espeholt et al., 2018): an actor-critic whose `v_trace` targets correct for the actors' older weights.
+
+    loss = -advantage_s log π(a_s | x_s) + VALUE_WEIGHT (v_s - V(x_s))² - entropy H(π(· | x_s))
+    """
+
     default_reuse = 2.0
-    hoards = False
+    has_replay = False
 
     def __init__(self, chooser: Chooser, settings: PracticeSettings, states: np.ndarray | None = None) -> None:
         """With examples of the simulator's full `states`, the value function reads those too."""
         first, inputs = chooser.scorer.features, chooser.scorer.features.in_features
-        scaling = [] if states is None else [_scaling(inputs, states)]
+        scaling = [] if states is None else [_state_scaling(inputs, states)]
         inputs += 0 if states is None else states.shape[1]
         value = nn.Sequential(*scaling, nn.Linear(inputs, settings.width), head(settings.width, settings.layers, 1))
         super().__init__(Networks(chooser, value.to(first.weight.device)), settings)
@@ -257,19 +281,19 @@ class Impala(ChooserLearner):
         known = torch.cat([batch["features"], batch["state"]], -1) if "state" in batch else batch["features"]
         chosen, values = pick(log_probabilities, batch["choice"]), self.live.helper(known)[:, 0]
         log_ratios = (chosen - batch["log_probability"]).detach()
-        lesson = self.tensors(self._lesson(episodes, log_ratios.cpu().numpy(), values.detach().cpu().numpy()))
+        targets = self.tensors(self._targets(episodes, log_ratios.cpu().numpy(), values.detach().cpu().numpy()))
         entropy = -(log_probabilities.exp() * log_probabilities).sum(-1).mean()
-        value_loss = (lesson["target"] - values).square().mean()
-        policy_loss = -(lesson["advantage"] * chosen).mean()
+        value_loss = (targets["target"] - values).square().mean()
+        policy_loss = -(targets["advantage"] * chosen).mean()
         loss = policy_loss + VALUE_WEIGHT * value_loss - self.settings.entropy * entropy
-        figures = {"loss": value_loss, "value": values.mean(), "entropy": entropy}
-        return loss, len(values), figures | {"log_ratio": log_ratios.abs().mean()}
+        metrics = {"loss": value_loss, "value": values.mean(), "entropy": entropy}
+        return loss, len(values), metrics | {"log_ratio": log_ratios.abs().mean()}
 
-    def _lesson(self, episodes: Experience, log_ratios: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
+    def _targets(self, episodes: Experience, log_ratios: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
         mask = step_mask(episodes.lengths)
         # A ratio of zero makes a step's target its own value and its advantage zero: right for padding and time-outs.
         ratios = np.where(learnable(episodes.lengths, episodes.terminated), padded(log_ratios, mask), -np.inf)
         rewards, discounts = padded(episodes.columns["reward"], mask), np.full(mask.shape, self.settings.discount)
-        table, nothing = padded(values, mask), np.zeros(len(mask))
-        targets, advantages = v_trace(ratios, rewards, table, nothing, discounts, c_max=self.settings.trace_in_force())
+        table, zeros = padded(values, mask), np.zeros(len(mask))
+        targets, advantages = v_trace(ratios, rewards, table, zeros, discounts, c_max=self.settings.trace_in_force())
         return {"target": targets[mask], "advantage": advantages[mask]}

@@ -1,11 +1,10 @@
-"""What actors and the learner send each other."""
+"""What all actors and learners build on: the weights and experience that they exchange, and a guarded simulator."""
 
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import cycle
 from typing import Any, Literal, NoReturn, Protocol
 
 import numpy as np
@@ -24,7 +23,9 @@ from diffusion_policy.tasks.task import Task
 
 Columns = dict[str, np.ndarray]
 Stage = Literal["watching", "imitating", "choosing", "teaching"]
-"""In a run with a teacher: the policy plays, the teacher practises in one of two ways, or both play for the policy."""
+"""The stage of a run with a teacher. In "watching" the policy plays, to give the teacher its first episodes. The
+teacher practises by self-imitation in "imitating", and with a chooser in "choosing". In "teaching" the policy learns.
+"""
 
 
 def arrays_of(network: nn.Module) -> Columns:
@@ -43,31 +44,32 @@ class TeacherWeights:
 
 @dataclass(frozen=True)
 class Weights:
-    """Those of what is learning: a chooser, or a whole network."""
+    """What the learner sends to actors: the state dict of a chooser, or of a whole network."""
 
     arrays: dict[str, np.ndarray]
     version: int
     progress: float = 0.0
-    """The share of the budget that is spent."""
+    """The fraction of the budget that is spent."""
     stage: Stage | None = None
     teacher: TeacherWeights | None = None
 
 
 @dataclass
 class Experience:
-    """Whole episodes. A decision is one choice of a chunk, and the columns hold each episode's in turn.
+    """A round of whole episodes, which an actor sends to the learner. A decision is one choice of a chunk.
 
-    The last decision of an episode that ran out of time is only a state to bootstrap from.
+    The columns hold each episode's decisions in turn. The last decision of an episode that timed out is only a state to
+    bootstrap from.
     """
 
     columns: Columns
     """`features`, `chunks` (decisions, proposals, steps, size), `reward`, and what the exploration adds.
 
-    A team's have an agent axis after the first, apart from `reward` and the global `state`. Where the policy
-    itself learns they are windows, and an episode that teaches nothing has none.
+    A team's columns have an agent axis after the first, apart from `reward` and the global `state`. Where the policy
+    itself learns, the rows are training windows, and an episode with nothing to learn from has none.
     """
     lengths: np.ndarray
-    """(episodes,), in decisions."""
+    """The number of decisions in each episode, (episodes,)."""
     terminated: np.ndarray
     episodes: list[Episode] = field(default_factory=list)
     version: int = 0
@@ -91,70 +93,41 @@ class Experience:
 
 
 def step_mask(lengths: np.ndarray, longest: int | None = None) -> np.ndarray:
-    """(episodes, time): which places hold a decision."""
+    """bool (episodes, time): true where a padded episode has a decision."""
     return np.arange(longest or lengths.max()) < lengths[:, None]
 
 
 def padded(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """(decisions, ...) as (episodes, time, ...), with zeros after each episode."""
+    """Reshape (decisions, ...) to (episodes, time, ...), with zeros after each episode's end."""
     table = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)
     table[mask] = values
     return table
 
 
 def learnable(lengths: np.ndarray, terminated: np.ndarray, longest: int | None = None) -> np.ndarray:
-    """(episodes, time): the decisions that have a target."""
+    """bool (episodes, time): true for the decisions that have a target, which the last before a time-out has not."""
     return step_mask(lengths - ~terminated, longest or int(lengths.max()))
 
 
-# MERGED Where a learner gets its experience.
-
-
 class Player(Protocol):
-    """An actor: it plays rounds of episodes with the last weights that it was given. Ray or not, this is what runs."""
+    """An actor, on Ray or in this process: it plays a round of episodes with the weights that it is given."""
 
     def play(self, weights: Weights) -> Experience: ...
 
     def close(self) -> None: ...
 
 
-class Pool(Protocol):
-    replaced: int
-    """Actors that died."""
-
-    def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
-        """What has been played since the last call. With `wait`, give it a moment; the list may still be empty."""
-        ...
-
-
-class LocalPool:
-    """Actors that take turns in this process, and play only while the learner waits."""
-
-    replaced = 0
-
-    def __init__(self, actors: list[Player]) -> None:
-        self._actors, self._turns = actors, cycle(actors)
-
-    def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
-        return [next(self._turns).play(weights())] if wait else []
-
-    def close(self) -> None:
-        for actor in self._actors:
-            actor.close()
-
-
-# MERGED A simulator whose crashes and hangs become one kind of error, after which it starts afresh.
-
-
 STEP_S, RESET_S = 30.0, 120.0
-"""After so long, a call counts as hung. A reset may have to load or compile."""
+"""A call that takes longer than this has hung. A reset may have to load or compile."""
 
 
 class _Hung(BaseException):
-    """Not an `Exception`, which an environment's own retries might swallow."""
+    """Interrupts a call that hangs. It is no `Exception`, which an environment's own retries might swallow."""
 
 
 class GuardedSimulator:
+    """Turns a simulator's crashes and hangs into `SimulatorError`. The next call then makes a new simulator."""
+
     def __init__(self, task: Task, spec: Spec, *, ends_at_success: bool = False) -> None:
         """If `spec` observes `SCENE`, as a teacher does, that is added to what the task offers."""
         offered = {name: feature for name, feature in spec.observations.items() if name != SCENE}
@@ -193,12 +166,12 @@ class GuardedSimulator:
     def close(self) -> None:
         simulator, self._simulator = self._simulator, None
         if simulator:
-            with suppress(Exception, _Hung), _within(STEP_S):
+            with suppress(Exception, _Hung), _time_limit(STEP_S):
                 simulator.close()
 
     def _call(self, method: str, seconds: float, *arguments: object) -> Any:
         try:
-            with _within(seconds):
+            with _time_limit(seconds):
                 if self._simulator is None:
                     self._simulator = self._task.simulator(self._spec, None)
                     self._simulator.ends_at_success = self._ends_at_success
@@ -212,15 +185,15 @@ class GuardedSimulator:
 
 
 def scene_layout(task: Task, spec: Spec) -> SceneLayout | None:
-    """None if the task's simulator does not give its state."""
+    """The names of the simulator's points, or None if it does not give its state."""
     with closing(GuardedSimulator(task, spec)) as simulator:
         simulator.reset(RECORDING_SEEDS[:1])
         return simulator.scene_layout()
 
 
 @contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    """Only a signal can end a call that waits, and only the main thread gets one. Windows has no such timer."""
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Raise `_Hung` after `seconds`. This needs SIGALRM, so it does nothing on Windows or outside the main thread."""
     if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""Playing new starts for windows to train on."""
+"""The data of self-imitation and distillation: windows cut from practice episodes, and the policy's demonstrations."""
 
 import logging
 import math
@@ -41,16 +41,12 @@ from diffusion_policy.training.setup import fitted_displacement, opened
 
 log = logging.getLogger(__name__)
 
-
-# MERGED Keeping what a simulator showed during practice, and cutting each episode into training windows.
-
-
 WINDOWS_WITH_FRAMES, WINDOWS_WITHOUT = 24, 48
 """About how many windows an episode gives. Drawing a frame costs as much as several steps of physics."""
 
 
 def window_stride(spec: Spec, episode_steps: float, *, frames: bool) -> int:
-    """The steps between windows. Where that is about as often, windows use the frames that plans need anyway."""
+    """The steps between windows. Where that is about as often, windows reuse the frames drawn for planning."""
     stride = episode_steps / (WINDOWS_WITH_FRAMES if frames else WINDOWS_WITHOUT)
     if frames and spec.action_horizon <= 1.5 * stride:
         return spec.action_horizon * max(1, round(stride / spec.action_horizon))
@@ -58,12 +54,12 @@ def window_stride(spec: Spec, episode_steps: float, *, frames: bool) -> int:
 
 
 class EpisodeRecorder:
-    """A simulator that keeps the latest batch's vectors at every step, and its frames where a window reads them."""
+    """Wraps a simulator, and records the latest batch's vectors at every step and the frames that windows read."""
 
     def __init__(self, simulator: GuardedSimulator, spec: Spec) -> None:
         self._simulator, self._spec = simulator, spec
         self.stride, self.frames_kept, self.player_sees = 1, 0, True
-        """The steps between windows, the frames of each, and whether the policy that plays reads any."""
+        """The steps between windows, the frames in each window, and whether the playing policy reads frames."""
         self._steps: list[tuple[np.ndarray, Arrays]] = []
         self._now: tuple[Arrays, bool] | None = None
         """The latest observation, and whether its frames were drawn for it."""
@@ -111,7 +107,11 @@ class EpisodeRecorder:
 def cut_windows(
     spec: Spec, steps: list[Arrays], actions: np.ndarray, stride: int, frames: int, paths: Sequence[str]
 ) -> Columns:
-    """One episode's windows: what was observed, with so many `frames`, the actions, and the `paths` of some vectors."""
+    """Cut an episode into windows, one every `stride` steps, of which only the latest `frames` steps have frames.
+
+    Observations are (windows, obs_horizon, ...). The actions, and the future values of the vectors named in `paths`,
+    are (windows, pred_horizon, size).
+    """
     latest = np.arange(0, len(steps), stride)[:, None]
     window = (latest + np.arange(spec.pred_horizon) - spec.executed.start).clip(0, len(steps) - 1)
     history, columns = window[:, : spec.obs_horizon], {ACTIONS: actions[window]}
@@ -126,59 +126,67 @@ def cut_windows(
 
 
 def joined(episodes: Sequence[Columns]) -> tuple[Columns, np.ndarray]:
-    """The windows of all the episodes, and how many each has."""
+    """Concatenate the episodes' columns, and also return each episode's number of rows."""
     columns = {name: np.concatenate([each[name] for each in episodes]) for name in next(iter(episodes), ())}
     return columns, np.array([len(each[ACTIONS]) for each in episodes], np.int64)
 
 
+def successes_only(played: Iterator[tuple[Episode, Columns]]) -> list[tuple[Episode, Columns | None]]:
+    return [(episode, windows if episode.success else None) for episode, windows in played]
+
+
 LARGEST_SHIFT = 0.6
-"""How far a policy that imitates itself explores, in the denoiser's units."""
-TIMED_SUCCESSES, PATIENCE = 8, 1.5
-"""After so many successes, an episode is given up at this multiple of the steps that three in four of them take."""
+"""The largest standard deviation of self-imitation's exploration noise, in the denoiser's units."""
+TIMED_SUCCESSES, STEP_LIMIT_FACTOR = 8, 1.5
+"""After 8 successes, an episode is given up at 1.5 times the 75th percentile of their lengths."""
+_SHIFT = "practice/chunk_shift"
 
 
 class ImitatingActor:
+    """An actor that plays with exploration noise, and returns the training windows of its successes."""
+
     def __init__(
         self,
         network: PolicyNetwork,
         task: Task,
         settings: PracticeSettings,
         index: int,
-        life: tuple[int, ...],
+        seed_key: tuple[int, ...],
         observed: Spec | None = None,
     ) -> None:
         """`observed` is the policy's spec with any further vectors to keep."""
         self.policy = TorchPolicy(network).untraced()
-        self._task, self._count, self._index = task, settings.round_episodes, index
+        self.task, self._count, self._index = task, settings.round_episodes, index
         observed = observed or self.policy.spec
         self._recorder = EpisodeRecorder(GuardedSimulator(task, observed, ends_at_success=True), observed)
-        self.random = np.random.default_rng([settings.seed, index, *life])
+        self.random = np.random.default_rng([settings.seed, index, *seed_key])
         self._success_steps: dict[bool, deque[int]] = defaultdict(lambda: deque(maxlen=64))
         """The lengths of recent successes, by whether the policy itself played."""
 
     def play(self, weights: Weights) -> Experience:
         load_arrays(self.policy.network, weights.arrays)
         played = self.episodes(self.policy, self._count, frames=True, largest_shift=LARGEST_SHIFT)
-        return self.experience([(episode, cut if episode.success else None) for episode, cut in played], weights)
+        return self.experience(successes_only(played), weights)
 
     def episodes(
         self, player: TorchPolicy, count: int, *, frames: bool, largest_shift: float = 0
     ) -> Iterator[tuple[Episode, Columns]]:
-        """Let `player` play `count` new starts. Each comes with its windows, which may have the policy's `frames`.
+        """Let `player` play `count` new seeds, and yield each episode with its windows, which may hold `frames`.
 
-        Each episode draws the spread of its chunks' random shifts from 0 to `largest_shift`.
+        Each episode draws the standard deviation of its exploration noise uniformly from 0 to `largest_shift`.
         """
-        task, recorder, config = self._task, self._recorder, self.policy.config
+        task, recorder, config = self.task, self._recorder, self.policy.config
         lengths = self._success_steps[player is self.policy]
-        # Of several tasks, the quick ones would set the limit for all.
-        timed = len(lengths) >= TIMED_SUCCESSES and not config.spec.instructions
-        limit = min(math.ceil(PATIENCE * np.quantile(lengths, 0.75)), task.max_steps) if timed else task.max_steps
-        usual = float(np.median(lengths or [*config.trained_on.values()] or [task.max_steps]))
+        # A policy with several tasks gets no such limit, since the quick tasks would set it for all.
+        limit = task.max_steps
+        if len(lengths) >= TIMED_SUCCESSES and not config.spec.instructions:
+            limit = min(math.ceil(STEP_LIMIT_FACTOR * np.quantile(lengths, 0.75)), limit)
+        typical_steps = float(np.median(lengths or [*config.trained_on.values()] or [task.max_steps]))
         recorder.frames_kept = frames * max((each.latest for each in config.frames.values()), default=0)
-        recorder.stride = window_stride(config.spec, usual, frames=bool(recorder.frames_kept))
+        recorder.stride = window_stride(config.spec, typical_steps, frames=bool(recorder.frames_kept))
         recorder.player_sees = bool(player.spec.sensors)
         seeds = self.random.choice(RECORDING_SEEDS.stop, count, replace=False).tolist()
-        acting = _Explorer(player, seeds, largest_shift, self.random) if largest_shift else player
+        acting = _ShiftingPolicy(player, seeds, largest_shift, self.random) if largest_shift else player
         paths = [name for codec in config.codecs for name in codec.paths()]
         for number, rollout in enumerate(roll_out(acting, recorder, seeds, limit, task.most_side_by_side)):
             windows = recorder.windows(number % task.most_side_by_side, rollout, paths)
@@ -186,7 +194,7 @@ class ImitatingActor:
             yield rollout.episode, windows | self._as_read(windows) if frames else windows
 
     def _as_read(self, windows: Columns) -> Columns:
-        """The observations as the policy's encoders take them."""
+        """The observations as the policy's encoders take them, with frames resized."""
         spec = self.policy.spec
         tensors = self.policy.tensors({name: windows[name] for name in spec.observations})
         columns = {name: values.numpy() for name, values in tensors.items()}
@@ -196,7 +204,7 @@ class ImitatingActor:
         return columns
 
     def experience(self, played: list[tuple[Episode, Columns | None]], weights: Weights) -> Experience:
-        """Each episode comes with its windows, or with None if nothing is to be learnt from it."""
+        """Pack a round. An episode with nothing to learn from has None for its windows."""
         columns, _ = joined([windows for _, windows in played if windows])
         lengths = np.array([len(windows[ACTIONS]) if windows else 0 for _, windows in played])
         episodes = [episode for episode, _ in played]
@@ -207,8 +215,8 @@ class ImitatingActor:
         self._recorder.close()
 
 
-class _Explorer(Policy):
-    """Stands in for the policy in the rollout loop, and shifts each chunk at random, the more the later the step."""
+class _ShiftingPolicy(Policy):
+    """Replaces the policy in the rollout loop, and adds to each chunk a random shift that grows along it."""
 
     def __init__(
         self, policy: TorchPolicy, seeds: list[int], largest_shift: float, random: np.random.Generator
@@ -218,8 +226,8 @@ class _Explorer(Policy):
         steps = torch.arange(self.spec.pred_horizon, device=policy.device) - self.spec.executed.start + 1
         self._ramp = (steps / self.spec.action_horizon).clamp(0, 1)[:, None]
         roles = self.spec.action.roles or [None]
-        self._grips = torch.tensor([role == "gripper" for role in roles], device=policy.device)
-        """A grip that is a little off only drops things."""
+        self._grippers = torch.tensor([role == "gripper" for role in roles], device=policy.device)
+        """Grippers get no noise: a grip that is a little off only drops things."""
 
     @torch.inference_mode()
     def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, **options: Any) -> np.ndarray:
@@ -233,52 +241,46 @@ class _Explorer(Policy):
         features, seen = network.observe(history)
         sample = self._policy.sample(network.denoiser, network.conditioner(features), noise)
         shifted = network.decode(sample + self._ramp * history[_SHIFT][:, None], seen)
-        return torch.where(self._grips, network.decode(sample, seen), shifted), None
+        return torch.where(self._grippers, network.decode(sample, seen), shifted), None
 
 
-_SHIFT = "the shift of a chunk"
-
-
-# MERGED The demonstrations that a policy came from, and the recipe that it was trained by.
-
-
-MOST_EPISODES, BLOCK_EPISODES = 200, 10
+MAX_DEMONSTRATIONS, BLOCK_EPISODES = 200, 10
 STATE_COLUMNS = ("states", "full_state")
 
 
 @dataclass(frozen=True)
 class TrainingDemonstrations:
+    """The demonstrations that a policy was trained on, with the augmentations of that training."""
+
     data: TrainingData
-    rooms: list[Transform]
-    """What puts a batch's frames into other rooms, as in training."""
+    transforms: list[Transform]
+    """The augmentations that change how the room looks in a batch's frames."""
     displacement: Displacement | None
     states: np.ndarray | None
-    """(steps, size): the simulator's, if the dataset has them."""
+    """The simulator's states (steps, size), if the dataset has them."""
 
     @property
-    def stretches(self) -> np.ndarray:
-        """(episodes, 2): those that practice reads."""
-        stretches = self.data.split.training
-        return stretches[np.sort(np.random.default_rng(0).permutation(len(stretches))[:MOST_EPISODES])]
+    def segments(self) -> np.ndarray:
+        """The start and stop rows (episodes, 2) of the demonstrations that practice reads."""
+        segments = self.data.split.training
+        return segments[np.sort(np.random.default_rng(0).permutation(len(segments))[:MAX_DEMONSTRATIONS])]
 
     def windows(self) -> Iterator[tuple[Columns, np.ndarray]]:
-        """Some windows of each episode, as practice cuts its own, with the number that each episode has."""
+        """Yield blocks of episodes: windows about as dense as those of practice, and each episode's number of them."""
         data, spec = self.data, self.data.spec
         latest = data.training[:, spec.executed.start].numpy()
-        episodes = [np.flatnonzero((start <= latest) & (latest < stop)) for start, stop in self.stretches]
+        episodes = [np.flatnonzero((start <= latest) & (latest < stop)) for start, stop in self.segments]
         episodes = [each[:: max(1, len(each) // WINDOWS_WITHOUT)] for each in episodes if len(each)]
         for start in range(0, len(episodes), BLOCK_EPISODES):
             block = episodes[start : start + BLOCK_EPISODES]
             batch = data.batch(data.training[np.concatenate(block)], spec.observations)
             data.complete(batch)
-            columns = {
-                name: values.cpu().numpy() for name, values in (batch.history | {ACTIONS: batch.actions}).items()
-            }
-            yield columns, np.array([len(each) for each in block])
+            tensors, lengths = batch.history | {ACTIONS: batch.actions}, np.array([len(each) for each in block])
+            yield {name: values.cpu().numpy() for name, values in tensors.items()}, lengths
 
 
 def recipe_of(config: PolicyConfig) -> Settings:
-    """The settings of its latest imitation, as far as it tells them."""
+    """The settings of the policy's latest imitation training, as far as its config records them."""
     training = config.training
     while "started_from" in training:
         training = training["started_from"]
@@ -288,15 +290,15 @@ def recipe_of(config: PolicyConfig) -> Settings:
         raise CheckpointError(f"The policy's training settings are not valid ({error}). Undo the edit.") from error
 
 
-def data_of(policy: TorchPolicy) -> tuple[str, ...]:
-    """What its run folder names, if it has one."""
+def data_paths_of(policy: TorchPolicy) -> tuple[str, ...]:
+    """The datasets that the policy's run folder names, if it has one."""
     if policy.folder is None or policy.folder.name != RUN_CHECKPOINT:
         return ()
     return RunFolder(policy.folder.parent).data_names()
 
 
 def load_taught(policy: TorchPolicy, names: tuple[str, ...], device: torch.device) -> TrainingDemonstrations:
-    """The rows that imitation trained on, so that what it held out stays unseen."""
+    """Open the datasets `names` with the split of training, so that what was held out stays unseen."""
     network = proposer_of(policy.network)
     config, recipe = replace(network.config, chooser=None), replace(recipe_of(policy.config), data=names)
     embeddings = policy.instructions.embeddings if policy.instructions else None
@@ -310,5 +312,6 @@ def load_taught(policy: TorchPolicy, names: tuple[str, ...], device: torch.devic
     log.info("Practising beside %s demonstrated steps.", f"{len(data.training_rows):,}")
     demonstrations = data.demonstrations()
     cameras = (each for each in network.encoders if isinstance(each, HandCamera))
-    rooms = [each for camera in cameras for each in camera.transforms(demonstrations, vars(recipe))]
-    return TrainingDemonstrations(data, rooms, fitted_displacement(config, demonstrations, recipe.displacement), states)
+    transforms = [each for camera in cameras for each in camera.transforms(demonstrations, vars(recipe))]
+    displacement = fitted_displacement(config, demonstrations, recipe.displacement)
+    return TrainingDemonstrations(data, transforms, displacement, states)

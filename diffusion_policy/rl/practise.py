@@ -1,11 +1,11 @@
-"""Setting up practice: from a policy and changes to a run."""
+"""`practise()`: from a policy and flags to the settings, the learner and the finished run."""
 
 import copy
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -24,15 +24,15 @@ from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.devices import pick_device, suited_device
 from diffusion_policy.models.network import ChoosingNetwork, Network, proposer_of
 from diffusion_policy.models.torch_policy import TorchPolicy
-from diffusion_policy.rl.actors import ActorsLostError, RayPool, import_ray, make_actors, ray_session
-from diffusion_policy.rl.chooser_setup import first_round, make_learner, with_chooser, with_rewards
+from diffusion_policy.rl.actors import ActorsLostError, actor_pool, import_ray
+from diffusion_policy.rl.chooser_setup import first_round, make_learner, with_chooser, with_reward_scale
 from diffusion_policy.rl.distillation import TeacherLearner, demonstrated_windows
-from diffusion_policy.rl.experience import GuardedSimulator, LocalPool, Pool, scene_layout
-from diffusion_policy.rl.imitation_data import TrainingDemonstrations, data_of, load_taught, recipe_of
-from diffusion_policy.rl.imitation_learner import WindowLearner
-from diffusion_policy.rl.loop import Learning, PracticeLoop, TooFewSuccessesError, stored_selection
+from diffusion_policy.rl.experience import GuardedSimulator, scene_layout
+from diffusion_policy.rl.imitation_data import TrainingDemonstrations, data_paths_of, load_taught, recipe_of
+from diffusion_policy.rl.imitation_learner import ImitationLearner
+from diffusion_policy.rl.loop import Learner, PracticeLoop, TooFewSuccessesError, stored_selection
 from diffusion_policy.rl.settings import DEFAULT_MINUTES, PracticeSettings
-from diffusion_policy.rl.team import as_team, require_fit
+from diffusion_policy.rl.team import as_team, require_matching_algo
 from diffusion_policy.storage import numbered_folder, require_unused
 from diffusion_policy.tasks.catalogue import make_task, task_class
 from diffusion_policy.tasks.gym_task import import_typed
@@ -46,108 +46,19 @@ from diffusion_policy.training.step import can_store, reads_sensors
 
 log = logging.getLogger(__name__)
 
-
-# MERGED From the user's flags, the policy and the task to the final settings of practice.
-
-
-PROBES = 8
-"""Episodes in which to find out whether an environment reports success. Some say so only when it comes."""
-SLOW: dict[str, Any] = {"round_episodes": 8, "rollouts": 64, "checks": 1}
+PROBE_SEEDS = RECORDING_SEEDS[:8]
+"""Seeds played to find out whether an environment reports success. Some say so only when it comes."""
+SLOW_DEFAULTS: dict[str, Any] = {"round_episodes": 8, "rollouts": 64, "checks": 1}
+"""The defaults where episodes are costly: for teacher and self, and in a slow simulator."""
 SLOW_REUSE = 32.0
-RATE_SHARE = 0.5
-"""Of the learning rate that the policy was trained with."""
+RATE_FRACTION = 0.5
+"""Teacher and self use this fraction of the learning rate that the policy was trained with."""
 LARGEST_BATCH, BATCH_WITHOUT_FRAMES = 128, 256
 SELF_AVERAGE_RATE = 0.005
 
 
-def settled(given: Mapping[str, Any], policy: TorchPolicy, task: Task) -> PracticeSettings:
-    """Changes nothing that is `given`."""
-    settings = with_changes(PracticeSettings(), given)
-    reward = settings.reward or ("success" if _reports_success(policy, task) else task.practice_reward)
-    if reward == "success" and not _reports_success(policy, task):
-        raise SettingsError(f"{task.name} gives no is_success in its info, so nothing would pay. Use --reward env.")
-    obstacle = _obstacle(policy, task, reward)
-    chosen: dict[str, Any] = {"reward": reward} | ({} if settings.steps else {"minutes": DEFAULT_MINUTES})
-    # A flag that only a chooser reads asks for one.
-    for_choosers = (PracticeSettings(algo="self").unread() - {"teacher_algo"}) & given.keys()
-    if "algo" in given or "teacher_algo" in given:
-        chosen["algo"] = given.get("algo", "teacher")
-    elif obstacle or task.millions_of_steps or for_choosers:
-        chosen["algo"] = "apex"
-    else:
-        chosen["algo"] = "self" if _teachers_obstacle(policy, task) else "teacher"
-    if chosen["algo"] in ("teacher", "self"):
-        if obstacle:
-            raise SettingsError(f"The policy cannot imitate successes, because {obstacle}. Use --algo apex.")
-        if chosen["algo"] == "teacher" and (reason := _teachers_obstacle(policy, task)):
-            raise SettingsError(f"There can be no teacher, because {reason}. Use --algo self.")
-        recipe = recipe_of(policy.config)
-        frames = reads_sensors(policy.config) and not stores_features(chosen["algo"], policy.config)
-        chosen |= SLOW | {
-            "batch_size": min(recipe.batch_size, LARGEST_BATCH) if frames else BATCH_WITHOUT_FRAMES,
-            "learning_rate": RATE_SHARE * recipe.learning_rate,
-            "average_rate": SELF_AVERAGE_RATE,
-        }
-    elif not task.quick_to_simulate:
-        chosen |= SLOW | ({"reuse": SLOW_REUSE} if chosen["algo"].startswith("apex") else {})
-    if not obstacle and chosen["algo"] in ("teacher", "self", "apex", "apex-ddpg"):
-        chosen["data"] = data_of(policy)
-    settings = with_changes(settings, {name: value for name, value in chosen.items() if given.get(name) is None})
-    for name in sorted(settings.unread() & given.keys()):
-        log.warning("--%s has no effect on %s.", name.replace("_", "-"), settings.algo)
-    if settings.data and obstacle:
-        raise SettingsError(f"The demonstrations are of no use here, because {obstacle}. Leave out --data.")
-    return settings
-
-
-def _obstacle(policy: TorchPolicy, task: Task, reward: str) -> str | None:
-    """Why successful episodes cannot be learnt from as they are."""
-    obstacles = {
-        "the reward is not success": reward != "success",
-        "the task has several agents": task.agents,
-        "the policy has a chooser": policy.config.chooser,
-        "its training reads more than it observes": set(policy.config.training_features) - {*policy.spec.observations},
-    }
-    return next((reason for reason, holds in obstacles.items() if holds), None)
-
-
-def _teachers_obstacle(policy: TorchPolicy, task: Task) -> str | None:
-    if not policy.spec.sensors:
-        return "the policy has no camera, and can practise as quickly itself"
-    if policy.spec.instructions:
-        return "the policy has several tasks"
-    return None if scene_layout(task, policy.spec) else f"{task.name} does not give MuJoCo's model and data"
-
-
-def stores_features(algo: str, config: PolicyConfig) -> bool:
-    """Whether only the denoiser learns. A policy's own successes show its encoders nothing that they do not see."""
-    return algo == "self" and can_store(config)
-
-
-def _reports_success(policy: TorchPolicy, task: Task) -> bool:
-    if not task.success():
-        with closing(GuardedSimulator(task, policy.spec)) as simulator:
-            try:
-                list(roll_out(policy, simulator, RECORDING_SEEDS[:PROBES], task.max_steps, task.most_side_by_side))
-            except SimulatorError as error:
-                raise SimulatorError(f"{error} Mend the environment. Nothing was written.") from error.__cause__
-    return bool(task.success())
-
-
-def note_provenance(network: Network, task: Task, settings: PracticeSettings) -> None:
-    local = ("address", "data")  # They say where things were, not how the policy was made.
-    training = {
-        "method": "practice",
-        "algo": settings.algo,
-        "settings": {name: value for name, value in msgspec.to_builtins(settings).items() if name not in local},
-        "versions": {name: version(name) for name in ("diffusion-policy", "torch")},
-        "started_from": network.config.training,
-    }
-    network.config = replace(network.config, environment=task.environment, training=training)
-
-
-UNSTORED = "a cluster"
-"""In place of its address: a cluster runs code on its clients, so a file must not choose one."""
+HIDDEN_ADDRESS = "a cluster"
+"""Stored in place of a cluster's address: a cluster runs code on its clients, so a file must not choose one."""
 
 
 def practise(
@@ -171,7 +82,7 @@ def practise(
     if changes.get("data"):
         paths = changes["data"] if isinstance(changes["data"], list | tuple) else [changes["data"]]
         changes["data"] = [absolute_data(path) for path in paths]
-    settings, begun = _asked(folder, resume, policy is not None, changes)
+    settings, begun = _requested_settings(folder, resume, policy is not None, changes)
     if settings.tensorboard:
         require("tensorboard", "tensorboard")
     if settings.actors:
@@ -190,20 +101,20 @@ def practise(
         given = load_torch(source, device="cpu").with_sampler(settings.sampler, settings.sampling_steps)
         start = _frozen_copy(given)
         task = _task(start, settings)
-        settings = settings if begun else settled(changes, given, task)
+        settings = settings if begun else _resolve_settings(changes, given, task)
         device = suited_device(device, settings.device, start)
         try:
             reads = settings.data and "data" not in settings.unread()
-            taught = load_taught(given, settings.data, device) if reads else None
+            demos = load_taught(given, settings.data, device) if reads else None
         except DataError as error:
             if begun or changes.get("data"):
                 raise
             log.warning("%s It goes on without them.", error)
-            taught, settings = None, replace(settings, data=())
-        network, learner = _learning(start, task, settings, taught, device, resumed=bool(saved))
+            demos, settings = None, replace(settings, data=())
+        network, learner = _network_and_learner(start, task, settings, demos, device, resumed=bool(saved))
         settings, start = learner.settings, as_team(start, task) if settings.for_teams else start
         for each in () if saved else (network, start):
-            note_provenance(each, task, settings)
+            _note_provenance(each, task, settings)
         folder = folder or RunFolder(numbered_folder(Path("runs"), settings.algo))
         with folder.locked():
             if not begun:
@@ -217,9 +128,9 @@ def _run(loop: PracticeLoop, task: Task, progress: bool) -> Run:
     settings = loop.learner.settings
     try:
         if not loop.position.finished:
-            with _pool(loop.network, task, settings, loop.position.step) as loop.pool:
+            with actor_pool(loop.network, task, settings, loop.position.step) as loop.pool:
                 # Only now, so that a cluster that cannot be reached leaves the folder free.
-                loop.folder.write_settings(replace(settings, address=settings.address and UNSTORED), "improve")
+                loop.folder.write_settings(replace(settings, address=settings.address and HIDDEN_ADDRESS), "improve")
                 loop.begin()
                 loop.spend(progress=progress)
         return loop.finish()  # The actors have given their cores back for the last check.
@@ -227,31 +138,31 @@ def _run(loop: PracticeLoop, task: Task, progress: bool) -> Run:
         raise loop.give_up(error) from error.__cause__
 
 
-def _learning(
+def _network_and_learner(
     start: Network,
     task: Task,
     settings: PracticeSettings,
-    taught: TrainingDemonstrations | None,
+    demos: TrainingDemonstrations | None,
     device: torch.device,
     *,
     resumed: bool,
-) -> tuple[Network, Learning]:
-    """The network that practises, which shares nothing with `start`, and its learner."""
+) -> tuple[Network, Learner]:
+    """Build the network that practises, which shares no weights with `start`, and its learner."""
     network = copy.deepcopy(start)
     if settings.imitates:
-        if taught is None:
+        if demos is None:
             log.warning("Without its demonstrations the policy may forget what they taught. Name them with --data.")
-        network, displacement = proposer_of(network).to(device), taught.displacement if taught else None
-        stored = stores_features(settings.algo, network.config)
-        learner = WindowLearner(network, settings, recipe_of(start.config), taught, displacement, stored=stored)
+        network, displacement = proposer_of(network).to(device), demos.displacement if demos else None
+        frozen, recipe = _freezes_sensors(settings.algo, network.config), recipe_of(start.config)
+        learner = ImitationLearner(network, settings, recipe, demos, displacement, frozen_sensors=frozen)
         if settings.algo == "self":
             log.info("The policy learns from its own successes. It is told nothing else by the simulator.")
             return network, learner
         log.info("A teacher learns from the simulator's state, and then teaches the policy, which never reads it.")
         layout = scene_layout(task, network.config.spec)
         assert layout is not None
-        shown = demonstrated_windows(taught, _as_demonstrated(task), network.config, layout) if taught else []
-        return network, TeacherLearner(learner, task, layout, taught, shown)
+        demo_windows = demonstrated_windows(demos, _as_demonstrated(task), network.config, layout) if demos else []
+        return network, TeacherLearner(learner, task, layout, demos, demo_windows)
     full_state = " and the simulator's full state" * settings.privileged
     log.info("A chooser learns by %s. Its critic reads the policy's encoded observations%s.", settings.algo, full_state)
     # Where the run has so far kept the policy that it began with, the chooser is made as it was then.
@@ -261,9 +172,8 @@ def _learning(
     if settings.for_teams and settings.first_epsilon is None:
         settings = replace(settings, first_epsilon=0.1 if warm else 1.0)
     example = first_round(network.to(device), task, settings)
-    return network, make_learner(
-        network, task, with_rewards(settings, example), example, taught.data if taught else None
-    )
+    settings = with_reward_scale(settings, example)
+    return network, make_learner(network, task, settings, example, demos.data if demos else None)
 
 
 def _as_demonstrated(task: Task) -> Task:
@@ -274,7 +184,7 @@ def _as_demonstrated(task: Task) -> Task:
 
 
 def _frozen_copy(policy: TorchPolicy) -> Network:
-    """A chooser knows the proposals of one sampler, so that becomes the network's own."""
+    """Copy the network, and make the current sampler its own, since a chooser learns that sampler's proposals."""
     network = copy.deepcopy(policy.network).cpu().requires_grad_(False)
     network.config = replace(network.config, objective=policy.objective)
     return network
@@ -284,26 +194,13 @@ def _task(network: Network, settings: PracticeSettings) -> Task:
     policy, own = TorchPolicy(network), network.config.environment
     env = settings.env or (task_class(own.id).team_env if settings.for_teams and own else None)
     task = task_for_policy(policy, env, settings.env_kwargs, settings.env_keys)
-    require_fit(task, settings)
+    require_matching_algo(task, settings)
     with closing(task.simulator(policy.spec, None)) as simulator:
         simulator.announce()
     return task
 
 
-@contextmanager
-def _pool(network: Network, task: Task, settings: PracticeSettings, step: int) -> Iterator[Pool]:
-    if settings.actors:
-        with (
-            ray_session(settings.address, settings.actors) as ray,
-            closing(RayPool(ray, network, settings, step)) as pool,
-        ):
-            yield pool
-    else:
-        with closing(LocalPool(make_actors(network, task, settings, (step,)))) as local:
-            yield local
-
-
-def _asked(
+def _requested_settings(
     folder: RunFolder | None, resume: bool, has_policy: bool, changes: dict[str, Any]
 ) -> tuple[PracticeSettings, bool]:
     """The settings as given, or as stored if the run has already begun, and whether it has."""
@@ -317,3 +214,89 @@ def _asked(
     if not has_policy:
         raise SettingsError("Name the policy to improve: a run folder, a checkpoint folder or a bundled name.")
     return with_changes(PracticeSettings(), changes), False
+
+
+def _note_provenance(network: Network, task: Task, settings: PracticeSettings) -> None:
+    local = ("address", "data")  # They say where things were, not how the policy was made.
+    training = {
+        "method": "practice",
+        "algo": settings.algo,
+        "settings": {name: value for name, value in msgspec.to_builtins(settings).items() if name not in local},
+        "versions": {name: version(name) for name in ("diffusion-policy", "torch")},
+        "started_from": network.config.training,
+    }
+    network.config = replace(network.config, environment=task.environment, training=training)
+
+
+def _resolve_settings(given: Mapping[str, Any], policy: TorchPolicy, task: Task) -> PracticeSettings:
+    """Fill in the settings that are not `given` with defaults that suit the policy and the task."""
+    settings = with_changes(PracticeSettings(), given)
+    reward = settings.reward or ("success" if _reports_success(policy, task) else task.practice_reward)
+    if reward == "success" and not _reports_success(policy, task):
+        raise SettingsError(f"{task.name} gives no is_success in its info, so nothing is rewarded. Use --reward env.")
+    obstacle = _why_not_imitation(policy, task, reward)
+    chosen: dict[str, Any] = {"reward": reward} | ({} if settings.steps else {"minutes": DEFAULT_MINUTES})
+    # A flag that only a chooser reads asks for one.
+    for_choosers = (PracticeSettings(algo="self").unread() - {"teacher_algo"}) & given.keys()
+    if "algo" in given or "teacher_algo" in given:
+        chosen["algo"] = given.get("algo", "teacher")
+    elif obstacle or task.millions_of_steps or for_choosers:
+        chosen["algo"] = "apex"
+    else:
+        chosen["algo"] = "self" if _why_no_teacher(policy, task) else "teacher"
+    if chosen["algo"] in ("teacher", "self"):
+        if obstacle:
+            raise SettingsError(f"The policy cannot imitate successes, because {obstacle}. Use --algo apex.")
+        if chosen["algo"] == "teacher" and (reason := _why_no_teacher(policy, task)):
+            raise SettingsError(f"There can be no teacher, because {reason}. Use --algo self.")
+        recipe = recipe_of(policy.config)
+        frames = reads_sensors(policy.config) and not _freezes_sensors(chosen["algo"], policy.config)
+        chosen |= SLOW_DEFAULTS | {
+            "batch_size": min(recipe.batch_size, LARGEST_BATCH) if frames else BATCH_WITHOUT_FRAMES,
+            "learning_rate": RATE_FRACTION * recipe.learning_rate,
+            "average_rate": SELF_AVERAGE_RATE,
+        }
+    elif not task.quick_to_simulate:
+        chosen |= SLOW_DEFAULTS | ({"reuse": SLOW_REUSE} if chosen["algo"].startswith("apex") else {})
+    if not obstacle and chosen["algo"] in ("teacher", "self", "apex", "apex-ddpg"):
+        chosen["data"] = data_paths_of(policy)
+    settings = with_changes(settings, {name: value for name, value in chosen.items() if given.get(name) is None})
+    for name in sorted(settings.unread() & given.keys()):
+        log.warning("--%s has no effect on %s.", name.replace("_", "-"), settings.algo)
+    if settings.data and obstacle:
+        raise SettingsError(f"The demonstrations are of no use here, because {obstacle}. Leave out --data.")
+    return settings
+
+
+def _why_not_imitation(policy: TorchPolicy, task: Task, reward: str) -> str | None:
+    """The reason why the policy cannot imitate successful episodes, or None if it can."""
+    obstacles = {
+        "the reward is not success": reward != "success",
+        "the task has several agents": task.agents,
+        "the policy has a chooser": policy.config.chooser,
+        "its training reads more than it observes": set(policy.config.training_features) - {*policy.spec.observations},
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _why_no_teacher(policy: TorchPolicy, task: Task) -> str | None:
+    if not policy.spec.sensors:
+        return "the policy has no camera, and can practise as quickly itself"
+    if policy.spec.instructions:
+        return "the policy has several tasks"
+    return None if scene_layout(task, policy.spec) else f"{task.name} does not give MuJoCo's model and data"
+
+
+def _freezes_sensors(algo: str, config: PolicyConfig) -> bool:
+    """Whether the sensors' encoders stay frozen. A policy's own successes show them nothing that they miss."""
+    return algo == "self" and can_store(config)
+
+
+def _reports_success(policy: TorchPolicy, task: Task) -> bool:
+    if not task.success():
+        with closing(GuardedSimulator(task, policy.spec)) as simulator:
+            try:
+                list(roll_out(policy, simulator, PROBE_SEEDS, task.max_steps, task.most_side_by_side))
+            except SimulatorError as error:
+                raise SimulatorError(f"{error} Fix the environment. Nothing was written.") from error.__cause__
+    return bool(task.success())

@@ -31,29 +31,29 @@ class PracticeSettings(RunSettings):
     """Join the Ray cluster at HOST:PORT, in place of starting a local one."""
 
     reward: Literal["success", "env"] | None = None
-    """1 at the first success, or the environment's reward. By default success, if it is reported."""
+    """The reward: 1 at the first success, or the environment's own. By default success, if it is reported."""
     reward_scale: Annotated[float, Meta(ge=1e-30, le=1e30)] | None = None
-    """Multiplies rewards. By default, what brings the first episodes' returns to about 1."""
+    """The factor on rewards. By default, the one that brings the first episodes' returns to about 1."""
     discount: Share = 0.95
-    """For each chunk."""
+    """The discount factor, applied once for each chunk."""
 
     proposals: Annotated[int, Meta(ge=1, le=64)] | None = None
     """Chunks to choose from. By default 8, and 1 for apex-ddpg."""
     jitter: Share = 0.05
-    """The spread of each proposal's random shift, in the denoiser's units."""
+    """The standard deviation of each proposal's random shift, in the denoiser's units."""
     offset: Annotated[float, Meta(ge=0.001, le=2)] = 0.15
-    """apex-ddpg: the most that it moves an action, in the same units."""
+    """apex-ddpg: the most that the learned offset moves an action, in the denoiser's units."""
     width: Width = 128
-    """Of the chooser's hidden layers."""
+    """The width of the chooser's hidden layers."""
     layers: Annotated[int, Meta(ge=1, le=16)] = 3
-    """How many it has."""
+    """The number of the chooser's hidden layers."""
     recurrent: bool = False
     """Teams: give the chooser a GRU, which also reads the chunk last taken."""
 
     round_episodes: Annotated[int, Meta(ge=1, le=4096)] = 128
     """Episodes that an actor plays in a round; 8 for teacher, self and arms. In a Gymnasium environment, at most 32."""
     batch_size: Annotated[int, Meta(ge=1, le=65_536)] = 512
-    """Decisions an update. For teacher and self these are windows: 256, or as in training if they hold frames."""
+    """Decisions in each update. For teacher and self these are windows: 256, or as in training if they hold frames."""
     reuse: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     """How often the learner uses a decision, on average, before it waits for new ones. By default 4; for impala 2,
     for a team 8, for apex on an arm 32, and for teacher and self 192, or 24 if it holds frames."""
@@ -66,15 +66,15 @@ class PracticeSettings(RunSettings):
     trace: Share | None = None
     """impala: V-trace's c_max, 0.5. Teams: TD(lambda)'s lambda, 0.7. Lower values trust the value function sooner."""
     first_epsilon: Share | None = None
-    """Teams: the share of random choices at first. By default 1, or 0.1 when starting from a chooser."""
+    """Teams: the fraction of random choices at first. By default 1, or 0.1 when starting from a chooser."""
     entropy: Annotated[float, Meta(ge=0, le=10)] = 0.001
     """impala: the weight of the entropy bonus."""
     learning_rate: LearningRate = 1e-3
-    """It falls to a tenth over the second half of the budget. For teacher and self it is half that of training, and
-    falls to zero."""
+    """The learning rate, which falls to a tenth over the second half of the budget. For teacher and self it is half
+    that of training, and falls to zero."""
     average_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
-    """How fast the averaged weights follow. They give the targets, and they are what is saved. For teacher and
-    self 0.005."""
+    """The rate of the weights' moving average, which gives the targets and is what is saved. For teacher and self
+    0.005."""
 
     rollouts: Rollouts = 256
     """The most episodes on selection seeds at each check; 64 for teacher, self and arms. With 0, the last policy is
@@ -112,4 +112,5 @@ class PracticeSettings(RunSettings):
         return names if self.for_teams else names | {"first_epsilon"}
 
     def trace_in_force(self) -> float:
+        """`trace`, or this learner's default for it."""
         return (0.7 if self.for_teams else 0.5) if self.trace is None else self.trace

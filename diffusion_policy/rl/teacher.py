@@ -1,4 +1,4 @@
-"""The teacher: a small diffusion policy with the camera policy's actions, which reads the simulator's points."""
+"""The teacher: a small diffusion policy with the camera policy's actions, which reads 3D points from the simulator."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,33 +24,26 @@ from diffusion_policy.models.layers.poses import read_rotation
 from diffusion_policy.models.network import PolicyNetwork
 from diffusion_policy.models.objectives import CoarseFlow
 from diffusion_policy.rl.experience import Columns
-from diffusion_policy.rl.imitation_learner import WindowLearner
+from diffusion_policy.rl.imitation_learner import ImitationLearner
 from diffusion_policy.rl.settings import PracticeSettings
 from diffusion_policy.spec import Rotation, Spec
 from diffusion_policy.tasks.simulator import NO_ROBOT, SCENE, SceneLayout
 from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.recipes.settings import Settings
 
-# MERGED What a teacher reads of a simulator: the few points that matter, which it finds in successful episodes.
-# MERGED A point that is no part of a robot is a thing if its place varies, and differently from that of each thing before it. A
-# MERGED robot's hand is its point that comes nearest to the things. The teacher gets the gap g between each pair of these, and
-# MERGED each one's place, as (g - c) / s and tanh(CLOSE_GAIN (g - c) / s). Here s is how far the hands move, and c is the gap
-# MERGED when it matters: when a hand is nearest to a thing, and otherwise at the end of an episode.
-
-
-MOST_THINGS = 6
-LEAST_VARIATION = 0.03
-"""A point counts if it varies by this fraction of what the liveliest point of a robot does."""
-NEAREST_SHARE = 0.2
-"""A hand is at a thing in this share of the steps, those in which it is nearest."""
+MAX_OBJECTS = 6
+MIN_VARIATION = 0.03
+"""A point is relevant if its standard deviation is at least this fraction of that of the most mobile robot point."""
+NEAREST_FRACTION = 0.2
+"""A hand counts as being at an object in this fraction of the steps, those in which it is nearest."""
 CLOSE_GAIN = 6.0
 RIDGE = 1e-5
-HOLDERS = "which hand carries which of the simulator's points"
-NOT_YET = "which of the simulator's points do not matter yet"
-LEAST_MOVE = 0.1
-"""A thing has moved once it has covered this fraction of the longest way that any does in the episode."""
-BLUR = math.sqrt(2)
-"""In spreads of a thing's place: as far as it lies from its place in another episode."""
+HOLDERS = "teacher/holders"
+IRRELEVANT = "teacher/not_yet_relevant"
+MIN_MOVE = 0.1
+"""An object has moved once it has covered this fraction of the longest distance that any covers in the episode."""
+NOISE_SCALE = math.sqrt(2)
+"""The noise on an object's position, in standard deviations: its typical distance between two episodes."""
 
 
 def _points(scenes: Tensor) -> Tensor:
@@ -59,58 +52,72 @@ def _points(scenes: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class ScenePointsConfig(EncoderConfig):
+    """Which of the simulator's points the teacher reads: the indices of the `objects` and of the `hands`."""
+
     traces = True
     kind: str = "simulator-points"
     features: tuple[str, ...] = (SCENE,)
-    things: tuple[int, ...]
+    objects: tuple[int, ...]
     hands: tuple[int, ...]
     hand_frames: tuple[tuple[str, Rotation], ...] = ()
     """The observed orientations along whose axes the actions are learnt. The gaps are also given along those."""
 
     @classmethod
-    def found(cls, layout: SceneLayout, scenes: Tensor) -> Self:
-        """From the scenes (steps, 3 * points) of some episodes."""
+    def fitted(cls, layout: SceneLayout, scenes: Tensor) -> Self:
+        """Pick the relevant points from `scenes` (steps, 3 * points) of successful episodes.
+
+        A point outside the robots is an object if its position varies, also relative to each object picked before it. A
+        robot's hand is its point that comes nearest to the objects.
+        """
         points, robots = _points(scenes), torch.tensor(layout.robots)
 
-        def variation(places: Tensor) -> Tensor:
-            return places.var(0, correction=0).sum(-1).sqrt()
+        def variation(positions: Tensor) -> Tensor:
+            return positions.var(0, correction=0).sum(-1).sqrt()
 
         spreads = variation(points)
-        least = LEAST_VARIATION * float((spreads * (robots != NO_ROBOT)).max())
-        unexplained, things = spreads * (robots == NO_ROBOT), list[int]()
-        while len(things) < MOST_THINGS and unexplained.max() > least:
-            things.append(int(unexplained.argmax()))
-            unexplained = unexplained.minimum(variation(points - points[:, things[-1:]]))
-        nearness = -spreads  # Without things, a robot's liveliest point is its hand.
-        if things:
-            nearness = torch.cdist(points, points[:, things]).amin(-1).quantile(NEAREST_SHARE, dim=0)
+        least = MIN_VARIATION * float((spreads * (robots != NO_ROBOT)).max())
+        unexplained, objects = spreads * (robots == NO_ROBOT), list[int]()
+        while len(objects) < MAX_OBJECTS and unexplained.max() > least:
+            objects.append(int(unexplained.argmax()))
+            unexplained = unexplained.minimum(variation(points - points[:, objects[-1:]]))
+        nearness = -spreads  # Without objects, a robot's most mobile point is its hand.
+        if objects:
+            nearness = torch.cdist(points, points[:, objects]).amin(-1).quantile(NEAREST_FRACTION, dim=0)
         moving = robots.where(spreads > least, NO_ROBOT)
         hands = [nearness.where(moving == robot, torch.inf).argmin() for robot in moving.unique() if robot != NO_ROBOT]
-        return cls(things=tuple(things), hands=tuple(map(int, hands)))
+        return cls(objects=tuple(objects), hands=tuple(map(int, hands)))
 
     def build(self, spec: Spec) -> Encoder:
         return ScenePoints(self)
 
 
 class ScenePoints(Encoder):
+    """Encodes each gap g, from a hand to an object, between two objects, or from the origin to a point, as
+
+        (g - c) / s  and  tanh(CLOSE_GAIN (g - c) / s)
+
+    s (`spread`) is how far the hands move. c (`usual`) is the median gap when it matters: when the hand is nearest to
+    the object, and for the other gaps at the end of an episode.
+    """
+
     differences: Tensor
-    """(gaps, points): from the chosen points to the gaps."""
+    """The matrix (gaps, points) that turns the chosen points into gaps."""
     usual: Tensor
     spread: Tensor
 
     def __init__(self, config: ScenePointsConfig) -> None:
         super().__init__()
-        self.config, self.chosen = config, [*config.things, *config.hands]
-        things, hands = torch.eye(len(self.chosen)).split([len(config.things), len(config.hands)])
-        reaches = [thing - hand for thing, hand in product(things, hands)]
-        gaps = [*reaches, *(one - other for one, other in combinations(things, 2)), *things, *hands]
+        self.config, self.chosen = config, [*config.objects, *config.hands]
+        objects, hands = torch.eye(len(self.chosen)).split([len(config.objects), len(config.hands)])
+        reaches = [target - hand for target, hand in product(objects, hands)]
+        gaps = [*reaches, *(one - other for one, other in combinations(objects, 2)), *objects, *hands]
         self.reaches, self.size = len(reaches), 6 * (len(gaps) + len(reaches) * len(config.hand_frames))
         self.register_buffer("differences", torch.stack(gaps), persistent=False)
         self.register_buffer("usual", torch.zeros(self.size // 6, 3))
         self.register_buffer("spread", torch.ones(()))
 
     def _gaps(self, latest: Tensors) -> Tensor:
-        """(batch, gaps, 3): first those from hands to things, in each frame, and then the others."""
+        """The gaps (batch, gaps, 3): first those from hands to objects, in each frame, and then the others."""
         gaps = self.differences @ _points(latest[SCENE])[:, self.chosen]
         turned = [gaps[:, : self.reaches] @ read_rotation(latest[name], each) for name, each in self.config.hand_frames]
         return torch.cat([*turned, gaps], 1)
@@ -118,7 +125,7 @@ class ScenePoints(Encoder):
     def fit(self, data: Demonstrations) -> None:
         gaps, reaches = self._gaps(data.rows), self.reaches * (1 + len(self.config.hand_frames))
         self.usual.copy_(gaps[data.stretches[:, 1] - 1].median(0).values)
-        nearest = gaps[:, :reaches].norm(dim=-1).argsort(0)[: 1 + int(NEAREST_SHARE * len(gaps))]
+        nearest = gaps[:, :reaches].norm(dim=-1).argsort(0)[: 1 + int(NEAREST_FRACTION * len(gaps))]
         self.usual[:reaches] = gaps[:, :reaches].take_along_dim(nearest[..., None], 0).median(0).values
         moving = _points(data.rows[SCENE])[:, self.config.hands or self.chosen]
         self.spread.copy_(moving.var(0, correction=0).sum(-1).max().sqrt().clamp(min=1e-6))
@@ -130,34 +137,34 @@ class ScenePoints(Encoder):
         return torch.cat([scaled, (CLOSE_GAIN * scaled).tanh()], -1).flatten(1)
 
 
-class PointsDisplacement:
-    """Displaces the robot as in training, and with it the hands' points and the things that they carry.
+class _PointsDisplacement:
+    """Displaces the robot as in training, and with it the hands' points and the objects that they carry.
 
-    It also blurs a thing that never moves, such as a goal, until another has moved. Otherwise a teacher learns from
-    few episodes whatever happened to hold in them, such as to grasp higher when the goal is high.
+    It also adds noise to an object that never moves, such as a goal, until another has moved. Otherwise a teacher
+    learns spurious correlations from few episodes, such as grasping higher when the goal is high.
     """
 
     random: ClassVar[bool] = True
 
     def __init__(self, displacement: Displacement, config: ScenePointsConfig, spec: Spec, rows: Tensors) -> None:
-        """A ridge regression over `rows`, each vector (rows, size), tells how the hands move with the state."""
+        """Fit the hands' points to the robot's state by ridge regression over `rows`, each (rows, size)."""
         self._displacement, self._config = displacement, config
         self._features = StateFeatures(state_feature(spec, [*displacement.sizes]))
         self._features.fit(states := self._states(rows))
         known, hands = self._features(states).double(), _points(rows[SCENE])[:, config.hands].flatten(1).double()
         products = known.T @ known + RIDGE * len(known) * torch.eye(known.shape[1])
         self._weights = torch.linalg.solve(products, known.T @ hands).float()
-        self._blur = BLUR * _points(rows[SCENE])[:, config.things].std(0, correction=0)
+        self._noise_std = NOISE_SCALE * _points(rows[SCENE])[:, config.objects].std(0, correction=0)
 
     def _states(self, vectors: Tensors) -> Tensor:
         return torch.cat([vectors[name] for name in self._displacement.sizes], -1)
 
-    def columns(self, vectors: Tensors, stretches: np.ndarray) -> Tensors:
+    def columns(self, vectors: Tensors, segments: np.ndarray) -> Tensors:
         points = _points(vectors[SCENE])
-        things = points[:, self._config.things]
-        holders = carried(things, points[:, self._config.hands], stretches).float()
-        not_yet = torch.cat([before_they_matter(things[start:stop]) for start, stop in stretches.tolist()])
-        return self._displacement.columns(vectors, stretches) | {HOLDERS: holders, NOT_YET: not_yet}
+        objects = points[:, self._config.objects]
+        holders = carried(objects, points[:, self._config.hands], segments).float()
+        not_yet = torch.cat([not_yet_relevant(objects[start:stop]) for start, stop in segments.tolist()])
+        return self._displacement.columns(vectors, segments) | {HOLDERS: holders, IRRELEVANT: not_yet}
 
     def __call__(self, batch: Batch) -> None:
         device, before = batch.actions.device, self._states(batch.history)[:, -1]
@@ -166,48 +173,49 @@ class PointsDisplacement:
         shifts = _points((self._features(self._states(batch.history)[:, -1]) - self._features(before)) @ self._weights)
         latest = _points(batch.history[SCENE])[:, -1]
         latest[:, self._config.hands] += shifts
-        blur = self._blur.to(device) * torch.randn(len(latest), *self._blur.shape, device=device)
-        latest[:, self._config.things] += batch.history[HOLDERS] @ shifts + batch.history[NOT_YET][..., None] * blur
+        noise = self._noise_std.to(device) * torch.randn(len(latest), *self._noise_std.shape, device=device)
+        carried_along = batch.history[HOLDERS] @ shifts
+        latest[:, self._config.objects] += carried_along + batch.history[IRRELEVANT][..., None] * noise
 
 
-def before_they_matter(things: Tensor) -> Tensor:
-    """bool (steps, things), from one episode's (steps, things, 3): those that never move, until another does."""
-    ways = (things - things[0]).norm(dim=-1).cummax(0).values
-    moved = ways > LEAST_MOVE * ways.max() if ways.numel() else ways.bool()
+def not_yet_relevant(objects: Tensor) -> Tensor:
+    """bool (steps, objects), from positions (steps, objects, 3): true for a fixed object until another one moves."""
+    distances = (objects - objects[0]).norm(dim=-1).cummax(0).values
+    moved = distances > MIN_MOVE * distances.max() if distances.numel() else distances.bool()
     return ~moved[-1] & ~moved.any(1, keepdim=True) & moved[-1].any()
 
 
 WIDTH, BATCH_SIZE, AVERAGE_RATE = 192, 256, 0.01
 LEARNT_STEPS = 24
 FIRST_UPDATES = 500
-"""The teacher makes at least so many before it first plays."""
+"""The teacher makes at least this many updates before it first plays."""
 CHOOSER_REUSE = 32.0
 
 
 def chooser_settings(settings: PracticeSettings) -> PracticeSettings:
-    """For the teacher's practice by Ape-X or IMPALA. The batch and the rates that were given are the policy's."""
+    """The settings of the teacher's Ape-X or IMPALA. The given batch size and rates are meant for the policy."""
     own = {name: getattr(PracticeSettings, name) for name in ("batch_size", "learning_rate", "average_rate")}
     reuse = CHOOSER_REUSE if settings.teacher_algo == "apex" else None
     return replace(settings, algo=settings.teacher_algo, teacher_algo="self", reward_scale=1.0, reuse=reuse, **own)
 
 
-def new_teacher(
+def make_teacher(
     student: PolicyNetwork,
     layout: SceneLayout,
     windows: Columns,
     lengths: np.ndarray,
     settings: PracticeSettings,
     displacement: Displacement | None,
-) -> tuple[WindowLearner, ScenePointsConfig]:
-    """Its learner and what it reads, from the `windows` of some successes, which have `lengths` windows each."""
+) -> tuple[ImitationLearner, ScenePointsConfig]:
+    """Return a new teacher's learner and the points that it reads, from successes with `lengths` windows each."""
     arm, spec = PRESETS["arm"], student.config.spec
     vectors = {name: spec.observations[name] for name in spec.vectors}
     spec = layout.observed_by(replace(spec, observations=vectors))
     history = {name: torch.from_numpy(windows[name]) for name in spec.vectors}
     rows = {name: values[:, -1] for name, values in history.items()}
-    turns = [hand for codec in student.codecs if isinstance(codec, Targets) for hand in codec.hands]
-    frames = tuple((each.response.feature, each.rotation) for each in turns if each.rotation)
-    points = replace(ScenePointsConfig.found(layout, rows[SCENE]), hand_frames=frames)
+    targets = [hand for codec in student.codecs if isinstance(codec, Targets) for hand in codec.hands]
+    frames = tuple((each.response.feature, each.rotation) for each in targets if each.rotation)
+    points = replace(ScenePointsConfig.fitted(layout, rows[SCENE]), hand_frames=frames)
     state = [ProprioceptionConfig(features=tuple(vectors), reads_rotations=True)] if vectors else []
     stride = max(1, round(spec.pred_horizon / LEARNT_STEPS))
     config = PolicyConfig(
@@ -227,8 +235,8 @@ def new_teacher(
     recipe = Settings(preset="arm", **{name: arm[name] for name in ("muon_rows", "muon_steps", "learning_rate")})
     rates: dict = {"learning_rate": recipe.learning_rate, "average_rate": AVERAGE_RATE}
     settings = replace(settings, batch_size=BATCH_SIZE, reuse=None, **rates)
-    displaced = PointsDisplacement(displacement, points, spec, rows) if displacement and points.hands else None
+    displaced = _PointsDisplacement(displacement, points, spec, rows) if displacement and points.hands else None
     network = network.to(next(student.parameters()).device)
-    learner = WindowLearner(network, settings, recipe, None, displaced, stored=False)
+    learner = ImitationLearner(network, settings, recipe, None, displaced, frozen_sensors=False)
     learner.begin_with(windows, lengths, FIRST_UPDATES)
     return learner, points

@@ -1,4 +1,4 @@
-"""Value decomposition for a team: QMIX, VDN and IQL, with double Q and TD(lambda) targets."""
+"""Practice for a team: turning a policy into a team, and value decomposition by QMIX, VDN or IQL."""
 
 import math
 from collections import deque
@@ -26,17 +26,18 @@ from diffusion_policy.rl.settings import PracticeSettings
 from diffusion_policy.tasks.keys import match_keys
 from diffusion_policy.tasks.task import Task, TeamTask
 
-# MERGED Whole episodes of a team, as (episode, time, agent, ...).
-
-
+MEMORY_WIDTH = 64
+BATCHES_PER_SAMPLE, PASSES_PER_SAMPLE = 8, 4
+"""Targets cost several times what an update does, so they are computed for 8 batches, which are then used 4 times."""
+Episodes = dict[str, Tensor]
 COLUMNS = ("features", "chunks", "choice", "available", "present", "state", "reward")
 
 
 class EpisodeBuffer:
-    """Pads episodes to `longest` decisions, and keeps them in any of the replay buffers.
+    """A replay of whole episodes, as (episode, time, agent, ...), padded to `longest` decisions.
 
-    Beside the `COLUMNS`, a sample has `mask` for the places that hold a decision and `learnable` for those of them that
-    have a target, both (episode, time).
+    Beside the `COLUMNS`, a sample has `mask`, true where there is a decision, and `learnable`, true where that decision
+    has a target. Both are (episode, time).
     """
 
     def __init__(self, replay: Buffer, longest: int) -> None:
@@ -49,33 +50,31 @@ class EpisodeBuffer:
         self.replay.add(items | {"mask": mask, "learnable": targeted})
 
     def sample(self, count: int, progress: float) -> Sample:
-        """Cut to the longest episode in it."""
+        """Sample `count` episodes, and trim the padding to the longest of them."""
         items, ids, weights = self.replay.sample(count, progress)
         longest = int(np.count_nonzero(items["mask"].any(0)))
         return Sample({name: values[:, :longest] for name, values in items.items()}, ids, weights)
 
 
-# MERGED From each agent's utility (..., agents) to the values that the team's reward trains. Only training uses them.
-
-
-class Independent(nn.Module):
+class NoMixer(nn.Module):
     """IQL: each utility is trained on the team's reward by itself."""
 
     def forward(self, utilities: Tensor, state: Tensor) -> Tensor:
         return utilities
 
 
-class Sum(nn.Module):
-    """VDN (Sunehag et al., 2018)."""
+class VDNMixer(nn.Module):
+    """VDN (Sunehag et al., 2018): Q_tot is the sum of the agents' utilities Q_a, (..., agents) -> (..., 1)."""
 
     def forward(self, utilities: Tensor, state: Tensor) -> Tensor:
         return utilities.sum(-1, keepdim=True)
 
 
-class Monotonic(nn.Module):
-    """QMIX (Rashid et al., 2018): a hypernetwork on the global state gives a small network non-negative weights.
+class QMixer(nn.Module):
+    """QMIX (Rashid et al., 2018): Q_tot = |W_2| elu(|W_1| Q + b_1) + b_2, here with means in place of sums.
 
-    So the team's value never falls as a utility rises, and each agent's best choice is the team's best.
+    Q is the agents' utilities (..., agents), and a hypernetwork computes W and b from the global state s. Since
+    ∂Q_tot/∂Q_a >= 0, each agent's best choice is also the team's best.
     """
 
     def __init__(self, agents: int, state_size: int, width: int = 32, hidden: int = 64) -> None:
@@ -96,14 +95,11 @@ class Monotonic(nn.Module):
         return (hidden * second.abs()).mean(-1, keepdim=True) + second_bias
 
 
-LESSON_BATCHES, LESSON_PASSES = 8, 4
-"""Targets cost several times what an update does. So they are computed for a lesson, which is then gone over again."""
-
-Episodes = dict[str, Tensor]
-
-
 def td_lambda(rewards: Tensor, values: Tensor, learnable: Tensor, discount: float, trace: float) -> Tensor:
-    """Returns (episode, time, ...). `values` are 0 after an episode's end, and stand wherever not `learnable`."""
+    """The TD(λ) returns (episode, time, ...): y_t = r_t + gamma ((1 - λ) V_{t+1} + λ y_{t+1}), with λ = `trace`.
+
+    `values` V must be 0 after an episode's end. Wherever a step is not `learnable`, y_t = V_t.
+    """
     returns = torch.empty_like(values)
     following = next_value = torch.zeros_like(values[:, 0])
     for t in reversed(range(values.shape[1])):
@@ -113,33 +109,38 @@ def td_lambda(rewards: Tensor, values: Tensor, learnable: Tensor, discount: floa
     return returns
 
 
-def _spread(values: Tensor, mask: Tensor) -> Tensor:
-    """(decisions, ...) as (episode, time, ...), with zeros where `mask` is off."""
+def _padded(values: Tensor, mask: Tensor) -> Tensor:
+    """Reshape (decisions, ...) to (episode, time, ...), with zeros where `mask` is false."""
     table = values.new_zeros((*mask.shape, *values.shape[1:]))
     table[mask] = values
     return table
 
 
 class _Mixing(nn.Module):
-    """The mixer's state is the environment's global one, scaled, and what all agents observe."""
+    """Feeds a mixer, which only training uses, with the scaled global state and all agents' features."""
 
     def __init__(self, algo: str, agents: int, feature_size: int, state_size: int) -> None:
         super().__init__()
         self.scaler = MinMax(state_size)
-        self.mixer = (
-            Monotonic(agents, state_size + agents * feature_size)
-            if algo == "qmix"
-            else {"vdn": Sum, "iql": Independent}[algo]()
-        )
+        inputs = state_size + agents * feature_size
+        self.mixer = QMixer(agents, inputs) if algo == "qmix" else VDNMixer() if algo == "vdn" else NoMixer()
 
     def forward(self, utilities: Tensor, episodes: Episodes) -> Tensor:
-        """From (decisions, agents). An absent agent adds nothing."""
+        """Mix the utilities (decisions, agents). An absent agent adds nothing."""
         mask = episodes["mask"]
         state = torch.cat([self.scaler(episodes["state"][mask]), episodes["features"][mask].flatten(1)], -1)
         return self.mixer(utilities * episodes["present"][mask], state)
 
 
 class TeamLearner(ChooserLearner):
+    """Trains one chooser for all agents on the team's reward, with double Q-learning and TD(λ) targets.
+
+    With agent a's history τ^a and choice u^a, the global state s, online weights θ and target weights θ⁻:
+
+        V_t = Q_tot(τ_t, u*, s_t; θ⁻),  where u*^a = argmax_u Q_a(τ_t^a, u; θ) over the available choices
+        loss = mean of (y_t - Q_tot(τ_t, u_t, s_t; θ))²,  with y_t from `td_lambda`. For λ = 0 it is QMIX's y^tot.
+    """
+
     default_reuse = 8.0
 
     def __init__(self, chooser: Chooser, settings: PracticeSettings, example: Experience, longest: int) -> None:
@@ -163,7 +164,7 @@ class TeamLearner(ChooserLearner):
 
     def loss(self, progress: float) -> tuple[Tensor, int, dict[str, Tensor]]:
         if not self._batches:
-            self._prepare_lesson(progress)
+            self._queue_batches(progress)
         episodes, ids = self._batches.popleft()
         loss, values, errors = self.errors(episodes)
         self.buffer.replay.update(ids, errors.nan_to_num(0, 0, 0).cpu().numpy())
@@ -174,68 +175,62 @@ class TeamLearner(ChooserLearner):
         mask, chooser = episodes["mask"], self.live.chooser
         utilities = chooser(self._features(chooser, episodes), self._taken(episodes)[:, :, None])[..., 0]
         values = self.live.helper(utilities, episodes)
-        counted = self._counted(episodes)[mask]
-        error = (episodes["target"][mask] - values) * counted
+        has_target = self._has_target(episodes)[mask]
+        error = (episodes["target"][mask] - values) * has_target
         weights = episodes["weight"][:, None].expand_as(mask)[mask]
-        loss = (weights[:, None] * error.square()).sum() / counted.sum().clamp(min=1)
-        return loss, values, _spread(error.detach().abs().mean(-1), mask).sum(1) / mask.sum(1)
+        loss = (weights[:, None] * error.square()).sum() / has_target.sum().clamp(min=1)
+        return loss, values, _padded(error.detach().abs().mean(-1), mask).sum(1) / mask.sum(1)
 
     @torch.no_grad()
     def targets(self, episodes: Episodes) -> Tensor:
-        """The online network picks among each agent's available choices; the target copies value and mix the picks."""
+        """The targets y_t, (episode, time, 1), or for IQL (episode, time, agents)."""
         mask, online, target = episodes["mask"], self.live.chooser, self.ema.chooser
         chunks = episodes["chunks"][mask]
         pairs = zip(self._features(online, episodes).split(256), chunks.split(256), strict=True)  # To stay in cache.
         utilities = torch.cat([online(*pair) for pair in pairs])
         choices = best(utilities, episodes["available"][mask])
         picked = target(self._features(target, episodes), pick(chunks, choices)[:, :, None])[..., 0]
-        values, rewards = _spread(self.ema.helper(picked, episodes), mask), episodes["reward"][..., None]
-        return td_lambda(rewards, values, self._counted(episodes), self.settings.discount, self._trace)
+        values, rewards = _padded(self.ema.helper(picked, episodes), mask), episodes["reward"][..., None]
+        return td_lambda(rewards, values, self._has_target(episodes), self.settings.discount, self._trace)
 
-    def _counted(self, episodes: Episodes) -> Tensor:
-        """(episode, time, values): which of the mixer's outputs have a target."""
-        counted = (episodes["learnable"] & episodes["mask"])[..., None]
-        return counted & episodes["present"] if self.settings.algo == "iql" else counted
+    def _has_target(self, episodes: Episodes) -> Tensor:
+        """bool (episode, time, outputs): which of the mixer's outputs have a target."""
+        has_target = (episodes["learnable"] & episodes["mask"])[..., None]
+        return has_target & episodes["present"] if self.settings.algo == "iql" else has_target
 
     def _taken(self, episodes: Episodes) -> Tensor:
         mask = episodes["mask"]
-        return (
-            episodes["taken"][mask] if "taken" in episodes else pick(episodes["chunks"][mask], episodes["choice"][mask])
-        )
+        if "taken" in episodes:
+            return episodes["taken"][mask]
+        return pick(episodes["chunks"][mask], episodes["choice"][mask])
 
     def _features(self, chooser: Chooser, episodes: Episodes) -> Tensor:
-        """(decisions, agents, size), with what a recurrent chooser would have remembered by then."""
+        """The features (decisions, agents, size), with what a recurrent chooser would have remembered by then."""
         mask = episodes["mask"]
         features = episodes["features"][mask]
         if chooser.cell is None:
             return features
         mask = mask[:, : int(mask.any(0).sum())]
-        seen, taken = (_spread(each, mask).transpose(0, 1).flatten(1, 2) for each in (features, self._taken(episodes)))
+        seen, taken = (_padded(each, mask).transpose(0, 1).flatten(1, 2) for each in (features, self._taken(episodes)))
         memory, recalled = seen.new_zeros((seen.shape[1], chooser.memory_size)), []
         for now, chunk in zip(seen, taken, strict=True):
             recalled.append(chooser.recall(now, memory))
             memory = chooser.remember(recalled[-1], chunk)
         return torch.stack(recalled).unflatten(1, (len(mask), -1)).transpose(0, 1)[mask]
 
-    def _prepare_lesson(self, progress: float) -> None:
+    def _queue_batches(self, progress: float) -> None:
         count = max(round(self.settings.batch_size / self._mean_length), 1)
-        items, ids, weights = self.buffer.sample(LESSON_BATCHES * count, progress)
-        lesson = self.tensors({**items, "weight": weights})
-        lesson["taken"] = pick(lesson["chunks"], lesson["choice"])
-        lesson["target"] = self.targets(lesson)
-        del lesson["chunks"], lesson["available"]
-        for _ in range(LESSON_PASSES):
-            for rows in self._random.permutation(len(ids)).reshape(LESSON_BATCHES, count):
-                self._batches.append(({name: values[rows] for name, values in lesson.items()}, ids[rows]))
+        items, ids, weights = self.buffer.sample(BATCHES_PER_SAMPLE * count, progress)
+        sample = self.tensors({**items, "weight": weights})
+        sample["taken"] = pick(sample["chunks"], sample["choice"])
+        sample["target"] = self.targets(sample)
+        del sample["chunks"], sample["available"]
+        for _ in range(PASSES_PER_SAMPLE):
+            for rows in self._random.permutation(len(ids)).reshape(BATCHES_PER_SAMPLE, count):
+                self._batches.append(({name: values[rows] for name, values in sample.items()}, ids[rows]))
 
 
-# MERGED Making a member of a team out of a single-agent policy.
-
-
-MEMORY_WIDTH = 64
-
-
-def require_fit(task: Task, settings: PracticeSettings) -> None:
+def require_matching_algo(task: Task, settings: PracticeSettings) -> None:
     if settings.for_teams and not task.agents:
         raise SettingsError(
             f"{settings.algo} trains a team, and {task.name} has one agent. Use --algo apex, or name a team's "
@@ -245,8 +240,8 @@ def require_fit(task: Task, settings: PracticeSettings) -> None:
         raise SettingsError(f"{task.name} has several agents, and {settings.algo} trains one. Use --algo qmix.")
 
 
-def teamwork(config: PolicyConfig, task: Task, settings: PracticeSettings) -> Teamwork:
-    """The chooser also sees each vector of an agent's observation that the policy does not take whole."""
+def team_config(config: PolicyConfig, task: Task, settings: PracticeSettings) -> Teamwork:
+    """Describe the team. Its chooser also sees each vector of an agent's that the policy does not read in full."""
     spec, offered = config.spec, cast(TeamTask, task).offered(config.spec)
     keys = {name: key for name, key in task.environment.keys.items() if name in spec.observations}
     parts = [part for selection in match_keys(spec, offered, keys)[0].values() for part in selection.parts]
@@ -257,14 +252,14 @@ def teamwork(config: PolicyConfig, task: Task, settings: PracticeSettings) -> Te
         extras=extras,
         # Their scale comes from starts alone, which a velocity soon leaves far behind.
         encoders=tuple(VectorConfig(features=(name,), squashed=True) for name in extras),
-        # Only where an action is a place that the policy observes is it known what holding still means.
+        # Holding still is defined only where an action is a position that the policy observes.
         hold=isinstance(config.codecs[0], OffsetsConfig) and config.codecs[0].covers(spec),
         memory=MEMORY_WIDTH * settings.recurrent,
     )
 
 
-def fit_extras(network: ChoosingNetwork, task: Task) -> None:
-    """Scale them by their range over some starts."""
+def fit_extra_scaling(network: ChoosingNetwork, task: Task) -> None:
+    """Fit the scaling of the vectors that only the chooser sees to their range over some starting states."""
     if vectors := [encoder for encoder in network.partners if isinstance(encoder, Vector)]:
         with closing(task.simulator(network.config.outer_spec, None)) as simulator:
             simulator.reset(seeds := RECORDING_SEEDS[: min(64, task.most_side_by_side)])
@@ -275,7 +270,7 @@ def fit_extras(network: ChoosingNetwork, task: Task) -> None:
 
 
 def as_team(network: Network, task: Task) -> Network:
-    """Copies of a single policy, which act as it does, in the form of a team."""
+    """Wrap a single-agent policy as a team whose members each act as it does."""
     config = network.config
     if config.outer_spec.agents:
         return network

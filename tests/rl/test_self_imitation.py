@@ -14,7 +14,7 @@ import torch
 import diffusion_policy
 from diffusion_policy import UserError
 from diffusion_policy.rl.chooser_learners import Apex
-from diffusion_policy.rl.imitation_learner import WindowLearner
+from diffusion_policy.rl.imitation_learner import ImitationLearner
 
 
 class Target(gymnasium.Env):
@@ -108,7 +108,7 @@ def test_one_that_breaks_for_good_leaves_the_best_policy_and_resumes(
     assert practise(resume=True).steps == 20
 
 
-@pytest.mark.parametrize(("algo", "learner"), [("self", WindowLearner), ("apex", Apex)])
+@pytest.mark.parametrize(("algo", "learner"), [("self", ImitationLearner), ("apex", Apex)])
 def test_an_interrupted_run_holds_the_start_until_a_check_and_resumes(
     practise, timid, tmp_path, monkeypatch, algo, learner
 ):

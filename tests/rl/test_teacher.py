@@ -15,8 +15,8 @@ from gymnasium import spaces
 import diffusion_policy
 from diffusion_policy import UserError
 from diffusion_policy.rl.distillation import TeacherLearner
-from diffusion_policy.rl.imitation_learner import WindowLearner
-from diffusion_policy.rl.teacher import ScenePointsConfig, before_they_matter
+from diffusion_policy.rl.imitation_learner import ImitationLearner
+from diffusion_policy.rl.teacher import ScenePointsConfig, not_yet_relevant
 from diffusion_policy.runtime.alarm.statistics import TrainingStatistics
 from diffusion_policy.tasks.simulator import NO_ROBOT, SCENE, SceneLayout
 
@@ -154,9 +154,9 @@ def test_without_the_state_only_the_denoiser_learns(practise, narrow):
 
 
 def test_a_run_that_is_stopped_while_its_teacher_practises_resumes(practise, narrow, monkeypatch):
-    update = WindowLearner.update
+    update = ImitationLearner.update
     with monkeypatch.context() as patch:
-        patch.setattr(WindowLearner, "update", lambda *given: signal.raise_signal(signal.SIGINT) or update(*given))
+        patch.setattr(ImitationLearner, "update", lambda *given: signal.raise_signal(signal.SIGINT) or update(*given))
         with pytest.raises(KeyboardInterrupt):
             practise(narrow, steps=12, rollouts=0)
     run = practise(resume=True)
@@ -193,14 +193,14 @@ def test_points_that_keep_still_or_only_repeat_another_are_left_out():
     points = {"wall": 0 * cube, "cube": cube, "its lid": cube + 0.1, "cup": 0.5 * cup}
     points |= {"elbow": 3 + 2 * arm, "finger": cube + 0.1 * arm}
     layout = SceneLayout([], [], [], [*points], [NO_ROBOT] * 4 + [7, 7])
-    found = ScenePointsConfig.found(layout, torch.from_numpy(np.hstack([*points.values()])))
-    things, hands = ([layout.names[point] for point in each] for each in (found.things, found.hands))
-    assert things in (["cube", "cup"], ["its lid", "cup"]) and hands == ["finger"]
+    found = ScenePointsConfig.fitted(layout, torch.from_numpy(np.hstack([*points.values()])))
+    objects, hands = ([layout.names[point] for point in each] for each in (found.objects, found.hands))
+    assert objects in (["cube", "cup"], ["its lid", "cup"]) and hands == ["finger"]
 
 
 def test_a_goal_does_not_matter_until_something_has_moved():
-    things = torch.zeros(6, 3, 3)
-    things[3:, 0, 2] = 0.2  # The first is lifted, and the second follows later. The third is the goal.
-    things[5:, 1, 0] = 0.1
-    assert before_they_matter(things).T.tolist() == [[False] * 6, [False] * 6, [True] * 3 + [False] * 3]
-    assert not before_they_matter(things[:3]).any()  # Where nothing moves, the hand itself has to reach the goal.
+    objects = torch.zeros(6, 3, 3)
+    objects[3:, 0, 2] = 0.2  # The first is lifted, and the second follows later. The third is the goal.
+    objects[5:, 1, 0] = 0.1
+    assert not_yet_relevant(objects).T.tolist() == [[False] * 6, [False] * 6, [True] * 3 + [False] * 3]
+    assert not not_yet_relevant(objects[:3]).any()  # Where nothing moves, the hand itself has to reach the goal.

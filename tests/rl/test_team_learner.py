@@ -8,7 +8,7 @@ from diffusion_policy.models.chooser import Chooser, Scorer
 from diffusion_policy.rl.chooser_actor import EpsilonGreedy
 from diffusion_policy.rl.experience import Experience
 from diffusion_policy.rl.settings import PracticeSettings
-from diffusion_policy.rl.team import Monotonic, TeamLearner, td_lambda
+from diffusion_policy.rl.team import QMixer, TeamLearner, td_lambda
 
 quick = settings(max_examples=20, derandomize=True, deadline=None)
 PAYOFFS = np.float32([[[7, 7], [7, 7]], [[0, 1], [1, 8]]])
@@ -73,7 +73,7 @@ def test_the_two_step_game(algo, earns, matrix, recurrent):
 @given(st.integers(0, 999), st.integers(2, 4))
 def test_the_mixer_is_monotonic_in_every_utility_whatever_its_weights(seed, agents):
     torch.manual_seed(seed)
-    mixer, utilities = Monotonic(agents, 5), (5 * torch.randn(64, agents)).requires_grad_()
+    mixer, utilities = QMixer(agents, 5), (5 * torch.randn(64, agents)).requires_grad_()
     for parameter in mixer.parameters():
         parameter.data.normal_()
     mixer(utilities, torch.randn(64, 5)).sum().backward()

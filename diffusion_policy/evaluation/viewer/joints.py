@@ -1,4 +1,4 @@
-"""Each entry of the action, beside the entry of the state that answers it."""
+"""Pairing each entry of the action with the entry of the state that responds to it, to plot them together."""
 
 import logging
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from diffusion_policy.spec import Response, Spec
 log = logging.getLogger(__name__)
 
 PROFILED_STEPS = 5000
-MOST_ENTRIES = 128
+MAX_ENTRIES = 128
 """Wider vectors, such as embeddings, are not plotted."""
 SAME_UNITS = (0.8, 1.25)
 """A state that follows its target at a scale within this range is plotted as it was recorded."""
@@ -28,11 +28,11 @@ class Joint:
     name: str
     response: Response | None
     rest: float | None
-    """Set if the action is a step or a velocity."""
+    """The action that means no motion, if the action is a step or a velocity."""
     state_name: str
 
     def state(self, vectors: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        """(steps,): what the robot did, in the action's units."""
+        """What the robot did, (steps,), in the action's units."""
         if (response := self.response) is None or response.feature not in vectors:
             return None
         values = vectors[response.feature][:, response.index]
@@ -49,13 +49,11 @@ class Robot:
 
 
 def plotted_vectors(source: EpisodeSource) -> list[str]:
-    return [
-        key for key, column in source.columns.items() if column.kind == "vector" and column.shape[0] <= MOST_ENTRIES
-    ]
+    return [key for key, column in source.columns.items() if column.kind == "vector" and column.shape[0] <= MAX_ENTRIES]
 
 
 def read_numbers(source: EpisodeSource, view: ColumnView, start: int, stop: int) -> np.ndarray:
-    """(steps, size) with any NaN left in, since a faulty episode is the one that people want to see."""
+    """Read (steps, size) with any NaN left in, since a faulty episode is the one that people want to see."""
 
     def read(key: str) -> np.ndarray:
         return source.read_stored(key, start, stop).reshape(stop - start, -1).astype(np.float64)
@@ -64,7 +62,7 @@ def read_numbers(source: EpisodeSource, view: ColumnView, start: int, stop: int)
 
 
 def robot_of(source: EpisodeSource) -> Robot:
-    """By the robot's profile, which is fitted to the dataset's first steps."""
+    """Find the action, the states and their pairs, from a robot profile fitted to the dataset's first steps."""
     try:
         action = view_of(source, default_action(source))
     except DataError:
@@ -76,27 +74,27 @@ def robot_of(source: EpisodeSource) -> Robot:
     with suppress(DataError):  # Names can still pair the entries, and each episode reports what cannot be read.
         vectors = {key: read_numbers(source, each, 0, stop).astype(np.float32) for key, each in states.items()}
         actions = read_numbers(source, action, 0, stop).astype(np.float32)
-        sound = np.zeros(source.steps, bool)
-        sound[:stop] = np.isfinite(np.hstack([actions, *vectors.values()])).all(1)
-        if sound.any() and spec.action_size <= MOST_ENTRIES:
-            spec = fit_profile(spec, vectors, actions, stretches_within(episode_spans(source.episode_ends), sound))
+        finite = np.zeros(source.steps, bool)
+        finite[:stop] = np.isfinite(np.hstack([actions, *vectors.values()])).all(1)
+        if finite.any() and spec.action_size <= MAX_ENTRIES:
+            spec = fit_profile(spec, vectors, actions, stretches_within(episode_spans(source.episode_ends), finite))
     return Robot(action, states, joints_of(spec))
 
 
 def joints_of(spec: Spec) -> list[Joint]:
     action, joints = spec.action, []
-    for entry, response in enumerate((action.responses or [None] * spec.action_size)[:MOST_ENTRIES]):
+    for entry, response in enumerate((action.responses or [None] * spec.action_size)[:MAX_ENTRIES]):
         rest = action.at_rest[entry] if action.moves[entry] else None
         if response is None or response.index is None or response.frame:
-            response = _namesake(spec, action.names[entry]) if action.names and rest is None else None
+            response = _response_by_name(spec, action.names[entry]) if action.names and rest is None else None
         name = action.names[entry] if action.names else f"action[{entry}]"
         state_name = _state_name(response, rest) if response else ""
         joints.append(Joint(name, response, rest, state_name))
     return joints
 
 
-def _namesake(spec: Spec, name: str) -> Response | None:
-    """A joint that never moved shows no response, but its name still tells its state."""
+def _response_by_name(spec: Spec, name: str) -> Response | None:
+    """Find the state entry called `name`. A joint that never moved shows no response, but still has its name."""
     named = ((key, spec.observations[key].names or ()) for key in spec.vectors)
     return next((Response(key, names.index(name)) for key, names in named if name in names), None)
 

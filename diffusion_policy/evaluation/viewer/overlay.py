@@ -26,113 +26,10 @@ from diffusion_policy.tasks.task import ActsInPixels
 
 log = logging.getLogger(__name__)
 
-
-# MERGED The states that a plan leads through, so that the hand's path can be drawn on a picture.
-# MERGED An entry of the state that answers the action follows the robot's profile: it goes to `scale * target + offset`, or
-# MERGED moves by `scale` times the sum of the steps. Any other entry, such as a joint angle under steps of the hand, moves by a
-# MERGED linear function of the commanded motion, fitted to the episode.
-
-
-RIDGE = 1e-2
-
-
-def planned_states(
-    spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray, plans: Plans
-) -> dict[str, np.ndarray]:
-    """Each vector as (plans, 1 + horizon, size): where the robot is, and where each action takes it.
-
-    `vectors` and `actions`, each (steps, size), are the episode's.
-    """
-    before = actions[(plans.steps - 1).clip(min=0)]
-    motion, weights = _commanded(spec, before, plans.actions), _fitted(spec, vectors, actions)
-    states = {name: vectors[name][plans.steps, None] + motion @ weights[name] for name in spec.vectors}
-    for entry, response in enumerate(spec.action.responses or ()):
-        if response is None or response.index is None or response.frame:
-            continue
-        if spec.action.moves[entry]:
-            values = vectors[response.feature][plans.steps, response.index, None] + response.scale * motion[..., entry]
-        else:
-            values = response.scale * plans.actions[..., entry] + response.offset
-        states[response.feature][..., response.index] = values
-    return {name: np.concatenate([vectors[name][plans.steps, None], each], 1) for name, each in states.items()}
-
-
-def _commanded(spec: Spec, before: np.ndarray, chunks: np.ndarray) -> np.ndarray:
-    """How far `chunks` (count, horizon, size) tell the robot to go, after the actions `before` (count, size)."""
-    return np.where(spec.action.moves, (chunks - spec.action.at_rest).cumsum(1), chunks - before[:, None])
-
-
-def _fitted(spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
-    """For each vector, (action size, size): its change for a unit of commanded motion, by ridge regression."""
-    horizon = min(spec.action_horizon, len(actions) // 2)
-    starts = np.arange(1, len(actions) - horizon) if horizon else np.arange(0)
-    chunks = actions[starts[:, None] + np.arange(max(horizon, 1))]
-    motion, weights = _commanded(spec, actions[starts - 1], chunks)[:, -1], {}
-    for name in spec.vectors:
-        change = vectors[name][starts + horizon] - vectors[name][starts]
-        sound = np.isfinite(motion).all(1) & np.isfinite(change).all(1)
-        gram = motion[sound].T @ motion[sound]
-        weights[name] = np.linalg.pinv(gram + RIDGE * np.diag(np.diag(gram))) @ motion[sound].T @ change[sound]
-    return weights
-
-
-# MERGED What a policy would have planned along a recorded episode, and which alarms its controller would have raised.
-
-
-NEVER_STALE_S = 1e9
-
-
-class Planning:
-    """Gives one episode's observations to a controller. It stands between that and the policy, to keep each plan."""
-
-    def __init__(self, policy: Policy, seed: int) -> None:
-        # The speed that a server asks of a robot does not hold for a recording.
-        self._policy, self.spec, self.about = policy, policy.spec, about(policy) | {served.KEY: None}
-        # No robot follows these actions, so the guards and the clock have nothing to judge.
-        self._controller = Controller(self, seed, limits=False, check_observations=False, max_age_s=NEVER_STALE_S)
-        self._step = 0
-        self._plans: dict[int, np.ndarray] = {}
-        self._alarms: list[TrialEvent] = []
-        self._errors: dict[str, TrialEvent] = {}
-
-    def predict(
-        self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False, **options: Any
-    ) -> np.ndarray:
-        chunks = self._policy.predict(history, seed, full=True, **options)
-        self._plans[self._step] = chunks[0].copy()
-        return chunks if full else chunks[:, : self.spec.action_horizon]
-
-    def observe(self, steps: np.ndarray, observations: Mapping[str, np.ndarray]) -> None:
-        """Each observation is (steps, ...)."""
-        logger = logging.getLogger(Controller.__module__)
-        logger.addFilter(_silence)  # It would print each alarm, without saying of which episode.
-        try:
-            for row, self._step in enumerate(steps.tolist()):
-                try:
-                    self._controller.act({name: values[row] for name, values in observations.items()})
-                except (ObservationError, NonFiniteError) as error:
-                    self._errors.setdefault(str(error), TrialEvent(self._step, "error", str(error)))
-                new = self._controller.alarms[len(self._alarms) :]
-                self._alarms += [TrialEvent(self._step, "alarm", each.message, each.cause) for each in new]
-        finally:
-            logger.removeFilter(_silence)
-
-    @property
-    def plans(self) -> Plans:
-        actions = np.reshape(list(self._plans.values()), (-1, self.spec.full_horizon, self.spec.action_size))
-        return Plans(np.array(list(self._plans), np.int64), actions)
-
-    @property
-    def events(self) -> list[TrialEvent]:
-        return [*self._alarms, *self._errors.values()]
-
-
-def _silence(_: logging.LogRecord) -> bool:
-    return False
-
-
 HAND_COLOUR, OBJECT_COLOURS, PATH_COLOUR = (0, 255, 255), ((255, 0, 255), (255, 255, 0), (255, 128, 0)), (60, 220, 60)
 BATCH_STEPS = 16
+NEVER_STALE_S = 1e9
+RIDGE = 1e-2
 
 
 class Overlay:
@@ -161,17 +58,17 @@ class EpisodeOverlay:
     """Call `add` for each block of steps in turn, and then `draw_plans`."""
 
     def __init__(self, overlay: Overlay, recording: Recording, start: int, stop: int, *, seed: int | None) -> None:
-        """`seed` is that of the plans' noise, or None for a trial, which has its own plans."""
+        """`seed` fixes the plans' noise. It is None for a trial, which has its own plans."""
         self._overlay, self._recording, self._start = overlay, recording, start
         self._vectors = {
             name: read_numbers(overlay.source, view, start, stop) for name, view in overlay.robot.states.items()
         }
         self._actions = read_numbers(overlay.source, overlay.layout.action, start, stop)
-        self._bumps: dict[str, np.ndarray] = {}
-        self.planning = None if seed is None else Planning(overlay.policy, seed)
+        self._shifts: dict[str, np.ndarray] = {}
+        self.planner = None if seed is None else _OfflinePlanner(overlay.policy, seed)
 
     def add(self, steps: np.ndarray, frames: Mapping[str, np.ndarray]) -> None:
-        """`frames` holds each column of a sensor that could be read at these steps."""
+        """Plan and perceive at `steps`. `frames` holds each sensor column that could be read there."""
         overlay, spec = self._overlay, self._overlay.policy.spec
         if not frames.keys() >= set(overlay.column_of.values()):
             return
@@ -183,8 +80,8 @@ class EpisodeOverlay:
             told = overlay.told.get(name)
             texts = [told.distinct[n] for n in told.numbers[self._start + steps]] if told else [overlay.instruction]
             seen[name] = np.broadcast_to(np.array(texts), steps.shape)
-        if self.planning:
-            self.planning.observe(steps, seen)
+        if self.planner:
+            self.planner.observe(steps, seen)
         rows = np.flatnonzero(np.all([np.ones(len(steps), bool), *usable], axis=0))
         for first in range(0, len(rows), BATCH_STEPS):
             batch = rows[first : first + BATCH_STEPS]
@@ -194,10 +91,10 @@ class EpisodeOverlay:
         overlay, spec = self._overlay, self._overlay.policy.spec
         if not len(plans.steps):
             return
-        if overlay.perception and self._bumps:
+        if overlay.perception and self._shifts:
             states = planned_states(spec, self._vectors, self._actions, plans)
-            for camera, bumps in self._bumps.items():
-                places = overlay.perception.hands(camera, states, bumps[plans.steps]).swapaxes(1, 2)
+            for camera, shifts in self._shifts.items():
+                places = overlay.perception.hands(camera, states, shifts[plans.steps]).swapaxes(1, 2)
                 self._draw_path(overlay.column_of[camera], plans.steps, places)
         elif isinstance(overlay.task, ActsInPixels):
             for key in (key for key, column in overlay.source.columns.items() if column.kind == "image"):
@@ -211,15 +108,110 @@ class EpisodeOverlay:
             self._recording.pictures(("crops", column_of[camera], title), steps, crops)
         for camera, places in found.objects.items():
             key = column_of[camera]
-            self._recording.marks(("cameras", key, "objects"), steps, self._pixels(key, places), OBJECT_COLOURS)
-        for camera, bumps in found.bumps.items():
-            self._bumps.setdefault(camera, np.full((len(self._actions), *bumps.shape[1:]), np.nan))[steps] = bumps
+            self._recording.dots(("cameras", key, "objects"), steps, self._pixels(key, places), OBJECT_COLOURS)
+        for camera, shifts in found.shifts.items():
+            self._shifts.setdefault(camera, np.full((len(self._actions), *shifts.shape[1:]), np.nan))[steps] = shifts
             states, key = {name: values[steps, None] for name, values in self._vectors.items()}, column_of[camera]
-            pixels = self._pixels(key, perception.hands(camera, states, bumps)[:, 0])
-            self._recording.marks(("cameras", key, "hands"), steps, pixels, [HAND_COLOUR])
+            pixels = self._pixels(key, perception.hands(camera, states, shifts)[:, 0])
+            self._recording.dots(("cameras", key, "hands"), steps, pixels, [HAND_COLOUR])
 
     def _draw_path(self, key: str, steps: np.ndarray, places: np.ndarray) -> None:
         self._recording.paths(("cameras", key, "plan"), steps, self._pixels(key, places), PATH_COLOUR)
 
     def _pixels(self, key: str, places: np.ndarray) -> np.ndarray:
         return places * self._overlay.source.columns[key].shape[1::-1]
+
+
+class _OfflinePlanner:
+    """Replays a recorded episode through a controller, for the plans and alarms that the policy would have given.
+
+    It stands in for the policy towards the controller, so that it can keep each plan.
+    """
+
+    def __init__(self, policy: Policy, seed: int) -> None:
+        # The speed that a server asks of a robot does not hold for a recording.
+        self._policy, self.spec, self.about = policy, policy.spec, about(policy) | {served.KEY: None}
+        # No robot follows these actions, so the guards and the clock have nothing to judge.
+        self._controller = Controller(self, seed, limits=False, check_observations=False, max_age_s=NEVER_STALE_S)
+        self._step = 0
+        self._plans: dict[int, np.ndarray] = {}
+        self._alarms: list[TrialEvent] = []
+        self._errors: dict[str, TrialEvent] = {}
+
+    def predict(
+        self, history: Mapping[str, ArrayLike], seed: Seed = None, *, full: bool = False, **options: Any
+    ) -> np.ndarray:
+        chunks = self._policy.predict(history, seed, full=True, **options)
+        self._plans[self._step] = chunks[0].copy()
+        return chunks if full else chunks[:, : self.spec.action_horizon]
+
+    def observe(self, steps: np.ndarray, observations: Mapping[str, np.ndarray]) -> None:
+        """Give the controller one step after another. Each observation is (steps, ...)."""
+        logger = logging.getLogger(Controller.__module__)
+        logger.addFilter(_silence)  # It would print each alarm, without saying of which episode.
+        try:
+            for row, self._step in enumerate(steps.tolist()):
+                try:
+                    self._controller.act({name: values[row] for name, values in observations.items()})
+                except (ObservationError, NonFiniteError) as error:
+                    self._errors.setdefault(str(error), TrialEvent(self._step, "error", str(error)))
+                new = self._controller.alarms[len(self._alarms) :]
+                self._alarms += [TrialEvent(self._step, "alarm", each.message, each.cause) for each in new]
+        finally:
+            logger.removeFilter(_silence)
+
+    @property
+    def plans(self) -> Plans:
+        actions = np.reshape(list(self._plans.values()), (-1, self.spec.full_horizon, self.spec.action_size))
+        return Plans(np.array(list(self._plans), np.int64), actions)
+
+    @property
+    def events(self) -> list[TrialEvent]:
+        return [*self._alarms, *self._errors.values()]
+
+
+def _silence(_: logging.LogRecord) -> bool:
+    return False
+
+
+def planned_states(
+    spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray, plans: Plans
+) -> dict[str, np.ndarray]:
+    """Predict the states that each plan leads through, so that the hand's path can be drawn on a picture.
+
+    `vectors` and `actions`, each (steps, size), are the episode's. Each result is (plans, 1 + horizon, size), and
+    begins with the current state. An entry that responds to the action follows the robot's profile: it goes to `scale *
+    target + offset`, or moves by `scale` times the sum of the steps. Any other entry, such as a joint angle under steps
+    of the hand, moves by a linear function of the commanded motion, fitted to the episode.
+    """
+    before = actions[(plans.steps - 1).clip(min=0)]
+    motion, weights = _commanded_motion(spec, before, plans.actions), _motion_gains(spec, vectors, actions)
+    states = {name: vectors[name][plans.steps, None] + motion @ weights[name] for name in spec.vectors}
+    for entry, response in enumerate(spec.action.responses or ()):
+        if response is None or response.index is None or response.frame:
+            continue
+        if spec.action.moves[entry]:
+            values = vectors[response.feature][plans.steps, response.index, None] + response.scale * motion[..., entry]
+        else:
+            values = response.scale * plans.actions[..., entry] + response.offset
+        states[response.feature][..., response.index] = values
+    return {name: np.concatenate([vectors[name][plans.steps, None], each], 1) for name, each in states.items()}
+
+
+def _commanded_motion(spec: Spec, before: np.ndarray, chunks: np.ndarray) -> np.ndarray:
+    """How far `chunks` (count, horizon, size) tell the robot to go, after the actions `before` (count, size)."""
+    return np.where(spec.action.moves, (chunks - spec.action.at_rest).cumsum(1), chunks - before[:, None])
+
+
+def _motion_gains(spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
+    """Each vector's change for a unit of commanded motion, (action size, size), by ridge regression."""
+    horizon = min(spec.action_horizon, len(actions) // 2)
+    starts = np.arange(1, len(actions) - horizon) if horizon else np.arange(0)
+    chunks = actions[starts[:, None] + np.arange(max(horizon, 1))]
+    motion, weights = _commanded_motion(spec, actions[starts - 1], chunks)[:, -1], {}
+    for name in spec.vectors:
+        change = vectors[name][starts + horizon] - vectors[name][starts]
+        finite = np.isfinite(motion).all(1) & np.isfinite(change).all(1)
+        gram = motion[finite].T @ motion[finite]
+        weights[name] = np.linalg.pinv(gram + RIDGE * np.diag(np.diag(gram))) @ motion[finite].T @ change[finite]
+    return weights

@@ -21,20 +21,20 @@ from diffusion_policy.models.layers.images import ImageInput
 from diffusion_policy.models.network import proposer_of
 from diffusion_policy.models.torch_policy import TorchPolicy
 
-LEAST_CONFIDENCE = 0.5
-BUMP_CELLS = 24
+MIN_CONFIDENCE = 0.5
+SHIFT_CELLS = 24
 
 
 @dataclass
 class Perceived:
-    """By camera. Places are x and y as fractions of the frame's width and height, from its top left corner."""
+    """What was found, by camera. A place is (x, y) in fractions of the frame's width and height, from the top left."""
 
     crops: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
-    """By camera and title: uint8 (steps, height, width, 3)."""
+    """The crops by camera and title, uint8 (steps, height, width, 3)."""
     objects: dict[str, np.ndarray] = field(default_factory=dict)
-    """(steps, points, 2), with NaN for a point that is not seen."""
-    bumps: dict[str, np.ndarray] = field(default_factory=dict)
-    """(steps, 2, BUMP_CELLS, BUMP_CELLS): how far each part of the demonstrations' view has moved in these frames."""
+    """The objects' places (steps, points, 2), with NaN for a point that is not seen."""
+    shifts: dict[str, np.ndarray] = field(default_factory=dict)
+    """How far a camera's move has shifted each cell of the demonstrations' view, (steps, 2, cells, cells)."""
 
 
 class Perception:
@@ -51,10 +51,10 @@ class Perception:
                 views = [each for each in encoder.modules() if isinstance(each, CropEncoder)]
                 self._croppers |= {(encoder.name, _title(encoder, views, each)): each for each in views}
         self.crops = list(self._croppers)
-        """The camera and the title of each."""
+        """The camera and the title of each crop."""
 
     def __call__(self, observations: Mapping[str, np.ndarray]) -> Perceived:
-        """Each observation is (steps, ...)."""
+        """Run the network's encoders on `observations`, each (steps, ...)."""
         horizon, count = self._policy.spec.obs_horizon, len(next(iter(observations.values())))
         history = {
             name: np.broadcast_to(each[:, None], (count, horizon, *each.shape[1:]))
@@ -77,9 +77,8 @@ class Perception:
 
         def on_detection(encoder: Objects, _: nn.Module, __: object, points: Tensor) -> None:
             places, seen = np.split(latest(points), [2], -1)
-            found.objects[encoder.name] = np.where(
-                seen > LEAST_CONFIDENCE, _fractions(places, encoder.frame_size), np.nan
-            )
+            places = _fractions(places, encoder.frame_size)
+            found.objects[encoder.name] = np.where(seen > MIN_CONFIDENCE, places, np.nan)
 
         with ExitStack() as hooks, torch.inference_mode():
             for key, module in self._croppers.items():
@@ -92,33 +91,33 @@ class Perception:
             tensors = {name: each.to(self._policy.device) for name, each in self._policy.tensors(history).items()}
             _, seen = self._network.observe(tensors)
         for camera in self._hands:
-            found.bumps[camera] = _bumps(seen.get(live_pixels_of(camera)), count)
+            found.shifts[camera] = _shift_field(seen.get(live_pixels_of(camera)), count)
             if camera in found.objects:  # They were detected in the corrected frame.
-                found.objects[camera] = _moved(found.objects[camera][:, None], found.bumps[camera])[:, 0]
+                found.objects[camera] = _moved(found.objects[camera][:, None], found.shifts[camera])[:, 0]
         return found
 
-    def hands(self, camera: str, vectors: Mapping[str, np.ndarray], bumps: np.ndarray) -> np.ndarray:
-        """(rows, steps, hands, 2) for the states `vectors`, each (rows, steps, size), and each row's bump."""
+    def hands(self, camera: str, vectors: Mapping[str, np.ndarray], shifts: np.ndarray) -> np.ndarray:
+        """The hands' places (rows, steps, hands, 2), for states (rows, steps, size) and each row's camera `shifts`."""
         encoder = self._hands[camera]
         states = torch.from_numpy(np.concatenate([vectors[name] for name in encoder.vectors], -1)).float()
         with torch.inference_mode():
             pixels = encoder.locate(states.flatten(0, 1).to(self._policy.device)).unflatten(0, states.shape[:2])
-        return _moved(_fractions(pixels.cpu().numpy(), encoder.frame_size), bumps)
+        return _moved(_fractions(pixels.cpu().numpy(), encoder.frame_size), shifts)
 
 
-def _bumps(live_pixels: Tensor | None, count: int) -> np.ndarray:
+def _shift_field(live_pixels: Tensor | None, count: int) -> np.ndarray:
     if live_pixels is None:
-        return np.zeros((count, 2, BUMP_CELLS, BUMP_CELLS), np.float32)
+        return np.zeros((count, 2, SHIFT_CELLS, SHIFT_CELLS), np.float32)
     height, width = live_pixels.shape[1:3]
     unmoved = functional.affine_grid(torch.eye(2, 3)[None], [1, 1, height, width], align_corners=True)
-    return functional.adaptive_avg_pool2d((live_pixels.cpu() - unmoved).permute(0, 3, 1, 2) / 2, BUMP_CELLS).numpy()
+    return functional.adaptive_avg_pool2d((live_pixels.cpu() - unmoved).permute(0, 3, 1, 2) / 2, SHIFT_CELLS).numpy()
 
 
-def _moved(places: np.ndarray, bumps: np.ndarray) -> np.ndarray:
-    """From fractions (rows, n, m, 2) of the demonstrations' view to those of each row's frame."""
+def _moved(places: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    """Map `places` (rows, n, m, 2) from the demonstrations' view to each row's frame."""
     grid = torch.from_numpy(2 * np.nan_to_num(places) - 1).float()
-    shifts = functional.grid_sample(torch.from_numpy(bumps).float(), grid, padding_mode="border", align_corners=False)
-    return places + shifts.permute(0, 2, 3, 1).numpy()
+    sampled = functional.grid_sample(torch.from_numpy(shifts).float(), grid, padding_mode="border", align_corners=False)
+    return places + sampled.permute(0, 2, 3, 1).numpy()
 
 
 def _fractions(pixels: np.ndarray, frame_size: tuple[int, int]) -> np.ndarray:

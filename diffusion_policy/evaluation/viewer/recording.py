@@ -1,4 +1,4 @@
-"""One episode as a Rerun recording. Values go in a column at a time, and pictures are compressed."""
+"""The interface to Rerun: encoding an episode, and running Rerun's program to join and to show the recordings."""
 
 import os
 import re
@@ -19,92 +19,30 @@ from diffusion_policy.errors import OutputError
 from diffusion_policy.runtime.clouds import thinned
 from diffusion_policy.storage import move_into_place, scratch_path
 
-# MERGED Rerun's own program, which joins the recordings into one .rrd file and shows such a file in its window.
-
-
 Write = Callable[[bytes], object]
-RERUN = (sys.executable, "-P", "-m", "rerun_cli")
-"""With -P, a file of that name in the current folder is not run in its place."""
-WINDOW_ARGUMENTS = ("--bind", "127.0.0.1", "--port", "auto", "--hide-welcome-screen", "--expect-data-soon")
-
-
-def require_new_file(path: Path) -> None:
-    if path.suffix != ".rrd":
-        raise OutputError(f"Rerun opens a recording by its suffix, and {path} has another. End it in .rrd.")
-    if os.path.lexists(path):
-        raise OutputError(f"{path} already exists, and nothing is overwritten. Choose another with --save.")
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[Write]:
-    """Yield a function that takes encoded recordings. The file appears only when it is complete."""
-    remedy = "Check space and permissions, or choose another place with --save."
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Each piece arrives with an index of its own, which cannot simply be appended. `filter` streams them under one.
-        with scratch_path(path) as partial:
-            with _rerun(
-                ("rrd", "filter", "--output", str(partial.absolute())), f"Cannot write {path}", remedy
-            ) as write:
-                yield write
-            move_into_place(partial, path)
-    except OSError as error:
-        raise OutputError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
-
-
-def show(path: Path) -> None:
-    """Returns once the window is closed. Rerun gets the path: on its input, a file over 100 MB hangs it."""
-    remedy = "Without a screen or a graphics driver, use --save FILE.rrd, and view that on another computer."
-    with _rerun((str(path.absolute()), *WINDOW_ARGUMENTS), "Rerun's window failed", remedy):
-        pass
-
-
-@contextmanager
-def _rerun(arguments: tuple[str, ...], failure: str, remedy: str) -> Iterator[Write]:
-    import psutil
-
-    # Rerun sends no usage statistics where CI is set. Its only other switch would change the user's own settings.
-    environment = {**os.environ, "CI": "1", "NO_COLOR": "1"}
-    environment.pop("FORCE_RERUN_ANALYTICS", None)
-    with tempfile.TemporaryFile() as said:
-        process = psutil.Popen([*RERUN, *arguments], stdin=subprocess.PIPE, stdout=said, stderr=said, env=environment)
-        all_taken = False
-        try:
-            with suppress(BrokenPipeError), process.stdin:  # It has ended early, and has said why.
-                yield process.stdin.write
-                all_taken = True
-            status = process.wait()
-        except BaseException:
-            with suppress(psutil.NoSuchProcess):  # That Python only launches the program itself.
-                for each in (*process.children(recursive=True), process):
-                    each.kill()
-            process.wait()
-            raise
-        if status or not all_taken:
-            said.seek(0)
-            lines = said.read().decode(errors="replace").strip().splitlines() or [f"exit status {status}"]
-            cause = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])
-            cause = re.sub(r"^.*\.rs:\d+: ", "", cause).strip(" .")  # Its place in Rerun's source helps nobody.
-            raise OutputError(f"{failure} ({cause}). {remedy}")
-
-
 Colour = tuple[int, int, int]
 Entity = tuple[str, ...]
+RERUN = (sys.executable, "-P", "-m", "rerun_cli")
+"""The command that runs Rerun. With -P, a file called `rerun_cli` in the current folder is not run in its place."""
+WINDOW_ARGUMENTS = ("--bind", "127.0.0.1", "--port", "auto", "--hide-welcome-screen", "--expect-data-soon")
 LOSSLESS_SIDE = 128
 """Pictures up to this size are magnified on the screen, which would show JPEG's blocks, so they are kept as PNG."""
 JPEG_QUALITY = 85
-MOST_POINTS = 8192
+MAX_POINTS = 8192
 MILLIMETRES_FROM = 100
-"""Depth whose usual value is above this is taken to be in millimetres."""
+"""Depth whose typical value is above this is taken to be in millimetres."""
 
 
 def path_of(entity: Entity) -> str:
-    """A column's name is one part of the path, whatever characters it has."""
+    """The entity's path in Rerun. A column's name stays one part of it, whatever characters it has."""
     return rr.new_entity_path(list(entity))
 
 
 class Recording:
-    """`steps` always count from the episode's first. `times_s`, (steps,), gives a second timeline."""
+    """One episode in Rerun. Values are sent a column at a time, and pictures are compressed.
+
+    `steps` always count from the episode's first. `times_s` (steps,) gives a second timeline.
+    """
 
     def __init__(self, application: str, number: int, name: str, times_s: np.ndarray | None, write: Write) -> None:
         # Rerun's table shows the id. Recordings that share one are merged, even if they come from two files.
@@ -132,14 +70,14 @@ class Recording:
         rr.init("diffusion-policy", init_logging=False)
 
     def pictures(self, entity: Entity, steps: np.ndarray, frames: np.ndarray) -> None:
-        """uint8 (steps, height, width, 3), in RGB."""
+        """Send RGB `frames`, uint8 (steps, height, width, 3)."""
         small = max(frames.shape[1:3]) <= LOSSLESS_SIDE
         suffix, options = (".png", []) if small else (".jpeg", [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])
         files = [cv2.imencode(suffix, cv2.cvtColor(each, cv2.COLOR_RGB2BGR), options)[1].tobytes() for each in frames]
         self._send(entity, steps, rr.EncodedImage.columns(blob=files, media_type=[f"image/{suffix[1:]}"] * len(files)))
 
     def depth(self, entity: Entity, steps: np.ndarray, frames: np.ndarray) -> None:
-        """float (steps, height, width), with zeros for holes. Each becomes a 16-bit PNG, at a power of ten a unit."""
+        """Send depth (steps, height, width), with zeros for holes, as 16-bit PNGs scaled by a power of ten."""
         if entity not in self._depth_ranges and len(valid := (some := frames[:, ::4, ::4])[some > 0]):
             # The colours then hold for the episode. Holes get the lowest, so the nearest things must lie above it.
             near, far = np.quantile(valid, [0.005, 0.97])
@@ -158,9 +96,9 @@ class Recording:
         self._send(entity, steps, columns)
 
     def clouds(self, entity: Entity, steps: np.ndarray, clouds: np.ndarray) -> None:
-        """float (steps, points, 3 or 6), with zeros for padding."""
-        if clouds.shape[1] > MOST_POINTS:
-            clouds = thinned(clouds, MOST_POINTS)
+        """Send point clouds (steps, points, 3 or 6), with zeros for padding."""
+        if clouds.shape[1] > MAX_POINTS:
+            clouds = thinned(clouds, MAX_POINTS)
         real = clouds[..., :3].any(-1)
         points, colours = clouds[real], None
         if points.shape[1] > 3 and len(points):
@@ -181,7 +119,7 @@ class Recording:
         self.style(entity, rr.SeriesLines(names=list(names), colors=colour and [colour]))
         self._send(entity, steps, rr.Scalars.columns(scalars=values), times_s)
 
-    def marks(self, entity: Entity, steps: np.ndarray, pixels: np.ndarray, colours: Sequence[Colour]) -> None:
+    def dots(self, entity: Entity, steps: np.ndarray, pixels: np.ndarray, colours: Sequence[Colour]) -> None:
         """Dots on a picture, from `pixels` (steps, count, 2). NaN hides one."""
         shown = np.isfinite(pixels).all(-1)
         palette = np.resize(np.array(colours, np.uint8), (pixels.shape[1], 3))
@@ -219,3 +157,63 @@ class Recording:
             times_s = self._times_s.take(steps, mode="clip") if times_s is None else times_s
             timelines.append(rr.TimeColumn("time", duration=np.rint(1e6 * times_s).astype("timedelta64[us]")))
         self._stream.send_columns(path_of(entity), timelines, columns, strict=True)
+
+
+def require_new_file(path: Path) -> None:
+    if path.suffix != ".rrd":
+        raise OutputError(f"Rerun opens a recording by its suffix, and {path} has another. End it in .rrd.")
+    if os.path.lexists(path):
+        raise OutputError(f"{path} already exists, and nothing is overwritten. Choose another with --save.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Write]:
+    """Yield a function that takes encoded recordings. The file appears only when it is complete."""
+    remedy = "Check space and permissions, or choose another place with --save."
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Each piece arrives with an index of its own, which cannot simply be appended. `filter` streams them under one.
+        with scratch_path(path) as partial:
+            arguments = ("rrd", "filter", "--output", str(partial.absolute()))
+            with _rerun(arguments, f"Cannot write {path}", remedy) as write:
+                yield write
+            move_into_place(partial, path)
+    except OSError as error:
+        raise OutputError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
+
+
+def show(path: Path) -> None:
+    """Show the file until the window is closed. Rerun gets its path: over 100 MB on standard input hangs it."""
+    remedy = "Without a screen or a graphics driver, use --save FILE.rrd, and view that on another computer."
+    with _rerun((str(path.absolute()), *WINDOW_ARGUMENTS), "Rerun's window failed", remedy):
+        pass
+
+
+@contextmanager
+def _rerun(arguments: tuple[str, ...], failure: str, remedy: str) -> Iterator[Write]:
+    """Run Rerun's program, and yield a function that writes to its input. If it fails, raise `OutputError`."""
+    import psutil
+
+    # Rerun sends no usage statistics where CI is set. Its only other switch would change the user's own settings.
+    environment = {**os.environ, "CI": "1", "NO_COLOR": "1"}
+    environment.pop("FORCE_RERUN_ANALYTICS", None)
+    with tempfile.TemporaryFile() as logs:
+        process = psutil.Popen([*RERUN, *arguments], stdin=subprocess.PIPE, stdout=logs, stderr=logs, env=environment)
+        all_taken = False
+        try:
+            with suppress(BrokenPipeError), process.stdin:  # It has ended early, and has said why.
+                yield process.stdin.write
+                all_taken = True
+            status = process.wait()
+        except BaseException:
+            with suppress(psutil.NoSuchProcess):  # That Python only launches the program itself.
+                for each in (*process.children(recursive=True), process):
+                    each.kill()
+            process.wait()
+            raise
+        if status or not all_taken:
+            logs.seek(0)
+            lines = logs.read().decode(errors="replace").strip().splitlines() or [f"exit status {status}"]
+            cause = next((line for line in reversed(lines) if "error" in line.lower()), lines[-1])
+            cause = re.sub(r"^.*\.rs:\d+: ", "", cause).strip(" .")  # Its place in Rerun's source helps nobody.
+            raise OutputError(f"{failure} ({cause}). {remedy}")

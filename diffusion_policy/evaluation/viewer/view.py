@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WINDOW_BYTES, WINDOW_EPISODES = 2**29, 100
-"""So that the window opens soon, it gets no further episode after this, unless they were chosen."""
+"""Unless episodes were chosen, the window gets no more of them past either limit, so that it opens soon."""
 
 
 @dataclass(frozen=True)
 class Viewed:
     events: dict[int, list[TrialEvent]]
-    """By the number of each episode that was drawn: its alarms, holds, errors and instructions."""
+    """The alarms, holds, errors and instructions of each episode that was drawn, by the episode's number."""
     path: Path | None
 
 
@@ -70,7 +70,7 @@ def view(
     with ExitStack() as stack:
         source = stack.enter_context(TrialSource(given) if is_trials(given) else open_data(data))
         (chosen,) = chosen_episodes([source], episodes, skip_episodes)
-        places = np.flatnonzero(np.isin(source.episode_numbers, chosen.episode_numbers)).tolist()
+        indices = np.flatnonzero(np.isin(source.episode_numbers, chosen.episode_numbers)).tolist()
         overlay = None
         if policy is not None:
             from diffusion_policy.evaluation.viewer.overlay import Overlay
@@ -81,10 +81,8 @@ def view(
             overlay = Overlay(loaded, source, instruction)
         path = saved or Path(stack.enter_context(tempfile.TemporaryDirectory()), "episodes.rrd")
         with writing(path) as write:
-            limited = saved is None and episodes is None
-            events = _send(
-                source, places, overlay, write, title=given.resolve().name, limited=limited, progress=progress
-            )
+            title, limited = given.resolve().name, saved is None and episodes is None
+            events = _send(source, indices, overlay, write, title=title, limited=limited, progress=progress)
         if not saved:
             _show(path)
     return Viewed(events, saved)
@@ -99,7 +97,7 @@ def _show(path: Path) -> None:
 
 def _send(
     source: EpisodeSource,
-    places: list[int],
+    indices: list[int],
     overlay: "Overlay | None",
     write: "Write",
     *,
@@ -110,24 +108,24 @@ def _send(
     from diffusion_policy.evaluation.viewer.episode import EpisodeView, blueprint_for
     from diffusion_policy.evaluation.viewer.recording import Recording
 
-    robot, told = overlay.robot if overlay else robot_of(source), source.instructions()
-    eventful = bool(overlay or told or isinstance(source, TrialSource))
+    robot, instructions = overlay.robot if overlay else robot_of(source), source.instructions()
+    eventful = bool(overlay or instructions or isinstance(source, TrialSource))
     blueprint = blueprint_for(source, robot.joints, overlay.crops if overlay else [], events=eventful)
     application = re.sub(r"[^\w-]+", "_", title, flags=re.ASCII)[-100:]
     spans, sent_steps, sent_bytes, events = episode_spans(source.episode_ends), 0, 0, {}
-    with progress_bar("Episodes", int(np.diff(spans[places]).sum()), enabled=progress) as update:
+    with progress_bar("Episodes", int(np.diff(spans[indices]).sum()), enabled=progress) as update:
 
         def advance(steps: int) -> None:
             nonlocal sent_steps
             update(sent_steps := sent_steps + steps, episode.name)
 
-        for count, place in enumerate(places):
+        for count, index in enumerate(indices):
             if limited and (sent_bytes > WINDOW_BYTES or count == WINDOW_EPISODES):
-                rest = as_ranges(source.episode_numbers[places[count : 2 * count]].tolist())
-                log.warning(f"The window has {count} of the {len(places):,} episodes. For the next: --episodes {rest}")
+                rest = as_ranges(source.episode_numbers[indices[count : 2 * count]].tolist())
+                log.warning(f"The window has {count} of the {len(indices):,} episodes. For the next: --episodes {rest}")
                 break
-            episode = EpisodeView(source, place)
-            episode.events += _instructions(told, *spans[place]) if told else []
+            episode = EpisodeView(source, index)
+            episode.events += _instruction_events(instructions, *spans[index]) if instructions else []
             with closing(Recording(application, episode.number, episode.name, episode.times_s, write)) as recording:
                 if not count:
                     recording.lay_out(blueprint)
@@ -137,7 +135,7 @@ def _send(
     return events
 
 
-def _instructions(told: Texts, start: int, stop: int) -> list[TrialEvent]:
-    numbers = told.numbers[start:stop]
+def _instruction_events(instructions: Texts, start: int, stop: int) -> list[TrialEvent]:
+    numbers = instructions.numbers[start:stop]
     changes = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
-    return [TrialEvent(step, "instruction", text) for step in changes if (text := told.distinct[numbers[step]])]
+    return [TrialEvent(step, "instruction", text) for step in changes if (text := instructions.distinct[numbers[step]])]
