@@ -1,4 +1,7 @@
-"""What a column's name says of its role."""
+"""Inferring what a column means from its name, shape and values, where the dataset's format does not say.
+
+That covers its role (action, bookkeeping, label, instruction), its kind (image, depth, points) and its joints' units.
+"""
 
 import math
 import re
@@ -8,7 +11,6 @@ from typing import Literal, Self
 
 import numpy as np
 
-from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.instructions import plain
 
 _ACTION_PART = re.compile(r"actions?[./].+")
@@ -29,14 +31,14 @@ _UMI_PARTS = ("eef_pos", "eef_rot_axis_angle", "gripper_width")
 _PRIVILEGED = re.compile(r"(.+[./])?(objects?([-_].+)?|env(ironment)?_states?|privileged.*|full_state)")
 
 
-def action_keys(vectors: Collection[str]) -> tuple[str, ...]:
-    """Of the vector columns, those named as the whole action or, failing that, as its parts."""
+def find_action_keys(vectors: Collection[str]) -> tuple[str, ...]:
+    """The vector columns that are named as the whole action or, if there are none, as its parts."""
     whole = tuple(key for key in ("action", "actions") if key in vectors)
     return whole or tuple(key for key in vectors if _ACTION_PART.fullmatch(key))
 
 
 def umi_grippers(shapes: Mapping[str, tuple[int, ...]]) -> list[tuple[str, str, str]]:
-    """What UMI calls the position, the rotation and the width of each gripper whose pose is among these."""
+    """UMI's column names for the position, rotation and width of each gripper whose pose is in `shapes`."""
     grippers: list[tuple[str, str, str]] = []
     while True:
         position, rotation, width = (f"robot{len(grippers)}_{part}" for part in _UMI_PARTS)
@@ -45,35 +47,91 @@ def umi_grippers(shapes: Mapping[str, tuple[int, ...]]) -> list[tuple[str, str, 
         grippers.append((position, rotation, width))
 
 
-def bookkeeping(keys: Iterable[str]) -> set[str]:
-    """Columns that count or time the steps, or that give the answer away."""
+def bookkeeping_keys(keys: Iterable[str]) -> set[str]:
+    """The columns that count or time the steps, or that leak the action or the outcome."""
     return {key for key in keys if any(each.fullmatch(key) for each in (_BOOKKEEPING, _CLOCK, _ACTION_COPY))}
 
 
-def clocks(keys: Iterable[str]) -> list[str]:
+def clock_keys(keys: Iterable[str]) -> list[str]:
     """The columns that say when each step, or one sensor's reading in it, was recorded."""
     return list(filter(_CLOCK.fullmatch, keys))
 
 
-def labels(keys: Iterable[str]) -> set[str]:
-    """What a person or a program noted about the steps, which nobody tells a running robot."""
+def label_keys(keys: Iterable[str]) -> set[str]:
+    """The columns of annotations, such as success or intervention, which a running robot does not have."""
     return set(filter(_LABELS.fullmatch, keys))
 
 
-def privileged(keys: Iterable[str]) -> set[str]:
-    """A simulator's knowledge of the scene. It stands in for cameras, and beside them would be used in their place."""
+def privileged_keys(keys: Iterable[str]) -> set[str]:
+    """The columns of a simulator's privileged state. A policy given these and cameras would ignore the cameras."""
     return set(filter(_PRIVILEGED.fullmatch, keys))
 
 
-# MERGED Telling images from other numbers of their shape, and turning any of their layouts and ranges into uint8.
+_SIDE_WORDS = {"left": "left", "l": "left", "right": "right", "r": "right"}
+_JOINTS = {"joint", "joints", "q", "qpos", "qvel", "dq", "motor", "motors"}
+_POSE = {"cartesian", "cart", "ee", "eef", "tcp", "end", "endeffector", "endpose", "tool", "pose", "poses", "twist"}
+_TRANSLATION = {"xyz", "translation", "trans"}
+_POSITION = {"pos", "position", "positions"}
+_ROTATION = {"rot", "rotation", "rotvec", "ori", "orientation", "quat", "quaternion", "euler", "rpy", "axis"}
+_DERIVED = {"delta", "deltas", "rel", "relative", "diff", "step", "vel", "velocity", "velocities", "speed", "twist"}
+_DERIVED |= {"qvel", "dq", "torque", "torques", "effort", "efforts"}
+_FILLERS = {"action", "actions", "arm", "arms", "target", "targets", "goal", "cmd", "command", "desired", "abs"}
+_FILLERS |= {"absolute", "angle", "angles", "state", "world", "vector", "matrix", "6d", "ortho6", "xyzw", "wxyz"}
+_ENCODING = _JOINTS | _POSE | _TRANSLATION | _POSITION | _ROTATION | _DERIVED | _FILLERS
+
+
+@dataclass(frozen=True)
+class _Command:
+    """What an action column commands, according to its name."""
+
+    limb: frozenset[str]
+    """The name's words other than those for the side and the encoding, such as `gripper`. Empty for an arm."""
+    side: str | None
+    moves: frozenset[str]
+    """`translation`, `rotation` or both."""
+    preference: tuple[bool, bool]
+    """The sort key of the encoding to suggest: absolute positions before deltas, and then joints before poses."""
+
+    def overlaps(self, other: "_Command") -> bool:
+        same_side = self.side == other.side or None in (self.side, other.side)
+        return self.limb == other.limb and same_side and bool(self.moves & other.moves)
+
+
+def one_encoding(sizes: Mapping[str, int]) -> list[str]:
+    """Keep the parts of an action, in order, and drop any column that is a second encoding of the same command."""
+    commands = {key: _command(key, size) for key, size in sizes.items()}
+    kept: list[str] = []
+    for key in sorted(commands, key=lambda key: commands[key].preference):
+        if not any(commands[key].overlaps(commands[other]) for other in kept):
+            kept.append(key)
+    return [key for key in sizes if key in kept]
+
+
+def _command(key: str, size: int) -> _Command:
+    spaced = (
+        re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[\W_]+", " ", key).lower().replace("end effector", "eef")
+    )
+    # In `ee_to_base_pose` and `pose_in_camera_frame`, the base and the camera are frames, and are not commanded.
+    words = set(re.sub(r"\b(to|in|wrt) \w+( frame)?|\w+ frame\b", "", spaced.replace("rot6d", "rot")).split())
+    limb = words - _ENCODING - _SIDE_WORDS.keys()
+    if words & _POSE and size >= 3:
+        limb -= {"hand", "gripper", "wrist"}  # It is the arm that carries these to a pose.
+    # More than three numbers are a whole pose or joint angles, even under the name "position".
+    translates = words & _TRANSLATION or (size <= 3 and not words & (_JOINTS | _ROTATION))
+    moves = {"translation"} if translates else set()
+    if words & _ROTATION:
+        moves |= {"rotation", "translation"} if words & _POSITION else {"rotation"}
+    return _Command(
+        frozenset(limb),
+        next((_SIDE_WORDS[word] for word in sorted(words) if word in _SIDE_WORDS), None),
+        frozenset(moves or {"translation", "rotation"}),
+        (bool(words & _DERIVED), bool(words & _POSE or moves)),
+    )
 
 
 MIN_SIDE = 4
 CAMERA_SIDE = 32
 """Anything smaller is more likely a grid of sensors, or a few matrices, than a camera's frame."""
-OVERSHOOT = 0.25  # of the full range: bicubic and Lanczos resizing ring past black and white at sharp edges
-DIMMEST_WHITE = 16
-"""Floats that stay below this are not on the scale of 0 to 255: they are normalised, or are metres."""
 
 _NUMBERS = re.compile(
     r"xyz|point|cloud|pcd|coord|position|pose|depth|disparity|normals|flow|force|tactile|taxel|pressure"
@@ -81,16 +139,6 @@ _NUMBERS = re.compile(
 )
 _PICTURE = re.compile(r"img|image|rgb|pixel|colou?r|picture")
 _CAMERA = re.compile(r"cam|video|view|wrist|(?<![a-z])(frames?|front|top|side|(over)?head|eye)(?![a-z])")
-
-
-@dataclass(frozen=True)
-class Levels:
-    """What some frames show of how their column stores brightness."""
-
-    white: int
-    in_range: bool
-    exact: bool
-    """Whether bytes hold them without loss."""
 
 
 def image_shape(row_shape: tuple[int, ...]) -> tuple[int, int, int] | None:
@@ -102,7 +150,7 @@ def image_shape(row_shape: tuple[int, ...]) -> tuple[int, int, int] | None:
 
 
 def named_as_image(key: str, row_shape: tuple[int, ...]) -> bool | None:
-    """Whether rows of a type wider than bytes are images, by their name and size. None if only their values tell."""
+    """Whether a column that is not uint8 holds images, by its name and size. None if only its values can tell."""
     name, shape = key.lower(), image_shape(row_shape)
     if shape is None or _NUMBERS.search(name.rpartition("/")[2]):
         return False
@@ -110,84 +158,31 @@ def named_as_image(key: str, row_shape: tuple[int, ...]) -> bool | None:
     return True if _PICTURE.search(name) or signs == 2 else None if signs else False
 
 
-def levels_of(samples: Iterable[np.ndarray]) -> Levels:
-    """The doubtful case gets a white of 1, because that mistake shows: `to_bytes` refuses the first bright frame."""
-    low, high, floats, whole, in_255ths = 0.0, 0.0, True, True, True
-    for sample in samples:
-        floats = sample.dtype.kind == "f"
-        if floats and not np.isfinite(sample).all():
-            sample = sample[np.isfinite(sample)]
-        low, high = min(low, float(sample.min(initial=0))), max(high, float(sample.max(initial=0)))
-        whole = whole and _on_grid(sample, 255)
-        in_255ths = in_255ths and high <= 1 and _on_grid(sample, 1)
-    if not floats:
-        white = 255 if high <= 255 else 65535
-        return Levels(white, low >= 0 and high <= white, low >= 0 and high <= 255)
-    white = 255 if high > (1 + OVERSHOOT if whole else DIMMEST_WHITE) else 1
-    in_range = low >= -OVERSHOOT * white and high <= (1 + OVERSHOOT) * white
-    return Levels(white, in_range, low >= 0 and high <= white and (whole if white == 255 else in_255ths))
-
-
-def _on_grid(values: np.ndarray, white: int) -> bool:
-    """Whether each is one of a byte's levels, to within the rounding of its own type."""
-    if values.dtype.kind != "f":
-        return True
-    if white == 255:
-        return bool((values == np.rint(values)).all())
-    levels = values.astype(np.float32) * 255
-    return bool((np.abs(levels - np.rint(levels)) <= max(255 * float(np.finfo(values.dtype).eps), 1e-4)).all())
-
-
-def to_bytes(frames: np.ndarray, white: int, label: str) -> np.ndarray:
-    """Finite frames in 0..`white`, channels first or last, as uint8 (rows, H, W, 3)."""
-    if frames.dtype != np.uint8 and frames.size:
-        low, high = float(frames.min()), float(frames.max())
-        slack = OVERSHOOT * white if frames.dtype.kind == "f" else 0
-        if low < -slack or high > white + slack:
-            raise DataError(
-                f"The images of {label} have values from {low:g} to {high:g}, outside their range of 0 to {white}. "
-                "Store every frame on one scale, without further normalising. If they are not pictures, "
-                "let the column's name say so, as 'xyz' or 'depth' does."
-            )
-        frames = np.multiply(frames, 255 / white, dtype=np.float32)
-        if low < 0 or high > white:
-            np.clip(frames, 0, 255, out=frames)
-        np.rint(frames, out=frames)
-    if frames.shape[-1] != 3:
-        frames = np.moveaxis(frames, 1, -1)
-    return np.ascontiguousarray(frames, dtype=np.uint8)
-
-
-# MERGED Telling depth and point clouds from other numbers of their shape.
-
-
 FEWEST_POINTS = 64
-"""Fewer are more likely places in a fixed order, such as a hand's joints."""
+"""A column with fewer points is more likely keypoints in a fixed order, such as a hand's joints, than a cloud."""
 
 _DEPTH = re.compile(r"depth|disparity")
 _CLOUD = re.compile(r"cloud|pcd|xyz|(?<![a-z])(pcl?s?|points?|pts)(?![a-z])")
 
-Ranged = tuple[Literal["depth", "points"], tuple[int, ...]]
+RangeData = tuple[Literal["depth", "points"], tuple[int, ...]]
+"""The kind of a column of depth maps or point clouds, and the shape of one row as it is read."""
 
 
-def by_shape(shape: tuple[int, ...]) -> Ranged | None:
-    """The kind that rows of this stored shape could be, and their shape as it is read."""
+def by_shape(shape: tuple[int, ...]) -> RangeData | None:
+    """Whether rows of this stored shape could be depth or a point cloud, and their shape as it is read."""
     if len(shape) == 2 and shape[1] in (3, 6):
         return "points", shape
     sides = shape[:2] if shape[2:] == (1,) else shape[1:] if len(shape) == 3 and shape[0] == 1 else shape
     return ("depth", sides) if len(sides) == 2 and min(sides) >= MIN_SIDE else None
 
 
-def by_name(key: str, shape: tuple[int, ...]) -> Ranged | None:
-    """As `by_shape`, if the name agrees."""
+def range_data_by_name(key: str, shape: tuple[int, ...]) -> RangeData | None:
+    """The result of `by_shape` if the column's name also suggests that kind, and otherwise None."""
     if (found := by_shape(shape)) is None:
         return None
     if found[0] == "depth":
         return found if _DEPTH.search(key.lower()) else None
     return found if _CLOUD.search(key.lower()) and shape[0] >= FEWEST_POINTS else None
-
-
-# MERGED Columns of text, and which text tells the robot what to do.
 
 
 TASK_NUMBER = "task_index"
@@ -198,17 +193,19 @@ _INSTRUCTION = re.compile(
 
 @dataclass(frozen=True)
 class Texts:
+    """A column of text, stored as its distinct strings and an index into them for each row."""
+
     distinct: tuple[str, ...]
     numbers: np.ndarray
-    """(steps,): each row's place among them."""
+    """Each row's index into `distinct`, (steps,)."""
 
     @classmethod
     def of(cls, texts: Iterable[str | bytes | None], numbers: np.ndarray | None = None) -> Self:
-        """From each row's text or, with `numbers`, from a list in which some may be unused or the same."""
-        places: dict[str | bytes | None, int] = {}
-        rows = np.array([places.setdefault(text, len(places)) for text in texts], np.int64)
+        """Build from each row's text or, with `numbers`, from a list that may hold unused or repeated texts."""
+        indices: dict[str | bytes | None, int] = {}
+        rows = np.array([indices.setdefault(text, len(indices)) for text in texts], np.int64)
         used, rows = np.unique(rows if numbers is None else rows[numbers], return_inverse=True)
-        listed = [text.decode(errors="replace") if isinstance(text, bytes) else text or "" for text in places]
+        listed = [text.decode(errors="replace") if isinstance(text, bytes) else text or "" for text in indices]
         return cls(tuple(listed[number] for number in used), rows)
 
     @classmethod
@@ -221,22 +218,14 @@ class Texts:
         return self.of(self.distinct, self.numbers[rows])
 
     def merged(self) -> Self:
-        """With the first spelling of each instruction standing for all."""
+        """A copy in which each instruction's first spelling replaces its other spellings."""
         first: dict[str, str] = {}
         return self.of([first.setdefault(plain(text), text.strip()) for text in self.distinct], self.numbers)
 
 
 def instruction_key(keys: Iterable[str]) -> str | None:
-    """Of text columns, the one whose name says that it is an instruction."""
+    """The text column among `keys` whose name says that it is an instruction. The shortest name wins."""
     return min(filter(_INSTRUCTION.fullmatch, keys), key=len, default=None)
-
-
-# MERGED The units of an arm's joints, which LeRobot stores nowhere, told from the values themselves.
-# MERGED The SO-100, SO-101, Koch, OMX and LeKiwi arms report the same names in either of two units. From an encoder's `tick`
-# MERGED and the ticks `low` and `high` of its calibration, LeRobot computes
-# MERGED     degrees    = (tick - (low + high) / 2) * 360 / 4095
-# MERGED     normalized = (clip(tick, low, high) - low) / (high - low) * 200 - 100
-# MERGED so the readings of each lie on a grid of their own, and a few readings show which.
 
 
 Units = Literal["degrees", "normalized", "radians"]
@@ -247,11 +236,11 @@ NORMALIZED_END = 100.0
 ROUNDING = 3e-5
 """The error that float32 leaves in a reading."""
 FEWEST_READINGS = 3
-"""A number falls on a grid by chance about once in a thousand times, so this many must, apart from round ones."""
+"""The readings, apart from round ones, that must lie on a grid. One in a thousand does so by chance."""
 
 
 def arms(names: Sequence[str]) -> dict[str, list[str]]:
-    """The joint positions among `names`, by their arm's prefix. A gripper runs from 0 to 100 in either unit."""
+    """Group the joint positions among `names` by their arm's prefix. Grippers, always 0 to 100, are left out."""
     found: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         if name.endswith(".pos") and "gripper" not in name:
@@ -265,14 +254,23 @@ def is_servo_arm(joints: Sequence[str]) -> bool:
 
 
 def units_by_arm(names: Sequence[str], values: np.ndarray) -> dict[str, Units]:
-    """The units of each arm among the entries `names` whose `values`, (steps, entries), show them."""
+    """The units of each arm among `names`, for the arms whose `values` (steps, entries) reveal them."""
     ranges = np.array([values.min(axis=0), values.max(axis=0)])
     found = {side: recorded_units(ranges[:, [*map(names.index, joints)]]) for side, joints in arms(names).items()}
     return {side: units for side, units in found.items() if units}
 
 
 def recorded_units(ranges: np.ndarray) -> Units | None:
-    """The units of recordings whose lowest and highest readings are `ranges`, (2, joints). None if they do not show."""
+    """Infer an arm's units from its lowest and highest readings, `ranges` (2, joints). None if they do not show.
+
+    LeRobot does not store the units, and the SO-100, SO-101, Koch, OMX and LeKiwi arms use the same names for two of
+    them. From an encoder's `tick` and the ticks `low` and `high` of its calibration, LeRobot computes
+
+        degrees    = (tick - (low + high) / 2) * 360 / 4095
+        normalized = (clip(tick, low, high) - low) / (high - low) * 200 - 100
+
+    so the readings in each unit lie on a grid of their own, and a few readings show which.
+    """
     peak = np.abs(ranges).max()
     if shows_degrees(ranges):
         return "degrees"
@@ -281,20 +279,20 @@ def recorded_units(ranges: np.ndarray) -> Units | None:
     spans = np.arange(1, TICKS + 1)[:, None, None]  # Every `high - low` that a joint can have.
     on_a_grid = _on_motor_grid(ranges + NORMALIZED_END, 2 * NORMALIZED_END / spans).all(axis=1).any(axis=0)
     clipped = abs(peak - NORMALIZED_END) <= ROUNDING
-    return "normalized" if clipped or (on_a_grid.all() and _enough(ranges)) else None
+    return "normalized" if clipped or (on_a_grid.all() and _enough_readings(ranges)) else None
 
 
 def shows_degrees(readings: np.ndarray) -> bool:
     """Whether these readings, of any shape, cannot be normalized ones or radians."""
-    on_grid = _on_motor_grid(readings, 180 / TICKS).all() and _enough(readings)
+    on_grid = _on_motor_grid(readings, 180 / TICKS).all() and _enough_readings(readings)
     return bool(on_grid or np.abs(readings).max() > NORMALIZED_END + ROUNDING)
 
 
 def _on_motor_grid(values: np.ndarray, spacing: np.ndarray | float) -> np.ndarray:
-    places = values.astype(np.float64) / spacing
-    return np.abs(places - places.round()) * spacing <= ROUNDING
+    ticks = values.astype(np.float64) / spacing
+    return np.abs(ticks - ticks.round()) * spacing <= ROUNDING
 
 
-def _enough(readings: np.ndarray) -> bool:
-    """Round numbers lie on many grids, whoever wrote them."""
+def _enough_readings(readings: np.ndarray) -> bool:
+    """Whether enough readings are not round numbers, which lie on many grids whoever wrote them."""
     return len(np.unique(readings[~_on_motor_grid(readings, 0.05)])) >= FEWEST_READINGS

@@ -11,8 +11,8 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
@@ -23,7 +23,7 @@ import numpy as np
 from filelock import BaseFileLock, Timeout
 
 from diffusion_policy.datasets import frame_cache
-from diffusion_policy.datasets.frame_cache import Note, Resize, Survey
+from diffusion_policy.datasets.frame_cache import Metadata, Resize, Survey
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.video import Clip, Video
@@ -33,10 +33,10 @@ from diffusion_policy.terminal import progress_bar
 log = logging.getLogger(__name__)
 
 MOST_THREADS = 16
-STRETCH_ROWS = 128
-"""A thread decodes about so many frames of one camera in a row. The stretches are shuffled, the same for each camera,
-so that what is ready at any time is a fair sample of the episodes."""
-_FACTS = np.dtype([("ready", "?"), ("low", "u1"), ("high", "u1"), ("digest", "<u4")])
+SEGMENT_ROWS = 128
+"""A thread decodes a segment of about this many consecutive frames of one camera. The segments are shuffled, in the
+same order for each camera, so that what is ready at any time is a fair sample of the episodes."""
+_ROW_INFO = np.dtype([("ready", "?"), ("low", "u1"), ("high", "u1"), ("digest", "<u4")])
 
 
 class VideoFrames:
@@ -50,27 +50,27 @@ class VideoFrames:
     def __init__(
         self, decoder: "Decoder", source: EpisodeSource, key: str, size: tuple[int, int], beside: Collection[Path]
     ) -> None:
-        whole, places = source.origin()
+        whole, episodes = source.origin()
         spans = episode_spans(whole.episode_ends)
-        self._rows = np.concatenate([np.arange(*span) for span in spans[places]])
-        """Where each row of `source` lies in the whole dataset."""
+        self._rows = np.concatenate([np.arange(*span) for span in spans[episodes]])
+        """The row in the whole dataset of each row of `source`."""
         self._decoder, self._key, self._size = decoder, key, size
         self.shape, self._row_bytes = (source.steps, *size, 3), 3 * math.prod(size)
         self.signature, self._access = source.signature(key), threading.Lock()
         content = self.signature if whole is source else whole.signature(key)
         self.path = frame_cache.entry_path(f"{content} {key} {whole.steps} {size} by rows")
-        self._note = Note(frame_cache.place_of(source.path), key, size, Survey(0, 0, [], 0))
-        self._facts = np.zeros(whole.steps, _FACTS)
+        self._metadata = Metadata(frame_cache.dataset_id(source.path), key, size, Survey(0, 0, [], 0))
+        self._row_info = np.zeros(whole.steps, _ROW_INFO)
         self._groups: list[tuple[Clip, int, slice]] = []
-        """Each one's clip, the row at which that begins, and its steps there."""
+        """Each group's clip, the row at which that clip begins, and the group's steps within the clip."""
         self._group_of = np.zeros(whole.steps, np.int64)
-        self.stretches: list[range] = []
-        """Each is a range of the groups' numbers, which one thread decodes in a row."""
-        with frame_cache.blaming_the_cache(key):
+        self.segments: list[range] = []
+        """Ranges of group numbers. One thread decodes all the groups of a segment, in order."""
+        with frame_cache.as_cache_error(key):
             self._lock = decoder.locked(self.path)
             try:
-                self._recall(source)
-                lacking = places[~np.logical_and.reduceat(self._facts["ready"], spans[:, 0])[places]]
+                self._load_metadata(source)
+                lacking = episodes[~np.logical_and.reduceat(self._row_info["ready"], spans[:, 0])[episodes]]
                 if len(lacking):
                     self._plan(whole, lacking, spans, beside)
                 self._file = self.path.open("rb+" if len(lacking) else "rb", buffering=0)
@@ -78,26 +78,26 @@ class VideoFrames:
                 self._lock.release()
                 raise
         weakref.finalize(self, self._file.close)
-        self.begun = np.zeros(len(self._groups), bool)
+        self.started = np.zeros(len(self._groups), bool)
         if not self._groups:
             self._lock.release()
 
     @property
     def survey(self) -> Survey:
-        """Call it once all frames are decoded."""
-        facts = self._facts[self._rows]
-        repeats = np.flatnonzero(facts["digest"][1:] == facts["digest"][:-1]) + 1
-        return Survey(int(facts["low"].min()), int(facts["high"].max()), repeats.tolist(), 0)
+        """The summary of the frames. It is valid only once all of them are decoded."""
+        info = self._row_info[self._rows]
+        repeats = np.flatnonzero(info["digest"][1:] == info["digest"][:-1]) + 1
+        return Survey(int(info["low"].min()), int(info["high"].max()), repeats.tolist(), 0)
 
     def ready(self) -> np.ndarray:
         """bool (steps,): the rows that can be read without waiting."""
-        return self._facts["ready"][self._rows]
+        return self._row_info["ready"][self._rows]
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         rows = self._rows[rows]
-        if len(missing := rows[~self._facts["ready"][rows]]):
+        if len(missing := rows[~self._row_info["ready"][rows]]):
             groups = np.unique(self._group_of[missing]).tolist()
-            self._decoder.decode_now(self, groups, lambda: bool(self._facts["ready"][missing].all()))
+            self._decoder.decode_now(self, groups, lambda: bool(self._row_info["ready"][missing].all()))
         with self._access:
             frame_cache.read_rows(self._file, rows, out)
 
@@ -115,46 +115,46 @@ class VideoFrames:
             small = np.ascontiguousarray(resize(frame.reshape(1, *frame.shape), self._size))
             # The sum tells apart frames that differ only in noise, which shrinking averages away.
             digest = zlib.crc32(small.data, int(sum(cv2.sumElems(frame))) % 2**32)
-            with self._access, frame_cache.blaming_the_cache(self._key):
+            with self._access, frame_cache.as_cache_error(self._key):
                 self._file.seek(row * self._row_bytes)
                 if self._file.write(small.data) != self._row_bytes:
                     raise OSError("the disk is full")
-            self._facts[row] = False, small.min(), small.max(), digest
-            self._facts["ready"][row] = True
+            self._row_info[row] = False, small.min(), small.max(), digest
+            self._row_info["ready"][row] = True
 
-    def keep(self) -> None:
-        """Note which frames the file holds, once they are surely on the disk, and let other processes at it."""
+    def save(self) -> None:
+        """Flush the frames to disk, record which rows the file holds, and unlock it for other processes."""
         if self._lock.is_locked:
-            with suppress(OSError, OutputError):  # Without the note, they are only decoded again.
+            with suppress(OSError, OutputError):  # Without the metadata, the frames are only decoded again.
                 os.fsync(self._file.fileno())
-                self._note.rows = self._facts.tobytes()
-                frame_cache.write_note(self.path, self._note)
+                self._metadata.rows = self._row_info.tobytes()
+                frame_cache.write_metadata(self.path, self._metadata)
             self._lock.release()
 
-    def _recall(self, source: EpisodeSource) -> None:
+    def _load_metadata(self, source: EpisodeSource) -> None:
         with suppress(FileNotFoundError, ValueError, msgspec.MsgspecError):
-            note = frame_cache.used_note(self.path)
-            whole = self.path.stat().st_size == len(self._facts) * self._row_bytes
-            if whole and len(note.rows) == self._facts.nbytes:
-                self._note, self._facts = note, np.frombuffer(note.rows, _FACTS).copy()
-                frame_cache.warn_again(source, note.survey)
+            metadata = frame_cache.use_metadata(self.path)
+            whole = self.path.stat().st_size == len(self._row_info) * self._row_bytes
+            if whole and len(metadata.rows) == self._row_info.nbytes:
+                self._metadata, self._row_info = metadata, np.frombuffer(metadata.rows, _ROW_INFO).copy()
+                frame_cache.warn_again(source, metadata.survey)
 
-    def _plan(self, whole: EpisodeSource, places: np.ndarray, spans: np.ndarray, beside: Collection[Path]) -> None:
-        """Divide what the episodes at `places` lack into groups and stretches, and make room for it."""
-        warned, ready = len(whole.warnings), self._facts["ready"]
-        for clip, first_row in zip(whole.clips(self._key, places), spans[places, 0].tolist(), strict=True):
+    def _plan(self, whole: EpisodeSource, episodes: np.ndarray, spans: np.ndarray, beside: Collection[Path]) -> None:
+        """Divide the undecoded rows of `episodes` into groups and segments, and make room for them in the cache."""
+        warned, ready = len(whole.warnings), self._row_info["ready"]
+        for clip, first_row in zip(whole.clips(self._key, episodes), spans[episodes, 0].tolist(), strict=True):
             starts, rows = clip.group_starts(), slice(first_row, first_row + len(clip.numbers))
             lengths, first = np.diff(starts, append=len(clip.numbers)), len(self._groups)
             lacking = ~np.logical_and.reduceat(ready[rows], starts)
             self._group_of[rows] = np.repeat(first + np.cumsum(lacking) - 1, lengths)
             starts, stops = starts[lacking], (starts + lengths)[lacking]
             self._groups += [(clip, first_row, steps) for steps in map(slice, starts.tolist(), stops.tolist())]
-            cuts = first + np.unique(starts // STRETCH_ROWS, return_index=True)[1]
-            self.stretches += [range(*each) for each in pairwise([*cuts.tolist(), len(self._groups)])]
-        self._note.survey.warnings += whole.warnings[warned:]
+            cuts = first + np.unique(starts // SEGMENT_ROWS, return_index=True)[1]
+            self.segments += [range(*each) for each in pairwise([*cuts.tolist(), len(self._groups)])]
+        self._metadata.survey.warnings += whole.warnings[warned:]
         needed = int((~self.ready()).sum()) * self._row_bytes
-        frame_cache.make_room(self.path, self._note, needed, beside)
-        frame_cache.announce(self.path, self._note, needed)
+        frame_cache.make_room(self.path, self._metadata, needed, beside)
+        frame_cache.announce(self.path, self._metadata, needed)
         if not ready.any():
             self.path.with_suffix(".json").unlink(missing_ok=True)  # First: it must never describe an empty file.
             with self.path.open("ab") as file:
@@ -176,24 +176,24 @@ class Decoder:
         self._cameras: list[VideoFrames] = []
         self._threads: list[threading.Thread] = []
         self._changed = threading.Condition()
-        self._stretches: list[tuple[float, VideoFrames, range]] = []
-        self._asked_for: deque[Job] = deque()
+        self._segments: list[tuple[float, VideoFrames, range]] = []
+        self._requested: deque[Job] = deque()
         self._error: BaseException | None = None
         self._closed, self._total_rows = False, 0
         self.rows_left = 0
         """How many frames, of all cameras together, have not been decoded yet."""
-        self._own = threading.local()
+        self._local = threading.local()
         self._videos: list[dict[bool, Video]] = []
 
     def add(self, source: EpisodeSource, key: str, size: tuple[int, int], beside: Collection[Path] = ()) -> VideoFrames:
         """Begin to decode a column for which `source.has_clips`. The source may be closed afterwards."""
         frames = VideoFrames(self, source, key, size, beside)
-        ranks = np.random.default_rng(0).random(len(frames.stretches)).tolist()
+        ranks = np.random.default_rng(0).random(len(frames.segments)).tolist()
         with self._changed:
             self._cameras.append(frames)
-            self._stretches += [(rank, frames, each) for rank, each in zip(ranks, frames.stretches, strict=True)]
-            self._stretches.sort(key=lambda each: each[0])
-            rows = sum(map(frames.rows_in, range(len(frames.begun))))
+            self._segments += [(rank, frames, each) for rank, each in zip(ranks, frames.segments, strict=True)]
+            self._segments.sort(key=lambda each: each[0])
+            rows = sum(map(frames.rows_in, range(len(frames.started))))
             self.rows_left, self._total_rows = self.rows_left + rows, self._total_rows + rows
             self._changed.notify_all()
         while self.rows_left and len(self._threads) < self._thread_count:
@@ -212,21 +212,22 @@ class Decoder:
         return lock
 
     def decode_now(self, frames: VideoFrames, groups: list[int], done: Callable[[], bool]) -> None:
+        """Decode `groups` ahead of all other work, with the threads' help, and wait until `done()` is true."""
         with self._changed:
-            self._asked_for.extend((frames, group) for group in groups)
+            self._requested.extend((frames, group) for group in groups)
             self._changed.notify_all()
-        self._decode_asked_for(self._asked_for.popleft)
+        self._decode_requested(self._requested.popleft)
         self._wait_until(done)
 
     def decode_a_stretch(self) -> bool:
-        """In the caller's thread. False if there is none left to take."""
+        """Decode one segment in the caller's thread. Returns False if none is left to take."""
         with self._changed:
-            if self._closed or self._error or not self._stretches:
+            if self._closed or self._error or not self._segments:
                 return False
-            _, frames, groups = self._stretches.pop()
+            _, frames, groups = self._segments.pop()
         for group in groups:
-            self._decode_asked_for(self._asked_for.pop)
-            self._decode(frames, group, asked_for=False)
+            self._decode_requested(self._requested.pop)
+            self._decode(frames, group, requested=False)
         return True
 
     def finish(self) -> None:
@@ -263,7 +264,7 @@ class Decoder:
             while videos:
                 videos.popitem()[1].close()
         for frames in self._cameras:
-            frames.keep()
+            frames.save()
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
         with self._changed:
@@ -272,49 +273,44 @@ class Decoder:
         assert done(), "The decoder was closed before its frames were read."
 
     def _serve(self) -> None:
-        with suppress(BaseException):  # `_decode` has kept it for the readers.
+        with suppress(BaseException):  # `_decode` has kept the error for the readers.
             while not (self._closed or self._error):
-                self._decode_asked_for(self._asked_for.pop)
+                self._decode_requested(self._requested.pop)
                 self.decode_a_stretch()
                 with self._changed:
-                    self._changed.wait_for(lambda: self._asked_for or self._stretches or self._closed)
+                    self._changed.wait_for(lambda: self._requested or self._segments or self._closed)
 
-    def _decode_asked_for(self, take: Callable[[], Job]) -> None:
-        """The reader takes groups from one end and the threads from the other, so that each keeps to few files."""
+    def _decode_requested(self, take: Callable[[], Job]) -> None:
+        """Decode the requested groups. Reader and threads `take` from opposite ends, so each opens few files."""
         while not (self._closed or self._error):
             with self._changed:
-                if not self._asked_for:
+                if not self._requested:
                     return
                 frames, group = take()
-            self._decode(frames, group, asked_for=True)
+            self._decode(frames, group, requested=True)
 
-    def _decode(self, frames: VideoFrames, group: int, *, asked_for: bool) -> None:
+    def _decode(self, frames: VideoFrames, group: int, *, requested: bool) -> None:
         with self._changed:
-            if frames.begun[group] or self._closed or self._error:
+            if frames.started[group] or self._closed or self._error:
                 return
-            frames.begun[group] = True
-        with self._announcing_the_outcome(frames.rows_in(group)):
-            frames.decode(group, lambda clip: self._video(clip, asked_for), self._resize)
-
-    @contextmanager
-    def _announcing_the_outcome(self, rows: int) -> Iterator[None]:
+            frames.started[group] = True
         try:
-            yield
+            frames.decode(group, lambda clip: self._video(clip, requested), self._resize)
         except BaseException as error:
             with self._changed:
                 self._error = self._error or error
                 self._changed.notify_all()
             raise
         with self._changed:
-            self.rows_left -= rows
+            self.rows_left -= frames.rows_in(group)
             self._changed.notify_all()
 
-    def _video(self, clip: Clip, asked_for: bool) -> Video:
-        """Each thread holds two open, so that a reader's request does not cost it its place in a stretch."""
-        if (videos := getattr(self._own, "videos", None)) is None:
-            self._videos.append(videos := vars(self._own).setdefault("videos", {}))
-        if asked_for in videos and videos[asked_for].file != clip.file:
-            videos.pop(asked_for).close()
-        if asked_for not in videos:
-            videos[asked_for] = clip.open()
-        return videos[asked_for]
+    def _video(self, clip: Clip, requested: bool) -> Video:
+        """This thread's open video of `clip`. It has two, so that a request does not lose its place in a segment."""
+        if (videos := getattr(self._local, "videos", None)) is None:
+            self._videos.append(videos := vars(self._local).setdefault("videos", {}))
+        if requested in videos and videos[requested].file != clip.file:
+            videos.pop(requested).close()
+        if requested not in videos:
+            videos[requested] = clip.open()
+        return videos[requested]

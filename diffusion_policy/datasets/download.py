@@ -15,7 +15,7 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
 from diffusion_policy.storage import CACHE_VARIABLE, cache_folder, move_into_place, scratch_path
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
 CHUNK_BYTES = 2**16
@@ -33,7 +33,7 @@ def fetch_zarr(url: str, name: str, verify: Callable[[EpisodeSource], None], cac
             return path
         folder.mkdir(parents=True, exist_ok=True)
         with scratch_path(path) as partial:
-            logger.info("Downloading %s from %s into %s. This happens once.", name, url, folder)
+            log.info("Downloading %s from %s into %s. This happens once.", name, url, folder)
             _download(url, partial)
             _verify(url, partial, verify)
             with partial.open("rb+") as written:

@@ -1,26 +1,35 @@
-"""Checks of what a file of any format claims about its size and rate, made before its rows are read."""
+"""Checking the sizes, episode boundaries and frame rate that a dataset's files declare, in any format."""
 
-import hashlib
 import math
-import os
-import time
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from diffusion_policy.errors import COPY_AGAIN, DataError, OutputError
+from diffusion_policy.datasets.columns import clock_keys
+from diffusion_policy.errors import COPY_AGAIN, DataError, some
 from diffusion_policy.memory import memory_bytes
-from diffusion_policy.storage import LOCK_FILE, cache_folder, write_bytes
+from diffusion_policy.spec import USUAL_HZ
+
+if TYPE_CHECKING:
+    from diffusion_policy.datasets.source import EpisodeSource
 
 MAX_STEPS = 100_000_000
 MAX_ROW_VALUES = 2**27
 
+TOLERANCE = 1.1
+"""Two rates within this factor of each other count as equal, given an ordinary control loop's jitter."""
+PLAUSIBLE = (1 / 12, 4.0)
+"""The range of measured over declared rates that a recorder can cause. Beyond it, the clock has another unit."""
+UNITS_PER_SECOND = np.array([1, 1e3, 1e6, 1e9])
+PAUSE_STEPS = 10
+"""A gap of more than this many usual steps is a pause in the recording, and says nothing about its rate."""
+FEWEST_STEPS = 5
+LONGEST_COUNTER_STRIDE = 4
+
 
 def valid_fps(value: Any) -> float | None:
-    """`value` if it can be a number of steps a second."""
+    """`value` as a float if it is a plausible number of steps a second, and otherwise None."""
     number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
     return float(value) if number and 0 < value < 1e6 else None
 
@@ -62,63 +71,74 @@ def require_memory(size_bytes: int, what: str) -> None:
         )
 
 
-# MERGED Recognising files by their content, wherever they lie and whatever their times say.
+def correct_rate(source: "EpisodeSource") -> None:
+    """Set `source.fps` to the rate that the timestamps show, unless the declared rate agrees with them.
 
-
-REMEMBERED_BYTES = 2**25
-"""Less than this is hashed in under a tenth of a second, and so every time."""
-MOST_REMEMBERED = 256
-SETTLED_S = 2
-"""A file system's clock can be this coarse, so a newer file may change again and keep its times."""
-_NOT_DATA = {".git", ".cache", ".DS_Store", LOCK_FILE}
-
-
-def signature(*paths: Path) -> str:
-    """A hash of every file at or under these paths, and of its name below the path."""
-    try:
-        files = [(file, file.relative_to(path).as_posix()) for path in paths for file in _files(path, set())]
-        note = _note_for(files)
-        with suppress(OSError):
-            if note and len(known := note.read_text("ascii", "replace")) == 64:
-                return known
-        checksum = hashlib.sha256()
-        for file, name in files:
-            with file.open("rb") as opened:
-                checksum.update(os.fsencode(f"{name}\0") + hashlib.file_digest(opened, "sha256").digest())
-    except OSError as error:
-        raise DataError(f"Cannot read {error.filename or paths[0]}: {error}. Check its permissions.") from error
-    if note:
-        with suppress(OSError, OutputError):  # Without the note it is only slower.
-            note.parent.mkdir(parents=True, exist_ok=True)
-            write_bytes(note, checksum.hexdigest().encode())
-            for old in sorted(note.parent.iterdir(), key=lambda each: each.stat().st_mtime)[:-MOST_REMEMBERED]:
-                old.unlink()
-    return checksum.hexdigest()
-
-
-def _note_for(files: list[tuple[Path, str]]) -> Path | None:
-    """Where the hash of these files is remembered for as long as none of them is touched.
-
-    Copying tools restore a file's modification time, but none can restore its change time. Python does not give that
-    time on Windows, so nothing is remembered there.
+    A recorder that cannot keep up still declares the rate that it was asked for.
     """
-    stats = [file.stat() for file, _ in files]
-    if os.name == "nt" or sum(each.st_size for each in stats) < REMEMBERED_BYTES:
-        return None
-    if any(each.st_ctime > time.time() - SETTLED_S for each in stats):
-        return None
-    state = [
-        (os.fspath(file.absolute()), name, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns)
-        for (file, name), each in zip(files, stats, strict=True)
-    ]
-    return cache_folder() / "signatures" / hashlib.sha256(ascii(state).encode()).hexdigest()[:32]
+    if source.attributes.keys() & {"env", "env_args"}:
+        return  # A simulator's steps have a fixed length, however long they took to compute.
+    declared = source.fps
+    clocks = [rates for key in clock_keys(source.columns) if (rates := _episode_rates(source, key)) is not None]
+    if not clocks:
+        return
+    # Clocks disagree where one was computed from the declared rate, and a recorder only ever falls behind that.
+    rates = min(clocks, key=_median_rate)
+    measured = _median_rate(rates)
+    rounded = round(measured, 0 if measured >= 10 else 1) or measured  # So that a recorder's datasets can be joined.
+    if not declared:
+        source.fps = rounded
+    elif _differ(measured, declared):
+        source.fps = rounded
+        source.warn(
+            f"The timestamps of {source.path} show {rounded:g} Hz, not the {declared:g} that it declares. It is read "
+            f"as {rounded:g} Hz, so run the robot at that rate. If the timestamps are wrong, remove them."
+        )
+    if (outliers := _differ(rates, measured)).any():
+        source.warn(
+            f"The timestamps of episodes {some(source.episode_numbers[outliers].tolist())} of {source.path} show other "
+            f"rates than the usual {measured:.3g} Hz, such as {rates[outliers][0]:.3g} Hz, so the policy would learn "
+            "them at another speed. Leave them out with --skip-episodes."
+        )
 
 
-def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
-    """Links are followed, as the readers follow them, but never into a folder twice."""
-    if path.is_file():
-        yield path
-    elif path.is_dir() and path.resolve() not in visited:
-        visited.add(path.resolve())
-        for name in sorted({child.name for child in path.iterdir()} - _NOT_DATA):
-            yield from _files(path / name, visited)
+def _episode_rates(source: "EpisodeSource", key: str) -> np.ndarray | None:
+    """Each episode's rate in Hz, (episodes,), or NaN where it shows none. None if `key` is not a usable clock."""
+    if source.columns[key].kind != "vector" or source.columns[key].shape != (1,):
+        return None
+    try:
+        periods = np.array([_period(each) for each in np.split(source.read_clock(key), source.episode_ends[:-1])])
+    except DataError:  # Reading the column will say why, and the others can be read.
+        return None
+    if 2 * np.isfinite(periods).sum() < len(periods):
+        return None
+    per_unit, expected = _median_rate(1 / periods), source.fps or USUAL_HZ
+    rates = UNITS_PER_SECOND[np.abs(np.log(UNITS_PER_SECOND * per_unit / expected)).argmin()] / periods
+    if not PLAUSIBLE[0] <= _median_rate(rates) / expected <= PLAUSIBLE[1]:
+        source.warn(
+            f"{key!r} of {source.path} rises by {1 / per_unit:.3g} a step, which is near {expected:g} Hz in no usual "
+            "unit, so it is ignored. Declare the right rate, and store timestamps in seconds."
+        )
+        return None
+    return rates
+
+
+def _median_rate(rates: np.ndarray) -> float:
+    """The median of `rates`. A tie goes to the slower rate, which is the safer one to run a robot at."""
+    return float(np.nanquantile(rates, 0.5, method="lower"))
+
+
+def _period(stamps: np.ndarray) -> float:
+    """The mean time between the steps of one episode, in the clock's own unit. NaN if `stamps` are no such clock."""
+    gaps = np.diff(stamps)
+    if len(stamps) < FEWEST_STEPS or not (np.isfinite(gaps) & (gaps > 0)).all():
+        return np.nan
+    median = np.median(gaps)
+    if median <= LONGEST_COUNTER_STRIDE and (gaps == np.round(gaps)).all():  # The column counts steps or frames.
+        return np.nan
+    gaps = np.sort(gaps)[:-1]  # One hitch does not make a short episode a slow one.
+    return float(gaps[gaps <= PAUSE_STEPS * median].mean())
+
+
+def _differ(one: np.ndarray | float, other: float) -> np.ndarray:
+    return np.abs(np.log(one / other)) > np.log(TOLERANCE)

@@ -1,4 +1,4 @@
-"""A camera's frames, decoded and shrunk once, and kept under their content's signature in a cache of bounded size."""
+"""A disk cache of bounded size for decoded and resized frames, keyed by a hash of the dataset's content."""
 
 import hashlib
 import logging
@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 
 LIMIT_VARIABLE, LIMIT_GB = "DIFFUSION_POLICY_CACHE_GB", 20
 KEPT_SIDE = 192
-"""The longer side at which `inspect` leaves frames. The default recipe reads them so from about 25 to 500 episodes,
-and smaller sizes are made from it as they are read."""
+"""The longer side, in pixels, at which `inspect` caches frames. The default recipe uses this size from about 25 to 500
+episodes, and smaller sizes are made from it as they are read."""
 _ENTRY = re.compile(r"\.?([0-9a-f]{32})\.(bytes|lock)")
 """The cache may be a folder that already has a `frames` of the user's own, so no other name is ever removed."""
 
@@ -41,7 +41,7 @@ Resize = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
 
 
 class Survey(msgspec.Struct):
-    """What one pass over a camera's frames, at their full size, shows."""
+    """A summary of one camera's frames at their full size, gathered in one pass."""
 
     low: int | float
     high: int | float
@@ -49,29 +49,29 @@ class Survey(msgspec.Struct):
     """The rows whose frame equals the one before."""
     checksum: int
     warnings: list[str] = []
-    """Those that the reader gave meanwhile. They are given again whenever the frames are reused."""
+    """The reader's warnings during the pass. They are repeated whenever the cached frames are reused."""
     empty: list[int] = []
     """The rows of depth or points that hold nothing."""
 
 
-class Note(msgspec.Struct):
-    """Lies beside the frames. Its modification time is that of their last use."""
+class Metadata(msgspec.Struct):
+    """The JSON file beside an entry's frames. Its modification time is the time of their last use."""
 
     dataset: str
     key: str
     size: tuple[int, int]
     survey: Survey
     rows: bytes = b""
-    """What is known of each row, in an entry that is filled bit by bit."""
+    """A packed record for each row, in an entry that `decoding.VideoFrames` fills gradually."""
 
 
 class CachedFrames:
-    """Raw frames. The file is held open, so that it stays readable if another process prunes it."""
+    """A complete cache entry. Its file is held open, so that it stays readable if another process evicts it."""
 
     def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype, signature: str) -> None:
         self.path, self.shape, self.dtype = path, shape, dtype
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        self.survey, self.signature = used_note(path).survey, signature
+        self.survey, self.signature = use_metadata(path).survey, signature
         self._file, self._access = path.open("rb", buffering=0), threading.Lock()
         weakref.finalize(self, self._file.close)
         if path.stat().st_size != math.prod(shape) * dtype.itemsize:
@@ -104,13 +104,13 @@ def prefetch_rows(file: FileIO, rows: np.ndarray, row_bytes: int) -> None:
 
 
 def kept_size(shape: tuple[int, ...], wanted: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-    """The size at which the cache keeps frames of this shape that are slow to decode, for one who `wanted` them so."""
-    usual = shrunk_size(shape, KEPT_SIDE)
-    return usual if max(wanted) <= max(usual) else wanted
+    """The (height, width) at which to cache slowly decoded frames of `shape`: the default, or `wanted` if larger."""
+    default = shrunk_size(shape, KEPT_SIDE)
+    return default if max(wanted) <= max(default) else wanted
 
 
 def repeated_rows(frames: np.ndarray, previous: np.ndarray | None = None) -> list[int]:
-    """Those whose frame equals the one before, which for the first is `previous`."""
+    """The rows whose frame equals the one before. The first frame is compared with `previous`."""
     rows, middle = [], frames.shape[1] // 2
     for row, frame in enumerate(frames):
         # A glance at one line settles nearly every pair.
@@ -121,12 +121,12 @@ def repeated_rows(frames: np.ndarray, previous: np.ndarray | None = None) -> lis
 
 
 def empty_rows(frames: np.ndarray) -> list[int]:
-    """Of depth or points. A black picture is still a picture."""
+    """The rows of depth or points that are all zero. Images have none, since a black image is valid."""
     return np.flatnonzero(~frames.any((1, 2))).tolist() if frames.ndim == 3 else []
 
 
 def survey(source: EpisodeSource, key: str, keep: Callable[[np.ndarray], object] | None = None) -> Survey:
-    """Reads every frame once, and hands each block of them to `keep`."""
+    """Read and summarise every frame of a column, and pass each block of frames to `keep`."""
     found, previous = Survey(math.inf, -math.inf, [], 0), None
     warned = len(source.warnings)
     with progress_bar("Decoding", source.steps) as bar:
@@ -147,7 +147,7 @@ def survey(source: EpisodeSource, key: str, keep: Callable[[np.ndarray], object]
 
 
 def _read_ahead(source: EpisodeSource, key: str) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Each block's first row, the one after its last, and its frames. Other threads read the next few meanwhile."""
+    """Yield (start, stop, frames) for each block, while other threads read the next few blocks."""
 
     def read(start: int, stop: int) -> tuple[int, int, np.ndarray]:
         return start, stop, np.ascontiguousarray(source.read(key, start, stop))
@@ -165,21 +165,21 @@ def _read_ahead(source: EpisodeSource, key: str) -> Iterator[tuple[int, int, np.
 def cached_frames(
     source: EpisodeSource, key: str, size: tuple[int, int], resize: Resize, beside: Collection[Path] = ()
 ) -> CachedFrames:
-    """Read all frames into the cache, unless they are there. No room is made at the cost of the datasets `beside`."""
+    """Read all frames into the cache, unless they are there. Entries of the datasets `beside` are not evicted."""
     coloured, signature = source.columns[key].kind == "image", source.signature(key)
     shape, dtype = (source.steps, *size, *(3,) * coloured), np.dtype(np.uint8 if coloured else np.float32)
     path = entry_path(f"{signature} {key} {shape}")
-    with blaming_the_cache(key), lock_of(path):  # Of several processes, one decodes and the others wait.
+    with as_cache_error(key), lock_of(path):  # Of several processes, one decodes and the others wait.
         with suppress(FileNotFoundError, ValueError, msgspec.MsgspecError):
             frames = CachedFrames(path, shape, dtype, signature)
             warn_again(source, frames.survey)
             return frames
-        note = Note(place_of(source.path), key, size, Survey(0, 0, [], 0))
-        make_room(path, note, needed := math.prod(shape) * dtype.itemsize, beside)
-        announce(path, note, needed)
+        metadata = Metadata(dataset_id(source.path), key, size, Survey(0, 0, [], 0))
+        make_room(path, metadata, needed := math.prod(shape) * dtype.itemsize, beside)
+        announce(path, metadata, needed)
         with atomic_file(path) as partial, partial.open("wb") as file:
-            note.survey = survey(source, key, lambda frames: file.write(resize(frames, size).tobytes()))
-        write_note(path, note)
+            metadata.survey = survey(source, key, lambda frames: file.write(resize(frames, size).tobytes()))
+        write_metadata(path, metadata)
         return CachedFrames(path, shape, dtype, signature)
 
 
@@ -189,13 +189,13 @@ def entry_path(identity: str) -> Path:
 
 
 def lock_of(path: Path) -> BaseFileLock:
-    """Whoever writes an entry holds this, and then nobody removes the entry."""
+    """The lock that an entry's writer holds. A locked entry is never evicted."""
     make_folder(path.parent)
     return FileLock(path.with_suffix(".lock"), thread_local=False)
 
 
 @contextmanager
-def blaming_the_cache(key: str) -> Iterator[None]:
+def as_cache_error(key: str) -> Iterator[None]:
     try:
         yield
     except (OSError, OutputError) as error:
@@ -205,10 +205,10 @@ def blaming_the_cache(key: str) -> Iterator[None]:
         ) from error
 
 
-def announce(path: Path, note: Note, size_bytes: int) -> None:
+def announce(path: Path, metadata: Metadata, size_bytes: int) -> None:
     log.info(
         "Decoding %s at %d x %d into %s (%.0f MB). This happens once.",
-        *(note.key, note.size[1], note.size[0], path, size_bytes / 1e6),
+        *(metadata.key, metadata.size[1], metadata.size[0], path, size_bytes / 1e6),
     )
 
 
@@ -218,23 +218,23 @@ def warn_again(source: EpisodeSource, found: Survey) -> None:
             source.warn(text)
 
 
-def make_room(path: Path, new: Note, needed: int, beside: Collection[Path]) -> None:
-    """Remove what is unfinished or is replaced by `new`, and then the least recently used until `needed` bytes fit.
+def make_room(path: Path, new: Metadata, needed: int, beside: Collection[Path]) -> None:
+    """Evict unfinished entries and those that `new` replaces, then the least recently used until `needed` bytes fit.
 
-    The other cameras of its dataset stay, and so do the datasets `beside`.
+    The other cameras of the same dataset are kept, and so are the entries of the datasets `beside`.
     """
-    spared = {place_of(each) for each in beside} - {new.dataset}
+    protected = {dataset_id(each) for each in beside} - {new.dataset}
     folder, removable = path.parent, []
     for name in {entry[1] for file in folder.iterdir() if (entry := _ENTRY.match(file.name))} - {path.stem}:
         old = folder / f"{name}.bytes"
         try:
-            note, used = _note_of(old), old.with_suffix(".json").stat().st_mtime
+            metadata, used = _read_metadata(old), old.with_suffix(".json").stat().st_mtime
         except (OSError, msgspec.MsgspecError):
             _remove(old)
             continue
-        if (note.dataset, note.key, note.size) == (new.dataset, new.key, new.size):
+        if (metadata.dataset, metadata.key, metadata.size) == (new.dataset, new.key, new.size):
             _remove(old)
-        elif note.dataset not in spared and (note.dataset != new.dataset or note.key == new.key):
+        elif metadata.dataset not in protected and (metadata.dataset != new.dataset or metadata.key == new.key):
             removable.append((used, old))
     limit = _limit_bytes()
     for _, old in sorted(removable):
@@ -246,7 +246,7 @@ def make_room(path: Path, new: Note, needed: int, beside: Collection[Path]) -> N
 
 
 def _remove(path: Path) -> None:
-    """Unless it is being written or, on Windows, read."""
+    """Delete an entry, unless it is being written or, on Windows, read."""
     lock = path.with_suffix(".lock")
     with suppress(OSError), FileLock(lock, timeout=0):
         for file in (path, path.with_suffix(".json"), *path.parent.glob(f".{path.stem}.*"), lock):
@@ -270,20 +270,20 @@ def _limit_bytes() -> float:
     raise SettingsError(f"{LIMIT_VARIABLE} is {given!r}. Set it to a number of gigabytes, such as {LIMIT_GB}.")
 
 
-def write_note(path: Path, note: Note) -> None:
-    write_bytes(path.with_suffix(".json"), msgspec.json.encode(note))
+def write_metadata(path: Path, metadata: Metadata) -> None:
+    write_bytes(path.with_suffix(".json"), msgspec.json.encode(metadata))
 
 
-def used_note(path: Path) -> Note:
-    """An entry's note. The entry then counts as the most recently used."""
-    note = _note_of(path)
+def use_metadata(path: Path) -> Metadata:
+    """Read an entry's metadata, and mark the entry as the most recently used."""
+    metadata = _read_metadata(path)
     path.with_suffix(".json").touch()
-    return note
+    return metadata
 
 
-def _note_of(path: Path) -> Note:
-    return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=Note)
+def _read_metadata(path: Path) -> Metadata:
+    return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=Metadata)
 
 
-def place_of(dataset: Path) -> str:
+def dataset_id(dataset: Path) -> str:
     return ascii(os.fspath(dataset.resolve()))

@@ -1,120 +1,19 @@
-"""Which columns are observed, and which are the action, when no task says so or the user does."""
+"""Choosing the columns that a policy observes and predicts, from the user's flags or by default, without a task."""
 
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffusion_policy.datasets import columns as roles
-from diffusion_policy.datasets.columns import Texts
+from diffusion_policy.datasets.columns import Texts, label_keys, one_encoding, privileged_keys
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import as_ranges
 from diffusion_policy.errors import DataError, SettingsError, some
 from diffusion_policy.runtime.instructions import fault_of
 from diffusion_policy.spec import INSTRUCTION, SENSORS, Feature, Selection, Slice, listing, select
 
-# MERGED Where a dataset says what the robot was told to do.
-
-
 MOST_INSTRUCTIONS = 5000
-
-
-def has_several(source: EpisodeSource) -> bool:
-    told = source.instructions()
-    return told is not None and sum(map(bool, told.merged().distinct)) > 1
-
-
-def read_instructions(source: EpisodeSource, key: str = INSTRUCTION) -> Texts:
-    """Of a text column or, by default, the dataset's own. Each is fit to be embedded."""
-    own = key == INSTRUCTION or key not in source.columns
-    told = source.instructions() if own else source.read_text(key)
-    if told is None:
-        raise DataError(
-            f"{source.path} does not say what its task is. Give it a text column {INSTRUCTION!r}, or give the text: "
-            "--instructions in train, or --instruction in eval."
-        )
-    told = told.merged()
-    if len(told.distinct) > MOST_INSTRUCTIONS:
-        raise DataError(
-            f"{source.path} has {len(told.distinct):,} instructions, past the limit of {MOST_INSTRUCTIONS:,}. Choose "
-            "some episodes with --episodes, or list what to observe with --observe."
-        )
-    for number, text in enumerate(told.distinct):
-        if fault := fault_of(text):
-            places = np.searchsorted(source.episode_ends, np.flatnonzero(told.numbers == number), side="right")
-            episodes = np.unique(source.episode_numbers[places]).tolist()
-            raise DataError(
-                f"The instruction of episodes {some(episodes)} in {source.path} {fault}. Add --skip-episodes "
-                f"{as_ranges(episodes)}, or list what to observe with --observe, without {key!r}."
-            )
-    return told
-
-
-# MERGED Telling the parts of one action, which are joined, from several encodings of one command, which must not be.
-
-
-_SIDES = {"left": "left", "l": "left", "right": "right", "r": "right"}
-_JOINTS = {"joint", "joints", "q", "qpos", "qvel", "dq", "motor", "motors"}
-_POSE = {"cartesian", "cart", "ee", "eef", "tcp", "end", "endeffector", "endpose", "tool", "pose", "poses", "twist"}
-_TRANSLATION = {"xyz", "translation", "trans"}
-_POSITION = {"pos", "position", "positions"}
-_ROTATION = {"rot", "rotation", "rotvec", "ori", "orientation", "quat", "quaternion", "euler", "rpy", "axis"}
-_DERIVED = {"delta", "deltas", "rel", "relative", "diff", "step", "vel", "velocity", "velocities", "speed", "twist"}
-_DERIVED |= {"qvel", "dq", "torque", "torques", "effort", "efforts"}
-_FILLERS = {"action", "actions", "arm", "arms", "target", "targets", "goal", "cmd", "command", "desired", "abs"}
-_FILLERS |= {"absolute", "angle", "angles", "state", "world", "vector", "matrix", "6d", "ortho6", "xyzw", "wxyz"}
-_ENCODING = _JOINTS | _POSE | _TRANSLATION | _POSITION | _ROTATION | _DERIVED | _FILLERS
-
-
-@dataclass(frozen=True)
-class Command:
-    """What a column's name says that it commands."""
-
-    limb: frozenset[str]
-    """The words that are left without those for the side and the encoding, such as `gripper`. An arm has none."""
-    side: str | None
-    moves: frozenset[str]
-    """`translation`, `rotation` or both."""
-    preference: tuple[bool, bool]
-    """Lower for the encoding to suggest: positions before steps, and then joints before poses."""
-
-    def overlaps(self, other: "Command") -> bool:
-        same_side = self.side == other.side or None in (self.side, other.side)
-        return self.limb == other.limb and same_side and bool(self.moves & other.moves)
-
-
-def one_encoding(sizes: Mapping[str, int]) -> list[str]:
-    """The columns, of these sizes, without those that command again what another one does. They keep their order."""
-    commands = {key: _command(key, size) for key, size in sizes.items()}
-    kept: list[str] = []
-    for key in sorted(commands, key=lambda key: commands[key].preference):
-        if not any(commands[key].overlaps(commands[other]) for other in kept):
-            kept.append(key)
-    return [key for key in sizes if key in kept]
-
-
-def _command(key: str, size: int) -> Command:
-    spaced = (
-        re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|[\W_]+", " ", key).lower().replace("end effector", "eef")
-    )
-    # In `ee_to_base_pose` and `pose_in_camera_frame`, the base and the camera are frames, and are not commanded.
-    words = set(re.sub(r"\b(to|in|wrt) \w+( frame)?|\w+ frame\b", "", spaced.replace("rot6d", "rot")).split())
-    limb = words - _ENCODING - _SIDES.keys()
-    if words & _POSE and size >= 3:
-        limb -= {"hand", "gripper", "wrist"}  # It is the arm that carries these to a pose.
-    # More than three numbers are a whole pose or joint angles, even under the name "position".
-    translates = words & _TRANSLATION or (size <= 3 and not words & (_JOINTS | _ROTATION))
-    moves = {"translation"} if translates else set()
-    if words & _ROTATION:
-        moves |= {"rotation", "translation"} if words & _POSITION else {"rotation"}
-    return Command(
-        frozenset(limb),
-        next((_SIDES[word] for word in sorted(words) if word in _SIDES), None),
-        frozenset(moves or {"translation", "rotation"}),
-        (bool(words & _DERIVED), bool(words & _POSE or moves)),
-    )
 
 
 @dataclass(frozen=True)
@@ -124,13 +23,13 @@ class ColumnView:
     selection: Selection
     feature: Feature
     angles: tuple[int, ...] = ()
-    """Entries that the environment gives from 0 to 2 pi, however the data has them."""
+    """The entries that the environment reports from 0 to 2 pi, whatever range the data uses."""
 
     def read(self, source: EpisodeSource) -> np.ndarray:
         return self.wrap(self.selection.take(source.read_all))
 
     def wrap(self, values: np.ndarray) -> np.ndarray:
-        """Changes `values`, (steps, n)."""
+        """Wrap the `angles` of `values` (steps, n) into 0 to 2 pi, in place."""
         for entry in self.angles:
             values[(values[:, entry] < 0) | (values[:, entry] > math.tau), entry] %= math.tau
         return values
@@ -138,12 +37,14 @@ class ColumnView:
 
 @dataclass(frozen=True)
 class Layout:
+    """Where in a dataset each observation and the action come from."""
+
     observations: dict[str, ColumnView]
     action: ColumnView
     extras: dict[str, ColumnView] = field(default_factory=dict)
     """Recorded facts that only training may read, such as an object's pose."""
     task: str | None = None
-    """The task whose own features these are."""
+    """The name of the task that defines these features, if one does."""
 
 
 def describe_columns(source: EpisodeSource) -> str:
@@ -155,7 +56,7 @@ def view_of(source: EpisodeSource, text: str) -> ColumnView:
     if text in source.doubtful:
         source.take_as_image(text)
     elif text in source.columns and source.columns[text].kind == "other":
-        source.take_as_ranged(text)
+        source.take_as_range_data(text)
     if source.columns[text].kind == "text" if text in source.columns else text == INSTRUCTION:
         return ColumnView(Selection((Slice(text),), ()), Feature("text", (), read_instructions(source, text).distinct))
     selection = select(text, {name: column.shape for name, column in source.columns.items()}, str(source.path))
@@ -203,19 +104,20 @@ def default_action(source: EpisodeSource) -> str:
 
 
 def chosen_layout(source: EpisodeSource, observe: Sequence[str], action: Sequence[str], *, images: bool) -> Layout:
-    """Without `observe`: every vector, with `images` every sensor, and the instruction if there are several.
+    """The layout that --observe and --action choose.
 
-    The action and the bookkeeping are left out.
+    The default is to observe every vector, with `images` every sensor, and the instruction if there are several. The
+    action and the bookkeeping columns are left out.
     """
     action_view = view_of(source, "+".join(action) or default_action(source))
     if action_view.feature.kind != "vector":
         raise SettingsError(f"The action {str(action_view.selection)!r} is not a vector. Give --action one.")
-    unobserved = source.bookkeeping if images else source.bookkeeping - roles.privileged(source.columns)
+    unobserved = source.bookkeeping if images else source.bookkeeping - privileged_keys(source.columns)
     taken = {part.key for part in action_view.selection.parts} | set(source.action_keys) | unobserved
     kinds = ("vector", *SENSORS) if images else ("vector",)
     usable = [name for name, column in sorted(source.columns.items()) if column.kind in kinds and name not in taken]
-    seeing = any(source.columns[name].kind in SENSORS for name in usable)
-    if images and not (observe or seeing) and (doubtful := sorted(source.doubtful - taken)):
+    has_sensor = any(source.columns[name].kind in SENSORS for name in usable)
+    if images and not (observe or has_sensor) and (doubtful := sorted(source.doubtful - taken)):
         raise DataError(
             f"{doubtful[0]!r} of {source.path} may be a camera or other numbers, and the policy would be blind without "
             f"it. List what to observe, with it or without: --observe {' '.join([*doubtful, *usable])}"
@@ -230,9 +132,11 @@ def chosen_layout(source: EpisodeSource, observe: Sequence[str], action: Sequenc
         views[name] = view_of(source, text)
         if views[name].feature.kind not in (*kinds, "text"):
             raise SettingsError(f"{text!r} comes from a camera, and this preset has no encoder. Use --preset arm.")
-    if len(told := [name for name, view in views.items() if view.feature.kind == "text"]) > 1:
-        raise SettingsError(f"{told[0]!r} and {told[1]!r} are both text, and a policy takes one instruction. Keep one.")
-    if len(views) == len(told):
+    if len(texts := [name for name, view in views.items() if view.feature.kind == "text"]) > 1:
+        raise SettingsError(
+            f"{texts[0]!r} and {texts[1]!r} are both text, and a policy takes one instruction. Keep one."
+        )
+    if len(views) == len(texts):
         raise DataError(
             f"{source.path} has no {'image or ' * images}vector column to observe, only {describe_columns(source)}. "
             "Choose one with --observe, or add one."
@@ -251,6 +155,38 @@ def describe_layout(source: EpisodeSource, layout: Layout) -> str:
     observed = ", ".join(described(name, view) for name, view in layout.observations.items())
     action = described("action", layout.action)
     text = f"Observing {observed}. Predicting {action}. Ignoring {', '.join(ignored) or 'nothing'}."
-    if withheld := sorted(roles.labels(ignored) | roles.privileged(source.bookkeeping.intersection(ignored))):
+    if withheld := sorted(label_keys(ignored) | privileged_keys(source.bookkeeping.intersection(ignored))):
         text += f" A running robot lacks labels and privileged state: {', '.join(withheld)}. --observe can name them."
     return text
+
+
+def has_several(source: EpisodeSource) -> bool:
+    """Whether the dataset has more than one distinct instruction."""
+    texts = source.instructions()
+    return texts is not None and sum(map(bool, texts.merged().distinct)) > 1
+
+
+def read_instructions(source: EpisodeSource, key: str = INSTRUCTION) -> Texts:
+    """Read the text column `key`, or by default the dataset's instructions, and check that each can be embedded."""
+    own = key == INSTRUCTION or key not in source.columns
+    texts = source.instructions() if own else source.read_text(key)
+    if texts is None:
+        raise DataError(
+            f"{source.path} does not say what its task is. Give it a text column {INSTRUCTION!r}, or give the text: "
+            "--instructions in train, or --instruction in eval."
+        )
+    texts = texts.merged()
+    if len(texts.distinct) > MOST_INSTRUCTIONS:
+        raise DataError(
+            f"{source.path} has {len(texts.distinct):,} instructions, past the limit of {MOST_INSTRUCTIONS:,}. Choose "
+            "some episodes with --episodes, or list what to observe with --observe."
+        )
+    for number, text in enumerate(texts.distinct):
+        if fault := fault_of(text):
+            indices = np.searchsorted(source.episode_ends, np.flatnonzero(texts.numbers == number), side="right")
+            episodes = np.unique(source.episode_numbers[indices]).tolist()
+            raise DataError(
+                f"The instruction of episodes {some(episodes)} in {source.path} {fault}. Add --skip-episodes "
+                f"{as_ranges(episodes)}, or list what to observe with --observe, without {key!r}."
+            )
+    return texts

@@ -1,4 +1,4 @@
-"""What a reader of any format provides."""
+"""`EpisodeSource`, the interface that the reader of every dataset format implements."""
 
 import logging
 import math
@@ -12,11 +12,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from diffusion_policy.datasets import columns as pixels
-from diffusion_policy.datasets import columns as ranging
-from diffusion_policy.datasets import columns as roles
-from diffusion_policy.datasets.columns import TASK_NUMBER, Texts, instruction_key
-from diffusion_policy.datasets.files import checked_episode_ends, require_memory, signature, valid_fps
+from diffusion_policy.datasets.columns import (
+    CAMERA_SIDE,
+    TASK_NUMBER,
+    Texts,
+    bookkeeping_keys,
+    by_shape,
+    find_action_keys,
+    image_shape,
+    instruction_key,
+    label_keys,
+    named_as_image,
+    privileged_keys,
+    range_data_by_name,
+)
+from diffusion_policy.datasets.files import checked_episode_ends, require_memory, valid_fps
+from diffusion_policy.datasets.identity import signature
+from diffusion_policy.datasets.pixels import PixelRange, pixel_range, to_uint8
 from diffusion_policy.errors import DataError, printable
 from diffusion_policy.runtime.clouds import without_bad_points, without_holes
 from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
@@ -24,7 +36,7 @@ from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
 if TYPE_CHECKING:
     from diffusion_policy.datasets.video import Clip
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 8 * 2**20
 RANGE_SAMPLES = 16
@@ -32,14 +44,14 @@ RANGE_SAMPLES = 16
 
 @dataclass(frozen=True)
 class Column:
-    """One row as it is read: each kind in the shape of a `Feature`, and anything else in its stored shape."""
+    """The kind and shape of one row as it is read: a `Feature`'s shape, or the stored shape for the kind "other"."""
 
     kind: Kind | Literal["other"]
     shape: tuple[int, ...]
     names: tuple[str, ...] | None = None
-    """Of a vector's dimensions, where the dataset gives them."""
+    """The names of a vector's entries, if the dataset gives them."""
     wide_shape: tuple[int, ...] | None = field(default=None, compare=False, repr=False)
-    """As stored, of a would-be image of a type wider than bytes. The source decides on opening whether it is one."""
+    """The stored shape of a possible image that is not uint8. The source decides on opening whether it is one."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +60,9 @@ class Gap:
 
     key: str
     episodes: tuple[int, ...]
-    """By their places, from 0."""
+    """The indices of the affected episodes, from 0."""
     cause: str
-    """With its remedy."""
+    """A message that gives the cause and the remedy."""
 
 
 class EpisodeSource(ABC):
@@ -82,52 +94,52 @@ class EpisodeSource(ABC):
         self.attributes = attributes
         self.steps = int(self.episode_ends[-1])
         self.fps = valid_fps(fps)
-        places = range(len(self.episode_ends))
-        self.episode_numbers = np.fromiter(places if episode_numbers is None else episode_numbers, np.int64)
+        indices = range(len(self.episode_ends))
+        self.episode_numbers = np.fromiter(indices if episode_numbers is None else episode_numbers, np.int64)
         """What the dataset, messages and --episodes call each episode. Leaving one out does not renumber the rest."""
         self.next_number = int(self.episode_numbers.max()) + 1
         self.validation_episodes = tuple(sorted(set(validation_episodes or ()))) or None
         self.warnings: list[str] = []
-        """What was left out or overruled on opening."""
+        """Messages about what was left out or overruled when the dataset was opened."""
         for text in warnings:
             self.warn(text)
         self.doubtful: set[str] = set()
         """Columns that are read as numbers, though they may be a camera's."""
         self.instruction: str | None = None
-        """Given by the user for every step, in place of the dataset's own."""
+        """An instruction that the user gave for every step, in place of the dataset's own."""
         self._texts: dict[str, Texts] = {}
-        self._levels: dict[str, pixels.Levels] = {}
+        self._pixel_ranges: dict[str, PixelRange] = {}
         self._sampling = threading.Lock()
         self._wide = {key: column.wide_shape for key, column in columns.items() if column.wide_shape}
         for key, shape in self._wide.items():
             self.columns[key] = Column("image", columns[key].shape) if self._is_image(key) else Column("other", shape)
         for key, column in self.columns.items():
-            if column.kind == "other" and (ranged := ranging.by_name(key, column.shape)) and self.holds_numbers(key):
-                self.columns[key] = Column(*ranged)
+            if column.kind == "other" and (found := range_data_by_name(key, column.shape)) and self.holds_numbers(key):
+                self.columns[key] = Column(*found)
         vectors = [key for key, column in columns.items() if column.kind == "vector"]
-        self.action_keys = roles.action_keys(vectors) if action_keys is None else tuple(action_keys)
-        """The action, or its parts in order. Empty if unclear; both names if there are `action` and `actions`."""
-        unobserved = {*(roles.bookkeeping(columns) if bookkeeping is None else bookkeeping), *roles.labels(columns)}
+        self.action_keys = find_action_keys(vectors) if action_keys is None else tuple(action_keys)
+        """The action's column, or its parts in order. Empty if unclear; `action` and `actions` if both exist."""
+        unobserved = {*(bookkeeping_keys(columns) if bookkeeping is None else bookkeeping), *label_keys(columns)}
         if any(column.kind in SENSORS for column in self.columns.values()):
-            unobserved |= roles.privileged(columns)
+            unobserved |= privileged_keys(columns)
         self.bookkeeping = frozenset(unobserved).intersection(columns).difference(self.action_keys)
         """Columns that are not observed by default."""
 
     @property
     def parts(self) -> Sequence["EpisodeSource"]:
-        """The datasets that it was joined from, or itself."""
+        """The datasets that this one was joined from, or just itself."""
         return [self]
 
     def origin(self) -> tuple["EpisodeSource", np.ndarray]:
-        """The dataset from which these episodes were chosen, or itself, and their places there."""
+        """The dataset from which these episodes were chosen, or this one, and the episodes' indices in it."""
         return self, np.arange(len(self.episode_ends))
 
     def has_clips(self, key: str) -> bool:
         """Whether a camera's frames lie in video files, which can be decoded without this reader."""
         return False
 
-    def clips(self, key: str, places: np.ndarray) -> list["Clip"]:
-        """Those of the episodes at these places, for a column that `has_clips`. Ask the `origin` for them."""
+    def clips(self, key: str, indices: np.ndarray) -> list["Clip"]:
+        """The clips of the episodes at `indices`, for a column that `has_clips`. Call it on the `origin`."""
         raise NotImplementedError
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
@@ -148,14 +160,14 @@ class EpisodeSource(ABC):
         self._require_finite(key, rows, start)
         if column.kind != "image":
             return rows
-        white = self._levels_of(key).white if key in self._wide else 255
-        return pixels.to_bytes(rows, white, f"'{key}' in {self.path}")
+        white = self._pixel_range(key).white if key in self._wide else 255
+        return to_uint8(rows, white, f"'{key}' in {self.path}")
 
     def read_stored(self, key: str, start: int, stop: int) -> np.ndarray:
-        """As `read`, but with the stored type and shape, and any NaN. Images become bytes where that loses nothing."""
+        """Like `read`, but keeps the stored type, shape and any NaN. Images become uint8 if that loses nothing."""
         self._require_rows(key, start, stop)
         kind = self.columns[key].kind
-        if kind == "text" or (kind == "image" and (key not in self._wide or self._levels_of(key).exact)):
+        if kind == "text" or (kind == "image" and (key not in self._wide or self._pixel_range(key).exact)):
             return self.read(key, start, stop)
         return self._read(key, int(start), int(stop))
 
@@ -201,22 +213,22 @@ class EpisodeSource(ABC):
         return ((start, min(start + rows, self.steps)) for start in range(0, self.steps, rows))
 
     def holds_numbers(self, key: str) -> bool:
-        """False for text, objects and empty rows."""
+        """Whether a column is numeric, as opposed to text, objects or empty rows."""
         return 0 not in self._column(key).shape and self._column(key).kind != "text"
 
     def gaps(self) -> list[Gap]:
-        """What the files' names show to be missing. `open_source` leaves those episodes out."""
+        """The parts of columns that the files' names show to be missing. `open_source` leaves those episodes out."""
         return []
 
     def take_as_image(self, key: str) -> None:
         """Read a `doubtful` column as a camera from now on, rounded to bytes."""
         self.doubtful.remove(key)
-        self.columns[key] = Column("image", pixels.image_shape(self._wide[key]) or ())
+        self.columns[key] = Column("image", image_shape(self._wide[key]) or ())
 
-    def take_as_ranged(self, key: str) -> None:
-        """Read other numbers as depth or as points from now on, if they have such a shape."""
-        if (ranged := ranging.by_shape(self.columns[key].shape)) and self.holds_numbers(key):
-            self.columns[key] = Column(*ranged)
+    def take_as_range_data(self, key: str) -> None:
+        """Read a column of the kind "other" as depth or as points from now on, if its shape allows that."""
+        if (range_data := by_shape(self.columns[key].shape)) and self.holds_numbers(key):
+            self.columns[key] = Column(*range_data)
 
     def number_from(self, first: int) -> None:
         """Add `first` to each episode's number, for a dataset that follows another."""
@@ -229,10 +241,10 @@ class EpisodeSource(ABC):
 
     def warn(self, text: str) -> None:
         self.warnings.append(printable(text))
-        logger.warning("%s", self.warnings[-1])
+        log.warning("%s", self.warnings[-1])
 
     def signature(self, key: str | None = None) -> str:
-        """A hash of the files' content. With `key`, a format may keep to those that the column is read from."""
+        """A hash of the files' content. With `key`, a format may hash only the files that hold that column."""
         return signature(self.path)
 
     @abstractmethod
@@ -247,10 +259,10 @@ class EpisodeSource(ABC):
 
     @abstractmethod
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
-        """Rows as they are stored, or decoded. Called from several threads at once."""
+        """Read rows as they are stored, decoding any compressed frames. Several threads call this at once."""
 
     def _read_text(self, key: str) -> Texts:
-        """Of a format that has columns of text."""
+        """Read a whole text column. Only formats that have text columns implement this."""
         raise NotImplementedError
 
     def _rows_stored_together(self, key: str) -> int:
@@ -261,7 +273,7 @@ class EpisodeSource(ABC):
         return together * max(BLOCK_BYTES // (row_bytes * together), 1)
 
     def _by_episode(self, start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
-        """For each episode among these rows: its number, the first of its steps, and where in the rows they go."""
+        """Split these rows by episode. Yields the episode's index, its first step here, and its slice of the rows."""
         row, episode = start, int(np.searchsorted(self.episode_ends, start, side="right"))
         while row < stop:
             first, end = int(self.episode_ends[episode - 1]) if episode else 0, int(self.episode_ends[episode])
@@ -269,21 +281,21 @@ class EpisodeSource(ABC):
             row, episode = end, episode + 1
 
     def _is_image(self, key: str) -> bool:
-        """Of a column that is shaped like one, in a type wider than bytes. Numbers are never rounded on a guess."""
+        """Whether an image-shaped column that is not uint8 is an image. Numbers are never rounded on a guess."""
         shape = self._wide[key]
-        named = pixels.named_as_image(key, shape)
+        named = named_as_image(key, shape)
         try:
             if named is False or (named and self._read(key, 0, 0).dtype.kind == "f"):
                 return named
-            levels = self._levels_of(key)
+            found = self._pixel_range(key)
         except DataError:  # Reading the column will say why, and the others can be read.
             return bool(named)
-        if not levels.exact and levels.in_range and (named or sorted(shape)[1] >= pixels.CAMERA_SIDE):
+        if not found.exact and found.in_range and (named or sorted(shape)[1] >= CAMERA_SIDE):
             self.doubtful.add(key)
-        return levels.exact
+        return found.exact
 
-    def _levels_of(self, key: str) -> pixels.Levels:
-        """Decided once, from frames all along the column, so that a dark stretch is scaled like the rest."""
+    def _pixel_range(self, key: str) -> PixelRange:
+        """A column's range, sampled once along its whole length, so that dark frames are scaled like the rest."""
 
         def samples() -> Iterator[np.ndarray]:
             size, faults = self._rows_stored_together(key), []
@@ -297,9 +309,9 @@ class EpisodeSource(ABC):
                 raise faults[0]
 
         with self._sampling:
-            if key not in self._levels:
-                self._levels[key] = pixels.levels_of(samples())
-        return self._levels[key]
+            if key not in self._pixel_ranges:
+                self._pixel_ranges[key] = pixel_range(samples())
+        return self._pixel_ranges[key]
 
     def _dtype(self, key: str) -> np.dtype:
         kind = self._column(key).kind
@@ -336,12 +348,12 @@ class EpisodeSource(ABC):
 
 
 def column_for(dtype: np.dtype | None, shape: tuple[int, ...]) -> Column:
-    """What rows of this stored shape are. `dtype` is None for anything but numbers."""
+    """Classify rows of this stored type and shape. `dtype` is None for anything but numbers."""
     if dtype is None or 0 in shape:
         return Column("other", shape)
     if sum(size > 1 for size in shape) <= 1:
         return Column("vector", (math.prod(shape),))
-    if dtype.kind != "b" and (image := pixels.image_shape(shape)):
+    if dtype.kind != "b" and (image := image_shape(shape)):
         return Column("image", image, wide_shape=None if dtype == np.uint8 else shape)
     return Column("other", shape)
 

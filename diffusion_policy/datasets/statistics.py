@@ -28,7 +28,7 @@ def unnormalize_data(ndata: np.ndarray, stats: Stats) -> np.ndarray:
 
 
 def centre_and_scale(stats: Stats) -> tuple[np.ndarray, np.ndarray]:
-    """Two of float32 (features,) such that `(data - centre) / half_range` normalises."""
+    """The centre and half range, each float32 (features,), such that `(data - centre) / half_range` normalises."""
     centre, half_range = _centre_and_scale(stats)
     return centre.astype(np.float32), half_range.astype(np.float32)
 

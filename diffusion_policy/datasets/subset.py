@@ -1,4 +1,4 @@
-"""Some of a dataset's episodes, as a dataset."""
+"""Datasets that are made from others: a choice of episodes (`Subset`), and a concatenation (`JoinedSource`)."""
 
 import hashlib
 import re
@@ -16,11 +16,13 @@ from diffusion_policy.runtime.frame_sizes import resized
 from diffusion_policy.spec import FRAMES, same_aspect_ratio
 
 Episodes = str | int | Iterable[int] | None
-"""Numbers, or text such as "0-9,20", whose ranges include both ends."""
+"""A choice of episodes: numbers, or text such as "0-9,20", whose ranges include both ends."""
+
+MOST_TASKS_LISTED = 20
 
 
 class Subset(EpisodeSource):
-    """The episodes of `whole` that `kept`, bool (episodes,), marks. They keep their numbers. Closing closes `whole`."""
+    """The episodes of `whole` where `kept`, bool (episodes,), is true, under their own numbers. It closes `whole`."""
 
     def __init__(self, whole: EpisodeSource, kept: np.ndarray) -> None:
         self._whole, self._kept = whole, kept
@@ -42,8 +44,8 @@ class Subset(EpisodeSource):
         self.reading_threads, self.next_number = whole.reading_threads, whole.next_number
 
     def origin(self) -> tuple[EpisodeSource, np.ndarray]:
-        whole, places = self._whole.origin()
-        return whole, places[self._kept]
+        whole, indices = self._whole.origin()
+        return whole, indices[self._kept]
 
     def has_clips(self, key: str) -> bool:
         return self._whole.has_clips(key)
@@ -59,14 +61,14 @@ class Subset(EpisodeSource):
     def take_as_image(self, key: str) -> None:
         self._whole.take_as_image(key)
 
-    def take_as_ranged(self, key: str) -> None:
-        self._whole.take_as_ranged(key)
+    def take_as_range_data(self, key: str) -> None:
+        self._whole.take_as_range_data(key)
 
     def instructions(self) -> Texts | None:
         if self.instruction is not None:
             return super().instructions()
-        told = self._whole.instructions()
-        return told and told.at(self._kept_rows())
+        texts = self._whole.instructions()
+        return texts and texts.at(self._kept_rows())
 
     def number_from(self, first: int) -> None:
         super().number_from(first)
@@ -102,7 +104,7 @@ class Subset(EpisodeSource):
         return self._whole._block_rows(key)
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """Where these rows lie in the whole, in as few stretches as can be."""
+        """The (start, stop) ranges of these rows in the whole dataset, with adjacent ranges merged."""
         spans: list[tuple[int, int]] = []
         for episode, step, part in self._by_episode(start, stop):
             first = self._firsts[episode] + step
@@ -112,7 +114,7 @@ class Subset(EpisodeSource):
 
 
 def chosen_episodes(sources: list[EpisodeSource], episodes: Episodes, skipped: Episodes) -> list[EpisodeSource]:
-    """What `--episodes` and `--skip-episodes` leave of each source. The numbers of each run on from the one before."""
+    """Apply --episodes and --skip-episodes to the sources, after numbering their episodes consecutively."""
     count = 0
     for source in sources:
         source.number_from(count)
@@ -135,7 +137,7 @@ def chosen_episodes(sources: list[EpisodeSource], episodes: Episodes, skipped: E
 def named_episodes(
     sources: list[EpisodeSource], given: str | int | Iterable[int], flag: str, *, may_be_left_out: bool = False
 ) -> np.ndarray:
-    """bool (episodes,): which episodes of all the sources `flag` names. Their numbers already run on."""
+    """Which of all the sources' episodes `given` names, bool (episodes,). They must be numbered consecutively."""
     numbers = np.concatenate([source.episode_numbers for source in sources])
     named, count = np.zeros(len(numbers), bool), sources[-1].parts[-1].next_number
     for first, last in _ranges(given, flag):
@@ -150,12 +152,12 @@ def named_episodes(
 
 
 def as_text(given: str | int | Iterable[int], name: str) -> str:
-    """A choice of episodes as its flag would give it. `name` is its keyword."""
+    """Format a choice of episodes as it would be written in a flag. `name` is the setting to blame in an error."""
     return ",".join(f"{first}" + f"-{last}" * (last > first) for first, last in _ranges(given, name))
 
 
 def _ranges(given: str | int | Iterable[int], flag: str) -> list[tuple[int, int]]:
-    """The first and the last number of each range."""
+    """Parse a choice of episodes into the first and the last number of each range."""
     words = given.split(",") if isinstance(given, str) else map(str, given if isinstance(given, Iterable) else [given])
     ranges = []
     for word in filter(None, words):
@@ -173,14 +175,8 @@ def as_ranges(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs if len(run))
 
 
-# MERGED Several datasets as one, with their episodes in order.
-
-
-MOST_TASKS_LISTED = 20
-
-
 class JoinedSource(EpisodeSource):
-    """It has the columns that all of `parts` have, and closes them when it is closed.
+    """Several datasets end to end, with the columns that all of them have. Closing it closes them.
 
     Where a camera was recorded at several sizes, its frames are read at the smallest.
     """
@@ -249,15 +245,15 @@ class JoinedSource(EpisodeSource):
         self.doubtful.remove(key)
         self.columns[key] = self.parts[0].columns[key]
 
-    def take_as_ranged(self, key: str) -> None:
+    def take_as_range_data(self, key: str) -> None:
         for part in self.parts:
-            part.take_as_ranged(key)
+            part.take_as_range_data(key)
         self.columns[key] = self.parts[0].columns[key]
 
     def instructions(self) -> Texts | None:
-        told = [part.instructions() for part in self.parts]
-        untold = (Texts(("",), np.zeros(part.steps, np.int64)) for part in self.parts)
-        return Texts.joined([own or none for own, none in zip(told, untold, strict=True)]) if any(told) else None
+        texts = [part.instructions() for part in self.parts]
+        blanks = (Texts(("",), np.zeros(part.steps, np.int64)) for part in self.parts)
+        return Texts.joined([own or none for own, none in zip(texts, blanks, strict=True)]) if any(texts) else None
 
     def holds_numbers(self, key: str) -> bool:
         return all(part.holds_numbers(key) for part in self.parts)
@@ -275,8 +271,8 @@ class JoinedSource(EpisodeSource):
 
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
         pieces = [
-            self._part_rows(place, key, max(start - offset, 0), min(stop - offset, part.steps))
-            for place, (part, offset) in enumerate(zip(self.parts, self._starts, strict=False))
+            self._part_rows(index, key, max(start - offset, 0), min(stop - offset, part.steps))
+            for index, (part, offset) in enumerate(zip(self.parts, self._starts, strict=False))
             if start < offset + part.steps and stop > offset
         ]
         return np.concatenate(pieces) if pieces else self._part_rows(0, key, 0, 0)
@@ -284,26 +280,26 @@ class JoinedSource(EpisodeSource):
     def _read_text(self, key: str) -> Texts:
         return Texts.joined([part.read_text(key) for part in self.parts])
 
-    def _part_rows(self, place: int, key: str, start: int, stop: int) -> np.ndarray:
-        rows = self.parts[place].read(key, start, stop)
+    def _part_rows(self, index: int, key: str, start: int, stop: int) -> np.ndarray:
+        rows = self.parts[index].read(key, start, stop)
         if (column := self.columns[key]).kind in FRAMES:
             return resized(rows, (column.shape[0], column.shape[1]))
         if key != TASK_NUMBER or not self._task_numbers or not len(rows):
             return rows
-        return np.vectorize(self._task_numbers[place].get, otypes=[rows.dtype])(rows)
+        return np.vectorize(self._task_numbers[index].get, otypes=[rows.dtype])(rows)
 
 
 def _alike(one: Column, other: Column) -> bool:
-    """The kind counts too: numbers of a camera's shape would be rounded to its bytes."""
+    """Whether two columns can be joined. Kinds must match, or numbers of a camera's shape would be rounded to uint8."""
     if one.kind != other.kind:
         return False
     return same_aspect_ratio(one.shape, other.shape) if one.kind in FRAMES else one.shape == other.shape
 
 
 def _joined_tasks(parts: Sequence[EpisodeSource]) -> tuple[dict[int, str], list[dict[int, int]] | None, list[str]]:
-    """What each task number means in the whole, each part's numbers in the whole, and what to say of that.
+    """Merge the parts' task lists. Returns each number's text, each part's map to the new numbers, and warnings.
 
-    The second is empty if no number changes, and None if the numbers collide and nothing says what they mean.
+    The list of maps is empty if no number changes, and None if the numbers collide and nothing says what they mean.
     """
     try:
         used = [np.unique(part.read_all(TASK_NUMBER)).astype(int).tolist() for part in parts]
@@ -360,7 +356,7 @@ def _require_compatible(first: EpisodeSource, other: EpisodeSource) -> None:
 
 
 def _require_same_units(parts: Sequence[EpisodeSource]) -> None:
-    """LeRobot changed the units of its arms and kept their names, so old and new recordings look alike."""
+    """Refuse to join arms recorded in different units. LeRobot changed its units and kept the joints' names."""
     for (first, ones), (other, twos) in combinations([(part, _joint_units(part)) for part in parts], 2):
         for key, side in sorted(ones.keys() & twos.keys()):
             if (one := ones[key, side]) != (two := twos[key, side]):

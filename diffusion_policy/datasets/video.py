@@ -1,4 +1,4 @@
-"""Frames of a video file, found by their times."""
+"""Decoding compressed frames: videos, whose frames are found by time, and single JPEG, PNG or TIFF files."""
 
 import io
 from collections.abc import Iterator
@@ -25,6 +25,10 @@ _PLAIN_FILES = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "f
 _ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
 ROUNDING_S = 1e-3  # Matroska counts in milliseconds.
 
+_LAST_BYTES = {b"\xff\xd8\xff": b"\xff\xd9", b"\x89PN": b"IEND\xaeB`\x82"}
+_TIFF_FIRST_BYTES = (b"II*\0", b"MM\0*")
+_PNG_BITS, _PNG_COLOUR = 24, 25  # Where a PNG's header has them.
+
 
 @dataclass(frozen=True)
 class Clip:
@@ -32,7 +36,7 @@ class Clip:
 
     file: Path
     index: tuple[np.ndarray, np.ndarray]
-    """The video's `index`."""
+    """The times of the video's frames and key frames, as in `Video.index`."""
     numbers: np.ndarray
     """(steps,): the number of each row's frame."""
 
@@ -44,23 +48,23 @@ class Clip:
         return np.flatnonzero((np.diff(groups, prepend=-1) != 0) | (since_key <= 1))
 
     def open(self) -> "Video":
-        """It decodes in the caller's thread alone, since other threads decode other clips."""
+        """Open the video without decoding threads of its own, since other threads decode other clips."""
         video = Video(self.file, threads=1)
         video.index = self.index
         return video
 
 
 class Video:
-    """`frames_at` turns times into frame numbers without decoding, and `read` decodes those frames.
+    """An open video file. `frames_at` turns times into frame numbers without decoding, and `read` decodes them.
 
-    It keeps its place, so that consecutive reads decode each frame once. Use it from one thread at a time.
+    It keeps its position, so that consecutive reads decode each frame once. Use it from one thread at a time.
     """
 
     def __init__(self, file: Path, *, levels: bool = False, threads: int = 0) -> None:
         """Frames are uint8 (H, W, 3) in RGB. With `levels` they keep their bits: (H, W, 3) if in RGB, else (H, W)."""
         self.file, self._levels = file, levels
         refuse_lfs_pointer(file, DataError)
-        with self._blaming():
+        with self._as_data_error():
             self._container = av.open(str(file.absolute()), container_options=_PLAIN_FILES, metadata_errors="ignore")
         stream = next(iter(self._container.streams.video), None)
         if not (stream and stream.codec_context and stream.time_base and stream.width and stream.format):
@@ -85,7 +89,7 @@ class Video:
 
     @cached_property
     def period_s(self) -> float:
-        """The usual time from one frame to the next; 0 for a single frame."""
+        """The median time from one frame to the next; 0 for a single frame."""
         return float(np.median(np.diff(self.times_s))) if len(self.times_s) > 1 else 0.0
 
     def frames_at(self, times_s: np.ndarray, row_period_s: float, what: str) -> np.ndarray:
@@ -115,10 +119,10 @@ class Video:
             out[row] = frame
 
     def frames(self, numbers: np.ndarray) -> Iterator[np.ndarray]:
-        """As `read`, one by one and without a copy."""
+        """Yield the frames of these numbers one by one, without copying them."""
         for number in numbers.tolist():
             if number != self._number:
-                with self._blaming():
+                with self._as_data_error():
                     self._frame, self._number = self._pixels(self._decode(number)), number
             yield self._frame
 
@@ -130,7 +134,7 @@ class Video:
     def index(self) -> tuple[np.ndarray, np.ndarray]:
         """Each frame's time and each key frame's, in the stream's ticks. Reads the packets, and decodes none."""
         ticks, keys = [], []
-        with self._blaming():
+        with self._as_data_error():
             for packet in self._container.demux(self._stream):
                 if packet.is_corrupt:
                     raise DataError(f"The video {self.file} is truncated or corrupt. {COPY_AGAIN}")
@@ -169,7 +173,7 @@ class Video:
         return np.frombuffer(memoryview(frame.planes[0]), kind).reshape(frame.height, -1)[:, : frame.width]
 
     @contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _as_data_error(self) -> Iterator[None]:
         try:
             yield
         except MemoryError:
@@ -180,16 +184,8 @@ class Video:
 
 
 def nearest(rising: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The place in `rising` of the value nearest to each of `wanted`."""
+    """The index in the sorted array `rising` of the value nearest to each of `wanted`."""
     return np.searchsorted((rising[1:] + rising[:-1]) / 2, wanted)
-
-
-# MERGED Frames that are stored one by one as JPEG, PNG or TIFF files.
-
-
-_LAST_BYTES = {b"\xff\xd8\xff": b"\xff\xd9", b"\x89PN": b"IEND\xaeB`\x82"}
-_TIFF_FIRST_BYTES = (b"II*\0", b"MM\0*")
-_PNG_BITS, _PNG_COLOUR = 24, 25  # Where a PNG's header has them.
 
 
 def is_picture(content: bytes) -> bool:
@@ -197,7 +193,7 @@ def is_picture(content: bytes) -> bool:
 
 
 def decode_picture(content: bytes, label: str) -> np.ndarray:
-    """Colour as (H, W, 3) in RGB, and grey or depth as (H, W), with as many bits as are stored."""
+    """Decode a picture at its stored bit depth: colour as (H, W, 3) in RGB, and grey or depth as (H, W)."""
     try:
         if content[:4] in _TIFF_FIRST_BYTES:
             return _decode_tiff(content, label)
@@ -221,7 +217,7 @@ def decode_picture(content: bytes, label: str) -> np.ndarray:
 
 
 def _decode_tiff(content: bytes, label: str) -> np.ndarray:
-    """Pillow cuts colour to 8 bits, and does not open three floats a pixel, so it reads only the size."""
+    """Decode with OpenCV. Pillow reads only the size: it cuts colour to 8 bits, and cannot open float RGB."""
     file, tags = io.BytesIO(content), TiffImagePlugin.ImageFileDirectory_v2(content[:8].ljust(8))
     file.seek(tags.next)
     tags.load(file)

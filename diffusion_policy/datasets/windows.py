@@ -28,7 +28,7 @@ def window_rows(episode_ends: ArrayLike, sequence_length: int, pad_before: int =
 
 
 def fewest_steps(pred_horizon: int, obs_horizon: int, action_horizon: int) -> int:
-    """Of an episode that gives a window, once it is padded."""
+    """The length of the shortest episode that gives a window, once it is padded."""
     return max(1, pred_horizon - obs_horizon - action_horizon + 2)
 
 
@@ -48,7 +48,7 @@ def sample_sequence(
 def _windows(
     episode_ends: ArrayLike, sequence_length: int, pad_before: int, pad_after: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Three of (windows,): the row where each would start were there no edge, and its episode's first row and end."""
+    """Each window's unclipped start row, and its episode's first row and end row. All three are (windows,)."""
     if sequence_length < 1:
         raise SettingsError(f"sequence_length is {sequence_length}. Make it at least 1.")
     if not (0 <= pad_before < sequence_length and 0 <= pad_after < sequence_length):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from diffusion_policy.datasets.columns import one_encoding
 from diffusion_policy.datasets.formats.readers import open_source
-from diffusion_policy.datasets.layout import chosen_layout, one_encoding
+from diffusion_policy.datasets.layout import chosen_layout
 from diffusion_policy.errors import DataError
 
 
@@ -42,7 +43,7 @@ def test_parts_that_command_different_things_are_all_kept(parts):
     ],
 )
 def test_a_second_encoding_of_one_limb_is_left_out(parts):
-    """Those are marked with a minus."""
+    """The columns that must be dropped are marked with a minus."""
     named = [part.split(":") for part in parts.split()]
     sizes = {f"action.{name.lstrip('-')}": int(size) for name, size in named}
     assert one_encoding(sizes) == [f"action.{name}" for name, _ in named if not name.startswith("-")]

@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 from diffusion_policy import UserError, open_data
-from diffusion_policy.datasets import episode_writer as append
+from diffusion_policy.datasets import episode_writer
 from diffusion_policy.datasets.episode_writer import append_episode
 
 LABEL = {"source": "mouse"}
@@ -13,7 +13,7 @@ LABEL = {"source": "mouse"}
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr("diffusion_policy.datasets.formats.zarr.chunks.MAX_CHUNK_ROWS", 7)
+    monkeypatch.setattr("diffusion_policy.datasets.writer.MAX_CHUNK_ROWS", 7)
 
 
 def episode(steps, seed):
@@ -45,7 +45,7 @@ def test_a_stop_after_any_file_keeps_the_earlier_episodes_and_the_next_append_he
     kept, lost, later = [episode(7, 0), episode(3, 1)], episode(12, 2), episode(5, 3)
     for each in kept:
         append_episode(tmp_path / "before", each, LABEL)
-    write = append.write_bytes
+    write = episode_writer.write_bytes
     for allowed in range(100):
         path, written = shutil.copytree(tmp_path / "before", tmp_path / str(allowed)), []
 
@@ -56,7 +56,7 @@ def test_a_stop_after_any_file_keeps_the_earlier_episodes_and_the_next_append_he
                 raise SystemExit
 
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
-            patch.setattr(append, "write_bytes", write_then_die)
+            patch.setattr(episode_writer, "write_bytes", write_then_die)
             append_episode(path, lost, LABEL)
         committed = written[-1] == path / "meta/episode_ends/.zarray"
         assert_holds(path, kept + [lost] * committed)

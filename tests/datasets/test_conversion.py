@@ -39,7 +39,7 @@ def test_lerobot_with_split_actions_a_cloud_and_text(lerobot_folder, tmp_path, c
 
 def test_memory_does_not_grow_with_the_length_of_an_episode(save, tmp_path, monkeypatch):
     monkeypatch.setattr("diffusion_policy.datasets.source.BLOCK_BYTES", 2**17)
-    monkeypatch.setattr("diffusion_policy.datasets.formats.zarr.chunks.CHUNK_BYTES", 2**17)
+    monkeypatch.setattr("diffusion_policy.datasets.writer.CHUNK_BYTES", 2**17)
     frames = np.random.default_rng(0).integers(0, 256, (1000, 64, 64, 3), dtype=np.uint8)
     with open_source(save({"img": frames}, ends=[1000], rows=10)) as source:
         tracemalloc.start()

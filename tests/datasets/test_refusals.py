@@ -214,7 +214,7 @@ def test_a_corrupt_chunk_among_many_prints_nothing_at_exit(save):
     path = save({"action": np.ones((600, 2))}, ends=[600], rows=1)
     (path / "data/action/0.0").write_bytes(b"junk")
     script = (
-        "import sys; from diffusion_policy.datasets.formats import open_source\n"
+        "import sys; from diffusion_policy.datasets.formats.readers import open_source\n"
         "try: open_source(sys.argv[1]).read_all('action')\n"
         "except ValueError as error: print(error)"
     )

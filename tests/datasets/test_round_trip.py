@@ -71,7 +71,7 @@ def as_aloha(path, episodes, random):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("write", [by_the_zarr_library, all_at_once, step_by_step, as_robomimic, as_aloha])
 def test_the_same_values_come_back(tmp_path, monkeypatch, write, seed):
-    monkeypatch.setattr("diffusion_policy.datasets.formats.zarr.chunks.MAX_CHUNK_ROWS", 7)
+    monkeypatch.setattr("diffusion_policy.datasets.writer.MAX_CHUNK_ROWS", 7)
     random = np.random.default_rng([seed, len(write.__name__)])
     episodes = random_episodes(random)
     path, skipped = write(tmp_path / "demos", episodes, random), int(random.integers(len(episodes)))

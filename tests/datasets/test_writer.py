@@ -8,8 +8,8 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
+from diffusion_policy.datasets import writer
 from diffusion_policy.datasets.formats.readers import open_source
-from diffusion_policy.datasets.formats.zarr import chunks
 from diffusion_policy.datasets.writer import write_episodes
 from diffusion_policy.errors import DataError, OutputError
 
@@ -22,7 +22,7 @@ def episodes(columns):
 @pytest.mark.parametrize("chunk_rows", [1, 4, 5, 12, 100])
 @pytest.mark.parametrize("name", ["demos.zarr", "demos.zarr.zip"])
 def test_the_zarr_library_reads_what_was_written(tmp_path, columns, monkeypatch, name, chunk_rows):
-    monkeypatch.setattr(chunks, "MAX_CHUNK_ROWS", chunk_rows)
+    monkeypatch.setattr(writer, "MAX_CHUNK_ROWS", chunk_rows)
     columns |= {"done": np.zeros(12, bool), "obs/count": np.arange(12)}
     path = tmp_path / "new" / name
     write_episodes(path, episodes(columns), {"origin": "test"})

@@ -1,4 +1,4 @@
-"""The files of robomimic and Isaac Lab: a group for each demo, with `actions` and `obs/<key>`."""
+"""The readers of the HDF5 layouts of robomimic and Isaac Lab, ALOHA and ACT, and ManiSkill."""
 
 import json
 import re
@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets.files import signature, valid_fps
+from diffusion_policy.datasets.files import valid_fps
 from diffusion_policy.datasets.formats.hdf5 import (
     Demo,
     Hdf5Source,
-    blaming,
+    as_data_error,
+    checked_size,
     child,
-    describe,
+    describe_demo,
     is_group,
     is_hdf5,
     is_observation,
     open_file,
-    plausible,
 )
+from diffusion_policy.datasets.identity import signature
 from diffusion_policy.datasets.source import Column
 from diffusion_policy.errors import DataError, some
 
@@ -31,8 +32,10 @@ MULTI_HUMAN = "multi_human"
 
 
 class RobomimicSource(Hdf5Source):
+    """A robomimic or Isaac Lab file: a group for each demo, with `actions` and `obs/<key>`."""
+
     def __init__(self, path: Path) -> None:
-        with ExitStack() as on_failure, blaming(str(path)):
+        with ExitStack() as on_failure, as_data_error(str(path)):
             self._file = on_failure.enter_context(open_file(path))
             demos = _demos(child(self._file, "data"))
             if not demos:
@@ -54,18 +57,20 @@ class RobomimicSource(Hdf5Source):
 
 
 def _demos(data: Any) -> list[Demo]:
-    """In numeric order."""
+    """Describe the demos in the group `data`, in numeric order."""
     names = [name for name in data if re.fullmatch(r"\D*\d{1,18}", name)] if is_group(data) else []
     numbered = sorted((int(re.sub(r"\D", "", name)), name) for name in names)
-    return [describe(name, number, group) for number, name in numbered if is_group(group := child(data, name))]
+    return [describe_demo(name, number, group) for number, name in numbered if is_group(group := child(data, name))]
 
 
 def _validation_episodes(file: Any, demos: list[Demo]) -> tuple[int, ...] | None:
-    """Those in `mask/valid` or, without it, those not in `mask/train`."""
+    """The indices of the demos in `mask/valid` or, without it, of those not in `mask/train`."""
     for name in ("valid", "validation", "val", "train"):
         mask = child(child(file, "mask"), name)
         if len(getattr(mask, "shape", None) or ()) == 1:
-            listed = {each.decode(errors="replace") for each in plausible(mask)[:].tolist() if isinstance(each, bytes)}
+            listed = {
+                each.decode(errors="replace") for each in checked_size(mask)[:].tolist() if isinstance(each, bytes)
+            }
             held = tuple(number for number, demo in enumerate(demos) if (demo.name in listed) != (name == "train"))
             return held if 0 < len(held) < len(demos) else None
     return None
@@ -82,7 +87,7 @@ def _environment_arguments(file: Any) -> dict[str, Any]:
 
 
 def _control_rate(arguments: dict[str, Any]) -> float | None:
-    """robosuite records the rate, and Isaac Lab the physics step and how many of them make a control step."""
+    """The control rate in Hz. robosuite records it, and Isaac Lab records the physics step and the decimation."""
     try:
         if simulation := arguments.get("sim_args"):
             return valid_fps(1 / (float(simulation["dt"]) * float(simulation["decimation"])))
@@ -91,26 +96,26 @@ def _control_rate(arguments: dict[str, Any]) -> float | None:
         return None
 
 
-# MERGED The layout of ALOHA and ACT: a folder of `episode_N.hdf5`, each with `action` and `observations/`.
-
-
 ALOHA = "a folder of episode_N.hdf5, each with action and observations/"
-FPS = 50.0
+ALOHA_FPS = 50.0
 _EPISODE = re.compile(r"episode_?(\d{1,9})\.(hdf5|h5)", re.IGNORECASE)
 
 
 def is_aloha(path: Path) -> bool:
-    """Such a folder, or one of its files."""
+    """Whether `path` is a folder of `episode_N.hdf5` files, or one such file."""
     if path.is_dir():
         return any(_EPISODE.fullmatch(file.name) for file in path.iterdir())
     if not is_hdf5(path):
         return False
-    with blaming(str(path)), open_file(path) as file:
+    with as_data_error(str(path)), open_file(path) as file:
         return is_group(child(file, "observations")) and child(file, "data") is None
 
 
 class AlohaSource(Hdf5Source):
-    """Holds one file open at a time. An episode has the number that its file has."""
+    """An ALOHA or ACT folder of `episode_N.hdf5` files, each with `action` and `observations/`.
+
+    One file is open at a time. An episode has the number in its file's name.
+    """
 
     def __init__(self, path: Path) -> None:
         self._folder = path if path.is_dir() else path.parent
@@ -120,8 +125,8 @@ class AlohaSource(Hdf5Source):
         demos, faults, fps = [], [], None
         for number, file in files.items():
             try:
-                with blaming(str(file)), open_file(file) as opened:
-                    demos.append(describe(file.name, number, opened))
+                with as_data_error(str(file)), open_file(file) as opened:
+                    demos.append(describe_demo(file.name, number, opened))
                     fps = fps or valid_fps(opened.attrs.get("fps", opened.attrs.get("frame_rate")))
             except DataError as error:
                 faults.append((file.name, error))
@@ -129,7 +134,7 @@ class AlohaSource(Hdf5Source):
             raise faults[0][1]
         if faults:
             warnings.append(f"{some([name for name, _ in faults])} of {path} are left out. {faults[0][1]}")
-        super().__init__(path, demos, ALOHA, fps=fps or FPS, warnings=warnings)
+        super().__init__(path, demos, ALOHA, fps=fps or ALOHA_FPS, warnings=warnings)
         self.next_number = max(files) + 1
         if self.action_keys == ("action",) and "base_action" in self.columns:  # Mobile ALOHA also drives its base.
             self.action_keys += ("base_action",)
@@ -166,9 +171,6 @@ def _episode_files(folder: Path) -> tuple[dict[int, Path], list[str]]:
     return dict(sorted(files.items())), warnings
 
 
-# MERGED ManiSkill's trajectories: a group `traj_<id>` for each episode, and a JSON file of the same name that lists them.
-
-
 MANISKILL = "a ManiSkill file, with traj_0/actions and traj_0/obs"
 CLOUD = "obs/pointcloud"
 MOST_JSON_BYTES = 2**28
@@ -180,18 +182,21 @@ _UNOBSERVED = re.compile(r"obs/(sensor|camera)_param/.+|.+/[Ss]egmentation")
 
 def is_maniskill(path: Path) -> bool:
     if is_hdf5(path):
-        with blaming(str(path)), open_file(path) as file:
+        with as_data_error(str(path)), open_file(path) as file:
             return any(map(_TRAJECTORY.fullmatch, file))
     return False
 
 
 class ManiSkillSource(Hdf5Source):
-    """An episode has one observation more than it has actions. That last one is left out."""
+    """A ManiSkill file: a group `traj_<id>` for each episode, listed in a JSON file of the same name.
+
+    An episode has one observation more than it has actions. The last observation is left out.
+    """
 
     def __init__(self, path: Path) -> None:
         self._listing = path.with_suffix(".json")
         about, warnings = _read_listing(self._listing)
-        with ExitStack() as on_failure, blaming(str(path)):
+        with ExitStack() as on_failure, as_data_error(str(path)):
             self._file = on_failure.enter_context(open_file(path))
             listed = {each["episode_id"]: each for each in about.get("episodes", ())}
             numbered = sorted(
@@ -207,7 +212,7 @@ class ManiSkillSource(Hdf5Source):
             on_failure.pop_all()
         facts = {"env_info": about.get("env_info"), "control_mode": mode, "source": about.get("source_type")}
         self.attributes = {name: fact for name, fact in facts.items() if fact}
-        self._join_the_cloud()
+        self._join_point_cloud()
         self.bookkeeping = frozenset({*self.bookkeeping, *filter(_UNOBSERVED.fullmatch, self.columns)})
         if not any(map(is_observation, self.columns)):
             self.warn(
@@ -224,8 +229,8 @@ class ManiSkillSource(Hdf5Source):
     def _group(self, demo: Demo) -> Any:
         return child(self._file, demo.name)
 
-    def _join_the_cloud(self) -> None:
-        """Its places and its colours are stored apart, and become one column of points."""
+    def _join_point_cloud(self) -> None:
+        """Join the cloud's positions and colours, which are stored apart, into one column of points."""
         if (shape := self._shapes.get(f"{CLOUD}/xyzw", ()))[1:] == (4,):
             parts = ["xyzw", *["rgb"] * (self._shapes.get(f"{CLOUD}/rgb") == (shape[0], 3))]
             for part in parts:
@@ -235,10 +240,10 @@ class ManiSkillSource(Hdf5Source):
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
         if key != CLOUD:
             return super()._read(key, start, stop)
-        places = super()._read(f"{CLOUD}/xyzw", start, stop)
+        positions = super()._read(f"{CLOUD}/xyzw", start, stop)
         colours = [super()._read(f"{CLOUD}/rgb", start, stop)] if self.columns[key].shape[1] > 3 else []
-        points = np.concatenate([places[..., :3], *colours], -1, dtype=np.float32)
-        points[places[..., 3] == 0] = 0  # These lie beyond the camera's range, and become padding.
+        points = np.concatenate([positions[..., :3], *colours], -1, dtype=np.float32)
+        points[positions[..., 3] == 0] = 0  # These lie beyond the camera's range, and become padding.
         return points
 
     def _rows_stored_together(self, key: str) -> int:
@@ -246,8 +251,8 @@ class ManiSkillSource(Hdf5Source):
 
 
 def _demo(name: str, number: int, group: Any, listed: dict[str, Any]) -> Demo:
-    """As in ManiSkill's own loader, it is the last step that says whether an episode succeeded."""
-    demo = describe(name, number, group, ignored=_SIMULATOR_STATES, final_observation=True)
+    """Describe a trajectory. As in ManiSkill's own loader, its last step says whether it succeeded."""
+    demo = describe_demo(name, number, group, ignored=_SIMULATOR_STATES, final_observation=True)
     if demo.length and demo.shapes.get("success") == ():
         return replace(demo, failed=not child(group, "success")[demo.length - 1])
     return replace(demo, failed=listed.get("success") is False)
@@ -278,7 +283,7 @@ def _control_mode(path: Path, listed: list[dict[str, Any]]) -> str | None:
 
 
 def _maniskill_rate(about: dict[str, Any]) -> float | None:
-    """Each task has a rate of its own, which the file gives only if the recording changed it."""
+    """The control rate in Hz, which the file gives only if the recording changed the task's default."""
     with suppress(AttributeError, KeyError, TypeError):
         arguments = about["env_info"]["env_kwargs"]
         return valid_fps((arguments.get("sim_config") or arguments)["control_freq"])

@@ -15,51 +15,25 @@ from typing import Any
 import cv2
 import numpy as np
 
-from diffusion_policy.datasets.files import signature
 from diffusion_policy.datasets.formats.lerobot.episodes import Inventory, StoredEpisode
 from diffusion_policy.datasets.formats.lerobot.meta import ColumnCursor, as_numbers
 from diffusion_policy.datasets.formats.lerobot.timing import SPARE_ROWS, Claim, Matches, match
+from diffusion_policy.datasets.identity import signature
 from diffusion_policy.datasets.source import BLOCK_BYTES
 from diffusion_policy.datasets.video import Clip, Video, decode_picture
 from diffusion_policy.errors import DataError
-
-# MERGED LeRobot's depth videos, whose 12-bit levels stand for distances.
-
 
 DEPTH_BITS = 12
 _DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}  # the first three in metres
 
 
-def video_settings(feature: dict[str, Any]) -> dict[str, Any]:
-    """Releases differ in where they put these, and in whether a name begins with `video.`."""
-    parts = [part for part in (feature, feature.get("video_info"), feature.get("info")) if isinstance(part, dict)]
-    settings = {name.removeprefix("video."): value for part in parts for name, value in part.items()}
-    flags = (part.get(name) for part in parts for name in ("is_depth_map", "video.is_depth_map"))
-    return settings | {"is_depth_map": any(flags)}
-
-
-def depths_of_levels(settings: dict[str, Any]) -> np.ndarray | None:
-    """float32 (4096,), in the unit that was recorded: metres unless it says millimetres. None if they make no scale."""
-    low, high, shift, logarithmic = (
-        default if settings.get(name) is None else settings[name] for name, default in _DEFAULTS.items()
-    )
-    if not all(isinstance(each, int | float) and abs(each) < 1e9 for each in (low, high, shift)):
-        return None
-    if high <= low or (logarithmic and low + shift <= 0):
-        return None
-    count = 2**DEPTH_BITS
-    depths_m = np.geomspace(low + shift, high + shift, count) - shift if logarithmic else np.linspace(low, high, count)
-    depths_m[0] = 0  # What the sensor did not see was clipped to the lowest level.
-    return (depths_m * (1000 if settings.get("depth_unit") == "mm" else 1)).astype(np.float32)
-
-
 class StoredColumn(ABC):
-    """Holds at most one file open. The first episode's files give the shape: the declared one is often wrong."""
+    """A column's reader, with at most one file open. The first episode gives the shape: the declared is often wrong."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    measures = False
-    """Whether it holds pictures of more than 8 bits, or of depth, which are numbers and never a camera's bytes."""
+    is_measurement = False
+    """Whether the column holds depth, or pictures of over 8 bits, which are read as numbers and never as a camera."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -72,7 +46,7 @@ class StoredColumn(ABC):
             try:
                 self._fill(episode, step, out)
             except BaseException:
-                self.close()  # Its place is no longer known.
+                self.close()  # The cursor's position is no longer known.
                 raise
 
     def close(self) -> None:
@@ -82,12 +56,12 @@ class StoredColumn(ABC):
             self._cursor = None
 
     def faults(self, episodes: list[StoredEpisode]) -> dict[int, str]:
-        """Why some of these episodes cannot be read, by their indices. It decodes nothing, and so takes seconds."""
+        """The reason why each unreadable episode cannot be read, by its index. Nothing is decoded, so this is quick."""
         return {}
 
     @abstractmethod
     def signature(self, episodes: list[StoredEpisode]) -> str:
-        """Of the files that it is read from, and of which parts of them are read."""
+        """A hash of the files that the column is read from, and of which parts of them are read."""
 
     @abstractmethod
     def _fill(self, episode: StoredEpisode, step: int, out: np.ndarray) -> None: ...
@@ -101,7 +75,7 @@ class StoredColumn(ABC):
 
 
 class TableColumn(StoredColumn):
-    """Numbers, or with no `dtype`, pictures."""
+    """A column in the parquet tables: numbers or, if `dtype` is None, embedded pictures."""
 
     def __init__(self, key: str, first: StoredEpisode, dtype: np.dtype | None) -> None:
         super().__init__(key)
@@ -110,7 +84,7 @@ class TableColumn(StoredColumn):
             (piece,) = cursor.read(first.rows.first, first.rows.first + 1)
         if dtype is None:
             row = _picture(piece[0].as_py(), f"'{key}' in {first.rows.table}")
-            self.shape, self.dtype, self.measures = row.shape, row.dtype, row.dtype != np.uint8
+            self.shape, self.dtype, self.is_measurement = row.shape, row.dtype, row.dtype != np.uint8
         else:  # An optional column may begin with nothing, which must not keep the others from being read.
             self.shape = as_numbers(piece, first.rows.table, key).shape[1:] if not piece.null_count else ()
             self.dtype = dtype
@@ -157,18 +131,18 @@ class VideoColumn(StoredColumn):
         self._indexes: dict[Path, tuple[np.ndarray, np.ndarray]] = {}
         self._depths: np.ndarray | None = None
         settings = video_settings(feature)
-        with closing(_first_sound(self._files)) as video:
+        with closing(_first_readable(self._files)) as video:
             self._coding = video.bits, video.colours
             # Ten bits of YUV are still a camera's. Deep grey and deep RGB are how numbers get stored as video.
-            self.measures = settings["is_depth_map"] or (video.bits > 8 and video.colours != "yuv")
-            self.shape = video.shape[:2] if self.measures and video.colours != "rgb" else video.shape
-        self.dtype = np.dtype(np.uint16 if self.measures and video.bits > 8 else np.uint8)
+            self.is_measurement = settings["is_depth_map"] or (video.bits > 8 and video.colours != "yuv")
+            self.shape = video.shape[:2] if self.is_measurement and video.colours != "rgb" else video.shape
+        self.dtype = np.dtype(np.uint16 if self.is_measurement and video.bits > 8 else np.uint8)
         self.fault: str | None = None
-        """Why none of it can be read."""
+        """The reason why the whole column cannot be read, if there is one."""
         if settings["is_depth_map"] and video.bits == DEPTH_BITS and video.colours != "rgb":
-            self._depths, self.dtype = depths_of_levels(settings), np.dtype(np.float32)
+            self._depths, self.dtype = _depths_of_levels(settings), np.dtype(np.float32)
             if self._depths is None:
-                self.fault = "is a depth video whose depth_min, depth_max and shift make no scale"
+                self.fault = "is a depth video whose depth_min, depth_max and shift do not define a valid range"
         elif settings["is_depth_map"] and video.colours != "grey":
             self.fault = f"is a depth video in {video.bits}-bit colour, whose coding is not known"
 
@@ -212,11 +186,11 @@ class VideoColumn(StoredColumn):
     def _opened(self, file: Path) -> Video:
         if self._cursor is None or self._cursor.file != file:
             self.close()
-            self._cursor = Video(file, levels=self.measures)
+            self._cursor = Video(file, levels=self.is_measurement)
         video: Video = self._cursor
         self._require_shape(video.shape, file)
-        if self.measures and (video.bits, video.colours) != self._coding:
-            raise DataError(f"'{self.key}' is coded otherwise in {file} than at first. Store every episode alike.")
+        if self.is_measurement and (video.bits, video.colours) != self._coding:
+            raise DataError(f"'{self.key}' changes its pixel format in {file}. Store every episode alike.")
         return video
 
     def _fill(self, episode: StoredEpisode, step: int, out: np.ndarray) -> None:
@@ -229,6 +203,32 @@ class VideoColumn(StoredColumn):
             self._depths.take(levels, out=out, mode="clip")
 
 
+def video_settings(feature: dict[str, Any]) -> dict[str, Any]:
+    """Collect a feature's video settings. Releases differ in where they put them, and in the prefix `video.`."""
+    parts = [part for part in (feature, feature.get("video_info"), feature.get("info")) if isinstance(part, dict)]
+    settings = {name.removeprefix("video."): value for part in parts for name, value in part.items()}
+    flags = (part.get(name) for part in parts for name in ("is_depth_map", "video.is_depth_map"))
+    return settings | {"is_depth_map": any(flags)}
+
+
+def _depths_of_levels(settings: dict[str, Any]) -> np.ndarray | None:
+    """The distance that each 12-bit level of a depth video stands for, float32 (4096,). None for invalid settings.
+
+    The unit is the recorded one: metres, unless the settings say millimetres.
+    """
+    low, high, shift, logarithmic = (
+        default if settings.get(name) is None else settings[name] for name, default in _DEFAULTS.items()
+    )
+    if not all(isinstance(each, int | float) and abs(each) < 1e9 for each in (low, high, shift)):
+        return None
+    if high <= low or (logarithmic and low + shift <= 0):
+        return None
+    count = 2**DEPTH_BITS
+    depths_m = np.geomspace(low + shift, high + shift, count) - shift if logarithmic else np.linspace(low, high, count)
+    depths_m[0] = 0  # What the sensor did not see was clipped to the lowest level.
+    return (depths_m * (1000 if settings.get("depth_unit") == "mm" else 1)).astype(np.float32)
+
+
 def _picture(cell: object, label: str) -> np.ndarray:
     content = cell.get("bytes") if isinstance(cell, dict) else cell
     if not isinstance(content, bytes):
@@ -237,7 +237,7 @@ def _picture(cell: object, label: str) -> np.ndarray:
 
 
 def _claims(key: str, inventory: Inventory, fps: float) -> dict[Path, list[Claim]]:
-    """Episodes that are left out count too: their frames are still in the video."""
+    """The episodes in each of a camera's videos, including those left out, whose frames are still there."""
     usable = {each.index: each for each in inventory.episodes if not each.second_take}
     claims = defaultdict(list)
     for each in inventory.listed:
@@ -248,8 +248,8 @@ def _claims(key: str, inventory: Inventory, fps: float) -> dict[Path, list[Claim
     return claims
 
 
-def _first_sound(files: list[Path]) -> Video:
-    """So that a corrupt first video costs no more than a corrupt later one."""
+def _first_readable(files: list[Path]) -> Video:
+    """Open the first video that can be opened, so that a corrupt first video costs no more than a later one."""
     for file in files[:-1]:
         try:
             return Video(file)

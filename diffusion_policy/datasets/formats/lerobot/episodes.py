@@ -11,7 +11,7 @@ import numpy as np
 from diffusion_policy.datasets.formats.lerobot.meta import (
     MAX_EPISODES,
     Footer,
-    Listed,
+    ListedEpisode,
     Meta,
     Span,
     as_numbers,
@@ -21,10 +21,8 @@ from diffusion_policy.datasets.formats.lerobot.meta import (
 from diffusion_policy.errors import COPY_AGAIN, DataError, some
 from diffusion_policy.storage import is_lfs_pointer
 
-# MERGED What the rows of a LeRobot table say of themselves: their episode, their step and their time.
-
-
 _LABELS = ("episode_index", "frame_index", "timestamp", "task_index")
+"""The columns in which a table's rows give their own episode, step, time and task."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Rows:
     first: int
     length: int
     labels: dict[str, np.ndarray]
-    """Those of the labelling columns that hold a number on every row, each (length,)."""
+    """The `_LABELS` columns that hold a number on every row, each (length,)."""
 
     def part(self, start: int, length: int) -> "Rows":
         labels = {key: values[start : start + length] for key, values in self.labels.items()}
@@ -51,14 +49,14 @@ class Rows:
         return runs
 
     def times_s(self, fps: float) -> np.ndarray:
-        """(length,). Timestamps that do not rise, as when float32 holds the time of day, give way to the steps."""
+        """The rows' times, (length,), from the steps if the timestamps do not rise (as with float32 time of day)."""
         for key, per_second in (("timestamp", 1), ("frame_index", fps)):
             if key in self.labels and (np.diff(times_s := self.labels[key].astype(float) / per_second) > 0).all():
                 return times_s
         return np.arange(self.length) / fps
 
     def second_take(self, fps: float) -> str | None:
-        """What shows that these rows are not one take, if anything does."""
+        """Describe the evidence that these rows are not one continuous recording, or return None."""
         for key, slack in (("frame_index", 0), ("timestamp", 1 / fps), ("episode_index", 0)):
             if key in self.labels:
                 values = self.labels[key].astype(float)
@@ -69,12 +67,12 @@ class Rows:
         return None
 
     def skips_steps(self) -> bool:
-        """Not where every second or third step was kept throughout."""
+        """Whether frame_index jumps unevenly. Keeping every second or third step throughout does not count."""
         strides = np.diff(self.labels.get("frame_index", np.zeros(0)).astype(float))
         return len(strides) > 0 and strides.max() > strides.min() > 0
 
 
-def read_rows(table: Path, footer: Footer) -> Rows:
+def _read_rows(table: Path, footer: Footer) -> Rows:
     labels = {}
     keys = [key for key in _LABELS if footer.rows and footer.dtypes.get(key) is not None]
     for key, column in read_columns(table, keys).items():
@@ -88,11 +86,11 @@ def read_rows(table: Path, footer: Footer) -> Rows:
 @dataclass(frozen=True)
 class StoredEpisode:
     index: int
-    """The dataset's own number for it."""
+    """The dataset's own number for the episode."""
     rows: Rows
     videos: dict[str, Span]
     second_take: str | None
-    """What shows that its rows are not one take. They are then refused when they are read."""
+    """The evidence, if any, that the rows are not one continuous recording. Reading them then raises an error."""
 
 
 class Inventory:
@@ -107,15 +105,15 @@ class Inventory:
         self._runs = {table: rows.by_episode() for table, rows in self._tables.items()}
         if not self.listed:
             self._list_from_tables()
-        places = self._places()
-        self.cameras = self._cameras([each for each in self.listed if each.index in places])
+        located = self._locate_rows()
+        self.cameras = self._cameras([each for each in self.listed if each.index in located])
         self.episodes: list[StoredEpisode] = []
         lost: dict[str, list[tuple[int, Path]]] = defaultdict(list)
         for each in self.listed:
-            if loss := self._lost_video(each) if each.index in places else self._lost_rows(each):
+            if loss := self._lost_video(each) if each.index in located else self._lost_rows(each):
                 lost[loss[0]].append((each.index, loss[1]))
                 continue
-            rows, *later = places[each.index]
+            rows, *later = located[each.index]
             again = f"more rows have its number from row {later[0].first} of the table on" if later else None
             videos = {key: each.videos[key] for key in self.cameras}
             self.episodes.append(StoredEpisode(each.index, rows, videos, again or rows.second_take(meta.fps)))
@@ -139,13 +137,13 @@ class Inventory:
         }
 
     def _read_tables(self) -> dict[Path, Rows]:
-        """Also those that no record names: edits and merges move rows and leave the records stale."""
+        """Read every table's labels, even if no record names it: edits and merges leave the records stale."""
         named, tables = dict.fromkeys(each.table for each in self.listed), {}
         for table in named | dict.fromkeys(sorted(self._meta.root.glob("data/**/[!.]*.parquet"))):
             try:
                 if not self._absence(table):
                     self.footers[table] = read_footer(table)
-                    tables[table] = read_rows(table, self.footers[table])
+                    tables[table] = _read_rows(table, self.footers[table])
             except DataError as error:
                 if table in named:
                     raise
@@ -163,38 +161,38 @@ class Inventory:
             indices = set(range(total))
         self.listed = [meta.described({"episode_index": index}) for index in sorted(indices)]
 
-    def _places(self) -> dict[int, list[Rows]]:
-        """Each episode's runs of rows. The rows' own labels outlast edits that leave the listed places stale."""
-        residents, homes = defaultdict(list), defaultdict(list)
+    def _locate_rows(self) -> dict[int, list[Rows]]:
+        """Find each episode's runs of rows. The rows' own labels outlast edits that leave the records stale."""
+        listed_in, found_in = defaultdict(list), defaultdict(list)
         for each in self.listed:
-            residents[each.table].append(each)
+            listed_in[each.table].append(each)
         known = {each.index for each in self.listed}
         # A table of one episode is that episode's whatever its rows say, since files get renumbered.
-        own = residents.keys() & self._tables.keys() if self._meta.own_tables else set()
+        own = listed_in.keys() & self._tables.keys() if self._meta.own_tables else set()
         for table in self._tables.keys() - own:
             for index, runs in self._runs[table].items():
-                homes[index].append(runs)
-        places, moved = {}, []
+                found_in[index].append(runs)
+        located, moved = {}, []
         for each in self.listed:
             if each.table in own:
                 found = [self._tables[each.table]]
             elif each.table in self._tables and not self._runs[each.table]:
-                found = _by_offset(each, residents[each.table], self._tables[each.table])
+                found = _by_offset(each, listed_in[each.table], self._tables[each.table])
             else:
                 found = self._runs.get(each.table, {}).get(each.index, [])
-                whole = [runs for runs in homes[each.index] if each.length in (None, runs[0].length)]
+                whole = [runs for runs in found_in[each.index] if each.length in (None, runs[0].length)]
                 if len(whole) == 1 and whole[0] is not found:
                     found = whole[0]
                     moved.append((each.index, found[0].table))
             if found and found[0].length:
-                places[each.index] = found
+                located[each.index] = found
         if moved:
             self.warnings.append(
                 f"Episodes {some([index for index, _ in moved])} are not in the tables that their records name. They "
                 f"are read from where they lie, such as {moved[0][1]}."
             )
         spare = sorted(
-            (index, runs[0].table) for index in homes for runs in homes[index] if runs is not places.get(index)
+            (index, runs[0].table) for index in found_in for runs in found_in[index] if runs is not located.get(index)
         )
         for listed, cause in ((False, "no record lists them"), (True, "these episodes have other rows as well")):
             if cases := [(index, table) for index, table in spare if (index in known) == listed]:
@@ -202,9 +200,9 @@ class Inventory:
                     f"Rows of episodes {some(sorted({index for index, _ in cases}))}, as in {cases[0][1]}, are left "
                     f"out: {cause}. Correct the list of episodes, or remove those rows."
                 )
-        return places
+        return located
 
-    def _cameras(self, placed: list[Listed]) -> list[str]:
+    def _cameras(self, placed: list[ListedEpisode]) -> list[str]:
         cameras = []
         for key in self._meta.cameras:
             files = [each.videos[key].file for each in placed if key in each.videos]
@@ -217,12 +215,12 @@ class Inventory:
                 )
         return cameras
 
-    def _lost_rows(self, episode: Listed) -> tuple[str, Path]:
+    def _lost_rows(self, episode: ListedEpisode) -> tuple[str, Path]:
         if absence := self._absence(episode.table):
             return f"their tables are {absence}, such as", episode.table
         return "their rows are not found whole in one table, and their records name tables such as", episode.table
 
-    def _lost_video(self, episode: Listed) -> tuple[str, Path] | None:
+    def _lost_video(self, episode: ListedEpisode) -> tuple[str, Path] | None:
         for key in self.cameras:
             if key not in episode.videos:
                 return f"their records name no video of '{key}' in", self._meta.root / "meta"
@@ -232,12 +230,12 @@ class Inventory:
 
     def _check_counts(self, *, whole: bool) -> None:
         meta, lengths = self._meta, {each.index: each.length for each in self.listed}
-        sound = [each for each in self.episodes if not each.second_take]
-        if miscounted := [each.index for each in sound if lengths[each.index] not in (None, each.rows.length)]:
+        valid = [each for each in self.episodes if not each.second_take]
+        if miscounted := [each.index for each in valid if lengths[each.index] not in (None, each.rows.length)]:
             self.warnings.append(
                 f"Episodes {some(miscounted)} of {meta.root} differ from their listed lengths, which are ignored."
             )
-        if gapped := [each.index for each in sound if each.rows.skips_steps()]:
+        if gapped := [each.index for each in valid if each.rows.skips_steps()]:
             self.warnings.append(
                 f"Episodes {some(gapped)} of {meta.root} lack rows: their frame_index jumps. Check that it should."
             )
@@ -255,11 +253,11 @@ def _absence(file: Path) -> str | None:
     return "replaced by a Git LFS pointer (run `git lfs pull`)" if is_lfs_pointer(file) else None
 
 
-def _by_offset(episode: Listed, residents: list[Listed], rows: Rows) -> list[Rows]:
-    """In a table whose rows do not name their episodes."""
+def _by_offset(episode: ListedEpisode, listed_in: list[ListedEpisode], rows: Rows) -> list[Rows]:
+    """Locate an episode's rows by counting, in a table whose rows do not name their episodes."""
     if episode.first_index is None:
-        start = sum(each.length or 0 for each in residents if each.index < episode.index)
+        start = sum(each.length or 0 for each in listed_in if each.index < episode.index)
     else:
-        start = episode.first_index - min(each.first_index or 0 for each in residents)
+        start = episode.first_index - min(each.first_index or 0 for each in listed_in)
     length = episode.length or 0
     return [rows.part(start, length)] if start + length <= rows.length else []

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from diffusion_policy.errors import DataError, require
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".zarr", ".zip", ".hdf5", ".h5", ".hdf", ".parquet", ".json", ".npz", ".npy", ".pkl", ".tar", ".gz")
@@ -27,13 +27,13 @@ def is_hub_id(text: str) -> bool:
 def download_dataset(dataset_id: str) -> Path:
     """The dataset's folder in the Hub's cache, brought up to date if the Hub can be reached."""
     require("pyarrow.parquet", "lerobot")  # Better to hear of it before the download than after.
-    logger.info("Downloading %s from the Hugging Face Hub. Files already in its cache are reused.", dataset_id)
+    log.info("Downloading %s from the Hugging Face Hub. Files already in its cache are reused.", dataset_id)
     download = partial(require("huggingface_hub", "lerobot").snapshot_download, dataset_id, repo_type="dataset")
     try:
         # The description goes first, so that gigabytes are not fetched from a dataset of some other kind.
         revision, folder, offline = _newest(partial(download, allow_patterns=["meta/info.json"]))
         if (folder / "meta/info.json").is_file():
-            logger.info("Using %s of %s%s.", revision, dataset_id, ", as last downloaded" * offline)
+            log.info("Using %s of %s%s.", revision, dataset_id, ", as last downloaded" * offline)
             patterns = ["meta/*", "data/*", "videos/*"]
             return Path(download(revision=revision, allow_patterns=patterns, local_files_only=offline))
     except Exception as error:  # The classes depend on the release, and on the HTTP library beneath it.
@@ -64,6 +64,7 @@ def _newest(download: Callable[..., str]) -> tuple[str, Path, bool]:
 
 
 def cause_of(error: Exception) -> str:
+    """The cause and the remedy of a failed Hub download, as the end of a sentence."""
     from huggingface_hub.errors import GatedRepoError
 
     if isinstance(error, GatedRepoError):

@@ -1,4 +1,4 @@
-"""The `meta/` folder of a LeRobot dataset: its features, and the files that each episode lies in."""
+"""Reading a LeRobot dataset's `meta/` folder, and the parquet tables in which it stores both metadata and steps."""
 
 import json
 import math
@@ -18,38 +18,230 @@ from diffusion_policy.errors import COPY_AGAIN, DataError, UserError, require
 from diffusion_policy.memory import raise_if_out_of_memory
 from diffusion_policy.storage import refuse_lfs_pointer
 
-# MERGED Parquet tables, read one column at a time and a few rows at once.
-
-
 BUFFER_BYTES = 2**20
+
+MAX_META_BYTES = 2**28
+MAX_EPISODES = 1_000_000
+_FIELD = re.compile(r"\{(\w+)(?::(0?\d)?d)?\}")
+_RECORD_COLUMNS = re.compile(
+    r"episode_index|length|tasks|dataset_from_index|(data|videos/.+)/((chunk|file)_index|(from|to)_timestamp)"
+)
+_DEFAULT_PATHS = {
+    (2, "data_path"): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
+    (2, "video_path"): "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    (3, "data_path"): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
+    (3, "video_path"): "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+}
+_VIDEO_SUFFIXES = (".mp4", ".mkv", ".avi", ".mov", ".webm")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The video file that holds an episode, and the episode's start and end in it, according to the metadata."""
+
+    file: Path
+    start_s: float | None
+    end_s: float | None
+
+
+@dataclass(frozen=True)
+class ListedEpisode:
+    """An episode as the metadata describes it. Its files need not exist."""
+
+    index: int
+    length: int | None
+    table: Path
+    first_index: int | None
+    """The index of the episode's first row, counted over the whole dataset."""
+    videos: dict[str, Span]
+    """The episode's span for each camera, except those for which its record has blanks."""
+    tasks: tuple[str, ...]
+
+
+class Meta:
+    """The `meta/` folder: the dataset's features, and the files that each episode lies in."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.file = root, root / "meta/info.json"
+        if not self.file.is_file():
+            raise DataError(f"{self.file} is missing. {COPY_AGAIN} LeRobot 1.x must first be converted by LeRobot.")
+        try:
+            self.info: dict[str, Any] = json.loads(_content(self.file))
+            version = str(self.info["codebase_version"])
+            self.features: dict[str, dict[str, Any]] = dict(self.info["features"])
+            for key, feature in self.features.items():
+                require_plausible_row(tuple(map(int, feature.get("shape") or ())), f"'{key}' in {self.file}")
+        except DataError:
+            raise
+        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            raise DataError(f"{self.file} is damaged ({error!r}). {COPY_AGAIN}") from error
+        major = version.removeprefix("v").partition(".")[0]
+        if major not in ("2", "3"):
+            raise DataError(f"{self.file} is of LeRobot {version}. Convert it to 2.0, 2.1 or 3.0 with LeRobot.")
+        self._version = int(major)
+        self.own_tables = "{episode_index" in str(self._template("data_path"))
+        if (fps := valid_fps(self.info.get("fps"))) is None:
+            raise DataError(f"The fps in {self.file} is {self.info.get('fps')!r}. Set it to the steps a second.")
+        self.fps = fps
+        self.cameras = [key for key, feature in self.features.items() if feature.get("dtype") == "video"]
+
+    def episodes(self) -> list[ListedEpisode]:
+        """The listed episodes, in the order of their indices. The list may have either version's form."""
+        listed = {}
+        for file, records in self._records():
+            try:
+                for record in records:
+                    episode = self.described(record)
+                    if not 0 <= (episode.length or 0) <= MAX_STEPS:
+                        raise ValueError(f"an episode claims {episode.length:,} steps, and the limit is {MAX_STEPS:,}")
+                    listed[episode.index] = episode
+            except DataError:
+                raise
+            except KeyError as error:
+                raise DataError(f"An episode in {file} has no {error}. Add it to each record.") from error
+            except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError) as error:
+                raise DataError(f"{file} is damaged ({error!r}). {COPY_AGAIN}") from error
+        return [listed[index] for index in sorted(listed)]
+
+    def described(self, record: dict[str, Any]) -> ListedEpisode:
+        """Parse one episode's record. Only its index is required; the rest is later found in the files, or reported."""
+        if (index := _integer(record.get("episode_index"))) is None:
+            raise KeyError("episode_index")
+        chunks_size = self.info.get("chunks_size") if self.info.get("chunks_size") is not None else 1000
+        if not isinstance(chunks_size, int | float) or not 1 <= chunks_size < math.inf:
+            raise DataError(f"The chunks_size in {self.file} is {chunks_size!r}. Set it to the episodes a folder.")
+
+        def place(prefix: str) -> dict[str, int]:
+            files = {name: _integer(record.get(f"{prefix}/{name}")) or 0 for name in ("chunk_index", "file_index")}
+            return {"episode_index": index, "episode_chunk": index // int(chunks_size), **files}
+
+        videos = {}
+        for key in self.cameras:
+            start_s, end_s = (_number(record.get(f"videos/{key}/{end}_timestamp")) for end in ("from", "to"))
+            needed = [f"videos/{key}/{name}" for name in ("chunk_index", "file_index", "from_timestamp")]
+            if not any(name in record and _number(record[name]) is None for name in needed):
+                file = self._path("video_path", video_key=key, **place(f"videos/{key}"))
+                videos[key] = Span(self._find_video(file), start_s, end_s)
+        tasks = record.get("tasks")
+        return ListedEpisode(
+            index,
+            _integer(record.get("length")),
+            self._path("data_path", **place("data")),
+            _integer(record.get("dataset_from_index")),
+            videos,
+            tuple(each for each in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(each, str)),
+        )
+
+    def tasks(self) -> dict[int, str]:
+        """What each `task_index` means. An unreadable list counts as none, and the episodes' own tasks serve."""
+        lined, tabled = self.root / "meta/tasks.jsonl", self.root / "meta/tasks.parquet"
+        refuse_lfs_pointer(tabled if tabled.is_file() else lined, DataError)
+        try:
+            records = _read_records(tabled, re.compile(".*"), MAX_EPISODES) if tabled.is_file() else _lines(lined)
+            # pandas stores the text as the table's index, under a name of its own.
+            return {int(each["task_index"]): str(each.get("task", each.get("__index_level_0__"))) for each in records}
+        except (ArithmeticError, KeyError, OSError, RecursionError, TypeError, ValueError):
+            return {}
+
+    def names(self, key: str, size: int) -> tuple[str, ...] | None:
+        """The names of a vector's entries. Writers give a list, a nested list, or lists under keys such as "motors"."""
+        names = self.features.get(key, {}).get("names")
+        if isinstance(names, dict):
+            names = list(names.values())
+        if not isinstance(names, list):
+            return None
+        flat = [name for part in names for name in (part if isinstance(part, list) else [part])]
+        return tuple(flat) if len(flat) == size and all(isinstance(name, str) for name in flat) else None
+
+    def _records(self) -> list[tuple[Path, Iterator[dict[str, Any]]]]:
+        tables = sorted([*self.root.glob("meta/episodes/**/[!.]*.parquet"), *self.root.glob("meta/episodes.parquet")])
+        lined = self.root / "meta/episodes.jsonl"
+        if lined.is_file() and (self._version == 2 or not tables):
+            return [(lined, _lines(lined))]
+        return [(file, _read_records(file, _RECORD_COLUMNS, MAX_EPISODES)) for file in tables]
+
+    def _find_video(self, video: Path) -> Path:
+        """Locate a video. Converters put the camera's folder above or below the chunk's, whatever the template says."""
+        if video.exists():
+            return video
+        alike = self._videos_by_parts.get(frozenset(video.with_suffix("").parts), [])
+        return alike[0] if len(alike) == 1 else video
+
+    @cached_property
+    def _videos_by_parts(self) -> dict[frozenset[str], list[Path]]:
+        files = defaultdict(list)
+        for file in self.root.glob("videos/**/*"):
+            if file.suffix.lower() in _VIDEO_SUFFIXES:
+                files[frozenset(file.with_suffix("").parts)].append(file)
+        return files
+
+    def _template(self, name: str) -> object:
+        return self.info.get(name) or _DEFAULT_PATHS[self._version, name]
+
+    def _path(self, name: str, **fields: int | str) -> Path:
+        """Fill in a path template. `str.format` would let it reach into objects or ask for a gigabyte of padding."""
+
+        def fill(field: re.Match[str]) -> str:
+            value = fields.get(field[1], field[0])
+            return format(value, field[2] or "") if isinstance(value, int) else value
+
+        template = self._template(name)
+        path = _FIELD.sub(fill, template) if isinstance(template, str) else ""
+        if re.search(r"[{}\\:\0]", path) or {"", ".."} & set(path.split("/")):
+            raise DataError(
+                f"The {name} in {self.file} gives {path[:200]!r}. Make it a path inside the dataset's folder, "
+                f"with no fields but {', '.join(fields)}."
+            )
+        return self.root / path
+
+
+def _number(value: Any) -> float | None:
+    """Parse a finite number, or None for a blank. pandas writes blanks as NaN, and some converters use lists of one."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    return None if value is None or not math.isfinite(float(value)) else float(value)
+
+
+def _integer(value: Any) -> int | None:
+    return None if (number := _number(value)) is None else int(number)
+
+
+def _lines(file: Path) -> Iterator[dict[str, Any]]:
+    yield from (json.loads(line) for line in _content(file).splitlines() if line.strip())
+
+
+def _content(file: Path) -> bytes:
+    refuse_lfs_pointer(file, DataError)
+    if (size := file.stat().st_size) > MAX_META_BYTES:
+        raise DataError(f"{file} has {size:,} bytes, past the limit of {MAX_META_BYTES:,}. {COPY_AGAIN}")
+    return file.read_bytes()
 
 
 @dataclass(frozen=True)
 class Footer:
     rows: int
     dtypes: dict[str, np.dtype | None]
-    """Of the numbers in each column, however deep in lists; None if it holds anything else."""
+    """The numeric type of each column, however deeply nested in lists; None if it does not hold numbers."""
     texts: frozenset[str]
     """The columns of strings."""
 
 
 def read_footer(file: Path) -> Footer:
-    with _blaming(file), _open(file) as table:
+    with _as_data_error(file), _open(file) as table:
         types = {field.name: field.type for field in table.schema_arrow}
         texts = (name for name, kind in types.items() if _types().is_string(kind) or _types().is_large_string(kind))
         return Footer(table.metadata.num_rows, {name: _dtype(kind) for name, kind in types.items()}, frozenset(texts))
 
 
-def read_records(file: Path, wanted: re.Pattern[str], most_rows: int) -> Iterator[dict[str, Any]]:
-    with _blaming(file), _open(file, most_rows) as table:
+def _read_records(file: Path, wanted: re.Pattern[str], most_rows: int) -> Iterator[dict[str, Any]]:
+    with _as_data_error(file), _open(file, most_rows) as table:
         columns = [name for name in table.schema_arrow.names if wanted.fullmatch(name)]
         for batch in table.iter_batches(1024, columns=columns, use_threads=False):
             yield from batch.to_pylist()
 
 
 def read_columns(file: Path, keys: list[str]) -> dict[str, Any]:
-    """Whole, as Arrow arrays."""
-    with _blaming(file), _open(file) as table:
+    """Read whole columns, as Arrow arrays."""
+    with _as_data_error(file), _open(file) as table:
         whole = table.read(keys, use_threads=False)
         return {key: whole[key].combine_chunks() for key in keys}
 
@@ -70,22 +262,25 @@ def as_numbers(values: Any, file: Path, key: str) -> np.ndarray:
 
 
 class ColumnCursor:
-    """Keeps its place, as a row group can only be read from its start and may hold a whole file's pictures."""
+    """Reads a column a few rows at a time. It keeps its position, since a row group can only be read from its start.
+
+    One row group may hold a whole file's pictures.
+    """
 
     def __init__(self, file: Path, key: str, batch_rows: int) -> None:
         self.file, self._key, self._batch_rows = file, key, batch_rows
-        with _blaming(file):
+        with _as_data_error(file):
             self._table = _open(file)
             groups = [self._table.metadata.row_group(group).num_rows for group in range(self._table.num_row_groups)]
         self._group_starts = np.cumsum([0, *groups])
         self._batches: Iterator[Any] | None = None
         self._batch: Any = ()
-        self._row = 0  # the first of `_batch`
+        self._row = 0  # The table row at which `_batch` starts.
 
     def read(self, start: int, stop: int) -> Iterator[Any]:
         """Arrow arrays that together hold these rows."""
         group = int(np.searchsorted(self._group_starts, start, side="right")) - 1
-        with _blaming(self.file):
+        with _as_data_error(self.file):
             if self._batches is None or start < self._row or self._group_starts[group] > self._row + len(self._batch):
                 groups = range(group, self._table.num_row_groups)
                 self._batches = self._table.iter_batches(self._batch_rows, groups, [self._key], use_threads=False)
@@ -116,7 +311,7 @@ def _open(file: Path, most_rows: int = MAX_STEPS) -> Any:
 
 
 @contextmanager
-def _blaming(file: Path) -> Iterator[None]:
+def _as_data_error(file: Path) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -139,197 +334,3 @@ def _dtype(kind: Any) -> np.dtype | None:
         return np.dtype(bool)
     tests = {"f": types.is_floating, "i": types.is_signed_integer, "u": types.is_unsigned_integer}
     return next((np.dtype(f"{code}{kind.bit_width // 8}") for code, test in tests.items() if test(kind)), None)
-
-
-MAX_META_BYTES = 2**28
-MAX_EPISODES = 1_000_000
-_FIELD = re.compile(r"\{(\w+)(?::(0?\d)?d)?\}")
-_PLACES = re.compile(
-    r"episode_index|length|tasks|dataset_from_index|(data|videos/.+)/((chunk|file)_index|(from|to)_timestamp)"
-)
-_USUAL_PATHS = {
-    (2, "data_path"): "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
-    (2, "video_path"): "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
-    (3, "data_path"): "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
-    (3, "video_path"): "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-}
-_VIDEO_SUFFIXES = (".mp4", ".mkv", ".avi", ".mov", ".webm")
-
-
-@dataclass(frozen=True)
-class Span:
-    """Where an episode is said to lie in a video."""
-
-    file: Path
-    start_s: float | None
-    end_s: float | None
-
-
-@dataclass(frozen=True)
-class Listed:
-    """An episode as the metadata describes it. Its files need not exist."""
-
-    index: int
-    length: int | None
-    table: Path
-    first_index: int | None
-    """Of its first row, counted over the whole dataset."""
-    videos: dict[str, Span]
-    """Without the cameras for which its record has blanks."""
-    tasks: tuple[str, ...]
-
-
-class Meta:
-    def __init__(self, root: Path) -> None:
-        self.root, self.file = root, root / "meta/info.json"
-        if not self.file.is_file():
-            raise DataError(f"{self.file} is missing. {COPY_AGAIN} LeRobot 1.x must first be converted by LeRobot.")
-        try:
-            self.info: dict[str, Any] = json.loads(_content(self.file))
-            version = str(self.info["codebase_version"])
-            self.features: dict[str, dict[str, Any]] = dict(self.info["features"])
-            for key, feature in self.features.items():
-                require_plausible_row(tuple(map(int, feature.get("shape") or ())), f"'{key}' in {self.file}")
-        except DataError:
-            raise
-        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-            raise DataError(f"{self.file} is damaged ({error!r}). {COPY_AGAIN}") from error
-        major = version.removeprefix("v").partition(".")[0]
-        if major not in ("2", "3"):
-            raise DataError(f"{self.file} is of LeRobot {version}. Convert it to 2.0, 2.1 or 3.0 with LeRobot.")
-        self._version = int(major)
-        self.own_tables = "{episode_index" in str(self._template("data_path"))
-        if (fps := valid_fps(self.info.get("fps"))) is None:
-            raise DataError(f"The fps in {self.file} is {self.info.get('fps')!r}. Set it to the steps a second.")
-        self.fps = fps
-        self.cameras = [key for key, feature in self.features.items() if feature.get("dtype") == "video"]
-
-    def episodes(self) -> list[Listed]:
-        """In the order of their indices. Either version's kind of list will do."""
-        listed = {}
-        for file, records in self._records():
-            try:
-                for record in records:
-                    episode = self.described(record)
-                    if not 0 <= (episode.length or 0) <= MAX_STEPS:
-                        raise ValueError(f"an episode claims {episode.length:,} steps, and the limit is {MAX_STEPS:,}")
-                    listed[episode.index] = episode
-            except DataError:
-                raise
-            except KeyError as error:
-                raise DataError(f"An episode in {file} has no {error}. Add it to each record.") from error
-            except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError) as error:
-                raise DataError(f"{file} is damaged ({error!r}). {COPY_AGAIN}") from error
-        return [listed[index] for index in sorted(listed)]
-
-    def described(self, record: dict[str, Any]) -> Listed:
-        """A record needs only its index. What else it leaves out is later found in the files, or is reported."""
-        if (index := _whole(record.get("episode_index"))) is None:
-            raise KeyError("episode_index")
-        chunks_size = self.info.get("chunks_size") if self.info.get("chunks_size") is not None else 1000
-        if not isinstance(chunks_size, int | float) or not 1 <= chunks_size < math.inf:
-            raise DataError(f"The chunks_size in {self.file} is {chunks_size!r}. Set it to the episodes a folder.")
-
-        def place(prefix: str) -> dict[str, int]:
-            files = {name: _whole(record.get(f"{prefix}/{name}")) or 0 for name in ("chunk_index", "file_index")}
-            return {"episode_index": index, "episode_chunk": index // int(chunks_size), **files}
-
-        videos = {}
-        for key in self.cameras:
-            start_s, end_s = (_number(record.get(f"videos/{key}/{end}_timestamp")) for end in ("from", "to"))
-            needed = [f"videos/{key}/{name}" for name in ("chunk_index", "file_index", "from_timestamp")]
-            if not any(name in record and _number(record[name]) is None for name in needed):
-                file = self._path("video_path", video_key=key, **place(f"videos/{key}"))
-                videos[key] = Span(self._found(file), start_s, end_s)
-        tasks = record.get("tasks")
-        return Listed(
-            index,
-            _whole(record.get("length")),
-            self._path("data_path", **place("data")),
-            _whole(record.get("dataset_from_index")),
-            videos,
-            tuple(each for each in (tasks if isinstance(tasks, list) else [tasks]) if isinstance(each, str)),
-        )
-
-    def tasks(self) -> dict[int, str]:
-        """What each `task_index` means. An unreadable list counts as none, and the episodes' own tasks serve."""
-        lined, tabled = self.root / "meta/tasks.jsonl", self.root / "meta/tasks.parquet"
-        refuse_lfs_pointer(tabled if tabled.is_file() else lined, DataError)
-        try:
-            records = read_records(tabled, re.compile(".*"), MAX_EPISODES) if tabled.is_file() else _lines(lined)
-            # pandas stores the text as the table's index, under a name of its own.
-            return {int(each["task_index"]): str(each.get("task", each.get("__index_level_0__"))) for each in records}
-        except (ArithmeticError, KeyError, OSError, RecursionError, TypeError, ValueError):
-            return {}
-
-    def names(self, key: str, size: int) -> tuple[str, ...] | None:
-        """Writers give a list, a list in a list, or lists under headings such as "motors"."""
-        names = self.features.get(key, {}).get("names")
-        if isinstance(names, dict):
-            names = list(names.values())
-        if not isinstance(names, list):
-            return None
-        flat = [name for part in names for name in (part if isinstance(part, list) else [part])]
-        return tuple(flat) if len(flat) == size and all(isinstance(name, str) for name in flat) else None
-
-    def _records(self) -> list[tuple[Path, Iterator[dict[str, Any]]]]:
-        tables = sorted([*self.root.glob("meta/episodes/**/[!.]*.parquet"), *self.root.glob("meta/episodes.parquet")])
-        lined = self.root / "meta/episodes.jsonl"
-        if lined.is_file() and (self._version == 2 or not tables):
-            return [(lined, _lines(lined))]
-        return [(file, read_records(file, _PLACES, MAX_EPISODES)) for file in tables]
-
-    def _found(self, video: Path) -> Path:
-        """Converters put the camera's folder above or below the chunk's, whatever their template says."""
-        if video.exists():
-            return video
-        alike = self._videos_by_parts.get(frozenset(video.with_suffix("").parts), [])
-        return alike[0] if len(alike) == 1 else video
-
-    @cached_property
-    def _videos_by_parts(self) -> dict[frozenset[str], list[Path]]:
-        files = defaultdict(list)
-        for file in self.root.glob("videos/**/*"):
-            if file.suffix.lower() in _VIDEO_SUFFIXES:
-                files[frozenset(file.with_suffix("").parts)].append(file)
-        return files
-
-    def _template(self, name: str) -> object:
-        return self.info.get(name) or _USUAL_PATHS[self._version, name]
-
-    def _path(self, name: str, **fields: int | str) -> Path:
-        """Not `str.format`, whose templates can reach into objects or ask for a gigabyte of padding."""
-
-        def fill(field: re.Match[str]) -> str:
-            value = fields.get(field[1], field[0])
-            return format(value, field[2] or "") if isinstance(value, int) else value
-
-        template = self._template(name)
-        path = _FIELD.sub(fill, template) if isinstance(template, str) else ""
-        if re.search(r"[{}\\:\0]", path) or {"", ".."} & set(path.split("/")):
-            raise DataError(
-                f"The {name} in {self.file} gives {path[:200]!r}. Make it a path inside the dataset's folder, "
-                f"with no fields but {', '.join(fields)}."
-            )
-        return self.root / path
-
-
-def _number(value: Any) -> float | None:
-    """pandas writes a blank as NaN, and some converters wrap each number in a list."""
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return None if value is None or not math.isfinite(float(value)) else float(value)
-
-
-def _whole(value: Any) -> int | None:
-    return None if (number := _number(value)) is None else int(number)
-
-
-def _lines(file: Path) -> Iterator[dict[str, Any]]:
-    yield from (json.loads(line) for line in _content(file).splitlines() if line.strip())
-
-
-def _content(file: Path) -> bytes:
-    refuse_lfs_pointer(file, DataError)
-    if (size := file.stat().st_size) > MAX_META_BYTES:
-        raise DataError(f"{file} has {size:,} bytes, past the limit of {MAX_META_BYTES:,}. {COPY_AGAIN}")
-    return file.read_bytes()

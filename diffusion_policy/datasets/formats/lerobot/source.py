@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diffusion_policy.datasets import columns as ranging
-from diffusion_policy.datasets.columns import Texts
+from diffusion_policy.datasets.columns import Texts, by_shape
 from diffusion_policy.datasets.formats.lerobot.columns import StoredColumn, TableColumn, VideoColumn, video_settings
 from diffusion_policy.datasets.formats.lerobot.episodes import Inventory, StoredEpisode
 from diffusion_policy.datasets.formats.lerobot.meta import Footer, Meta, read_columns
@@ -22,15 +21,15 @@ MOST_CAUSES = 3
 
 
 def is_lerobot(path: Path) -> bool:
-    marks = ("meta/info.json", "meta/episodes.jsonl", "meta/episodes", "meta_data/info.json")
-    return any((path / mark).exists() for mark in marks) and not (path / "meta/episode_ends").exists()
+    markers = ("meta/info.json", "meta/episodes.jsonl", "meta/episodes", "meta_data/info.json")
+    return any((path / marker).exists() for marker in markers) and not (path / "meta/episode_ends").exists()
 
 
 class LeRobotSource(EpisodeSource):
-    """Opening reads the metadata, each table's footer and labels, and one row or video header for each column."""
+    """A LeRobot folder. Opening reads the metadata, each table's footer and labels, and a sample of each column."""
 
     quick_to_read = False
-    reading_threads = 1  # A second would overtake the first, and send the column's cursor back.
+    reading_threads = 1  # A second thread would overtake the first, and send the column's cursor back.
 
     def __init__(self, path: Path) -> None:
         meta = Meta(path)
@@ -55,9 +54,11 @@ class LeRobotSource(EpisodeSource):
                 warnings.append(f"'{key}' of {path} {fault}. It is left out.")
             elif stored:
                 self._stored[key] = stored
-                column = Column("other", stored.shape) if stored.measures else column_for(stored.dtype, stored.shape)
-                if video_settings(feature)["is_depth_map"] and (ranged := ranging.by_shape(stored.shape)):
-                    column = Column(*ranged)
+                column = (
+                    Column("other", stored.shape) if stored.is_measurement else column_for(stored.dtype, stored.shape)
+                )
+                if video_settings(feature)["is_depth_map"] and (range_data := by_shape(stored.shape)):
+                    column = Column(*range_data)
                 names = meta.names(key, *column.shape) if column.kind == "vector" else None
                 columns[key] = replace(column, names=names)
             else:
@@ -86,16 +87,16 @@ class LeRobotSource(EpisodeSource):
         return super().read_clock(key)
 
     def blocks(self, key: str) -> Iterator[tuple[int, int]]:
-        self._require_sound(key, self._episodes)  # Now, and not after an hour of decoding.
+        self._require_readable(key, self._episodes)  # Now, and not after an hour of decoding.
         return super().blocks(key)
 
     def has_clips(self, key: str) -> bool:
-        return isinstance(stored := self._stored.get(key), VideoColumn) and not stored.measures
+        return isinstance(stored := self._stored.get(key), VideoColumn) and not stored.is_measurement
 
-    def clips(self, key: str, places: np.ndarray) -> list[Clip]:
-        episodes, stored = [self._episodes[place] for place in places], self._stored[key]
+    def clips(self, key: str, indices: np.ndarray) -> list[Clip]:
+        episodes, stored = [self._episodes[index] for index in indices], self._stored[key]
         assert isinstance(stored, VideoColumn)
-        self._require_sound(key, episodes)
+        self._require_readable(key, episodes)
         return list(map(stored.clip, episodes))
 
     def signature(self, key: str | None = None) -> str:
@@ -113,7 +114,7 @@ class LeRobotSource(EpisodeSource):
         stored = self._stored[key]
         rows = np.empty((stop - start, *stored.shape), stored.dtype)
         for episode, step, part in self._by_episode(start, stop):
-            self._require_sound(key, [self._episodes[episode]])
+            self._require_readable(key, [self._episodes[episode]])
             stored.read(self._episodes[episode], step, rows[part])
         return rows
 
@@ -122,8 +123,8 @@ class LeRobotSource(EpisodeSource):
         rows = [episode.rows for episode in self._episodes]
         return Texts.of(text for each in rows for text in column(each.table).slice(each.first, each.length).to_pylist())
 
-    def _require_sound(self, key: str, episodes: list[StoredEpisode]) -> None:
-        """One message names every episode, so that they can all be left out at once."""
+    def _require_readable(self, key: str, episodes: list[StoredEpisode]) -> None:
+        """Raise if `key` cannot be read in some episodes. It names them all, so that they can be skipped at once."""
         faults = {
             each.index: f"Episode {each.index} is not one take in order: {each.second_take}, in {each.rows.table}."
             for each in episodes
@@ -132,7 +133,7 @@ class LeRobotSource(EpisodeSource):
         if key in self._stored:
             faults |= self._stored[key].faults(episodes)
         if faults:
-            before = int(self.episode_numbers[0]) - self._episodes[0].index  # Those of datasets joined ahead of this.
+            before = int(self.episode_numbers[0]) - self._episodes[0].index  # The offset from datasets joined earlier.
             causes = list(dict.fromkeys(faults[index].replace(f"{self.path}{os.sep}", "") for index in sorted(faults)))
             raise DataError(
                 f"Episodes {some(sorted(faults))} of {self.path} cannot give '{key}'. {' '.join(causes[:MOST_CAUSES])} "
@@ -141,7 +142,7 @@ class LeRobotSource(EpisodeSource):
 
 
 def _common_dtype(key: str, footers: list[Footer]) -> np.dtype | None:
-    """Tables written one by one can differ, as when one episode's values all happen to be whole."""
+    """A numeric type for `key` in all tables, or None. They can differ, as when one episode's values are all whole."""
     dtypes = [footer.dtypes[key] for footer in footers]
     numeric = {dtype for dtype in dtypes if dtype is not None}
     return None if any(dtype is None for dtype in dtypes) else np.result_type(*numeric)

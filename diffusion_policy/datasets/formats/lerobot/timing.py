@@ -10,7 +10,7 @@ from diffusion_policy.datasets.video import ROUNDING_S, Video, nearest
 SPARE_ROWS = 1
 """A camera often stops a frame after the robot. With more left over, the extra frames may as well be at the start."""
 START_TOLERANCE = 0.2
-"""Of the time between rows. A start further than this from any frame has drifted, and nothing tells which way."""
+"""How far an episode's start may be from a frame, as a fraction of a step. Beyond it, the true frame is unknown."""
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,21 @@ class Claim:
     span: Span
     length: int
     times_s: np.ndarray | None
-    """Of its rows, from its start. None if the episode is left out, and only takes up room."""
+    """The rows' times since the episode's start. None if the episode is left out, and only takes up room."""
 
 
 @dataclass
 class Matches:
     frames: dict[int, np.ndarray] = field(default_factory=dict)
-    """For each episode, the number of each row's frame."""
+    """The frame number of each row, by the episode's index."""
     faults: dict[int, str] = field(default_factory=dict)
-    """For the others, what is wrong, to follow "Episode 3"."""
+    """What is wrong with each other episode, as the rest of a sentence that begins "Episode 3"."""
     unclaimed: int = 0
-    """Frames after the last episode's end."""
+    """The number of frames after the last episode's end."""
 
 
 def match(video: Video, claims: list[Claim], fps: float) -> Matches:
-    """`claims` are all those on this video, in the order of their indices."""
+    """Assign a frame to each row. `claims` are all the episodes in this video, in the order of their indices."""
     count, matches = len(video.times_s), Matches()
     ends = np.cumsum([claim.length for claim in claims]).tolist()
     # Where each would lie if the video were just these episodes end to end, a frame a row.
@@ -57,7 +57,7 @@ def match(video: Video, claims: list[Claim], fps: float) -> Matches:
             else:
                 matches.frames[claim.index] = found
     if matches.faults and tiled:
-        # The times are then in doubt, and a wrong one moves the episodes after it, though each looks sound by itself.
+        # The times are then in doubt, and a wrong one moves the episodes after it, though each looks right by itself.
         for claim, span, tile in zip(claims, spans, tiles, strict=True):
             if span != tile and matches.frames.pop(claim.index, None) is not None:
                 matches.faults[claim.index] = (
@@ -86,7 +86,7 @@ def _only_drift(video: Video, claims: list[Claim], fps: float) -> bool:
 
 
 def _listed_spans(video: Video, claims: list[Claim], fps: float) -> list[range]:
-    """An episode with no listed end, or whose rows' times go past it, lasts until the next one starts."""
+    """Each episode's frames by its listed times. If its end is missing or too early, it lasts until the next starts."""
     edges_s = np.append(video.times_s, video.times_s[-1] + (video.period_s or 1 / fps))
     starts_s = np.array([claim.span.start_s or 0 for claim in claims])
     later_s = np.append(np.sort(starts_s), np.inf)
@@ -105,8 +105,8 @@ def _misplaced(video: Video, claims: list[Claim], spans: list[range], fps: float
         fault = f"has no from_timestamp, in a video of {len(video.times_s)} frames for {rows} rows"
         return dict.fromkeys((claim.index for claim in claims), fault)
     faults = {}
-    strays_s = np.abs(np.diff(video.times_s) - video.period_s)
-    jitter_s = strays_s[strays_s < video.period_s - ROUNDING_S].max(initial=0)  # A dropped frame is no jitter.
+    deviations_s = np.abs(np.diff(video.times_s) - video.period_s)
+    jitter_s = deviations_s[deviations_s < video.period_s - ROUNDING_S].max(initial=0)  # A dropped frame is no jitter.
     furthest: tuple[Claim, range] | None = None
     for claim, span in sorted(zip(claims, spans, strict=True), key=lambda pair: pair[1].start):
         if not span:
@@ -123,7 +123,7 @@ def _misplaced(video: Video, claims: list[Claim], spans: list[range], fps: float
 
 
 def _within(video: Video, span: range, rows_s: np.ndarray, fps: float) -> np.ndarray | str:
-    """The frames of rows at these times from the span's start, or the fault."""
+    """The frame numbers of rows at `rows_s` from the span's start, or a description of the fault."""
     counts = f"has {len(rows_s)} rows and {len(span)} frames"
     if not span:
         return f"{counts}: the video ends before it does" if span.start == len(video.times_s) else counts

@@ -1,4 +1,7 @@
-"""One array of a zarr. Its header is vetted as plain JSON before the zarr library builds a codec from it."""
+"""One array of a zarr. Its header is vetted as plain JSON before the zarr library builds a codec from it.
+
+A lost chunk and one that zarr omitted for holding only the fill value are both just absent. `losses` tells them apart.
+"""
 
 import asyncio
 import itertools
@@ -21,52 +24,25 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.core.sync import sync
 from zarr.storage import StorePath, WrapperStore
 
-from diffusion_policy.datasets import columns as pixels
-from diffusion_policy.datasets import columns as roles
+from diffusion_policy.datasets.columns import bookkeeping_keys, image_shape, label_keys
 from diffusion_policy.datasets.files import require_memory
-from diffusion_policy.datasets.formats.zarr.chunks import is_own_header
 from diffusion_policy.datasets.formats.zarr.files import Files
 from diffusion_policy.datasets.video import decode_picture
+from diffusion_policy.datasets.writer import is_own_header
 from diffusion_policy.errors import COPY_AGAIN, DataError, printable, require
 from diffusion_policy.memory import raise_if_out_of_memory
 from diffusion_policy.storage import PARTIAL_SUFFIX
 
-# MERGED Chunks that are compressed as pictures, as in UMI's datasets and our trials.
-# MERGED The package's own zarr codecs are not registered: that would also let a header choose any of their many decoders.
-
+log = logging.getLogger(__name__)
 
 DECODERS = {"imagecodecs_jpegxl": "jpegxl_decode", "imagecodecs_jpeg2k": "jpeg2k_decode", "imagecodecs_jpeg": None}
-"""The function of imagecodecs for each codec. JPEG needs none."""
-
-
-class PictureCodec(Codec):
-    """Decodes only. The header's other settings concern encoding, and are not obeyed."""
-
-    codec_id = "picture"
-
-    def __init__(self, name: str, chunk_bytes: int) -> None:
-        self._decode = (function := DECODERS[name]) and getattr(require("imagecodecs", "umi"), function)
-        self._chunk_bytes = chunk_bytes
-
-    def encode(self, buf: Any) -> bytes:
-        raise TypeError("Datasets are opened read-only.")
-
-    def decode(self, buf: Any, out: Any = None) -> np.ndarray:
-        if not self._decode:
-            return decode_picture(bytes(buf), "the zarr")
-        # Given a buffer, the decoder refuses a picture that claims to be larger than its chunk.
-        return np.ascontiguousarray(self._decode(bytes(buf), out=bytearray(self._chunk_bytes)))
-
-
-# MERGED Telling a lost chunk from one that zarr left out because it holds only the fill value. Both are just absent.
-
-
-logger = logging.getLogger(__name__)
+"""The imagecodecs function that decodes each picture codec. JPEG does not need imagecodecs."""
 
 MAX_MISSING_CHUNKS = 100_000
 MOST_SEARCHED_VALUES = 2**25
 OVERHANG = 0.25
-"""Of a chunk's rows. About 3% of the stretches that cover a chunk reach less far beyond it, on both sides together."""
+"""How far the fill value must continue beside an omitted chunk, both sides together, as a fraction of its rows. About
+3% of the runs of the fill value that cover a chunk reach less far."""
 _CHUNK = re.compile(r"(?:c[./])?(\d+(?:[./]\d+)*)")
 _RENAMED = re.compile(r"(?:c[./])?\.?(\d+)")
 _NEVER_EMPTY = re.compile(r"episode_ends|action|state|pos|joint|eef")
@@ -74,120 +50,7 @@ _NEVER_EMPTY = re.compile(r"episode_ends|action|state|pos|joint|eef")
 Index = tuple[int, ...]
 Read = Callable[[tuple[slice, ...]], np.ndarray]
 
-
-@dataclass(frozen=True)
-class Absent:
-    """The chunks that an array lacks."""
-
-    label: str
-    shape: tuple[int, ...]
-    chunk_shape: tuple[int, ...]
-    chunks: list[Index]
-    renamed: dict[int, str]
-    """Files that are no chunks but begin like one, by their first index."""
-
-
-@dataclass(frozen=True)
-class Loss:
-    start: int
-    stop: int
-    cause: str
-    """The rest of a sentence that begins with the array's name, and the remedy."""
-
-
-def absent_chunks(names: Iterable[str], shape: tuple[int, ...], chunk_shape: tuple[int, ...], label: str) -> Absent:
-    """`names` are those of the files in the array's folder."""
-    present, renamed = set(), {}
-    for name in names:
-        if (match := _CHUNK.fullmatch(name)) and len(index := re.split("[./]", match[1])) == len(shape):
-            present.add(tuple(map(int, index)))
-        elif (match := _RENAMED.match(name)) and not name.endswith((PARTIAL_SUFFIX, ".DS_Store")):
-            renamed[int(match[1])] = name
-    grid = [-(-size // chunk) for size, chunk in zip(shape, chunk_shape, strict=True)]
-    if (missing := math.prod(grid) - len(present)) > MAX_MISSING_CHUNKS:  # looking for each would take hours
-        raise DataError(
-            f"{label} lacks {missing:,} of the {math.prod(grid):,} chunk files that its header claims. {COPY_AGAIN}"
-        )
-    indices = itertools.product(*map(range, grid)) if shape and all(shape) else ()
-    return Absent(label, shape, chunk_shape, [index for index in indices if index not in present], renamed)
-
-
-def losses(absent: Absent, read: Read, fill_value: float | None, folder: str, all_written: bool) -> list[Loss]:
-    """`folder` is the array's, and `all_written` says that its writer leaves no chunk out."""
-    key, fill, rows = folder.rstrip("/").rpartition("data/")[2], fill_value or 0, absent.chunk_shape[0]
-    found, omitted = [], 0
-    all_written = all_written or (not _unobserved(key) and _stores_an_empty_chunk(absent, read, fill))
-    for first, last, tile in _runs(absent.chunks):
-        start, stop = first * rows, min((last + 1) * rows, absent.shape[0])
-        name, count = ".".join(map(str, (first, *tile))), last - first + 1
-        lost = f"has lost the chunk {name}{f' and the next {count - 1}' * (count > 1)}, of rows {start} to {stop - 1}"
-        if renamed := [name for index, name in absent.renamed.items() if first <= index <= last]:
-            cause = f"{lost}: a program seems to have renamed it '{renamed[0]}'. Give it its name back."
-        elif all_written:
-            cause = f"{lost}. {COPY_AGAIN}"
-        elif not _may_be_empty(absent, read, fill, key, start, stop, tile):
-            cause = (
-                f"{lost}. {COPY_AGAIN} If those rows do hold only {fill:g}, unlike the rows around them, save it with "
-                "zarr's write_empty_chunks."
-            )
-        else:
-            omitted += count
-            continue
-        found.append(Loss(start, stop, cause))
-    if omitted:
-        text = f"{absent.label} lacks {omitted} chunk files where it seems to hold only {fill:g}, as zarr allows."
-        logger.info("%s", printable(text))
-    return sorted(found, key=lambda loss: loss.start)
-
-
-def _runs(chunks: list[Index]) -> Iterator[tuple[int, int, Index]]:
-    """Chunks that follow each other in time: the first and the last index along it, and those of the other axes."""
-    tiles = defaultdict(list)
-    for index, *tile in chunks:
-        tiles[tuple(tile)].append(index)
-    for place, indices in tiles.items():
-        for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1):
-            yield int(run[0]), int(run[-1]), place
-
-
-def _unobserved(key: str) -> bool:
-    return not _NEVER_EMPTY.search(key) and bool(roles.bookkeeping([key]) or roles.labels([key]))
-
-
-def _filled(rows: np.ndarray, fill: float) -> np.ndarray:
-    """Whether each row holds only the fill value."""
-    return (np.isnan(rows) if math.isnan(fill) else rows == fill).reshape(len(rows), math.prod(rows.shape[1:])).all(1)
-
-
-def _stores_an_empty_chunk(absent: Absent, read: Read, fill: float) -> bool:
-    """Its writer then leaves none out. Only vectors are searched: frames would take as long as training's own pass."""
-    if len(absent.shape) > 2 or math.prod(absent.shape) > MOST_SEARCHED_VALUES:
-        return False
-    filled, rows = _filled(read((slice(None),)), fill), absent.chunk_shape[0]
-    empty = np.flatnonzero(np.logical_and.reduceat(filled, range(0, len(filled), rows)))
-    return bool(set(empty.tolist()) - {index for index, *_ in absent.chunks})
-
-
-def _may_be_empty(absent: Absent, read: Read, fill: float, key: str, start: int, stop: int, tile: Index) -> bool:
-    """A stretch of the fill value seldom begins and ends just where chunks do, so it goes on in the rows beside them.
-
-    A row or two is no evidence: a robot that is driven by velocities rests for that long.
-    """
-    is_image = pixels.image_shape(absent.shape[1:])
-    if _unobserved(key) and not is_image:
-        return "timestamp" not in key or stop == 1  # Rewards and flags are mostly 0, and are not trained on.
-    if stop - start == absent.shape[0]:
-        has_others = len(absent.chunks) * math.prod(absent.chunk_shape) < math.prod(absent.shape)
-        return has_others or not (is_image or _NEVER_EMPTY.search(key))
-    across = [slice(index * size, (index + 1) * size) for index, size in zip(tile, absent.chunk_shape[1:], strict=True)]
-    needed = math.ceil(OVERHANG * min(absent.chunk_shape[0], stop - start))
-    before, after = (
-        read((rows, *across)) for rows in (slice(max(start - needed, 0), start), slice(stop, stop + needed))
-    )
-    return before.dtype == bool or sum(_filled(rows, fill).cumprod().sum() for rows in (before[::-1], after)) >= needed
-
-
-_settling = threading.Lock()  # two threads in `_settle` would wait for each other
+_awaiting_reads = threading.Lock()  # two threads in `_await_other_reads` would wait for each other
 
 # A list of what is allowed, because any installed package can register a codec, and one of numcodecs' own unpickles.
 SAFE_CODECS = frozenset(
@@ -196,6 +59,28 @@ SAFE_CODECS = frozenset(
     | {"astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"}
     | {"bytes", "sharding_indexed", "transpose", "vlen-utf8", "vlen-bytes"}
 )
+
+
+@dataclass(frozen=True)
+class _AbsentChunks:
+    """The chunks that an array lacks."""
+
+    label: str
+    shape: tuple[int, ...]
+    chunk_shape: tuple[int, ...]
+    chunks: list[Index]
+    renamed: dict[int, str]
+    """The files that are not chunks but whose names begin like a chunk's, by their first index."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The rows, from `start` to `stop`, whose chunks are lost."""
+
+    start: int
+    stop: int
+    cause: str
+    """The rest of a sentence that begins with the array's name, and the remedy."""
 
 
 def read_header(files: Files, folder: str) -> dict[str, Any] | None:
@@ -208,7 +93,7 @@ def read_header(files: Files, folder: str) -> dict[str, Any] | None:
 
 
 class StoredArray:
-    """The shape and type are known at once. Whatever prevents decoding is reported only if the array is read."""
+    """A zarr array whose shape and type are known at once. Decoding problems are reported only if it is read."""
 
     def __init__(self, files: Files, folder: str, header: dict[str, Any]) -> None:
         self._files, self._folder, self._header = files, folder, header
@@ -236,10 +121,10 @@ class StoredArray:
     @cached_property
     def losses(self) -> list[Loss]:
         """The chunks that are absent, and cannot be taken to hold only the fill value."""
-        absent = absent_chunks(self._files.walk(self._folder), self.shape, self._file_shape, self.label)
+        absent = _absent_chunks(self._files.walk(self._folder), self.shape, self._file_shape, self.label)
         if not absent.chunks or self.is_text:  # An absent text is an empty one.
             return []
-        return losses(absent, self._values, self._open().fill_value, self._folder, is_own_header(self._header))
+        return _lost_chunks(absent, self._values, self._open().fill_value, self._folder, is_own_header(self._header))
 
     def read(self, rows: slice | tuple[()] = ()) -> np.ndarray:
         """Some rows, or by default everything, as stored."""
@@ -256,8 +141,8 @@ class StoredArray:
         try:
             return np.asarray(array[where])
         except Exception as error:  # each codec fails with its own class
-            with _settling:
-                sync(_settle())
+            with _awaiting_reads:
+                sync(_await_other_reads())
             raise_if_out_of_memory(error, f"reading {self.label}")
             self._files.refuse_lfs_pointers(self._folder + name for name in self._files.walk(self._folder))
             raise DataError(f"A chunk of {self.label} is truncated or corrupt ({error}). {COPY_AGAIN}") from error
@@ -291,7 +176,7 @@ class StoredArray:
     def _build(self) -> zarr.Array:
         store, header = self._files.store, dict(self._header)
         if (name := self._picture_codec()) and self.dtype is not None:
-            header["compressor"] = PictureCodec(name, math.prod(self._file_shape) * self.dtype.itemsize)
+            header["compressor"] = _PictureCodec(name, math.prod(self._file_shape) * self.dtype.itemsize)
         if self._codecs[-1:] == ["blosc"] and "sharding_indexed" not in self._codecs:
             store = _WholeBloscChunks(store)
         try:
@@ -303,8 +188,31 @@ class StoredArray:
             raise DataError(f"The header of {self.label} is damaged ({error!r}). {COPY_AGAIN}") from error
 
 
+class _PictureCodec(Codec):
+    """Decodes chunks that are compressed as pictures, as in UMI's datasets and our trials.
+
+    The zarr codecs of imagecodecs are not registered, since a header could then choose any of their many decoders. The
+    header's other settings concern encoding, and are ignored.
+    """
+
+    codec_id = "picture"
+
+    def __init__(self, name: str, chunk_bytes: int) -> None:
+        self._decode = (function := DECODERS[name]) and getattr(require("imagecodecs", "umi"), function)
+        self._chunk_bytes = chunk_bytes
+
+    def encode(self, buf: Any) -> bytes:
+        raise TypeError("Datasets are opened read-only.")
+
+    def decode(self, buf: Any, out: Any = None) -> np.ndarray:
+        if not self._decode:
+            return decode_picture(bytes(buf), "the zarr")
+        # Given a buffer, the decoder refuses a picture that claims to be larger than its chunk.
+        return np.ascontiguousarray(self._decode(bytes(buf), out=bytearray(self._chunk_bytes)))
+
+
 class _WholeBloscChunks(WrapperStore[Store]):
-    """Blosc trusts the length in a chunk's header, so it would decode whatever follows a cut-off chunk in memory."""
+    """Refuses truncated chunks. Blosc trusts the length in a chunk's header, and would read past its end in memory."""
 
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
         chunk = await super().get(key, prototype, byte_range)
@@ -313,8 +221,8 @@ class _WholeBloscChunks(WrapperStore[Store]):
         return chunk
 
 
-async def _settle() -> None:
-    """When one chunk fails, zarr leaves the reads of the others running, and each would print a complaint at exit."""
+async def _await_other_reads() -> None:
+    """Wait for the reads that zarr leaves running when one chunk fails. Each would print a complaint at exit."""
     while others := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(others)
 
@@ -343,7 +251,7 @@ def _is_text(dtype: object, codecs: list[str]) -> bool:
 
 
 def _codec_names(codecs: list[Any]) -> Iterator[str]:
-    """In the order of encoding, those inside a shard included. Format 2 calls the name `id`."""
+    """Yield the codecs' names in the order of encoding, including those in a shard. Format 2 calls the name `id`."""
     for codec in filter(None, codecs):
         if isinstance(codec, str):
             yield codec
@@ -353,3 +261,103 @@ def _codec_names(codecs: list[Any]) -> Iterator[str]:
         names = [name for name in (codec.get("name"), codec.get("id"), inner.get("id")) if name is not None]
         yield from (name.removeprefix("numcodecs.") for name in names or ["unnamed"])
         yield from _codec_names([*inner.get("codecs", []), *inner.get("index_codecs", [])])
+
+
+def _absent_chunks(
+    names: Iterable[str], shape: tuple[int, ...], chunk_shape: tuple[int, ...], label: str
+) -> _AbsentChunks:
+    """Find the chunks that are missing from `names`, the files in the array's folder."""
+    present, renamed = set(), {}
+    for name in names:
+        if (match := _CHUNK.fullmatch(name)) and len(index := re.split("[./]", match[1])) == len(shape):
+            present.add(tuple(map(int, index)))
+        elif (match := _RENAMED.match(name)) and not name.endswith((PARTIAL_SUFFIX, ".DS_Store")):
+            renamed[int(match[1])] = name
+    grid = [-(-size // chunk) for size, chunk in zip(shape, chunk_shape, strict=True)]
+    if (missing := math.prod(grid) - len(present)) > MAX_MISSING_CHUNKS:  # looking for each would take hours
+        raise DataError(
+            f"{label} lacks {missing:,} of the {math.prod(grid):,} chunk files that its header claims. {COPY_AGAIN}"
+        )
+    indices = itertools.product(*map(range, grid)) if shape and all(shape) else ()
+    return _AbsentChunks(label, shape, chunk_shape, [index for index in indices if index not in present], renamed)
+
+
+def _lost_chunks(
+    absent: _AbsentChunks, read: Read, fill_value: float | None, folder: str, all_written: bool
+) -> list[Loss]:
+    """Decide which absent chunks of the array in `folder` are lost. `all_written` says that its writer omits none."""
+    key, fill, rows = folder.rstrip("/").rpartition("data/")[2], fill_value or 0, absent.chunk_shape[0]
+    found, omitted = [], 0
+    all_written = all_written or (not _unobserved(key) and _stores_an_empty_chunk(absent, read, fill))
+    for first, last, tile in _runs(absent.chunks):
+        start, stop = first * rows, min((last + 1) * rows, absent.shape[0])
+        name, count = ".".join(map(str, (first, *tile))), last - first + 1
+        lost = f"has lost the chunk {name}{f' and the next {count - 1}' * (count > 1)}, of rows {start} to {stop - 1}"
+        if renamed := [name for index, name in absent.renamed.items() if first <= index <= last]:
+            cause = f"{lost}: a program seems to have renamed it '{renamed[0]}'. Give it its name back."
+        elif all_written:
+            cause = f"{lost}. {COPY_AGAIN}"
+        elif not _may_be_empty(absent, read, fill, key, start, stop, tile):
+            cause = (
+                f"{lost}. {COPY_AGAIN} If those rows do hold only {fill:g}, unlike the rows around them, save it with "
+                "zarr's write_empty_chunks."
+            )
+        else:
+            omitted += count
+            continue
+        found.append(Loss(start, stop, cause))
+    if omitted:
+        text = f"{absent.label} lacks {omitted} chunk files where it seems to hold only {fill:g}, as zarr allows."
+        log.info("%s", printable(text))
+    return sorted(found, key=lambda loss: loss.start)
+
+
+def _runs(chunks: list[Index]) -> Iterator[tuple[int, int, Index]]:
+    """Yield each run of chunks that are consecutive in time: its first and last time index, and its other indices."""
+    tiles = defaultdict(list)
+    for index, *tile in chunks:
+        tiles[tuple(tile)].append(index)
+    for place, indices in tiles.items():
+        for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1):
+            yield int(run[0]), int(run[-1]), place
+
+
+def _unobserved(key: str) -> bool:
+    return not _NEVER_EMPTY.search(key) and bool(bookkeeping_keys([key]) or label_keys([key]))
+
+
+def _filled(rows: np.ndarray, fill: float) -> np.ndarray:
+    """Whether each row holds only the fill value."""
+    return (np.isnan(rows) if math.isnan(fill) else rows == fill).reshape(len(rows), math.prod(rows.shape[1:])).all(1)
+
+
+def _stores_an_empty_chunk(absent: _AbsentChunks, read: Read, fill: float) -> bool:
+    """Whether a stored chunk holds only the fill value, which shows that the writer omits none.
+
+    Only vectors are searched: frames would take as long as training's own pass.
+    """
+    if len(absent.shape) > 2 or math.prod(absent.shape) > MOST_SEARCHED_VALUES:
+        return False
+    filled, rows = _filled(read((slice(None),)), fill), absent.chunk_shape[0]
+    empty = np.flatnonzero(np.logical_and.reduceat(filled, range(0, len(filled), rows)))
+    return bool(set(empty.tolist()) - {index for index, *_ in absent.chunks})
+
+
+def _may_be_empty(absent: _AbsentChunks, read: Read, fill: float, key: str, start: int, stop: int, tile: Index) -> bool:
+    """Whether the absent rows from `start` to `stop` may really hold only the fill value.
+
+    A run of that value seldom begins and ends just where chunks do, so it should continue in the rows beside them. A
+    row or two is no evidence: a robot that is driven by velocities rests for that long.
+    """
+    is_image = image_shape(absent.shape[1:])
+    if _unobserved(key) and not is_image:
+        return "timestamp" not in key or stop == 1  # Rewards and flags are mostly 0, and are not trained on.
+    if stop - start == absent.shape[0]:
+        has_others = len(absent.chunks) * math.prod(absent.chunk_shape) < math.prod(absent.shape)
+        return has_others or not (is_image or _NEVER_EMPTY.search(key))
+    across = [slice(index * size, (index + 1) * size) for index, size in zip(tile, absent.chunk_shape[1:], strict=True)]
+    needed = math.ceil(OVERHANG * min(absent.chunk_shape[0], stop - start))
+    before, after = (
+        read((rows, *across)) for rows in (slice(max(start - needed, 0), start), slice(stop, stop + needed))
+    )
+    return before.dtype == bool or sum(_filled(rows, fill).cumprod().sum() for rows in (before[::-1], after)) >= needed

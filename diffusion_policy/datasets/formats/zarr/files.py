@@ -29,32 +29,32 @@ ANY_FORMAT = f"a LeRobot folder, a robomimic HDF5 file, a folder of ALOHA's epis
 
 
 class Files(ABC):
-    """Names are relative to `path`. The name of a folder ends in a slash, and that of the top is empty."""
+    """A folder or a zip. Names are relative to `path`; a folder's name ends in a slash, and the top's is empty."""
 
     path: Path
     store: Store
 
     @abstractmethod
     def entries(self, folder: str) -> set[str]:
-        """What lies directly in a folder; nothing if there is no such folder."""
+        """The names directly in a folder, or an empty set if there is no such folder."""
 
     @abstractmethod
     def _head(self, name: str, size: int) -> bytes:
         """The first `size` bytes of a file."""
 
     def subfolders(self, folder: str) -> list[str]:
-        """Without those that file managers and archivers leave behind."""
+        """The folders in `folder`, without those that file managers and archivers leave behind."""
         names = [name for name in self.entries(folder) if name.endswith("/")]
         return sorted(folder + name for name in names if not name.startswith((".", "__MACOSX")))
 
     def walk(self, folder: str) -> Iterator[str]:
-        """Every file under a folder, named from there."""
+        """Yield the name of every file under `folder`, relative to it."""
         for name in self.entries(folder):
             yield from (name + inner for inner in self.walk(folder + name)) if name.endswith("/") else [name]
 
     @contextmanager
     def on_disk(self, name: str) -> Iterator[Path]:
-        """For a reader that needs a path."""
+        """Yield a real path to a file, for a reader that needs one. A zip unpacks the file temporarily."""
         yield self.path / name
 
     def json(self, name: str) -> dict[str, Any]:
@@ -68,10 +68,10 @@ class Files(ABC):
         return value
 
     def refuse_lfs_pointers(self, names: Iterable[str]) -> None:
-        """For a reader that has failed on one of these files, before it calls them damaged."""
+        """Raise if any of these files is a Git LFS pointer. A reader calls this before it reports them as damaged."""
         for name in names:
             head = b""
-            with suppress(Exception):  # Then it is damaged indeed.
+            with suppress(Exception):  # A file that cannot be read at all is damaged.
                 head = self._head(name, len(LFS_POINTER))
             if head == LFS_POINTER:
                 raise DataError(lfs_message(f"{name} in {self.path}"))

@@ -24,9 +24,9 @@ from diffusion_policy.spec import Feature
 @dataclass(frozen=True)
 class TrialEvent:
     step: int
-    """Counted from the trial's first row. An error that ended the trial lies one past its last."""
+    """The step, counted from the trial's first row. An error that ended the trial lies one past its last row."""
     kind: str
-    """alarm, hold, pause, error or gap."""
+    """One of alarm, hold, pause, error and gap."""
     message: str
     cause: str | None = None
 
@@ -39,10 +39,10 @@ class Trial:
     action_horizon: int
     every_step: bool
     ended: bool
-    """False if it is still running, or its program was killed."""
+    """False if the trial is still running, or its program was killed."""
     events: tuple[TrialEvent, ...]
     success: bool | None = None
-    """None if nobody has marked it."""
+    """None if nobody has marked the trial as a success or a failure."""
 
 
 class Plans(NamedTuple):
@@ -99,7 +99,7 @@ class TrialSource(ZarrSource):
         self.policy = declared.policy
         """A hash that tells one policy from another."""
         self.column_of = {key: declared.columns.get(key, key) for key in self.columns}
-        """Each of the policy's observations, and "action" -> its column."""
+        """The column name of each of the policy's observations, and of "action"."""
         self._arrays = {self.column_of[key]: array for key, array in self._arrays.items()}
         self.columns = {self.column_of[key]: column for key, column in self.columns.items()}
         self.action_keys = tuple(self.column_of[key] for key in self.action_keys)
@@ -111,7 +111,7 @@ class TrialSource(ZarrSource):
         return Plans(*self._rows_of(trial, "plans", "actions"))
 
     def sent(self, trial: int) -> Commands:
-        """What the robot was given. At a lower speed or in a faster loop, each step has several commands."""
+        """The commands sent to the robot in a trial. At a lower speed or in a faster loop, each step has several."""
         return Commands(*self._rows_of(trial, "sent", "time_s", "action"))
 
     def _rows_of(self, trial: int, group: str, *names: str) -> list[np.ndarray]:
@@ -139,7 +139,7 @@ class TrialSource(ZarrSource):
 
 
 class Successes(Subset):
-    """What may be imitated of `whole`: the `trials` that are marked as successes, without easing in and holding."""
+    """The trials of `whole` that are marked as successes, without the steps spent easing in or holding still."""
 
     def __init__(self, whole: EpisodeSource, trials: list[Trial]) -> None:
         trials, lengths = [trials[number] for number in whole.episode_numbers], np.diff(whole.episode_ends, prepend=0)

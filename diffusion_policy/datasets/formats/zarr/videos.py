@@ -1,4 +1,4 @@
-"""The Diffusion Policy authors' real-robot layout: `replay_buffer.zarr` beside `videos/<episode>/<camera>.mp4`."""
+"""Zarrs with columns that are not stored as arrays: videos beside the zarr, and UMI's derived action."""
 
 import threading
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from diffusion_policy.datasets import columns as roles
-from diffusion_policy.datasets.files import signature, valid_fps
+from diffusion_policy.datasets.columns import privileged_keys, umi_grippers
+from diffusion_policy.datasets.files import valid_fps
 from diffusion_policy.datasets.formats.zarr.files import FolderFiles
 from diffusion_policy.datasets.formats.zarr.source import ZarrSource
+from diffusion_policy.datasets.identity import signature
 from diffusion_policy.datasets.source import Column, Gap
 from diffusion_policy.datasets.video import Clip, Video
 from diffusion_policy.errors import COPY_AGAIN, DataError, some
@@ -18,11 +19,16 @@ from diffusion_policy.errors import COPY_AGAIN, DataError, some
 REPLAY_BUFFER = "replay_buffer.zarr"
 SUFFIXES = (".mp4", ".mkv", ".avi", ".mov")
 MAX_OVERRUN_S = 1.0
-"""The cameras stop a moment after the last row. A video that runs on for longer is of another take."""
+"""The cameras stop a moment after the last row. A video that runs on for longer is from another recording."""
+
+ACTION = "action"
 
 
 class ZarrWithVideos(ZarrSource):
-    """A zarr, and any videos beside it as the columns `camera_0`, `camera_1` and so on. Each starts at step 0."""
+    """The Diffusion Policy authors' real-robot layout: `replay_buffer.zarr` beside `videos/<episode>/<camera>.mp4`.
+
+    Any videos become the columns `camera_0`, `camera_1` and so on. Each video starts at its episode's step 0.
+    """
 
     def __init__(self, path: Path) -> None:
         self._videos: dict[str, dict[int, str]] = {}
@@ -37,7 +43,7 @@ class ZarrWithVideos(ZarrSource):
             on_failure.pop_all()
         if self._videos:
             self.quick_to_read, self.reading_threads = False, 1
-            self.bookkeeping |= roles.privileged(self.columns)
+            self.bookkeeping |= privileged_keys(self.columns)
             self.fps = self.fps or self._rate_of_rows()
 
     def gaps(self) -> list[Gap]:
@@ -51,17 +57,17 @@ class ZarrWithVideos(ZarrSource):
         return key in self._videos or super().holds_numbers(key)
 
     def has_clips(self, key: str) -> bool:
-        return key in self._videos and isinstance(self._beside, FolderFiles)
+        return key in self._videos and isinstance(self._video_files, FolderFiles)
 
-    def clips(self, key: str, places: np.ndarray) -> list[Clip]:
+    def clips(self, key: str, indices: np.ndarray) -> list[Clip]:
         with self._lock:
-            opened = (self._open(key, place) for place in places.tolist())
+            opened = (self._open(key, index) for index in indices.tolist())
             return [Clip(video.file, video.index, numbers) for video, numbers in opened]
 
     def signature(self, key: str | None = None) -> str:
         if not (self._videos and self.path.is_dir()):
             return super().signature(key)
-        return signature(self.path / self._root, self._beside.path / self._folder)
+        return signature(self.path / self._root, self._video_files.path / self._folder)
 
     def close(self) -> None:
         self._release()
@@ -81,11 +87,14 @@ class ZarrWithVideos(ZarrSource):
         return 1 if key in self._videos else super()._rows_stored_together(key)
 
     def _find_videos(self) -> None:
-        self._beside, self._folder = self._files, "".join(f"{part}/" for part in self._root.split("/")[:-2]) + "videos/"
+        self._video_files, self._folder = (
+            self._files,
+            "".join(f"{part}/" for part in self._root.split("/")[:-2]) + "videos/",
+        )
         if not self._root and self.path.resolve().name == REPLAY_BUFFER:
-            self._beside = FolderFiles(self.path.resolve().parent)
+            self._video_files = FolderFiles(self.path.resolve().parent)
         spare = []
-        for episode, camera, name in _videos_in(self._beside.walk(self._folder)):
+        for episode, camera, name in _videos_in(self._video_files.walk(self._folder)):
             if episode >= len(self.episode_ends):
                 spare.append(episode)
             elif (key := f"camera_{camera}" if camera.isdecimal() else camera) not in self.columns:
@@ -94,10 +103,10 @@ class ZarrWithVideos(ZarrSource):
             self.warn(f"{self.path} has videos of episodes {some(sorted(set(spare)))}, but no rows. They are left out.")
 
     def _frame_shape(self, names: list[str]) -> tuple[int, ...]:
-        """That of the first video that opens: a damaged one may be of an episode that is left out."""
+        """The frame shape of the first video that opens. A damaged one may belong to an episode that is left out."""
         for name in names:
             try:
-                with self._beside.on_disk(name) as file, closing(Video(file)) as video:
+                with self._video_files.on_disk(name) as file, closing(Video(file)) as video:
                     return video.shape
             except DataError as error:
                 fault = error
@@ -110,7 +119,7 @@ class ZarrWithVideos(ZarrSource):
         return None
 
     def _times_s(self, episode: int) -> np.ndarray:
-        """Of an episode's rows, from 0: (steps,)."""
+        """The time of each of an episode's rows since its first, (steps,)."""
         start, stop = int(self.episode_ends[episode - 1]) if episode else 0, int(self.episode_ends[episode])
         if "timestamp" in self.columns and self.columns["timestamp"].shape == (1,):
             stamps = self.read_stored("timestamp", start, stop).astype(np.float64).ravel()
@@ -130,7 +139,7 @@ class ZarrWithVideos(ZarrSource):
         name = self._videos[key][episode]
         if self._current is None or self._current[0] != name:
             self._release()
-            video = self._held.enter_context(closing(Video(self._held.enter_context(self._beside.on_disk(name)))))
+            video = self._held.enter_context(closing(Video(self._held.enter_context(self._video_files.on_disk(name)))))
             if video.shape != self.columns[key].shape:
                 raise DataError(
                     f"{name} of {self.path} has frames of {video.shape}, and the first episode's are "
@@ -155,7 +164,7 @@ class ZarrWithVideos(ZarrSource):
 
     def _no_video(self, key: str, episodes: list[int]) -> str:
         folders = [f"{self._folder}{episode}" for episode in episodes]
-        return f"{self._beside.path} has no video of '{key}' in {some(folders)}. {COPY_AGAIN}"
+        return f"{self._video_files.path} has no video of '{key}' in {some(folders)}. {COPY_AGAIN}"
 
     def _release(self) -> None:
         with self._lock:
@@ -164,7 +173,7 @@ class ZarrWithVideos(ZarrSource):
 
 
 def _videos_in(names: Iterator[str]) -> list[tuple[int, str, str]]:
-    """The episode, the camera and the name of each. Copies, such as `0 (1).mp4`, and hidden files are no cameras."""
+    """The (episode, camera, file name) of each video. Copies, such as `0 (1).mp4`, and hidden files are skipped."""
     found = []
     for name in names:
         episode, _, file = name.partition("/")
@@ -174,21 +183,18 @@ def _videos_in(names: Iterator[str]) -> list[tuple[int, str, str]]:
     return sorted(found)
 
 
-# MERGED UMI's datasets. A hand-held gripper gets no commands, so they store none: the action is where it went next.
-
-
-ACTION = "action"
-
-
 class ZarrWithUmiAction(ZarrWithVideos):
-    """A zarr with UMI's columns and no action gets one: each gripper's position, rotation and width a step later."""
+    """Adds an action to a zarr that has UMI's columns and none: each gripper's pose and width a step later.
+
+    A hand-held gripper gets no commands, so UMI's datasets store none.
+    """
 
     def __init__(self, path: Path) -> None:
         self._pose_keys: list[str] = []
         super().__init__(path)
         if self.action_keys or ACTION in self.columns:
             return
-        grippers = roles.umi_grippers({key: column.shape for key, column in self.columns.items()})
+        grippers = umi_grippers({key: column.shape for key, column in self.columns.items()})
         self._pose_keys = [key for gripper in grippers for key in gripper if key in self.columns]
         if self._pose_keys:
             axes = {key: ("_x", "_y", "_z") if self.columns[key].shape == (3,) else ("",) for key in self._pose_keys}
@@ -196,10 +202,10 @@ class ZarrWithUmiAction(ZarrWithVideos):
             self.columns[ACTION], self.action_keys = Column("vector", (len(names),), names), (ACTION,)
 
     def holds_numbers(self, key: str) -> bool:
-        return self._is_made(key) or super().holds_numbers(key)
+        return self._is_derived(key) or super().holds_numbers(key)
 
     def _read(self, key: str, start: int, stop: int) -> np.ndarray:
-        if not self._is_made(key):
+        if not self._is_derived(key):
             return super()._read(key, start, stop)
         rows = np.arange(start, stop)
         later = np.minimum(rows + 1, self.episode_ends[np.searchsorted(self.episode_ends, rows, side="right")] - 1)
@@ -207,7 +213,7 @@ class ZarrWithUmiAction(ZarrWithVideos):
         return np.column_stack([self.read_stored(part, start, end)[later - start] for part in self._pose_keys])
 
     def _rows_stored_together(self, key: str) -> int:
-        return super()._rows_stored_together(self._pose_keys[0] if self._is_made(key) else key)
+        return super()._rows_stored_together(self._pose_keys[0] if self._is_derived(key) else key)
 
-    def _is_made(self, key: str) -> bool:
+    def _is_derived(self, key: str) -> bool:
         return key == ACTION and bool(self._pose_keys)
