@@ -139,7 +139,7 @@ def test_a_blocked_robot_gets_an_error_and_a_silence_begins_another_episode(tmp_
     responder, client = Responder(policy, service), Client(service)
     replies = [ask(responder, client, state=np.float32([-30, 0])) for _ in range(30)]
     assert replies[0].tolist() == [[-29.5, 0]] and "does not follow" in replies[-1]
-    monkeypatch.setattr(client, "_silent_from", 0)
+    monkeypatch.setattr(client, "_episode_deadline", 0)
     assert [ask(responder, client, state=np.float32([10 + n, 0]))[0, 0] for n in range(3)] == [11, 12, 13]
     service.recorder.mark(True)
     service.close()
