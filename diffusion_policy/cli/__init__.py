@@ -22,7 +22,7 @@ COMMANDS = {
     "view": "Watch a dataset or trials in Rerun, with what a policy sees and plans.",
     "record": "Record demonstrations with the mouse, a policy's rollouts, or corrections.",
     "convert": "Copy a dataset of any format into a replay-buffer zarr.",
-    "import-checkpoint": "Turn a diffusion policy of LeRobot, or of the authors' notebooks, into ours.",
+    "import-checkpoint": "Turn a diffusion policy from LeRobot or the authors' notebooks into a checkpoint.",
 }
 
 
@@ -33,7 +33,7 @@ class _Printer(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 2 for a mistake of the user's, 130 for an interruption."""
+    """Run a command and return its exit status: 0, or 2 for a user's mistake, or 130 for an interruption."""
     logger, printer = logging.getLogger("diffusion_policy"), _Printer()
     logger.setLevel(logging.INFO)
     logger.addHandler(printer)

@@ -1,4 +1,4 @@
-"""`diffusion-policy compare`."""
+"""`diffusion-policy compare`: test whether two evaluations, or two sets of trials, differ by more than noise."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -19,11 +19,11 @@ class Options:
     """Say whether two results, or two sets of a robot's trials, differ by more than noise."""
 
     a: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="A")]
-    """An eval.json, its folder, a run folder with one evaluation, or a folder of trials."""
+    """The first result: an eval.json, its folder, a run folder with one evaluation, or a folder of trials."""
     b: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="B")]
-    """The other."""
+    """The second result, which must be of the same kind as the first."""
     json: bool = False
-    """Print only JSON."""
+    """Print the comparison as JSON, and nothing else."""
 
 
 def main(arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""`diffusion-policy convert`."""
+"""`diffusion-policy convert`: copy a dataset into a replay-buffer zarr."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,11 @@ class Options(EpisodeOptions):
     """Copy a dataset of any format into a replay-buffer zarr."""
 
     source: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
-    """A zarr, a LeRobot folder or Hub id, an HDF5 file or ALOHA's folder of them, or a named dataset."""
+    """The dataset to copy: a zarr, a LeRobot folder or Hub id, an HDF5 file, a folder of ALOHA files, or a name."""
     dest: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DEST")]
-    """A new path: a folder, or a zip if it ends in .zip."""
+    """Where to write the copy. The path must be new, and becomes a folder, or a zip file if it ends in .zip."""
     image_size: int | None = None
-    """Shrink images and depth until their longer side has this many pixels. Columns of intrinsics follow."""
+    """Shrink images and depth maps until their longer side has this many pixels. Intrinsics are scaled to match."""
 
 
 @tidy_when_killed()

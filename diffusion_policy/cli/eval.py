@@ -1,4 +1,4 @@
-"""`diffusion-policy eval`."""
+"""`diffusion-policy eval`: score a policy by rollouts, or against a dataset's recorded actions."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,53 +18,53 @@ class Options:
     """Score a policy in its environment, with 95% intervals and videos, or against recorded actions."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a checkpoint folder, an ONNX export, ws://HOST:PORT, or a bundled name."""
+    """The policy: a run folder, a checkpoint folder, an ONNX export, ws://HOST:PORT, or a bundled policy's name."""
     episodes: int = 100
-    """How many seeds to play, once each."""
+    """The number of episodes to play. Each has a seed of its own."""
     seed: int = REPORTING_SEEDS.start
-    """The first seed. To choose between policies use 50000, and keep the default for the figure that you report."""
+    """The first episode's seed. Use 50000 to choose between policies, and the default for a figure that you report."""
     out: Path | None = None
-    """A new or empty folder for the results. By default a new one in the run folder, or under runs."""
+    """A new or empty folder for the results. By default, one is made in the run folder, or under runs/."""
     videos: int = 4
-    """Film this many episodes: half the best, half the worst."""
+    """Save videos of this many episodes. Half are the best episodes, and half the worst."""
     sim: Literal["reference", "fast"] = "reference"
-    """The reference simulator, for figures that you report, or the compiled one."""
+    """Which simulator to use: the reference, for figures that you report, or Push-T's faster compiled one."""
     env: str | None = None
-    """A task's name, a Gymnasium id or pettingzoo:ID. By default, the policy's own."""
+    """The environment: a task's name, a Gymnasium id or pettingzoo:ID. By default, the policy's own is used."""
     env_kwargs: JsonObject = field(default_factory=dict)
-    """Arguments of the environment as JSON, laid over those of training."""
+    """Keyword arguments for the environment, as JSON. They override those used in training."""
     env_keys: JsonObject = field(default_factory=dict)
-    """Where each feature is in the environment's observation, as JSON: {"img": "pixels"}."""
+    """A JSON map from the policy's features to the environment's observation keys, such as {"img": "pixels"}."""
     instruction: str | None = None
-    """For a policy of several tasks: what to do, in place of what the environment or the dataset says."""
+    """The instruction for a multi-task policy. It replaces the one that the environment or the dataset gives."""
     data: tuple[str, ...] | None = None
-    """In place of rollouts, judge the policy on the episodes of these datasets that training did not see."""
+    """Play no episodes, and measure the action error on the episodes of these datasets that training did not see."""
     instructions: tuple[str, ...] = ()
-    """With --data, what the robot does in each dataset, as in train."""
+    """With --data, one instruction for each dataset, as in train."""
     windows: int = 256
-    """With --data, the most windows to measure."""
+    """With --data, measure at most this many windows."""
     skip_episodes: str | None = None
-    """With --data, leave these episodes out, such as 0-9,20. The numbers of each dataset run on from the last."""
+    """With --data, leave out these episodes, such as 0-9,20. Numbering continues from one dataset to the next."""
     sampler: SamplerName | None = None
-    """By default, the policy's own. Flow policies use euler; the others take ddpm or ddim."""
+    """The sampler: euler for a flow policy, and ddpm or ddim for the others. By default, the policy's own is used."""
     sampling_steps: int | None = None
-    """Denoising steps a chunk."""
+    """The number of denoising steps for each action chunk. By default, the policy's own number is used."""
     speed: float = 1.0
-    """Move at this share of the demonstrated speed, as a controller would. The step limit grows to match."""
+    """Move at this fraction of the demonstrated speed, as a controller would. The step limit grows to match."""
     action_horizon: int | None = None
-    """Plan again after this many steps, if that is to be sooner than in training."""
+    """Predict a new chunk after this many steps. Use it to replan sooner than the policy was trained to."""
     latency: int = 0
-    """Each plan arrives this many steps after its observation, while the old chunk goes on."""
+    """Simulate latency: each chunk arrives this many steps after its observation, while the old chunk goes on."""
     skip_stale: bool = True
-    """Drop the actions that the latency has made stale."""
+    """Drop the first actions of a new chunk if, because of the latency, their time has already passed."""
     blend: int = 0
-    """Close the gap between the old chunk and the new one over this many steps."""
+    """Blend from the old chunk into the new one over this many steps."""
     candidates: int = 1
-    """Draw this many chunks, and keep the one nearest to what is left of the old one."""
+    """Sample this many chunks, and keep the one nearest to the rest of the old chunk."""
     batch_size: int = 128
-    """Episodes that run side by side. It changes neither their starts nor their noise."""
+    """The number of episodes that run in parallel. It changes neither their starts nor their sampling noise."""
     device: str = "auto"
-    """auto, cpu, mps, cuda or cuda:N."""
+    """The device that runs the policy: auto, cpu, mps, cuda or cuda:N."""
 
 
 def main(arguments: list[str]) -> None:
@@ -89,7 +89,7 @@ def main(arguments: list[str]) -> None:
     data, windows = flags.pop("data"), flags.pop("windows")
     if (skipped := flags.pop("skip_episodes")) and data is None:
         raise SettingsError("--skip-episodes is for a dataset. Add --data, or leave it out.")
-    if (told := flags.pop("instructions")) and data is None:
+    if (instructions := flags.pop("instructions")) and data is None:
         raise SettingsError("--instructions is for datasets. Add --data, or give one text with --instruction.")
     if data is not None:
         both = ("policy", "out", "instruction", "sampler", "sampling_steps", "device")
@@ -98,7 +98,7 @@ def main(arguments: list[str]) -> None:
             raise SettingsError(
                 f"--data plays no episodes, so --{unused[0].replace('_', '-')} has no effect. Leave one out."
             )
-        print(evaluate_on_data(data=data, windows=windows, skip_episodes=skipped, instructions=told, **shared))
+        print(evaluate_on_data(data=data, windows=windows, skip_episodes=skipped, instructions=instructions, **shared))
         print(f"Results: {out / 'eval.json'}\nPlots: {out / 'actions.png'}\nReport: {out / 'report.html'}")
         return
     result = evaluate(**flags)

@@ -1,4 +1,4 @@
-"""`diffusion-policy export`."""
+"""`diffusion-policy export`: write a policy as an ONNX graph, or as a folder for LeRobot."""
 
 import shlex
 from dataclasses import dataclass
@@ -14,18 +14,18 @@ from diffusion_policy.storage import numbered_folder
 
 @dataclass(frozen=True)
 class Options:
-    """Write a policy as one ONNX graph, which runs without torch and is checked against it, or for LeRobot."""
+    """Export a policy for LeRobot, or as one ONNX graph that runs without torch and is checked against it."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a checkpoint folder, a Hub id or a bundled name."""
+    """The policy: a run folder, a checkpoint folder, a Hub id or a bundled policy's name."""
     to: Literal["onnx", "lerobot"] = "onnx"
-    """lerobot writes the folder that LeRobot's --policy.path takes, of a checkpoint or an ONNX export."""
+    """The format. lerobot writes a folder for LeRobot's --policy.path, from a checkpoint or an ONNX export."""
     out: Path | None = None
-    """A new or empty folder. By default a new one under runs."""
+    """A new or empty folder for the export. By default, one is made under runs/."""
     sampler: SamplerName | None = None
-    """By default, the policy's own. The graph keeps it."""
+    """The sampler to build into the graph. By default, the policy's own is used."""
     sampling_steps: int | None = None
-    """Denoising steps a chunk."""
+    """The number of denoising steps for each action chunk. By default, the policy's own number is used."""
 
 
 def main(arguments: list[str]) -> None:

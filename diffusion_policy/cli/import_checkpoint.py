@@ -1,4 +1,4 @@
-"""`diffusion-policy import-checkpoint`."""
+"""`diffusion-policy import-checkpoint`: convert a diffusion policy that LeRobot or the authors' notebooks trained."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,25 +11,25 @@ from diffusion_policy.cli.parsing import parse, print_next, typed_flags
 from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.storage import numbered_folder, require_unused
 
-UNSTORED = ("pred_horizon", "action_horizon", "diffusion_steps")
+NOTEBOOK_FLAGS = ("pred_horizon", "action_horizon", "diffusion_steps")
 
 
 @dataclass(frozen=True)
 class Options:
-    """Turn a diffusion policy of LeRobot's, or of the authors' notebooks, into ours. Only tensors are loaded."""
+    """Turn a diffusion policy from LeRobot or the authors' notebooks into a checkpoint. Only tensors are loaded."""
 
     file: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
-    """LeRobot's folder or Hub id, or a notebook's state dict as torch.save wrote it."""
+    """The policy: a LeRobot folder or Hub id, or a notebook's state dict as torch.save wrote it."""
     data: str | None = None
-    """The dataset that it was trained on. A notebook's file needs its scaling; LeRobot's gains names and guards."""
+    """The policy's training data. A notebook's file needs it for normalisation; LeRobot's gains names and guards."""
     out: Path | None = None
-    """A new or empty folder. By default a new one under runs."""
+    """A new or empty folder for the checkpoint. By default, one is made under runs/."""
     pred_horizon: int = 16
-    """As in the notebook that trained it."""
+    """For a notebook's file, the number of actions that the policy was trained to predict."""
     diffusion_steps: int = 100
-    """As in the notebook that trained it."""
+    """For a notebook's file, the number of diffusion steps that the policy was trained with."""
     action_horizon: int = 8
-    """As in the notebook that trained it."""
+    """For a notebook's file, the number of actions to execute from each chunk."""
 
 
 def main(arguments: list[str]) -> None:
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
     out = options.out.expanduser() if options.out else numbered_folder(Path("runs"), f"imported-{file.stem}")
     require_unused(out)
     if folder := find_saved(options.file):
-        if typed := [name for name in UNSTORED if name in typed_flags(arguments)]:
+        if typed := [name for name in NOTEBOOK_FLAGS if name in typed_flags(arguments)]:
             raise SettingsError(f"LeRobot's config decides --{typed[0].replace('_', '-')}. Leave it out.")
         config, origin = import_lerobot(folder, options.file, options.data, out), "LeRobot's"
     elif not file.exists():
@@ -50,8 +50,8 @@ def main(arguments: list[str]) -> None:
     elif options.data is None:
         raise SettingsError(f"{file} holds no scaling. Give the dataset that it was trained on with --data.")
     else:
-        unstored = {name: getattr(options, name) for name in UNSTORED}
-        config = kinds.find("importers", "notebooks")(file, options.data, out, **unstored)
+        settings = {name: getattr(options, name) for name in NOTEBOOK_FLAGS}
+        config = kinds.find("importers", "notebooks")(file, options.data, out, **settings)
         origin = f"the {'image' if config.spec.images else 'state'} notebook's"
     print(f"Imported {origin} policy into {out}")
     data = [] if config.environment else ["--data", options.data or "DATASET"]

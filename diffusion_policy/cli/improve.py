@@ -1,4 +1,4 @@
-"""`diffusion-policy improve`."""
+"""`diffusion-policy improve`: improve a policy by reinforcement learning in its simulator."""
 
 from dataclasses import dataclass, fields
 from typing import Annotated
@@ -11,10 +11,10 @@ from diffusion_policy.rl.settings import PracticeSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions, PracticeSettings):
-    """Improve a policy by practice in its simulator, and keep whichever does best on selection seeds."""
+    """Improve a policy by practice in its simulator, and keep the version that does best on the selection seeds."""
 
     policy: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")] = None
-    """A run folder, a checkpoint folder or a bundled name."""
+    """The policy to start from: a run folder, a checkpoint folder or a bundled policy's name."""
 
 
 def main(arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""`diffusion-policy inspect`."""
+"""`diffusion-policy inspect`: describe a dataset, rank its episodes and print its warnings."""
 
 import json
 from dataclasses import dataclass
@@ -11,10 +11,11 @@ from diffusion_policy.cli.parsing import EpisodeOptions, parse, print_next
 from diffusion_policy.spec import Spec
 from diffusion_policy.storage import require_unused
 
-MOST_RANGES = 8
-MOST_NAMED = 64
-MOST_TASKS = 50
-LOWEST, MOST_SUSPECTS = 10, 30
+# Limits on how much is printed. The JSON output has everything.
+MAX_RANGES = 8
+MAX_NAMES = 64
+MAX_TASKS = 50
+MIN_RANKED, MAX_RANKED = 10, 30
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,13 @@ class Options(EpisodeOptions):
     """Describe a dataset and its robot, rank its episodes, and warn of what would spoil training."""
 
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
-    """A dataset's path, Hub id or name."""
+    """The dataset: a path, a Hub id or a named dataset."""
     profile: tuple[str, ...] = ()
-    """State parts of the robot's profile, as for train, to see what comes of them."""
+    """Override parts of the robot's profile, as with train's --profile, to see the effect before training."""
     json: bool = False
-    """Print only JSON."""
+    """Print the full summary as JSON, and nothing else."""
     out: Path | None = None
-    """A new or empty folder for contact sheets and plots, which begin with any flagged episodes."""
+    """A new or empty folder for contact sheets and plots. They show any flagged episodes first."""
 
 
 def main(arguments: list[str]) -> None:
@@ -56,7 +57,7 @@ def main(arguments: list[str]) -> None:
     lines.append(f"pictures: {', '.join(pictures) or 'add --out DIR to get them'}")
     print("\n".join(map(printable, lines)))
     if summary["flagged"]:
-        print_next("view", options.data, "--episodes", as_ranges(summary["flagged"][:MOST_SUSPECTS]))
+        print_next("view", options.data, "--episodes", as_ranges(summary["flagged"][:MAX_RANKED]))
 
 
 def _describe(summary: dict[str, Any]) -> list[str]:
@@ -66,12 +67,12 @@ def _describe(summary: dict[str, Any]) -> list[str]:
     width = max(map(len, summary["features"]))
     for name, feature in summary["features"].items():
         low, high = feature["min"], feature["max"]
-        names = feature.get("names") if low and feature["kind"] == "vector" and 1 < len(low) <= MOST_NAMED else None
+        names = feature.get("names") if low and feature["kind"] == "vector" and 1 < len(low) <= MAX_NAMES else None
         if low is None:
             ranges = {"other": "not used in training", "text": ""}.get(feature["kind"], "see the warning")
         elif feature["kind"] != "vector":
             ranges = f"{low:.5g} to {high:.5g}"
-        elif names or len(low) > MOST_RANGES:
+        elif names or len(low) > MAX_RANGES:
             ranges = f"{min(low):.4g} to {max(high):.4g} overall"
         else:
             ranges = ", ".join(f"{first:.4g} to {last:.4g}" for first, last in zip(low, high, strict=True))
@@ -82,7 +83,7 @@ def _describe(summary: dict[str, Any]) -> list[str]:
             lines.append(f"    {entry:<{width + 22}} {first:.4g} to {last:.4g}")
     if tasks := summary["tasks"]:
         lines.append(f"tasks: {len(tasks):,}")
-        lines += [f"  {text!r}: episodes {count:,}" for text, count in list(tasks.items())[:MOST_TASKS]]
+        lines += [f"  {text!r}: episodes {count:,}" for text, count in list(tasks.items())[:MAX_TASKS]]
     return lines
 
 
@@ -106,7 +107,7 @@ def _ranking(summary: dict[str, Any], skipped: str | None) -> list[str]:
         return [*lines, "ranking: none, since too few episodes move to tell what is usual"]
     suspects = summary["skip_episodes"]
     lines.append("ranking, the worst first (a score counts deviations from the usual episode; --json has all):")
-    for each in summary["ranking"][: min(max(LOWEST, len(suspects)), MOST_SUSPECTS)]:
+    for each in summary["ranking"][: min(max(MIN_RANKED, len(suspects)), MAX_RANKED)]:
         faults = "; ".join(each["faults"].values()) or "nothing stands out"
         lines.append(
             f" {'*' if each['episode'] in suspects else ' '}episode {each['episode']:<4} {each['score']:5.1f}  {faults}"

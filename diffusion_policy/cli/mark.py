@@ -1,4 +1,4 @@
-"""`diffusion-policy mark`."""
+"""`diffusion-policy mark`: label a robot's recorded trials as successes or failures."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +15,13 @@ class Options:
     """Mark recorded trials as successes or failures. It can run in a second terminal while they are recorded."""
 
     folder: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="TRIALS")]
-    """The folder that was given to --record."""
+    """The folder of trials that was given to --record."""
     outcome: Annotated[
         Literal["success", "failure", "unmarked"] | None, tyro.conf.Positional, tyro.conf.arg(metavar="OUTCOME")
     ] = None
-    """success, failure or unmarked. Without it, each line that you type marks the latest trial."""
+    """The label: success, failure or unmarked. If it is left out, each line that you type marks the latest trial."""
     trials: tuple[int, ...] = ()
-    """Their numbers, from 0. By default the latest."""
+    """The numbers of the trials to mark, counted from 0. By default, the latest trial is marked."""
 
 
 def main(arguments: list[str]) -> None:

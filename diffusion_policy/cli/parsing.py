@@ -1,4 +1,4 @@
-"""What the commands' parsers share."""
+"""Flag types, options and helpers that the commands share, for parsing and for suggesting the next command."""
 
 import json
 import shlex
@@ -63,19 +63,19 @@ Assignments = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """What `train` and `improve` take beside their settings."""
+    """The flags that `train` and `improve` take in addition to their settings."""
 
     out: Path | None = None
-    """The run folder, new or empty. By default a new one under runs."""
+    """The run folder, which must be new or empty. By default, one is made under runs/."""
     resume: bool = False
-    """Go on with the run in --out. It needs no other flag."""
+    """Resume the interrupted run in --out. No other flag is needed."""
     env_kwargs: JsonObject = field(default_factory=dict)
-    """Arguments of the environment as JSON, laid over any that the data or the policy has."""
+    """Keyword arguments for the environment, as JSON. They override any stored with the data or the policy."""
     env_keys: JsonObject = field(default_factory=dict)
-    """Where each feature is in the environment's observation, as JSON: {"img": "pixels"}."""
+    """A JSON map from the policy's features to the environment's observation keys, such as {"img": "pixels"}."""
 
     def __post_init__(self) -> None:
-        """Checked later, once the flags have been laid over the preset or the resumed run."""
+        """Skip the settings' checks, which run once the flags have been merged with the preset or the resumed run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,39 +83,38 @@ class EpisodeOptions:
     episodes: str | None = None
     """Use only these episodes, such as 0-9,20."""
     skip_episodes: str | None = None
-    """Leave these episodes out."""
+    """Leave out these episodes, such as 3,7."""
 
 
 def parse(options: type[T], command: str, arguments: list[str], **settings: Any) -> T:
+    """Parse `arguments` into the dataclass `options`. `settings` are passed on to `tyro.cli`."""
     for name in ("episodes", "skip_episodes", "holdout_episodes"):
         # Messages say to add --skip-episodes, to a command that may have it. In eval, --episodes is only a count.
         if typed_flags(arguments).count(name) > 1 and get_type_hints(options).get(name) == str | None:
             flag = f"--{name.replace('_', '-')}"
             raise SettingsError(f"{flag} is given twice, and only the last would count. Join them, as in {flag} 3,7.")
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="tyro")  # That None, for automatic, is not of a flag's type.
+        warnings.filterwarnings("ignore", module="tyro")  # It warns of None, our default for automatic flags.
         return tyro.cli(options, prog=f"diffusion-policy {command}", args=arguments, **settings)
 
 
 def typed_flags(arguments: list[str]) -> list[str]:
-    """The names of the fields that these words set."""
+    """Return the name of the field that each flag in `arguments` sets, in order and with repeats."""
     return [word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in arguments if word[:2] == "--"]
 
 
-# MERGED The command that another prints when it is done, ready to be pasted.
-
-
 def print_next(*words: str | Path, placeholder: tuple[str, str] | None = None) -> None:
-    """`placeholder` is a word among `words` that only the user can fill in, and what belongs there."""
+    """Print the command to run next, quoted so that it can be pasted into a shell.
+
+    `placeholder` is a word among `words` that only the user can fill in, and a description of what belongs there.
+    """
     opening = "Next, with {1} in place of {0}:".format(*placeholder) if placeholder else "Next:"
-    print(
-        opening,
-        shlex.join(["diffusion-policy", *(_as_path(each) if isinstance(each, Path) else each for each in words)]),
-    )
+    arguments = [_as_path(each) if isinstance(each, Path) else each for each in words]
+    print(opening, shlex.join(["diffusion-policy", *arguments]))
 
 
 def _as_path(path: Path) -> str:
-    """So that it is not taken for a bundled policy, a named dataset or a flag."""
+    """Put ./ before a path that would be mistaken for a bundled policy, a named dataset or a flag."""
     text = str(path)
     taken = text in kinds.find("bundles", "policies") or kinds.lookup("datasets", text) or text.startswith("-")
     return f"./{text}" if taken else text

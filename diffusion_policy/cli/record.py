@@ -1,4 +1,4 @@
-"""`diffusion-policy record`."""
+"""`diffusion-policy record`: record demonstrations, a policy's rollouts or corrections of them."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,19 +14,19 @@ class Options:
     """Record demonstrations with the mouse, a policy's rollouts, or corrections of them, as a replay-buffer zarr."""
 
     out: Path = Path("demos.zarr")
-    """The zarr folder. It is added to; but uncorrected rollouts need a new path, which may end in .zip."""
+    """The zarr folder to create or append to. Uncorrected rollouts need a new path, which may end in .zip."""
     policy: str | None = None
-    """Record this policy in place of the mouse: a run folder, a checkpoint folder or a bundled name."""
+    """Record this policy instead of the mouse: a run folder, a checkpoint folder or a bundled policy's name."""
     take_over: bool = False
-    """Correct the policy: with the mouse while a button is down or, on Meta-World, with the task's script."""
+    """Correct the policy as it runs: with the mouse while a button is down, or on Meta-World with a script."""
     episodes: int = 200
     """Stop once this many episodes have been kept."""
     seed: int = 1000
-    """The first seed. Recording stays below 50000, clear of selection and reporting."""
+    """The first episode's seed. Recording stays below 50000, where the seeds for evaluation begin."""
     only_successes: bool = False
     """Keep only the rollouts that reach the goal."""
     env_kwargs: JsonObject = field(default_factory=dict)
-    """Arguments of the environment, as JSON."""
+    """Keyword arguments for the environment, as JSON."""
 
 
 @tidy_when_killed()

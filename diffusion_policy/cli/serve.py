@@ -1,4 +1,4 @@
-"""`diffusion-policy serve`."""
+"""`diffusion-policy serve`: serve a policy over a WebSocket."""
 
 import signal
 import sys
@@ -18,34 +18,34 @@ class Options:
     """Serve a policy over a WebSocket, in the protocol of openpi."""
 
     policy: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")]
-    """A run folder, a checkpoint folder, an ONNX export or a bundled name."""
+    """The policy: a run folder, a checkpoint folder, an ONNX export or a bundled policy's name."""
     host: str = "127.0.0.1"
-    """The address to listen on. The default admits this machine only; 0.0.0.0 admits any that has the key."""
+    """The address to listen on. The default admits only this machine; 0.0.0.0 admits any client with the API key."""
     port: int = 8000
-    """With 0, any free one."""
+    """The port to listen on. With 0, any free port is used."""
     api_key: str | None = None
-    """Clients must send this. Prefer DIFFUSION_POLICY_API_KEY, which other users cannot read in the process list.
-    Beyond loopback, one is made and printed if none is given."""
+    """The key that clients must send. Prefer the variable DIFFUSION_POLICY_API_KEY, which other users cannot read in
+    the process list. If the host is not a loopback address and no key is given, one is made and printed."""
     max_message_mb: float | None = None
-    """Refuse larger messages. By default 4, or what one request with float32 or 1080 x 1920 images takes."""
+    """Refuse messages over this size. The default is 4, or enough for a request's float32 or 1080 x 1920 images."""
     keys: JsonObject = field(default_factory=dict)
-    """Where each feature is in a client's request, as JSON: {"img": "observation/image", "state": "arm+gripper"}."""
+    """A JSON map from features to a request's keys, such as {"img": "observation/image", "state": "arm+gripper"}."""
     default_prompt: str | None = None
     """The instruction for a request that has none."""
     speed: float = 1.0
-    """Move the robot at this share of the demonstrated speed."""
+    """Move the robot at this fraction of the demonstrated speed."""
     control_hz: float | None = None
-    """The rate of the robot's loop, if it is not that of the demonstrations. Actions are interpolated to it."""
+    """The rate of the robot's control loop, if it differs from the demonstrations'. Actions are interpolated to it."""
     action_horizon: int | None = None
-    """Plan again after this many steps, if that is to be sooner than in training."""
+    """Predict a new chunk after this many steps. Use it to replan sooner than the policy was trained to."""
     ease_in: bool = False
     """Begin each episode by leading the robot slowly to the nearest demonstrated start."""
     record: Path | None = None
     """Record each episode as a trial in this folder. Type s or f here to mark the latest as a success or a failure."""
     device: str = "auto"
-    """auto, cpu, mps, cuda or cuda:N."""
+    """The device that runs the policy: auto, cpu, mps, cuda or cuda:N."""
     threads: int | None = None
-    """CPU threads for a prediction. Small policies are fastest with 1."""
+    """The number of CPU threads for each prediction. Small policies are fastest with 1."""
 
 
 def main(arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""`diffusion-policy train`."""
+"""`diffusion-policy train`: train a policy on demonstrations."""
 
 import argparse
 import os
@@ -15,9 +15,9 @@ from diffusion_policy.training.recipes.settings import LISTS, Settings
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions, Settings):
     config: Path | None = None
-    """A TOML file with any of these flags as its keys. Flags on the command line win."""
+    """A TOML file with any of these flags as its keys. Flags on the command line override it."""
     set: Assignments = field(default_factory=dict)
-    """Any other field of a part, such as: denoiser.layers=4 'denoiser.widths=[64,128]' encoder.keypoints=32."""
+    """Set any other field of a part, such as denoiser.layers=4 'denoiser.widths=[64,128]' encoder.keypoints=32."""
 
 
 def main(arguments: list[str]) -> None:
@@ -26,11 +26,12 @@ def main(arguments: list[str]) -> None:
     named = early.parse_known_args(arguments)[0].preset
     preset = preset_values(named or "arm")
     description = (
-        f"Train a policy on demonstrations. Presets: {', '.join(PRESETS)}. The default is arm, but fast for Push-T's "
-        "data and camera for a ResNet. A default of None is automatic: it starts from the preset's value and is fitted "
-        "to the data, as the budget and the sizes are to the number of episodes. The log gives each such choice. "
+        f"Train a policy on demonstrations. Presets: {', '.join(PRESETS)}. The default preset is arm, except that "
+        "Push-T's data gets fast and a ResNet encoder gets camera. A flag whose default is None is chosen "
+        "automatically: it starts from the preset's value and is fitted to the data. For example, the budget and the "
+        "network's size depend on the number of episodes. The log reports each such choice. "
         + "--preset NAME --help shows another preset. " * (not named)
-        + f"This one starts from {', '.join(f'{name}={value}' for name, value in preset.items())}."
+        + f"This preset starts from {', '.join(f'{name}={value}' for name, value in preset.items())}."
     )
     automatic = [entry for entry in fields(Settings) if entry.name in AUTOMATIC]
     shown: dict = {
@@ -54,12 +55,12 @@ def main(arguments: list[str]) -> None:
     print(f"Trained for {run.steps:,} updates. The checkpoint, metrics and curves are in {run.out}")
     settings, _ = RunFolder(run.out).read_settings(Settings, "train")
     # An environment knows nothing of --instructions, and only rollouts have shown that it gives an instruction at all.
-    untold = run.policy.spec.instructions and (settings.instructions or not settings.rollouts)
-    print_next("eval", run.out, *([] if run.policy.config.environment and not untold else _data_flags(settings)))
+    needs_data = run.policy.spec.instructions and (settings.instructions or not settings.rollouts)
+    print_next("eval", run.out, *([] if run.policy.config.environment and not needs_data else _data_flags(settings)))
 
 
 def _data_flags(settings: Settings) -> list[str]:
-    """The same episodes for `eval`. It would measure those that training left out as if they had been held out."""
+    """Return the flags that give `eval` the episodes of this run, or it would count skipped ones as held out."""
     from diffusion_policy.datasets.subset import as_ranges, chosen_episodes
     from diffusion_policy.tasks.named_data import open_several
 

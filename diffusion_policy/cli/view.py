@@ -1,4 +1,4 @@
-"""`diffusion-policy view`."""
+"""`diffusion-policy view`: show a dataset or a set of trials in Rerun."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ import tyro
 from diffusion_policy.cli.parsing import EpisodeOptions, parse, print_next
 from diffusion_policy.terminal import tidy_when_killed
 
-MOST_ALARMS = 20
+MAX_PRINTED_ALARMS = 20
 
 
 @dataclass(frozen=True)
@@ -17,13 +17,13 @@ class Options(EpisodeOptions):
     """Watch a dataset or a set of trials in Rerun: its cameras, and each joint's state against its action."""
 
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
-    """A dataset's path, Hub id or name, a folder of trials, or an .rrd file that was saved."""
+    """What to show: a dataset's path, Hub id or name, a folder of trials, or a saved .rrd file."""
     policy: str | None = None
-    """Add this policy's crops, the hands and objects that it finds, its plans and its alarms."""
+    """Also show this policy's crops, the hands and objects that it finds, its predicted actions and its alarms."""
     instruction: str | None = None
-    """For a policy of several tasks: what to do, in place of what the dataset says."""
+    """The instruction for a multi-task policy. It replaces the one that the dataset gives."""
     save: Path | None = None
-    """Write this new .rrd file, and open no window."""
+    """Save the recording to this new .rrd file, and open no window."""
 
 
 @tidy_when_killed()
@@ -35,10 +35,10 @@ def main(arguments: list[str]) -> None:
 
     viewed = view(**vars(options))
     alarms = [(number, each) for number, events in viewed.events.items() for each in events if each.kind == "alarm"]
-    for number, alarm in alarms[:MOST_ALARMS]:
+    for number, alarm in alarms[:MAX_PRINTED_ALARMS]:
         print(printable(f"Alarm in episode {number}, step {alarm.step}: {alarm.message}"))
-    if len(alarms) > MOST_ALARMS:
-        print(f"The recordings have {len(alarms) - MOST_ALARMS:,} more alarms.")
+    if len(alarms) > MAX_PRINTED_ALARMS:
+        print(f"The recordings have {len(alarms) - MAX_PRINTED_ALARMS:,} more alarms.")
     if viewed.path:
         count, size_mb = len(viewed.events), viewed.path.stat().st_size / 1e6
         print(f"Wrote {count} episode{'s' * (count > 1)}, {size_mb:.1f} MB, to {viewed.path}")

@@ -1,1 +1,1 @@
-"""Simulators, named datasets and bundled policies. One module or folder a task."""
+"""Simulated environments, named datasets and bundled policies. Each family of tasks has one module or folder."""

@@ -1,4 +1,4 @@
-"""Finding a task by its name, or by the look of a dataset."""
+"""Finding a task by its name or from a dataset, and matching a dataset's columns to a policy's features."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def task_class(env: str) -> type[Task]:
-    """Any name that the table lacks is a Gymnasium id."""
+    """Return the class of the task named `env`. A name that is not in the table of kinds is taken as a Gymnasium id."""
     return kinds.lookup("tasks", env) or GymTask
 
 
@@ -39,21 +39,21 @@ def make_task(env: str, kwargs: dict[str, Any], keys: dict[str, str] | None = No
 
 
 def same_environment(one: str, other: str) -> bool:
-    """Whether the arguments of one hold for the other."""
+    """Whether two environments are the same or of one family, so that the arguments of one suit the other."""
     return one == other or task_class(one).family == task_class(other).family is not None
 
 
 def task_for_data(
     source: EpisodeSource, env: str | None, kwargs: dict[str, Any], keys: dict[str, str] | None = None
 ) -> Task | None:
-    """The task that `env` names or, if it is None, the one that recognises the data."""
+    """Make the task that `env` names or, if `env` is None, the task that recognises the data, if any does."""
     named, env = env, env or _recognised(source)
     if env is None or env == "none":
         if kwargs or keys:
             raise SettingsError(
                 "--env-kwargs and --env-keys need an environment, and there is none. Add --env, or leave them out."
             )
-        log.info("This run has no simulator, so no rollouts: the held-out action error is the guide.")
+        log.info("This run has no simulator, so it plays no rollouts. Judge it by the held-out action error.")
         return None
     task = make_task(env, task_class(env).recorded_kwargs(source) | kwargs, keys)
     if not named:
@@ -66,10 +66,10 @@ def _recognised(source: EpisodeSource) -> str | None:
 
 
 def make_spec(layout: Layout, task: Task | None, horizons: tuple[int, int, int], fps: float | None = None) -> Spec:
-    """`horizons` are the steps observed, predicted and executed."""
+    """Build a policy's spec. `horizons` are the numbers of steps that are observed, predicted and executed."""
     limited = task and task.action_low and len(task.action_low) == layout.action.feature.shape[0]
     return Spec(
-        observations={name: _as_read(view.feature) for name, view in layout.observations.items()},
+        observations={name: _with_point_limit(view.feature) for name, view in layout.observations.items()},
         action=layout.action.feature,
         obs_horizon=horizons[0],
         pred_horizon=horizons[1],
@@ -80,20 +80,21 @@ def make_spec(layout: Layout, task: Task | None, horizons: tuple[int, int, int],
     )
 
 
-def _as_read(feature: Feature) -> Feature:
+def _with_point_limit(feature: Feature) -> Feature:
     if feature.kind != "points":
         return feature
     return replace(feature, shape=(min(feature.shape[0], CLOUD_POINTS), feature.shape[1]))
 
 
 def task_texts(source: EpisodeSource, layout: Layout) -> dict[str, str]:
+    """Return the text of each task number, if the policy observes the task number."""
     observed = any(part.key == TASK_NUMBER for view in layout.observations.values() for part in view.selection.parts)
     texts = source.attributes.get("tasks")
     return {str(number): str(text) for number, text in texts.items()} if observed and isinstance(texts, dict) else {}
 
 
 class TrainedPolicy(Protocol):
-    """What a `PolicyConfig` says of the data that it was trained on."""
+    """The fields of a `PolicyConfig` that describe the data that it was trained on."""
 
     @property
     def spec(self) -> Spec: ...
@@ -108,12 +109,14 @@ class TrainedPolicy(Protocol):
 
 
 def layout_for_policy(config: TrainedPolicy, source: EpisodeSource, *, told: bool = False) -> Layout:
-    """Where a trained policy's features lie in a dataset. If it is `told` its instruction, that is left out."""
+    """Find a trained policy's features in a dataset, and raise `DataError` if they differ from its training data.
+
+    `told` means that the caller supplies the instruction, so the dataset need not have one.
+    """
     spec = config.spec
     if told:
-        spec = replace(
-            spec, observations={name: each for name, each in spec.observations.items() if each.kind != "text"}
-        )
+        observations = {name: each for name, each in spec.observations.items() if each.kind != "text"}
+        spec = replace(spec, observations=observations)
     if config.layout_task:
         layout = make_task(config.layout_task, {}).layout(source, images=bool(spec.images))
     else:

@@ -1,4 +1,7 @@
-"""Any Gymnasium environment with box or dict observations and a box of actions."""
+"""Tasks for any Gymnasium environment with a box of actions, and for any cooperative PettingZoo environment.
+
+An environment id that comes from a file, such as a checkpoint, never causes arbitrary code to be imported.
+"""
 
 import importlib
 import logging
@@ -30,11 +33,11 @@ from diffusion_policy.tasks.task import Task
 log = logging.getLogger(__name__)
 
 
-# MERGED Making an environment by its id. A name that comes from a file never imports arbitrary code.
-
-
+BOX_KEY = "observation"
+MAX_STEPS = 100_000
+SUCCESS_KEYS = ("is_success", "success")
 ZOO_PREFIX = "pettingzoo:"
-"""Before an id in PettingZoo's registry, or the name of a module that has `parallel_env`."""
+"""This prefix goes before an id in PettingZoo's registry, or before the name of a module that has `parallel_env`."""
 
 
 def _is_registry_id(name: str) -> bool:
@@ -42,7 +45,7 @@ def _is_registry_id(name: str) -> bool:
 
 
 def _module_of(env_id: str) -> str | None:
-    """The module that registers `module:Name-v0`, or by convention `namespace/Name-v0`."""
+    """Return the module that registers `module:Name-v0` or, by convention, `namespace/Name-v0`."""
     if env_id.startswith(ZOO_PREFIX):
         name = env_id.removeprefix(ZOO_PREFIX)
         return (name.rpartition(":")[0] or None) if _is_registry_id(name) else name
@@ -54,7 +57,7 @@ def _module_of(env_id: str) -> str | None:
 
 
 def import_typed(env_id: str | None) -> None:
-    """Import the module behind an id that the caller gave directly. It may lie in the current folder."""
+    """Import the module behind an id that the user gave directly, and so trusts. It may lie in the current folder."""
     if not isinstance(env_id, str) or (module := _module_of(env_id)) is None:
         return
     sys.path.append(here := str(Path.cwd()))
@@ -71,7 +74,7 @@ def import_typed(env_id: str | None) -> None:
 
 def _import_if_trusted(env_id: str, library: str) -> None:
     if (module := _module_of(env_id)) is not None and module not in sys.modules:
-        if not _builds_on(module, library):
+        if not _depends_on(module, library):
             raise SettingsError(
                 f"The environment {env_id!r} needs the module {module!r}, and a file may not choose what is imported. "
                 "If you trust that module, install it and give the same id with --env."
@@ -79,7 +82,7 @@ def _import_if_trusted(env_id: str, library: str) -> None:
         import_typed(env_id)
 
 
-def make_parallel_env(env_id: str, kwargs: dict[str, Any]) -> Any:
+def _make_parallel_env(env_id: str, kwargs: dict[str, Any]) -> Any:
     _import_if_trusted(env_id, "pettingzoo")
     name = env_id.removeprefix(ZOO_PREFIX)
     if _is_registry_id(name):
@@ -92,7 +95,7 @@ def make_parallel_env(env_id: str, kwargs: dict[str, Any]) -> Any:
         raise SettingsError(f"Cannot make {env_id!r} ({error!r}). Check its install and --env-kwargs.") from error
 
 
-def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+def _make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
     _import_if_trusted(env_id, "gymnasium")
     try:
         return gymnasium.make(env_id.rpartition(":")[2], **{"disable_env_checker": True, **kwargs})
@@ -104,7 +107,7 @@ def make_env(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
         raise SettingsError(f"Cannot make {env_id!r} ({error!r}). Check its install and --env-kwargs.") from error
 
 
-def _builds_on(module: str, library: str) -> bool:
+def _depends_on(module: str, library: str) -> bool:
     """Whether `module` is an installed package that needs `library`."""
     if library == "pettingzoo" and re.fullmatch(r"[\w.]+\.[a-z]\w*_v\d+", module):
         module = module.partition(".")[0]  # Its environments are versioned modules inside a package.
@@ -113,12 +116,9 @@ def _builds_on(module: str, library: str) -> bool:
     return module == library == "pettingzoo" or any(re.match(rf"{library}\b", need) for need in needs)
 
 
-BOX_KEY = "observation"
-MAX_STEPS = 100_000
-SUCCESS_KEYS = ("is_success", "success")
-
-
 class GymTask(Task):
+    """A Gymnasium environment with box or dict observations and a flat box of actions."""
+
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         with closing(self.make()) as env:
@@ -138,35 +138,34 @@ class GymTask(Task):
         self._reports_success, self._clips = False, True
 
     def make(self, **options: Any) -> gymnasium.Env:
-        return make_env(self.environment.id, {**self.environment.kwargs, **options})
+        return _make_env(self.environment.id, {**self.environment.kwargs, **options})
 
     def step_limit(self, env: gymnasium.Env) -> int | None:
         return env.spec.max_episode_steps if env.spec else None
 
     def offered(self, spec: Spec) -> dict[str, tuple[int, ...]]:
-        """Images have their channels last. Points, (n, 3), are flat only for a policy that wants them so."""
+        """Return each observation's shape. Images are channels-last; (n, 3) points are flat if `spec` wants that."""
         wanted = [feature.shape for feature in spec.observations.values()]
         named = " ".join([*spec.observations, *self.environment.keys.values()])
-
-        ranged = [spec.observations[name] for name in spec.of_kind("depth", "points")]
+        depth_or_points = [spec.observations[name] for name in spec.of_kind("depth", "points")]
         vectors = " ".join(self.environment.keys.get(name, name) for name in spec.vectors).replace("+", " ").split()
 
-        def form(key: str, shape: tuple[int, ...] | None) -> tuple[int, ...]:
+        def offered_shape(key: str, shape: tuple[int, ...] | None) -> tuple[int, ...]:
             if shape is None:  # Text.
                 return ()
             found = by_shape(shape) if key not in vectors else None
-            if found and any(feature.takes(found[1]) for feature in ranged):
+            if found and any(feature.takes(found[1]) for feature in depth_or_points):
                 return found[1]
             flat = (math.prod(shape),)
             points = shape[1:] == (3,) and flat not in wanted and key not in named
             return image_shape(shape) or (shape if points else flat)
 
-        return {key: form(key, shape) for key, shape in self._shapes.items()}
+        return {key: offered_shape(key, shape) for key, shape in self._shapes.items()}
 
     def arrays(self, env: gymnasium.Env, observation: Any, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:
-        """Copies, in the offered shapes."""
+        """Copy an observation into arrays of the shapes that `offered` gave."""
         arrays = {key: np.array(value) for key, value in _leaves(env.observation_space, observation)}
-        return {key: _formed(array, shapes[key]) for key, array in arrays.items()}
+        return {key: _reshaped(array, shapes[key]) for key, array in arrays.items()}
 
     def snapshot(self, env: gymnasium.Env) -> np.ndarray:
         return np.empty(0)
@@ -182,10 +181,11 @@ class GymTask(Task):
         # Some boxes are nominal, and the environment needs the actions beyond them.
         self._clips = not spec.leaves(self._actions.low.tolist(), self._actions.high.tolist())
         offered = self.offered(spec)
-        return Mapped(_Episodes(self, offered), match_keys(spec, offered, self.environment.keys), len(self.agents) or 1)
+        matches = match_keys(spec, offered, self.environment.keys)
+        return Mapped(_GymSimulator(self, offered), matches, len(self.agents) or 1)
 
     def act(self, env: gymnasium.Env, action: np.ndarray) -> tuple[Any, float, bool, bool, bool]:
-        """The observation, and then the fields of a `Step`."""
+        """Step one environment. Returns the observation, followed by the fields of a `Step`."""
         allowed = action.clip(self._actions.low, self._actions.high) if self._clips else action
         observation, reward, terminated, truncated, info = env.step(allowed.astype(self._actions.dtype))
         self._reports_success |= any(key in info for key in SUCCESS_KEYS)
@@ -198,7 +198,7 @@ class GymTask(Task):
     def film(
         self, seed: int, snapshots: np.ndarray, actions: np.ndarray, plans: Sequence[np.ndarray]
     ) -> Iterator[np.ndarray]:
-        """Plays the episode again, so that the many which are not filmed cost no rendering."""
+        """Replay the episode to render it, so that the many episodes that are not filmed cost no rendering."""
         try:
             with closing(self.make(render_mode="rgb_array")) as env:
                 env.reset(seed=seed)
@@ -210,7 +210,7 @@ class GymTask(Task):
             raise OutputError(f"{self.name} cannot render here ({error}). Use --videos 0.") from error
 
 
-class _Episodes:
+class _GymSimulator:
     def __init__(self, task: GymTask, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._task, self._shapes = task, shapes
         self._envs: list[gymnasium.Env] = []
@@ -245,7 +245,7 @@ class _Episodes:
             self._envs.pop().close()
 
 
-def _formed(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _reshaped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape == shape:
         return array
     if shape[1:] in ((3,), (6,)) and array.shape[1:] == shape[1:]:  # A cloud may vary in size.
@@ -254,7 +254,7 @@ def _formed(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _leaves(space: spaces.Space, value: Any = None, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each numeric or text part of a space or, given one, of its value. Nested keys are joined by slashes."""
+    """Yield each numeric or text leaf of `space`, or of `value` if given, by key. Nested keys are joined by slashes."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, part in space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces):
             yield from _leaves(part, None if value is None else value[name], f"{key}/{name}" if key else str(name))
@@ -269,20 +269,19 @@ def _rendered(env: gymnasium.Env) -> np.ndarray:
     return frame[..., :3]
 
 
-# MERGED Any PettingZoo parallel environment whose agents are alike and share a reward.
-
-
 class ZooTask(GymTask):
+    """A PettingZoo parallel environment whose agents have the same spaces and share a reward."""
+
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
         with closing(self.make()) as env:
             self.agents = tuple(map(str, env.agents))
         self._warned = False
 
-    def make(self, **options: Any) -> "_Joint":
+    def make(self, **options: Any) -> "_TeamEnv":
         kwargs = {**self.environment.kwargs, **options}
         limit = kwargs.pop("max_episode_steps", None)
-        return _Joint(make_parallel_env(self.environment.id, kwargs), self.name, limit)
+        return _TeamEnv(_make_parallel_env(self.environment.id, kwargs), self.name, limit)
 
     def step_limit(self, env: Any) -> int | None:
         return env.limit
@@ -305,8 +304,8 @@ class ZooTask(GymTask):
         return snapshots[:, : -len(self.agents)], snapshots[:, -len(self.agents) :] > 0
 
 
-class _Joint(gymnasium.Env):
-    """The team as one environment. Observations and actions have an entry for each agent; the spaces are one agent's.
+class _TeamEnv(gymnasium.Env):
+    """A team as one Gymnasium environment. Observations and actions have an entry per agent; spaces are one agent's.
 
     An agent that is absent repeats its last observation, or zeros, and its action goes nowhere.
     """
@@ -334,16 +333,16 @@ class _Joint(gymnasium.Env):
         self.rewards_differ |= max(earned) != min(earned)
         ended = not self._env.agents
         truncated = ended and any(truncations.values())
-        # Those whose time ran out still count, since a learner bootstraps from what they last saw.
+        # Agents whose time ran out still count as present, since a learner bootstraps from their last observation.
         self._present = [agent for agent in actions if truncations.get(agent)] if ended else list(self._env.agents)
-        told = [
+        reported = [
             info[key] for info in infos.values() if isinstance(info, Mapping) for key in SUCCESS_KEYS if key in info
         ]
-        info = {SUCCESS_KEYS[0]: any(told)} if told else {}
+        info = {SUCCESS_KEYS[0]: any(reported)} if reported else {}
         return self._remember(observations), float(np.mean(earned)), ended and not truncated, truncated, info
 
     def snapshot(self) -> np.ndarray:
-        """The global state, if there is one, and then whether each agent is present."""
+        """Return the global state, if there is one, followed by a flag for each agent that is 1 if it is present."""
         space = getattr(self._env, "state_space", None)
         state: Any = [] if space is None else spaces.flatten(space, self._env.state())
         return np.concatenate([state, [agent in self._present for agent in self.agents]], dtype=np.float32)

@@ -1,4 +1,4 @@
-"""Feeding a policy from an environment that has other names for things."""
+"""Matching a policy's features to the observations of an environment that may have other names for them."""
 
 import json
 import logging
@@ -19,12 +19,12 @@ from diffusion_policy.tasks.simulator import SceneLayout, Simulator, Step
 log = logging.getLogger(__name__)
 
 Matches = tuple[dict[str, Selection], set[str]]
-"""Each feature's selection, and which features were matched by their kind alone."""
+"""The source of each feature in the observation, and the names of the features that were matched by kind alone."""
 OWNER = "The environment's observation"
 
 
 def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
-    """Where each feature comes from: as `keys` says, or by its own name, or as the one of its kind on each side."""
+    """Find each feature in `offered`: as `keys` says, or by its name, or as the only one of its kind on both sides."""
     if unknown := sorted(keys.keys() - spec.observations.keys()):
         raise SettingsError(f"--env-keys names {unknown[0]!r}, but the policy observes {', '.join(spec.observations)}.")
     wanted = {name: feature.shape for name, feature in spec.observations.items()}
@@ -34,8 +34,9 @@ def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
             matches[name] = select(name, offered, OWNER)
     guessed = wanted.keys() - matches.keys()
     for name in guessed:
-        # Images are a kind, and vectors another. Two of a kind are too easily swapped, whatever their shapes.
-        ours, theirs = ([key for key in side if _form(side[key]) == _form(wanted[name])] for side in (wanted, offered))
+        # Two images, or two vectors, are never matched by a guess: they are too easily swapped, whatever their shapes.
+        kind = _shape_kind(wanted[name])
+        ours, theirs = ([key for key in side if _shape_kind(side[key]) == kind] for side in (wanted, offered))
         if len(ours) == len(theirs) == 1:
             matches[name] = select(theirs[0], offered, OWNER)
     features = spec.observations
@@ -55,8 +56,8 @@ def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
     return {name: matches[name] for name in wanted}, guessed
 
 
-def _form(shape: tuple[int, ...]) -> tuple[int, bool]:
-    """What tells the kinds apart: the number of axes and, of two, whether they are a cloud's."""
+def _shape_kind(shape: tuple[int, ...]) -> tuple[int, bool]:
+    """Classify a shape by its number of axes, and by whether it could be a point cloud's."""
     return len(shape), shape[1:] in ((3,), (6,))
 
 
@@ -70,6 +71,7 @@ class Mapped:
         self.keys = {name: str(selection) for name, selection in self._matches.items()}
 
     def announce(self) -> None:
+        """Log each feature that was matched by its kind alone."""
         for name, key in self.keys.items():
             if name in self._guessed:
                 log.info("Reading %s from %s, the only array of its kind.", name, key)
@@ -85,20 +87,20 @@ class Mapped:
         return self._simulator.observe(rows)
 
     def observe_without_drawing(self, rows: np.ndarray) -> Arrays:
-        """For a step whose frames the policy does not read. A simulator may then give older ones."""
+        """Observe for a step whose frames the policy does not read. A simulator may then return older frames."""
         return self.observe(rows)
 
     def full_state(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, size): the snapshot, and every vector that is offered, whether the policy observes it or not."""
+        """Return the snapshot and every offered vector, whether or not the policy observes it, as (rows, size)."""
         known = [self.snapshot(rows), *self._offered(rows).values()]
         return np.hstack([each for each in known if each.ndim == 2], dtype=np.float32)
 
     def scene_layout(self) -> SceneLayout | None:
-        """None unless MuJoCo simulates it. Call it after a reset."""
+        """Return the layout of the scene's points, or None if the simulator is not MuJoCo. Call it after a reset."""
         return self._scene_layout
 
     def scene(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, 3 * points)."""
+        """Return the scene's points, (rows, 3 * points), in metres."""
         assert self._scene_layout is not None
         return np.stack([self._scene_layout.read(self._mujoco(row).data) for row in rows])
 
@@ -112,7 +114,7 @@ class Mapped:
         return SceneLayout.of(model) if type(model).__name__ == "MjModel" else None
 
     def _mujoco(self, row: int) -> Any:
-        """What would have an episode's `model` and `data`."""
+        """Return the object that holds an episode's `model` and `data` if MuJoCo simulates it."""
         return self._simulator.world(row) if hasattr(self._simulator, "world") else None
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:

@@ -1,4 +1,4 @@
-"""Opening a policy of any kind. Only a checkpoint makes this import torch."""
+"""Opening a policy from a folder, a bundled name, the Hugging Face Hub or a server. Only checkpoints import torch."""
 
 import json
 import logging
@@ -21,115 +21,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Source = str | os.PathLike[str]
 
-# MERGED Policies on the Hugging Face Hub, named as `owner/name` or `owner/name@revision`. Nothing here imports torch.
 
-
-WEIGHTS = {
+_WEIGHTS_FILES = {
     "config.json": "model.safetensors",
     "checkpoint/config.json": "checkpoint/model.safetensors",
     "policy.json": "policy.onnx",
 }
-"""The description of a checkpoint, of a run and of an export, each with its weights."""
+"""The JSON file that describes a checkpoint, a run or an export, each mapped to its file of weights."""
 _RUN_FOLDERS = ("runs/", "outputs/")
-"""Where we and LeRobot put runs. Such a path, typed in the wrong folder, should not reach the network."""
-
-
-def is_policy_id(text: str) -> bool:
-    name = text.partition("@")[0]
-    file = name.lower().endswith((".safetensors", ".onnx", ".pt", ".pth", ".ckpt", ".bin"))
-    return is_hub_id(name) and not file and not name.startswith(_RUN_FOLDERS)
-
-
-def download(policy_id: str, descriptions: Sequence[str], choose: Callable[[Path], list[str]]) -> Path:
-    """A folder in the Hub's cache with those of `descriptions` that exist, and the files that `choose` then names.
-
-    So gigabytes are not fetched from a model of some other kind. Without a connection, the last download serves.
-    """
-    name, _, revision = policy_id.partition("@")
-    fetch = partial(require("huggingface_hub", "all").snapshot_download, name)
-    log.info("Downloading %s from the Hugging Face Hub. Files already in its cache are reused.", policy_id)
-    try:
-        folder = Path(fetch(revision=revision or None, allow_patterns=list(descriptions)))
-        files = choose(folder)
-        if all((folder / file).is_file() for file in files):
-            return folder
-        # The folder is named after its commit, which keeps the two steps from straddling an upload.
-        return Path(fetch(revision=folder.name, allow_patterns=files))
-    except UserError:
-        raise
-    except Exception as error:  # The classes depend on the release, and on the HTTP library beneath it.
-        raise CheckpointError(
-            f"{policy_id} is not a path here, and cannot be fetched from the Hugging Face Hub: {cause_of(error)}."
-        ) from error
-
-
-def download_policy(policy_id: str, within: str = "") -> Path:
-    """`within` is a folder of the repository, with its slash."""
-    known = {within + name: within + file for name, file in WEIGHTS.items()}
-
-    def weights(folder: Path) -> list[str]:
-        refuse_lerobots(folder / within, policy_id)
-        if files := [file for name, file in known.items() if "format_version" in _described(folder / name)]:
-            return files
-        raise CheckpointError(
-            f"{policy_id} on the Hugging Face Hub holds no run, checkpoint or export of this package. Check the name."
-        )
-
-    return download(policy_id, list(known), weights) / within
-
-
-def refuse_lerobots(folder: Path, name: str) -> None:
-    """Its `config.json` has the same name as ours."""
-    kind = _described(folder / "config.json").get("type")
-    if kind == "diffusion":
-        command = shlex.join(["diffusion-policy", "import-checkpoint", name])
-        raise CheckpointError(f"{name} was trained by LeRobot. Convert it first: {command}")
-    if kind == "dp":
-        raise CheckpointError(f"{name} was exported for LeRobot's commands. Give the folder `policy` inside it.")
-
-
-def _described(file: Path) -> dict:
-    with suppress(OSError, ValueError):
-        if isinstance(content := json.loads(file.read_bytes()), dict):
-            return content
-    return {}
-
-
-Source = str | os.PathLike[str]
-
-
-def _bundled() -> dict[str, Path]:
-    return kinds.find("bundles", "policies")
-
-
-def is_named_policy(name: str) -> bool:
-    """Whether it is bundled or on the Hub, and so no path."""
-    return name in _bundled() or is_policy_id(name)
-
-
-def _is_url(policy: object) -> bool:
-    return isinstance(policy, str) and policy.startswith(("ws://", "wss://"))
-
-
-def locate_policy(policy: Source) -> Path:
-    """Where a policy's files are. Those on the Hub are downloaded."""
-    if isinstance(policy, str) and is_policy_id(policy):
-        return download_policy(policy)
-    if isinstance(policy, str) and not policy.strip():
-        raise CheckpointError("The policy's name is empty. Give a run folder, a checkpoint folder or a bundled name.")
-    bundled, path = _bundled().get(policy) if isinstance(policy, str) else None, Path(policy).expanduser()
-    if bundled and _holds_policy(path):
-        raise CheckpointError(
-            f"{policy} is both a bundled policy and your folder. Write ./{policy} for yours, or {bundled} for ours."
-        )
-    return bundled or path
-
-
-def _holds_policy(folder: Path) -> bool:
-    return bool(find_export(folder)) or any(
-        (each / "config.json").is_file() for each in (folder, folder / "checkpoint")
-    )
+"""The folders in which this package and LeRobot put runs. A mistyped path to a run should not reach the network."""
 
 
 def load(
@@ -157,7 +59,7 @@ def load(
 
 
 def load_torch(policy: Policy | Source, *, device: str = "auto") -> "TorchPolicy":
-    """For work that needs the network itself."""
+    """Open a checkpoint, for work that needs the torch network itself. An export or a server is refused."""
     path = locate_policy(policy) if isinstance(policy, str | os.PathLike) and not _is_url(policy) else None
     if isinstance(policy, str) and policy in _bundled() and _holds_policy(own := Path("runs", policy)):
         log.warning("This is the bundled %s. For your run of that name, write %s.", policy, own)
@@ -172,7 +74,7 @@ def load_torch(policy: Policy | Source, *, device: str = "auto") -> "TorchPolicy
     if isinstance(policy, TorchPolicy):
         return policy
     if path and (folder := find_checkpoint(path)):
-        refuse_lerobots(folder, str(policy))
+        _refuse_lerobot_folder(folder, str(policy))
         network = load_checkpoint(folder)
         return TorchPolicy(network.to(suited_device(pick_device(device), device, network)), folder=folder)
     if path is None or find_export(path):
@@ -180,3 +82,98 @@ def load_torch(policy: Policy | Source, *, device: str = "auto") -> "TorchPolicy
     raise CheckpointError(
         f"{path} holds no checkpoint (no config.json). Give a run folder, a checkpoint folder, or one of {names}."
     )
+
+
+def _bundled() -> dict[str, Path]:
+    return kinds.find("bundles", "policies")
+
+
+def is_named_policy(name: str) -> bool:
+    """Whether `name` is a bundled policy or a Hub id, as opposed to a path."""
+    return name in _bundled() or is_policy_id(name)
+
+
+def _is_url(policy: object) -> bool:
+    return isinstance(policy, str) and policy.startswith(("ws://", "wss://"))
+
+
+def locate_policy(policy: Source) -> Path:
+    """Return the folder of a policy's files, after downloading them if they are on the Hub."""
+    if isinstance(policy, str) and is_policy_id(policy):
+        return download_policy(policy)
+    if isinstance(policy, str) and not policy.strip():
+        raise CheckpointError("The policy's name is empty. Give a run folder, a checkpoint folder or a bundled name.")
+    bundled, path = _bundled().get(policy) if isinstance(policy, str) else None, Path(policy).expanduser()
+    if bundled and _holds_policy(path):
+        raise CheckpointError(
+            f"{policy} is both a bundled policy and your folder. Write ./{policy} for yours, or {bundled} for ours."
+        )
+    return bundled or path
+
+
+def _holds_policy(folder: Path) -> bool:
+    return bool(find_export(folder)) or any(
+        (each / "config.json").is_file() for each in (folder, folder / "checkpoint")
+    )
+
+
+def is_policy_id(text: str) -> bool:
+    """Whether `text` names a policy on the Hugging Face Hub, as `owner/name` or `owner/name@revision`."""
+    name = text.partition("@")[0]
+    file = name.lower().endswith((".safetensors", ".onnx", ".pt", ".pth", ".ckpt", ".bin"))
+    return is_hub_id(name) and not file and not name.startswith(_RUN_FOLDERS)
+
+
+def download(policy_id: str, descriptions: Sequence[str], choose: Callable[[Path], list[str]]) -> Path:
+    """Download those of `descriptions` that exist, then the files that `choose` names, and return the cached folder.
+
+    The two steps avoid fetching gigabytes from a model of some other kind. Offline, the last download is used.
+    """
+    name, _, revision = policy_id.partition("@")
+    fetch = partial(require("huggingface_hub", "all").snapshot_download, name)
+    log.info("Downloading %s from the Hugging Face Hub. Files already in its cache are reused.", policy_id)
+    try:
+        folder = Path(fetch(revision=revision or None, allow_patterns=list(descriptions)))
+        files = choose(folder)
+        if all((folder / file).is_file() for file in files):
+            return folder
+        # The folder is named after its commit, which keeps the two steps from straddling an upload.
+        return Path(fetch(revision=folder.name, allow_patterns=files))
+    except UserError:
+        raise
+    except Exception as error:  # The classes depend on the release, and on the HTTP library beneath it.
+        raise CheckpointError(
+            f"{policy_id} is not a path here, and cannot be fetched from the Hugging Face Hub: {cause_of(error)}."
+        ) from error
+
+
+def download_policy(policy_id: str, within: str = "") -> Path:
+    """Download a run, a checkpoint or an export. `within` is a folder of the repository, with its trailing slash."""
+    known = {within + name: within + file for name, file in _WEIGHTS_FILES.items()}
+
+    def weights(folder: Path) -> list[str]:
+        _refuse_lerobot_folder(folder / within, policy_id)
+        if files := [file for name, file in known.items() if "format_version" in _read_json_object(folder / name)]:
+            return files
+        raise CheckpointError(
+            f"{policy_id} on the Hugging Face Hub holds no run, checkpoint or export of this package. Check the name."
+        )
+
+    return download(policy_id, list(known), weights) / within
+
+
+def _refuse_lerobot_folder(folder: Path, name: str) -> None:
+    """Raise if `folder` is in LeRobot's format, which also has a `config.json`."""
+    kind = _read_json_object(folder / "config.json").get("type")
+    if kind == "diffusion":
+        command = shlex.join(["diffusion-policy", "import-checkpoint", name])
+        raise CheckpointError(f"{name} was trained by LeRobot. Convert it first: {command}")
+    if kind == "dp":
+        raise CheckpointError(f"{name} was exported for LeRobot's commands. Give the folder `policy` inside it.")
+
+
+def _read_json_object(file: Path) -> dict:
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(file.read_bytes()), dict):
+            return content
+    return {}

@@ -1,4 +1,4 @@
-"""Finding a dataset by its name or its path."""
+"""Opening a dataset by its name, its Hub id or its path."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -34,8 +34,8 @@ def open_several(
     episodes: Episodes = None,
     skip_episodes: Episodes = None,
 ) -> EpisodeSource:
-    """The datasets as one, each with its instruction if there are any. `stack` closes them."""
-    parts = [part for name in names for part in open_parts(name, stack)]
+    """Open several datasets as one, each with its own instruction if any are given. `stack` closes them."""
+    parts = [part for name in names for part in _open_parts(name, stack)]
     if instructions and len(instructions) != len(parts):
         raise SettingsError(
             f"There are {len(instructions)} --instructions for {len(parts)} datasets. Give one for each, in quotes."
@@ -46,19 +46,19 @@ def open_several(
     return JoinedSource(parts) if parts[1:] else parts[0]
 
 
-def open_parts(data: str | os.PathLike[str], stack: ExitStack) -> list[EpisodeSource]:
-    """A name may stand for several datasets. `stack` closes them."""
+def _open_parts(data: str | os.PathLike[str], stack: ExitStack) -> list[EpisodeSource]:
+    """Open each of the datasets that a name stands for. `stack` closes them."""
     paths = locate_data(data) if isinstance(data, str) else Path(data)
     return [stack.enter_context(open_source(path)) for path in (paths if isinstance(paths, list) else [paths])]
 
 
 def _fetcher(data: str) -> Callable[[str], Path | list[Path]] | None:
-    """The user's own `metaworld/demos.zarr` stays a path."""
+    """Return the function that makes a named dataset, or None. A user's own `metaworld/demos.zarr` stays a path."""
     return None if "/" in data and os.path.lexists(data) else kinds.lookup("datasets", data)
 
 
 def absolute_data(data: str | os.PathLike[str]) -> str:
-    """What finds the same data from any folder. A name stays a name, and `drawn:FILE` keeps its prefix."""
+    """Make a path absolute, to work from any folder. A name stays a name, and `drawn:FILE` keeps its prefix."""
     if not isinstance(data, str) or not (_fetcher(data) or is_hub_id(data) or not data.strip()):
         return str(Path(data).expanduser().absolute())
     prefix, colon, file = data.partition(":")
@@ -66,7 +66,7 @@ def absolute_data(data: str | os.PathLike[str]) -> str:
 
 
 def locate_data(data: str) -> Path | list[Path]:
-    """The file or folder behind a dataset's name or path. It is downloaded or made, if need be."""
+    """Return the file or folder behind a dataset's name or path, after downloading or making it if need be."""
     if not data.strip():
         raise DataError("The dataset's name is empty. Give a path, a Hub id or a named dataset.")
     if fetch := _fetcher(data):

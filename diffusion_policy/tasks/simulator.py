@@ -1,4 +1,4 @@
-"""What the rollout loop drives."""
+"""The simulator interface that rollouts drive, and a MuJoCo scene as a list of points for a privileged teacher."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,48 +11,42 @@ from diffusion_policy.spec import Feature, Spec
 
 SimulatorName = Literal["reference", "fast"]
 
+SCENE = "the simulator's points"
+"""The observation key under which a teacher gets the scene's points, flattened to (3 * points,)."""
+AXIS_M = 0.04
+"""A body that can turn, and is not part of a robot, gets two more points, this far along its x and z axes."""
+NO_ROBOT = -1
+
 
 class Step(NamedTuple):
-    """One entry for each episode that was stepped."""
+    """The outcome of one step. Each array has shape (rows,), with an entry for each episode that was stepped."""
 
     rewards: np.ndarray
     succeeded: np.ndarray
     ended: np.ndarray
     terminated: np.ndarray
-    """Ended with nothing more to earn, unlike a time-out."""
+    """Whether the episode ended with no more reward to earn, as opposed to running out of time."""
 
 
 class Simulator(Protocol):
-    """Episodes that run side by side. `rows` picks some of them; none is ever reset on its own."""
+    """A batch of episodes that are always reset together. `rows` holds the indices of the episodes to act on."""
 
     def reset(self, seeds: Sequence[int]) -> None: ...
 
     def observe(self, rows: np.ndarray) -> Arrays:
-        """name -> (rows, ...)."""
-        ...
+        """Return each observation by name, with shape (rows, ...)."""
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step: ...
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, ...): what the task needs to draw each episode later."""
-        ...
+        """Return the state, (rows, ...), that the task needs to draw each episode later."""
 
     def close(self) -> None: ...
 
 
-# MERGED A MuJoCo simulator's state as a list of points, which only a teacher reads.
-
-
-SCENE = "the simulator's points"
-"""The name under which a teacher observes them, as one vector of x, y and z after x, y and z."""
-AXIS_M = 0.04
-"""A body that is no part of a robot, and can turn, gets two more points: this far along its x and z axes."""
-NO_ROBOT = -1
-
-
 @dataclass(frozen=True)
 class SceneLayout:
-    """The points are the origins of `bodies`, then the `sites`, and then those on the axes of `turning` bodies."""
+    """Which points describe a scene: the origins of `bodies`, then `sites`, then two axes of each `turning` body."""
 
     bodies: list[int]
     sites: list[int]
@@ -63,7 +57,7 @@ class SceneLayout:
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        """A robot is a tree of bodies that has an actuator, or that is welded to a mocap body."""
+        """Lay out a MuJoCo model. A robot is a tree of bodies that has an actuator or is welded to a mocap body."""
         import mujoco
 
         kinds, (targets, _) = mujoco.mjtTrn, model.actuator_trnid.T
@@ -76,7 +70,7 @@ class SceneLayout:
         is_mocap = model.body_mocapid[pairs] >= 0
         driven += list(pairs[is_mocap[:, ::-1]])
         roots = np.where(np.isin(model.body_rootid, model.body_rootid[driven]), model.body_rootid, NO_ROBOT)
-        bodies = [body for body in range(1, model.nbody) if body not in pairs[is_mocap]]  # Those only lead a robot.
+        bodies = [body for body in range(1, model.nbody) if body not in pairs[is_mocap]]  # Mocap bodies are targets.
         sites = np.flatnonzero(~np.isin(model.site_bodyid, pairs[is_mocap])).tolist()
         jointed = model.jnt_bodyid[model.jnt_type != mujoco.mjtJoint.mjJNT_SLIDE.value]
         turning = [body for body in np.unique(jointed).tolist() if roots[body] == NO_ROBOT]
@@ -87,11 +81,11 @@ class SceneLayout:
         return cls(bodies, sites, turning, [*(names[body] for body in bodies), *site_names, *axes], owners)
 
     def observed_by(self, spec: Spec) -> Spec:
-        """`spec` with the points as a further observation."""
+        """Return `spec` with the points as a further observation."""
         return replace(spec, observations=spec.observations | {SCENE: Feature("vector", (3 * len(self.names),))})
 
     def of_states(self, model: Any, states: np.ndarray) -> np.ndarray | None:
-        """The points at each of MuJoCo's flat `states`: the time, the positions and the velocities. None for others."""
+        """Return the points (steps, 3 * points) of flat (time, qpos, qvel) `states`, or None if their size is wrong."""
         import mujoco
 
         if states.shape[1] != 1 + model.nq + model.nv:
@@ -104,6 +98,7 @@ class SceneLayout:
         return np.stack(scenes)
 
     def read(self, data: Any) -> np.ndarray:
+        """Return the points of a MuJoCo `data`, (3 * points,), in metres in the world frame."""
         axes = data.xmat[self.turning].reshape(-1, 3, 3)[..., ::2].swapaxes(1, 2)
         points = [data.xpos[self.bodies], data.site_xpos[self.sites], data.xpos[self.turning][:, None] + AXIS_M * axes]
         return np.concatenate([each.ravel() for each in points], dtype=np.float32)

@@ -56,12 +56,12 @@ class Batch:
         return self._worlds.step(rows, batch_checks.as_table(actions, "actions", (len(rows), 2 * self.pushers)))
 
     def states(self, rows: ArrayLike | None = None) -> NDArray[np.float64]:
-        """(n, 5): pusher x, y; block x, y; block angle modulo 2 pi."""
+        """Return the states, (n, 5): pusher x, y; block x, y; block angle modulo 2 pi."""
         rows = self._started_rows(rows, distinct=False)
         return self._worlds.states.copy() if rows is self._all else self._worlds.states.take(rows, axis=0)
 
     def draw(self, rows: ArrayLike | None = None) -> NDArray[np.uint8]:
-        """(n, 96, 96, 3) RGB frames."""
+        """Return RGB frames, (n, 96, 96, 3)."""
         if self.pushers > 1:
             raise ValueError("Compiled frames show one pusher: give these states to pusht_sim.drawing.draw instead")
         states = self.states(rows)

@@ -33,7 +33,7 @@ def as_table(value: ArrayLike, name: str, shape: tuple[int, int]) -> NDArray[np.
 
 
 def as_states(value: ArrayLike, count: int, pushers: int = 1) -> NDArray[np.float64]:
-    """States within the observation space, except that their angles may be any."""
+    """Check that the states lie within the observation space, except that any angle is allowed."""
     low, high = state_bounds(pushers)
     states = as_table(value, "state", (count, len(low)))
     outside = (states < low) | (states > high)
@@ -46,7 +46,7 @@ def as_states(value: ArrayLike, count: int, pushers: int = 1) -> NDArray[np.floa
 
 
 def as_seeds(value: Any, count: int) -> NDArray[np.int64]:
-    """Seeds wrap around at 2**32, as the reference's do."""
+    """Check the seeds, and wrap them around at 2**32, as the reference simulator does."""
     seeds = np.asarray(value, dtype=None if isinstance(value, np.ndarray) else object)
     if seeds.shape != (count,):
         raise ValueError(f"there must be one seed for each of the {count} episodes; got shape {seeds.shape}")

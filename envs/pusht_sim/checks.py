@@ -10,7 +10,7 @@ from pusht_sim.geometry import WORLD_SIZE, Point, Pose, state_bounds, state_fiel
 
 
 def finite_numbers(value: ArrayLike, name: str, fields: tuple[str, ...]) -> list[float]:
-    """One finite float for each of `fields`."""
+    """Check that `value` has one finite float for each of `fields`."""
     try:
         array = np.asarray(value, dtype=np.float64)
     except (TypeError, ValueError):
@@ -38,7 +38,7 @@ def as_goal_pose(value: ArrayLike) -> Pose:
 
 
 def as_state(value: ArrayLike, pushers: int = 1) -> list[float]:
-    """A state within the observation space, except that its angle may be any."""
+    """Check that a state lies within the observation space, except that any angle is allowed."""
     fields = state_fields(pushers)
     state = finite_numbers(value, "state", fields)
     for field, number, low, high in zip(fields[:-1], state, *state_bounds(pushers), strict=False):

@@ -8,7 +8,7 @@ from pusht_sim.geometry import BLOCK_AREA, BLOCK_BOXES, BLOCK_RECTANGLES, Pose, 
 
 
 def coverage(block_pose: Pose, goal_pose: Pose) -> float:
-    """The area that block and goal have in common, over the goal's area."""
+    """The area that the block and the goal have in common, as a fraction of the goal's area."""
     # In the block's frame its two rectangles are upright, and clipping to an upright box is far cheaper than a general
     # intersection. Bar and stem do not overlap, so the areas of the four pairs add up.
     cos, sin = math.cos(block_pose[2]), math.sin(block_pose[2])

@@ -24,7 +24,7 @@ class PushTEnv(gymnasium.Env[Any, Any]):
     Args:
         legacy: Place seeded starts as the benchmark and the demonstrations do. Restored states are not affected.
         block_cog: The block's centre of gravity in its own frame; (0, 45) by default.
-        damping: The share of the block's velocity left after a second; 0 by default.
+        damping: The fraction of the block's velocity left after a second; 0 by default.
         render_action: Whether `render` marks the last action with a cross.
         render_size: The side of a picture in pixels.
         reset_to_state: A state that every `reset` restores in place of a random start.

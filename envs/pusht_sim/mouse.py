@@ -17,7 +17,7 @@ GRAB_DISTANCE = 2 * PUSHER_RADIUS
 HELP = "Enter: keep as it is    R: retry    Space: pause    Q: quit"
 
 Pilot = Callable[[NDArray, bool], NDArray]
-"""From a state, and whether it has just been given control, to an action."""
+"""A policy that plays until the person takes over. It takes a state, and whether it has just been given control."""
 Command = Literal["keep", "retry", "pause", "quit"]
 _KEYS: dict[int, Command] = {
     pygame.K_RETURN: "keep",
@@ -66,7 +66,7 @@ class _Window:
 def demonstrations(
     env: PushTEnv, seeds: Sequence[int], saved: int = 0, pilot: Pilot | None = None
 ) -> Iterator[tuple[NDArray, ...]]:
-    """Of each episode that is kept: states (steps, 5), actions (steps, 2), and whether each action was the person's.
+    """Yield each kept episode: its states (steps, 5), its actions (steps, 2), and whether each action was the person's.
 
     `saved` is how many episodes there already are, for the display. A `pilot` plays while no mouse button is down, and
     an episode that it finishes alone is not kept.

@@ -18,7 +18,7 @@ class World:
 
     def __init__(self, state: Sequence[float], cog: Point = geometry.BLOCK_COG, damping: float = 0.0) -> None:
         self.space = pymunk.Space()
-        # pymunk's damping is the share of velocity left after a second: at 0 the block stops when contact ends.
+        # pymunk's damping is the fraction of velocity left after a second: at 0 the block stops when contact ends.
         self.space.damping = damping
 
         # No shape is given friction or elasticity, not even the block: the demonstrations were recorded so.
@@ -51,7 +51,7 @@ class World:
 
     @property
     def block_pose(self) -> Pose:
-        """The angle counts whole turns."""
+        """The block's (x, y, angle). The angle is not wrapped, so it counts whole turns."""
         x, y = self.block.position
         return x, y, self.block.angle
 

@@ -13,7 +13,7 @@ from diffusion_policy.runtime.predictor import draw_noise
 
 
 def as_the_notebook_acts(unet, condition, actions):
-    """Its inference loop, with diffusers' own scheduler."""
+    """Run the notebook's inference loop, with diffusers' own scheduler."""
     scheduler = DDIMScheduler(100, beta_schedule="squaredcos_cap_v2", clip_sample=True)
     scheduler.set_timesteps(2)
     sample = torch.from_numpy(draw_noise(0, len(condition), (1, 16, 2))[:, 0])

@@ -84,7 +84,7 @@ def test_after_an_export(follow, state_run, monkeypatch):
 
 def test_after_recording_and_correcting(follow, state_run, pusht_episodes, tiny_flags, monkeypatch):
     def record(*arguments, **_):
-        """In place of a person at the mouse, whom test_mouse.py plays."""
+        """Stand in for a person at the mouse. test_mouse.py tests the real thing."""
         with diffusion_policy.EpisodeWriter(arguments[-1]) as writer:
             for step in range(12):
                 writer.add({key: values[step] for key, values in pusht_episodes[0].items()} | {"action": [step, 9.0]})

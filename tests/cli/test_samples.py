@@ -1,4 +1,4 @@
-"""Other people's datasets, with nothing but their path."""
+"""The commands work on other people's datasets, given nothing but their path."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""`diffusion-policy bench`."""
+"""`diffusion-policy bench`: train and score a policy for each task of a benchmark suite."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,38 +13,38 @@ from diffusion_policy.evaluation.seeds import REPORTING_SEEDS
 
 @dataclass(frozen=True)
 class Options:
-    """Train and score each task of a suite of simulated arms. The same command goes on where it stopped."""
+    """Train and score each task of a suite of simulated arms. Run the same command again to resume after a stop."""
 
     suite: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SUITE")]
-    """metaworld or its -joints, -depth, -points and -mt50; robomimic, robomimic-cameras, aloha or aloha-human."""
+    """One of metaworld, metaworld-{joints,depth,points,mt50}, robomimic, robomimic-cameras, aloha or aloha-human."""
     tasks: tuple[str, ...] = ()
-    """Tasks, or groups: easy, medium, hard, very-hard, not-easy, tuning, not-tuning. By default all."""
+    """Run only these tasks, or these groups of tasks: easy, medium, hard, very-hard, not-easy, tuning, not-tuning."""
     data: Path | None = None
-    """For robomimic, Square's HDF5 file. For aloha-human, the folder of both datasets, or lerobot for the Hub."""
+    """For robomimic, Square's HDF5 file. For aloha-human, the folder of both datasets, or lerobot to download them."""
     out: Path | None = None
-    """The bench's folder. By default runs/bench-SUITE."""
+    """The folder for the runs and the results. The default is runs/bench-SUITE."""
     minutes: float | None = None
-    """Wall-clock time to train each task. By default the suite's."""
+    """The wall-clock minutes to train on each task. Each suite has its own default."""
     threads: int | None = None
-    """Cores for each task. By default the suite's."""
+    """The number of CPU cores for each task. Each suite has its own default."""
     episodes: int | None = None
-    """Episodes to score each task on. By default the suite's."""
+    """The number of episodes to score each task on. Each suite has its own default."""
     nudged: bool = False
-    """Also score each policy with its cameras nudged, other light and sensor noise. It can be added later."""
+    """Also score each policy with slightly moved cameras, changed brightness and sensor noise. Can be added later."""
     changed: bool = False
-    """Also score each policy with the camera moved, with clutter, on another table, in other light, and with all."""
+    """Also score each policy with a moved camera, clutter, a recoloured table, changed light, and all four at once."""
     practice: float | None = None
-    """Then let each policy practise for this many minutes, and score it again. It can be added later."""
+    """After scoring, let each policy practise for this many minutes and score it again. Can be added later."""
     first_seed: int = REPORTING_SEEDS.start
-    """The first episode's seed. To choose between settings use 50000."""
+    """The first evaluation episode's seed. Use 50000 to choose between settings."""
     seed: int = 0
     """The seed of each training run."""
     device: str = "auto"
-    """auto, cpu, mps, cuda or cuda:N. The tasks that run side by side share it."""
+    """The device, which parallel tasks share: auto, cpu, mps, cuda or cuda:N."""
     config: Path | None = None
-    """A TOML file with other flags of train, to measure a change of recipe."""
+    """A TOML file with further flags of train, to measure the effect of a change to the recipe."""
     jobs: int | None = None
-    """Tasks that run side by side. By default as many as there are cores for."""
+    """The number of tasks to run in parallel. The default is as many as there are cores for."""
     address: str | None = None
     """Run the tasks on the Ray cluster whose head is at HOST:PORT."""
 
@@ -67,4 +67,4 @@ def main(arguments: list[str]) -> None:
         print(f"{name}, after practice: {found.after}, from {found.before.success_rate:.1%}")
     print(f"Results: {out / BENCH_FILE}\nReport: {out / REPORT_FILE}")
     if bench.failures:
-        raise UserError(f"{', '.join(bench.failures)} failed. Put right what is said above, and run the command again.")
+        raise UserError(f"{', '.join(bench.failures)} failed. Fix the errors above, and run the command again.")

@@ -1,4 +1,7 @@
-"""One task of a bench. Its folder is a run folder, and a stage that has left its file there is not done again."""
+"""Training and scoring one task of a bench, and running many such jobs in sequence, in processes or on a cluster.
+
+A task's folder is a run folder. Each stage leaves a file there when it is done, and is then not run again.
+"""
 
 import platform
 import re
@@ -38,12 +41,17 @@ CHANGED = {change: f"eval-{change}" for change in CHANGES}
 ENV_KWARGS: dict[str, dict] = {PLAIN: {}, NUDGED: {"nudged": True}, REWORDED: {"reworded": True}, PRACTISED: {}}
 ENV_KWARGS |= {name: {"changed": change} for change, name in CHANGED.items()}
 VIDEOS = 2
+IDLE_TIMEOUT_S = 10
+"""An idle worker exits after this long. If the bench is killed, its workers only finish their current tasks."""
 
 Files = dict[str, bytes]
+"""The contents of a folder, by relative path."""
+Outcomes = Generator[tuple["Job", BaseException | None], None, None]
+"""Each job as it ends, with its error if it failed."""
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingRecord:
     updates: int
     cpu: str
     """The processor's name, followed by the GPU's if one was used."""
@@ -60,20 +68,15 @@ class Job:
         return all(_is_evaluated(folder / name) for name in self.evaluations)
 
     def run(self, folder: Path, *, progress: bool = False, actors: bool = True) -> None:
-        """Without `actors`, practice starts no Ray of its own."""
+        """Train and evaluate, skipping what `folder` already has. With `actors` False, practice does not start Ray."""
         plan, device = self.plan, torch.device(self.plan.device)
         if read_trained(folder) is None:
             data = plan.data(self.task, self.file)
             locate_data(data)  # Making the demonstrations is no part of the budget.
-            fixed: dict = {
-                "env": plan.env(self.task),
-                "minutes": plan.minutes,
-                "threads": plan.threads,
-                "seed": plan.seed,
-            }
-            settings: dict = {"rollouts": 0, **plan.config, **fixed}
+            settings: dict = {"rollouts": 0, **plan.config, "env": plan.env(self.task)}
+            settings |= {"minutes": plan.minutes, "threads": plan.threads, "seed": plan.seed}
             run = train(data, out=folder, resume=True, device=plan.device, progress=progress, **settings)
-            write_json(folder / TRAINED_FILE, asdict(Trained(run.steps, hardware_name(device))))
+            write_json(folder / TRAINED_FILE, asdict(TrainingRecord(run.steps, _hardware_name(device))))
         for name in self.evaluations:
             if not _is_evaluated(folder / name):
                 if (folder / name).exists():  # It was stopped halfway. The same seeds are played and filmed again.
@@ -96,11 +99,11 @@ class Job:
         plan = self.plan
         settings: dict = {"data": plan.data(self.task, self.file), "minutes": plan.practice_minutes, "seed": plan.seed}
         settings |= {"actors": actors, "device": plan.device}
-        with suppress(TooFewSuccessesError):  # The start is then kept and scored, or the means would lose a hard task.
+        with suppress(TooFewSuccessesError):  # The starting policy is then scored, so the means keep hard tasks.
             practise(folder, out=folder / PRACTICE, resume=True, progress=progress, **settings)
 
     def run_elsewhere(self, files: Files) -> Files:
-        """On a machine that shares no folder: from the files that the task has so far, to those that it adds."""
+        """Run on a machine with no shared folder. Takes the task's files, and returns the new or changed ones."""
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, self.task)
             write_files(folder, files)
@@ -109,21 +112,21 @@ class Job:
 
 
 def _is_evaluated(folder: Path) -> bool:
-    """An evaluation writes its result first, then its videos, and its report last."""
+    """Whether an evaluation finished. It writes its result first, then its videos, and its report last."""
     return (folder / RESULT_FILE).exists() and (folder / REPORT_FILE).exists()
 
 
-def read_trained(folder: Path) -> Trained | None:
+def read_trained(folder: Path) -> TrainingRecord | None:
     if not (path := folder / TRAINED_FILE).exists():
         return None
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Trained)
+        return msgspec.json.decode(path.read_bytes(), type=TrainingRecord)
     except msgspec.DecodeError as error:
         raise DataError(f"{path} is damaged ({error}). Delete {folder}, to train that task again.") from error
 
 
 def simulator_steps(folder: Path) -> int:
-    """Those of a task's practice, without its checks."""
+    """Return the number of simulator steps in a task's practice, not counting its evaluations."""
     path = folder / PRACTICE / RUN_CHECKPOINT / CONFIG_FILE
     return read_versioned_json(path, FORMAT_VERSION).get("training", {}).get("simulator_steps", 0)
 
@@ -141,7 +144,7 @@ def write_files(folder: Path, files: Files) -> None:
         write_bytes(folder / name, files[name])
 
 
-def hardware_name(device: torch.device) -> str:
+def _hardware_name(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
     name = named[1].strip() if named else platform.processor() or platform.machine()
@@ -151,15 +154,7 @@ def hardware_name(device: torch.device) -> str:
     return f"{cpu} with {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type.upper()}"
 
 
-# MERGED Where the jobs of a bench run. Each way yields every job as it ends, with the error if it failed.
-
-
-Outcomes = Generator[tuple[Job, BaseException | None], None, None]
-IDLE_S = 10
-"""After which a process ends, so that none outlives a bench that was killed by more than its task."""
-
-
-def in_turn(jobs: Sequence[Job], folder: Path) -> Outcomes:
+def run_in_sequence(jobs: Sequence[Job], folder: Path) -> Outcomes:
     for job in jobs:
         try:
             job.run(folder / job.task, progress=True)
@@ -169,9 +164,9 @@ def in_turn(jobs: Sequence[Job], folder: Path) -> Outcomes:
             yield job, None
 
 
-def side_by_side(jobs: Sequence[Job], folder: Path, processes: int) -> Outcomes:
+def run_in_processes(jobs: Sequence[Job], folder: Path, processes: int) -> Outcomes:
     pool = require("loky", EXTRA).ProcessPoolExecutor(
-        processes, timeout=IDLE_S, env=thread_limits(jobs[0].plan.threads)
+        processes, timeout=IDLE_TIMEOUT_S, env=thread_limits(jobs[0].plan.threads)
     )
     try:
         futures = {pool.submit(job.run, folder / job.task): job for job in jobs}
@@ -183,7 +178,7 @@ def side_by_side(jobs: Sequence[Job], folder: Path, processes: int) -> Outcomes:
         pool.shutdown(kill_workers=True)
 
 
-def on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Outcomes:
+def run_on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Outcomes:
     threads = jobs[0].plan.threads
     with ray_session(address, threads) as ray:
         if not any(node["Alive"] and node["Resources"].get("CPU", 0) >= threads for node in ray.nodes()):
@@ -201,5 +196,5 @@ def on_cluster(jobs: Sequence[Job], folder: Path, address: str) -> Outcomes:
                 yield job, None
 
 
-def _run_elsewhere(job: Job, files: dict[str, bytes]) -> dict[str, bytes]:
+def _run_elsewhere(job: Job, files: Files) -> Files:
     return job.run_elsewhere(files)

@@ -1,4 +1,4 @@
-"""Running a bench from its settings to its page."""
+"""Running a bench: checking its settings, running its jobs, and gathering the results into `bench.json` and a page."""
 
 import functools
 import logging
@@ -11,7 +11,6 @@ from typing import Any, cast
 
 import msgspec
 
-from diffusion_policy.cli.bench import job as workers
 from diffusion_policy.cli.bench.job import (
     CHANGED,
     ENV_KWARGS,
@@ -21,9 +20,12 @@ from diffusion_policy.cli.bench.job import (
     REWORDED,
     Job,
     read_trained,
+    run_in_processes,
+    run_in_sequence,
+    run_on_cluster,
     simulator_steps,
 )
-from diffusion_policy.cli.bench.suites import ALL, SUITES, TIER_MEAN, Plan, Suite, System
+from diffusion_policy.cli.bench.suites import ALL, SUITES, TIER_MEAN, Plan, PublishedResult, Suite
 from diffusion_policy.datasets.download import digest
 from diffusion_policy.errors import DataError, SettingsError, require, require_range
 from diffusion_policy.evaluation.evaluate import MAX_EPISODES
@@ -34,9 +36,7 @@ from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
 from diffusion_policy.evaluation.statistics import wilson_interval
 from diffusion_policy.models.devices import pick_device
 from diffusion_policy.storage import read_versioned_json, require_unused, write_json
-from diffusion_policy.tasks.arms import EXTRA
-from diffusion_policy.tasks.arms import room as nudge
-from diffusion_policy.tasks.arms.room import CHANGES
+from diffusion_policy.tasks.arms import EXTRA, room
 from diffusion_policy.tasks.arms.task import ArmTask
 from diffusion_policy.tasks.catalogue import make_task
 from diffusion_policy.tasks.metaworld.names import TIERS
@@ -47,15 +47,18 @@ from diffusion_policy.training.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-# MERGED `bench.json`: the figures of the tasks that are done, and the means over them.
-
-
 FORMAT_VERSION = 1
 BENCH_FILE = "bench.json"
+HUB_OWNER = Path("lerobot")
+"""This value of --data means LeRobot's datasets on the Hugging Face Hub, unless a local folder has the name."""
+OWN_SETTINGS = ("data", "env", "out", "resume", "minutes", "threads", "seed", "device")
+"""The settings of `train` that a bench sets itself."""
 
 
 @dataclass(frozen=True)
 class Rate:
+    """A success rate with its 95% Wilson interval."""
+
     successes: int
     episodes: int
     success_rate: float
@@ -79,12 +82,12 @@ class TaskResult:
     """Other people's success rates, from 0 to 1."""
     reworded: Rate | None = None
     changed: dict[str, Rate] = field(default_factory=dict)
-    """The success under each change to the room."""
+    """The success rate under each change to the room."""
 
 
 @dataclass(frozen=True)
-class Mean:
-    """Over the tasks of a group that are done. Every figure in it is over those same tasks, or is left out."""
+class GroupResult:
+    """The mean over a group's finished tasks. A figure that any of those tasks lacks is left out."""
 
     tasks_done: int
     tasks_in_group: int
@@ -93,156 +96,33 @@ class Mean:
     published: dict[str, float]
     reworded: Rate | None = None
     changed: dict[str, Rate] = field(default_factory=dict)
-    """The success under each change to the room."""
+    """The success rate under each change to the room."""
 
 
 @dataclass(frozen=True)
-class Practised:
-    """Of a task, or of the tasks of a group that have practised."""
+class PracticeResult:
+    """Success before and after practice, for one task or for those tasks of a group that have practised."""
 
     tasks: int
     before: Rate
     after: Rate
     simulator_steps: int
-    """Of a run, on average."""
+    """The mean number of simulator steps in one task's practice."""
 
 
 @dataclass(frozen=True)
 class Bench:
+    """The contents of `bench.json`: the figures of the finished tasks, and the means over them."""
+
     plan: Plan
     tasks: dict[str, TaskResult]
-    means: dict[str, Mean]
+    means: dict[str, GroupResult]
     not_done: tuple[str, ...]
-    """The suite's other tasks."""
+    """The suite's tasks that have no result yet."""
     failures: dict[str, str]
-    """Why a task stopped, in the latest sitting."""
-    practice: dict[str, Practised]
-    """By task and by group. These learned from success in the simulator, so they stand apart from imitation."""
-
-
-def gather(plan: Plan, folder: Path, failures: Mapping[str, str]) -> Bench:
-    suite, tasks, played = SUITES[plan.suite], {}, functools.cache(_episodes)
-    for task in suite.tasks:
-        run = folder / suite.runs([task])[0]
-        ours, nudged, reworded = (_rate(suite, task, played(run / name)) for name in (PLAIN, NUDGED, REWORDED))
-        if (trained := read_trained(run)) and ours:
-            published = _published(suite.published, task, [task])
-            changed = {key: rate for key, name in CHANGED.items() if (rate := _rate(suite, task, played(run / name)))}
-            tasks[task] = TaskResult(ours, nudged, trained.updates, trained.cpu, published, reworded, changed)
-    means = {}
-    for group, members in ({ALL: suite.tasks} | suite.groups).items():
-        if done := [task for task in members if task in tasks]:
-            published = _published(suite.published, group if len(done) == len(members) else None, done)
-            means[group] = _mean([tasks[task] for task in done], _pooled, len(done), len(members), published)
-    if suite.one_policy and tasks:
-        published = _published(suite.published, TIER_MEAN, [])
-        means[TIER_MEAN] = _mean([means[tier] for tier in TIERS], _evenly, len(tasks), len(tasks), published)
-    not_done = tuple(task for task in suite.tasks if task not in tasks)
-    return Bench(plan, tasks, means, not_done, dict(failures), _practice(suite, folder, tasks, played))
-
-
-def _practice(
-    suite: Suite, folder: Path, tasks: Mapping[str, TaskResult], played: Callable[[Path], Sequence[Episode]]
-) -> dict[str, Practised]:
-    own, groups = {}, {}
-    for task, result in tasks.items():
-        run = folder / suite.runs([task])[0]
-        if after := _rate(suite, task, played(run / PRACTISED)):
-            own[task] = Practised(1, result.ours, after, simulator_steps(run))
-    for group, members in ({ALL: suite.tasks} | suite.groups).items():
-        if len(done := [own[task] for task in members if task in own]) > 1:
-            before, after = _pooled([each.before for each in done]), _pooled([each.after for each in done])
-            groups[group] = Practised(len(done), before, after, round(fmean(each.simulator_steps for each in done)))
-    return groups | own
-
-
-def _mean(
-    members: Sequence[TaskResult | Mean],
-    join: Callable[[list[Rate]], Rate],
-    done: int,
-    tasks: int,
-    published: dict[str, float],
-) -> Mean:
-    def if_all(rates: list[Rate | None]) -> Rate | None:
-        return join(list(filter(None, rates))) if all(rates) else None
-
-    nudged, reworded = if_all([each.nudged for each in members]), if_all([each.reworded for each in members])
-    changed = {key: rate for key in CHANGED if (rate := if_all([each.changed.get(key) for each in members]))}
-    return Mean(done, tasks, join([each.ours for each in members]), nudged, published, reworded, changed)
-
-
-def write_bench(bench: Bench, folder: Path) -> None:
-    write_json(folder / BENCH_FILE, {"format_version": FORMAT_VERSION, **msgspec.to_builtins(bench)})
-
-
-def read_plan(folder: Path) -> Plan:
-    try:
-        return msgspec.convert(read_versioned_json(folder / BENCH_FILE, FORMAT_VERSION).get("plan"), Plan)
-    except msgspec.ValidationError as error:
-        raise DataError(f"{folder / BENCH_FILE} is not valid ({error}). Undo the edit to resume.") from error
-
-
-def _episodes(folder: Path) -> Sequence[Episode]:
-    return read_result(folder).episodes if (folder / RESULT_FILE).exists() else ()
-
-
-def _rate(suite: Suite, task: str, episodes: Sequence[Episode]) -> Rate | None:
-    if suite.one_policy:
-        episodes = [each for each in episodes if suite.tasks[each.seed % len(suite.tasks)] == task]
-    return Rate.of(sum(bool(episode.success) for episode in episodes), len(episodes)) if episodes else None
-
-
-def _evenly(rates: Sequence[Rate]) -> Rate:
-    """Each counts alike, whatever its episodes. The interval is that of as many as would give the same variance."""
-    pooled, mean = _pooled(rates), fmean(rate.success_rate for rate in rates)
-    effective = round(len(rates) ** 2 / sum(1 / rate.episodes for rate in rates))
-    return Rate(pooled.successes, pooled.episodes, mean, wilson_interval(round(mean * effective), effective))
-
-
-def _pooled(rates: Sequence[Rate]) -> Rate:
-    """The mean over tasks, as each has as many episodes. Where their rates differ, the interval is on the wide side."""
-    return Rate.of(sum(rate.successes for rate in rates), sum(rate.episodes for rate in rates))
-
-
-def _published(systems: Sequence[System], whole: str | None, tasks: Sequence[str]) -> dict[str, float]:
-    """The figure that the source gives for `whole`, or else the mean of those for `tasks` if it gives them all."""
-    found = {}
-    for system in systems:
-        given = system.success_percent
-        keys = [whole] if whole is not None and whole in given else tasks
-        if keys and all(key in given for key in keys):
-            found[system.name] = round(fmean(given[key] for key in keys) / 100, 4)
-    return found
-
-
-# MERGED A bench's page.
-
-
-def write_page(bench: Bench, folder: Path) -> None:
-    suite = SUITES[bench.plan.suite]
-    reports = [f"{task}/{name}/{REPORT_FILE}" for task in suite.runs([*bench.tasks]) for name in ENV_KWARGS]
-    write_template(
-        folder / REPORT_FILE,
-        "bench.html.jinja",
-        name=suite.title,
-        suite=suite,
-        bench=bench,
-        plan=bench.plan,
-        overall=bench.means.get(TIER_MEAN if suite.one_policy else ALL),
-        nudged=any(task.nudged for task in bench.tasks.values()),
-        nudge=nudge,
-        changes=CHANGES if any(task.changed for task in bench.tasks.values()) else {},
-        changed_folders=CHANGED,
-        reporting=bench.plan.first_seed in REPORTING_SEEDS,
-        cpus=sorted({task.cpu for task in bench.tasks.values()}),
-        reports={path for path in reports if (folder / path).exists()},
-    )
-
-
-HUB_OWNER = Path("lerobot")
-"""As --data, the owner of the datasets on the Hugging Face Hub, unless a folder has this name."""
-OWN_SETTINGS = ("data", "env", "out", "resume", "minutes", "threads", "seed", "device")
-"""Those of `train` that a bench sets itself."""
+    """The error of each task that failed the last time that the command ran."""
+    practice: dict[str, PracticeResult]
+    """Results by task and by group. Practice learns from simulated success, so it is kept apart from imitation."""
 
 
 def run_bench(
@@ -264,25 +144,25 @@ def run_bench(
     jobs: int | None = None,
     address: str | None = None,
 ) -> Bench:
-    """Do whatever `out` still lacks. The JSON file and the page are written again as each task ends."""
+    """Run whatever `out` still lacks. `bench.json` and the report are rewritten as each task ends."""
     if suite not in SUITES:
         raise SettingsError(f"There is no suite {suite!r}. Use one of {', '.join(SUITES)}.")
-    standard, file = SUITES[suite], data
+    definition, file = SUITES[suite], data
     if data and (data != HUB_OWNER or data.exists()):
         file = data.expanduser().absolute()
-    chosen = standard.runs(standard.choose(tasks))
-    if standard.one_policy and tasks:
+    chosen = definition.runs(definition.choose(tasks))
+    if definition.one_policy and tasks:
         raise SettingsError(f"In {suite}, one policy learns all tasks. Leave out --tasks.")
     plan = Plan(
         suite=suite,
-        minutes=standard.minutes if minutes is None else minutes,
-        threads=standard.threads if threads is None else threads,
-        episodes=standard.episodes if episodes is None else episodes,
+        minutes=definition.minutes if minutes is None else minutes,
+        threads=definition.threads if threads is None else threads,
+        episodes=definition.episodes if episodes is None else episodes,
         first_seed=first_seed,
         seed=seed,
         device=_device(device, out, address),
         config=_training_settings(config),
-        data_digest=_digest(suite, file),
+        data_digest=_data_digest(suite, file),
         practice_minutes=practice,
     )
     require_range("minutes", plan.minutes, 0.001)
@@ -295,7 +175,7 @@ def run_bench(
         flag = "--nudged" if nudged else "--changed"
         raise SettingsError(f"{flag} changes what the cameras see, and this suite has none. Use robomimic-cameras.")
     if address is None:
-        jobs = _side_by_side(jobs, plan.threads)
+        jobs = _parallel_jobs(jobs, plan.threads)
         if practice and plan.threads > 1:  # For its actors.
             require("ray", "ray")
         cast(ArmTask, make_task(plan.env(chosen[0]), {})).world()  # Now, and not after the first task's training.
@@ -306,45 +186,45 @@ def run_bench(
         require_unused(out)
     with RunFolder(out).locked():
         if (out / BENCH_FILE).exists():
-            began = read_plan(out)  # Practice may be added later, and left out of a later sitting.
-            plan = replace(plan, practice_minutes=practice or began.practice_minutes)
-            plan.require_same(replace(began, practice_minutes=began.practice_minutes or practice), out)
+            stored = _read_plan(out)  # Practice may be added later, and left out of a later command.
+            plan = replace(plan, practice_minutes=practice or stored.practice_minutes)
+            plan.require_same(replace(stored, practice_minutes=stored.practice_minutes or practice), out)
         evaluations = (PLAIN, *[NUDGED] * nudged, *[*CHANGED.values()] * changed)
-        evaluations += (*[REWORDED] * standard.one_policy, *[PRACTISED] * bool(practice))
+        evaluations += (*[REWORDED] * definition.one_policy, *[PRACTISED] * bool(practice))
         wanted = [Job(plan, task, file, evaluations) for task in chosen]
         waiting = [job for job in wanted if not job.is_done(out / job.task)]
         failures: dict[str, str] = {}
-        bench = _publish(plan, out, failures)
+        bench = _write_results(plan, out, failures)
         log.info("%d of %d tasks are still to do, in %s.", len(waiting), len(wanted), out)
         if address is not None and waiting:
-            outcomes = workers.on_cluster(waiting, out, address)
+            outcomes = run_on_cluster(waiting, out, address)
         elif (processes := min(jobs or 1, len(waiting))) > 1:
-            outcomes = workers.side_by_side(waiting, out, processes)
+            outcomes = run_in_processes(waiting, out, processes)
         else:
-            outcomes = workers.in_turn(waiting, out)
+            outcomes = run_in_sequence(waiting, out)
         with closing(outcomes):
             for count, (job, error) in enumerate(outcomes, 1):
                 if error:
                     failures[job.task] = str(error)
                     log.warning("%s failed. %s", job.task, error)
-                bench = _publish(plan, out, failures)
+                bench = _write_results(plan, out, failures)
                 if not error:
                     rate = (bench.tasks.get(job.task) or bench.means[job.task]).ours
                     log.info("%s: %s. %d of %d.", job.task, rate, count, len(waiting))
     return bench
 
 
-def _publish(plan: Plan, out: Path, failures: dict[str, str]) -> Bench:
+def _write_results(plan: Plan, out: Path, failures: dict[str, str]) -> Bench:
     bench = gather(plan, out, failures)
-    write_bench(bench, out)
-    write_page(bench, out)
+    write_json(out / BENCH_FILE, {"format_version": FORMAT_VERSION, **msgspec.to_builtins(bench)})
+    _write_page(bench, out)
     return bench
 
 
 def _device(name: str, out: Path, address: str | None) -> str:
-    """One device for all tasks. With "auto", a bench that has begun stays on the device that it began on."""
+    """Choose one device for all tasks. With "auto", a resumed bench stays on the device that it began on."""
     if name == "auto" and (out / BENCH_FILE).exists():
-        name = read_plan(out).device
+        name = _read_plan(out).device
     if address is not None:
         if name not in ("auto", "cpu"):
             raise SettingsError(f"A cluster runs a bench on CPUs, and this one is on {name}. Leave out --address.")
@@ -354,7 +234,7 @@ def _device(name: str, out: Path, address: str | None) -> str:
     return "cpu" if name == "auto" and device.type == "mps" else str(device)
 
 
-def _side_by_side(jobs: int | None, threads: int) -> int:
+def _parallel_jobs(jobs: int | None, threads: int) -> int:
     cores = require("loky", EXTRA).cpu_count()
     jobs = max(cores // threads, 1) if jobs is None else jobs
     require_range("jobs", jobs, 1, 1024)
@@ -373,18 +253,132 @@ def _training_settings(config: Path | None) -> dict[str, Any]:
     return msgspec.to_builtins(written)
 
 
-def _digest(suite: str, file: Path | None) -> str | None:
-    """Of the actions in the user's data for all of the suite's tasks."""
-    standard = SUITES[suite]
-    if standard.needs and file is None:
-        raise SettingsError(f"The suite {suite} needs {standard.needs}. Give it with --data.")
+def _data_digest(suite: str, file: Path | None) -> str | None:
+    """Hash the actions in the user's data for all of the suite's tasks. Returns None if the suite needs no data."""
+    definition = SUITES[suite]
+    if definition.required_data and file is None:
+        raise SettingsError(f"The suite {suite} needs {definition.required_data}. Give it with --data.")
     if file is None:
         return None
-    if not standard.needs:
+    if not definition.required_data:
         raise SettingsError(f"The suite {suite} makes its own demonstrations. Leave out --data.")
     digests = []
-    for task in standard.tasks:
-        name = standard.dataset(task, file)
-        with open_data(name[standard.data.index("{file}") :]) as source:  # The recording, before frames are drawn.
+    for task in definition.tasks:
+        name = definition.dataset(task, file)
+        with open_data(name[definition.data.index("{file}") :]) as source:  # The recording, before frames are drawn.
             digests.append(digest(source, source.action_keys)[:16])
     return "-".join(digests)
+
+
+def gather(plan: Plan, folder: Path, failures: Mapping[str, str]) -> Bench:
+    """Read the results of the finished tasks in `folder`, and average them over each group."""
+    suite, tasks, played = SUITES[plan.suite], {}, functools.cache(_episodes)
+    for task in suite.tasks:
+        run = folder / suite.runs([task])[0]
+        ours, nudged, reworded = (_rate(suite, task, played(run / name)) for name in (PLAIN, NUDGED, REWORDED))
+        if (trained := read_trained(run)) and ours:
+            published = _published(suite.published, task, [task])
+            changed = {key: rate for key, name in CHANGED.items() if (rate := _rate(suite, task, played(run / name)))}
+            tasks[task] = TaskResult(ours, nudged, trained.updates, trained.cpu, published, reworded, changed)
+    means = {}
+    for group, members in ({ALL: suite.tasks} | suite.groups).items():
+        if done := [task for task in members if task in tasks]:
+            published = _published(suite.published, group if len(done) == len(members) else None, done)
+            means[group] = _mean([tasks[task] for task in done], _pooled, len(done), len(members), published)
+    if suite.one_policy and tasks:
+        published = _published(suite.published, TIER_MEAN, [])
+        means[TIER_MEAN] = _mean([means[tier] for tier in TIERS], _unweighted_mean, len(tasks), len(tasks), published)
+    not_done = tuple(task for task in suite.tasks if task not in tasks)
+    return Bench(plan, tasks, means, not_done, dict(failures), _practice(suite, folder, tasks, played))
+
+
+def _practice(
+    suite: Suite, folder: Path, tasks: Mapping[str, TaskResult], played: Callable[[Path], Sequence[Episode]]
+) -> dict[str, PracticeResult]:
+    own, groups = {}, {}
+    for task, result in tasks.items():
+        run = folder / suite.runs([task])[0]
+        if after := _rate(suite, task, played(run / PRACTISED)):
+            own[task] = PracticeResult(1, result.ours, after, simulator_steps(run))
+    for group, members in ({ALL: suite.tasks} | suite.groups).items():
+        if len(done := [own[task] for task in members if task in own]) > 1:
+            before, after = _pooled([each.before for each in done]), _pooled([each.after for each in done])
+            steps = round(fmean(each.simulator_steps for each in done))
+            groups[group] = PracticeResult(len(done), before, after, steps)
+    return groups | own
+
+
+def _mean(
+    members: Sequence[TaskResult | GroupResult],
+    join: Callable[[list[Rate]], Rate],
+    done: int,
+    tasks: int,
+    published: dict[str, float],
+) -> GroupResult:
+    def if_all(rates: list[Rate | None]) -> Rate | None:
+        return join(list(filter(None, rates))) if all(rates) else None
+
+    nudged, reworded = if_all([each.nudged for each in members]), if_all([each.reworded for each in members])
+    changed = {key: rate for key in CHANGED if (rate := if_all([each.changed.get(key) for each in members]))}
+    return GroupResult(done, tasks, join([each.ours for each in members]), nudged, published, reworded, changed)
+
+
+def _read_plan(folder: Path) -> Plan:
+    try:
+        return msgspec.convert(read_versioned_json(folder / BENCH_FILE, FORMAT_VERSION).get("plan"), Plan)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{folder / BENCH_FILE} is not valid ({error}). Undo the edit to resume.") from error
+
+
+def _episodes(folder: Path) -> Sequence[Episode]:
+    return read_result(folder).episodes if (folder / RESULT_FILE).exists() else ()
+
+
+def _rate(suite: Suite, task: str, episodes: Sequence[Episode]) -> Rate | None:
+    if suite.one_policy:
+        episodes = [each for each in episodes if suite.tasks[each.seed % len(suite.tasks)] == task]
+    return Rate.of(sum(bool(episode.success) for episode in episodes), len(episodes)) if episodes else None
+
+
+def _unweighted_mean(rates: Sequence[Rate]) -> Rate:
+    """Average the rates with equal weights. The interval uses the episode count that would give the same variance."""
+    pooled, mean = _pooled(rates), fmean(rate.success_rate for rate in rates)
+    effective = round(len(rates) ** 2 / sum(1 / rate.episodes for rate in rates))
+    return Rate(pooled.successes, pooled.episodes, mean, wilson_interval(round(mean * effective), effective))
+
+
+def _pooled(rates: Sequence[Rate]) -> Rate:
+    """Average tasks that have equal numbers of episodes. Where their rates differ, the interval is conservative."""
+    return Rate.of(sum(rate.successes for rate in rates), sum(rate.episodes for rate in rates))
+
+
+def _published(systems: Sequence[PublishedResult], whole: str | None, tasks: Sequence[str]) -> dict[str, float]:
+    """Return each system's published rate for the task or group `whole`, or else its mean over all of `tasks`."""
+    found = {}
+    for system in systems:
+        given = system.success_percent
+        keys = [whole] if whole is not None and whole in given else tasks
+        if keys and all(key in given for key in keys):
+            found[system.name] = round(fmean(given[key] for key in keys) / 100, 4)
+    return found
+
+
+def _write_page(bench: Bench, folder: Path) -> None:
+    suite = SUITES[bench.plan.suite]
+    reports = [f"{task}/{name}/{REPORT_FILE}" for task in suite.runs([*bench.tasks]) for name in ENV_KWARGS]
+    write_template(
+        folder / REPORT_FILE,
+        "bench.html.jinja",
+        name=suite.title,
+        suite=suite,
+        bench=bench,
+        plan=bench.plan,
+        overall=bench.means.get(TIER_MEAN if suite.one_policy else ALL),
+        nudged=any(task.nudged for task in bench.tasks.values()),
+        nudge=room,
+        changes=room.CHANGES if any(task.changed for task in bench.tasks.values()) else {},
+        changed_folders=CHANGED,
+        reporting=bench.plan.first_seed in REPORTING_SEEDS,
+        cpus=sorted({task.cpu for task in bench.tasks.values()}),
+        reports={path for path in reports if (folder / path).exists()},
+    )

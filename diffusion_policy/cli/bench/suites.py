@@ -1,4 +1,4 @@
-"""The suites: their tasks, their budgets, and what other people have published for them."""
+"""The benchmark suites with their tasks, budgets and published results, and the `Plan` of one bench on a suite."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,10 +17,10 @@ ALL, TIER_MEAN = "all", "mean of the tiers"
 
 
 @dataclass(frozen=True)
-class System:
+class PublishedResult:
     name: str
     success_percent: dict[str, float]
-    """By the name of a task or of a group, where the source gives it."""
+    """Success in percent, for each task or group that the source reports."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,23 +28,23 @@ class Suite:
     title: str
     tasks: tuple[str, ...]
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Of tasks, each with a mean of its own."""
+    """Named groups of tasks, each of which gets a mean of its own."""
     data: str
     """Each task's --data, with {task} for its name ({task_} with underscores) and {file} for the user's data."""
-    needs: str | None = None
-    """What the user's data has to be, if the suite takes any."""
+    required_data: str | None = None
+    """A description of the data that the user must give, if the suite takes any."""
     env: str
     minutes: float
     threads: int
     episodes: int
     protocol: str
-    published: tuple[System, ...]
+    published: tuple[PublishedResult, ...]
     their_protocol: str
     one_policy: bool = False
-    """Whether one run learns all tasks. Its episodes then go round them, and it is also given rewordings."""
+    """Whether one policy learns all tasks. Evaluation then cycles through them, also with reworded instructions."""
 
     def runs(self, tasks: Sequence[str]) -> Sequence[str]:
-        """The names of the runs, and of their folders, that give these tasks their figures."""
+        """Return the names of the runs, which are also their folders, that produce the results of these tasks."""
         return [ALL] if self.one_policy else tasks
 
     def dataset(self, task: str, file: Path | None) -> str:
@@ -54,7 +54,7 @@ class Suite:
         return [group for group, tasks in self.groups.items() if task in tasks and not group.startswith("not-")]
 
     def choose(self, words: Sequence[str]) -> tuple[str, ...]:
-        """The tasks that these names of tasks and groups stand for, in the suite's order. No name stands for all."""
+        """Expand names of tasks and groups into tasks, in the suite's order. No names at all means every task."""
         known = {ALL: self.tasks} | self.groups | {task: (task,) for task in self.tasks}
         for word in words:
             if word not in known:
@@ -64,7 +64,7 @@ class Suite:
         return tuple(task for task in self.tasks if task in chosen)
 
 
-# Ze et al. (2024), 3D Diffusion Policy: (Diffusion Policy, DP3).
+# Ze et al. (2024), 3D Diffusion Policy. Each pair is the success in percent of (Diffusion Policy, DP3).
 _DP3_PAPER = {
     ALL: (57.4, 73.2),
     "easy": (83.6, 90.9),
@@ -122,7 +122,7 @@ _METAWORLD = Suite(
     episodes=50,
     protocol=_METAWORLD_PROTOCOL.format(_RGB, _HAND),
     published=tuple(
-        System(name, {key: pair[index] for key, pair in _DP3_PAPER.items()})
+        PublishedResult(name, {key: pair[index] for key, pair in _DP3_PAPER.items()})
         for index, name in enumerate(["Diffusion Policy", "DP3"])
     ),
     their_protocol=(
@@ -140,12 +140,12 @@ _SQUARE_PROTOCOL = (
 )
 
 
-def _square_results(best: float, last: float, rnn_best: float, rnn_last: float) -> tuple[System, ...]:
+def _square_results(best: float, last: float, rnn_best: float, rnn_last: float) -> tuple[PublishedResult, ...]:
     return (
-        System("Diffusion Policy, best checkpoint", {"square": best}),
-        System("Diffusion Policy, last ten", {"square": last}),
-        System("BC-RNN, best checkpoint", {"square": rnn_best}),
-        System("BC-RNN, last ten", {"square": rnn_last}),
+        PublishedResult("Diffusion Policy, best checkpoint", {"square": best}),
+        PublishedResult("Diffusion Policy, last ten", {"square": last}),
+        PublishedResult("BC-RNN, best checkpoint", {"square": rnn_best}),
+        PublishedResult("BC-RNN, last ten", {"square": rnn_last}),
     )
 
 
@@ -153,7 +153,7 @@ _SQUARE = Suite(
     title="Square from state",
     tasks=("square",),
     data="{file}",
-    needs="robomimic's file of Square demonstrations",
+    required_data="robomimic's file of Square demonstrations",
     env="robomimic/{task}",
     minutes=5,
     threads=1,
@@ -185,7 +185,7 @@ _MT50 = replace(
         "does. A model wrote the instructions and their rewordings."
     ),
     published=tuple(
-        System(name, {TIER_MEAN: percent})
+        PublishedResult(name, {TIER_MEAN: percent})
         for name, percent in [("Diffusion Policy", 10.5), ("SmolVLA, 0.45B", 57.3), ("Evo-1", 80.6)]
     ),
     their_protocol=(
@@ -227,7 +227,7 @@ SUITES = {
             "above. An episode succeeds if, within 400 steps, the left gripper touches the cube while it is off the "
             "table."
         ),
-        published=(System("ACT", {"transfer-cube": 86}),),
+        published=(PublishedResult("ACT", {"transfer-cube": 86}),),
         their_protocol=(
             "From Zhao et al. (2023), ACT, trained on a GPU with 50 demonstrations by their own script, which moves "
             "differently from ours, and with 480 x 640 frames."
@@ -237,7 +237,7 @@ SUITES = {
         title="ALOHA from human demonstrations",
         tasks=("transfer-cube", "insertion"),
         data="replayed:{file}/aloha_sim_{task_}_human",
-        needs="the folder that holds LeRobot's aloha_sim_transfer_cube_human and aloha_sim_insertion_human, "
+        required_data="the folder that holds LeRobot's aloha_sim_transfer_cube_human and aloha_sim_insertion_human, "
         "or `lerobot` for those on the Hugging Face Hub",
         env="aloha-human/{task}",
         minutes=5,
@@ -249,7 +249,7 @@ SUITES = {
             "240 x 320 camera from above. A transfer succeeds if, within 400 steps, the left gripper touches the cube "
             "while it is off the table, and an insertion if the peg touches the pin within 500."
         ),
-        published=(System("LeRobot's ACT", {"transfer-cube": 83.0, "insertion": 20.6}),),
+        published=(PublishedResult("LeRobot's ACT", {"transfer-cube": 83.0, "insertion": 20.6}),),
         their_protocol=(
             "From LeRobot's model cards, trained on a GPU with all 50 demonstrations and their 480 x 640 frames with "
             "shadows. An earlier card gives 87.6 for the transfer."
@@ -258,11 +258,10 @@ SUITES = {
 }
 
 
-# MERGED The settings that every figure of a bench shares, and the check that a resumed bench still has them.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The settings that all results of a bench share. A resumed bench must have the same ones."""
+
     suite: str
     minutes: float
     threads: int
@@ -270,13 +269,13 @@ class Plan:
     first_seed: int = REPORTING_SEEDS.start
     seed: int = 0
     device: str = "cpu"
-    """Where every policy is trained and scored."""
+    """The device on which every policy is trained and scored."""
     config: dict[str, Any] = field(default_factory=dict)
-    """Other settings of `train`."""
+    """Further settings for `train`."""
     data_digest: str | None = None
-    """Of the user's file, where the suite needs one."""
+    """A hash of the actions in the user's data, if the suite needs any."""
     practice_minutes: float | None = None
-    """Of each policy, after it has been scored."""
+    """How long each policy practises after it has been scored."""
     version: str = field(default_factory=lambda: version("diffusion-policy"))
 
     @property
@@ -290,8 +289,8 @@ class Plan:
     def env(self, task: str) -> str:
         return SUITES[self.suite].env.format(task=task)
 
-    def require_same(self, began: "Plan", folder: Path) -> None:
-        now, then = msgspec.to_builtins(self), msgspec.to_builtins(began)
+    def require_same(self, stored: "Plan", folder: Path) -> None:
+        now, then = msgspec.to_builtins(self), msgspec.to_builtins(stored)
         for name in now:
             if now[name] != then[name]:
                 raise SettingsError(

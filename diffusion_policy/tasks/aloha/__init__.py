@@ -1,1 +1,1 @@
-"""ALOHA: two arms that pass a cube."""
+"""ALOHA: two arms that pass a cube or insert a peg."""

@@ -1,4 +1,4 @@
-"""What the suites of simulated robot arms share."""
+"""Code that the suites of simulated arms share. This module imports MuJoCo so that it draws without a screen."""
 
 import os
 import sys
@@ -10,15 +10,12 @@ from typing import Any
 
 from diffusion_policy.errors import UserError, require
 
-# MERGED Importing MuJoCo so that it draws without a screen.
-
-
 EXTRA = "arms"
 
 
 @cache
 def import_mujoco() -> ModuleType:
-    """Call this before importing a simulator, each of which would choose its own way to draw."""
+    """Import MuJoCo with a headless renderer. Call this before importing a simulator, which would choose its own."""
     if sys.platform == "linux" and os.environ.setdefault("MUJOCO_GL", "osmesa") == "osmesa":
         os.environ.setdefault("LP_NUM_THREADS", "0")  # Small frames gain nothing from threads; episodes fill the cores.
         if not find_library("OSMesa"):

@@ -1,4 +1,4 @@
-"""Scripted demonstrations, and the cache in which a dataset is made once."""
+"""Making datasets of simulated arms: scripted demonstrations, scripted corrections, and the cache that keeps them."""
 
 import inspect
 import logging
@@ -15,7 +15,7 @@ from diffusion_policy.errors import DataError
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.storage import CACHE_VARIABLE, cache_folder
 from diffusion_policy.tasks.arms.room import room_of_demonstration
-from diffusion_policy.tasks.arms.world import ScriptedWorld
+from diffusion_policy.tasks.arms.world import ScriptedWorld, World
 from diffusion_policy.tasks.task import INTERVENTION
 from diffusion_policy.terminal import progress_bar
 
@@ -23,14 +23,21 @@ log = logging.getLogger(__name__)
 
 
 CACHE_FOLDER = "arms-1"
-"""Numbered, so that a change to a script or a camera never meets old files."""
+"""The folder is numbered, so that files made before a change to a script or a camera are never reused."""
 ATTEMPTS_PER_EPISODE = 50
+MOVED = "moved:"
+TOLERANCE = 0.2
+"""A policy's action is wrong if an entry differs from the script's by more than this. Actions go from -1 to 1."""
+PATIENCE_STEPS = 3
+"""The script takes over after this many wrong steps in a row. More would teach recovery, not avoiding the mistake."""
+LATEST_TAKEOVER = 0.6
+"""The script takes over in any case at this fraction of the step limit."""
 
 
-def made_once(
+def cached_dataset(
     name: str, episodes: Iterable[Arrays], count: int, attributes: Mapping[str, Any], *, moved: bool = False
 ) -> Path:
-    """The dataset `name` in the cache. `episodes` is read only if it is missing, and by one process only."""
+    """Return the path of the cached dataset `name`. If it is missing, one process writes `episodes` to it."""
     name += "-moved" * moved
     path = cache_folder() / CACHE_FOLDER / f"{name}.zarr.zip"
 
@@ -58,21 +65,22 @@ def made_once(
 def scripted_episodes(
     world: ScriptedWorld, count: int, max_steps: int, keys: Sequence[str], *, moved: bool = False
 ) -> Iterator[Arrays]:
-    """The first `count` episodes, of seeds from 0, in which the script succeeds. Failures are never drawn."""
+    """Yield the first `count` episodes in which the script succeeds, trying seeds from 0. Failures are not rendered."""
     kept = 0
     for seed in range(count * ATTEMPTS_PER_EPISODE):
         world.reset(seed)
-        if not (actions := successful_actions(world, max_steps)):
+        if not (actions := _successful_actions(world, max_steps)):
             continue
         world.room = room_of_demonstration(kept, moved)
-        yield drawn_episode(world, seed, actions, keys)
+        world.reset(seed)
+        yield record_episode(world, actions, keys)
         if (kept := kept + 1) == count:
             return
     raise DataError(f"The script succeeded only {kept} times. Install the versions that constraints.txt gives.")
 
 
-def drawn_episode(world: ScriptedWorld, seed: int, actions: Sequence[np.ndarray], keys: Sequence[str]) -> Arrays:
-    world.reset(seed)
+def record_episode(world: World, actions: Iterable[np.ndarray], keys: Sequence[str]) -> Arrays:
+    """Play `actions` from the world's current state. Returns them and the observations `keys`, each (steps, ...)."""
     steps = []
     for action in actions:
         steps.append(world.observe(keys) | {"action": action})
@@ -80,8 +88,8 @@ def drawn_episode(world: ScriptedWorld, seed: int, actions: Sequence[np.ndarray]
     return {key: np.stack([step[key] for step in steps]) for key in steps[0]}
 
 
-def successful_actions(world: ScriptedWorld, max_steps: int) -> list[np.ndarray]:
-    """The script's, from where the world stands. Empty if it fails."""
+def _successful_actions(world: ScriptedWorld, max_steps: int) -> list[np.ndarray]:
+    """Run the script from the world's current state, and return its actions. The list is empty if it fails."""
     actions: list[np.ndarray] = []
     script, end, succeeded = world.script(), max_steps, False
     while len(actions) < end:
@@ -91,49 +99,33 @@ def successful_actions(world: ScriptedWorld, max_steps: int) -> list[np.ndarray]
     return actions if succeeded else []
 
 
-# MERGED A script that watches a policy, and takes over as a person would who has just seen it fail from the same start.
-
-
-TOLERANCE = 0.2
-"""The most by which an entry of the action may differ from the script's, in actions that go from -1 to 1."""
-PATIENCE = 3
-"""Steps in a row. Waiting longer would teach how to recover, and not how to avoid the mistake."""
-LATEST_SHARE = 0.6
-"""Of the step limit. By then it takes over in any case."""
-
-
-def corrected(
+def corrected_episode(
     world: ScriptedWorld, seed: int, played: np.ndarray, max_steps: int, keys: Sequence[str]
 ) -> Arrays | None:
-    """The episode in which a policy `played` these actions, up to the takeover, and then the script's.
+    """Replay a policy's failed episode, and let the script take over, as a person would who had just seen it fail.
 
-    None if the script cannot finish it either.
+    `played` holds the policy's actions. Returns None if the script cannot finish the episode either.
     """
     world.reset(seed)
-    script, wrong_for = world.script(), 0
+    script, wrong_steps = world.script(), 0
     for step, action in enumerate(played):
-        wrong_for = wrong_for + 1 if np.abs(script() - action).max() > TOLERANCE else 0
-        if wrong_for >= PATIENCE or step >= LATEST_SHARE * max_steps:
-            if not (taught := successful_actions(world, max_steps)):
+        wrong_steps = wrong_steps + 1 if np.abs(script() - action).max() > TOLERANCE else 0
+        if wrong_steps >= PATIENCE_STEPS or step >= LATEST_TAKEOVER * max_steps:
+            if not (scripted := _successful_actions(world, max_steps)):
                 return None
-            episode = drawn_episode(world, seed, [*played[:step], *taught], keys)
-            return episode | {INTERVENTION: np.arange(step + len(taught))[:, None] >= step}
+            world.reset(seed)
+            episode = record_episode(world, [*played[:step], *scripted], keys)
+            return episode | {INTERVENTION: np.arange(step + len(scripted))[:, None] >= step}
         world.step(action)
     return None
 
 
-# MERGED `moved:DATA`: simulated demonstrations of which every second one is recorded with the camera moved.
-
-
-PREFIX = "moved:"
-
-
 def moved_data(name: str) -> Path | list[Path]:
-    """The states and the actions are those of DATA. Only the frames differ."""
-    make = kinds.lookup("datasets", inner := name.removeprefix(PREFIX))
+    """Make `moved:DATA`, which is DATA with the camera moved in every second episode. Only the frames differ."""
+    make = kinds.lookup("datasets", inner := name.removeprefix(MOVED))
     if make is None or "moved" not in inspect.signature(make).parameters:
         raise DataError(
-            f"The camera of {inner!r} cannot be moved, because its frames are not drawn here. After {PREFIX} give "
+            f"The camera of {inner!r} cannot be moved, because its frames are not drawn here. After {MOVED} give "
             "a simulated arm's demonstrations, such as metaworld/push, replayed:DATA or drawn:FILE."
         )
     return make(inner, moved=True)

@@ -16,9 +16,9 @@ import numpy as np
 from diffusion_policy.tasks.arms import gl_context, import_mujoco
 from diffusion_policy.tasks.arms.room import Appearance
 
-MOST_GEOMS = 2000
+MAX_GEOMS = 2000
 HIDDEN_GROUP = 5
-REACH_M = 6.0
+MAX_DEPTH_M = 6.0
 SHADOW_MAP_PIXELS, SHADOW_REACH_M = 512, 1.5
 
 
@@ -31,6 +31,8 @@ class RenderCamera:
 
 
 class Renderer:
+    """An offscreen renderer for one MuJoCo model, with an OpenGL context of its own."""
+
     def __init__(self, model: Any, data: Any, largest_side: int, hidden_groups: Collection[int] = ()) -> None:
         self._mujoco = mujoco = import_mujoco()
         self._model, self._data = model, data
@@ -43,7 +45,7 @@ class Renderer:
         self.close = weakref.finalize(self, _free, self._gl, self._context)
         atexit.register(self.close)  # This runs before EGL shuts down. The finaliser's own hook would run after.
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
-        self._scene, self._option = mujoco.MjvScene(model, MOST_GEOMS), mujoco.MjvOption()
+        self._scene, self._option = mujoco.MjvScene(model, MAX_GEOMS), mujoco.MjvOption()
         self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
         self._option.geomgroup[[*hidden_groups, HIDDEN_GROUP]] = False
         self._view = mujoco.MjvCamera()
@@ -56,7 +58,7 @@ class Renderer:
         self._backdrops: dict[RenderCamera, tuple[np.ndarray, np.ndarray] | None] = {}
 
     def draw(self, camera: RenderCamera) -> tuple[np.ndarray, np.ndarray]:
-        """uint8 (height, width, 3), and the depth in metres, which is 0 beyond a sensor's reach."""
+        """Return a uint8 (height, width, 3) frame, and its depth (height, width) in metres, which is 0 out of range."""
         model = self._model
         index = self._view.fixedcamid = model.camera(camera.name).id
         overrides = self._appearance.overrides(index) if self._appearance else []
@@ -71,12 +73,12 @@ class Renderer:
             array[:] = values
         near, far = model.stat.extent * model.vis.map.znear, model.stat.extent * model.vis.map.zfar
         depth = (near / (1 - buffer * (1 - near / far))).astype(np.float32)
-        depth[depth > REACH_M] = 0
+        depth[depth > MAX_DEPTH_M] = 0
         upright = np.s_[:, ::-1] if camera.upside_down else np.s_[::-1]  # OpenGL starts at the bottom.
         return np.ascontiguousarray(frame[upright]), np.ascontiguousarray(depth[upright])
 
     def _out_of_view(self, index: int, aspect: float) -> np.ndarray:
-        """Which geoms have their bounding sphere wholly beyond a side of the view. A plane has none."""
+        """Return a mask of the geoms whose bounding sphere is wholly outside the view. A plane has no such sphere."""
         model, data = self._model, self._data
         seen = (data.geom_xpos - data.cam_xpos[index]) @ data.cam_xmat[index].reshape(3, 3)
         slopes = math.tan(math.radians(model.cam_fovy[index]) / 2) * np.array([aspect, 1])
@@ -84,6 +86,7 @@ class Renderer:
         return (beyond.max(axis=1) > model.geom_rbound) & (model.geom_rbound > 0)
 
     def _layered(self, camera: RenderCamera, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw the moving geoms over a cached backdrop if possible, or else everything. Returns colour and z-buffer."""
         model, kinds = self._model, self._mujoco.mjtCatBit
         if camera not in self._backdrops:
             bodies = [model.cam_bodyid[index], max(model.cam_targetbodyid[index], 0)]

@@ -1,4 +1,4 @@
-"""A room that has changed since the demonstrations: the camera, clutter, the table's colour and the light.
+"""Visual changes to a scene since the demonstrations: the camera, clutter, the table's colour, light and noise.
 
 Only what the cameras see changes, never the physics or the start. Each change has a random stream of its own, so an
 episode with all of them has the same camera, clutter, table and light as the episodes with one.
@@ -10,42 +10,20 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.tasks.arms import import_mujoco
 
-# MERGED A camera that was bumped, in other light, with a noisy sensor.
-
-
+# The sizes of a `Nudge`.
 SHIFT_M = 0.01
 TURN_DEGREES = 1.0
 LIGHT_CHANGE = 0.2
 NOISE_LEVELS = 5.0
-"""The standard deviation, of 255."""
-
-
-class Nudge:
-    """Of one episode. The sizes are always the full ones: the seed chooses only the directions."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-        generator = np.random.default_rng([seed, 1])  # Not the stream that places the objects.
-        direction, axis = (vector / np.linalg.norm(vector) for vector in generator.normal(size=(2, 3)))
-        self.shift_m: np.ndarray = SHIFT_M * direction
-        self.turn: np.ndarray = cv2.Rodrigues(math.radians(TURN_DEGREES) * axis)[0]
-        self.light = 1 + LIGHT_CHANGE * generator.choice([-1, 1])
-        """A gain on the frame. Brighter lamps would do less, because OpenGL caps the light on a surface."""
-
-    def sensed(self, frame: np.ndarray, step: int, camera: int) -> np.ndarray:
-        """The noise of a step does not depend on which other steps were drawn."""
-        noise = np.random.default_rng([self._seed, 2, step, camera]).standard_normal(frame.shape, np.float32)
-        return np.rint(self.light * frame + NOISE_LEVELS * noise).clip(0, 255).astype(np.uint8)
-
+"""The standard deviation of a nudged camera's sensor noise, in levels out of 255."""
 
 ALL = "all"
-FOUR = ("camera", "clutter", "table", "light")
+CHANGES_IN_ALL = ("camera", "clutter", "table", "light")
 CAMERA_MOVES = {"camera": (0.05, 5.0), "camera-far": (0.1, 10.0)}
 """How far every fixed camera is moved, in metres, and turned, in degrees. The seed chooses only the directions."""
 CHANGES = {
@@ -60,7 +38,7 @@ CHANGES = {
 }
 CLUTTER_COUNT, CLUTTER_SIZES_M, CLEARANCE_M = 4, (0.04, 0.08), 0.14
 CLUTTER_HUES = (0.1, 0.85)
-"""From orange to violet, on a colour wheel that has red at 0 and 1."""
+"""The hues of clutter run from orange to violet, on a colour wheel that has red at 0 and 1."""
 PLACING_ATTEMPTS = 1000
 LAMP_TURN_DEGREES, BRIGHTNESS = 45.0, (0.5, 1.4)
 WARMTH = 0.2
@@ -83,12 +61,12 @@ def parse_changes(given: object) -> frozenset[str]:
     names = [given] if isinstance(given, str) else given
     if not isinstance(names, list) or not all(isinstance(name, str) and name in CHANGES for name in names):
         raise SettingsError(f"In --env-kwargs, changed is {given!r}. Use one of {', '.join(CHANGES)}, or a list.")
-    changes = {change for name in names for change in (FOUR if name == ALL else [name])}
+    changes = {change for name in names for change in (CHANGES_IN_ALL if name == ALL else [name])}
     return frozenset(changes - {"camera"} if "camera-far" in changes else changes)
 
 
 def room_of_demonstration(number: int, moved: bool) -> Room:
-    """With `moved`, every second demonstration is recorded with the camera moved, each in a direction of its own."""
+    """Return the room of demonstration `number`. With `moved`, every second one has its camera moved at random."""
     return Room(frozenset({"camera"})) if moved and number % 2 else STANDARD_ROOM
 
 
@@ -98,7 +76,7 @@ class Workspace(NamedTuple):
     low_m: tuple[float, float]
     high_m: tuple[float, float]
     keep_clear_m: np.ndarray
-    """(points, 2 or 3): the hands, the objects and the goal."""
+    """The positions of the hands, the objects and the goal, (points, 2 or 3)."""
 
 
 class Clutter(NamedTuple):
@@ -107,6 +85,23 @@ class Clutter(NamedTuple):
     half_sizes_m: np.ndarray
     centre_m: np.ndarray
     rgba: np.ndarray
+
+
+class Nudge:
+    """One episode's bumped camera, changed brightness and sensor noise. The seed chooses directions, never sizes."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        generator = np.random.default_rng([seed, 1])  # Not the stream that places the objects.
+        self.shift_m = SHIFT_M * _direction(generator)
+        self.turn = _rotation(_direction(generator), TURN_DEGREES)
+        self.light = 1 + LIGHT_CHANGE * generator.choice([-1, 1])
+        """A gain on the frame. Brighter lamps would do less, because OpenGL caps the light on a surface."""
+
+    def degrade(self, frame: np.ndarray, step: int, camera: int) -> np.ndarray:
+        """Apply the gain and the noise to a frame. A step's noise does not depend on which other steps were drawn."""
+        noise = np.random.default_rng([self._seed, 2, step, camera]).standard_normal(frame.shape, np.float32)
+        return np.rint(self.light * frame + NOISE_LEVELS * noise).clip(0, 255).astype(np.uint8)
 
 
 class Appearance:
@@ -124,11 +119,11 @@ class Appearance:
         for name in room.changes & CAMERA_MOVES.keys():
             metres, degrees = CAMERA_MOVES[name]
             self.camera_move = metres * _direction(camera), _rotation(_direction(camera), degrees)
-        self._room = [*_recoloured(table, model)] if "table" in room.changes else []
-        self._room += _relit(light, model, data) if self.shadows else []
+        self._scene_overrides = [*_recoloured(table, model)] if "table" in room.changes else []
+        self._scene_overrides += _relit(light, model, data) if self.shadows else []
 
     def overrides(self, camera: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The arrays of the model and the data to overwrite while this camera draws, each with its new values."""
+        """Return the arrays of the model and the data to overwrite while this camera draws, with their new values."""
         model, data = self._model, self._data
         moves = [(self.nudge.shift_m, self.nudge.turn)] if self.nudge else []
         if self.camera_move and not model.body_weldid[model.cam_bodyid[camera]]:
@@ -136,7 +131,7 @@ class Appearance:
         position, axes = data.cam_xpos[camera], data.cam_xmat[camera].reshape(3, 3)
         for shift_m, turn in moves:
             position, axes = position + shift_m, turn @ axes
-        return [*self._room, (data.cam_xpos[camera], position), (data.cam_xmat[camera], axes.ravel())]
+        return [*self._scene_overrides, (data.cam_xpos[camera], position), (data.cam_xmat[camera], axes.ravel())]
 
 
 def _direction(random: np.random.Generator) -> np.ndarray:
@@ -144,11 +139,13 @@ def _direction(random: np.random.Generator) -> np.ndarray:
 
 
 def _rotation(axis: np.ndarray, degrees: float) -> np.ndarray:
-    return cv2.Rodrigues(math.radians(degrees) * axis / np.linalg.norm(axis))[0]
+    from scipy.spatial.transform import Rotation
+
+    return Rotation.from_rotvec(degrees * axis / np.linalg.norm(axis), degrees=True).as_matrix()
 
 
 def _table_geoms(model: Any) -> Collection[int]:
-    """All three suites call it a table, except that robosuite's Can has only bins. Elsewhere a bin is the task's."""
+    """Find the table's geoms. robosuite's Can has only bins, which stand in for it; elsewhere a bin is left alone."""
     names = [model.body(body).name for body in range(model.nbody)]
     word = "table" if any(name.startswith("table") for name in names) else "bin"
     bodies = [body for body, name in enumerate(names) if name.startswith(word)]
@@ -156,7 +153,7 @@ def _table_geoms(model: Any) -> Collection[int]:
 
 
 def _scatter(random: np.random.Generator, model: Any, data: Any, workspace: Workspace) -> Iterator[Clutter]:
-    """Each thing stands where a ray from above first meets the table, so none is inside a fixture or off the edge."""
+    """Place clutter where a ray from above first meets the table, so that none is inside a fixture or off the edge."""
     mujoco = import_mujoco()
     shapes = [mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_SPHERE, mujoco.mjtGeom.mjGEOM_CYLINDER]
     table, hit, above_m = _table_geoms(model), np.zeros(1, np.int32), 2.0

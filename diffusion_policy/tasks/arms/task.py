@@ -1,4 +1,7 @@
-"""What every simulated arm does as a task. Making one imports no simulator, so training needs none."""
+"""The base tasks of the simulated arms, and the adapters through which rollouts drive a `World`.
+
+Making a task imports no simulator, so training needs none.
+"""
 
 import math
 import signal
@@ -19,22 +22,25 @@ from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.arms import EXTRA
-from diffusion_policy.tasks.arms.demonstrations import made_once, scripted_episodes
+from diffusion_policy.tasks.arms.demonstrations import cached_dataset, scripted_episodes
 from diffusion_policy.tasks.arms.room import Room, parse_changes
 from diffusion_policy.tasks.arms.world import ScriptedWorld, World
 from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
 from diffusion_policy.tasks.simulator import SimulatorName, Step
 from diffusion_policy.tasks.task import Task
 
-# MERGED A world in a process of its own. The policy stays where it is, so it may be of any kind.
+FILM_HZ = 20
+"""A video renders about this many steps a second, and repeats those frames for the steps between."""
 
 
 def thread_limits(threads: int) -> dict[str, str]:
-    """The environment of a process that shares the machine's cores."""
+    """Return the environment variables that limit a child process to `threads` threads."""
     return {f"{library}_NUM_THREADS": str(threads) for library in ("OMP", "OPENBLAS", "MKL")}
 
 
-class RemoteWorld:
+class _RemoteWorld:
+    """A world in a process of its own. The policy stays in the parent process, so it may be of any kind."""
+
     def __init__(self, make: Callable[[], World]) -> None:
         # Unlike multiprocessing's, loky's processes do not run the caller's script again.
         context = require("loky.backend", EXTRA).get_context("loky")
@@ -65,7 +71,7 @@ class RemoteWorld:
             answer = self._pipe.recv()
         except (EOFError, OSError) as error:
             raise UserError(
-                "A simulator's process has ended, perhaps for want of memory. Set OMP_NUM_THREADS lower, for fewer."
+                "A simulator's process has ended, perhaps out of memory. Lower OMP_NUM_THREADS to run fewer of them."
             ) from error
         if isinstance(answer, Exception):
             raise answer
@@ -85,11 +91,8 @@ def _serve(make: Callable[[], World], pipe: Connection) -> None:
             pipe.send(answer)
 
 
-# MERGED A world as the rollout loop sees it.
-
-
-class ArmSimulator(Mapped):
-    def __init__(self, world: World | RemoteWorld, matches: Matches) -> None:
+class _ArmSimulator(Mapped):
+    def __init__(self, world: World | _RemoteWorld, matches: Matches) -> None:
         shapes = {part.key: selection.shape for selection in matches[0].values() for part in selection.parts}
         self._episode = _OneEpisode(world, [*shapes], [key for key, shape in shapes.items() if len(shape) <= 1])
         super().__init__(self._episode, matches)
@@ -103,13 +106,13 @@ class ArmSimulator(Mapped):
 
 
 class _OneEpisode:
-    """A model takes a second to load and a frame far longer than a policy's answer, so batches would gain little."""
+    """Runs one episode. Batches would gain little, since a model takes a second to load and rendering dominates."""
 
-    def __init__(self, world: World | RemoteWorld, keys: list[str], vectors: list[str]) -> None:
+    def __init__(self, world: World | _RemoteWorld, keys: list[str], vectors: list[str]) -> None:
         self._world, self._keys, self._vectors = world, keys, vectors
         self._seen: Arrays = {}
         self.skips_frames = False
-        """In the next observation alone."""
+        """Whether the next observation, and only that one, reuses the last frames."""
 
     def reset(self, seeds: Sequence[int]) -> None:
         (seed,) = seeds
@@ -121,32 +124,28 @@ class _OneEpisode:
         return {key: value[None] for key, value in self._seen.items()}
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
-        """Success at any step counts, so nothing is lost by ending there."""
+        """Step the episode, and end it at success. Success at any step counts, so nothing is lost by ending there."""
         reward, succeeded = self._world.step(actions[0])
         return Step(np.array([reward]), *(np.array([succeeded]) for _ in range(3)))
 
     def snapshot(self, rows: np.ndarray) -> np.ndarray:
         return self._world.snapshot()[None]
 
-    def world(self, row: int) -> World | RemoteWorld:
+    def world(self, row: int) -> World | _RemoteWorld:
         return self._world
 
     def close(self) -> None:
-        if isinstance(self._world, RemoteWorld):  # The task keeps its own, for the next check and for videos.
+        if isinstance(self._world, _RemoteWorld):  # The task keeps its own, for the next check and for videos.
             self._world.close()
-
-
-FILM_HZ = 20
-"""A video draws about this many of a second's steps, and repeats them."""
 
 
 class ArmTask(Task):
     most_side_by_side = 1
     quick_to_simulate = False
     practice_reward = "success"
-    """The suites' own rewards are paid at every step, and an episode ends at success."""
+    """Practice uses success, since the suites' own rewards are paid at every step and an episode ends at success."""
     packages: ClassVar[tuple[str, ...]]
-    """The distributions that simulate it."""
+    """The Python distributions that simulate the task. Their versions are stored with each result."""
     looks = ("nudged", "changed")
     options: ClassVar[tuple[str, ...]] = looks
 
@@ -156,15 +155,16 @@ class ArmTask(Task):
             raise SettingsError(
                 f"{self.name} has no option {unknown[0]!r}. --env-kwargs takes {', '.join(self.options)}."
             )
-        self.room = Room(parse_changes(environment.kwargs.get("changed", [])), self._switch("nudged", default=False))
+        changes = parse_changes(environment.kwargs.get("changed", []))
+        self.room = Room(changes, self._bool_option("nudged", default=False))
         self._world: World | None = None
 
     @abstractmethod
     def blueprint(self, spec: Spec | None) -> Callable[[], World]:
-        """Makes a world with the cameras that `spec` needs. It can be sent to another process."""
+        """Return a factory of worlds with the cameras that `spec` needs. It can be sent to another process."""
 
     def world(self, spec: Spec | None = None) -> World:
-        """This process's own, made on first use."""
+        """Return this process's own world, which is made on first use."""
         if self._world is None:
             self._world = self.blueprint(spec)()
         return self._world
@@ -172,11 +172,11 @@ class ArmTask(Task):
     def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
         if name not in ("reference", None):
             raise SettingsError(f"{self.name} has no {name} simulator. Leave out --sim.")
-        return ArmSimulator(self.world(spec), self._matches(spec))
+        return _ArmSimulator(self.world(spec), self._matches(spec))
 
     def simulator_in_a_process(self, spec: Spec) -> Mapped:
         matches = self._matches(spec)
-        return ArmSimulator(RemoteWorld(self.blueprint(spec)), matches)
+        return _ArmSimulator(_RemoteWorld(self.blueprint(spec)), matches)
 
     def success(self) -> str:
         return f"share of episodes in which any of {self.max_steps} steps meets the task's own test"
@@ -198,7 +198,7 @@ class ArmTask(Task):
                 picture = world.picture()
             yield picture
 
-    def _switch(self, name: str, *, default: bool) -> bool:
+    def _bool_option(self, name: str, *, default: bool) -> bool:
         if not isinstance(value := self.environment.kwargs.get(name, default), bool):
             raise SettingsError(f"In --env-kwargs, {name} is {value!r}. Use true or false.")
         return value
@@ -214,19 +214,19 @@ class ArmTask(Task):
 
 
 class ScriptedTask(ArmTask):
-    """Its name is also that of a dataset."""
+    """A task with a scripted demonstrator. The task's name is also the name of its dataset."""
 
     demonstrations: ClassVar[int]
 
     @abstractmethod
     def blueprint(self, spec: Spec | None) -> Callable[[], ScriptedWorld]: ...
 
-    def recorded(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
-        """What the demonstrations hold, if not everything, and any further attributes."""
+    def dataset_contents(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
+        """Return the observations that the demonstrations hold, or None for all, and any further dataset attributes."""
         return None, {}
 
-    def demonstrated(self, *, moved: bool = False) -> Path:
-        keys, attributes = self.recorded()
+    def dataset_path(self, *, moved: bool = False) -> Path:
+        keys, attributes = self.dataset_contents()
 
         def episodes() -> Iterator[Arrays]:
             with closing(self.blueprint(None)()) as world:
@@ -234,19 +234,19 @@ class ScriptedTask(ArmTask):
                 yield from scripted_episodes(world, self.demonstrations, self.max_steps, observed, moved=moved)
 
         attributes |= {"source": "scripted", "env": self.name, "fps": self.control_hz}
-        return made_once(self.name, episodes(), self.demonstrations, attributes, moved=moved)
+        return cached_dataset(self.name, episodes(), self.demonstrations, attributes, moved=moved)
 
     @classmethod
     def data(cls, name: str, *, moved: bool = False) -> Path | list[Path]:
-        return cls(Environment(name)).demonstrated(moved=moved)
+        return cls(Environment(name)).dataset_path(moved=moved)
 
     @classmethod
     def recognise(cls, source: EpisodeSource) -> str | None:
         envs = [part.attributes.get("env") for part in source.parts]
         ours = [env for env in envs if isinstance(env, str) and kinds.lookup("tasks", env) is cls]
-        return None if ours != envs else ours[0] if len(set(ours)) == 1 else cls.joined(ours)
+        return None if ours != envs else ours[0] if len(set(ours)) == 1 else cls.multi_task_env(ours)
 
     @classmethod
-    def joined(cls, envs: Sequence[str]) -> str | None:
-        """The name of an environment that plays all of these."""
+    def multi_task_env(cls, envs: Sequence[str]) -> str | None:
+        """Return the name of one environment that plays all of `envs`, or None if there is none."""
         return None

@@ -1,4 +1,4 @@
-"""One simulated episode at a time, in which nothing is drawn until it is asked for."""
+"""`World`: one simulated episode at a time, in which nothing is rendered until it is observed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -13,27 +13,27 @@ from diffusion_policy.tasks.arms.renderer import RenderCamera, Renderer
 from diffusion_policy.tasks.arms.room import STANDARD_ROOM, Appearance, Room, Workspace
 
 Script = Callable[[], np.ndarray]
-"""The next action. It may read anything in the simulator."""
+"""A scripted demonstrator. Each call returns the next action, and may read anything in the simulator."""
 
 
 class World(ABC):
-    """A suite implements `action_size`, `vectors`, `workspace`, `_reset` and `_step`."""
+    """A MuJoCo scene with cameras. A suite implements `action_size`, `vectors`, `workspace`, `_reset` and `_step`."""
 
     hidden_groups: tuple[int, ...] = ()
-    """Of MuJoCo's geoms, beyond those that it hides by default."""
+    """The groups of geoms to hide, in addition to those that MuJoCo hides by default."""
 
     def __init__(
         self, model: Any, data: Any, cameras: Mapping[str, RenderCamera], film: RenderCamera, room: Room
     ) -> None:
         self.model, self.data, self.cameras = model, data, cameras
         self.room = room
-        """A new one takes effect at the next reset."""
+        """The visual changes to apply. A new room takes effect at the next reset."""
         self.appearance: Appearance | None = None
         """How this episode differs from the standard scene, if it does."""
         self._film, self._steps = film, 0
 
     def reset(self, seed: int) -> None:
-        """The episode depends on the seed alone, and not on those before it."""
+        """Start an episode, which depends on the seed alone and not on earlier episodes."""
         self._reset(seed)
         self.appearance, self._steps = None, 0
         if self.room != STANDARD_ROOM:
@@ -42,7 +42,7 @@ class World(ABC):
             self._renderer.start_episode(self.appearance)
 
     def step(self, action: np.ndarray) -> tuple[float, bool]:
-        """The reward, and whether the task is done."""
+        """Apply an action. Returns the reward, and whether the task has succeeded."""
         self._steps += 1
         return self._step(action)
 
@@ -54,17 +54,17 @@ class World(ABC):
         }
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of all that can be observed."""
+        """Return the shape of each available observation."""
         cameras = {key: (camera.height, camera.width, 3) for key, camera in self.cameras.items()}
         return cameras | {key: value.shape for key, value in self.vectors().items()}
 
     def frame_and_depth(self, key: str) -> tuple[np.ndarray, np.ndarray]:
         frame, depth = self._renderer.draw(self.cameras[key])
         nudge = self.appearance.nudge if self.appearance else None
-        return nudge.sensed(frame, self._steps, list(self.cameras).index(key)) if nudge else frame, depth
+        return nudge.degrade(frame, self._steps, list(self.cameras).index(key)) if nudge else frame, depth
 
     def calibration(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """A camera's fx, fy, cx and cy, and its pose as `points_from_depth` takes it. Neither knows of a move."""
+        """Return a camera's (fx, fy, cx, cy) and its (4, 4) pose for `points_from_depth`, ignoring any room's move."""
         camera = self.cameras[key]
         index, pose = self.model.camera(camera.name).id, np.eye(4)
         focal = camera.height / 2 / np.tan(np.radians(self.model.cam_fovy[index]) / 2)
@@ -73,18 +73,18 @@ class World(ABC):
         return np.array([focal, focal, (camera.width - 1) / 2, (camera.height - 1) / 2]), pose
 
     def snapshot(self) -> np.ndarray:
-        """The position of every joint, of the robot and of the objects."""
+        """Return the position of every joint, of the robot and of the objects."""
         return self.data.qpos.copy()
 
     def pose(self, snapshot: np.ndarray) -> None:
-        """Show a snapshot to the cameras. Reset before stepping again."""
+        """Put the joints at a snapshot's positions, for rendering only. Reset before stepping again."""
         mujoco = import_mujoco()
         self.data.qpos[:] = snapshot
         for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_tendon):
             stage(self.model, self.data)
 
     def picture(self) -> np.ndarray:
-        """For a video."""
+        """Render a frame from the video camera."""
         return self._renderer.draw(self._film)[0]
 
     def close(self) -> None:
@@ -97,11 +97,11 @@ class World(ABC):
 
     @abstractmethod
     def vectors(self) -> Arrays:
-        """All that can be observed without a camera."""
+        """Return every observation that needs no camera."""
 
     @abstractmethod
     def workspace(self) -> Workspace:
-        """Where clutter may stand in the episode that has just been reset."""
+        """Return the area where clutter may stand in the episode that has just been reset."""
 
     @abstractmethod
     def _reset(self, seed: int) -> None: ...
@@ -119,8 +119,8 @@ class World(ABC):
 
 class ScriptedWorld(World):
     steps_after_success: int
-    """How long a demonstration goes on."""
+    """The number of steps for which a demonstration goes on after it has succeeded."""
 
     @abstractmethod
     def script(self) -> Script:
-        """A demonstrator for the episode that has just been reset."""
+        """Return a demonstrator for the episode that has just been reset."""

@@ -1,4 +1,4 @@
-"""The fifty tasks in the tiers of the DP3 paper."""
+"""Meta-World's fifty tasks: their difficulty tiers from the DP3 paper, and their instructions."""
 
 TIERS = {
     "easy": (
@@ -28,13 +28,10 @@ TUNING = (
     "lever-pull",
     "door-open",
 )
-"""Settings are chosen on these alone. The other forty are for reporting."""
+"""Settings are chosen on these tasks alone. The other forty are for reporting."""
 
 
-# MERGED What each task is told: in the demonstrations, and in a rewording that only evaluation uses. A model wrote both.
-
-
-_BOTH = {
+_WORDINGS = {
     "assembly": ("pick up the ring nut and lower it onto the peg", "fit the nut over the peg"),
     "basketball": ("drop the basketball through the hoop", "dunk the ball in the basket"),
     "bin-picking": ("move the cube from one bin to the other bin", "transfer the block into the second bin"),
@@ -95,4 +92,5 @@ _BOTH = {
     "window-close": ("close the window", "slide the window shut"),
     "window-open": ("open the window", "slide the window pane open"),
 }
-INSTRUCTIONS, REWORDINGS = ({task: pair[place] for task, pair in _BOTH.items()} for place in (0, 1))
+"""Each task's instruction in the demonstrations, and a rewording that only evaluation uses. A model wrote both."""
+INSTRUCTIONS, REWORDINGS = ({task: pair[place] for task, pair in _WORDINGS.items()} for place in (0, 1))

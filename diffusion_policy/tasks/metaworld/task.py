@@ -1,4 +1,4 @@
-"""`metaworld/TASK` and its variants. TASK may also be several, joined by commas, or `all`."""
+"""The task and dataset `metaworld/TASK` and its variants. TASK may also be several, joined by commas, or `all`."""
 
 from collections.abc import Callable, Generator, Sequence
 from difflib import get_close_matches
@@ -13,10 +13,10 @@ from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import INSTRUCTION, Spec
-from diffusion_policy.tasks.arms.demonstrations import corrected
+from diffusion_policy.tasks.arms.demonstrations import corrected_episode
 from diffusion_policy.tasks.arms.task import ScriptedTask
 from diffusion_policy.tasks.metaworld.names import INSTRUCTIONS, TIER_OF
-from diffusion_policy.tasks.metaworld.world import CAMERA_M, MetaWorld, Scenes
+from diffusion_policy.tasks.metaworld.world import CAMERA_M, MetaWorld, MultiTaskWorld
 
 ALL = "all"
 RECORDED = {
@@ -24,7 +24,7 @@ RECORDED = {
     "metaworld-depth": ("depth", "hand"),
     "metaworld-points": ("points", "hand"),
 }
-"""In the demonstrations, if not the image and the hand. Every simulator offers depth and points too."""
+"""The observations in each variant's demonstrations, if not image and hand. Every simulator offers depth and points."""
 
 
 class MetaWorldTask(ScriptedTask):
@@ -45,22 +45,20 @@ class MetaWorldTask(ScriptedTask):
         if unknown := [task for task in self.tasks if task not in TIER_OF]:
             hints = get_close_matches(unknown[0], TIER_OF) or TIER_OF
             raise SettingsError(f"Meta-World has no task {unknown[0]!r}. After {self._suite}/, try {', '.join(hints)}.")
-        self._recorded, self._reworded = (
-            RECORDED.get(self._suite, ("image", "hand")),
-            self._switch("reworded", default=False),
-        )
+        self._recorded = RECORDED.get(self._suite, ("image", "hand"))
+        self._reworded = self._bool_option("reworded", default=False)
 
     def blueprint(self, spec: Spec | None) -> Callable[[], MetaWorld]:
         joints = "joints" in self._recorded
         make = partial(MetaWorld, camera_m=self.camera_m, joints=joints, room=self.room, reworded=self._reworded)
         if len(self.tasks) == 1:
             return partial(make, self.tasks[0])
-        return cast(Callable[[], MetaWorld], partial(Scenes, self.tasks, make))
+        return cast(Callable[[], MetaWorld], partial(MultiTaskWorld, self.tasks, make))
 
     def in_playing_order(self, seeds: Sequence[int]) -> Sequence[int]:
         return sorted(seeds, key=lambda seed: seed % len(self.tasks))
 
-    def recorded(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
+    def dataset_contents(self) -> tuple[Sequence[str] | None, dict[str, Any]]:
         return self._recorded, {INSTRUCTION: INSTRUCTIONS[self.tasks[0]]}
 
     def correct(
@@ -70,25 +68,25 @@ class MetaWorldTask(ScriptedTask):
         keys = (*self._recorded, INSTRUCTION) if self.tasks[1:] else self._recorded
         for seed in seeds:
             played = failure(seed)
-            if played is not None and (episode := corrected(world, seed, played, self.max_steps, keys)):
+            if played is not None and (episode := corrected_episode(world, seed, played, self.max_steps, keys)):
                 yield episode
 
     @classmethod
     def data(cls, name: str, *, moved: bool = False) -> Path | list[Path]:
-        """Each task has a file of its own."""
+        """Return the cached demonstrations of `name`, which are one file for each task."""
         task = cls(Environment(name))
-        files = [cls(Environment(f"{task._suite}/{each}")).demonstrated(moved=moved) for each in task.tasks]
+        files = [cls(Environment(f"{task._suite}/{each}")).dataset_path(moved=moved) for each in task.tasks]
         return files if files[1:] else files[0]
 
     @classmethod
-    def joined(cls, envs: Sequence[str]) -> str | None:
+    def multi_task_env(cls, envs: Sequence[str]) -> str | None:
         suites, _, words = zip(*(env.partition("/") for env in envs), strict=True)
         tasks = tuple(dict.fromkeys(words))
         return f"{suites[0]}/{ALL if tasks == tuple(TIER_OF) else ','.join(tasks)}" if len(set(suites)) == 1 else None
 
 
 class Mt50Task(MetaWorldTask):
-    """The usual protocol of one policy for all fifty."""
+    """MT50: the usual protocol for training one policy on all fifty tasks."""
 
     demonstrations = 50
     max_steps = 500

@@ -1,4 +1,4 @@
-"""A Meta-World task under the protocol of the DP3 paper (Ze et al., 2024)."""
+"""Meta-World's simulator under the protocol of the DP3 paper (Ze et al., 2024), for one task or several."""
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -20,12 +20,14 @@ from diffusion_policy.tasks.metaworld.names import INSTRUCTIONS, REWORDINGS
 CAMERA = RenderCamera("corner2", 128, 128, upside_down=True)
 CAMERA_M = (0.6, 0.295, 0.8)
 CROP_M = ((-0.6, 0.3, 0.004), (0.6, 0.97, 0.45))
-"""Of every task's point cloud: what stands on the table, within the arm's reach."""
+"""The corners of the box that crops every point cloud to what stands on the table within the arm's reach."""
 ARM_JOINTS = 7
+SNAPSHOT_SIZE = 32
+"""Snapshots of different tasks are padded to this size. No scene has as many joints."""
 
 
 class MetaWorld(ScriptedWorld):
-    """With `joints`, the robot reports its joint angles and its grip's width in place of its hand and finger tips."""
+    """One task. With `joints`, the robot reports its joint angles and grip width, not its hand and finger tips."""
 
     action_size = 4
     steps_after_success = 10
@@ -40,11 +42,8 @@ class MetaWorld(ScriptedWorld):
         reworded: bool = False,
     ) -> None:
         import_mujoco()
-        self._id, self._joints, self._instruction = (
-            f"{task}-v3",
-            joints,
-            (REWORDINGS if reworded else INSTRUCTIONS)[task],
-        )
+        self._id, self._joints = f"{task}-v3", joints
+        self._instruction = (REWORDINGS if reworded else INSTRUCTIONS)[task]
         self._env = env = require("metaworld.env_dict", EXTRA).ALL_V3_ENVIRONMENTS[self._id]()
         # New positions in each episode. The goal is in the environment's own observation, which only the script reads.
         env._freeze_rand_vec, env.seeded_rand_vec, env._set_task_called = False, True, True
@@ -85,11 +84,11 @@ class MetaWorld(ScriptedWorld):
         return Workspace((-0.45, 0.35), (0.45, 0.92), places)
 
     def script(self) -> Script:
-        """Meta-World's own."""
+        """Return Meta-World's own scripted policy for the task."""
         policy = require("metaworld.policies", EXTRA).ENV_POLICY_MAP[self._id]()
 
         def act() -> np.ndarray:
-            with warnings.catch_warnings(action="ignore"):  # Of actions beyond the range.
+            with warnings.catch_warnings(action="ignore"):  # The script warns of actions beyond the range.
                 return policy.get_action(self._privileged.copy()).clip(-1, 1)
 
         return act
@@ -107,15 +106,11 @@ class MetaWorld(ScriptedWorld):
         return float(reward), bool(info["success"])
 
 
-# MERGED Several Meta-World tasks as one world. The seed chooses among them in turn.
+class MultiTaskWorld:
+    """Several tasks as one world, in which the seed modulo the number of tasks chooses the task.
 
-
-SNAPSHOT_SIZE = 32
-"""No scene has as many joints."""
-
-
-class Scenes:
-    """Only one scene is loaded at a time, so seeds of one task should follow one another."""
+    Only one scene is loaded at a time, so the seeds of one task should follow one another.
+    """
 
     def __init__(self, tasks: Sequence[str], make: Callable[[str], MetaWorld]) -> None:
         self._tasks, self._make = tasks, make

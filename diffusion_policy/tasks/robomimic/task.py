@@ -1,4 +1,4 @@
-"""`robomimic/TASK`."""
+"""The task `robomimic/TASK`, and the dataset `drawn:FILE`, which adds rendered camera frames to a robomimic file."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.arms.demonstrations import made_once
+from diffusion_policy.tasks.arms.demonstrations import cached_dataset
 from diffusion_policy.tasks.arms.renderer import RenderCamera
 from diffusion_policy.tasks.arms.room import room_of_demonstration
 from diffusion_policy.tasks.arms.task import ArmTask
@@ -31,7 +31,10 @@ from diffusion_policy.tasks.robomimic.world import Robosuite
 
 MAX_EPISODE_STEPS = 100_000
 MAX_CONTROL_HZ = 500
-"""That of the physics."""
+"""The rate at which the physics itself steps."""
+DRAWN = "drawn:"
+STATES = "full_state"
+"""The column that keeps the simulator's states for a teacher. A policy with cameras does not observe it."""
 
 
 class RobomimicTask(ArmTask):
@@ -44,8 +47,8 @@ class RobomimicTask(ArmTask):
         self.max_steps = environment.kwargs.get("max_steps", recording.step_limit(environment.id))
         if type(self.max_steps) is not int or not 1 <= self.max_steps <= MAX_EPISODE_STEPS:
             raise SettingsError(f"In --env-kwargs, max_steps is {self.max_steps!r}. Use 1 to {MAX_EPISODE_STEPS}.")
-        self._pose_first = self._switch("object_pose_first", default=name.startswith(recording.REORDERED))
-        self._absolute_actions = self._switch("absolute_actions", default=False)
+        self._pose_first = self._bool_option("object_pose_first", default=name.startswith(recording.REORDERED))
+        self._absolute_actions = self._bool_option("absolute_actions", default=False)
         self._options = recording.with_defaults(environment.id, environment.kwargs)
         self.control_hz = valid_fps(self._options["control_freq"])
         if not self.control_hz or not 1 <= self.control_hz <= MAX_CONTROL_HZ:
@@ -61,7 +64,7 @@ class RobomimicTask(ArmTask):
         return recording.recorded_options(source, env) if env else {}
 
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
-        """robomimic's choice for its own tasks: the hand and the gripper, with the cameras or else with the object."""
+        """Choose robomimic's own observations: the hand and the gripper, with the cameras or else with the object."""
         robot = [*filter(recording.ROBOT_STATE.fullmatch, source.columns)]
         scene = [key for key, column in source.columns.items() if images and column.kind == "image"]
         scene = scene or [key for key in source.columns if key == "obs/object"]
@@ -93,21 +96,16 @@ class RobomimicTask(ArmTask):
         return recording.are_goals([action.low, action.high], [hands[0].low, hands[0].high])
 
 
-# MERGED `drawn:FILE`: a robomimic file with camera frames, drawn from its simulator states, in place of the object's pose.
-
-
-PREFIX = "drawn:"
-STATES = "full_state"
-"""The column that keeps the simulator's states for a teacher. Beside cameras, no policy observes it."""
-
-
 def drawn_data(name: str, *, moved: bool = False) -> Path:
-    """It is found again by its numbers, wherever the file has moved."""
-    with open_source(name.removeprefix(PREFIX)) as source:
+    """Make `drawn:FILE`, in which frames rendered from the simulator's states replace the object's pose.
+
+    The cache is keyed by a hash of the file's contents, so the file may be moved.
+    """
+    with open_source(name.removeprefix(DRAWN)) as source:
         if (env := recording.recorded_env(source)) is None or "states" not in source.columns:
             raise DataError(
                 f"Frames cannot be drawn for {source.path}: that needs its `states`, and `env_args` that name a "
-                f"robosuite task. Use the file as robomimic gives it, or leave out {PREFIX}"
+                f"robosuite task. Use the file as robomimic gives it, or leave out {DRAWN}"
             )
         recorded, cameras = recording.recorded_options(source, env), recording.standard_cameras(env)
         options = {key: value for key, value in recorded.items() if key in recording.PHYSICAL_OPTIONS}
@@ -138,4 +136,4 @@ def drawn_data(name: str, *, moved: bool = False) -> Path:
                     yield frames | {key: source.read(key, start, stop) for key in kept} | {STATES: states}
 
         cached = f"{env}-{hashlib.sha256(content.encode()).hexdigest()[:16]}"
-        return made_once(cached, episodes(), len(source.episode_ends), attributes, moved=moved)
+        return cached_dataset(cached, episodes(), len(source.episode_ends), attributes, moved=moved)

@@ -25,14 +25,14 @@ _FIXED = {
     "use_camera_obs": False,
     "use_object_obs": True,
     "ignore_done": True,
-    "hard_reset": False,  # Which would build the model again for each episode.
+    "hard_reset": False,  # A hard reset would build the model again for each episode.
     "seed": 0,
 }
 
 
 class Robosuite(World):
     hidden_groups = (0,)
-    """The shapes for collisions."""
+    """Group 0 holds the collision shapes."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Robosuite(World):
         absolute_actions: bool = False,
         room: Room = STANDARD_ROOM,
     ) -> None:
-        """With `object_pose_first`, the object's pose comes before its pose from the hand, as before robosuite 1.5."""
+        """With `object_pose_first`, the object's world pose precedes its pose relative to the hand, as before 1.5."""
         self._roll = POSE_SIZE * object_pose_first
         with _quiet():
             robosuite = _import_robosuite()
@@ -64,7 +64,7 @@ class Robosuite(World):
 
     def vectors(self) -> Arrays:
         if self._roll:
-            # The later order also works out the pose from the hand with the object's previous pose. Twice cures that.
+            # robosuite 1.5 computes the pose relative to the hand from the object's previous pose, so update twice.
             self._env._update_observables(force=True)
             self._seen = self._env._get_observations(force_update=True)
         own = {f"obs/{key}": np.atleast_1d(value) for key, value in self._seen.items() if key.startswith("robot")}
@@ -101,7 +101,7 @@ def _import_robosuite() -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """robosuite warns of optional parts on import, and reports each controller that it loads."""
+    """Silence robosuite, which warns of optional parts on import and reports each controller that it loads."""
     logger = logging.getLogger("robosuite_logs")
     logger.disabled = True
     try:

@@ -9,8 +9,8 @@ from pusht_sim.compiled.jit import clamp, fused
 from pusht_sim.compiled.layout import RECTANGLES, WALLS, Record, Records
 from pusht_sim.geometry import BLOCK_COG, BLOCK_MASS, BLOCK_MOMENT, PUSHER_RADIUS, SUBSTEP_SECONDS, WALL_RADIUS
 
-# pymunk's defaults: the overlap that it tolerates, the share of the rest that a substep removes, and the substeps for
-# which it remembers a contact that has ended.
+# pymunk's defaults: the overlap that it tolerates, the fraction of the rest that a substep removes, and the substeps
+# for which it remembers a contact that has ended.
 _SLOP = 0.1
 _RECOVERY = 1 - (0.9**60) ** SUBSTEP_SECONDS
 _MEMORY = 3

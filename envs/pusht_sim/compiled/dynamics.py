@@ -1,4 +1,4 @@
-"""Episodes through time, in the order of pymunk's substep: move, find contacts, solve."""
+"""Stepping episodes through time, in the order of pymunk's substep: move, find contacts, solve."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Frames of many states: a copy of the scenery, in which only the pixels under a moving shape are recomputed."""
+"""Drawing many states. Each frame is a copy of the scenery, with only the pixels under a moving shape recomputed."""
 
 import math
 
@@ -81,7 +81,7 @@ def _pusher_parts(state: NDArray[np.float64], number: int, parts: NDArray[np.int
 
 @inlined
 def _rectangle_parts(state: NDArray[np.float64], number: int, stamps: Stamps, parts: NDArray[np.int64]) -> int:
-    """As `_pusher_parts`."""
+    """Do what `_pusher_parts` does, for one of the block's rectangles."""
     cos, sin = math.cos(state[-1]), math.sin(state[-1])
     for corner in range(4):
         u, v = _CORNERS[number, corner, 0], _CORNERS[number, corner, 1]

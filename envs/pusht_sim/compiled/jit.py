@@ -24,12 +24,12 @@ def inlined(function: Function) -> Function:
 
 
 def fused(function: Function) -> Function:
-    """As `inlined`, but a product and a sum may be rounded once, which shortens chains of dependent arithmetic."""
+    """Compile like `inlined`, but let a product and a sum round once, which shortens chains of dependent arithmetic."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, fastmath={"contract"}, **_OPTIONS)(function)
 
 
 def summing(function: Function) -> Function:
-    """As `fused`, and terms may also be added in any fixed order, so that a sum can use vector instructions."""
+    """Compile like `fused`, but let terms be added in any fixed order, so that a sum can use vector instructions."""
     return numba.njit(no_cpython_wrapper=True, fastmath={"contract", "reassoc"}, **_OPTIONS)(function)
 
 

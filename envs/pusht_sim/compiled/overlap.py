@@ -21,7 +21,7 @@ Frame = tuple[float, float, float, float]
 
 @summing
 def coverage(block: Frame, goal: Frame) -> float:
-    """The share of the goal that lies under the block."""
+    """The fraction of the goal that lies under the block."""
     x, y, cos, sin = block
     dx, dy = goal[0] - x, goal[1] - y
     if dx * dx + dy * dy > _APART * _APART:
@@ -40,7 +40,7 @@ def coverage(block: Frame, goal: Frame) -> float:
 
 @fused
 def _integral(x: float, y: float, dx: float, dy: float, box: tuple[float, float, float, float]) -> float:
-    """Clamped x dy along (x, y) + t (dx, dy), for t from 0 to 1."""
+    """Integrate the clamped x dy along (x, y) + t (dx, dy), for t from 0 to 1."""
     left, top, right, bottom = box
     begin, end = _between(y, dy, top, bottom, 0.0, 1.0)
     enter, leave = _between(x, dx, left, right, begin, end)

@@ -1,4 +1,4 @@
-"""What the reference's bilinear shrink makes of a scene.
+"""Reproducing the reference simulator's bilinear downscaling of a scene with a look-up table.
 
 Each pixel of a frame blends just 2 x 2 *samples* of the full-size scene, and each sample has one of a few colours. A
 pixel's *code* holds its samples' colour numbers: bit 4 b + 2 row + column is bit b of that sample's number.

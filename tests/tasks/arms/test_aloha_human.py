@@ -1,4 +1,4 @@
-"""People's ALOHA demonstrations, played again."""
+"""Replaying the human ALOHA demonstrations in the simulator."""
 
 import numpy as np
 import pytest

@@ -13,7 +13,7 @@ import diffusion_policy
 from diffusion_policy.deploy.export import sample_history
 from diffusion_policy.runtime.predictor import plan_seed
 from diffusion_policy.spec import Feature, Spec
-from diffusion_policy.tasks.arms.demonstrations import made_once
+from diffusion_policy.tasks.arms.demonstrations import cached_dataset
 from diffusion_policy.tasks.arms.renderer import Renderer
 from diffusion_policy.tasks.arms.room import Nudge
 from diffusion_policy.tasks.named_data import absolute_data
@@ -127,9 +127,9 @@ def test_data_that_two_ask_for_at_once_is_made_once_and_a_failure_leaves_none():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        made_once("test/once", episodes(fail=True), 1, {})
+        cached_dataset("test/once", episodes(fail=True), 1, {})
     with ThreadPoolExecutor(2) as pool:
-        (path,) = set(pool.map(lambda _: made_once("test/once", episodes(), 1, {}), range(2)))
+        (path,) = set(pool.map(lambda _: cached_dataset("test/once", episodes(), 1, {}), range(2)))
     with diffusion_policy.open_data(path) as source:
         assert made == [True, False] and source.steps == 3
 

@@ -15,7 +15,7 @@ from diffusion_policy.tasks.metaworld.world import MetaWorld
 
 @pytest.fixture(scope="module")
 def aloha():
-    """Its camera looks straight down at a flat table, whose top is at a height of 0."""
+    """ALOHA's camera looks straight down at a flat table, whose top is at a height of 0."""
     with closing(AlohaWorld()) as world:
         yield world
 

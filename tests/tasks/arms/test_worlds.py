@@ -13,7 +13,7 @@ from diffusion_policy.tasks.metaworld.world import MetaWorld
 
 @pytest.fixture(scope="module")
 def world():
-    """Its reset moves a body that has no joint, which the backdrop of the last episode must not keep."""
+    """This task's reset moves a body that has no joint, so the last episode's backdrop must not be reused."""
     with closing(MetaWorld("shelf-place")) as world:
         yield world
 
