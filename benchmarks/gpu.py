@@ -72,7 +72,7 @@ def train_in_two_halves(preset: str, device: torch.device, steps: int, flags: li
             signal.raise_signal(signal.SIGINT)
         return losses
 
-    if PRESETS[preset].get("encoder") == "pretrained":  # Random weights take as long, and need no download.
+    if PRESETS[preset].changes.get("encoder") == "pretrained":  # Random weights take as long, and need no download.
         torch.save(ResNet18(pretrained=True).state_dict(), weights := run.with_name("resnet.pt"))
         flags = ["--encoder-weights", str(weights), *flags]
     start = f"--preset {preset} --device {device} --steps {steps} --checks 1 --rollouts 0 --save-every-s 600"

@@ -106,7 +106,7 @@ def policies(lerobot: Path | None) -> Rows:
     with FlopCounterMode(display=False) as counter:
         learner.update(0, 1e-4)
     torch.set_num_threads(threads)
-    share = notebook_s * NOTEBOOK_UPDATES / (60 * PRESETS["fast"]["minutes"])
+    share = notebook_s * NOTEBOOK_UPDATES / (60 * PRESETS["fast"].changes["minutes"])
     yield (
         "Update: fast",
         f"{1e3 * fast_s:.1f} ms",

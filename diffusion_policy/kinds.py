@@ -3,7 +3,7 @@
 Code is imported when its name is asked for. A name that ends in / or : stands for every name that starts so.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
@@ -78,28 +78,9 @@ TABLES = {
         "drawn:": "tasks.robomimic.task:drawn_data",
         "moved:": "tasks.arms.demonstrations:moved_data",
     },
-    "bundles": {"policies": "tasks.pusht.files:POLICIES"},
+    "bundles": {"policies": "tasks.pusht.files:POLICIES", "presets": "tasks.pusht.files:PRESETS"},
     "importers": {"notebooks": "tasks.pusht.notebooks:import_checkpoint"},
 }
-RECIPE_ENCODERS = (
-    "vector",
-    "motion",
-    "stage",
-    "objects",
-    "silhouette",
-    "object-poses",
-    "depth",
-    "points",
-    "instruction",
-    "lerobot",
-    "relative-points",
-    "relative-poses",
-    "planar",
-    "body",
-    "body-details",
-    "body-partners",
-)
-"""A recipe or an importer adds these and fills in their fields, so `--encoder` does not offer them."""
 EXTENSIBLE = ("encoders", "tasks")
 """Installed packages add to these, by an entry point in the group `diffusion_policy.TABLE`."""
 DEFAULT_TASK, DEFAULT_DATA = "pusht", "pusht-bundled"
@@ -126,9 +107,10 @@ def every(table: str) -> Iterator[Any]:
     return map(resolve_name, dict.fromkeys(targets[name] for name in [*TABLES[table], *targets]))
 
 
-def find(table: str, name: str, *, without: tuple[str, ...] = ()) -> Any:
-    if name in without or (found := lookup(table, name)) is None:
-        offered = ", ".join(key for key in _targets(table) if key not in without)
+def find(table: str, name: str, *, where: Callable[[Any], bool] | None = None) -> Any:
+    """The code behind `name`, or an error that lists the names on offer. `where` narrows what is on offer."""
+    if (found := lookup(table, name)) is None or (where and not where(found)):
+        offered = ", ".join(key for key, target in _targets(table).items() if not where or where(resolve_name(target)))
         install = ", or install the package that adds it" * (table in EXTENSIBLE)
         raise SettingsError(f"There is no {name!r} among the {table}. Use one of {offered}{install}.")
     return found

@@ -1,8 +1,11 @@
-"""What a policy asks of an encoder."""
+"""The base classes of an encoder and its config, and the data that an encoder is fitted to.
 
-from collections.abc import Callable, Iterable, Mapping
+A new encoder needs only `EncoderConfig` and `Encoder`. The classes after those are optional.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -13,49 +16,53 @@ from diffusion_policy.models.augmentation import ACTIONS, Transform
 from diffusion_policy.models.layers import Tensors, balanced_spread
 from diffusion_policy.spec import Spec
 
+T = TypeVar("T")
 SPREAD_ROWS = 48
-DEMONSTRATED = "the frames are from the demonstrations"
-"""If `seen` has this key, no camera has been moved."""
 Warps = dict[int, np.ndarray]
-"""By episode, the homography (3, 3) from a pixel of the common view to that of the episode's own frames."""
+"""For each episode, the homography (3, 3) from a pixel of the common view to a pixel of the episode's own frames."""
 
 
 @dataclass(frozen=True)
 class Demonstrations:
-    """What a part may fit itself to before training: the training rows alone, raw and on the CPU."""
+    """The training rows of a dataset, unscaled and on the CPU. Encoders and codecs are fitted to them."""
 
     rows: Tensors
-    """Each vector, (rows, size)."""
+    """Each observed vector at the training rows, (rows, size)."""
     history: Tensors
-    """Each vector, (windows, obs_horizon, size), in windows that together cover those rows."""
+    """Each observed vector, (windows, obs_horizon, size), in windows that together cover the training rows."""
     actions: Tensor
-    """(windows, pred_horizon, size)."""
+    """The actions of those windows, (windows, pred_horizon, size)."""
     stretches: np.ndarray
-    """(episodes, 2): the first row of each training episode in the dataset, and the one after its last."""
+    """(segments, 2): the first row of each training segment in the dataset, and the row after its last."""
     take: Callable[[str, Tensor], Tensor]
-    """A feature's values at any rows of the dataset. Frames have the size that the encoders ask for."""
+    """Reads a feature at any rows of the dataset. Frames have the size that the encoders ask for."""
     tasks: np.ndarray | None = None
-    """(episodes,): the number of each one's instruction, if the policy observes one."""
+    """(segments,): the number of each segment's instruction, if the policy observes instructions."""
     embeddings: Tensor | None = None
-    """(instructions, size)."""
-    findings: dict[str, Any] = field(default_factory=dict)
-    """By feature, what a config's survey leaves for its encoder's `fit`."""
+    """The instructions' embeddings, (instructions, size)."""
     corrections: np.ndarray | None = None
-    """bool (episodes,): which stretches are only the corrected part of one."""
+    """bool (segments,): the segments that are only a part of an episode, such as a human's correction."""
     mixed: bool = False
     """Whether work on the CPU may use bfloat16."""
     episodes: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
-    """(episodes, 2): as `stretches`, for every whole episode of the dataset."""
+    """(episodes, 2): the first row of every episode of the dataset, and the row after its last."""
     spec: Spec | None = None
     warps: dict[str, Warps] = field(default_factory=dict)
-    """By camera, what `take` does to the episodes that were recorded from another place."""
+    """For each camera, the warps that `take` applies to episodes that were recorded from another place."""
+    _cache: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def cached(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """Return `function(self, *arguments)`, computed only once. Copies made by `replace` reuse the result."""
+        if (key := (function, *arguments)) not in self._cache:
+            self._cache[key] = function(self, *arguments)
+        return self._cache[key]
 
     @property
     def training_rows(self) -> Tensor:
         return torch.cat([torch.arange(start, stop) for start, stop in self.stretches.tolist()])
 
     def stretches_by_task(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Of each task: those that go from its start to its end, and the corrections.
+        """For each task, its segments that cover a whole episode, and its corrections. Both are (segments, 2).
 
         Instructions that were each given in only one episode are taken for wordings of one task.
         """
@@ -66,25 +73,71 @@ class Demonstrations:
         return [(self.stretches[own & ~partial], self.stretches[own & partial]) for own in groups]
 
     def spread_rows(self) -> Tensor:
-        """A few dozen training rows, the same each time."""
+        """A few dozen random training rows, which are the same on every call."""
         rows = self.training_rows
         return rows[np.random.default_rng(0).permutation(len(rows))[:SPREAD_ROWS]]
 
     def joined(self, vectors: Iterable[str]) -> Tensor:
-        """Side by side, (rows, size), for all rows of the dataset up to the last training row."""
+        """The named vectors side by side, (rows, size), for all rows of the dataset up to the last training row."""
         return torch.cat([self.take(name, torch.arange(int(self.stretches.max()))) for name in vectors], -1)
 
     def motion(self, vectors: Iterable[str]) -> np.ndarray:
-        """The state and the action of those rows, in units that may be compared, for aligning episodes in time."""
+        """The joined state and action of each row, scaled to comparable units, for aligning episodes in time."""
         columns = self.joined(vectors), self.joined([ACTIONS])
         return torch.cat([each / balanced_spread(each[self.training_rows]) for each in columns], -1).numpy()
 
 
 class Frames(NamedTuple):
-    """What an encoder needs of a camera, so that no more is decoded or copied. A cloud's size is its shape."""
+    """The frames that an encoder needs of a sensor, so that no more are decoded or copied."""
 
     latest: int
+    """How many of the latest frames it reads."""
     size: tuple[int, int]
+    """Their height and width, or the shape of a point cloud."""
+
+
+class Encoder(nn.Module):
+    """A network that turns the histories of some features into a vector."""
+
+    size: int
+    """The length of the output."""
+
+    def fit(self, data: Demonstrations) -> None:
+        """Fit any scaling to the demonstrations, and keep it in buffers."""
+
+    def forward(self, seen: Tensors) -> Tensor:
+        """Return (batch, size) from unscaled histories, name -> (batch, steps, ...), with the oldest step first.
+
+        An encoder may add named outputs to `seen`, for later encoders and for the codecs.
+        """
+        raise NotImplementedError
+
+
+class EncoderConfig(PartConfig):
+    """The stored settings of an encoder. A subclass is a frozen dataclass with a `kind` and `features`."""
+
+    table = "encoders"
+    selectable: ClassVar[bool] = True
+    """Whether `--encoder` offers this kind. Otherwise a recipe or an importer adds it, and fills in its fields."""
+    features: tuple[str, ...]
+    """The names of the observations that the encoder reads."""
+
+    def build(self, spec: Spec) -> Encoder:
+        raise NotImplementedError
+
+    @classmethod
+    def groups(cls, spec: Spec) -> list[tuple[str, ...]]:
+        """The features of each encoder that `--encoder KIND` makes. Vectors that are in no group are just scaled."""
+        return [(name,) for name in spec.images]
+
+    def frames(self, spec: Spec) -> dict[str, Frames]:
+        """What the encoder reads of each sensor. By default, every observed frame at its full size."""
+        shapes = {name: spec.observations[name].shape for name in spec.sensors if name in self.features}
+        return {name: Frames(spec.obs_horizon, (shape[0], shape[1])) for name, shape in shapes.items()}
+
+    def training_features(self) -> tuple[str, ...]:
+        """The features that the encoder reads in training. They may include a layout's extras."""
+        return self.features
 
 
 class Auxiliary(nn.Module):
@@ -94,6 +147,7 @@ class Auxiliary(nn.Module):
     """Its metrics are NAME_loss and NAME_error."""
     features: tuple[str, ...]
     rate_gain = 1.0
+    """The multiple of the run's learning rate at which it learns."""
 
     def loss(self, history: Tensors) -> Tensor:
         raise NotImplementedError
@@ -102,71 +156,65 @@ class Auxiliary(nn.Module):
         raise NotImplementedError
 
 
-class Encoder(nn.Module):
-    """`forward(seen)` gives (batch, size) from raw histories, name -> (batch, steps, ...), oldest step first.
+@dataclass(frozen=True)
+class Survey:
+    """What a `SurveyedConfig` found in the demonstrations."""
 
-    It may add named outputs to `seen`, for later encoders and for the codecs.
+    config: EncoderConfig
+    """The config with the findings filled in, such as the number of hands. It must need the same frames."""
+    weights: Tensors = field(default_factory=dict)
+    """The entries of the encoder's state dict that the survey has already fitted."""
+
+
+class SurveyedConfig(EncoderConfig):
+    """The config of an encoder whose shape depends on what the demonstrations show.
+
+    Its first feature is a sensor. The others are vectors that only say where the hands are, so they also get an encoder
+    of their own.
     """
 
-    size: int
-    stepwise = False
-    """Whether the output is one equal part for each observed step."""
-
-    def fit(self, data: Demonstrations) -> None:
-        """Set any scaling, in buffers."""
-
-    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
-        """What it needs done to a training batch. `settings` are those of `train`."""
-        return []
-
-    def columns(self, data: Demonstrations) -> Tensors:
-        """What it works out once for each row of the dataset. A training batch then holds that of its latest step."""
-        return {}
-
-    def picture(self, data: Demonstrations) -> np.ndarray | None:
-        """What `fit` found, in RGB, for the run folder."""
-        return None
-
-
-class EncoderConfig(PartConfig):
-    table = "encoders"
     storable: ClassVar[bool] = False
-    """Whether it can be frozen and its output stored, because it reads a sensor and no other part reads from it."""
-    features: tuple[str, ...]
-    """The observations that it reads."""
+    """Whether the encoder can be frozen and its output stored. Its `forward` then takes the keyword `demonstrated`."""
 
-    def build(self, spec: Spec) -> Encoder:
+    def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
+        """Search the demonstrations, given the surveys of earlier encoders. None leaves this encoder out."""
         raise NotImplementedError
 
-    @classmethod
-    def groups(cls, spec: Spec) -> list[tuple[str, ...]]:
-        """Under `--encoder KIND`, the features of each encoder to make. Other vectors are just scaled."""
-        return [(name,) for name in spec.images]
 
-    def encoded_features(self) -> tuple[str, ...]:
-        """Those of its features that need no other encoder."""
-        return self.features
+@runtime_checkable
+class Augmented(Protocol):
+    def transforms(self, data: Demonstrations) -> list[Transform]:
+        """The transforms that this encoder needs applied to each training batch."""
 
-    def surveyed(self, data: Demonstrations) -> Self | None:
-        """With any field that only the frames can decide, or None if it is of no use. It must need the same frames."""
-        return self
 
-    def frames(self, spec: Spec) -> dict[str, Frames]:
-        shapes = {name: spec.observations[name].shape for name in spec.sensors if name in self.features}
-        return {name: Frames(spec.obs_horizon, (shape[0], shape[1])) for name, shape in shapes.items()}
+@runtime_checkable
+class Precomputing(Protocol):
+    def precompute(self, data: Demonstrations) -> Tensors:
+        """Columns (rows, ...) under `precomputed` names. A training batch holds their values at its latest step."""
 
-    def points(self, spec: Spec) -> int:
-        """If its output is places in an image, pairs of x and y, how many."""
-        return 0
 
-    def training_features(self) -> tuple[str, ...]:
-        """What it reads in training, which may include a layout's extras."""
-        return self.features
+@runtime_checkable
+class Illustrated(Protocol):
+    def picture(self, data: Demonstrations) -> np.ndarray | None:
+        """An RGB picture of what this encoder found in the demonstrations, for the run folder."""
 
-    def details(self) -> tuple["EncoderConfig", ...]:
-        """Further encoders for a chooser, which may need a finer view than the denoiser."""
-        return ()
 
+@runtime_checkable
+class Reporting(Protocol):
     def facts(self) -> dict[str, Any]:
-        """What a report should know."""
-        return {}
+        """What reports and controllers should know about the encoder of this config."""
+
+
+@runtime_checkable
+class Detailed(Protocol):
+    def details(self) -> tuple[EncoderConfig, ...]:
+        """The encoders that this config adds to a chooser, which may need a finer view than the denoiser does."""
+
+
+def precomputed(name: str) -> str:
+    """The key under which a training batch holds a value that was computed from the recorded frames beforehand."""
+    return f"precomputed/{name}"
+
+
+def is_precomputed(key: str) -> bool:
+    return key.startswith(precomputed(""))

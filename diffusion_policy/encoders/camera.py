@@ -18,7 +18,7 @@ SMALLEST_SIDE = 4
 
 def encoded(camera: str) -> str:
     """The name under which a camera's encoder offers its output."""
-    return f"the encoding of {camera}"
+    return f"encoding/{camera}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,7 +25,7 @@ NEIGHBOURHOOD = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class InstructionConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "instruction"
     features: tuple[str, ...]
     model: str = DEFAULT_MODEL

@@ -82,7 +82,7 @@ RELATIVE_GAIN = 3.0
 
 @dataclass(frozen=True, kw_only=True)
 class RelativePointsConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "relative-points"
     features: tuple[str, ...]
     """The vector whose entries from `start` to `stop` place the effector."""

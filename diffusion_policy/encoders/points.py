@@ -1,8 +1,9 @@
 """A point cloud, seen from the hand where the robot's state holds the hand's place in it."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from diffusion_policy.configs import Share, Width
-from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
+from diffusion_policy.encoders.base import Demonstrations, Encoder, Frames, Survey, SurveyedConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.layers import Tensors, full_precision, normal, uniform
 from diffusion_policy.spec import Spec
@@ -28,8 +29,9 @@ HEAT_GAIN = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class PointsConfig(EncoderConfig):
+class PointsConfig(SurveyedConfig):
     traces = storable = True
+    selectable = False
     kind: str = "points"
     features: tuple[str, ...]
     """The cloud, and then the vectors that may say where the hand is."""
@@ -39,16 +41,13 @@ class PointsConfig(EncoderConfig):
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     colour_jitter: Share = 0.25
 
-    def encoded_features(self) -> tuple[str, ...]:
-        return self.features[:1]
-
     def frames(self, spec: Spec) -> dict[str, Frames]:
         count, size = spec.observations[self.features[0]].shape
         return {self.features[0]: Frames(1, (count, size))}
 
-    def surveyed(self, data: Demonstrations) -> Self:
+    def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey:
         if self.hand is not None:
-            return self
+            return Survey(self)
         cloud, *vectors = self.features
         rows = data.spread_rows()
         hand = find_hand(data.take(cloud, rows)[..., :3], data.joined(vectors)[rows]) if vectors else -1
@@ -57,7 +56,7 @@ class PointsConfig(EncoderConfig):
         else:
             place = f"{'+'.join(vectors)}[{hand}:{hand + 3}]"
             log.info("%s moves with the cloud %r, which is therefore seen from there.", place, cloud)
-        return replace(self, hand=hand)
+        return Survey(replace(self, hand=hand))
 
     def build(self, spec: Spec) -> Encoder:
         size = sum(spec.observations[name].shape[0] for name in self.features[1:])
@@ -112,7 +111,7 @@ class Points(Encoder):
             if len(self.spread) > 3:
                 self.spread[3:] = max(points[:, 3:].std(correction=0), 0.1 * points[:, 3:].abs().max()) or 1
 
-    def forward(self, seen: Tensors) -> Tensor:
+    def forward(self, seen: Tensors, *, demonstrated: bool = False) -> Tensor:
         cloud, hand = seen[self.name][:, -1], self.config.hand
         if self.training:
             cloud = _some(cloud)

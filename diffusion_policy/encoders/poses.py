@@ -30,7 +30,7 @@ REPEAT_TOLERANCE = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectPosesConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "object-poses"
     features: tuple[str, ...]
     """The vectors that, joined, are the state."""
@@ -125,7 +125,7 @@ FINEST_SCALE = 1e-3
 
 @dataclass(frozen=True, kw_only=True)
 class RelativePosesConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "relative-poses"
     features: tuple[str, ...]
     """Each gripper's position, and then its axis-angle rotation."""

@@ -109,6 +109,7 @@ Side = Annotated[int, Meta(ge=1, le=8192)]
 
 @dataclass(frozen=True, kw_only=True)
 class LeRobotConfig(EncoderConfig):
+    selectable = False
     kind: str = "lerobot"
     features: tuple[str, ...]
     size: tuple[Side, Side]

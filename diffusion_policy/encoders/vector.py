@@ -1,8 +1,7 @@
 """Vectors, scaled: as they are, or as their change from step to step. Rotations are read in a form that never jumps."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from msgspec import Meta
@@ -22,7 +21,7 @@ MOTION_SPREAD = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class VectorConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "vector"
     features: tuple[str, ...]
     squashed: bool = False
@@ -34,7 +33,7 @@ class VectorConfig(EncoderConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class MotionConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "motion"
     features: tuple[str, ...]
 
@@ -87,7 +86,7 @@ NOISE = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class ProprioceptionConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "stage"
     features: tuple[str, ...]
     blur: Annotated[float, Meta(ge=0, le=10)] = 1.0
@@ -143,7 +142,7 @@ class Proprioception(Encoder):
             states = states + seen[BLUR][:, None] + noise
         return states.flatten(1)
 
-    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
+    def transforms(self, data: Demonstrations) -> list[Transform]:
         if not self.config.blur:
             return []
         states = self.config.blur * self._whitened(data.joined(self.config.features).to(self.mean.device))

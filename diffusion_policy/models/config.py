@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from diffusion_policy.actions.base import CodecConfig
 from diffusion_policy.configs import Count, Share, Width
-from diffusion_policy.encoders.base import EncoderConfig, Frames
+from diffusion_policy.encoders.base import Detailed, EncoderConfig, Frames, Reporting
 from diffusion_policy.errors import SettingsError, require_range
 from diffusion_policy.models.chooser import DescriberConfig
 from diffusion_policy.models.continuation import ContinuationConfig
@@ -135,6 +135,17 @@ class PolicyConfig:
     @property
     def training_features(self) -> list[str]:
         return list({name: None for each in self.encoders for name in each.training_features()})
+
+    @property
+    def encoder_facts(self) -> dict[str, Any]:
+        return {
+            name: fact for each in self.encoders if isinstance(each, Reporting) for name, fact in each.facts().items()
+        }
+
+    @property
+    def detail_encoders(self) -> tuple[EncoderConfig, ...]:
+        """The encoders that a chooser gets beside the policy's own."""
+        return tuple(detail for each in self.encoders if isinstance(each, Detailed) for detail in each.details())
 
     @property
     def outer_spec(self) -> Spec:

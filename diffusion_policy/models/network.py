@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffusion_policy.actions.base import Codec
-from diffusion_policy.encoders.base import Demonstrations, Encoder
+from diffusion_policy.encoders.base import Demonstrations, Encoder, Precomputing, precomputed
 from diffusion_policy.models.chooser import Chooser, Scorer, best, pick
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.continuation import Continuation
@@ -20,7 +20,7 @@ from diffusion_policy.spec import COMMITTED
 
 def output_of(number: int) -> str:
     """The name under which a training batch holds the stored output of an encoder, which then does not run."""
-    return f"the output of encoder {number}"
+    return precomputed(f"encoder/{number}")
 
 
 class Conditioner(nn.Sequential):
@@ -47,7 +47,8 @@ class PolicyNetwork(nn.Module):
         self.config, spec, condition = config, config.spec, config.condition
         self.add_module("encoders", nn.ModuleList(each.build(spec) for each in config.encoders))
         self.take_ranges()
-        self.by_step = [condition.by_step and encoder.stepwise for encoder in self.encoders]
+        # An encoder sets `stepwise` if its output is one equal part for each observed step.
+        self.by_step = [condition.by_step and getattr(encoder, "stepwise", False) for encoder in self.encoders]
         self.feature_size = size = sum(encoder.size for encoder in self.encoders)
         layers = []
         for _ in range(condition.layers):
@@ -80,6 +81,11 @@ class PolicyNetwork(nn.Module):
             codec.fit(actions)
             if codec is not self.codecs[-1]:  # The last one alone may need the encoders' outputs.
                 actions = codec.encode(actions, data.history)
+
+    def precompute(self, data: Demonstrations) -> Tensors:
+        """The columns (rows, ...) that the encoders compute once for each row, to be added to training batches."""
+        encoders = (each for each in self.encoders if isinstance(each, Precomputing))
+        return {name: column for each in encoders for name, column in each.precompute(data).items()}
 
     def noise_shape(self, sampler: Sampler) -> tuple[int, int, int]:
         """Of the noise that one row takes."""

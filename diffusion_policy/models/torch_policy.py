@@ -78,7 +78,7 @@ class TorchPolicy(LoadedPolicy):
             "usual": config.usual,
             "data": {name: getattr(config, name) for name in DATA_FIELDS},
             "frames_read": max((latest for latest, _ in self._frames.values()), default=0),
-            **{name: fact for encoder in config.encoders for name, fact in encoder.facts().items()},
+            **config.encoder_facts,
             **{name: msgspec.to_builtins(fact) for codec in codecs for name, fact in codec.facts().items()},
         }
 

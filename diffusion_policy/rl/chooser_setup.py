@@ -38,7 +38,7 @@ def with_chooser(start: Network, task: Task, settings: PracticeSettings) -> tupl
         width=settings.width,
         layers=settings.layers,
         offset=settings.offset * nudges,
-        encoders=tuple(each for encoder in before.encoders for each in encoder.details()),
+        encoders=before.detail_encoders,
         team=team_config(before, task, settings) if settings.for_teams else None,
     )
     choosing = task.adviser.choosing(before, choosing) if task.adviser else choosing

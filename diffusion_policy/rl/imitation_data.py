@@ -312,6 +312,6 @@ def load_taught(policy: TorchPolicy, names: tuple[str, ...], device: torch.devic
     log.info("Practising beside %s demonstrated steps.", f"{len(data.training_rows):,}")
     demonstrations = data.demonstrations()
     cameras = (each for each in network.encoders if isinstance(each, HandCamera))
-    transforms = [each for camera in cameras for each in camera.transforms(demonstrations, vars(recipe))]
+    transforms = [each for camera in cameras for each in camera.transforms(demonstrations)]
     displacement = fitted_displacement(config, demonstrations, recipe.displacement)
     return TrainingDemonstrations(data, transforms, displacement, states)

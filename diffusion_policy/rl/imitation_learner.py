@@ -139,7 +139,7 @@ class ImitationLearner:
         self._successes.add(spec, windows, spans[successes], demonstrated=demonstrated)
         latest = {name: windows[name][:, -1] for name in spec.observations}
         rows = Demonstrations(latest, windows, windows[ACTIONS], spans, lambda name, at: latest[name][at])
-        windows |= {name: values for each in self._start.encoders for name, values in each.columns(rows).items()}
+        windows |= self._start.precompute(rows)
         if self._displacement:
             windows |= self._displacement.columns(latest, spans)
         if self._frozen_sensors:

@@ -208,7 +208,7 @@ def make_teacher(
     displacement: Displacement | None,
 ) -> tuple[ImitationLearner, ScenePointsConfig]:
     """Return a new teacher's learner and the points that it reads, from successes with `lengths` windows each."""
-    arm, spec = PRESETS["arm"], student.config.spec
+    arm, spec = PRESETS["arm"].changes, student.config.spec
     vectors = {name: spec.observations[name] for name in spec.vectors}
     spec = layout.observed_by(replace(spec, observations=vectors))
     history = {name: torch.from_numpy(windows[name]) for name in spec.vectors}

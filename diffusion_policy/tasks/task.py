@@ -1,7 +1,7 @@
 """A task makes a simulator and says what success is. What only some tasks can do is a small protocol each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, runtime_checkable
 
@@ -86,24 +86,32 @@ class Task(ABC):
 
 
 class Adviser(Protocol):
-    """Suggests a recipe, for a task that has parts of its own. `settings` are those of `train`."""
+    """Adapts the recipe to a task that has parts of its own. Its keywords are settings of `train`."""
 
     preset: str
+    """The preset to use unless the user names one."""
 
-    def obstacle(self, layout: Layout, settings: Mapping[str, Any]) -> str | None:
-        """Why a policy cannot plan in the frame of the task's body."""
+    def obstacle(
+        self, layout: Layout, *, encoder: str, augmented: bool, own_features: bool, relative_actions: bool
+    ) -> str | None:
+        """The reason why a policy cannot plan in the frame of the task's body, or None if it can.
 
-    def parts(self, config: PolicyConfig, settings: Mapping[str, Any], *, own_frame: bool) -> PolicyConfig:
-        """In place of the general parts, for the task's own layout."""
+        `augmented` says that images are cropped or jittered, and `own_features` that the user has redefined no feature.
+        """
+
+    def parts(
+        self, config: PolicyConfig, *, body_frame: bool, relative_actions: bool, relative_points: bool
+    ) -> PolicyConfig:
+        """Replace the general parts in `config` by the task's own, for data in the task's own layout."""
 
     def fine_tuned(self, encoder: EncoderConfig) -> EncoderConfig:
-        """With the same weights, for this environment."""
+        """Adapt a trained encoder's config to this environment. The encoder keeps its weights."""
 
-    def transforms(self, settings: Mapping[str, Any]) -> list[Transform]:
-        """For the task's own layout."""
+    def transforms(self) -> list[Transform]:
+        """The batch transforms for data in the task's own layout."""
 
     def choosing(self, config: PolicyConfig, choosing: Choosing) -> Choosing:
-        """In place of the general chooser."""
+        """Replace the general chooser by the task's own."""
 
 
 class TeamTask(Protocol):

@@ -128,7 +128,7 @@ def usual_observations(data: TrainingData) -> TrainingStatistics:
     spans, used = episode_spans(data.episode_ends), np.concatenate([data.split.training, data.split.held_out])
     spans = spans[np.unique(np.searchsorted(data.episode_ends, used[:, 0], side="right"))]
     rows = rows_of(spans)
-    rows = rows[(data.demonstrated & data.tame)[rows]]
+    rows = rows[(data.demonstrated & data.inliers)[rows]]
     episodes = np.searchsorted(spans[:, 1], rows, side="right")
     folds = _fold_numbers(episodes, np.zeros(len(spans), int) if data.tasks is None else data.tasks[spans[:, 0]])
     views, states = {}, None
@@ -154,8 +154,8 @@ def usual_observations(data: TrainingData) -> TrainingStatistics:
     usual = TrainingStatistics(views, states, None, most_steps, extents=extents, starts=_starts(data))
     # A trial holds the frames of a camera that froze before the hold began, which are no pause to expect.
     demonstrated = rows[~data.in_trials[rows]]
-    if not len(demonstrated) and data.earlier_usual:
-        earlier = TrainingStatistics.from_plain(data.earlier_usual)
+    if not len(demonstrated) and data.earlier_statistics:
+        earlier = TrainingStatistics.from_plain(data.earlier_statistics)
         kept = ("starts", "repeats", "pauses", "response_repeats")
         return replace(usual, **{name: getattr(earlier, name) for name in kept})
     return with_pauses(usual, data, demonstrated if len(demonstrated) else rows, places_of)
@@ -191,7 +191,7 @@ def _starts(data: TrainingData) -> np.ndarray | None:
     demonstrations = data.demonstrations()
     whole = np.concatenate([stretches[:, 0] for stretches, _ in demonstrations.stretches_by_task()])
     rows = episode_spans(data.episode_ends)[np.unique(np.searchsorted(data.episode_ends, whole, side="right")), 0]
-    rows = rows[(data.demonstrated & data.tame & ~data.in_trials)[rows]]
+    rows = rows[(data.demonstrated & data.inliers & ~data.in_trials)[rows]]
     if not len(rows := rows[_sample(len(rows), MOST_STARTS)]):
         return None
     seen = {name: data.read_array(name, rows) for name in data.spec.vectors}

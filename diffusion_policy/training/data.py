@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -48,7 +48,31 @@ WHOLE = slice(0, None)
 
 
 class TrainingData:
-    """Columns as (steps, ...) tensors, images as bytes. A window is a row of indices into them."""
+    """A dataset's columns as (steps, ...) tensors, with images as bytes. A window is a row of indices into them."""
+
+    columns: dict[str, Tensor | FrameFile]
+    streams: bool
+    """Whether the frames are read from disk for each batch."""
+    decoding: dict[str, tuple[str, FrameFile]]
+    """The column name and the frames of each camera that is still being decoded."""
+    repeated_rows: dict[str, list[int]]
+    """For each sensor, the rows whose frame equals the one before. It is complete only after `finish_decoding`."""
+    warps: dict[str, Warps]
+    """For each camera, the warps that `read` applies to episodes that were recorded from another place."""
+    tasks: np.ndarray | None
+    """(steps,): the index of each row's instruction in the spec, if it has any."""
+    demonstrated: np.ndarray
+    """bool (steps,): the steps in which a demonstrator moved the robot or idled, and its cameras worked."""
+    in_trials: np.ndarray
+    """bool (steps,): the steps that a policy played in a trial. They may be imitated, but set no guard."""
+    hashes: dict[int, str]
+    """Each episode's hash, by its number."""
+    held_out_hashes: list[str]
+    """The hashes of the episodes that are held out whole."""
+    fingerprint: str
+    """A hash that tells a resumed run whether its data has changed. Any cameras add a second part, after a hyphen."""
+    waited_s = 0.0
+    """The time spent gathering batches."""
 
     def __init__(
         self,
@@ -62,94 +86,42 @@ class TrainingData:
         again: bool = False,
         decoder: Decoder | None = None,
     ) -> None:
-        """`embeddings` are those of the spec's instructions.
+        """Read and check the data, split it, and cut it into windows. `embeddings` are the spec's instructions'.
 
-        With `again`, the policy of `config` was trained on this data with these settings, and the split is repeated.
+        With `again`, the policy of `config` was trained on this data with these settings, and its split is repeated.
         With a `decoder`, videos may go on being decoded until `finish_decoding`.
         """
         self.spec = spec = config.spec
-        self.device, self.frames = device, config.frames
-        self.episodes, self.steps = len(source.episode_ends), source.steps
-        self.warps: dict[str, Warps] = {}
-        """By camera, what `read` does to the episodes that were recorded from another place."""
+        self.device, self.home, self.frames, self.decoder = device, torch.device("cpu"), config.frames, decoder
+        self.episode_ends, self.episodes, self.steps = source.episode_ends, len(source.episode_ends), source.steps
+        self.earlier_statistics, self.warps, self._derived = config.usual, {}, Tensors()
+        self._paths = [name for codec in config.codecs for name in codec.paths()]
+        self._dataset_ends, self._weights = np.cumsum([part.steps for part in source.parts]), settings.data_weights
+        self._embeddings = None if embeddings is None else torch.from_numpy(embeddings).to(device)
         extras = [name for name in config.training_features if name not in spec.observations]
         if lacking := [name for name in extras if name not in layout.extras]:
             raise DataError(f"The policy learns from {lacking[0]}, which {source.path} lacks. Train without --init.")
+
         # Vectors first: they are quick to read, and most of what can be wrong shows in them.
-        findings = check_layout(source, layout)
+        self._findings = findings = check_layout(source, layout)
         views = {ACTIONS: layout.action} | {name: layout.observations[name] for name in spec.vectors}
         vectors = {name: view.selection.take(source.read_all) for name, view in views.items()}
-        actions = vectors[ACTIONS]
-        marks = {
-            start: episode_mark(actions[start:stop]) for start, stop in episode_spans(source.episode_ends).tolist()
-        }
-        self.hashes = dict(zip(source.episode_numbers.tolist(), marks.values(), strict=True))
-        """By each episode's number."""
-        holdout = holdout_of(source, list(marks.values()), config, settings, again=again)
+        spans = episode_spans(self.episode_ends).tolist()
+        hash_at = {start: episode_mark(vectors[ACTIONS][start:stop]) for start, stop in spans}
+        self.hashes = dict(zip(source.episode_numbers.tolist(), hash_at.values(), strict=True))
+        holdout = holdout_of(source, list(hash_at.values()), config, settings, again=again)
         copies = findings.check_copies(list(vectors.values()))
         findings.check_lengths(spec.pred_horizon, shortest := shortest_stretch(settings))
         findings.log()
         self.tasks = _task_numbers(source, layout, spec)
-        """(steps,): each row's place among the spec's instructions, if it has any."""
-        self._embeddings = None if embeddings is None else torch.from_numpy(embeddings).to(device)
-        self.columns: dict[str, Tensor | FrameFile] = {name: torch.from_numpy(rows) for name, rows in vectors.items()}
-        sizes = {name: frames.size for name, frames in self.frames.items()}
-        row_bytes = sum(math.prod(size) * (3 if name in spec.images else 4) for name, size in sizes.items())
-        self.streams = self.steps * row_bytes > 1e9 * settings.frames_in_memory_gb
-        cameras = []
-        self.repeated_rows: dict[str, list[int]] = {}
-        """For each sensor, those whose frame equals the one before. It is complete only after `finish_decoding`."""
-        self.decoder, self._findings = decoder, findings
-        self.decoding: dict[str, tuple[str, FrameFile]] = {}
-        """For each camera that `finish_decoding` has yet to take in, its column and its frames."""
-        for name, size in sizes.items():
-            key = layout.observations[name].selection.parts[0].key
-            loaded = load_frames(source, key, size, in_memory=not self.streams, decoder=decoder)
-            if len(loaded.empty) == self.steps:
-                raise DataError(
-                    f"{key!r} of {source.path} is empty in every step: all is zero or NaN. Record it again, or list "
-                    "the other columns with --observe."
-                )
-            self.columns[name], self.repeated_rows[name] = loaded.frames, loaded.repeats or []
-            cameras.append(loaded.mark)
-            findings.check_empty(key, loaded.empty)
-            if loaded.repeats is not None:
-                findings.check_camera(key, loaded.repeats)
-            elif isinstance(loaded.frames, FrameFile):
-                self.decoding[name] = key, loaded.frames
-        if decoder and not self._can_begin_early(decoder, episode_spans(source.episode_ends)):
-            self.finish_decoding()
-        if self.tasks is not None:
-            self.columns |= dict.fromkeys(spec.of_kind("text"), torch.from_numpy(self.tasks))
-        findings.log()
+        self.columns = {name: torch.from_numpy(rows) for name, rows in vectors.items()}
+        camera_hashes = self._load_sensors(source, layout, settings.frames_in_memory_gb)
 
-        self.episode_ends = ends = source.episode_ends
-        observed = {name: vectors[name] for name in spec.vectors}
-        sensors = {name: (spec.observations[name].kind, partial(self.read_array, name)) for name in sizes}
-        taken_over = interventions(source)
-        self.in_trials = trial_steps(source)
-        """bool (steps,): the steps that a policy played in a trial. They may be imitated, but set no guard."""
-        self.earlier_usual = config.usual
-        """What the alarm of a policy that is being fine-tuned expected."""
-        played = policy_episodes(source, actions, taken_over)
-        dead = dead_camera_episodes(source, observed, sensors, self.repeated_rows)
-        active_steps, waiting = np.ones(self.steps, bool), np.zeros(self.steps, bool)
-        if settings.trim_idle:
-            active_steps, waiting = without_idling(actions, observed, sensors, self.tasks, ends, spec)
-        self.demonstrated = without_mistakes(played, taken_over, ends, shortest)
-        """bool (steps,): the steps in which a demonstrator moved the robot or idled, and its cameras worked."""
-        self.demonstrated &= np.repeat(~dead, np.diff(ends, prepend=0))
-        taught, self._partial = active_steps & self.demonstrated, taken_over | waiting
-        never_held_out = np.flatnonzero(played | dead).tolist()
-        whole = split_episodes(ends, settings, holdout, copies, self.tasks, never_held_out, active_steps)
-        self.held_out_hashes = [marks[start] for start in whole.held_out[:, 0].tolist() if start in marks]
-        """Those of the episodes that are held out whole."""
-        self._dataset_ends, self._weights = np.cumsum([part.steps for part in source.parts]), settings.data_weights
-        self.split = Split(stretches_within(whole.training, taught), stretches_within(whole.held_out, taught))
-        self.training = torch.from_numpy(findings.tame_windows(windows_of(self.split.training, spec)))
-        held_out = windows_of(self.split.held_out, spec)
-        tame = held_out[~findings.wild_rows[held_out].any(axis=1)]
-        self.held_out = torch.from_numpy(tame if len(tame) else held_out)
+        active, never_held_out = self._select_steps(source, vectors, shortest, trim_idle=settings.trim_idle)
+        whole = split_episodes(self.episode_ends, settings, holdout, copies, self.tasks, never_held_out, active)
+        self.held_out_hashes = [hash_at[start] for start in whole.held_out[:, 0].tolist() if start in hash_at]
+        self.trained_on = {hash_at[start]: stop - start for start, stop in whole.training.tolist()}
+        self._cut_windows(whole, active & self.demonstrated)
         if not len(self.training):
             raise DataError(
                 f"No training episode of {source.path} has the {shortest} steps that one window needs. "
@@ -161,40 +133,70 @@ class TrainingData:
 
         vectors |= {name: layout.extras[name].read(source) for name in extras}
         self.columns |= {name: torch.from_numpy(vectors[name]) for name in extras}
-
-        def recorded_sizes(name: str) -> set[tuple[int, ...]]:
-            key = layout.observations[name].selection.parts[0].key
-            shapes = [part.columns[key].shape for part in source.parts]
-            return {each[:2] for each in (shapes if name in spec.of_kind(*FRAMES) else [spec.observations[name].shape])}
-
-        # Decoders and resizing may round differently on another machine.
-        self._exact = [
-            name
-            for name in self.columns
-            if name not in sizes or (source.quick_to_read and recorded_sizes(name) == {sizes[name]})
-        ]
         if self.streams:
             log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
-        self.waited_s = 0.0
-        """The time spent gathering batches."""
-        moving = stretches_within(episode_spans(ends), active_steps & ~waiting)
-        self._finishing = np.isin(np.arange(self.steps), moving[:, 1] - 1)
-        self.trained_on = {marks[start]: stop - start for start, stop in whole.training.tolist()}
-        self.fingerprint = self._fingerprint(source.episode_ends)
-        """Tells a resumed run whether its data has changed. Any cameras add a second part, after a hyphen."""
-        if cameras:
-            self.fingerprint += f"-{hashlib.sha256(' '.join(cameras).encode()).hexdigest()[:32]}"
+        self.fingerprint = self._fingerprint(source, layout, camera_hashes)
+        for name, values in vectors.items():  # Only now, since the hashes are of the data as it is stored.
+            findings.hold_over_wild_rows((views | layout.extras)[name].wrap(values), rows_of(self.split.training))
+
+    def _load_sensors(self, source: EpisodeSource, layout: Layout, memory_gb: float) -> list[str]:
+        """Add a column for each sensor and for any instruction, and check the frames. Returns each sensor's hash."""
+        sizes, findings, hashes = {name: each.size for name, each in self.frames.items()}, self._findings, []
+        row_bytes = sum(math.prod(size) * (3 if name in self.spec.images else 4) for name, size in sizes.items())
+        self.streams, self.repeated_rows, self.decoding = self.steps * row_bytes > 1e9 * memory_gb, {}, {}
+        for name, size in sizes.items():
+            key = layout.observations[name].selection.parts[0].key
+            loaded = load_frames(source, key, size, in_memory=not self.streams, decoder=self.decoder)
+            if len(loaded.empty) == self.steps:
+                raise DataError(
+                    f"{key!r} of {source.path} is empty in every step: all is zero or NaN. Record it again, or list "
+                    "the other columns with --observe."
+                )
+            self.columns[name], self.repeated_rows[name] = loaded.frames, loaded.repeats or []
+            hashes.append(loaded.mark)
+            findings.check_empty(key, loaded.empty)
+            if loaded.repeats is not None:
+                findings.check_camera(key, loaded.repeats)
+            elif isinstance(loaded.frames, FrameFile):
+                self.decoding[name] = key, loaded.frames
+        if self.decoder and not self._can_begin_early(self.decoder, episode_spans(self.episode_ends)):
+            self.finish_decoding()
+        if self.tasks is not None:
+            self.columns |= dict.fromkeys(self.spec.of_kind("text"), torch.from_numpy(self.tasks))
+        findings.log()
+        return hashes
+
+    def _select_steps(
+        self, source: EpisodeSource, vectors: Mapping[str, np.ndarray], shortest: int, *, trim_idle: bool
+    ) -> tuple[np.ndarray, list[int]]:
+        """Find the `demonstrated` steps. Returns the steps that are not idle, and the episodes never to hold out."""
+        spec, ends, actions = self.spec, self.episode_ends, vectors[ACTIONS]
+        observed = {name: vectors[name] for name in spec.vectors}
+        sensors = {name: (spec.observations[name].kind, partial(self.read_array, name)) for name in self.frames}
+        taken_over, self.in_trials = interventions(source), trial_steps(source)
+        played = policy_episodes(source, actions, taken_over)
+        dead = dead_camera_episodes(source, observed, sensors, self.repeated_rows)
+        active, waiting = np.ones(self.steps, bool), np.zeros(self.steps, bool)
+        if trim_idle:
+            active, waiting = without_idling(actions, observed, sensors, self.tasks, ends, spec)
+        alive = np.repeat(~dead, np.diff(ends, prepend=0))
+        self.demonstrated = without_mistakes(played, taken_over, ends, shortest) & alive
+        moving = stretches_within(episode_spans(ends), active & ~waiting)
+        self._partial, self._finishing = taken_over | waiting, np.isin(np.arange(self.steps), moving[:, 1] - 1)
+        return active, np.flatnonzero(played | dead).tolist()
+
+    def _cut_windows(self, whole: Split, usable: np.ndarray) -> None:
+        """Cut the `usable` steps, bool (steps,), of the split into windows, and leave out those with an outlier."""
+        self.split = Split(stretches_within(whole.training, usable), stretches_within(whole.held_out, usable))
+        self.training = torch.from_numpy(self._findings.tame_windows(windows_of(self.split.training, self.spec)))
+        self.inliers, held_out = ~self._findings.wild_rows, windows_of(self.split.held_out, self.spec)
+        clean = held_out[self.inliers[held_out].all(axis=1)]
+        self.held_out = torch.from_numpy(clean if len(clean) else held_out)
         rows = rows_of(self.split.training)
-        for name, values in vectors.items():  # Only now: the fingerprint and the marks are of the data as it is stored.
-            findings.hold_over_wild_rows((views | layout.extras)[name].wrap(values), rows)
-        self.tame = ~findings.wild_rows
-        self.training_rows = torch.from_numpy(rows[self.tame[rows]])
+        self.training_rows = torch.from_numpy(rows[self.inliers[rows]])
         self._last_rows = torch.zeros(self.steps, dtype=torch.int64)
         for start, stop in self.split.training:
             self._last_rows[start:stop] = stop - 1
-        self.home = torch.device("cpu")
-        self._paths = [name for codec in config.codecs for name in codec.paths()]
-        self._derived: Tensors = {}
 
     def _can_begin_early(self, decoder: Decoder, spans: np.ndarray) -> bool:
         """Whether the videos are worth decoding in the background, and nothing that is decided now needs them all."""
@@ -246,13 +248,21 @@ class TrainingData:
         for name in ("training", "held_out", "training_rows", "_last_rows"):
             setattr(self, name, getattr(self, name).to(self.home))
 
-    def _fingerprint(self, episode_ends: np.ndarray) -> str:
-        """All that a run of format 1 stored. Of the images, it covers a few hundred at most."""
-        digest = hashlib.sha256(episode_ends.tobytes())
-        for column in map(self.columns.__getitem__, self._exact):
-            rows = torch.arange(0, len(column), math.ceil(len(column) / 256) if column.ndim > 2 else 1)
-            digest.update(column.index_select(0, rows).numpy().tobytes())
-        return digest.hexdigest()
+    def _fingerprint(self, source: EpisodeSource, layout: Layout, camera_hashes: list[str]) -> str:
+        """The first part is all that a run of format 1 stored. It covers at most a few hundred frames of a camera."""
+
+        def is_exact(name: str) -> bool:  # Decoders and resizing may round differently on another machine.
+            key, feature = layout.observations[name].selection.parts[0].key, self.spec.observations[name]
+            shapes = [part.columns[key].shape for part in source.parts] if feature.kind in FRAMES else [feature.shape]
+            return source.quick_to_read and {shape[:2] for shape in shapes} == {self.frames[name].size}
+
+        digest = hashlib.sha256(self.episode_ends.tobytes())
+        for name, column in self.columns.items():
+            if name not in self.frames or is_exact(name):
+                rows = torch.arange(0, len(column), math.ceil(len(column) / 256) if column.ndim > 2 else 1)
+                digest.update(column.index_select(0, rows).numpy().tobytes())
+        cameras = hashlib.sha256(" ".join(camera_hashes).encode()).hexdigest()[:32]
+        return f"{digest.hexdigest()}-{cameras}" if camera_hashes else digest.hexdigest()
 
     def demonstrations(self) -> Demonstrations:
         """Call it before `hold_on_device`."""

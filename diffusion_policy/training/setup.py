@@ -1,7 +1,7 @@
 """From the user's settings to an untrained learner."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
@@ -21,12 +21,13 @@ from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_lay
 from diffusion_policy.datasets.profile.fit import no_wider
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import JoinedSource
-from diffusion_policy.encoders.base import Demonstrations
+from diffusion_policy.encoders.base import Augmented, Demonstrations, Illustrated, Survey, SurveyedConfig
 from diffusion_policy.encoders.hand.camera import HandCamera
 from diffusion_policy.encoders.hand.recordings import register_for_fine_tuning, register_recordings
 from diffusion_policy.encoders.poses import ObjectPosesConfig
+from diffusion_policy.encoders.resnet import PretrainedConfig
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.models.augmentation import ACTIONS
+from diffusion_policy.models.augmentation import ACTIONS, Transform
 from diffusion_policy.models.augmentation.state import Displacement
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.devices import suited_device
@@ -63,14 +64,14 @@ log = logging.getLogger(__name__)
 def prepare(
     given: Mapping[str, Any], group: ProcessGroup, saved: Path | None = None, decoder: Decoder | None = None
 ) -> tuple[Learner, Task | None]:
-    """Nothing is written but the frame cache.
+    """Open the data, resolve the recipe, and fit a network to the demonstrations. Only the frame cache is written.
 
-    `saved` is a resumed run's own checkpoint. With it, `given` are that run's final settings.
-    With a `decoder`, videos may still be decoding on return. The policy then has no alarm yet.
+    `saved` is the checkpoint of a run that resumes, and `given` are then that run's final settings. With a `decoder`,
+    videos may still be decoding on return, and the policy then has no alarm yet.
     """
     settings = with_changes(Settings(), given) if saved else Choices(given).settings()
     if settings.encoder != "none":
-        kinds.find("encoders", settings.encoder, without=kinds.RECIPE_ENCODERS)
+        kinds.find("encoders", settings.encoder, where=lambda config: config.selectable)
     earlier = load_torch(start, device="cpu").network if (start := saved or settings.init) is not None else None
     parent = replace(earlier.config, chooser=None) if earlier else None
     if parent and not saved:
@@ -90,59 +91,80 @@ def prepare(
             with closing(task.simulator(config.spec, None)) as simulator:
                 simulator.announce()
         network, embeddings = _first_network(config, settings, layout, proposer_of(earlier) if earlier else None)
-        config, group.device = network.config, suited_device(group.device, settings.device, network)
-        seen = config.trained_on if settings.init else {}
+        group.device = suited_device(group.device, settings.device, network)
         if given.get("holdout") == 0 and not saved:  # The user asks to train on what an earlier run held out, too.
-            config = replace(config, held_out=())
+            network.config = replace(network.config, held_out=())
         data = TrainingData(
-            source, layout, config, settings, group.device, embeddings, again=bool(saved), decoder=decoder
+            source, layout, network.config, settings, group.device, embeddings, again=bool(saved), decoder=decoder
         )
         log_holdout(data.hashes, data.held_out_hashes, data.trained_on, None if saved else parent)
-        origin = source.attributes.get("source")
 
     demonstrations = replace(data.demonstrations(), mixed=in_bfloat16(settings, torch.device("cpu")))
-    for camera in (each for each in network.encoders if isinstance(each, HandCamera)):
-        if settings.init:
-            register_for_fine_tuning(camera, demonstrations)
-        else:
-            register_recordings(camera.config, demonstrations)
+    _register_cameras(network, demonstrations, fine_tuning=bool(settings.init))
     if not earlier:
-        if (
-            encoders := tuple(filter(None, (each.surveyed(demonstrations) for each in config.encoders)))
-        ) != config.encoders:
-            network = PolicyNetwork(config := replace(config, encoders=encoders))
-        network.fit(demonstrations)
-    transforms = [each for encoder in network.encoders for each in encoder.transforms(demonstrations, vars(settings))]
-    if task and task.adviser and layout.task:
-        transforms += task.adviser.transforms(vars(settings))
-    pictures = [picture for encoder in network.encoders if (picture := encoder.picture(demonstrations)) is not None]
+        network = _fitted(network, demonstrations, settings.encoder_weights)
+    transforms = _transforms(network, demonstrations, task if layout.task else None, settings)
+    pictures = [each.picture(demonstrations) for each in network.encoders if isinstance(each, Illustrated)]
     if not saved:
-        settings = with_objects_in_mind(settings, config, given)
-        # If it is not known what the first policy saw, nothing is known to be unseen by this one.
-        marks = data.trained_on | seen if seen or not settings.init else {}
-        network.config = replace(
-            config,
-            spec=with_magnitudes(_bounded_spec(config, parent, data, settings), demonstrations),
-            environment=task.environment if task else None,
-            columns={name: str(view.selection) for name, view in layout.observations.items()},
-            task_texts=config.task_texts | task_texts(source, layout),
-            action_columns=str(layout.action.selection),
-            trained_on={mark: max(steps, data.trained_on.get(mark, 0)) for mark, steps in marks.items()},
-            held_out=_held_out_so_far(parent, data),
-            training=_provenance(settings, data, origin),
-            usual=None,
-        )
+        settings = with_objects_in_mind(settings, network.config, given)
+        spec = with_magnitudes(_bounded_spec(network.config, parent, data, settings.profile), demonstrations)
+        config = replace(network.config, spec=spec, environment=task.environment if task else None, usual=None)
+        network.config = _with_provenance(config, parent, source, layout, data, settings)
         network.take_ranges()
     # A run that was stopped while its videos were being decoded has no alarm yet either.
     if not (data.decoding or network.config.usual or (saved and source.quick_to_read)):
         network.config = replace(network.config, usual=usual_observations(data).to_plain())
-    data.add_derived({name: rows for each in network.encoders for name, rows in each.columns(demonstrations).items()})
-    if displacement := fitted_displacement(config, demonstrations, settings.displacement):
+
+    data.add_derived(network.precompute(demonstrations))
+    if displacement := fitted_displacement(network.config, demonstrations, settings.displacement):
         vectors = {name: demonstrations.joined([name]) for name in config.spec.vectors}
         data.add_derived(displacement.columns(vectors, demonstrations.stretches))
     data.hold_on_device()
     learner = Learner(network.to(group.device), data, settings, transforms, group, displacement)
-    learner.pictures = pictures
+    learner.pictures = [each for each in pictures if each is not None]
+    _log_summary(learner, layout)
+    return learner, task
+
+
+def _register_cameras(network: PolicyNetwork, data: Demonstrations, *, fine_tuning: bool) -> None:
+    """Warp the episodes in which a fixed camera stood elsewhere into one common view."""
+    for camera in (each for each in network.encoders if isinstance(each, HandCamera)):
+        if fine_tuning:
+            register_for_fine_tuning(camera, data)
+        else:
+            register_recordings(camera.config, data)
+
+
+def _fitted(network: PolicyNetwork, data: Demonstrations, encoder_weights: str) -> PolicyNetwork:
+    """Let the encoders survey the demonstrations, and fit a new policy's scaling to them.
+
+    If a survey changes an encoder's shape, the network is built again. Its weights continue the random numbers of the
+    first build, so a seed gives the same policy only as long as both builds take place.
+    """
+    surveys: list[Survey] = []
+    for part in network.config.encoders:
+        if survey := part.survey(data, surveys) if isinstance(part, SurveyedConfig) else Survey(part):
+            surveys.append(survey)
+    if (encoders := tuple(each.config for each in surveys)) != network.config.encoders:
+        network = _new_network(replace(network.config, encoders=encoders), encoder_weights)
+    for encoder, survey in zip(network.encoders, surveys, strict=True):
+        if survey.weights:
+            encoder.load_state_dict(encoder.state_dict() | survey.weights)
+    network.fit(data)
+    return network
+
+
+def _transforms(network: PolicyNetwork, data: Demonstrations, task: Task | None, settings: Settings) -> list[Transform]:
+    """The encoders' and the task's batch transforms. One may name, in `enabled_by`, a setting that turns it off."""
+    wanted = [
+        each for encoder in network.encoders if isinstance(encoder, Augmented) for each in encoder.transforms(data)
+    ]
+    wanted += task.adviser.transforms() if task and task.adviser else []
+    return [each for each in wanted if not hasattr(each, "enabled_by") or getattr(settings, each.enabled_by)]
+
+
+def _log_summary(learner: Learner, layout: Layout) -> None:
+    data, group = learner.data, learner.group
     log.info(
         f"{data.episodes:,} episodes, {data.steps:,} steps: {len(data.training):,} windows to train on and "
         f"{len(data.held_out):,} held out."
@@ -150,17 +172,35 @@ def prepare(
     if extras := [name for name in data.columns if name in layout.extras]:
         log.info("Training also reads the recorded %s. The policy itself does not.", ", ".join(extras))
     log.info(
-        f"Preset {settings.preset}: {sum(weights.numel() for weights in network.parameters()):,} parameters on "
-        f"{group.device}{f' in {group.size} processes' * (group.size > 1)}, in "
+        f"Preset {learner.settings.preset}: {sum(each.numel() for each in learner.network.parameters()):,} parameters "
+        f"on {group.device}{f' in {group.size} processes' * (group.size > 1)}, in "
         f"{'bfloat16' if learner.step.mixed else 'float32'}."
     )
-    return learner, task
 
 
-def _held_out_so_far(parent: PolicyConfig | None, data: TrainingData) -> tuple[str, ...]:
-    """An earlier run's are remembered even if this data lacks them, since the next fine-tuning may not."""
-    earlier = set(parent.held_out or ()) if parent else set()
-    return tuple(sorted(earlier - data.trained_on.keys() | set(data.held_out_hashes)))
+def _with_provenance(
+    config: PolicyConfig,
+    parent: PolicyConfig | None,
+    source: EpisodeSource,
+    layout: Layout,
+    data: TrainingData,
+    settings: Settings,
+) -> PolicyConfig:
+    """Record in `config` which columns and episodes the policy is trained on, and with which settings."""
+    seen = config.trained_on if settings.init else {}
+    # If it is not known what the first policy saw, nothing is known to be unseen by this one.
+    trained_on = data.trained_on | seen if seen or not settings.init else {}
+    # An earlier run's held-out episodes are remembered even if this data lacks them, since the next run's may not.
+    held_out = set(parent.held_out or () if parent else ()) - data.trained_on.keys() | set(data.held_out_hashes)
+    return replace(
+        config,
+        columns={name: str(view.selection) for name, view in layout.observations.items()},
+        task_texts=config.task_texts | task_texts(source, layout),
+        action_columns=str(layout.action.selection),
+        trained_on={key: max(steps, data.trained_on.get(key, 0)) for key, steps in trained_on.items()},
+        held_out=tuple(sorted(held_out)),
+        training=_training_record(settings, data, source.attributes.get("source")),
+    )
 
 
 def fitted_displacement(config: PolicyConfig, data: Demonstrations, strength: float) -> Displacement | None:
@@ -175,13 +215,15 @@ def fitted_displacement(config: PolicyConfig, data: Demonstrations, strength: fl
     )
 
 
-def _bounded_spec(config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, settings: Settings) -> Spec:
+def _bounded_spec(
+    config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, statements: Sequence[str]
+) -> Spec:
     """A trial's actions may reach the guards, which would double with each round of training if those counted."""
     rows = torch.arange(data.steps)
     vectors = {name: data.read(name, rows).numpy() for name in config.spec.vectors}
-    demonstrated = stretches_within(data.split.training, data.tame & ~data.in_trials)
-    stretches = demonstrated if len(demonstrated) else stretches_within(data.split.training, data.tame)
-    spec = with_trained_bounds(config, parent, vectors, data.read(ACTIONS, rows).numpy(), stretches, settings.profile)
+    demonstrated = stretches_within(data.split.training, data.inliers & ~data.in_trials)
+    stretches = demonstrated if len(demonstrated) else stretches_within(data.split.training, data.inliers)
+    spec = with_trained_bounds(config, parent, vectors, data.read(ACTIONS, rows).numpy(), stretches, statements)
     return spec if len(demonstrated) or not parent else no_wider(spec, parent.spec)
 
 
@@ -193,14 +235,20 @@ def _first_network(
     if config.spec.instructions:
         config, embeddings = embedded(config, layout, earlier)
     torch.manual_seed(settings.seed)
+    if not earlier:
+        return _new_network(config, settings.encoder_weights), embeddings
     network = PolicyNetwork(config)
-    if earlier:
-        if embeddings is not None:
-            grow(earlier, embeddings, network)
-        network.load_state_dict(earlier.state_dict(), strict=False)  # Either may lack a continuation.
-    elif settings.encoder == "pretrained":
-        load_pretrained(network, *read_pretrained(settings.encoder_weights))
+    if embeddings is not None:
+        grow(earlier, embeddings, network)
+    network.load_state_dict(earlier.state_dict(), strict=False)  # Either may lack a continuation.
     return network, embeddings
+
+
+def _new_network(config: PolicyConfig, encoder_weights: str) -> PolicyNetwork:
+    network = PolicyNetwork(config)
+    if any(isinstance(each, PretrainedConfig) for each in config.encoders):
+        load_pretrained(network, *read_pretrained(encoder_weights))
+    return network
 
 
 @contextmanager
@@ -242,7 +290,7 @@ def _layout(source: EpisodeSource, settings: Settings, task: Task | None) -> Lay
     return chosen_layout(source, settings.observe, settings.action, images=images)
 
 
-def _provenance(settings: Settings, data: TrainingData, origin: object) -> dict[str, Any]:
+def _training_record(settings: Settings, data: TrainingData, origin: object) -> dict[str, Any]:
     """Checkpoints get shared, so this names files but not the folders that they lay in."""
     elsewhere = ("data", "env", "env_kwargs", "env_keys")
     stated = {name: value for name, value in msgspec.to_builtins(settings).items() if name not in elsewhere}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from diffusion_policy.encoders.base import DEMONSTRATED, Auxiliary, EncoderConfig
+from diffusion_policy.encoders.base import Auxiliary, EncoderConfig, SurveyedConfig
 from diffusion_policy.errors import CheckpointError
 from diffusion_policy.models.augmentation import Batch, Transform
 from diffusion_policy.models.checkpoint import load_weights
@@ -24,6 +24,7 @@ from diffusion_policy.models.network import Denoised, PolicyNetwork, output_of
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.optimizers import Ema, OptimizerStep
 from diffusion_policy.training.parallel import ProcessGroup, Shards, shard_count
+from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.recipes.settings import Settings
 
 # MERGED Networks and optimisers as one flat table of named tensors, which is what a run resumes from.
@@ -99,7 +100,8 @@ class TrainingStep:
     def resize(self, batch_size: int, noise_draws: int) -> None:
         """Expect batches of this many windows from now on, counted over all processes."""
         self.batch_size, self._noise_draws, settings = batch_size, noise_draws, self.settings
-        small = settings.preset == "arm" and self.network.config.traces
+        preset = PRESETS.get(settings.preset)  # Practice takes the name from a checkpoint, which may have any.
+        small = preset and preset.shards_batches and self.network.config.traces
         shares = small and self.own_cores and not (self.auxiliaries or settings.prioritized)
         self.cores = shard_count(batch_size, torch.get_num_threads()) if shares else 1
         """The number that share each batch."""
@@ -111,7 +113,7 @@ class TrainingStep:
         for part, live, averaged in zip(
             network.config.encoders, network.encoders, self.ema.network.encoders, strict=True
         ):
-            if part.storable:
+            if _is_storable(part):
                 live.load_state_dict(averaged.state_dict())
                 self.optimise[network].freeze(live)
 
@@ -193,8 +195,12 @@ def reads_sensors(config: PolicyConfig) -> list[EncoderConfig]:
     return [each for each in config.encoders if set(each.training_features()) & {*config.spec.sensors}]
 
 
+def _is_storable(encoder: EncoderConfig) -> bool:
+    return isinstance(encoder, SurveyedConfig) and encoder.storable
+
+
 def can_store(config: PolicyConfig) -> bool:
-    return bool(sensing := reads_sensors(config)) and all(each.storable for each in sensing)
+    return bool(sensing := reads_sensors(config)) and all(_is_storable(each) for each in sensing)
 
 
 def frozen_outputs(
@@ -206,7 +212,7 @@ def frozen_outputs(
     """
     network, outputs = step.network, Tensors()
     for number, (part, encoder) in enumerate(zip(network.config.encoders, network.encoders, strict=True)):
-        if not part.storable:
+        if not _is_storable(part):
             continue
         versions = []
         for jittered in (False, True):
@@ -219,7 +225,7 @@ def frozen_outputs(
                 for transform in transforms if jittered else ():
                     transform(batch)
                 with torch.no_grad(), step.autocast():
-                    blocks.append(encoder(batch.history | {DEMONSTRATED: batch.actions}).float())
+                    blocks.append(encoder(batch.history, demonstrated=True).float())
             versions.append(torch.cat(blocks))
         outputs[output_of(number)] = torch.stack(versions, 1)
     return outputs

@@ -104,7 +104,7 @@ def test_the_help_gives_the_values_of_the_preset_that_a_run_takes(command, write
     assert command("train", "--data", write_demos(moves(1)), "--out", "run", *QUICK, *flags).status == 0
     stored = json.loads(Path("run/settings.json").read_text())
     text = " ".join(re.sub("[^ -~]", " ", command("train", *flags, "--help").out).split())
-    assert all(f"{name}={value}" in text for name, value in PRESETS[stored["preset"]].items())
+    assert all(f"{name}={value}" in text for name, value in PRESETS[stored["preset"]].changes.items())
     shown = dict(re.findall(r"--([a-z-]+)[ ,](?:(?!\(default:).)*\(default: ([^)]*)\)", text.partition("--help")[2]))
     numbers = {
         name.replace("-", "_"): value for name, value in shown.items() if re.fullmatch(r"[\d.]+|True|False", value)

@@ -75,7 +75,7 @@ def test_streaming_reads_ahead_the_frames_of_the_next_batch(learner_with, monkey
 
 
 def test_it_is_off_by_default_and_cannot_be_turned_on_midway(learner_with):
-    assert not any(preset.get("prioritized") for preset in PRESETS.values())
+    assert not any(preset.changes.get("prioritized") for preset in PRESETS.values())
     plain = learner_with(prioritized=False)
     plain.update(0, 1e-3)
     with pytest.raises(CheckpointError, match="lacks the priorities"):

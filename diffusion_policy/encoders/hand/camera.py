@@ -1,10 +1,10 @@
 """One camera, seen from each hand that was found in it, or else as a whole."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import cv2
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from diffusion_policy.configs import Count, Share, Width
 from diffusion_policy.datasets.camera_places import is_fixed, sample_rows
-from diffusion_policy.encoders.base import DEMONSTRATED, Demonstrations, Encoder, EncoderConfig, Frames
+from diffusion_policy.encoders.base import Demonstrations, Encoder, Frames, Survey, SurveyedConfig
 from diffusion_policy.encoders.hand.finding import GivenPixels, Hand, StateFeatures, find_hands, track_corners
 from diffusion_policy.encoders.hand.following import Bump, Follower, Landmarks
 from diffusion_policy.encoders.hand.views import KEYPOINT_GAIN, CropEncoder, Jitter, draw_hands, pictured_rows
@@ -36,27 +36,44 @@ MOST_FOLLOWER_FRAMES = 320
 FEWEST_GIVEN = 3
 Pixels = Annotated[int, Meta(ge=8, le=512, multiple_of=4)]
 Span = Annotated[float, Meta(ge=0.05, le=4)]
+Pictures = Callable[[Demonstrations, str, Tensor], Tensor]
+"""Gives RGB bytes of a camera at some rows, in which to look for hands and landmarks."""
 
 
 def corrected_frames_of(camera: str) -> str:
     """The name under which later encoders find a followed camera's latest frames, in the demonstrations' view."""
-    return f"the corrected frames of {camera}"
+    return f"corrected_frames/{camera}"
 
 
 def live_pixels_of(camera: str) -> str:
     """The name of where each pixel of those lies in the frame that was given, as `Follower` returns it."""
-    return f"the live pixels of {camera}"
+    return f"live_pixels/{camera}"
 
 
 def other_rooms(data: Demonstrations, camera: str, changes: RoomChanges, share: float) -> OtherRooms | None:
     """Rooms for the fraction `share` of a fixed camera's frames. The views and the detector paint them only once."""
-    if not share:
+    if not (share and (rooms := copy(data.cached(_painted_rooms, camera, changes)))):
         return None
-    if (key := f"the rooms of {camera}, {changes}") not in data.findings:
-        data.findings[key] = OtherRooms.fitted(data.take(camera, data.spread_rows()), changes, share)
-    if rooms := copy(data.findings[key]):
-        rooms.share = share
+    rooms.share = share
     return rooms
+
+
+def _painted_rooms(data: Demonstrations, camera: str, changes: RoomChanges) -> OtherRooms | None:
+    return OtherRooms.fitted(data.take(camera, data.spread_rows()), changes, 1.0)
+
+
+def _recorded_frames(data: Demonstrations, camera: str, rows: Tensor) -> Tensor:
+    return data.take(camera, rows)
+
+
+def is_fixed_camera(data: Demonstrations, camera: str, pictures: Pictures = _recorded_frames) -> bool:
+    """Whether the camera's background stays still within the training episodes."""
+    return data.cached(_has_still_background, camera, pictures)
+
+
+def _has_still_background(data: Demonstrations, camera: str, pictures: Pictures) -> bool:
+    rows = torch.from_numpy(sample_rows(data.stretches))
+    return bool(is_fixed(lambda episode: pictures(data, camera, rows[episode]).numpy(), len(rows)))
 
 
 def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool = True) -> Feature:
@@ -67,8 +84,9 @@ def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool 
 
 
 @dataclass(frozen=True, kw_only=True)
-class HandConfig(EncoderConfig):
+class HandConfig(SurveyedConfig):
     traces = storable = True
+    as_pictures = staticmethod(_recorded_frames)
     kind: str = "hand"
     features: tuple[str, ...]
     """The camera, and then the vectors that say where the hands are."""
@@ -105,9 +123,6 @@ class HandConfig(EncoderConfig):
     def groups(cls, spec: Spec) -> list[tuple[str, ...]]:
         return [(name, *spec.vectors) for name in spec.images]
 
-    def encoded_features(self) -> tuple[str, ...]:
-        return self.features[:1]
-
     def frames(self, spec: Spec) -> dict[str, Frames]:
         return {
             self.features[0]: Frames(
@@ -120,7 +135,7 @@ class HandConfig(EncoderConfig):
 
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
         """RGB bytes, in which to look for hands and landmarks."""
-        return data.take(self.features[0], rows)
+        return self.as_pictures(data, self.features[0], rows)
 
     def sample(self, data: Demonstrations, spans: np.ndarray) -> Callable[[int], np.ndarray]:
         """A function that gives a few frames of each of `spans` (episodes, 2)."""
@@ -128,10 +143,7 @@ class HandConfig(EncoderConfig):
         return lambda episode: self.pictures(data, rows[episode]).numpy()
 
     def is_fixed(self, data: Demonstrations) -> bool:
-        if (key := f"whether {self.features[0]} is fixed") not in data.findings:
-            fixed = self.given_pixels(data) or is_fixed(self.sample(data, data.stretches), len(data.stretches))
-            data.findings[key] = bool(fixed)
-        return data.findings[key]
+        return bool(self.given_pixels(data)) or is_fixed_camera(data, self.features[0], self.as_pictures)
 
     def given_pixels(self, data: Demonstrations) -> GivenPixels | None:
         """Those of this camera, in the frames that training reads."""
@@ -189,9 +201,8 @@ class HandConfig(EncoderConfig):
         follower = Follower(frames.shape[1:3], self.landmarks, hand_map.features.six_d.size, hand_map.hands)
         return follower if follower.fit(frames, *hand_map.at_rows(data, self.features[1:], rows)) else None
 
-    def surveyed(self, data: Demonstrations) -> Self:
+    def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey:
         camera, (hands, hand_map) = self.features[0], self.found_hands(data)
-        data.findings[camera] = hands
         if hands:
             log.info(
                 f"Found {('a hand', 'two hands')[len(hands) - 1]} in {camera}, so the views are centred there. In "
@@ -209,9 +220,12 @@ class HandConfig(EncoderConfig):
         follower = self.fitted_follower(data, hand_map) if self.landmarks and self.is_fixed(data) else None
         if self.landmarks and self.is_fixed(data) and not follower:
             log.info("Too little stays still in %s to follow it when it is moved.", camera)
-        data.findings[live_pixels_of(camera)] = follower
+        weights = (hand_map.state_dict() if hands else {}) | (
+            follower.state_dict(prefix="follower.") if follower else {}
+        )
         landmarks = self.landmarks if follower else 0
-        return replace(self, hands=len(hands), reads_rotations=True, landmarks=landmarks, bump_landmarks=0)
+        config = replace(self, hands=len(hands), reads_rotations=True, landmarks=landmarks, bump_landmarks=0)
+        return HandSurvey(config, weights, camera=camera, hand_map=hand_map)
 
     def build(self, spec: Spec) -> Encoder:
         return HandCamera(self, spec)
@@ -248,6 +262,18 @@ class HandMap(nn.Module):
         return self.for_follower(rows, [data.take(name, rows) for name in vectors])
 
 
+@dataclass(frozen=True, kw_only=True)
+class HandSurvey(Survey):
+    camera: str
+    hand_map: HandMap
+
+
+def hands_in(camera: str, surveys: Sequence[Survey]) -> HandMap | None:
+    """The map to the hands' pixels in `camera`, if one of the `surveys` found any hand there."""
+    maps = (each.hand_map for each in surveys if isinstance(each, HandSurvey) and each.camera == camera)
+    return next((each for each in maps if each.hands), None)
+
+
 class HandCamera(HandMap, Encoder):
     view = CropEncoder
     middle: Tensor
@@ -273,13 +299,7 @@ class HandCamera(HandMap, Encoder):
         if config.landmarks:
             self.follower = Follower(self.frame_size, config.landmarks, self.features.six_d.size, config.hands)
 
-    def fit(self, data: Demonstrations) -> None:
-        if self.config.hands:
-            self.fit_to(data.joined(self.vectors)[data.training_rows], data.findings[self.name])
-        if self.follower:
-            self.follower.load_state_dict(data.findings[live_pixels_of(self.name)].state_dict())
-
-    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
+    def transforms(self, data: Demonstrations) -> list[Transform]:
         config = self.config
         rooms = other_rooms(data, self.name, config.room_changes, config.other_rooms) if config.hands else None
         return [ChangeRooms(self.name, rooms)] if rooms else []
@@ -297,7 +317,8 @@ class HandCamera(HandMap, Encoder):
             return episode[self.name]
         return self.follower(*known)[0].unflatten(0, (-1, steps))
 
-    def forward(self, seen: Tensors) -> Tensor:
+    def forward(self, seen: Tensors, *, demonstrated: bool = False) -> Tensor:
+        """`demonstrated` says that the frames are from the demonstrations, so the camera has not been moved."""
         steps = self.config.steps
         frames = self.frames(seen[self.name][:, -steps:].flatten(0, 1))
         states, hands = self.for_follower(frames, [seen[name][:, -steps:].flatten(0, 1) for name in self.vectors])
@@ -305,11 +326,11 @@ class HandCamera(HandMap, Encoder):
         change: Jitter | Bump | None = None
         if self.training:
             change = Jitter.draw(frames, self.config.colour_jitter)
-        elif self.follower and DEMONSTRATED not in seen:
+        elif self.follower and not demonstrated:
             frames, pixels = self.follower(frames, states, hands)
             seen[corrected_frames_of(self.name)] = frames.unflatten(0, (-1, steps))[:, -1]
             seen[live_pixels_of(self.name)] = pixels.unflatten(0, (-1, steps))[:, -1]
-        elif self.landmarks and DEMONSTRATED not in seen:
+        elif self.landmarks and not demonstrated:
             change = self.landmarks(frames)
         each = len(self.config.spans)
         points = [view(frames, centres[:, n // each], change) for n, view in enumerate(self.views)]

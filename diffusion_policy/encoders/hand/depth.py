@@ -27,31 +27,31 @@ FARTHEST = 4
 """What lies this many times as far as the nearest things is taken for background."""
 
 
+def _relief_pictures(data: Demonstrations, camera: str, rows: Tensor) -> Tensor:
+    """What stands out from its surroundings is bright: fingers over a table, as much as an arm before a wall."""
+    depth, (_, far) = data.take(camera, rows), data.cached(_range, camera)
+    filled = depth.where(depth > 0, far).clamp(max=far).log().flatten(0, -3).numpy()
+    smooth = np.stack([cv2.medianBlur(each, 3) for each in filled])  # Specks of holes would pass for corners.
+    around = np.stack([cv2.GaussianBlur(each, (0, 0), max(each.shape) / 40) for each in smooth])
+    grey = torch.from_numpy(128 + 127 * np.tanh(TRACKING_GAIN * (around - smooth))).byte().view(depth.shape)
+    return grey[..., None].expand(*depth.shape, 3).contiguous()
+
+
 @dataclass(frozen=True, kw_only=True)
 class DepthConfig(HandConfig):
+    selectable, as_pictures = False, staticmethod(_relief_pictures)
     kind: str = "depth"
     landmarks: Literal[0] = 0
     bump_landmarks: Literal[0] = 0
-
-    def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
-        """What stands out from its surroundings is bright: fingers over a table, as much as an arm before a wall."""
-        depth, (_, far) = data.take(self.features[0], rows), _range(data, self.features[0])
-        filled = depth.where(depth > 0, far).clamp(max=far).log().flatten(0, -3).numpy()
-        smooth = np.stack([cv2.medianBlur(each, 3) for each in filled])  # Specks of holes would pass for corners.
-        around = np.stack([cv2.GaussianBlur(each, (0, 0), max(each.shape) / 40) for each in smooth])
-        grey = torch.from_numpy(128 + 127 * np.tanh(TRACKING_GAIN * (around - smooth))).byte().view(depth.shape)
-        return grey[..., None].expand(*depth.shape, 3).contiguous()
 
     def build(self, spec: Spec) -> Encoder:
         return DepthCamera(self, spec)
 
 
 def _range(data: Demonstrations, name: str) -> tuple[float, float]:
-    if (key := f"the range of {name}") not in data.findings:
-        depth = data.take(name, data.spread_rows())[:, ::2, ::2]
-        near, far = depth[depth > 0].quantile(torch.tensor([0.01, 0.8])).tolist() if depth.any() else (0, 1)
-        data.findings[key] = near, min(max(far, 1.001 * near), FARTHEST * near) or 1
-    return data.findings[key]
+    depth = data.take(name, data.spread_rows())[:, ::2, ::2]
+    near, far = depth[depth > 0].quantile(torch.tensor([0.01, 0.8])).tolist() if depth.any() else (0, 1)
+    return near, min(max(far, 1.001 * near), FARTHEST * near) or 1
 
 
 class DepthView(CropEncoder):
@@ -74,8 +74,7 @@ class DepthCamera(HandCamera):
         self.register_buffer("usual", torch.ones(()))
 
     def fit(self, data: Demonstrations) -> None:
-        super().fit(data)
-        self.usual.fill_(sum(_range(data, self.name)) / 2)
+        self.usual.fill_(sum(data.cached(_range, self.name)) / 2)
 
     def frames(self, raw: Tensor) -> Tensor:
         depth = (resize_depth(raw, self.frame_size) / self.usual).clamp(max=3)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -15,6 +16,7 @@ from diffusion_policy.models.augmentation.backgrounds import OtherRooms
 from diffusion_policy.models.augmentation.state import warp
 from diffusion_policy.models.layers import full_precision
 
+Network = TypeVar("Network", bound="HeatMaps")
 CHANNELS, STRIDE = 16, 2
 LABEL_SPREAD = 0.7
 """The standard deviation of the Gaussian that a heat map is trained towards, in its cells."""
@@ -176,6 +178,29 @@ TOLERANCE, LEAST_HITS = 0.025, 0.6
 """A point holds if this fraction of the checks find it within the tolerance, a fraction of the frame's longer side."""
 
 
+def train_and_check(
+    build: Callable[[], Network],
+    train: Callable[[Network, np.ndarray, int, float], None],
+    check: Callable[[Network, np.ndarray], Network | None],
+    episodes: np.ndarray,
+    updates: int,
+) -> Network | None:
+    """Train a new network on most episodes, check it on the rest, and then train what holds on all of them.
+
+    Args:
+        train: Takes the network, a bool mask of the examples to use, the updates, and a factor on the learning rate.
+        check: Takes the network and a mask of the held-out examples. Returns the network to go on with, or None.
+        episodes: (examples,), the episode of each example.
+    """
+    held_out = episodes % CHECKED_EVERY == CHECKED_EVERY - 1
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(0)
+        train(network := build(), ~held_out, max(1, 2 * updates // 3), 1.0)
+        if (kept := check(network, held_out)) is not None:
+            train(kept, np.ones_like(held_out), max(1, updates // 3), 0.5)
+    return kept
+
+
 @dataclass(frozen=True)
 class LearntObjects:
     detector: Detector
@@ -211,15 +236,18 @@ def learn_objects(
     if not (candidates := find_objects(frames_at(rows[:, 0]), frames_at(later), hands[rows], most)):
         return None
     examples, owners = _examples(frames_at, rows, np.stack([each.places for each in candidates], 1))
-    checked = owners % CHECKED_EVERY == CHECKED_EVERY - 1
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(0)
-        detector = Detector(len(candidates))
-        train_detector(detector, examples[~checked], rooms, max(1, 2 * updates // 3), mixed=mixed)
-        if not (kept := np.flatnonzero(_hit_rates(detector, examples[checked]) >= LEAST_HITS).tolist()):
-            return None
-        detector, examples = detector.only(kept), Examples(examples.frames, examples.places[:, kept])
-        train_detector(detector, examples, rooms, max(1, updates // 3), mixed=mixed, rate=0.5)
+    kept = list(range(len(candidates)))
+
+    def train(detector: Detector, chosen: np.ndarray, updates: int, rate: float) -> None:
+        own = Examples(examples.frames[chosen], examples.places[chosen][:, kept])
+        train_detector(detector, own, rooms, updates, mixed=mixed, rate=rate)
+
+    def check(detector: Detector, held_out: np.ndarray) -> Detector | None:
+        kept[:] = np.flatnonzero(_hit_rates(detector, examples[held_out]) >= LEAST_HITS).tolist()
+        return detector.only(kept) if kept else None
+
+    if not (detector := train_and_check(lambda: Detector(len(candidates)), train, check, owners, updates)):
+        return None
     return LearntObjects(detector, [candidates[index] for index in kept], len(candidates) - len(kept))
 
 

@@ -1,9 +1,9 @@
 """The objects in a fixed camera's latest frame, as seen from each hand."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Self
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from msgspec import Meta
 from torch import Tensor
 
 from diffusion_policy.configs import Count, Share
-from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig, Frames
-from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, other_rooms, state_feature
+from diffusion_policy.encoders.base import Demonstrations, Encoder, Frames, Survey, SurveyedConfig, precomputed
+from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, hands_in, other_rooms, state_feature
 from diffusion_policy.encoders.hand.views import draw_objects, pictured_rows
 from diffusion_policy.encoders.objects.detector import Detector, learn_objects
 from diffusion_policy.encoders.objects.finding import redundant_points
@@ -33,7 +33,7 @@ BLOCK_ROWS = 16
 
 def places_of(camera: str) -> str:
     """The name under which a training batch holds what was detected in a camera's frames beforehand."""
-    return f"the objects in {camera}"
+    return precomputed(f"objects/{camera}")
 
 
 def main_task_episodes(data: Demonstrations) -> np.ndarray:
@@ -58,16 +58,13 @@ def detected_rows(data: Demonstrations, camera: str, detect: Callable[[Tensor], 
 
 
 @dataclass(frozen=True, kw_only=True)
-class DetectionConfig(EncoderConfig):
+class DetectionConfig(SurveyedConfig):
     """An encoder that detects something in a camera's latest frame. For training it does so once, beforehand."""
 
-    traces = True
+    traces, selectable = True, False
     features: tuple[str, ...]
     """The camera, and then the vectors that say where the hands are."""
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
-
-    def encoded_features(self) -> tuple[str, ...]:
-        return ()
 
     def training_features(self) -> tuple[str, ...]:
         return self.features[1:]
@@ -97,19 +94,16 @@ class ObjectsConfig(DetectionConfig):
     place_gain: Share = 1.0
     """The weight of each point's place in the frame, beside its offsets. From few episodes, it tells them apart."""
 
-    def surveyed(self, data: Demonstrations) -> Self | None:
+    def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
         camera, *vectors = self.features
-        if not (self.count and (hands := data.findings.get(camera))):
+        if not (self.count and (hand_map := hands_in(camera, earlier))):
             return None
         if not len(episodes := main_task_episodes(data)):
             log.info("No task has most of the episodes, so no objects are looked for in %s.", camera)
             return None
-        states = data.joined(vectors)
-        hand_map = HandMap(state_feature(data.spec, vectors), len(hands))
-        hand_map.fit_to(states[data.training_rows], hands)
-        learnt = data.findings[places_of(camera)] = learn_objects(
+        learnt = learn_objects(
             lambda rows: data.take(camera, torch.from_numpy(rows)).numpy(),
-            hand_map.locate(states).numpy(),
+            hand_map.locate(data.joined(vectors)).numpy(),
             data.motion(vectors),
             episodes,
             most=self.count,
@@ -124,7 +118,10 @@ class ObjectsConfig(DetectionConfig):
             f"Found {len(learnt.points)} point{'s' * (len(learnt.points) > 1)} on the objects in {camera}."
             + f" {learnt.dropped} more did not hold on held-out episodes." * bool(learnt.dropped)
         )
-        return replace(self, count=len(learnt.points), hands=len(hands), reads_rotations=True)
+        weights = hand_map.state_dict() | learnt.detector.state_dict(prefix="detector.")
+        weights["offsets"] = torch.from_numpy(np.stack([each.offset for each in learnt.points]))
+        weights["redundant"] = torch.tensor(redundant_points(learnt.points))[:, None]
+        return Survey(replace(self, count=len(learnt.points), hands=hand_map.hands, reads_rotations=True), weights)
 
     def build(self, spec: Spec) -> Encoder:
         return Objects(self, spec)
@@ -148,14 +145,7 @@ class Objects(HandMap, Encoder):
         self.register_buffer("redundant", torch.zeros(config.count, 1, dtype=torch.bool))
         self.size = config.count * (4 * config.hands + 3)
 
-    def fit(self, data: Demonstrations) -> None:
-        learnt = data.findings[places_of(self.name)]
-        self.fit_to(data.joined(self.vectors)[data.training_rows], data.findings[self.name])
-        self.detector.load_state_dict(learnt.detector.state_dict())
-        self.offsets.copy_(torch.from_numpy(np.stack([each.offset for each in learnt.points])))
-        self.redundant.copy_(torch.tensor(redundant_points(learnt.points))[:, None])
-
-    def columns(self, data: Demonstrations) -> Tensors:
+    def precompute(self, data: Demonstrations) -> Tensors:
         """(rows, points, 3 + hands): the detector's output, and which hand carries each point.
 
         The place of a carried point is counted from that hand, so that it follows when the robot is displaced.

@@ -4,9 +4,9 @@ A small network marks the object's pixels, and the policy gets the moments of th
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated
 
 import cv2
 import numpy as np
@@ -17,16 +17,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from diffusion_policy.configs import Count
-from diffusion_policy.encoders.base import Demonstrations, Encoder
-from diffusion_policy.encoders.hand.camera import HandConfig
+from diffusion_policy.encoders.base import Demonstrations, Encoder, Survey, precomputed
+from diffusion_policy.encoders.hand.camera import hands_in, is_fixed_camera
 from diffusion_policy.encoders.hand.views import draw_silhouettes, pictured_rows
 from diffusion_policy.encoders.objects.detector import (
     BATCH_SIZE,
-    CHECKED_EVERY,
     FEWEST_EPISODES,
     STRIDE,
     HeatMaps,
     minimise,
+    train_and_check,
 )
 from diffusion_policy.encoders.objects.encoder import DetectionConfig, detected_rows, main_task_episodes
 from diffusion_policy.models.augmentation import ACTIONS
@@ -153,7 +153,7 @@ NOISE = 0.05
 
 def silhouette_of(camera: str) -> str:
     """The name under which a training batch holds the moments that were worked out beforehand."""
-    return f"the silhouette in {camera}"
+    return precomputed(f"silhouette/{camera}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,11 +164,15 @@ class SilhouetteConfig(DetectionConfig):
     updates: Count = 300
     """How long the segmenter is trained."""
 
-    def surveyed(self, data: Demonstrations) -> Self | None:
+    def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
         assert data.spec is not None
         camera, episodes = self.features[0], main_task_episodes(data)
         grippers = [index for index, role in enumerate(data.spec.action.roles or ()) if role == "gripper"]
-        if not (self.count and grippers and len(episodes)) or HandConfig(features=self.features).is_fixed(data):
+        if (
+            not (self.count and grippers and len(episodes))
+            or hands_in(camera, earlier)
+            or is_fixed_camera(data, camera)
+        ):
             return None
         labels = find_grasped(
             lambda rows: thinned(data.take(camera, torch.from_numpy(rows))).numpy(),
@@ -180,8 +184,8 @@ class SilhouetteConfig(DetectionConfig):
             log.info("No object in %s grows before the grasp and can be recognised in other episodes.", camera)
             return None
         log.info("Found the object that is grasped in %s.", camera)
-        data.findings[silhouette_of(camera)] = segmenter, labels.frames[:, APPROACH_FRAMES - 1]
-        return self
+        at_grasp = segmenter.measure(torch.from_numpy(labels.frames[:, APPROACH_FRAMES - 1])).median(0).values
+        return Survey(self, segmenter.state_dict(prefix="segmenter.") | {"at_grasp": at_grasp})
 
     def build(self, spec: Spec) -> Encoder:
         return Silhouette(self, spec)
@@ -202,13 +206,22 @@ class Segmenter(HeatMaps):
     def forward(self, frames: Tensor) -> Tensor:
         return self.heat(frames)[:, 0] - 4  # Most pixels are not the object, so that needs no learning.
 
+    def segment(self, frames: Tensor) -> Tensor:
+        """(batch, height, width) at the segmenter's resolution. Faint marks are cut, since they would add up."""
+        with torch.no_grad():
+            return (2 * self(thinned(frames)).sigmoid() - 0.5).clamp(0, 1)
+
+    def measure(self, frames: Tensor) -> Tensor:
+        silhouettes = self.segment(frames)
+        with full_precision(silhouettes):
+            return moments(silhouettes)
+
 
 def learn_segmenter(labels: Masks, updates: int, *, mixed: bool) -> Segmenter | None:
     """Return None if it does not hold on the episodes that are kept from it at first."""
     frames, masks = torch.from_numpy(labels.frames), torch.from_numpy(labels.masks).float()
-    checked = torch.arange(len(frames)) % CHECKED_EVERY == CHECKED_EVERY - 1
 
-    def train(episodes: Tensor, updates: int, rate: float) -> None:
+    def train(segmenter: Segmenter, episodes: np.ndarray, updates: int, rate: float) -> None:
         own_frames, own_masks = frames[episodes].flatten(0, 1), masks[episodes].flatten(0, 1)
 
         def loss(_: int) -> Tensor:
@@ -217,19 +230,15 @@ def learn_segmenter(labels: Masks, updates: int, *, mixed: bool) -> Segmenter | 
                 heat = segmenter(_recoloured(own_frames[rows], own_masks[rows]))
             return functional.binary_cross_entropy_with_logits(heat, functional.avg_pool2d(own_masks[rows], STRIDE))
 
-        minimise(segmenter, loss, max(1, updates), rate)
+        minimise(segmenter, loss, updates, rate)
 
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(0)
-        segmenter = Segmenter()
-        train(~checked, 2 * updates // 3, 1)
+    def check(segmenter: Segmenter, checked: np.ndarray) -> Segmenter | None:
         with torch.no_grad():
             found = segmenter(frames[checked, :APPROACH_FRAMES].flatten(0, 1)).sigmoid()
         wanted = functional.avg_pool2d(masks[checked, :APPROACH_FRAMES].flatten(0, 1), STRIDE)
-        if found.minimum(wanted).sum() < LEAST_OVERLAP * found.maximum(wanted).sum():
-            return None
-        train(torch.ones_like(checked), updates // 3, 0.5)
-    return segmenter
+        return None if found.minimum(wanted).sum() < LEAST_OVERLAP * found.maximum(wanted).sum() else segmenter
+
+    return train_and_check(Segmenter, train, check, np.arange(len(frames)), updates)
 
 
 def _recoloured(frames: Tensor, masks: Tensor) -> Tensor:
@@ -281,34 +290,23 @@ class Silhouette(Encoder):
         self.register_buffer("spread", torch.ones(MOMENTS))
 
     def fit(self, data: Demonstrations) -> None:
-        segmenter, grasps = data.findings[silhouette_of(self.name)]
-        self.segmenter.load_state_dict(segmenter.state_dict())
-        self.at_grasp.copy_(self._measure(torch.from_numpy(grasps)).median(0).values)
-        self.spread.copy_(self._measure(data.take(self.name, data.spread_rows())).std(0).clamp(min=LEAST_SPREAD))
+        self.spread.copy_(
+            self.segmenter.measure(data.take(self.name, data.spread_rows())).std(0).clamp(min=LEAST_SPREAD)
+        )
 
-    def columns(self, data: Demonstrations) -> Tensors:
-        return {silhouette_of(self.name): detected_rows(data, self.name, self._measure)}
+    def precompute(self, data: Demonstrations) -> Tensors:
+        return {silhouette_of(self.name): detected_rows(data, self.name, self.segmenter.measure)}
 
     def forward(self, seen: Tensors) -> Tensor:
         with full_precision(self.spread):
             if (found := seen.get(silhouette_of(self.name))) is None:
-                found = self._measure(resize(seen[self.name][:, -1], self.frame_size))
+                found = self.segmenter.measure(resize(seen[self.name][:, -1], self.frame_size))
             scaled = (found - self.at_grasp) / self.spread
             if self.training:
                 scaled = scaled + NOISE * normal(*scaled.shape, like=scaled)
             return torch.cat([scaled, (CLOSE_GAIN * scaled).tanh()], -1)
 
-    def _segment(self, frames: Tensor) -> Tensor:
-        """(batch, height, width) at the segmenter's resolution. Faint marks are cut, since they would add up."""
-        with torch.no_grad():
-            return (2 * self.segmenter(thinned(frames)).sigmoid() - 0.5).clamp(0, 1)
-
-    def _measure(self, frames: Tensor) -> Tensor:
-        silhouettes = self._segment(frames)
-        with full_precision(silhouettes):
-            return moments(silhouettes)
-
     def picture(self, data: Demonstrations) -> np.ndarray:
         frames = data.take(self.name, pictured_rows(data.stretches))
-        found = self._segment(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+        found = self.segmenter.segment(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
         return draw_silhouettes(frames.numpy(), found.numpy())

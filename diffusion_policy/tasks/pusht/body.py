@@ -3,7 +3,6 @@
 A push does the same to the body wherever the two lie, so in that frame every demonstration teaches about every place.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -102,6 +101,7 @@ FINEST_GOAL_SCALE = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class DetailsConfig(EncoderConfig):
+    selectable = False
     kind: str = "body-details"
     features: tuple[str, ...]
     """The effector's vector."""
@@ -164,7 +164,7 @@ GOAL_SCALES = (2.1, 0.2)
 
 @dataclass(frozen=True, kw_only=True)
 class BodyConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "body"
     features: tuple[str, ...]
     """The effector's (x, y) and a camera, or one vector of that and the body's pose."""
@@ -210,9 +210,8 @@ class Body(Encoder):
         self.saturated, self.size = 2 * count, 2 * len(lengths) + 4
         self._now, self._reach = spec.obs_horizon - 1, scene.reach
 
-    def transforms(self, data: Demonstrations, settings: Mapping[str, Any]) -> list[Transform]:
-        goals: list[Transform] = [Hindsight(self._now)] if settings["hindsight"] else []
-        return [*goals, PoseJitter(self._reach)] if self.locator else goals
+    def transforms(self, data: Demonstrations) -> list[Transform]:
+        return [Hindsight(self._now), PoseJitter(self._reach)] if self.locator else [Hindsight(self._now)]
 
     def forward(self, seen: Tensors) -> Tensor:
         vector = seen[self.name]

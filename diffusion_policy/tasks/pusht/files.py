@@ -1,20 +1,39 @@
-"""Push-T's named datasets and policies."""
+"""Push-T's named datasets, policies and presets. `--help` imports this module, so it imports no torch."""
 
 import logging
 import os
 from pathlib import Path
 
-from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import DataError
+from diffusion_policy.spec import USUAL_SIDE
 from pusht_data import DEMONSTRATIONS, POLICIES
 
-__all__ = ["POLICIES", "bundled_data", "human_data"]
+__all__ = ["POLICIES", "PRESETS", "bundled_data", "human_data"]
 
 log = logging.getLogger(__name__)
 
 HUMAN_URL = "https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip"
 HUMAN_DIGEST = "f725260aa9c2b1622f2da198c87038400811f470e4ded4ff40351a4719b844c2"
 """Of the arrays, not of the zip, so that any packing of the same demonstrations passes."""
+
+_FAST = {
+    "minutes": 3,
+    "body_frame": True,
+    "image_size": USUAL_SIDE,
+    "condition.width": 128,
+    "denoiser.widths": (64, 64),
+    "compact.token_steps": 8,
+    "compact.kernel_size": 1,
+    "flow.sampling_steps": 2,
+    "batch_size": 1024,
+    "noise_draws": 1,
+    "muon_steps": 3,
+    "learning_rate": 1e-2,
+    "rollouts": 64,
+}
+_BEST = {"minutes": 15, "condition.width": 192, "body.locator_width": 48, "holdout": 0.01, "rollouts": 128}
+PRESETS = {"fast": _FAST, "state": _FAST | {"encoder": "none"}, "best": _FAST | _BEST}
+"""Presets that plan in the body's frame. On any other task they train end to end."""
 
 
 def bundled_data(name: str) -> Path:
@@ -24,6 +43,7 @@ def bundled_data(name: str) -> Path:
 
 def human_data(name: str) -> Path:
     from diffusion_policy.datasets.download import digest, fetch_zarr
+    from diffusion_policy.datasets.source import EpisodeSource
 
     def verify(source: EpisodeSource) -> None:
         if digest(source, ("action", "state", "img")) != HUMAN_DIGEST:

@@ -12,18 +12,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffusion_policy.encoders.base import Encoder, EncoderConfig
+from diffusion_policy.encoders.base import Encoder, EncoderConfig, is_precomputed
 from diffusion_policy.encoders.camera import encoded
 from diffusion_policy.encoders.keypoints import RELATIVE_GAIN
-from diffusion_policy.models.augmentation import ACTIONS, Batch
-from diffusion_policy.models.augmentation.state import BLUR, BLUR_SHARE
+from diffusion_policy.models.augmentation import ACTIONS, Batch, path_of
 from diffusion_policy.models.layers import Tensors, full_precision
 from diffusion_policy.spec import Spec
 from pusht_sim.geometry import WORLD_SIZE
 
 POSE, GOAL = "body_pose", "goal_pose"
 """Poses (batch, steps, 3) that training adds to a history, in place of the located body and of the scene's goal."""
-FRAME = "the body's frame"
+FRAME = "body_frame"
 """(batch, 3, 2), as the body's encoder offers it."""
 
 
@@ -84,7 +83,7 @@ class FrameFit(torch.nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanarConfig(EncoderConfig):
-    traces = True
+    traces, selectable = True, False
     kind: str = "planar"
     features: tuple[str, ...]
     scene: Scene
@@ -138,6 +137,7 @@ class Hindsight:
     """
 
     random: ClassVar[bool] = True
+    enabled_by: ClassVar[str] = "hindsight"
     latest: int
     """The place in a window of the latest observation."""
 
@@ -171,11 +171,14 @@ class Mirror:
     """
 
     random: ClassVar[bool] = False
+    enabled_by: ClassVar[str] = "symmetry"
 
     def __call__(self, batch: Batch) -> None:
-        recorded = {name: values for name, values in batch.history.items() if name not in (BLUR, BLUR_SHARE)}
-        if recorded.keys() <= REFLECTED and (half := len(batch.windows) // 2 - batch.mine.start) > 0:
-            for name, values in [*recorded.items(), (ACTIONS, batch.actions)]:
+        if any(is_precomputed(name) or path_of(name) in batch.history for name in batch.history):
+            return
+        if (half := len(batch.windows) // 2 - batch.mine.start) > 0:
+            recorded = {name: values for name, values in batch.history.items() if name in REFLECTED}
+            for name, values in (recorded | {ACTIONS: batch.actions}).items():
                 values[:half] = reflected(name, values[:half])
 
 

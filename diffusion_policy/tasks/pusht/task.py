@@ -1,7 +1,7 @@
 """Push-T as a task: how to simulate and draw it."""
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from diffusion_policy.datasets.layout import ColumnView, Layout, default_action,
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import EncoderConfig
 from diffusion_policy.encoders.camera import CameraConfig
+from diffusion_policy.encoders.keypoints import KeypointsConfig
 from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.models.augmentation import Transform
 from diffusion_policy.models.config import Choosing, Environment, PolicyConfig
@@ -129,36 +130,40 @@ class PushTAdviser(Adviser):
         self.scene = Scene(size=geometry.WORLD_SIZE, reach=60.0, stride=15.0, body_points=points, goal=goal)
         self.block_cog, self.symmetric = block_cog, symmetric
 
-    def obstacle(self, layout: Layout, settings: Mapping[str, Any]) -> str | None:
-        plain = settings["encoder"] in ("compact", "none") and settings["crop_ratio"] == 1
+    def obstacle(
+        self, layout: Layout, *, encoder: str, augmented: bool, own_features: bool, relative_actions: bool
+    ) -> str | None:
         obstacles = {
-            "the features are not the task's own": not layout.task or settings["relative_to"] or settings["rotations"],
+            "the features are not the task's own": not (layout.task and own_features),
             "the data does not hold the body's pose": POSE not in layout.extras,
-            "it needs relative actions": not settings["relative_actions"],
-            "it takes no crop, jitter or other encoder": not plain or settings["colour_jitter"],
+            "it needs relative actions": not relative_actions,
+            "it takes no crop, jitter or other encoder": augmented or encoder not in (KeypointsConfig.kind, "none"),
         }
         return next((reason for reason, holds in obstacles.items() if holds), None)
 
-    def parts(self, config: PolicyConfig, settings: Mapping[str, Any], *, own_frame: bool) -> PolicyConfig:
+    def parts(
+        self, config: PolicyConfig, *, body_frame: bool, relative_actions: bool, relative_points: bool
+    ) -> PolicyConfig:
         spec, scene, effector = config.spec, self.scene, config.spec.vectors[0]
-        if settings["relative_actions"]:
+        if relative_actions:
             offsets = OffsetsConfig(feature=effector, start=0, stop=2)
-            config = replace(config, codecs=(offsets, ScaleConfig(by=scene.reach), *[BodyFrameConfig()] * own_frame))
-        if own_frame:
+            config = replace(config, codecs=(offsets, ScaleConfig(by=scene.reach), *[BodyFrameConfig()] * body_frame))
+        if body_frame:
             return replace(config, encoders=(BodyConfig(features=(effector, *spec.images), scene=scene),))
-        if not (settings["relative_actions"] or settings["relative_points"]):
+        if not (relative_actions or relative_points):
             return config
         encoders = [_on_white(encoder) for encoder in config.encoders]
-        cameras = {name: encoders[0].points(spec) for name in spec.images}
-        if settings["relative_points"] and all(cameras.values()) and (cameras or encoders[0].kind == "vector"):
+        points = encoders[0].points(spec) if isinstance(encoders[0], KeypointsConfig) else 0
+        cameras = dict.fromkeys(spec.images, points)
+        if relative_points and all(cameras.values()) and (cameras or encoders[0].kind == "vector"):
             encoders[len(cameras) :] = [PlanarConfig(features=(effector,), scene=scene, cameras=cameras)]
         return replace(config, encoders=tuple(encoders))
 
     def fine_tuned(self, encoder: EncoderConfig) -> EncoderConfig:
         return replace(encoder, scene=self.scene) if isinstance(encoder, BodyConfig | PlanarConfig) else encoder
 
-    def transforms(self, settings: Mapping[str, Any]) -> list[Transform]:
-        return [Mirror()] if self.symmetric and settings["symmetry"] else []
+    def transforms(self) -> list[Transform]:
+        return [Mirror()] if self.symmetric else []
 
     def choosing(self, config: PolicyConfig, choosing: Choosing) -> Choosing:
         body, team = config.encoders[0], choosing.team

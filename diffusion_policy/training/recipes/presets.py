@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from diffusion_policy import kinds
 from diffusion_policy.configs import require_known, with_changes
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.spec import MAX_HORIZON, USUAL_SIDE
@@ -14,24 +16,22 @@ log = logging.getLogger(__name__)
 
 Values = dict[str, Any]
 
-_FAST: Values = {
-    "minutes": 3,
-    "body_frame": True,
-    "image_size": USUAL_SIDE,
-    "condition.width": 128,
-    "denoiser.widths": (64, 64),
-    "compact.token_steps": 8,
-    "compact.kernel_size": 1,
-    "flow.sampling_steps": 2,
-    "batch_size": 1024,
-    "noise_draws": 1,
-    "muon_steps": 3,
-    "learning_rate": 1e-2,
-    "rollouts": 64,
-}
-_BEST: Values = {"minutes": 15, "condition.width": 192, "body.locator_width": 48, "holdout": 0.01, "rollouts": 128}
 
-# What those become without the body's frame. An unknown robot's action may be too large to fold eight into a token.
+@dataclass(frozen=True)
+class Preset:
+    """A named recipe. A run folder stores only the name."""
+
+    changes: Values
+    """The changes to the default settings. A name with a dot is a field of a part, as for `--set`."""
+    scales_with_data: bool = False
+    """Whether the budget, the sizes, the chunk and the noise are chosen from the data, by `choose_for_arm`."""
+    arm_parts: bool = False
+    """Whether the policy gets a proprioception encoder, offsets past a gripper, and what `with_arm_parts` adds."""
+    shards_batches: bool = False
+    """Whether each CPU core may train on its own shard of a batch, if all the networks are small."""
+
+
+# What Push-T's presets become without the body's frame. Eight actions of an unknown robot may not fit into one token.
 END_TO_END: Values = {"compact.token_steps": 4, "compact.kernel_size": 3, "flow.sampling_steps": 4, "motion": True}
 END_TO_END |= {"batch_size": 256, "learning_rate": 6e-3}
 # Every window passes through the encoder, so batches shrink, and random crops keep it from memorising frames.
@@ -138,15 +138,12 @@ _PAPER: Values = {
     "holdout": 0.02,
 }
 
-PRESETS = {
-    "fast": _FAST,
-    "state": _FAST | {"encoder": "none"},
-    "best": _FAST | _BEST,
-    "arm": _ARM,
-    "camera": _CAMERA,
-    "classic": _CLASSIC,
-    "notebook": _NOTEBOOK,
-    "paper": _NOTEBOOK | _PAPER,
+PRESETS = {name: Preset(changes) for name, changes in kinds.find("bundles", "presets").items()} | {
+    "arm": Preset(_ARM, scales_with_data=True, arm_parts=True, shards_batches=True),
+    "camera": Preset(_CAMERA),
+    "classic": Preset(_CLASSIC),
+    "notebook": Preset(_NOTEBOOK),
+    "paper": Preset(_NOTEBOOK | _PAPER),
 }
 AUTOMATIC = {
     "preset",
@@ -157,14 +154,14 @@ AUTOMATIC = {
     *HORIZONS,
     *END_TO_END,
     *END_TO_END_CAMERAS,
-}.union(*PRESETS.values())
+}.union(*(preset.changes for preset in PRESETS.values()))
 """The settings that the preset or the data decides, unless the user does."""
 
 
 def preset_values(name: object) -> Values:
     if name not in list(PRESETS):
         raise SettingsError(f"There is no preset {name!r}. Use one of {', '.join(PRESETS)}.")
-    return {"preset": name, **PRESETS[str(name)]}
+    return {"preset": name, **PRESETS[str(name)].changes}
 
 
 # MERGED Three layers of settings: the preset's, over them what was derived from the data, and over both the user's.
@@ -194,6 +191,7 @@ class Choices:
         if self.given.keys() & BUDGETS:
             self.given = dict.fromkeys(BUDGETS) | self.given
         self.values = preset_values(self.given.get("preset", preset))
+        self.preset = PRESETS[self.values["preset"]]
         self.values |= _fitting_horizons(self.given)
         if self.given.get("keep_checkpoints"):
             self.values["checks"] = Settings.checks  # A preset's single check would keep only the final policy.

@@ -13,12 +13,13 @@ from diffusion_policy import kinds
 from diffusion_policy.actions.codecs import GripperFrameConfig, OffsetsConfig, RotationsConfig, ScaleConfig
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.source import EpisodeSource
-from diffusion_policy.encoders.base import Demonstrations, EncoderConfig
+from diffusion_policy.encoders.base import Demonstrations, EncoderConfig, SurveyedConfig
 from diffusion_policy.encoders.hand.depth import DepthConfig
 from diffusion_policy.encoders.instruction import InstructionConfig
 from diffusion_policy.encoders.keypoints import KeypointsConfig, RelativePointsConfig
 from diffusion_policy.encoders.points import PointsConfig
 from diffusion_policy.encoders.poses import RelativePosesConfig
+from diffusion_policy.encoders.resnet import ResNetConfig
 from diffusion_policy.encoders.vector import MotionConfig, ProprioceptionConfig, VectorConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.config import ConditionConfig, PolicyConfig
@@ -27,7 +28,7 @@ from diffusion_policy.models.denoisers.unet import CompactUnetConfig
 from diffusion_policy.runtime.clouds import magnitudes
 from diffusion_policy.spec import SENSORS, Spec
 from diffusion_policy.tasks.catalogue import make_spec
-from diffusion_policy.tasks.task import Task
+from diffusion_policy.tasks.task import Adviser, Task
 from diffusion_policy.training.recipes.arm import Resources, choose_for_arm, require_one_frame_size, with_arm_parts
 from diffusion_policy.training.recipes.geometry import gripper_frame, named_offsets, tracked_offsets, with_profile
 from diffusion_policy.training.recipes.presets import END_TO_END, END_TO_END_CAMERAS, PRESETS, Choices
@@ -65,18 +66,17 @@ def resolve(
         return _inherit(given, replace(parent, spec=spec), task, means)
     adviser = task.adviser if task else None
     own_weights = given.get("encoder_weights") not in (None, Settings.encoder_weights)
-    resnet = own_weights or given.get("encoder") in ("resnet18", "pretrained")
+    resnet = own_weights or issubclass(kinds.lookup("encoders", str(given.get("encoder"))) or object, ResNetConfig)
     choices = Choices(given, adviser.preset if adviser else "camera" if resnet else "arm")
     reason = f"For {task.name}" if task and adviser else "For a ResNet" if resnet else "For any robot"
     choices.choose(reason, {"preset": choices.values["preset"]})
     if not cameras and choices.values.get("encoder") != "none":
         choices.choose("There is no camera", {"encoder": "none"})
-    if choices.values["preset"] == "arm":
+    if choices.preset.scales_with_data:
         choose_for_arm(choices, means)
 
     settings = choices.settings()
-    obstacle = adviser.obstacle(layout, vars(settings)) if adviser else "no simulator declares a body"
-    obstacle = obstacle if settings.body_frame else "it is turned off"
+    obstacle = _body_frame_obstacle(adviser, layout, settings)
     if obstacle and choices.values.get("body_frame"):
         _end_to_end(choices, obstacle, cameras)
     elif obstacle and settings.body_frame and "preset" in choices.given:
@@ -92,13 +92,18 @@ def resolve(
     advised = adviser and layout.task and not (offsets or settings.rotations)
     if settings.relative_actions and not (offsets or advised):
         spec, frame = gripper_frame(spec)
-        offsets = None if frame else tracked_offsets(spec, gaps=settings.preset == "arm")
+        offsets = None if frame else tracked_offsets(spec, gaps=choices.preset.arm_parts)
     config = _general_parts(choices, spec, offsets, frame)
-    if settings.preset == "arm":
+    if choices.preset.arm_parts:
         vectors = {name: layout.observations[name].read(source) for name in spec.vectors}
         config = with_arm_parts(config, settings, vectors)
     if adviser and advised:
-        config = adviser.parts(config, vars(settings), own_frame=not obstacle)
+        config = adviser.parts(
+            config,
+            body_frame=not obstacle,
+            relative_actions=settings.relative_actions,
+            relative_points=settings.relative_points,
+        )
     if "clip" in vars(config.objective) and not any(getattr(codec, "by", None) == "range" for codec in config.codecs):
         choices.choose("Offsets reach beyond [-1, 1]", {"objective.clip": False})
     _fit_denoiser(choices, config)
@@ -107,6 +112,19 @@ def resolve(
     config = _filled(choices, replace(config, recipe=recipe, layout_task=layout.task))
     require_one_frame_size(config)
     return choices.settings(), _continued(replace(config, objective=config.objective.sampled()), settings)
+
+
+def _body_frame_obstacle(adviser: Adviser | None, layout: Layout, settings: Settings) -> str | None:
+    """The reason why the policy cannot plan in the frame of the task's body, or None if it can."""
+    if not (settings.body_frame and adviser):
+        return "no simulator declares a body" if settings.body_frame else "it is turned off"
+    return adviser.obstacle(
+        layout,
+        encoder=settings.encoder,
+        augmented=settings.crop_ratio < 1 or settings.colour_jitter > 0,
+        own_features=not (settings.relative_to or settings.rotations),
+        relative_actions=settings.relative_actions,
+    )
 
 
 def _continued(config: PolicyConfig, settings: Settings) -> PolicyConfig:
@@ -149,18 +167,19 @@ def _general_parts(
     settings = choices.settings()
     kind = KeypointsConfig if settings.encoder == "none" else kinds.find("encoders", settings.encoder)
     chosen = [kind(kind=settings.encoder, features=group) for group in kind.groups(spec)]
-    left = [name for name in spec.observations if not any(name in each.encoded_features() for each in chosen)]
+    encoded = [each.features[:1] if isinstance(each, SurveyedConfig) else each.features for each in chosen]
+    left = [name for name in spec.observations if not any(name in each for each in encoded)]
     chosen += [KeypointsConfig(features=(name,)) for name in left if name in spec.images]
     chosen += [DepthConfig(features=(name, *spec.vectors)) for name in left if name in spec.of_kind("depth")]
     chosen += [PointsConfig(features=(name, *spec.vectors)) for name in left if name in spec.of_kind("points")]
     chosen += [InstructionConfig(features=(name,)) for name in left if name in spec.of_kind("text")]
     encoders: list[EncoderConfig] = [choices.fill(each, "encoder") for each in chosen]
-    points = {each.features[0]: each.points(spec) for each in encoders if each.points(spec)}
+    points = {each.features[0]: each.points(spec) for each in encoders if isinstance(each, KeypointsConfig)}
     if frame:
         encoders.append(RelativePosesConfig(features=frame.features))
         left = [name for name in left if name not in frame.features]
     vectors = tuple(name for name in left if name in spec.vectors)
-    if vectors and (settings.blur_state or settings.preset == "arm"):
+    if vectors and (settings.blur_state or choices.preset.arm_parts):
         encoders.append(
             ProprioceptionConfig(features=vectors, blur=float(bool(settings.blur_state)), reads_rotations=True)
         )
@@ -230,7 +249,7 @@ def _inherit(
         _end_to_end(choices, "the policy in --init did", bool(parent.spec.sensors))
     choices.given |= {name: fixed[name] for name in HORIZONS}
     choices.keeps_parts = True
-    if choices.values["preset"] == "arm":
+    if choices.preset.scales_with_data:
         choose_for_arm(choices, means)
     _spare_slow_rollouts(choices, task)
     choices.values |= fixed

@@ -52,7 +52,7 @@ def test_a_mirrored_demonstration_is_what_the_simulator_does_from_the_mirrored_s
     ],
 )
 def test_the_mirror_is_declared_only_where_it_holds(options, symmetric):
-    assert bool(make_task("pusht", options).adviser.transforms({"symmetry": True})) == symmetric
+    assert bool(make_task("pusht", options).adviser.transforms()) == symmetric
 
 
 def test_training_mirrors_only_for_a_goal_on_the_diagonal(train_tiny, pusht_zarr, history):
