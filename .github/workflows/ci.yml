@@ -54,5 +54,5 @@ jobs:
       - run: diffusion-policy eval runs/first --episodes 10 --seed 50000
       - run: python benchmarks/gpu.py --device cpu --presets fast --task none
       - run: >-
-          pytest tests/test_release_files.py tests/test_public_surface.py tests/test_stored_files.py
+          pytest tests/releases --ignore-glob "*549ed9c*"
           tests/test_storage.py tests/test_open_files.py

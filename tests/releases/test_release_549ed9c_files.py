@@ -1,6 +1,6 @@
-"""What users stored with commit 549ed9c opens whole. These tests use only the documented interface, and stay for good.
+"""Files that users stored with commit 549ed9c still open. These permanent tests use only the documented interface.
 
-`fixtures/v2/make.py` says how the files were made. `test_stored_files.py` has a run of self-imitation and an alarm.
+`tests/fixtures/v2/make.py` made the files. `test_stored_files.py` covers a run of self-imitation and an alarm.
 """
 
 import json
@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 import diffusion_policy
 
-V1, V2 = (Path(__file__).parent / "fixtures" / name for name in ("v1", "v2"))
+V1, V2 = (Path(__file__).parents[1] / "fixtures" / name for name in ("v1", "v2"))
 EXPECTED = dict(np.load(V2 / "expected.npz"))
 INPUTS = {name: values[:, -2:] for name, values in np.load(V1 / "inputs.npz").items()} | dict(
     np.load(V2 / "inputs.npz")

@@ -1,7 +1,7 @@
-"""What users stored with version 0.1.0 opens whole. These tests use only the documented interface, and stay for good.
+"""Files that users stored with version 0.1.0 still open. These permanent tests use only the documented interface.
 
-`fixtures/v1/make.py` says how the files were made. `test_stored_files.py` has a recording and an `eval.json` of the
-same format, and `replay/test_saving.py` the replay files.
+`tests/fixtures/v1/make.py` made the files. `test_stored_files.py` covers a recording and an `eval.json` of the same
+format, and `tests/replay/test_saving.py` covers the replay files.
 """
 
 import json
@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 import diffusion_policy
 
-V1 = Path(__file__).parent / "fixtures/v1"
+V1 = Path(__file__).parents[1] / "fixtures/v1"
 SPECS = json.loads((V1 / "specs.json").read_text())
 INPUTS, EXPECTED = (dict(np.load(V1 / name)) for name in ("inputs.npz", "expected.npz"))
 stored = SimpleNamespace(**runpy.run_path(str(V1 / "unpack.py")))

@@ -1,10 +1,8 @@
-"""A program that follows the docs of commit 549ed9c keeps working. `test_public_surface.py` has the older names.
+"""A program that follows the docs of commit 549ed9c keeps working. The `test_public_*` files cover version 0.1.0.
 
 Nothing here reaches past what those docs show. A change that fails a test here needs an upgrade step in the changelog.
 """
 
-import importlib
-import inspect
 import json
 import re
 import runpy
@@ -16,8 +14,7 @@ import pytest
 import diffusion_policy
 from diffusion_policy import DataError, OutputError, UserError
 
-CHECKOUT = Path(__file__).parents[1]
-DEMONSTRATIONS = runpy.run_path(str(CHECKOUT / "tests/fixtures/v2/demonstrations.py"))
+DEMONSTRATIONS = runpy.run_path(str(Path(__file__).parents[1] / "fixtures/v2/demonstrations.py"))
 BRIEF = {"steps": 1, "batch_size": 4, "holdout_windows": 4, "device": "cpu", "threads": 1, "progress": False}
 BRIEF_FLAGS = ["--steps", 1, "--batch-size", 4, "--holdout-windows", 4, "--device", "cpu", "--threads", 1]
 
@@ -56,16 +53,6 @@ FLAGS = {
 SUITES = "metaworld metaworld-joints metaworld-depth metaworld-points metaworld-mt50 robomimic robomimic-cameras aloha"
 
 
-@pytest.fixture
-def run(command):
-    def run(*words):
-        done = command(*words)
-        assert done.status == 0, done.err
-        return done
-
-    return run
-
-
 def episodes(kind, count=10):
     return [DEMONSTRATIONS[kind](seed) for seed in range(count)]
 
@@ -88,14 +75,8 @@ def history_of(episode, *names):
 
 
 @pytest.mark.parametrize("module", NAMES)
-def test_each_name_imports_and_takes_its_parameters(module):
-    for name, parameters in NAMES[module].items():
-        found = getattr(importlib.import_module(module), name)
-        if parameters:
-            positional, _, keywords = (part.split() for part in parameters.partition("*"))
-            signature = inspect.signature(found)
-            assert list(signature.parameters)[: len(positional)] == positional, name
-            signature.bind_partial(*positional, **dict.fromkeys(keywords))
+def test_each_name_imports_and_takes_its_parameters(module, assert_names_import):
+    assert_names_import(module, NAMES[module])
 
 
 @pytest.mark.parametrize("name", FLAGS)
@@ -160,19 +141,8 @@ def test_a_controller_raises_the_alarm_and_takes_an_observations_age(arm_run):
     ids=["switches", "views", "unet", "transformer"],
 )
 def test_the_documented_fields_of_parts_can_be_set(flags, run, reaching):
-    run(
-        "train",
-        "--data",
-        reaching,
-        "--episodes",
-        "0-4,6",
-        "--skip-episodes",
-        3,
-        "--out",
-        "a",
-        *BRIEF_FLAGS,
-        *flags.split(),
-    )
+    data = ["--data", reaching, "--episodes", "0-4,6", "--skip-episodes", 3]
+    run("train", *data, "--out", "a", *BRIEF_FLAGS, *flags.split())
     assert diffusion_policy.load("a").predict(history_of(episodes("reaching")[0], "camera", "hand")).ndim == 3
 
 

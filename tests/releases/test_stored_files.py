@@ -1,4 +1,4 @@
-"""Files of each format keep opening. Never remake them: a new format gets a folder of its own."""
+"""The files in `tests/format-*` keep opening. Never remake them: a new format gets a folder of its own."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ import diffusion_policy
 from diffusion_policy.evaluation.result import read_result
 from diffusion_policy.models.checkpoint import FORMAT_VERSION
 
-STORED = Path(__file__).with_name("format-1")
+STORED = Path(__file__).parents[1] / "format-1"
 
 
 @pytest.fixture
