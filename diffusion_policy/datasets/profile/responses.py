@@ -20,6 +20,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from diffusion_policy.datasets.identity import episode_spans
+from diffusion_policy.datasets.profile.statements import ACTION
 from diffusion_policy.runtime.rotations import SAME_ORIENTATION, quaternion, turn
 from diffusion_policy.spec import QUATERNIONS, Feature, Response, Rotation
 
@@ -282,7 +283,7 @@ def rotation_responses(
     if not observed:
         return []
     own = [each for each in action.rotations if each.kind != "angle"]
-    own = [form for each in own for form in possible_forms(each, fixed=("action", each.start) in stated)]
+    own = [form for each in own for form in possible_forms(each, fixed=(ACTION, each.start) in stated)]
     plain = [not action.rotation_at(index) for index in range(action.shape[0])]
     triples = [start for start in range(len(plain) - 2) if all(plain[start : start + 3])]
     commands = _RotationCommands(steps.actions, windows, own, triples)

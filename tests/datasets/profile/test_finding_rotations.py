@@ -96,3 +96,9 @@ def test_a_turning_step_tells_its_frame_its_scale_and_the_order_of_the_quaternio
     assert spec.action.roles == ("step",) * 3 and not spec.action.rotations
     assert (response.index, response.frame, response.scale) == (4, frame, pytest.approx(0.02, rel=0.02))
     assert [each.kind for each in spec.observations["state"].rotations] == [order] * 2
+
+
+@pytest.mark.parametrize("order", ["xyzw", "wxyz"])
+def test_a_state_that_follows_a_stated_quaternion_is_read_in_the_same_order(order):
+    spec = fitted(np.roll(DOWN.as_quat(), order == "wxyz", 1), words=[f"action[0:4]={order}"])
+    assert forms(spec.action) == forms(spec.observations["state"]) == [(0, order, 6.28)]
