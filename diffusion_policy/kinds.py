@@ -82,9 +82,9 @@ TABLES = {
     "importers": {"notebooks": "tasks.pusht.notebooks:import_checkpoint"},
 }
 EXTENSIBLE = ("encoders", "tasks")
-"""Installed packages add to these, by an entry point in the group `diffusion_policy.TABLE`."""
+"""The tables to which installed packages can add, by an entry point in the group `diffusion_policy.TABLE`."""
 DEFAULT_TASK, DEFAULT_DATA = "pusht", "pusht-bundled"
-"""The task is the one that the mouse records."""
+"""The task that `record` opens, and the dataset that `train` reads, unless others are named."""
 
 
 def _targets(table: str) -> dict[str, str]:
@@ -102,7 +102,7 @@ def lookup(table: str, name: str) -> Any | None:
 
 
 def every(table: str) -> Iterator[Any]:
-    """Ours first."""
+    """The code behind every name in a table, with this package's own first."""
     targets = _targets(table)
     return map(resolve_name, dict.fromkeys(targets[name] for name in [*TABLES[table], *targets]))
 

@@ -30,17 +30,17 @@ class ConditionConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Teamwork:
-    """What a chooser has when it is shared by the agents of a team."""
+    """The fields of a chooser that the agents of a team share."""
 
     agents: tuple[str, ...]
     extras: dict[str, Count]
-    """Vectors that it observes and the policy does not, with their sizes."""
+    """The vectors that the chooser observes and the policy does not, with their sizes."""
     encoders: tuple[EncoderConfig, ...] = ()
-    """Of those vectors."""
+    """The encoders of those vectors."""
     hold: bool = False
     """Whether holding still is a last choice, after the proposals."""
     memory: Annotated[int, Meta(ge=0, le=4096)] = 0
-    """The width of its GRU, if it is recurrent."""
+    """The width of the chooser's GRU, or 0 if it is not recurrent."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class Choosing:
     offset: Annotated[float, Meta(ge=0, le=2)] = 0.0
     """How far a learned offset may move a proposal, in the same units."""
     encoders: tuple[EncoderConfig, ...] = ()
-    """Its own, after the policy's."""
+    """The chooser's own encoders, which run after the policy's."""
     describer: DescriberConfig | None = None
     team: Teamwork | None = None
 
@@ -78,7 +78,7 @@ class PolicyConfig:
     denoiser: DenoiserConfig
     objective: Objective
     codecs: tuple[CodecConfig, ...]
-    """In the order in which they encode."""
+    """The action codecs, in the order in which they encode."""
     continuation: ContinuationConfig | None = None
     chooser: Choosing | None = None
     environment: Environment | None = None
@@ -86,7 +86,7 @@ class PolicyConfig:
     """Each feature -> its selection from the training data."""
     action_columns: str | None = None
     layout_task: str | None = None
-    """In place of those, the task that knows how to find the features in any dataset."""
+    """The task that finds the features in any dataset, in place of `columns` and `action_columns`."""
     task_texts: dict[str, str] = field(default_factory=dict)
     """What each number meant, if the policy observes a task's number."""
     recipe: dict[str, Any] = field(default_factory=dict)
@@ -94,11 +94,11 @@ class PolicyConfig:
     training: dict[str, Any] = field(default_factory=dict)
     """How and on what the policy was trained. For people to read: loading does not depend on it."""
     trained_on: dict[str, int] = field(default_factory=dict)
-    """An episode's mark -> how many of its first steps training saw."""
+    """For each episode's hash, how many of its first steps training saw."""
     held_out: tuple[str, ...] | None = None
-    """The marks of the whole episodes that were held out, which fine-tuning holds out too. None if not recorded."""
+    """The hashes of the whole episodes that were held out, which fine-tuning holds out too. None if not recorded."""
     usual: dict[str, Any] | None = field(default=None, repr=False)
-    """What the demonstrations were like, for the alarm."""
+    """The training statistics of the out-of-distribution alarm, as plain values."""
 
     def __post_init__(self) -> None:
         if unknown := {name for each in self.encoders for name in each.features} - self.spec.observations.keys():
@@ -110,7 +110,7 @@ class PolicyConfig:
 
     @property
     def sample_size(self) -> int:
-        """Of an action as the denoiser sees it."""
+        """The size of an action as the denoiser sees it."""
         return self.spec.action_size + sum(codec.added_size(self.spec) for codec in self.codecs)
 
     @property
@@ -120,7 +120,7 @@ class PolicyConfig:
 
     @property
     def traces(self) -> bool:
-        """Whether all of its networks are small."""
+        """Whether all of the policy's networks are small enough to gain from tracing."""
         return all(part.traces for part in (*self.encoders, self.denoiser))
 
     @property
@@ -149,12 +149,12 @@ class PolicyConfig:
 
     @property
     def outer_spec(self) -> Spec:
-        """What callers see. `spec` is the single agent's, which proposes; a team's chooser may need more."""
+        """The spec that callers see. `spec` is that of the single agent, and a team's chooser may need more."""
         spec, team = self.spec, self.chooser.team if self.chooser else None
         if self.continuation:
             spec = replace(spec, prefix_steps=self.continuation.steps)
         if self.chooser and self.chooser.offset and (action := spec.action).low:
-            # Practice may move an action beyond the demonstrations, by this share of half their range.
+            # Practice may move an action beyond the demonstrations, by this fraction of half their range.
             ends = np.array([action.low, action.high])
             room = self.chooser.offset * (ends[1] - ends[0]) / 2
             low, high = map(tuple, (ends + np.array([-room, room])).tolist())

@@ -17,6 +17,11 @@ from diffusion_policy.models.layers import QuietEntries, Tensors
 from diffusion_policy.models.objectives import Denoiser, Sampler
 from diffusion_policy.spec import COMMITTED
 
+JITTER_RAMP = (0.3, 1.5)
+"""A proposal's shift grows along the executed steps, so that its first action stays near the last one."""
+STILL = 1e-3
+"""A number that changes by less than this fraction of its size plus 1 is at rest."""
+
 
 def output_of(number: int) -> str:
     """The name under which a training batch holds the stored output of an encoder, which then does not run."""
@@ -30,7 +35,7 @@ class Conditioner(nn.Sequential):
 
 class Denoised(NamedTuple):
     losses: Tensor
-    """For each row of the noise."""
+    """The loss for each row of the noise, (draws * batch,)."""
     condition: Tensor
     clean: Tensor
     """The actions, in the denoiser's units."""
@@ -70,7 +75,7 @@ class PolicyNetwork(nn.Module):
             self.register_buffer(name, None if limit is None else torch.tensor(limit).float(), persistent=False)
 
     def take_ranges(self) -> None:
-        """Call it whenever the config's spec has got other ranges of the observations."""
+        """Read the observations' ranges from the config's spec. Call it whenever they have changed."""
         self.quiet_entries = QuietEntries(self.config.spec)
 
     def fit(self, data: Demonstrations) -> None:
@@ -88,7 +93,7 @@ class PolicyNetwork(nn.Module):
         return {name: column for each in encoders for name, column in each.precompute(data).items()}
 
     def noise_shape(self, sampler: Sampler) -> tuple[int, int, int]:
-        """Of the noise that one row takes."""
+        """The shape of the noise for one row of a batch: (draws, pred_horizon, sample size)."""
         return sampler.draws, self.config.spec.pred_horizon, self.config.sample_size
 
     def observe(self, history: Tensors) -> tuple[Tensor, Tensors]:
@@ -148,7 +153,7 @@ class PolicyNetwork(nn.Module):
         return actions
 
     def decode(self, sample: Tensor, seen: Tensors) -> Tensor:
-        """From the denoiser's units to raw actions."""
+        """Turn a sample (batch, pred_horizon, sample size) into raw actions, within the environment's limits."""
         for codec in reversed(self.codecs):
             sample = codec.decode(sample, seen)
         if COMMITTED in seen:
@@ -160,15 +165,6 @@ class PolicyNetwork(nn.Module):
         return sample.clamp(self.action_low, self.action_high) + 0 * sample
 
 
-# MERGED A policy that has practised: a frozen network proposes chunks, and a chooser around it picks one.
-
-
-JITTER_RAMP = (0.3, 1.5)
-"""A proposal's shift grows along the executed steps, so that its first action stays near the last one."""
-STILL = 1e-3
-"""A number that changes by less than this share of its size plus 1 is at rest."""
-
-
 class Proposals(NamedTuple):
     features: Tensor
     """(batch, size): what a chooser knows of the observation."""
@@ -176,10 +172,12 @@ class Proposals(NamedTuple):
     """(batch, choices, pred_horizon, sample size), in the denoiser's units."""
     seen: Tensors
     available: Tensor | None
-    """(batch, choices), or None if all are."""
+    """bool (batch, choices): the choices that may be picked, or None if all may."""
 
 
 class ChoosingNetwork(nn.Module):
+    """A policy that has practised: a frozen network proposes chunks, and a chooser picks one."""
+
     jitter_ramp: Tensor
 
     def __init__(self, proposer: PolicyNetwork, config: PolicyConfig) -> None:
@@ -201,7 +199,7 @@ class ChoosingNetwork(nn.Module):
         self.register_buffer("jitter_ramp", ramp[:, None], persistent=False)
 
     def noise_shape(self, sampler: Sampler) -> tuple[int, int, int]:
-        """A proposal takes one more array than its sample does, for its shift."""
+        """The shape of one row's noise. Each proposal takes one more draw than its sample does, for its shift."""
         draws, steps, size = self.proposer.noise_shape(sampler)
         return self.choosing.proposals * (draws + 1), steps, size
 
@@ -256,7 +254,7 @@ class ChoosingNetwork(nn.Module):
         return samples[..., self.config.spec.executed, :]
 
     def shifted(self, samples: Tensor, offsets: Tensor) -> Tensor:
-        """`offsets` belong to the executed rows. The rows before and after take the nearest one."""
+        """Add `offsets` to the executed rows of `samples`. The rows before and after take the nearest offset."""
         spec = self.config.spec
         rows = torch.arange(spec.pred_horizon, device=samples.device) - spec.executed.start
         return samples + offsets.index_select(-2, rows.clamp(0, spec.action_horizon - 1))

@@ -36,19 +36,19 @@ class Task(ABC):
     action_roles: ClassVar[tuple[Role, ...]] = ()
     """What each entry of its action commands. A few scripted episodes may never use an entry, and so not show it."""
     most_side_by_side = 32
-    """Episodes. Each may hold a renderer and a large model."""
+    """The most episodes to play at once. Each may hold a renderer and a large model."""
     quick_to_simulate = True
-    """Otherwise training plays no episodes unless it is asked to."""
+    """If False, training plays no episodes unless it is asked to."""
     millions_of_steps = False
-    """Whether practice can play that many. A critic then has all the experience that it needs."""
+    """Whether practice can play millions of steps. A critic then has all the experience that it needs."""
     practice_reward: Literal["success", "env"] = "env"
-    """Whether its own reward means anything to a policy."""
+    """The reward to practise on: `env` if the environment's own means anything to a policy."""
     looks: ClassVar[tuple[str, ...]] = ()
     """The options that change only what its cameras see."""
     agents: tuple[str, ...] = ()
-    """Empty, unless it is a `TeamTask`."""
+    """The agents' names if the task is a `TeamTask`, and otherwise empty."""
     team_env: str | None = None
-    """The same task for a team."""
+    """The name of the same task for a team."""
     adviser: "Adviser | None" = None
 
     def __init__(self, environment: Environment) -> None:
@@ -56,7 +56,7 @@ class Task(ABC):
 
     @abstractmethod
     def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
-        """With None, the fastest one that can serve."""
+        """Make the simulator called `name` or, with None, the fastest one that can serve."""
 
     @abstractmethod
     def success(self) -> str | None:
@@ -115,10 +115,10 @@ class Adviser(Protocol):
 
 
 class TeamTask(Protocol):
-    """Its simulator observes name -> (rows, agents, ...), and takes the agents' actions side by side in a row."""
+    """A task for several agents. It observes name -> (rows, agents, ...), and takes their actions side by side."""
 
     def offered(self, spec: Spec) -> dict[str, tuple[int, ...]]:
-        """What one agent can observe."""
+        """The shape of each feature that one agent can observe."""
 
     def split(self, snapshots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The global states (rows, size), and which agents are present (rows, agents)."""
@@ -156,7 +156,7 @@ class ActsInPixels(Protocol):
 @runtime_checkable
 class Parallel(Protocol):
     def simulator_in_a_process(self, spec: Spec) -> Mapped:
-        """For one episode at a time. An evaluation starts one for each core."""
+        """A simulator for one episode at a time. An evaluation starts one for each core."""
 
 
 @runtime_checkable

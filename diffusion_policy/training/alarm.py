@@ -1,4 +1,4 @@
-"""Setting the alarm from the demonstrations alone. Each limit comes from episodes that were held out of its fit."""
+"""Fits the training statistics of the out-of-distribution alarm. Each limit comes from episodes held out of its fit."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -37,20 +37,97 @@ from diffusion_policy.runtime.rotations import difference
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.split import rows_of
 
-# MERGED How long, and where, each observation repeated exactly in the demonstrations, so that a controller expects it.
-
-
+Fit = TypeVar("Fit")
 SENSOR_MARGIN, VECTOR_MARGIN = 2.0, 1.5
 """A pause may last this many times as long as the longest that was recorded."""
+FOLDS = 5
+MOST_FRAMES, MOST_FITTED_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 1200, 400, 4000, 96, 32
+MOST_MEASURED_FRAMES, MOST_STARTS = 400, 64
+AXES, VISITED, PAUSE_PLACES = 24, 256, 64
+COVERAGE = 0.999
+"""A limit covers this fraction of the held-out steps, and then has a margin."""
+LEAST_VIEW_SPREAD = 0.01
+"""The spread from sensor noise and from another way of resizing, as a fraction of a thumbnail's mean."""
+UNSTEADY_SHIFT = 0.06
+"""How far a real camera's background is off even in its steadiest frames, in a thumbnail's pixels."""
+SESSION_SHIFT = 16.0
+"""An unsteady background may be off by this many pixels over the number of episodes: more span more sessions."""
+LEAST_STATE_SPREAD = 0.05
+LEAST_PLAN_SPREAD = 0.6
+"""The unit is the action's standard deviation. With no episode held out, plans agree far better than they will later.
+"""
 
 
-def with_pauses(
-    usual: TrainingStatistics,
+def observation_statistics(data: TrainingData) -> TrainingStatistics:
+    """Fit the alarm to the training and held-out episodes, with their idle steps, which a running robot has too."""
+    spans, used = episode_spans(data.episode_ends), np.concatenate([data.split.training, data.split.held_out])
+    spans = spans[np.unique(np.searchsorted(data.episode_ends, used[:, 0], side="right"))]
+    rows = rows_of(spans)
+    rows = rows[(data.demonstrated & data.inliers)[rows]]
+    episodes = np.searchsorted(spans[:, 1], rows, side="right")
+    folds = _fold_numbers(episodes, np.zeros(len(spans), int) if data.tasks is None else data.tasks[spans[:, 0]])
+    views, states = {}, None
+    for name in data.spec.images:
+        thumbs, places = _thumbnails_of_live_frames(data, name, rows)
+        views[name] = _with_landmarks(_view_statistics(thumbs, folds[places], len(spans)), data, name, spans)
+
+    def states_at(places: np.ndarray) -> list[np.ndarray]:
+        return [data.read_array(name, rows[places]) for name in data.spec.vectors]
+
+    def places_of(paused_rows: np.ndarray) -> StateStatistics | None:
+        if not states:
+            return None
+        places = np.searchsorted(rows, paused_rows[_sample(len(paused_rows), MOST_STATES)])
+        fitted = _state_statistics(states_at(places), states.scale, folds[places], len(spans), PAUSE_PLACES)
+        return replace(fitted, limit=max(fitted.limit, states.limit))
+
+    if data.spec.vectors:
+        vectors = states_at(places := _sample(len(rows), MOST_STATES))
+        states = _state_statistics(vectors, _scale(vectors), folds[places], len(spans), VISITED)
+    most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
+    extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
+    statistics = TrainingStatistics(views, states, None, most_steps, extents=extents, starts=_starts(data))
+    # A trial holds the frames of a camera that froze before the hold began, which are no pause to expect.
+    demonstrated = rows[~data.in_trials[rows]]
+    if not len(demonstrated) and data.earlier_statistics:
+        earlier = TrainingStatistics.from_plain(data.earlier_statistics)
+        kept = ("starts", "repeats", "pauses", "response_repeats")
+        return replace(statistics, **{name: getattr(earlier, name) for name in kept})
+    return _with_pauses(statistics, data, demonstrated if len(demonstrated) else rows, places_of)
+
+
+def with_practised(
+    statistics: TrainingStatistics, thumbs: Arrays, vectors: list[np.ndarray], episodes: np.ndarray
+) -> TrainingStatistics:
+    """Fit the views and the states again, to steps of the demonstrations and of practice. No limit becomes tighter.
+
+    `thumbs` has each camera's thumbnails at those steps, and `episodes` the number of each step's episode, from 0.
+    """
+    count = int(episodes.max()) + 1
+    folds, views, states = episodes % FOLDS, {}, statistics.states
+    for name, old in statistics.views.items():
+        places = _sample(len(episodes), MOST_FRAMES)
+        new = _view_statistics(thumbs[name][places], folds[places], count)
+        limits = {key: max(getattr(new, key), getattr(old, key)) for key in ("limit", "background_limit")}
+        least = {key: min(getattr(new, key), getattr(old, key)) for key in ("least_tint", "least_contrast")}
+        views[name] = replace(new, landmarks=old.landmarks, **limits, **least)
+    if states:
+        places = _sample(len(episodes), MOST_STATES)
+        fitted = _state_statistics([each[places] for each in vectors], states.scale, folds[places], count, VISITED)
+        states = replace(fitted, limit=max(fitted.limit, states.limit))
+    return replace(statistics, views=views, states=states)
+
+
+def _with_pauses(
+    statistics: TrainingStatistics,
     data: TrainingData,
     rows: np.ndarray,
     places_of: Callable[[np.ndarray], StateStatistics | None],
 ) -> TrainingStatistics:
-    """From the demonstrated `rows`. `places_of` summarises the robot's states at some of them."""
+    """Add how long, and where, each observation repeated exactly in the demonstrated `rows`, as pauses to expect.
+
+    `places_of` summarises the robot's states at some of those rows.
+    """
     spec, spans = data.spec, episode_spans(data.episode_ends)
     vectors = {name: data.read_array(name, np.arange(data.steps)) for name in spec.vectors}
     counted = np.isin(np.arange(data.steps), rows)
@@ -69,7 +146,7 @@ def with_pauses(
     paused: dict[str, tuple[np.ndarray, float]] = {}
     for name, repeated_rows in data.repeated_rows.items():
         repeated = counted & np.isin(np.arange(data.steps), repeated_rows)
-        repeats[name] = _usual_repeats(repeated, counted, spans)
+        repeats[name] = _typical_repeats(repeated, counted, spans)
         runs = _at_least(FEWEST_STEPS, stretches_within(spans, repeated))
         # A picture that rests while the robot does excuses nothing.
         paused[name] = runs[[moves_during(*run) for run in runs.tolist()]] if responses else runs, SENSOR_MARGIN
@@ -88,14 +165,14 @@ def with_pauses(
             runs = stretches_within(spans, unchanged(values[:, [response.index]]))
             steps_in_motion = np.append(0, np.cumsum(~unchanged(values)))[runs]
             longest[index] = int(np.diff(steps_in_motion).max(initial=0))
-    return replace(usual, repeats=repeats, pauses=pauses, response_repeats=tuple(longest))
+    return replace(statistics, repeats=repeats, pauses=pauses, response_repeats=tuple(longest))
 
 
 def _at_least(steps: int, runs: np.ndarray) -> np.ndarray:
     return runs[np.diff(runs)[:, 0] >= steps]
 
 
-def _usual_repeats(repeated: np.ndarray, counted: np.ndarray, spans: np.ndarray) -> int | None:
+def _typical_repeats(repeated: np.ndarray, counted: np.ndarray, spans: np.ndarray) -> int | None:
     """How often a frame usually repeats, as a slow camera's do. None if most episodes show only one, such as a goal."""
     steps, changes = (np.add.reduceat(each, spans[:, 0]) for each in (counted, counted & ~repeated))
     if not steps.any() or np.median(changes[steps > 0]) < 1:
@@ -104,92 +181,13 @@ def _usual_repeats(repeated: np.ndarray, counted: np.ndarray, spans: np.ndarray)
     return int(np.median(np.pad(lengths, (0, max(changes.sum() - len(lengths), 0)))))
 
 
-Fit = TypeVar("Fit")
-
-FOLDS = 5
-MOST_FRAMES, MOST_FITTED_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 1200, 400, 4000, 96, 32
-MOST_MEASURED_FRAMES, MOST_STARTS = 400, 64
-AXES, VISITED, PAUSE_PLACES = 24, 256, 64
-USUAL_SHARE = 0.999
-"""Of the held-out steps, a limit covers this share, and then has a margin."""
-LEAST_VIEW_SPREAD = 0.01
-"""As a share of a thumbnail's mean: sensor noise, and frames that were resized in another way."""
-WAVERING = 0.06
-"""In a thumbnail's pixels, how far a real camera's background is off even in its steadiest frames."""
-SESSION_SHIFT = 16.0
-"""Such a background may be off by this many pixels over the number of episodes, since more span more sessions."""
-LEAST_STATE_SPREAD = 0.05
-LEAST_PLAN_SPREAD = 0.6
-"""In standard deviations of the action. With no episode held out, plans agree far better than they will later."""
-
-
-def usual_observations(data: TrainingData) -> TrainingStatistics:
-    """From the episodes that are trained on or held out, with their idle steps, which a running robot has too."""
-    spans, used = episode_spans(data.episode_ends), np.concatenate([data.split.training, data.split.held_out])
-    spans = spans[np.unique(np.searchsorted(data.episode_ends, used[:, 0], side="right"))]
-    rows = rows_of(spans)
-    rows = rows[(data.demonstrated & data.inliers)[rows]]
-    episodes = np.searchsorted(spans[:, 1], rows, side="right")
-    folds = _fold_numbers(episodes, np.zeros(len(spans), int) if data.tasks is None else data.tasks[spans[:, 0]])
-    views, states = {}, None
-    for name in data.spec.images:
-        small, places = _thumbnails_of_live_frames(data, name, rows)
-        views[name] = _with_landmarks(_usual_view(small, folds[places], len(spans)), data, name, spans)
-
-    def states_at(places: np.ndarray) -> list[np.ndarray]:
-        return [data.read_array(name, rows[places]) for name in data.spec.vectors]
-
-    def places_of(paused_rows: np.ndarray) -> StateStatistics | None:
-        if not states:
-            return None
-        places = np.searchsorted(rows, paused_rows[_sample(len(paused_rows), MOST_STATES)])
-        fitted = _usual_states(states_at(places), states.scale, folds[places], len(spans), PAUSE_PLACES)
-        return replace(fitted, limit=max(fitted.limit, states.limit))
-
-    if data.spec.vectors:
-        vectors = states_at(places := _sample(len(rows), MOST_STATES))
-        states = _usual_states(vectors, _scale(vectors), folds[places], len(spans), VISITED)
-    most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
-    extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
-    usual = TrainingStatistics(views, states, None, most_steps, extents=extents, starts=_starts(data))
-    # A trial holds the frames of a camera that froze before the hold began, which are no pause to expect.
-    demonstrated = rows[~data.in_trials[rows]]
-    if not len(demonstrated) and data.earlier_statistics:
-        earlier = TrainingStatistics.from_plain(data.earlier_statistics)
-        kept = ("starts", "repeats", "pauses", "response_repeats")
-        return replace(usual, **{name: getattr(earlier, name) for name in kept})
-    return with_pauses(usual, data, demonstrated if len(demonstrated) else rows, places_of)
-
-
-def with_practised(
-    usual: TrainingStatistics, small: Arrays, vectors: list[np.ndarray], episodes: np.ndarray
-) -> TrainingStatistics:
-    """Fit the views and the states again, to steps of the demonstrations and of practice. No limit becomes tighter.
-
-    `small` has each camera's thumbnails at those steps, and `episodes` the number of each step's episode, from 0.
-    """
-    count = int(episodes.max()) + 1
-    folds, views, states = episodes % FOLDS, {}, usual.states
-    for name, old in usual.views.items():
-        places = _sample(len(episodes), MOST_FRAMES)
-        new = _usual_view(small[name][places], folds[places], count)
-        limits = {key: max(getattr(new, key), getattr(old, key)) for key in ("limit", "background_limit")}
-        least = {key: min(getattr(new, key), getattr(old, key)) for key in ("least_tint", "least_contrast")}
-        views[name] = replace(new, landmarks=old.landmarks, **limits, **least)
-    if states:
-        places = _sample(len(episodes), MOST_STATES)
-        fitted = _usual_states([each[places] for each in vectors], states.scale, folds[places], count, VISITED)
-        states = replace(fitted, limit=max(fitted.limit, states.limit))
-    return replace(usual, views=views, states=states)
-
-
 def _starts(data: TrainingData) -> np.ndarray | None:
     """The action that keeps the robot where each of some training episodes began.
 
     Corrections and trials are left out, since they may begin anywhere.
     """
     demonstrations = data.demonstrations()
-    whole = np.concatenate([stretches[:, 0] for stretches, _ in demonstrations.stretches_by_task()])
+    whole = np.concatenate([segments[:, 0] for segments, _ in demonstrations.stretches_by_task()])
     rows = episode_spans(data.episode_ends)[np.unique(np.searchsorted(data.episode_ends, whole, side="right")), 0]
     rows = rows[(data.demonstrated & data.inliers & ~data.in_trials)[rows]]
     if not len(rows := rows[_sample(len(rows), MOST_STARTS)]):
@@ -199,12 +197,12 @@ def _starts(data: TrainingData) -> np.ndarray | None:
 
 
 def _chance_margin(episodes: int) -> float:
-    """A limit over the largest held-out distance. By chance alone, a new episode may go further than a few did."""
+    """The factor on the largest held-out distance. By chance alone, a new episode may go further than a few did."""
     return LEAST_MARGIN + 3 / episodes
 
 
 def _session_margin(episodes: int) -> float:
-    """A few episodes come from one session, and the next differs from them by more than they do from each other."""
+    """The factor for a new session, which differs from a few episodes of one by more than they do from each other."""
     return LEAST_MARGIN + 20 / (episodes + 3)
 
 
@@ -218,34 +216,34 @@ def _least_gap(episodes: int) -> float:
 
 def _thumbnails_of_live_frames(data: TrainingData, name: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The thumbnails of a sample of the frames at `rows`, without blank ones, and their places among `rows`."""
-    places, small, coarse = _sample(len(rows), MOST_FRAMES), [], []
+    places, thumbs, coarse = _sample(len(rows), MOST_FRAMES), [], []
     for start in range(0, len(places), BLOCK_ROWS):
         frames = data.read_array(name, rows[places[start : start + BLOCK_ROWS]])
-        small.append(thumbnails(frames))
+        thumbs.append(thumbnails(frames))
         coarse.append(subsampled(frames))
     live = ~blank_frames(np.concatenate(coarse), np.searchsorted(data.episode_ends, rows[places], side="right"))
-    return np.concatenate(small)[live], places[live]
+    return np.concatenate(thumbs)[live], places[live]
 
 
-def _usual_view(small: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> ViewStatistics:
-    folds = _folds(_view, small, fold_numbers)
+def _view_statistics(thumbs: np.ndarray, fold_numbers: np.ndarray, episodes: int) -> ViewStatistics:
+    folds = _folds(_view, thumbs, fold_numbers)
     shifts = np.concatenate([fit.background_distance(own) for fit, own in folds])
     shift, margin = _largest([shifts]), _chance_margin(episodes)
     if shift > MOST_SHIFT:  # The camera moves with the robot, so it has no still background.
         background_limit = 2 * margin * shift
     else:
         # A background that never quite keeps still within a session, unlike a rendered one, is elsewhere in the next.
-        unsteadiness = min(float(np.quantile(shifts, 0.1)) / WAVERING, 1) ** 2
+        unsteadiness = min(float(np.quantile(shifts, 0.1)) / UNSTEADY_SHIFT, 1) ** 2
         background_limit = max(1.3 * shift, unsteadiness * SESSION_SHIFT / (episodes + 2), LEAST_BACKGROUND)
         margin += unsteadiness * (_session_margin(episodes) - margin)
-    least = max(_least_gap(episodes) * float(np.sqrt(small.var(0).mean())), LEAST_VIEW_SPREAD)
+    least = max(_least_gap(episodes) * float(np.sqrt(thumbs.var(0).mean())), LEAST_VIEW_SPREAD)
     return replace(
-        _view(small),
+        _view(thumbs),
         limit=margin * max(_largest(fit.distance(own) for fit, own in folds), least),
         margin=margin,
         background_limit=background_limit,
         least_tint=min(float(fit.tint(own).min()) for fit, own in folds),
-        least_contrast=float(contrast(small).min()),
+        least_contrast=float(contrast(thumbs).min()),
     )
 
 
@@ -262,13 +260,13 @@ def _with_landmarks(view: ViewStatistics, data: TrainingData, name: str, spans: 
 
 
 def _scale(vectors: list[np.ndarray]) -> np.ndarray:
-    """Each entry's. A joint that the task does not use lies elsewhere in another session, so those in use set it."""
+    """Each entry's scale. An unused joint lies elsewhere in another session, so the joints in use set its scale."""
     spreads = balanced_spread(torch.from_numpy(np.concatenate(vectors, 1))).numpy()
     parts = np.split(spreads, np.cumsum([each.shape[1] for each in vectors[:-1]], dtype=int))
     return np.concatenate([each.clip(min=np.quantile(each, 0.75)) for each in parts])
 
 
-def _usual_states(
+def _state_statistics(
     vectors: list[np.ndarray], scale: np.ndarray, fold_numbers: np.ndarray, episodes: int, count: int
 ) -> StateStatistics:
     """At most `count` of the states, and how far from them a new episode's may lie."""
@@ -280,7 +278,7 @@ def _usual_states(
 
 
 def _extent(data: TrainingData, name: str, rows: np.ndarray) -> Extent:
-    """Without the few frames that were empty, or emptier than nearly all others."""
+    """The range of a depth or point sensor's measures, without the few frames that were empty or nearly so."""
     kind, rows = data.spec.observations[name].kind, rows[_sample(len(rows), MOST_MEASURED_FRAMES)]
     found = np.array([measures(kind, data.read_array(name, row)[0]) for row in rows[:, None]])
     found = found[found[:, 0] >= np.quantile(found[:, 0], 0.02)]
@@ -289,7 +287,7 @@ def _extent(data: TrainingData, name: str, rows: np.ndarray) -> Extent:
 
 
 def usual_plans(policy: TorchPolicy, data: TrainingData) -> PlanStatistics | None:
-    """From how a plan differs from the next, in the steps that both cover."""
+    """Fit the limit on how much a plan differs from the next one, in the steps that both cover."""
     spec, windows = policy.spec, data.held_out if len(data.held_out) else data.training
     later, steps = spec.action_horizon, min(spec.action_horizon, spec.full_horizon - spec.action_horizon)
     rows = windows[:, spec.executed.start].cpu().numpy()
@@ -331,24 +329,25 @@ def _folds(fit: Callable[[np.ndarray], Fit], values: np.ndarray, numbers: np.nda
 
 
 def _largest(distances: Iterable[np.ndarray]) -> float:
-    return float(np.quantile(np.concatenate(list(distances)), USUAL_SHARE))
+    return float(np.quantile(np.concatenate(list(distances)), COVERAGE))
 
 
-def _view(small: np.ndarray) -> ViewStatistics:
-    small = small[_sample(len(small), MOST_FITTED_FRAMES)]
-    gaps = (small - small.mean(0)).astype(np.float64)
+def _view(thumbs: np.ndarray) -> ViewStatistics:
+    """The mean and the principal axes of thumbnails (frames, size), and the edges that keep most still."""
+    thumbs = thumbs[_sample(len(thumbs), MOST_FITTED_FRAMES)]
+    gaps = (thumbs - thumbs.mean(0)).astype(np.float64)
     squares, mixtures = np.linalg.eigh(gaps @ gaps.T)
     squares, mixtures = squares[::-1].clip(min=0), mixtures[:, ::-1]
-    rest = max(squares[AXES:].sum() / small.shape[1], len(small) * LEAST_VIEW_SPREAD**2)
+    rest = max(squares[AXES:].sum() / thumbs.shape[1], len(thumbs) * LEAST_VIEW_SPREAD**2)
     axes = mixtures[:, :AXES].T @ gaps / np.sqrt(squares[:AXES, None] + rest)
-    slopes = np.hypot(*np.gradient(small.mean(0).reshape(SIDE, SIDE, 3), axis=(0, 1))).ravel() + LEAST_VIEW_SPREAD
-    chosen, edges = np.argsort((small.std(0) + LEAST_VIEW_SPREAD) / slopes)[:EDGES], np.zeros_like(slopes)
+    slopes = np.hypot(*np.gradient(thumbs.mean(0).reshape(SIDE, SIDE, 3), axis=(0, 1))).ravel() + LEAST_VIEW_SPREAD
+    chosen, edges = np.argsort((thumbs.std(0) + LEAST_VIEW_SPREAD) / slopes)[:EDGES], np.zeros_like(slopes)
     edges[chosen] = 1 / slopes[chosen]
-    return ViewStatistics(small.mean(0), axes.astype(np.float32), edges)
+    return ViewStatistics(thumbs.mean(0), axes.astype(np.float32), edges)
 
 
 def _states(states: np.ndarray, scale: np.ndarray, count: int) -> StateStatistics:
-    """Each visited state is the farthest from those before it, so that rare places are kept."""
+    """Keep `count` states by farthest-point sampling, so that rare places are kept."""
     scaled, gaps, chosen = states / scale, np.full(len(states), np.inf), list[int]()
     while len(chosen) < count and gaps.max() > 0:
         chosen.append(int(gaps.argmax()))

@@ -30,20 +30,20 @@ from diffusion_policy.runtime.instructions import plain
 from diffusion_policy.spec import FRAMES, Spec
 from diffusion_policy.training.frames import BLOCK_ROWS, FrameFile, load_frames
 from diffusion_policy.training.recipes.settings import Settings
-from diffusion_policy.training.split import Split, holdout_of, rows_of, shortest_stretch, split_episodes, windows_of
+from diffusion_policy.training.split import Split, holdout_of, rows_of, shortest_segment, split_episodes, windows_of
 from diffusion_policy.training.step_filter import (
+    active_steps,
     dead_camera_episodes,
+    demonstrated_steps,
     policy_episodes,
-    without_idling,
-    without_mistakes,
 )
 
 log = logging.getLogger(__name__)
 
-DEVICE_SHARE = 0.5
-"""Data is held on a GPU if it takes less than this share of the free memory."""
+DEVICE_FRACTION = 0.5
+"""Data is held on a GPU if it takes less than this fraction of the free memory."""
 FEWEST_FRAMES_IN_BACKGROUND = 2000
-"""Fewer are decoded in about a second, so they are waited for."""
+"""Fewer frames than this are decoded in about a second, so training waits for them."""
 WHOLE = slice(0, None)
 
 
@@ -111,7 +111,7 @@ class TrainingData:
         self.hashes = dict(zip(source.episode_numbers.tolist(), hash_at.values(), strict=True))
         holdout = holdout_of(source, list(hash_at.values()), config, settings, again=again)
         copies = findings.check_copies(list(vectors.values()))
-        findings.check_lengths(spec.pred_horizon, shortest := shortest_stretch(settings))
+        findings.check_lengths(spec.pred_horizon, shortest := shortest_segment(settings))
         findings.log()
         self.tasks = _task_numbers(source, layout, spec)
         self.columns = {name: torch.from_numpy(rows) for name, rows in vectors.items()}
@@ -153,7 +153,7 @@ class TrainingData:
                     "the other columns with --observe."
                 )
             self.columns[name], self.repeated_rows[name] = loaded.frames, loaded.repeats or []
-            hashes.append(loaded.mark)
+            hashes.append(loaded.hash)
             findings.check_empty(key, loaded.empty)
             if loaded.repeats is not None:
                 findings.check_camera(key, loaded.repeats)
@@ -178,9 +178,9 @@ class TrainingData:
         dead = dead_camera_episodes(source, observed, sensors, self.repeated_rows)
         active, waiting = np.ones(self.steps, bool), np.zeros(self.steps, bool)
         if trim_idle:
-            active, waiting = without_idling(actions, observed, sensors, self.tasks, ends, spec)
+            active, waiting = active_steps(actions, observed, sensors, self.tasks, ends, spec)
         alive = np.repeat(~dead, np.diff(ends, prepend=0))
-        self.demonstrated = without_mistakes(played, taken_over, ends, shortest) & alive
+        self.demonstrated = demonstrated_steps(played, taken_over, ends, shortest) & alive
         moving = stretches_within(episode_spans(ends), active & ~waiting)
         self._partial, self._finishing = taken_over | waiting, np.isin(np.arange(self.steps), moving[:, 1] - 1)
         return active, np.flatnonzero(played | dead).tolist()
@@ -217,12 +217,12 @@ class TrainingData:
         self._findings.log()
 
     def decoded_windows(self) -> np.ndarray:
-        """bool (training windows,): those whose frames can be read without waiting."""
+        """bool (training windows,): the windows whose frames can be read without waiting."""
         rows = ((frames, self._observed(name, self.training).numpy()) for name, (_, frames) in self.decoding.items())
         return np.all([frames.ready()[each].all(1) for frames, each in rows], axis=0)
 
     def add_derived(self, columns: Tensors) -> None:
-        """Keep what the encoders worked out for each row, so that `complete` can add it to batches."""
+        """Keep columns (rows, ...) that were computed before training, so that `complete` can add them to batches."""
         self._derived |= {name: column.to(self.device) for name, column in columns.items()}
 
     def complete(self, batch: Batch) -> None:
@@ -235,7 +235,7 @@ class TrainingData:
     def hold_on_device(self) -> None:
         """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""
         size = sum(math.prod(column.shape) * (1 if column.ndim == 4 else 4) for column in self.columns.values())
-        fits = self.device.type != "cuda" or size < DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]
+        fits = self.device.type != "cuda" or size < DEVICE_FRACTION * torch.cuda.mem_get_info(self.device)[0]
         if not fits or self.device.type in ("cpu", "mps"):
             return
         self.home, self.streams = self.device, False
@@ -265,17 +265,17 @@ class TrainingData:
         return f"{digest.hexdigest()}-{cameras}" if camera_hashes else digest.hexdigest()
 
     def demonstrations(self) -> Demonstrations:
-        """Call it before `hold_on_device`."""
+        """The training rows, for fitting encoders and codecs. Call it before `hold_on_device`."""
         rows = {name: self.read(name, self.training_rows) for name in self.spec.vectors}
         firsts, stride = self.training[:, self.spec.obs_horizon - 1], self.spec.action_horizon
-        breaks = torch.cat([firsts.diff() != 1, torch.tensor([True])])  # The last window of each stretch.
+        breaks = torch.cat([firsts.diff() != 1, torch.tensor([True])])  # The last window of each segment.
         windows = self.training[breaks | breaks.roll(1) | (firsts % stride == 0)]
         history = {name: self.read(name, self._observed(name, windows)) for name in rows}
-        stretches = self.split.training
-        tasks = None if self.tasks is None else self.tasks[stretches[:, 0]]
+        segments = self.split.training
+        tasks = None if self.tasks is None else self.tasks[segments[:, 0]]
         embeddings = None if self._embeddings is None else self._embeddings.cpu()
-        actions, parts = self.read(ACTIONS, windows), self._partial[stretches[:, 0]]
-        whole = Demonstrations(rows, history, actions, stretches, self.read, tasks, embeddings, corrections=parts)
+        actions, parts = self.read(ACTIONS, windows), self._partial[segments[:, 0]]
+        whole = Demonstrations(rows, history, actions, segments, self.read, tasks, embeddings, corrections=parts)
         return replace(whole, episodes=episode_spans(self.episode_ends), spec=self.spec, warps=self.warps)
 
     def read(self, name: str, rows: Tensor) -> Tensor:
@@ -285,7 +285,7 @@ class TrainingData:
         return values.unflatten(0, rows.shape)
 
     def read_array(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """Call it before `hold_on_device`."""
+        """As `read`, with NumPy arrays. Call it before `hold_on_device`."""
         return self.read(name, torch.from_numpy(rows)).numpy()
 
     def _observed(self, name: str, windows: Tensor) -> Tensor:
@@ -293,13 +293,14 @@ class TrainingData:
         return rows[:, -self.frames[name].latest :] if name in self.frames else rows
 
     def take(self, name: str, rows: Tensor) -> Tensor:
+        """As `read`, but on the device, and with each instruction's number replaced by its embedding."""
         began = time.perf_counter()
         taken = move(self.read(name, rows), self.device)
         self.waited_s += time.perf_counter() - began
         return self._embeddings[taken] if self._embeddings is not None and taken.dtype == torch.int64 else taken
 
     def reaches_the_end(self) -> np.ndarray:
-        """bool: which training stretches go on to the end of their episode, but for idling."""
+        """bool (segments,): the training segments that go on to the end of their episode, but for idling."""
         return self._finishing[self.split.training[:, 1] - 1]
 
     def tasks_of(self, windows: Tensor) -> np.ndarray | None:
@@ -307,7 +308,7 @@ class TrainingData:
         return None if self.tasks is None else self.tasks[windows[:, self.spec.obs_horizon - 1].cpu().numpy()]
 
     def groups_of(self, windows: Tensor) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """The group of each window, (windows,), and each group's share of a batch, (groups,), for `BatchOrder`.
+        """The group of each window, (windows,), and each group's fraction of a batch, (groups,), for `BatchOrder`.
 
         A group is an instruction or, if the datasets have weights, one dataset's windows of an instruction.
         """
@@ -317,8 +318,8 @@ class TrainingData:
         datasets = np.searchsorted(self._dataset_ends, windows[:, 0].cpu().numpy(), side="right")
         pairs = np.column_stack([datasets, datasets if tasks is None else tasks])
         distinct, groups = np.unique(pairs, axis=0, return_inverse=True)
-        shares = np.array(self._weights)[distinct[:, 0]] / np.bincount(distinct[:, 0])[distinct[:, 0]]
-        return groups.ravel(), shares / shares.sum()
+        fractions = np.array(self._weights)[distinct[:, 0]] / np.bincount(distinct[:, 0])[distinct[:, 0]]
+        return groups.ravel(), fractions / fractions.sum()
 
     def prefetch(self, windows: Tensor, features: Iterable[str]) -> None:
         """Start reading the frames of a later batch."""
@@ -329,7 +330,7 @@ class TrainingData:
         self.waited_s += time.perf_counter() - began
 
     def batch(self, windows: Tensor, features: Iterable[str], mine: slice = WHOLE) -> Batch:
-        """On the device, from `windows` (batch, pred_horizon)."""
+        """Gather this process's rows, `mine`, of `windows` (batch, pred_horizon), on the device."""
         history = {name: self.take(name, self._observed(name, windows[mine])) for name in features}
         return Batch(history, self.take(ACTIONS, windows[mine]), windows, mine, self._last_rows, self.take)
 
@@ -337,6 +338,6 @@ class TrainingData:
 def _task_numbers(source: EpisodeSource, layout: Layout, spec: Spec) -> np.ndarray | None:
     if not spec.instructions:
         return None
-    told = read_instructions(source, str(layout.observations[spec.of_kind("text")[0]].selection))
+    texts = read_instructions(source, str(layout.observations[spec.of_kind("text")[0]].selection))
     numbers = {plain(text): number for number, text in enumerate(spec.instructions)}
-    return np.array([numbers[plain(text)] for text in told.distinct], np.int64)[told.numbers]
+    return np.array([numbers[plain(text)] for text in texts.distinct], np.int64)[texts.numbers]

@@ -90,10 +90,10 @@ class FrameFile:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedFrames:
     frames: Tensor | FrameFile
-    mark: str
-    """It changes with any frame, and is the same on every machine."""
+    hash: str
+    """A hash that changes with any frame, and is the same on every machine."""
     repeats: list[int] | None
     """The rows whose frame equals the one before. None while the frames are still being decoded."""
     empty: list[int]
@@ -101,8 +101,8 @@ class Loaded:
 
 def load_frames(
     source: EpisodeSource, key: str, size: tuple[int, int], *, in_memory: bool, decoder: Decoder | None = None
-) -> Loaded:
-    """With a `decoder`, videos go on being decoded after this has returned, and their frames stay in the cache."""
+) -> LoadedFrames:
+    """Load a sensor's frames at `size`. With a `decoder`, videos go on being decoded into the cache afterwards."""
     parts, column = source.parts, source.columns[key]
     shrink = SHRINKERS[column.kind]
     if in_memory and source.quick_to_read and all(part.columns[key].shape[:2] == size for part in parts):
@@ -111,7 +111,7 @@ def load_frames(
         facts = " ".join(str(zlib.crc32(piece.data)) for piece in pieces), repeated_rows(frames), empty_rows(frames)
         for start in range(0, len(frames), BLOCK_ROWS) if column.kind == "points" else ():  # It also orders them.
             frames[start : start + BLOCK_ROWS] = shrink(frames[start : start + BLOCK_ROWS], size)
-        return Loaded(torch.from_numpy(frames), *facts)
+        return LoadedFrames(torch.from_numpy(frames), *facts)
     cached: list[CachedFrames | VideoFrames] = []
     with nullcontext(decoder) if decoder else new_decoder() as videos:
         for part in parts:
@@ -124,18 +124,18 @@ def load_frames(
         if not decoder:
             videos.finish()
     # Decoders may round differently on another machine, so what needs one is known by its files.
-    mark = " ".join(
+    digest = " ".join(
         str(each.survey.checksum) if part.quick_to_read else each.signature
         for part, each in zip(parts, cached, strict=True)
     )
     file = FrameFile(cached, size)
     if not file.ready().all():
-        return Loaded(file, mark, None, [])
+        return LoadedFrames(file, digest, None, [])
     starts = accumulate((part.steps for part in parts), initial=0)
     empty = [start + row for start, each in zip(starts, cached, strict=False) for row in each.survey.empty]
-    return Loaded(file.to(torch.device("cpu")) if in_memory else file, mark, file.repeats(), empty)
+    return LoadedFrames(file.to(torch.device("cpu")) if in_memory else file, digest, file.repeats(), empty)
 
 
 def new_decoder() -> Decoder:
-    """On as many cores as torch uses."""
+    """A video decoder on as many cores as torch uses."""
     return Decoder(resize_array, torch.get_num_threads())

@@ -27,13 +27,18 @@ from diffusion_policy.training.split import BatchOrder
 from diffusion_policy.training.step import StoredFeatures, TrainingStep, can_store, part_of, reads_sensors
 
 log = logging.getLogger(__name__)
-
-
-# MERGED Batches that favour the windows whose latest denoising loss was high.
+STORED_FRACTION = 0.09
+"""The second stage stores at most this fraction of the windows that the whole budget could train on end to end."""
+FEWEST_DECODED_BATCHES = 10
+"""Training keeps to the windows that have been decoded only once they fill so many batches."""
+FROZEN_AT = "frozen_at"
 
 
 class PrioritizedOrder:
-    """A batch is drawn one update before it is used, so that frames on disk can be read ahead."""
+    """Draws batches that favour the windows whose latest denoising loss was high.
+
+    A batch is drawn one update before it is used, so that frames on disk can be read ahead.
+    """
 
     def __init__(self, count: int, batch_size: int, seed: int, device: torch.device) -> None:
         from diffusion_policy.replay import ProportionalBuffer  # It imports numba, which other runs do without.
@@ -84,14 +89,9 @@ class PrioritizedOrder:
             ) from error
 
 
-STORED_SHARE_OF_BUDGET = 0.09
-"""The second stage stores at most this share of the windows that the whole budget could train on end to end."""
-FEWEST_DECODED_BATCHES = 10
-"""Training keeps to the windows that have been decoded only once they fill so many batches."""
-FROZEN_AT = "frozen_at"
-
-
 class Learner:
+    """Draws each update's batch, and trains the network and its auxiliary networks on it."""
+
     def __init__(
         self,
         network: PolicyNetwork,
@@ -105,19 +105,19 @@ class Learner:
         self.network, self.data, self.settings = network, data, settings
         self.transforms, self.group, self._features = transforms, group, network.config.training_features
         self.pictures: list[np.ndarray] = []
-        """They show what the encoders found in the data."""
+        """Pictures of what the encoders found in the data."""
         if settings.prioritized and group.size > 1:
             raise SettingsError(
                 f"--prioritized keeps its priorities in one process, and {group.size} were launched. "
                 "Train in one process, or leave it out."
             )
-        self._my_windows = group.share(settings.batch_size, "--batch-size")
+        self._my_windows = group.shard(settings.batch_size, "--batch-size")
         for module in network.modules():
             if isinstance(module, SharedBatchNorm):
                 module.shared = group.size > 1
         self.step = TrainingStep(network, settings, group)
         self.ema, self.auxiliaries = self.step.ema, self.step.auxiliaries
-        self._my_rows = group.share(settings.auxiliary_batch_size * bool(self.auxiliaries), "--auxiliary-batch-size")
+        self._my_rows = group.shard(settings.auxiliary_batch_size * bool(self.auxiliaries), "--auxiliary-batch-size")
         order = (len(data.training), settings.batch_size, settings.seed, data.home)
         self._windows = BatchOrder(*order, *data.groups_of(data.training))
         self.priorities = PrioritizedOrder(*order) if settings.prioritized else None
@@ -130,7 +130,7 @@ class Learner:
         """The update from which the sensors' encoders no longer learn."""
         self._can_store = can_store(network.config) and not self.priorities
         if self._can_store and settings.stored_share:
-            group.share(settings.stored_batch_size, "--stored-batch-size")  # Refuse now, and not halfway through.
+            group.shard(settings.stored_batch_size, "--stored-batch-size")  # Refuse now, and not halfway through.
         if displacement and not reads_sensors(network.config):
             self.transforms = [*transforms, displacement]
 
@@ -141,29 +141,29 @@ class Learner:
         self.step.freeze_sensors()
         # Storing a window costs most of what training on it does, so a short run on much data stores only some.
         affordable = step * settings.batch_size / max(1 - settings.stored_share, 1e-9)
-        count = max(settings.stored_batch_size, round(STORED_SHARE_OF_BUDGET * affordable))
+        count = max(settings.stored_batch_size, round(STORED_FRACTION * affordable))
         chosen = np.random.default_rng(settings.seed).permutation(len(data.training))
-        groups, shares = data.groups_of(data.training)
-        if groups is not None and shares is not None:  # A small dataset with a large weight is stored whole.
-            chosen = chosen[np.argsort(turns(groups[chosen]) / shares[groups[chosen]], kind="stable")]
+        groups, fractions = data.groups_of(data.training)
+        if groups is not None and fractions is not None:  # A small dataset with a large weight is stored whole.
+            chosen = chosen[np.argsort(turns(groups[chosen]) / fractions[groups[chosen]], kind="stable")]
         chosen = np.sort(chosen[:count])
         self._pool = data.training[torch.from_numpy(chosen).to(data.home)]
         self.step.seed(step, 0)
         rooms = [each for each in self.transforms if isinstance(each, ChangeRooms)]
         self._stored = StoredFeatures(self.step, data, self._pool, rooms)
         self._features = [name for name in self._features if name not in data.spec.sensors]
-        self._my_windows = self.group.share(settings.stored_batch_size, "--stored-batch-size")
+        self._my_windows = self.group.shard(settings.stored_batch_size, "--stored-batch-size")
         self._windows = BatchOrder(
             len(self._pool), settings.stored_batch_size, settings.seed, data.home, *data.groups_of(self._pool)
         )
         kept = [each for each in self.transforms if not isinstance(each, StateNoise)]
-        blurs = [each for each in self.transforms if isinstance(each, StateNoise) and settings.stored_blur]
-        faded = [each.faded(settings.stored_blur) for each in blurs]
+        noises = [each for each in self.transforms if isinstance(each, StateNoise) and settings.stored_blur]
+        faded = [each.faded(settings.stored_blur) for each in noises]
         self.transforms = [*kept, *faded, *filter(None, [self._displacement])]
         self.step.resize(settings.stored_batch_size, noise_draws=1)
 
     def update(self, step: int, rate: float, progress: float = 0.0) -> Tensors:
-        """Update number `step`, with the share `progress` of the budget gone. Its losses stay on the device."""
+        """Update number `step`, with the fraction `progress` of the budget gone. Its losses stay on the device."""
         if self._can_store and not self._stored and step and progress >= 1 - self.settings.stored_share:
             self._begin_second_stage(step)
         self.step.seed(step)
@@ -194,7 +194,7 @@ class Learner:
         return self.step(batch, step, rate, self.priorities.weigh if self.priorities else torch.mean)
 
     def _among_decoded(self, numbers: Tensor, step: int) -> Tensor:
-        """Windows whose frames are still to be decoded give way to others, unless those are too few."""
+        """Replace the windows whose frames are not decoded yet by decoded ones, unless those are too few."""
         if (decoded := self.data.decoded_windows()).sum() < FEWEST_DECODED_BATCHES * len(numbers):
             return numbers
         others = np.random.default_rng([self.settings.seed, step]).choice(np.flatnonzero(decoded), len(numbers))

@@ -1,4 +1,4 @@
-"""A run's metrics log: a line an update at most, with copies for TensorBoard and a callback if they are wanted."""
+"""A run's metrics: their log, their plot, and the checks on held-out windows and in rollouts that measure them."""
 
 import logging
 import math
@@ -30,10 +30,21 @@ log = logging.getLogger(__name__)
 
 
 OnMetrics = Callable[[dict[str, Any]], object]
-"""Gets `step`, `elapsed_s` and what was just measured. A check is a second call for its step."""
+"""A callback that gets `step`, `elapsed_s` and what was just measured. A check is a second call for its step."""
+Panels = dict[str, dict[str, str]]
+"""For each panel's title, the metrics that it shows, each with its label."""
+IMITATION_PANELS = {
+    "Held-out action error": {"action_error": "as recorded", "action_error_shuffled_images": "images shuffled"},
+    "Rollouts on selection seeds, with 95% intervals": {"score": "score", "success_rate": "success"},
+}
+_PLOT_COLUMNS = 3
+_INTERVALS = {"score": "score_interval", "success_rate": "success_interval"}
+QUICK_SAMPLING_STEPS = 10
 
 
 class MetricsLog:
+    """Keeps at most one record an update, with copies for TensorBoard and a callback if they are wanted."""
+
     def __init__(self, records: list[dict[str, Any]]) -> None:
         self.records = records
         self.latest = {key: value for record in records for key, value in record.items()}
@@ -60,12 +71,12 @@ class MetricsLog:
             self.on_metrics(deepcopy(news))
 
     def add_losses(self, losses: Mapping[str, Tensor]) -> None:
-        """They stay on their device until they are taken."""
+        """Collect one update's losses. They stay on their device until they are taken."""
         for name, loss in losses.items():
             self._losses[name].append(loss)
 
     def take_losses(self) -> dict[str, Tensor]:
-        """Their means since the last time."""
+        """The mean of each loss since the previous call."""
         return {name: torch.stack(self._losses.pop(name)).mean() for name in list(self._losses)}
 
     def close(self) -> None:
@@ -73,21 +84,8 @@ class MetricsLog:
             self._tensorboard.close()
 
 
-# MERGED A picture of a run's metrics.
-
-
-Panels = dict[str, dict[str, str]]
-"""A title -> the metrics under it, each with its label."""
-IMITATION_PANELS = {
-    "Held-out action error": {"action_error": "as recorded", "action_error_shuffled_images": "images shuffled"},
-    "Rollouts on selection seeds, with 95% intervals": {"score": "score", "success_rate": "success"},
-}
-COLUMNS = 3
-_INTERVALS = {"score": "score_interval", "success_rate": "success_interval"}
-
-
 def practice_panels(*, by_success: bool, critic: bool) -> Panels:
-    """Where success is what pays, the environment's own reward may well fall as episodes get shorter."""
+    """A practice run's panels. If success is what pays, the environment's reward may well fall, so it is left out."""
     rewards = {"practice_total_reward": "in practice", "mean_total_reward": "on selection seeds"}
     return {
         "Success": {"practice_success": "in practice, exploring", "success_rate": "on selection seeds, 95% interval"},
@@ -106,7 +104,7 @@ def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels) -> No
         return
     from matplotlib.figure import Figure  # Only now: its import would hold up the first update.
 
-    rows, columns = math.ceil(len(panels) / COLUMNS), min(len(panels), COLUMNS)
+    rows, columns = math.ceil(len(panels) / _PLOT_COLUMNS), min(len(panels), _PLOT_COLUMNS)
     figure = Figure(figsize=(4.6 * columns, 3.6 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharex=True, squeeze=False)
     for spare in grid.flat[len(panels) :]:
@@ -132,14 +130,8 @@ def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels) -> No
         figure.savefig(partial, format="png", dpi=110)
 
 
-# MERGED Measuring the policy while it trains: on held-out windows, and in rollouts on selection seeds.
-
-
-QUICK_SAMPLING_STEPS = 10
-
-
 def quick_to_sample(policy: TorchPolicy) -> TorchPolicy:
-    """Checks with DDPM's hundred steps would take a good part of the budget."""
+    """The policy with few sampling steps. Checks with DDPM's hundred would take a good part of the budget."""
     if policy.sampling_steps <= QUICK_SAMPLING_STEPS:
         return policy
     return policy.with_sampler("ddim" if policy.sampler == "ddpm" else policy.sampler, QUICK_SAMPLING_STEPS)
@@ -175,14 +167,14 @@ def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) 
 
 
 class SelectionRollouts:
-    """One simulator serves all of a run's checks, since environments can be slow to make."""
+    """Plays a run's checks on the selection seeds, all in one simulator, since environments can be slow to make."""
 
     def __init__(self, task: Task, episodes: int) -> None:
         self._task, self._seeds = task, SELECTION_SEEDS[:episodes]
         self._simulator: Simulator | None = None
 
     def warm_up(self, spec: Spec) -> None:
-        """A simulator may compile when it is first used, which would take the first check's whole allowance."""
+        """Step the simulator once. It may compile at its first use, which would take the first check's allowance."""
         self._simulator, row = self._task.simulator(spec, None), np.zeros(1, np.int64)
         self._simulator.reset(self._seeds[:1])
         self._simulator.observe(row)

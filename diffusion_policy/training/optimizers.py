@@ -1,4 +1,4 @@
-"""Learning rates, and the optimisers of a set of weights."""
+"""The optimisers, the learning-rate schedule, and the moving average of the weights."""
 
 import copy
 import math
@@ -14,19 +14,17 @@ from diffusion_policy.models.network import PolicyNetwork
 from diffusion_policy.training.parallel import ProcessGroup, on_threads
 from diffusion_policy.training.recipes.settings import Settings
 
-# MERGED Muon (Jordan et al., 2024): momentum, orthogonalised.
-# MERGED It equals `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, but also takes convolutions, treats matrices of one
-# MERGED shape as a batch, and does not insist on bfloat16, which many CPUs only emulate. It can also orthogonalise blocks of
-# MERGED rows apart, which on a CPU costs a fraction of the whole matrix's time.
-
-
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 """Each step maps a singular value s to a s + b s^3 + c s^5, which drives all of them towards 1."""
+DECAY_FRACTION = 0.7
+"""The trapezoid schedule decays over this last fraction of the budget."""
+PRETRAINED_GAIN = 0.05
+"""Pretrained layers learn at this fraction of the rate."""
 
 
 def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
-    """(batch, rows, columns), with rows <= columns, to the same with singular values near 1."""
+    """Bring the singular values of `matrices` (batch, rows, columns), with rows <= columns, near 1."""
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     a, b, c = NEWTON_SCHULZ
     for _ in range(steps):
@@ -36,6 +34,13 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
+    """Muon (Jordan et al., 2024): momentum, orthogonalised.
+
+    It equals `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, but also takes convolutions, treats matrices of
+    one shape as a batch, and does not insist on bfloat16, which many CPUs only emulate. It can also orthogonalise
+    blocks of rows apart, which on a CPU costs a fraction of the whole matrix's time.
+    """
+
     def __init__(
         self,
         parameters: Iterable[nn.Parameter],
@@ -52,13 +57,13 @@ class Muon(torch.optim.Optimizer):
         self.dtype, self.steps, self.block_rows = dtype, steps, block_rows
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        self.step_share(0, 1)
+        self.step_shard(0, 1)
 
     @torch.no_grad()
-    def step_share(self, share: int, shares: int) -> None:
-        """One of several threads' part of a step."""
+    def step_shard(self, shard: int, shards: int) -> None:
+        """Make the part of a step that falls to thread number `shard` of `shards`."""
         for number, group in enumerate(self.param_groups):
-            mine = group["params"][(share + number) % shares :: shares]
+            mine = group["params"][(shard + number) % shards :: shards]
             if not (parameters := [parameter for parameter in mine if parameter.grad is not None]):
                 continue
             rows, columns = sorted(parameters[0].flatten(1).shape)
@@ -83,19 +88,14 @@ def _shaped_like(parameter: Tensor, wide: Tensor) -> Tensor:
     return (wide if len(wide) == len(parameter) else wide.T).view(parameter.shape)
 
 
-DECAY_SHARE = 0.7
-PRETRAINED_GAIN = 0.05
-"""Pretrained layers learn at this share of the rate."""
-
-
 def learning_rate(settings: Settings, step: int, progress: float) -> float:
-    """`progress` is the share of the budget that is spent."""
+    """The learning rate of update `step`, with the fraction `progress` of the budget spent."""
     warmup = min(1.0, (step + 1) / (settings.warmup_steps + 1))
     if settings.schedule == "trapezoid":
-        return settings.learning_rate * warmup * min(1.0, (1 - progress) / DECAY_SHARE)
+        return settings.learning_rate * warmup * min(1.0, (1 - progress) / DECAY_FRACTION)
     # The cosine starts where the warm-up ends.
-    warmup_share = progress * min(1.0, settings.warmup_steps / max(step, 1))
-    angle = math.pi * (progress - warmup_share) / (1 - warmup_share)
+    warmup_end = progress * min(1.0, settings.warmup_steps / max(step, 1))
+    angle = math.pi * (progress - warmup_end) / (1 - warmup_end)
     return settings.learning_rate * warmup * (1 + math.cos(angle)) / 2
 
 
@@ -144,7 +144,7 @@ class OptimizerStep:
         return loss.detach()
 
     def descend(self, rate: float, threads: int = 1) -> None:
-        """Along the gradients that the parameters hold."""
+        """Step along the gradients that the parameters hold, and clear them."""
         self.group.average([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         if self.max_grad_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.max_grad_norm)
@@ -152,18 +152,15 @@ class OptimizerStep:
             for group in optimizer.param_groups:
                 group["lr"] = rate * group.get("gain", 1)
 
-        def step(share: int) -> None:
+        def step(shard: int) -> None:
             if self._muon:
-                self._muon.step_share(share, threads)
-            if share == 0:
+                self._muon.step_shard(shard, threads)
+            if shard == 0:
                 self._adamw.step()
 
-        on_threads([partial(step, share) for share in range(threads)])
+        on_threads([partial(step, shard) for shard in range(threads)])
         for parameter in self.parameters:
             parameter.grad = None
-
-
-# MERGED An exponential moving average of a network. The average is the policy.
 
 
 def ema_rate(updates: int, steps: int, power: float | None) -> float:
@@ -174,7 +171,10 @@ def ema_rate(updates: int, steps: int, power: float | None) -> float:
 
 
 class Ema:
-    """Covers buffers too: BatchNorm's statistics have to match the weights that they go with."""
+    """An exponential moving average of a network. The average is the policy.
+
+    It covers buffers too, because BatchNorm's statistics have to match the weights that they go with.
+    """
 
     def __init__(self, network: PolicyNetwork) -> None:
         self.network = copy.deepcopy(network).requires_grad_(False).eval()

@@ -1,7 +1,7 @@
-"""Independent jobs on cores of their own.
+"""Training on several cores, and in several processes.
 
-Our matrices are small, so torch gains little from splitting one among cores. Two jobs, each with half of the cores,
-gain more.
+Our matrices are small, so torch gains little from splitting one among cores. Independent jobs, each with cores of its
+own, gain more.
 """
 
 import copy
@@ -23,11 +23,17 @@ from diffusion_policy.models.layers import generator
 from diffusion_policy.models.network import PolicyNetwork
 
 T = TypeVar("T")
+FEWEST_ROWS = 32
+"""A pass over fewer rows takes nearly as long, since most of it is dispatch."""
+MOST_SHARDS = 4
+"""With more shards, threads mostly wait for Python's lock."""
+TIMEOUT = timedelta(hours=12)
+"""How long the other processes wait while the leader checks the policy, or decodes a large dataset."""
 
 
 @contextmanager
 def sharing_cores(jobs: int) -> Iterator[None]:
-    """Leave this thread its share of the cores. Between jobs too: woken OpenMP threads would spin on into the next."""
+    """Give this thread 1 / `jobs` of the cores. Keep that between jobs too, or woken OpenMP threads spin on."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // jobs))
     try:
@@ -37,7 +43,7 @@ def sharing_cores(jobs: int) -> Iterator[None]:
 
 
 def on_threads(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """Run the first here and the others beside it, each with as many cores as this thread has."""
+    """Run the first job here and the others beside it, each with as many cores as this thread has."""
 
     def run(job: Callable[[], T], threads: int) -> T:
         if torch.get_num_threads() != threads:
@@ -61,23 +67,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_thread.cache_clear)
 
 
-# MERGED A share of each batch on each core.
-# MERGED A small network's operations are too short to split among cores, so each core runs the whole network on rows of its
-# MERGED own. BatchNorm sees one share at a time.
-
-
-FEWEST_ROWS = 32
-"""A pass of fewer takes nearly as long, since most of it is dispatch."""
-MOST_SHARDS = 4
-"""Beyond this, threads mostly wait for Python's lock."""
-
-
 def shard_count(batch_size: int, threads: int) -> int:
     most = min(threads, MOST_SHARDS, batch_size // FEWEST_ROWS)
     return max((count for count in range(2, most + 1) if batch_size % count == 0), default=1)
 
 
 class Shards:
+    """Runs the whole network on each core, on that core's rows of a batch. BatchNorm sees one shard at a time."""
+
     def __init__(self, network: PolicyNetwork, batch_size: int, count: int) -> None:
         # The copies have the same parameters, but buffers of their own, so that no two threads write to one.
         shared = {id(parameter): parameter for parameter in network.parameters()}
@@ -85,9 +82,9 @@ class Shards:
         self._rows, self.count = batch_size // count, count
 
     def backward(self, loss_of: Callable[[PolicyNetwork, slice], Tensor], parameters: list[nn.Parameter]) -> Tensor:
-        """Give the `parameters` the gradient of the shares' mean loss, and return that loss."""
+        """Give the `parameters` the gradient of the shards' mean loss, and return that loss."""
 
-        def share(number: int, seed: int) -> list[Tensor]:
+        def shard(number: int, seed: int) -> list[Tensor]:
             token = generator.set(torch.Generator().manual_seed(seed))
             try:
                 loss = loss_of(self._networks[number], slice(number * self._rows, (number + 1) * self._rows))
@@ -98,7 +95,7 @@ class Shards:
             return [loss.detach(), *(each.contiguous() for each in gradients)]  # AdamW needs the weights' layout.
 
         seeds = torch.randint(2**31, (self.count,)).tolist()
-        total, *others = on_threads([partial(share, *each) for each in enumerate(seeds)])
+        total, *others = on_threads([partial(shard, *each) for each in enumerate(seeds)])
         for other in others:
             total = list(torch._foreach_add(total, other))
         for parameter, gradient in zip(parameters, total[1:], strict=True):
@@ -106,20 +103,16 @@ class Shards:
         return total[0]
 
 
-# MERGED The processes that train together under `accelerate launch`. Alone, every method here does nothing.
-
-
-PATIENCE = timedelta(hours=12)
-"""The others wait while the leader checks the policy, or decodes a large dataset."""
-
-
 class ProcessGroup:
-    """Each process takes an equal share of every batch. The leader alone checks, logs and saves."""
+    """The processes that train together under `accelerate launch`. With only one, the methods do nothing.
+
+    Each process takes an equal shard of every batch. The leader alone checks, logs and saves.
+    """
 
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
         self.device, self.rank, self.size, self.leads = device, rank, size, rank == 0
         # Decisions travel between hosts, so that sharing one never makes a GPU wait.
-        self._hosts = distributed.new_group(backend="gloo", timeout=PATIENCE) if size > 1 else None
+        self._hosts = distributed.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None
 
     @classmethod
     def join(cls, device_name: str) -> "ProcessGroup":
@@ -131,15 +124,15 @@ class ProcessGroup:
             state.device if device.type == "cuda" else torch.device("cpu"), state.process_index, state.num_processes
         )
 
-    def share(self, batch_size: int, flag: str) -> slice:
+    def shard(self, batch_size: int, flag: str) -> slice:
         """This process's rows of a batch."""
         count, spare = divmod(batch_size, self.size)
         if spare:
             raise SettingsError(f"{flag} is {batch_size}, for {self.size} processes. Use a multiple of {self.size}.")
         return slice(self.rank * count, (self.rank + 1) * count)
 
-    def leaders(self, *values: float) -> list[float]:
-        """The leader's values. Nobody gets them before everyone has asked."""
+    def broadcast(self, *values: float) -> list[float]:
+        """Return the leader's `values` in every process, once all of them have asked."""
         if self.size == 1:
             return list(values)
         total = torch.tensor(values, dtype=torch.float64) * self.leads
@@ -147,11 +140,11 @@ class ProcessGroup:
         return total.tolist()
 
     def require_same(self, value: float, what: str, remedy: str) -> None:
-        if self.leaders(value) != [value]:
+        if self.broadcast(value) != [value]:
             raise SettingsError(f"Process {self.rank} and the first differ in {what}. {remedy}")
 
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """In place, in one message."""
+        """Average `tensors` over the processes, in place and in one message."""
         if self.size > 1:
             flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.size
             distributed.all_reduce(flat)

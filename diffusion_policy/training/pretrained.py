@@ -1,4 +1,4 @@
-"""ImageNet weights for the ResNet, from a file or from Hugging Face."""
+"""What a network takes from pretrained models: ImageNet weights for its ResNets, and its instructions' embeddings."""
 
 import logging
 import re
@@ -23,7 +23,13 @@ log = logging.getLogger(__name__)
 
 
 HUB_FILE = "model.safetensors"
-REMEDY = "Give a ResNet-18 state dict with --encoder-weights FILE, or train from scratch with --encoder resnet18."
+_REMEDY = "Give a ResNet-18 state dict with --encoder-weights FILE, or train from scratch with --encoder resnet18."
+SENTENCE_MODEL_REMEDY = (
+    "--set instruction.model=FOLDER takes a model from disk. To train without instructions, list what to observe with "
+    "--observe."
+)
+SEPARATION = 0.75
+"""An embedding that is moved apart has a cosine of about 0.8 with its twin, as "open" and "close" may have."""
 
 
 def is_hub_model(name: str) -> bool:
@@ -37,7 +43,7 @@ def is_hub_model(name: str) -> bool:
 
 def read_pretrained(name: str) -> tuple[dict[str, Tensor], Path]:
     file = _from_hub(name) if is_hub_model(name) else Path(name).expanduser()
-    return read_state_dict(file / HUB_FILE if file.is_dir() else file, REMEDY), file
+    return read_state_dict(file / HUB_FILE if file.is_dir() else file, _REMEDY), file
 
 
 def load_pretrained(network: PolicyNetwork, stored: dict[str, Tensor], file: Path) -> None:
@@ -45,7 +51,9 @@ def load_pretrained(network: PolicyNetwork, stored: dict[str, Tensor], file: Pat
         if isinstance(encoder, ResNet18):
             # Our head stands where the classifier was, and frozen statistics count no batches.
             own = {key: value for key, value in encoder.state_dict().items() if re.match(r"head\.|.*tracked$", key)}
-            load_weights(encoder, {key: value for key, value in stored.items() if key[:3] != "fc."} | own, file, REMEDY)
+            load_weights(
+                encoder, {key: value for key, value in stored.items() if key[:3] != "fc."} | own, file, _REMEDY
+            )
 
 
 def _from_hub(name: str) -> Path:
@@ -57,21 +65,10 @@ def _from_hub(name: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(name, HUB_FILE))
     except Exception as error:  # Its errors, and those of its HTTP library, share no base.
-        raise CheckpointError(f"Cannot download {name} ({type(error).__name__}). {REMEDY}") from error
+        raise CheckpointError(f"Cannot download {name} ({type(error).__name__}). {_REMEDY}") from error
 
 
-# MERGED Giving a network the embeddings of its instructions.
-
-
-SENTENCE_MODEL_REMEDY = (
-    "--set instruction.model=FOLDER takes a model from disk. To train without instructions, list what to observe with "
-    "--observe."
-)
-SEPARATION = 0.75
-"""An embedding that is moved apart has a cosine of about 0.8 with its twin, as "open" and "close" may have."""
-
-
-def require_used(given: Sequence[str], layout: Layout) -> None:
+def require_instructions_used(given: Sequence[str], layout: Layout) -> None:
     if given and not any(view.feature.kind == "text" for view in layout.observations.values()):
         raise SettingsError(
             "--instructions would go unused. Give at least two different ones, add task to any --observe, and rename "
@@ -83,24 +80,26 @@ def _encoder(network: nn.Module) -> Instruction:
     return next(module for module in network.modules() if isinstance(module, Instruction))
 
 
-def embedded(config: PolicyConfig, layout: Layout, earlier: nn.Module | None) -> tuple[PolicyConfig, np.ndarray]:
+def with_instructions(
+    config: PolicyConfig, layout: Layout, earlier: nn.Module | None
+) -> tuple[PolicyConfig, np.ndarray]:
     """The config with the data's instructions, after those that an `earlier` network knows, and their embeddings."""
-    told = next(each for each in config.encoders if isinstance(each, InstructionConfig))
-    name, known = told.features[0], _encoder(earlier).texts if earlier else ()
+    encoder = next(each for each in config.encoders if isinstance(each, InstructionConfig))
+    name, known = encoder.features[0], _encoder(earlier).texts if earlier else ()
     old = set(map(plain, known))
     demonstrated = layout.observations[name].feature.names or ()
     new = tuple(text for text in demonstrated if plain(text) not in old)
     if earlier:
-        before, model = _encoder(earlier).instructions(), told.model
+        before, model = _encoder(earlier).instructions(), encoder.model
         embeddings = np.concatenate([before.embeddings, before.embed_new(new)]) if new else before.embeddings
     else:
-        folder = Path(told.model).expanduser()
-        model = str(folder.absolute()) if folder.is_dir() else told.model
+        folder = Path(encoder.model).expanduser()
+        model = str(folder.absolute()) if folder.is_dir() else encoder.model
         embeddings = embed_sentences([plain(text) for text in new], model, SENTENCE_MODEL_REMEDY)
     embeddings = _moved_apart(embeddings, [*known, *new], len(known), demonstrated)
     feature = replace(config.spec.observations[name], names=(*known, *new))
     encoders = (
-        replace(told, model=model, embedding_size=embeddings.shape[1]) if each is told else each
+        replace(encoder, model=model, embedding_size=embeddings.shape[1]) if each is encoder else each
         for each in config.encoders
     )
     spec = replace(config.spec, observations=config.spec.observations | {name: feature})
@@ -116,8 +115,8 @@ def _moved_apart(
     script. Twins among the first `known_before` share what a policy has learnt, so they part only if all are
     `demonstrated` again.
     """
-    moved, taught = embeddings.copy(), set(map(plain, demonstrated))
-    same, shown = embeddings @ embeddings.T > SAME, np.array([plain(text) in taught for text in texts])
+    moved, wanted = embeddings.copy(), set(map(plain, demonstrated))
+    same, shown = embeddings @ embeddings.T > SAME, np.array([plain(text) in wanted for text in texts])
     for number in np.flatnonzero(np.tril(same, -1).any(1)):
         if number >= known_before or shown[same[number]].all():
             direction = np.random.default_rng(number).normal(size=embeddings.shape[1])
@@ -126,7 +125,7 @@ def _moved_apart(
     return moved
 
 
-def grow(network: nn.Module, embeddings: np.ndarray, larger: nn.Module) -> None:
+def grow_instructions(network: nn.Module, embeddings: np.ndarray, larger: nn.Module) -> None:
     """Give `network` the shapes of `larger`. Each instruction starts as the mixture that it was taken for."""
     earlier, into = _encoder(network), _encoder(larger)
     if np.array_equal(embeddings, earlier.known.numpy()):

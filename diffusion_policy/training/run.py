@@ -1,4 +1,4 @@
-"""A run's life, for imitation and for practice: update, log, check and save until the budget is spent."""
+"""The loop of a run, for imitation and for practice: update, log, check and save until the budget is spent."""
 
 import logging
 import math
@@ -30,25 +30,26 @@ from diffusion_policy.training.step import Resumable
 log = logging.getLogger(__name__)
 
 
-# MERGED A run's clock, and how much of its budget is spent.
-
-
-CHECK_SHARE = 0.15
-"""Under a budget in minutes, checks take at most about this share of it."""
+CHECK_FRACTION = 0.15
+"""Under a budget in minutes, checks take at most about this fraction of it."""
 CHECK_UPDATES = 150
 """A check without rollouts takes no longer than about this many updates."""
-LOADING_SHARE, LOADING_S = 0.25, 10.0
-"""Loading counts up to the larger of these, so that a first download cannot leave no time to train."""
+LOADING_FRACTION, LOADING_S = 0.25, 10.0
+"""Loading counts against the budget up to the larger of these, so that a first download leaves time to train."""
+SAVE_FRACTION = 0.05
+"""Saves take at most about this fraction of the time."""
 
 
 class Budget:
+    """A run's clock, and how much of its budget in updates or minutes is spent."""
+
     def __init__(self, position: Position, started: float, settings: RunSettings, most_steps: float) -> None:
         """`started` is the `time.monotonic()` from which this process's time counts."""
         self._position, self._checks, self._origin = position, settings.checks, started - position.elapsed_s
         self._steps, self._seconds = min(settings.steps or math.inf, most_steps), 60 * (settings.minutes or math.inf)
         self._rolls_out = bool(settings.rollouts)
-        self.check_allowance_s = CHECK_SHARE * self._seconds / settings.checks
-        self._loading_ends = started + max(LOADING_SHARE * self._seconds, LOADING_S)
+        self.check_allowance_s = CHECK_FRACTION * self._seconds / settings.checks
+        self._loading_ends = started + max(LOADING_FRACTION * self._seconds, LOADING_S)
         if (excess_s := time.monotonic() - self._loading_ends) > 0:
             log.warning("Loading was slow, so %.0f seconds of it do not count against --minutes.", excess_s)
             self._origin += excess_s
@@ -67,6 +68,7 @@ class Budget:
         return time.monotonic() - self._origin
 
     def spent(self) -> float:
+        """The fraction of the tightest budget that is gone."""
         by_time = 0.0
         if self._seconds < math.inf:
             # Until a check has been timed, keep back the most that it can take. The second is for saving and plotting.
@@ -84,12 +86,12 @@ class Budget:
         return False
 
 
-# MERGED Letting Ctrl-C wait for the end of an update, so that what is saved is consistent.
-
-
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
-    """Yield an event that the first SIGINT or SIGTERM sets. A second one interrupts at once."""
+    """Let Ctrl-C wait for the end of an update, so that what is saved is consistent.
+
+    Yields an event that the first SIGINT or SIGTERM sets. A second one interrupts at once.
+    """
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield requested
@@ -108,10 +110,6 @@ def deferred_interrupts() -> Iterator[threading.Event]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-SAVE_SHARE = 0.05
-"""Saves take at most about this share of the time."""
-
-
 @dataclass(frozen=True)
 class Run:
     policy: TorchPolicy = field(repr=False)
@@ -122,7 +120,7 @@ class Run:
 
 
 class RunLoop(ABC):
-    """If the folder holds a run, it goes on from there. Call `spend`, and then `finish`."""
+    """A run's loop. If the folder holds a run, the loop goes on from there. Call `spend`, and then `finish`."""
 
     label: str
     log_every: int
@@ -147,14 +145,14 @@ class RunLoop(ABC):
 
     @abstractmethod
     def update(self, spent: float) -> dict[str, Tensor]:
-        """With this share of the budget gone. Returns the losses, or none if it had to wait."""
+        """Update once, with the fraction `spent` of the budget gone. Returns the losses, or none after a wait."""
 
     @abstractmethod
     def policy(self) -> TorchPolicy: ...
 
     @abstractmethod
     def figures(self) -> dict[str, Any]:
-        """To log beside the losses."""
+        """The metrics to log beside the losses."""
 
     def validate(self) -> tuple[TorchPolicy, dict[str, Any]]:
         """The policy to roll out, and what was measured without a simulator."""
@@ -216,7 +214,7 @@ class RunLoop(ABC):
         self.position.check_s = time.monotonic() - began
 
     def _save(self) -> TorchPolicy:
-        """Metrics, resume state, policy: in this order, a kill between any two of them loses nothing."""
+        """Save the metrics, the resume state and the policy. In this order, a kill between any two loses nothing."""
         self._log()
         began, position, state = time.monotonic(), self.position, self._learner.state()
         self._require_finite((value for name, value in state.items() if name.startswith("live/")), "weights")
@@ -229,7 +227,9 @@ class RunLoop(ABC):
         network.config = replace(network.config, training=network.config.training | done)
         save_checkpoint(self.folder.checkpoint, network)
         every_s = self._settings.save_every_s
-        self._save_at_s = self.budget.elapsed_s() + (every_s and max(every_s, (time.monotonic() - began) / SAVE_SHARE))
+        self._save_at_s = self.budget.elapsed_s() + (
+            every_s and max(every_s, (time.monotonic() - began) / SAVE_FRACTION)
+        )
         return TorchPolicy(network, folder=self.folder.checkpoint)
 
     def _require_finite(self, tensors: Iterable[Tensor], what: str) -> None:

@@ -1,4 +1,4 @@
-"""What a run leaves on disk. The folder alone is enough to resume it."""
+"""A run's folder: its settings, metrics, resume state and model card. The folder alone is enough to resume it."""
 
 import json
 import logging
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 FREE_ON_RESUME = ("device", "threads", "save_every_s", "tensorboard")
-"""A run may move to another machine."""
+"""Settings that a resumed run may change, since it may have moved to another machine."""
 T = TypeVar("T")
 
 
@@ -90,13 +90,13 @@ class RunFolder:
         write_json(self.settings_file, content | msgspec.to_builtins(settings))
 
     def write_pictures(self, pictures: list[np.ndarray]) -> None:
-        """RGB pictures of one width, as one."""
+        """Stack RGB pictures of one width into one file."""
         if pictures:
             write_bytes(self.hands_file, cv2.imencode(".png", np.vstack(pictures)[..., ::-1])[1].tobytes())
             log.info("See what was found in %s.", self.hands_file)
 
     def write_card(self, text: str) -> None:
-        """Once: its owner may have added to it since."""
+        """Write the model card only once, because its owner may have added to it since."""
         if not self.card_file.exists():
             write_bytes(self.card_file, text.encode())
 
@@ -188,11 +188,8 @@ def resumed_settings(stored: T, changes: Mapping[str, Any], also_free: tuple[str
     return settings
 
 
-# MERGED A run's model card, for the Hugging Face Hub. It is made from the checkpoint's config, which names no folders.
-
-
-SHARED_FILES = ("README.md", CURVES_FILE, f"{RUN_CHECKPOINT}/{CONFIG_FILE}", f"{RUN_CHECKPOINT}/{WEIGHTS_FILE}")
-"""The rest is for resuming, and `settings.json` holds this machine's paths."""
+_SHARED_FILES = ("README.md", CURVES_FILE, f"{RUN_CHECKPOINT}/{CONFIG_FILE}", f"{RUN_CHECKPOINT}/{WEIGHTS_FILE}")
+"""The files to upload. The others are for resuming, and `settings.json` holds this machine's paths."""
 
 _STAGES = {"imitation": "Imitation", "practice": "Practice", "imported": "Imported"}
 _CHECKS = {
@@ -243,7 +240,7 @@ hf upload OWNER/NAME . {included}
 
 
 def model_card(config: PolicyConfig, metrics: Mapping[str, Any]) -> str:
-    """`metrics` are the latest of each."""
+    """A model card for the Hugging Face Hub, from the latest `metrics` and the config, which names no folders."""
     spec = config.outer_spec
     lines = _history(config.training)
     if config.environment:
@@ -257,7 +254,7 @@ def model_card(config: PolicyConfig, metrics: Mapping[str, Any]) -> str:
         rate=f", at {spec.control_hz:g} Hz" if spec.control_hz else "",
         training="\n".join(f"- {line}" for line in lines),
         curves=CURVES_FILE,
-        included=" ".join(f"--include {name}" for name in SHARED_FILES),
+        included=" ".join(f"--include {name}" for name in _SHARED_FILES),
     )
 
 
@@ -277,6 +274,6 @@ def _row(name: str, feature: Feature) -> str:
 
 
 def _literal(text: str) -> str:
-    """As code, with escapes for whatever could end the code or a table's cell."""
+    """`text` as Markdown code, with escapes for whatever could end the code or a table's cell."""
     escaped = json.dumps(text, ensure_ascii=False)[1:-1].replace("`", r"\u0060").replace("|", r"\u007c")
     return f"`{escaped or ' '}`"

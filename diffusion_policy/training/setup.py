@@ -45,12 +45,18 @@ from diffusion_policy.tasks.catalogue import (
 from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import open_several
 from diffusion_policy.tasks.task import Task
-from diffusion_policy.training.alarm import usual_observations
+from diffusion_policy.training.alarm import observation_statistics
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.parallel import ProcessGroup
-from diffusion_policy.training.pretrained import embedded, grow, load_pretrained, read_pretrained, require_used
-from diffusion_policy.training.recipes.arm import with_objects_in_mind
+from diffusion_policy.training.pretrained import (
+    grow_instructions,
+    load_pretrained,
+    read_pretrained,
+    require_instructions_used,
+    with_instructions,
+)
+from diffusion_policy.training.recipes.arm import with_second_stage_noise
 from diffusion_policy.training.recipes.geometry import with_trained_bounds
 from diffusion_policy.training.recipes.presets import Choices
 from diffusion_policy.training.recipes.recipe import resolve, with_magnitudes
@@ -81,7 +87,7 @@ def prepare(
     with opened(settings) as source:
         task = _task(source, settings, parent)
         layout = layout_for_policy(parent, source) if parent else _layout(source, settings, task)
-        require_used(settings.instructions, layout)
+        require_instructions_used(settings.instructions, layout)
         log.info(describe_layout(source, layout))
         settings, config = (
             (settings, parent) if saved and parent else resolve(given, source, layout, task, parent, group.device)
@@ -100,20 +106,24 @@ def prepare(
         log_holdout(data.hashes, data.held_out_hashes, data.trained_on, None if saved else parent)
 
     demonstrations = replace(data.demonstrations(), mixed=in_bfloat16(settings, torch.device("cpu")))
-    _register_cameras(network, demonstrations, fine_tuning=bool(settings.init))
+    for camera in (each for each in network.encoders if isinstance(each, HandCamera)):
+        if settings.init:
+            register_for_fine_tuning(camera, demonstrations)
+        else:
+            register_recordings(camera.config, demonstrations)
     if not earlier:
         network = _fitted(network, demonstrations, settings.encoder_weights)
     transforms = _transforms(network, demonstrations, task if layout.task else None, settings)
     pictures = [each.picture(demonstrations) for each in network.encoders if isinstance(each, Illustrated)]
     if not saved:
-        settings = with_objects_in_mind(settings, network.config, given)
+        settings = with_second_stage_noise(settings, network.config, given)
         spec = with_magnitudes(_bounded_spec(network.config, parent, data, settings.profile), demonstrations)
         config = replace(network.config, spec=spec, environment=task.environment if task else None, usual=None)
         network.config = _with_provenance(config, parent, source, layout, data, settings)
         network.take_ranges()
     # A run that was stopped while its videos were being decoded has no alarm yet either.
     if not (data.decoding or network.config.usual or (saved and source.quick_to_read)):
-        network.config = replace(network.config, usual=usual_observations(data).to_plain())
+        network.config = replace(network.config, usual=observation_statistics(data).to_plain())
 
     data.add_derived(network.precompute(demonstrations))
     if displacement := fitted_displacement(network.config, demonstrations, settings.displacement):
@@ -124,15 +134,6 @@ def prepare(
     learner.pictures = [each for each in pictures if each is not None]
     _log_summary(learner, layout)
     return learner, task
-
-
-def _register_cameras(network: PolicyNetwork, data: Demonstrations, *, fine_tuning: bool) -> None:
-    """Warp the episodes in which a fixed camera stood elsewhere into one common view."""
-    for camera in (each for each in network.encoders if isinstance(each, HandCamera)):
-        if fine_tuning:
-            register_for_fine_tuning(camera, data)
-        else:
-            register_recordings(camera.config, data)
 
 
 def _fitted(network: PolicyNetwork, data: Demonstrations, encoder_weights: str) -> PolicyNetwork:
@@ -156,9 +157,8 @@ def _fitted(network: PolicyNetwork, data: Demonstrations, encoder_weights: str) 
 
 def _transforms(network: PolicyNetwork, data: Demonstrations, task: Task | None, settings: Settings) -> list[Transform]:
     """The encoders' and the task's batch transforms. One may name, in `enabled_by`, a setting that turns it off."""
-    wanted = [
-        each for encoder in network.encoders if isinstance(encoder, Augmented) for each in encoder.transforms(data)
-    ]
+    encoders = (each for each in network.encoders if isinstance(each, Augmented))
+    wanted = [each for encoder in encoders for each in encoder.transforms(data)]
     wanted += task.adviser.transforms() if task and task.adviser else []
     return [each for each in wanted if not hasattr(each, "enabled_by") or getattr(settings, each.enabled_by)]
 
@@ -204,42 +204,40 @@ def _with_provenance(
 
 
 def fitted_displacement(config: PolicyConfig, data: Demonstrations, strength: float) -> Displacement | None:
+    """The transform that displaces the robot's state in training, or None if nothing is to be displaced."""
     if not (strength and config.spec.vectors):
         return None
     feedback = next((each.feedback for each in config.codecs if isinstance(each, TargetsConfig)), None)
-    poses = next(
-        ((each.hands, each.objects) for each in config.encoders if isinstance(each, ObjectPosesConfig)), ((), ())
-    )
-    return Displacement.fitted(
-        config.spec, data.joined(config.spec.vectors), data.stretches, strength, feedback, *poses
-    )
+    poses = [(each.hands, each.objects) for each in config.encoders if isinstance(each, ObjectPosesConfig)]
+    (hands, objects), states = poses[0] if poses else ((), ()), data.joined(config.spec.vectors)
+    return Displacement.fitted(config.spec, states, data.stretches, strength, feedback, hands, objects)
 
 
 def _bounded_spec(
     config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, statements: Sequence[str]
 ) -> Spec:
-    """A trial's actions may reach the guards, which would double with each round of training if those counted."""
+    """Fit the guards' bounds without trials, whose actions may reach the guards and so would double them each round."""
     rows = torch.arange(data.steps)
     vectors = {name: data.read(name, rows).numpy() for name in config.spec.vectors}
     demonstrated = stretches_within(data.split.training, data.inliers & ~data.in_trials)
-    stretches = demonstrated if len(demonstrated) else stretches_within(data.split.training, data.inliers)
-    spec = with_trained_bounds(config, parent, vectors, data.read(ACTIONS, rows).numpy(), stretches, statements)
+    segments = demonstrated if len(demonstrated) else stretches_within(data.split.training, data.inliers)
+    spec = with_trained_bounds(config, parent, vectors, data.read(ACTIONS, rows).numpy(), segments, statements)
     return spec if len(demonstrated) or not parent else no_wider(spec, parent.spec)
 
 
 def _first_network(
     config: PolicyConfig, settings: Settings, layout: Layout, earlier: PolicyNetwork | None
 ) -> tuple[PolicyNetwork, np.ndarray | None]:
-    """With the weights that training starts from, and the embeddings of any instructions."""
+    """Build the network with the weights that training starts from. Also returns any instructions' embeddings."""
     embeddings = None
     if config.spec.instructions:
-        config, embeddings = embedded(config, layout, earlier)
+        config, embeddings = with_instructions(config, layout, earlier)
     torch.manual_seed(settings.seed)
     if not earlier:
         return _new_network(config, settings.encoder_weights), embeddings
     network = PolicyNetwork(config)
     if embeddings is not None:
-        grow(earlier, embeddings, network)
+        grow_instructions(earlier, embeddings, network)
     network.load_state_dict(earlier.state_dict(), strict=False)  # Either may lack a continuation.
     return network, embeddings
 
@@ -253,6 +251,7 @@ def _new_network(config: PolicyConfig, encoder_weights: str) -> PolicyNetwork:
 
 @contextmanager
 def opened(settings: Settings) -> Iterator[EpisodeSource]:
+    """Open the datasets and episodes that the settings name, as one source."""
     with ExitStack() as stack:
         chosen = {"episodes": settings.episodes, "skip_episodes": settings.skip_episodes}
         source = open_several(settings.data, stack, instructions=settings.instructions, **chosen)
@@ -291,7 +290,7 @@ def _layout(source: EpisodeSource, settings: Settings, task: Task | None) -> Lay
 
 
 def _training_record(settings: Settings, data: TrainingData, origin: object) -> dict[str, Any]:
-    """Checkpoints get shared, so this names files but not the folders that they lay in."""
+    """How the policy was trained. Checkpoints get shared, so it names files but not their folders."""
     elsewhere = ("data", "env", "env_kwargs", "env_keys")
     stated = {name: value for name, value in msgspec.to_builtins(settings).items() if name not in elsewhere}
     return {

@@ -23,13 +23,14 @@ log = logging.getLogger(__name__)
 
 
 HELD_OUT_TAIL = 0.1
-"""With few episodes, at least this share of each one's end is held out."""
+"""With few episodes, at least this fraction of each one's end is held out."""
 FEWEST_TO_SPARE = 4
+"""A task with at least this many episodes always has one held out."""
 
 
 @dataclass(frozen=True)
 class Split:
-    """Stretches of consecutive rows, (count, 2) of start and stop. No window crosses from one to another."""
+    """Segments of consecutive rows, (count, 2) of start and stop. No window crosses from one to another."""
 
     training: np.ndarray
     held_out: np.ndarray
@@ -37,19 +38,19 @@ class Split:
 
 @dataclass(frozen=True)
 class Holdout:
-    """What bears on the choice of held-out episodes. Each field lists episodes by their place in the data."""
+    """What the user and earlier runs ask of the held-out episodes. Each field lists episodes by their index."""
 
     named: Sequence[int] = ()
-    """These are held out, and none is drawn."""
+    """The episodes to hold out. If there are any, none is drawn at random."""
     validation: Sequence[int] = ()
     """The dataset's own choice, which serves in place of a draw."""
     earlier: Sequence[int] = ()
-    """The policy that is fine-tuned held these out. They stay so, and a share of the new episodes joins them."""
+    """The episodes that the fine-tuned policy held out. They stay so, and a fraction of the new ones joins them."""
     seen: Sequence[int] = ()
-    """That policy was trained on these, so they are drawn last."""
+    """The episodes that the fine-tuned policy was trained on. They are drawn last."""
 
 
-def shortest_stretch(settings: Settings) -> int:
+def shortest_segment(settings: Settings) -> int:
     """The fewest steps that give a window, once they are padded."""
     return fewest_steps(settings.pred_horizon, settings.obs_horizon, settings.action_horizon)
 
@@ -63,11 +64,11 @@ def split_episodes(
     corrected: Collection[int] = (),
     active: np.ndarray | None = None,
 ) -> Split:
-    """The same for every training seed, so that held-out errors compare across runs.
+    """Split the episodes, the same way for every training seed, so that held-out errors compare across runs.
 
     The `copies`, as `find_copies` gives them, take no part in the split: each is trained on as far as its original is.
-    With each row's number of its `tasks`, every task gives its share, and keeps at least one episode to train on.
-    The `corrected` episodes are never drawn. Given which rows are `active`, no idle end is held out.
+    With `tasks`, each row's instruction, every task gives its fraction and keeps at least one episode to train on. The
+    `corrected` episodes are never drawn. Given which rows are `active`, no idle end is held out.
     """
     spans, copies, holdout = episode_spans(episode_ends), copies or {}, holdout or Holdout()
     originals = np.array([copies.get(episode, (episode,))[0] for episode in range(len(spans))])
@@ -75,7 +76,7 @@ def split_episodes(
     always = np.setdiff1d(originals[list(corrected)], required)
     order = np.random.default_rng(0).permutation(np.setdiff1d(originals, always))
     episodes, kept = spans[order], np.isin(order, required)
-    marked, seen = (np.isin(order, originals[list(each)]) for each in (holdout.validation, holdout.seen))
+    validation, seen = (np.isin(order, originals[list(each)]) for each in (holdout.validation, holdout.seen))
     if kept.all() and kept.any() and not len(always):
         raise SettingsError(
             "--holdout-episodes leaves no episode to train on. Name fewer."
@@ -84,14 +85,14 @@ def split_episodes(
         )
     if holdout.named or not settings.holdout:
         training, held_out = episodes[~kept], episodes[kept]
-    elif marked.any() and not (marked | kept).all():
-        training, held_out = episodes[~(marked | kept)], episodes[marked | kept]
+    elif validation.any() and not (validation | kept).all():
+        training, held_out = episodes[~(validation | kept)], episodes[validation | kept]
     elif len(episodes) < FEW_EPISODES and not kept.any():
         starts, stops = episodes.T
         if active is not None:
             stops = np.maximum.accumulate(np.arange(1, len(active) + 1) * active)[stops - 1]
         tails = np.floor((stops - starts) * max(settings.holdout, HELD_OUT_TAIL)).astype(np.int64)
-        cuts = stops - np.maximum(tails, shortest_stretch(settings))
+        cuts = stops - np.maximum(tails, shortest_segment(settings))
         # An episode too short to spare a window is trained on whole.
         cuts = np.where(cuts - starts >= settings.pred_horizon, cuts, stops)
         training, held_out = np.stack([starts, cuts], 1), np.stack([cuts, stops], 1)[cuts < stops]
@@ -102,7 +103,7 @@ def split_episodes(
         else:
             picks, count = np.argsort(seen, kind="stable"), max(1, round(settings.holdout * len(episodes)))
         if tasks is not None and len(picks):
-            picks = _from_each(picks, tasks[episodes[picks, 0]], settings.holdout, count)
+            picks = _from_each_task(picks, tasks[episodes[picks, 0]], settings.holdout, count)
         picks = np.union1d(picks[:count] if tasks is None else picks, np.flatnonzero(kept))
         held_out, training = episodes[picks], np.delete(episodes, picks, axis=0)
     demonstrated, training = len(training), np.concatenate([training, spans[always]])
@@ -118,22 +119,22 @@ def split_episodes(
     return Split(np.concatenate([training[: settings.max_episodes], spans[always]]), held_out)
 
 
-def _from_each(picks: np.ndarray, tasks: np.ndarray, share: float, count: int) -> np.ndarray:
-    """If no task can spare an episode, `count` come from those that keep another."""
+def _from_each_task(picks: np.ndarray, tasks: np.ndarray, fraction: float, count: int) -> np.ndarray:
+    """Hold out `fraction` of each task's `picks`. If no task can spare that, take `count` from those with two."""
     sizes = np.bincount(tasks)[tasks]
-    spared = turns(tasks) < np.maximum(np.round(share * sizes), (sizes >= FEWEST_TO_SPARE) * bool(share))
+    spared = turns(tasks) < np.maximum(np.round(fraction * sizes), (sizes >= FEWEST_TO_SPARE) * bool(fraction))
     return picks[spared] if spared.any() else picks[turns(tasks) < sizes - 1][:count]
 
 
-def rows_of(stretches: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.empty(0, np.int64), *(np.arange(start, stop) for start, stop in stretches)])
+def rows_of(segments: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *(np.arange(start, stop) for start, stop in segments)])
 
 
-def windows_of(stretches: np.ndarray, spec: Spec) -> np.ndarray:
-    if not len(stretches):
+def windows_of(segments: np.ndarray, spec: Spec) -> np.ndarray:
+    if not len(segments):
         return np.empty((0, spec.pred_horizon), np.int64)
-    ends = np.cumsum(stretches[:, 1] - stretches[:, 0])
-    return rows_of(stretches)[window_rows(ends, spec.pred_horizon, spec.obs_horizon - 1, spec.action_horizon - 1)]
+    ends = np.cumsum(segments[:, 1] - segments[:, 0])
+    return rows_of(segments)[window_rows(ends, spec.pred_horizon, spec.obs_horizon - 1, spec.action_horizon - 1)]
 
 
 class BatchOrder:
@@ -146,14 +147,14 @@ class BatchOrder:
         seed: int,
         device: torch.device | str = "cpu",
         groups: np.ndarray | None = None,
-        shares: np.ndarray | None = None,
+        fractions: np.ndarray | None = None,
     ) -> None:
-        """With the number of each window's group, a pass takes each group's share, and repeats a small one's windows.
+        """Given each window's group, a pass takes each group's fraction, and repeats a small group's windows.
 
-        The shares are equal unless they are given.
+        The fractions are equal unless they are given.
         """
         self._groups = None if groups is None else [np.flatnonzero(groups == each) for each in np.unique(groups)]
-        self._shares = shares
+        self._fractions = fractions
         self.count, self.batch_size, self.seed, self.device = count, batch_size, seed, torch.device(device)
         self._epoch, self._order = -1, torch.empty(0)
 
@@ -170,25 +171,22 @@ class BatchOrder:
         return torch.cat(parts)
 
     def _from_groups(self, groups: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
-        """At least `count` windows, of which the first `count` hold each group's share."""
-        if self._shares is None:
+        """At least `count` windows, of which the first `count` hold each group's fraction."""
+        if self._fractions is None:
             each = -(-self.count // len(groups))
             return np.stack([np.resize(random.permutation(own), each) for own in groups], 1).ravel()
-        # Rounding at a random point gives even a share of under one window its turn.
-        borders = (np.cumsum(self._shares[:-1]) * self.count + random.random()).astype(int).clip(max=self.count)
+        # Rounding at a random point gives even a fraction of under one window its turn.
+        borders = (np.cumsum(self._fractions[:-1]) * self.count + random.random()).astype(int).clip(max=self.count)
         sizes = np.diff(borders, prepend=0, append=self.count)
         return np.concatenate(
             [np.resize(random.permutation(own), size) for own, size in zip(groups, sizes, strict=True)]
         )
 
 
-# MERGED What the user and earlier runs ask of the held-out episodes, and what training says about them.
-
-
 def holdout_of(
     source: EpisodeSource, hashes: Sequence[str], config: PolicyConfig, settings: Settings, *, again: bool
 ) -> Holdout:
-    """`hashes` identify the source's episodes, and `config` is that of the policy that training starts from.
+    """Collect the wishes for held-out episodes. `hashes` identify the episodes, and `config` is the starting policy's.
 
     With `again`, that policy came from this very split, as when a run resumes.
     """
@@ -205,7 +203,7 @@ def holdout_of(
 def log_holdout(
     hashes: Mapping[int, str], held_out: Sequence[str], trained_on: Mapping[str, int], parent: PolicyConfig | None
 ) -> None:
-    """`hashes` are by each episode's number. `parent` is the policy that is fine-tuned."""
+    """Log the held-out episodes, and warn of training on what `parent`, a policy that is fine-tuned, held out."""
     earlier = set(parent.held_out or ()) if parent else set()
     if numbers := [number for number, each in hashes.items() if each in held_out]:
         kept = as_ranges(number for number in numbers if hashes[number] in earlier)

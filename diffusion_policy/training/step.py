@@ -1,4 +1,8 @@
-"""One gradient step of a policy on a batch of windows. Imitation and practice share it."""
+"""One gradient step of a policy on a batch of windows. Imitation and practice share it.
+
+A step can also train on stored features: the sensors' encoders are frozen, and their outputs are computed once. An
+update then costs a small fraction of one that reads frames, and the robot can be displaced in it.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,7 +31,9 @@ from diffusion_policy.training.parallel import ProcessGroup, Shards, shard_count
 from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.recipes.settings import Settings
 
-# MERGED Networks and optimisers as one flat table of named tensors, which is what a run resumes from.
+CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
+"""The continuation has little to learn, so it takes part in only one update of a few."""
+BLOCK_ROWS = 64
 
 
 class Resumable(Protocol):
@@ -37,6 +43,7 @@ class Resumable(Protocol):
 
 
 def gather_state(live: nn.Module, ema: nn.Module, optimizers: Sequence[Optimizer]) -> Tensors:
+    """The networks and the optimisers as one flat table of named tensors, from which a run resumes."""
     tensors = live.state_dict(prefix="live/") | ema.state_dict(prefix="average/")
     for name, parameter in live.named_parameters():
         for optimizer in optimizers:
@@ -71,10 +78,6 @@ def restore_state(
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
-CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
-"""The continuation has little to learn, so it takes part in only one update of a few."""
-
-
 def in_bfloat16(settings: Settings, device: torch.device) -> bool:
     return has_bfloat16(device) if settings.precision == "auto" else settings.precision == "bfloat16"
 
@@ -92,7 +95,7 @@ class TrainingStep:
             OptimizerStep, settings=settings, dtype=torch.bfloat16 if self.mixed else torch.float32, group=group
         )
         self.optimise = {network: step(network, apart=apart)} | {each: step(each) for each in apart}
-        """For the network, and for each part of it that has a loss of its own."""
+        """An optimiser step for the network, and one for each part of it that has a loss of its own."""
         self.optimizers = [optimizer for each in self.optimise.values() for optimizer in each.optimizers]
         self.own_cores = self.device.type == "cpu" and group.size == 1
         self.resize(settings.batch_size, settings.noise_draws)
@@ -102,13 +105,13 @@ class TrainingStep:
         self.batch_size, self._noise_draws, settings = batch_size, noise_draws, self.settings
         preset = PRESETS.get(settings.preset)  # Practice takes the name from a checkpoint, which may have any.
         small = preset and preset.shards_batches and self.network.config.traces
-        shares = small and self.own_cores and not (self.auxiliaries or settings.prioritized)
-        self.cores = shard_count(batch_size, torch.get_num_threads()) if shares else 1
-        """The number that share each batch."""
+        sharded = small and self.own_cores and not (self.auxiliaries or settings.prioritized)
+        self.cores = shard_count(batch_size, torch.get_num_threads()) if sharded else 1
+        """The number of cores among which each batch is split."""
         self._shards = Shards(self.network, batch_size, self.cores) if self.cores > 1 else None
 
     def freeze_sensors(self) -> None:
-        """Leave each encoder whose output can be stored at its averaged weights."""
+        """Freeze each encoder whose output can be stored, at its averaged weights."""
         network = self.network
         for part, live, averaged in zip(
             network.config.encoders, network.encoders, self.ema.network.encoders, strict=True
@@ -118,7 +121,7 @@ class TrainingStep:
                 self.optimise[network].freeze(live)
 
     def __call__(self, batch: Batch, step: int, rate: float, reduce: Callable[[Tensor], Tensor] = torch.mean) -> Tensor:
-        """Make update number `step`, and return its loss. `reduce` makes that of the windows' losses.
+        """Make update number `step`, and return its loss. `reduce` turns the windows' losses into that loss.
 
         Every process draws the whole batch's random numbers, and keeps those of its own rows.
         """
@@ -147,12 +150,12 @@ class TrainingStep:
         self._update_continuation([denoised[start] for start in sorted(denoised)], batch.mine.start, step, rate)
         return loss
 
-    def _update_continuation(self, shares: list[Denoised], start: int, step: int, rate: float) -> None:
-        """It learns from what the encoders made of the same batch, so it costs them nothing and cannot change them."""
+    def _update_continuation(self, shards: list[Denoised], start: int, step: int, rate: float) -> None:
+        """Train the continuation on the batch's conditions, which costs the encoders nothing and cannot change them."""
         network, batch_size = self.network, self.batch_size
         if network.continuation is None or step % CONTINUATION_EVERY:
             return
-        condition, clean = torch.cat([each.condition for each in shares]), torch.cat([each.clean for each in shares])
+        condition, clean = torch.cat([each.condition for each in shards]), torch.cat([each.clean for each in shards])
         # Window after window, small batches serve several times and large ones in part.
         mine = slice(*(math.ceil(row * CONTINUATION_ROWS / batch_size) for row in (start, start + len(clean))))
         places = torch.arange(mine.start, mine.stop, device=clean.device) * batch_size // CONTINUATION_ROWS - start
@@ -168,7 +171,7 @@ class TrainingStep:
         return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
 
     def seed(self, step: int, stream: int = 1) -> None:
-        """An update's random numbers depend only on the seed and the step, so resuming needs no generator state."""
+        """Seed torch from the run's seed and the step alone, so that resuming needs no generator state."""
         seed = int(np.random.SeedSequence([self.settings.seed, step, stream]).generate_state(1)[0])
         if self.device.type == "cpu":
             torch.default_generator.manual_seed(seed)
@@ -183,13 +186,6 @@ class TrainingStep:
         restore_state(self.network, self.ema.network, self.optimizers, tensors, source, migrate)
 
 
-# MERGED Training on stored features: the encoders of the sensors are frozen, and their outputs are worked out once.
-# MERGED An update then costs a small fraction of one that reads frames, and the robot can be displaced in it.
-
-
-BLOCK_ROWS = 64
-
-
 def reads_sensors(config: PolicyConfig) -> list[EncoderConfig]:
     """The encoders that read a sensor in training."""
     return [each for each in config.encoders if set(each.training_features()) & {*config.spec.sensors}]
@@ -200,6 +196,7 @@ def _is_storable(encoder: EncoderConfig) -> bool:
 
 
 def can_store(config: PolicyConfig) -> bool:
+    """Whether the policy reads sensors in training, and only with encoders whose outputs can be stored."""
     return bool(sensing := reads_sensors(config)) and all(_is_storable(each) for each in sensing)
 
 
@@ -232,7 +229,7 @@ def frozen_outputs(
 
 
 def noise_scales(outputs: Tensors, fraction: float) -> Tensors:
-    """The noise that is added to each of `frozen_outputs` when it is drawn is this fraction of its spread."""
+    """The noise to add to each of `frozen_outputs` when it is drawn: `fraction` of its standard deviation."""
     return {name: fraction * table[:, 0].contiguous().std(0, correction=0) for name, table in outputs.items()}
 
 
@@ -254,5 +251,5 @@ class StoredFeatures:
         self._scales = noise_scales(self._outputs, step.settings.feature_noise)
 
     def add_to(self, batch: Batch, numbers: Tensor) -> None:
-        """`numbers` are the places of the batch's windows among those that are stored."""
+        """Add the outputs to `batch`. `numbers` (batch,) are the indices of its windows among the stored ones."""
         add_drawn(batch, self._outputs, numbers, self._scales)

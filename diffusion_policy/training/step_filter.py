@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 _LEROBOT_COLUMNS = {"episode_index", "index"}
 """Every LeRobot dataset has these, and so has a zarr that was converted from one."""
-JOINING_SHARE = 0.2
+JOINING_FRACTION = 0.2
 """An episode goes on from the one before if the action jumps by less than this fraction of its jump to the others."""
 
 
 def policy_episodes(source: EpisodeSource, actions: np.ndarray, taken_over: np.ndarray) -> np.ndarray:
-    """bool (episodes,): those that a policy played, whether or not a person took over in them.
+    """bool (episodes,): the episodes that a policy played, whether or not a person took over in them.
 
     LeRobot writes the intervention column only while a policy runs, and may cut the run into episodes by time. Other
     datasets may keep demonstrations beside corrections, so there an episode without a takeover is the policy's only if
@@ -69,24 +69,24 @@ def _run_numbers(actions: np.ndarray, spans: np.ndarray) -> np.ndarray:
     starts = scaled[spans[:: max(1, len(spans) // 64), 0]]
     to_any_start = np.median(np.linalg.norm(scaled[borders, None] - starts, axis=2), axis=1)
     largest_step = np.delete(changes, borders).max(initial=0)
-    goes_on = (changes[borders] <= 2 * largest_step) & (changes[borders] < JOINING_SHARE * to_any_start)
+    goes_on = (changes[borders] <= 2 * largest_step) & (changes[borders] < JOINING_FRACTION * to_any_start)
     return np.concatenate([[0], np.cumsum(~goes_on)])
 
 
-def without_mistakes(
+def demonstrated_steps(
     played: np.ndarray, taken_over: np.ndarray, episode_ends: np.ndarray, fewest_steps: int
 ) -> np.ndarray:
     """bool (steps,): all but the policy's own steps in the episodes that it `played`. `fewest_steps` give a window."""
-    taught = taken_over | np.repeat(~played, np.diff(episode_ends, prepend=0))
+    kept = taken_over | np.repeat(~played, np.diff(episode_ends, prepend=0))
     if played.any():
         log.info(
             f"A policy played {played.sum():,} episodes. Training takes the {taken_over.sum():,} steps in which it was "
-            f"corrected, and not its own {(~taught).sum():,}. The other {(~played).sum():,} episodes are taken whole, "
+            f"corrected, and not its own {(~kept).sum():,}. The other {(~played).sum():,} episodes are taken whole, "
             "as demonstrations."
         )
     if short := int((np.diff(stretches_within(episode_spans(episode_ends), taken_over)) < fewest_steps).sum()):
         log.warning("%d corrections last under %d steps, and teach nothing. Take over for longer.", short, fewest_steps)
-    return taught
+    return kept
 
 
 def dead_camera_episodes(
@@ -95,7 +95,7 @@ def dead_camera_episodes(
     sensors: Mapping[str, tuple[str, ReadRows]],
     repeated_rows: Mapping[str, list[int]],
 ) -> np.ndarray:
-    """bool (episodes,). A policy that was trained on these would learn to move without looking."""
+    """bool (episodes,): the episodes with a blank or frozen camera, which would teach moving without looking."""
     spans = episode_spans(source.episode_ends)
     dead = np.zeros(len(spans), bool)
     for name, (kind, read) in sensors.items():
@@ -115,7 +115,7 @@ def dead_camera_episodes(
     return dead
 
 
-def without_idling(
+def active_steps(
     actions: np.ndarray,
     vectors: Mapping[str, np.ndarray],
     sensors: Mapping[str, tuple[str, ReadRows]],
@@ -123,7 +123,7 @@ def without_idling(
     episode_ends: np.ndarray,
     spec: Spec,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Two of bool (steps,): the steps to keep, and those of them that are a wait cut off from the motion after it.
+    """Two masks (steps,): the steps to keep, and those of them that are a wait cut off from the motion after it.
 
     A policy that has seen the robot idle at its start may idle there for good. A policy that has not seen it wait for a
     signal, in a vector, a sensor or the number of its instruction in `tasks`, sets off without one.

@@ -1,4 +1,4 @@
-"""Setting up a run: from a preset, changes and data to a loop."""
+"""`train`, and the loop of an imitation run."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ from diffusion_policy.tasks.gym_task import import_typed
 from diffusion_policy.tasks.loading import is_named_policy
 from diffusion_policy.tasks.named_data import absolute_data
 from diffusion_policy.tasks.task import Task
-from diffusion_policy.training.alarm import usual_observations, usual_plans
+from diffusion_policy.training.alarm import observation_statistics, usual_plans
 from diffusion_policy.training.frames import new_decoder
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.metrics import IMITATION_PANELS, OnMetrics, held_out_errors, quick_to_sample
@@ -37,9 +37,9 @@ from diffusion_policy.training.run_folder import RunFolder, has_begun, resumed_s
 from diffusion_policy.training.setup import prepare
 
 log = logging.getLogger(__name__)
-
-
-# MERGED Imitation's part of a run.
+PathLike = str | os.PathLike[str]
+_FREE_ON_RESUME = ("data", "frames_in_memory_gb")
+"""Settings that a resumed run may change. The data is checked by its content, wherever it now lies."""
 
 
 class ImitationLoop(RunLoop):
@@ -58,7 +58,7 @@ class ImitationLoop(RunLoop):
         group.require_same(position.step, "how far the run has come", "Give every machine the same run folder.")
         if not group.leads:  # It updates whenever the leader does, with as much of the budget spent.
             with deferred_interrupts():
-                while (order := group.leaders(False, 0))[0]:
+                while (order := group.broadcast(False, 0))[0]:
                     self._update_at(order[1])
                     position.step += 1
             return Run(self.policy(), self.folder.path, position.step, self.metrics.records)
@@ -71,9 +71,9 @@ class ImitationLoop(RunLoop):
                         self._finish_decoding()
                 self.spend(progress=progress)
         except KeyboardInterrupt:
-            group.leaders(False, 0)
+            group.broadcast(False, 0)
             raise
-        group.leaders(False, 0)
+        group.broadcast(False, 0)
         return self.finish()
 
     def update(self, spent: float) -> dict[str, Tensor]:
@@ -90,7 +90,7 @@ class ImitationLoop(RunLoop):
                     if not data.decoder.decode_a_stretch():  # One at a time, so that Ctrl-C is noticed.
                         self._finish_decoding()
                 return {}
-        self.learner.group.leaders(True, spent)
+        self.learner.group.broadcast(True, spent)
         return self._update_at(spent)
 
     def _finish_decoding(self) -> None:
@@ -98,7 +98,7 @@ class ImitationLoop(RunLoop):
         if data.decoding:
             data.finish_decoding()
             if not network.config.usual:
-                network.config = replace(network.config, usual=usual_observations(data).to_plain())
+                network.config = replace(network.config, usual=observation_statistics(data).to_plain())
 
     def _update_at(self, spent: float) -> dict[str, Tensor]:
         self._rate = learning_rate(self.learner.settings, self.position.step, spent)
@@ -116,18 +116,13 @@ class ImitationLoop(RunLoop):
         self._finish_decoding()
         policy, network = quick_to_sample(self.policy()), self.learner.ema.network
         if stored := network.config.usual:
-            usual = replace(TrainingStatistics.from_plain(stored), plans=usual_plans(policy, self.learner.data))
-            network.config = replace(network.config, usual=usual.to_plain())
+            statistics = replace(TrainingStatistics.from_plain(stored), plans=usual_plans(policy, self.learner.data))
+            network.config = replace(network.config, usual=statistics.to_plain())
         if self.learner.settings.keep_checkpoints:
             done = {"updates": self.position.step, "minutes": round(self.budget.elapsed_s() / 60, 2)}
             network.config = replace(network.config, training=network.config.training | done)
             save_checkpoint(self.folder.kept_checkpoints / str(self.position.step), network)
         return policy, held_out_errors(policy, self.learner.data, self.learner.settings.holdout_windows)
-
-
-PathLike = str | os.PathLike[str]
-FREE_ON_RESUME = ("data", "frames_in_memory_gb")
-"""The data is checked by its content, wherever it now lies."""
 
 
 def train(
@@ -164,7 +159,7 @@ def train(
     fingerprint = None
     if has_begun(folder, resume, bool(changes.keys() & {"data", "preset", *BUDGETS})) and folder:
         stored, fingerprint = folder.read_settings(Settings, "train")
-        changes = vars(resumed_settings(stored, changes, FREE_ON_RESUME))
+        changes = vars(resumed_settings(stored, changes, _FREE_ON_RESUME))
     settings = Choices(changes).settings()
     if settings.tensorboard:
         require("tensorboard", "tensorboard")
@@ -180,8 +175,8 @@ def train(
                 f"{', '.join(settings.data)} is not the data that the run in {folder.path} began with. "
                 "Point --data at the original, or start a new run."
             )
-        mark = zlib.crc32(learner.data.fingerprint.encode())
-        group.require_same(mark, "their data", "Give every machine the same dataset.")
+        checksum = zlib.crc32(learner.data.fingerprint.encode())
+        group.require_same(checksum, "their data", "Give every machine the same dataset.")
         with folder.locked() if group.leads else nullcontext():
             if group.leads:
                 if fingerprint is None:
@@ -194,7 +189,7 @@ def train(
 
 
 def _with_absolute_paths(changes: dict[str, Any]) -> dict[str, Any]:
-    """So that the run resumes from any folder. Names of bundled or hosted things stay names."""
+    """Make paths absolute, so that the run resumes from any folder. Names of bundled or hosted things stay names."""
 
     def absolute(path: object, is_name: Callable[[str], bool]) -> object:
         if not isinstance(path, str | os.PathLike) or (isinstance(path, str) and (not path.strip() or is_name(path))):

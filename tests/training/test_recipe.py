@@ -3,6 +3,7 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
+import safetensors.torch
 
 import diffusion_policy
 from diffusion_policy.errors import DataError
@@ -38,8 +39,8 @@ def test_what_the_user_gave_stays_and_each_choice_is_logged_with_its_reason(push
     given = {"body_frame": False, "batch_size": 1024, "pred_horizon": 32, "set": {"denoiser.token_steps": 2}}
     settings, config = resolved(pusht_zarr, **given)
     assert vars(settings).items() >= given.items() and config.denoiser.token_steps == 2
-    assert re.search(r"because it is turned off: .*crop_ratio 0.92", caplog.text) and settings.crop_ratio == 0.92
-    assert "batch_size" not in caplog.text
+    assert re.search(r"because it is turned off \(.*--crop-ratio 0.92", caplog.text) and settings.crop_ratio == 0.92
+    assert "--batch-size" not in caplog.text
 
 
 def test_a_position_and_a_gripper_are_made_relative_to_a_shorter_vector(train_tiny, write_demos):
@@ -70,3 +71,16 @@ def test_an_empty_name_is_not_the_current_folder(pusht_zarr, monkeypatch):
     monkeypatch.chdir(pusht_zarr)
     with pytest.raises(DataError, match="name is empty"):
         diffusion_policy.train("", steps=1)
+
+
+def test_pretrained_weights_outlast_a_survey_that_rebuilds_the_network(train_tiny, write_demos, imagenet_file):
+    random = np.random.default_rng(0)
+    episode = {
+        "front": random.integers(256, size=(20, 32, 32, 3), dtype=np.uint8),
+        "depth": random.uniform(0.5, 1, (20, 32, 32)).astype(np.float32),
+        "action": random.normal(size=(20, 2)),
+    }
+    run = train_tiny(write_demos([episode]), preset="camera", encoder_weights=imagenet_file, steps=1)
+    assert [each.kind for each in run.policy.config.encoders] == ["pretrained", "depth"]
+    stored = safetensors.torch.load_file(imagenet_file)["conv1.weight"]
+    np.testing.assert_allclose(run.policy.network.encoders[0].backbone.conv1.weight, stored, atol=1e-3)

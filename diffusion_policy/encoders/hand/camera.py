@@ -124,11 +124,8 @@ class HandConfig(SurveyedConfig):
         return [(name, *spec.vectors) for name in spec.images]
 
     def frames(self, spec: Spec) -> dict[str, Frames]:
-        return {
-            self.features[0]: Frames(
-                self.steps, shrunk_size(spec.observations[self.features[0]].shape, self.image_size)
-            )
-        }
+        camera = self.features[0]
+        return {camera: Frames(self.steps, shrunk_size(spec.observations[camera].shape, self.image_size))}
 
     def facts(self) -> dict[str, Any]:
         return {follows(self.features[0]): True} if self.landmarks else {}
@@ -136,11 +133,6 @@ class HandConfig(SurveyedConfig):
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
         """RGB bytes, in which to look for hands and landmarks."""
         return self.as_pictures(data, self.features[0], rows)
-
-    def sample(self, data: Demonstrations, spans: np.ndarray) -> Callable[[int], np.ndarray]:
-        """A function that gives a few frames of each of `spans` (episodes, 2)."""
-        rows = torch.from_numpy(sample_rows(spans))
-        return lambda episode: self.pictures(data, rows[episode]).numpy()
 
     def is_fixed(self, data: Demonstrations) -> bool:
         return bool(self.given_pixels(data)) or is_fixed_camera(data, self.features[0], self.as_pictures)

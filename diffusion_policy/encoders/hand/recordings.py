@@ -34,7 +34,11 @@ def register_recordings(config: HandConfig, data: Demonstrations) -> None:
     if not (config.landmarks and config.is_fixed(data)):
         return
     owners = np.searchsorted(data.episodes[:, 1], data.stretches[:, 0], side="right")
-    frames_of = config.sample(data, data.episodes)
+    rows = torch.from_numpy(sample_rows(data.episodes))
+
+    def frames_of(episode: int) -> np.ndarray:
+        return config.pictures(data, rows[episode]).numpy()
+
     landmarks = common_landmarks(frames_of, np.unique(owners).tolist())
     if not landmarks.any():
         return

@@ -31,9 +31,6 @@ from diffusion_policy.tasks.pusht.scene import (
     homogeneous,
 )
 
-# MERGED Finding the body in an image.
-
-
 VOTE_SCALE = 0.05
 
 
@@ -90,70 +87,6 @@ class Locator(Auxiliary):
         with full_precision(landmarks):
             misses = landmarks - self.points @ frame_of(history[POSE][:, -1])
             return (misses.square().sum(-1) + 0.25).sqrt().mean() - 0.5
-
-
-# MERGED What a chooser sees from the body's frame, beyond what the policy does.
-
-
-FINEST_GOAL_SCALE = 0.05
-"""In units of reach. A chooser has to tell nearly there from there."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DetailsConfig(EncoderConfig):
-    selectable = False
-    kind: str = "body-details"
-    features: tuple[str, ...]
-    """The effector's vector."""
-    scene: Scene
-
-    def build(self, spec: Spec) -> Encoder:
-        return Details(self)
-
-
-class Details(Encoder):
-    """The error from the goal, magnified, and last the effector's place."""
-
-    points: Tensor
-    goal_points: Tensor
-
-    def __init__(self, config: DetailsConfig) -> None:
-        super().__init__()
-        self.name, self.reach, self.size = config.features[0], config.scene.reach, 2 * len(config.scene.body_points) + 2
-        self.register_buffer("points", homogeneous(config.scene.body_points), persistent=False)
-        self.register_buffer("goal_points", self.points @ frame_of(torch.tensor(config.scene.goal)), persistent=False)
-
-    def forward(self, seen: Tensors) -> Tensor:
-        effector, frame = seen[self.name][:, -1:, :2], seen[FRAME]
-        error = (self.goal_points - self.points @ frame) / FINEST_GOAL_SCALE
-        own = torch.cat([error, effector - frame[:, 2:]], 1) @ frame[:, :2].mT / self.reach
-        return torch.cat([own[:, :-1].tanh(), own[:, -1:]], 1).flatten(1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PartnersConfig(DetailsConfig):
-    """After the effector's vector, `features` has each partner's place."""
-
-    kind: str = "body-partners"
-
-    def build(self, spec: Spec) -> Encoder:
-        return Partners(self)
-
-
-class Partners(Encoder):
-    """Each place from the body, from the effector, and moving."""
-
-    def __init__(self, config: PartnersConfig) -> None:
-        super().__init__()
-        (self.name, *self.places), self.reach = config.features, config.scene.reach
-        self.size = 6 * len(self.places)
-
-    def forward(self, seen: Tensors) -> Tensor:
-        effector, frame, offsets = seen[self.name][:, -1:, :2], seen[FRAME], []
-        for name in self.places:
-            now = seen[name][:, -1:]
-            offsets += [now - frame[:, 2:], now - effector, 4 * (now - seen[name][:, :1])]
-        return 2 * (torch.cat(offsets, 1) / self.reach @ frame[:, :2].mT / 2).tanh().flatten(1)
 
 
 # Lengths as multiples of the scene's reach. Each offset enters twice: linearly, and magnified but saturating, because
@@ -244,20 +177,78 @@ class BodyFrame(Codec):
         return actions @ seen[FRAME][:, :2]
 
 
-# MERGED What a round effector would do to a body at each waypoint of a chunk. Lengths are in the workspace's units.
+FINEST_GOAL_SCALE = 0.05
+"""The smallest error that a chooser resolves, in units of reach. It has to tell nearly there from there."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetailsConfig(EncoderConfig):
+    selectable = False
+    kind: str = "body-details"
+    features: tuple[str, ...]
+    """The effector's vector."""
+    scene: Scene
+
+    def build(self, spec: Spec) -> Encoder:
+        return Details(self)
+
+
+class Details(Encoder):
+    """What a chooser sees beyond the policy, in the body's frame: the magnified goal error, and last the effector."""
+
+    points: Tensor
+    goal_points: Tensor
+
+    def __init__(self, config: DetailsConfig) -> None:
+        super().__init__()
+        self.name, self.reach, self.size = config.features[0], config.scene.reach, 2 * len(config.scene.body_points) + 2
+        self.register_buffer("points", homogeneous(config.scene.body_points), persistent=False)
+        self.register_buffer("goal_points", self.points @ frame_of(torch.tensor(config.scene.goal)), persistent=False)
+
+    def forward(self, seen: Tensors) -> Tensor:
+        effector, frame = seen[self.name][:, -1:, :2], seen[FRAME]
+        error = (self.goal_points - self.points @ frame) / FINEST_GOAL_SCALE
+        own = torch.cat([error, effector - frame[:, 2:]], 1) @ frame[:, :2].mT / self.reach
+        return torch.cat([own[:, :-1].tanh(), own[:, -1:]], 1).flatten(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartnersConfig(DetailsConfig):
+    """After the effector's vector, `features` has each partner's place."""
+
+    kind: str = "body-partners"
+
+    def build(self, spec: Spec) -> Encoder:
+        return Partners(self)
+
+
+class Partners(Encoder):
+    """Each partner's place relative to the body and to the effector, and its motion, along the body's axes."""
+
+    def __init__(self, config: PartnersConfig) -> None:
+        super().__init__()
+        (self.name, *self.places), self.reach = config.features, config.scene.reach
+        self.size = 6 * len(self.places)
+
+    def forward(self, seen: Tensors) -> Tensor:
+        effector, frame, offsets = seen[self.name][:, -1:, :2], seen[FRAME], []
+        for name in self.places:
+            now = seen[name][:, -1:]
+            offsets += [now - frame[:, 2:], now - effector, 4 * (now - seen[name][:, :1])]
+        return 2 * (torch.cat(offsets, 1) / self.reach @ frame[:, :2].mT / 2).tanh().flatten(1)
 
 
 SOFTNESS, ARM_UNIT = 2 / 3, 3.0
-"""In effector radii: the distance over which a touch fades, and the unit of the torque arm."""
+"""The distance over which a touch fades, and the unit of the torque arm, both in effector radii."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContactsConfig(DescriberConfig):
-    """The shapes that meet: a round effector, and a body made of boxes in its own frame."""
+    """A round effector, and a body made of boxes in its own frame. Lengths are in the workspace's units."""
 
     kind: str = "contacts"
     boxes: tuple[tuple[float, float, float, float], ...]
-    """Left, top, right and bottom."""
+    """Each box's left, top, right and bottom."""
     centre_of_gravity: tuple[float, float]
     effector_radius: float
     reach: float
@@ -267,9 +258,11 @@ class ContactsConfig(DescriberConfig):
 
 
 class ContactFeatures(nn.Module):
-    """Chunks are offsets from the effector along the body's axes, and the last two features its place, all in `reach`.
+    """What a round effector would do to the body at each waypoint of a chunk.
 
-    For each step: how deep it touches, from -1 to 1, and the touch times the push's direction and times its torque arm.
+    For each step it gives how deep the effector touches, from -1 to 1, and the touch times the push's direction and
+    times its torque arm. Chunks are offsets from the effector along the body's axes, and the last two features are the
+    effector's place, all in units of `reach`.
     """
 
     def __init__(self, contacts: ContactsConfig) -> None:

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 HUMAN_URL = "https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip"
 HUMAN_DIGEST = "f725260aa9c2b1622f2da198c87038400811f470e4ded4ff40351a4719b844c2"
-"""Of the arrays, not of the zip, so that any packing of the same demonstrations passes."""
+"""The hash of the arrays and not of the zip, so that any packing of the same demonstrations passes."""
 
 _FAST = {
     "minutes": 3,

@@ -1,4 +1,4 @@
-"""The planar scene, and points and frames in it.
+"""The planar scene: points and frames in it, an encoder of it, and the transforms that make more demonstrations.
 
 A pose is (..., 3) of x, y and angle. A frame is the same thing as a matrix (..., 3, 2), whose rows are the body's x
 axis, its y axis and its origin. Placing a point is then one product, and no angle has to be recovered.
@@ -23,7 +23,11 @@ from pusht_sim.geometry import WORLD_SIZE
 POSE, GOAL = "body_pose", "goal_pose"
 """Poses (batch, steps, 3) that training adds to a history, in place of the located body and of the scene's goal."""
 FRAME = "body_frame"
-"""(batch, 3, 2), as the body's encoder offers it."""
+"""The key under which the body's encoder offers the body's frame, (batch, 3, 2)."""
+NEAR_GOAL_CHANCE = 0.3
+NEAR_GOAL_STEPS = (4, 64)
+POSE_JITTER = 0.5
+REFLECTED = {"image", "state", "agent_pos", POSE, GOAL}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +53,7 @@ def frame_of(pose: Tensor) -> Tensor:
 
 
 def homogeneous(points: Sequence[tuple[float, float]]) -> Tensor:
-    """(count, 3), such that `homogeneous(points) @ frame` is where the body's points lie, (..., count, 2)."""
+    """Rows (x, y, 1), so that `homogeneous(points) @ frame` is where the body's points lie, (..., count, 2)."""
     return torch.tensor([(x, y, 1.0) for x, y in points])
 
 
@@ -78,9 +82,6 @@ class FrameFit(torch.nn.Module):
         return (torch.cat([unit, mean], -1) @ self.placement).unflatten(-1, (3, 2))
 
 
-# MERGED The scene from the effector, for a policy that does not plan in the body's frame.
-
-
 @dataclass(frozen=True, kw_only=True)
 class PlanarConfig(EncoderConfig):
     traces, selectable = True, False
@@ -98,7 +99,11 @@ class PlanarConfig(EncoderConfig):
 
 
 class Planar(Encoder):
-    """The camera's points from the effector, or else the body's points twice; and the effector's place and motion."""
+    """The scene relative to the effector, for a policy that does not plan in the body's frame.
+
+    It gives the camera's keypoints, or else the body's points both as they lie and relative to the effector, and then
+    the effector's place and motion.
+    """
 
     body_points: Tensor
 
@@ -120,18 +125,9 @@ class Planar(Encoder):
         return torch.cat([*own, RELATIVE_GAIN * (points - effector), effector, motion], 1).flatten(1)
 
 
-# MERGED More demonstrations from the same ones.
-
-
-NEAR_GOAL_SHARE = 0.3
-NEAR_GOAL_STEPS = (4, 64)
-POSE_JITTER = 0.5
-REFLECTED = {"image", "state", "agent_pos", POSE, GOAL}
-
-
 @dataclass(frozen=True)
 class Hindsight:
-    """The goal is where the body went: at the episode's end or, sometimes, a little later than now.
+    """Hindsight goals: the body's pose at the episode's end or, sometimes, a little later than now.
 
     Demonstrators stop short of the true goal, but they reach these goals exactly.
     """
@@ -139,13 +135,13 @@ class Hindsight:
     random: ClassVar[bool] = True
     enabled_by: ClassVar[str] = "hindsight"
     latest: int
-    """The place in a window of the latest observation."""
+    """The index of the latest observation in a window."""
 
     def __call__(self, batch: Batch) -> None:
         now = batch.windows[:, self.latest]
         assert batch.last_rows is not None and batch.take is not None
         last, soon = batch.last_rows[now], now + torch.randint_like(now, *NEAR_GOAL_STEPS)
-        near = torch.rand(len(now), device=now.device) < NEAR_GOAL_SHARE
+        near = torch.rand(len(now), device=now.device) < NEAR_GOAL_CHANCE
         goal = torch.where(near, soon.minimum(last), last)[batch.mine, None]
         batch.history[GOAL] = batch.take(POSE, goal)
         batch.actions = batch.take(ACTIONS, batch.windows[batch.mine].minimum(goal))  # Having arrived, stay.
@@ -153,7 +149,7 @@ class Hindsight:
 
 @dataclass(frozen=True)
 class PoseJitter:
-    """The denoiser of an image policy sees recorded poses that are off by about as much as located ones will be."""
+    """Adds noise to the recorded poses, about as much as an image policy's located ones will have."""
 
     random: ClassVar[bool] = True
     reach: float
@@ -183,7 +179,7 @@ class Mirror:
 
 
 def reflected(name: str, values: Tensor) -> Tensor:
-    """(x, y) becomes (512 - y, 512 - x)."""
+    """Reflect the values of the feature `name`, so that (x, y) becomes (512 - y, 512 - x)."""
     if name == "image":
         return values.flip(-3, -2).transpose(-3, -2)
     point = WORLD_SIZE - values[..., :2].flip(-1)

@@ -1,4 +1,4 @@
-"""Push-T's simulators behind the interface that the rollout loop drives."""
+"""Push-T's simulators for rollouts, its pictures for videos and reports, and its window for play with the mouse."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,13 @@ from pusht_sim.geometry import BLOCK_COG, WORLD_SIZE, Pose, to_world
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+PLAN_COLOUR = (230, 97, 1)
+PAIR_COLOURS = (drawing.PUSHER_RIM, drawing.PARTNER_RIM)
+SUCCESS_COLOUR, FAILURE_COLOUR = "#7fb0d6", "#d95f02"
+OUTLINE = [(-60, 0), (60, 0), (60, 30), (15, 30), (15, 120), (-15, 120), (-15, 30), (-60, 30)]
+GLYPH_SCALE = 0.13
+MOST_GLYPHS = 1000
 
 
 class ReferenceSimulator:
@@ -80,18 +87,7 @@ class FastSimulator:
         return self._batch.states(rows)
 
     def close(self) -> None:
-        """It holds nothing but arrays."""
-
-
-# MERGED Push-T in videos and reports.
-
-
-PLAN_COLOUR = (230, 97, 1)
-PAIR_COLOURS = (drawing.PUSHER_RIM, drawing.PARTNER_RIM)
-SUCCESS_COLOUR, FAILURE_COLOUR = "#7fb0d6", "#d95f02"
-OUTLINE = [(-60, 0), (60, 0), (60, 30), (15, 30), (15, 120), (-15, 120), (-15, 30), (-60, 30)]
-GLYPH_SCALE = 0.13
-MOST_GLYPHS = 1000
+        """There is nothing to release: the simulator holds only arrays."""
 
 
 def draw_plan(state: np.ndarray, goal: Pose, plan: np.ndarray) -> np.ndarray:
@@ -128,11 +124,8 @@ def plot_starts(figure: "Figure", goal: Pose, starts: np.ndarray, successes: np.
     turns.legend(ncols=2, loc="upper center")
 
 
-# MERGED Push-T in a window: a person plays, or corrects a policy that does.
-
-
 class Pilot:
-    """The policy's action in a state. It starts `afresh` in each episode, and whenever it gets control back."""
+    """Plays a policy that a person corrects. It starts `afresh` in each episode, and whenever it gets control back."""
 
     def __init__(self, policy: Policy, matches: Matches, goal: Sequence[float]) -> None:
         self._controller, self._selections, self._goal = Controller(policy, check_observations=False), matches[0], goal

@@ -1,4 +1,4 @@
-"""Push-T as a task: how to simulate and draw it."""
+"""Push-T as a task: recognising its datasets, the parts that it suggests for a policy, and its simulators."""
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -21,10 +21,9 @@ from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Feature, Spec
 from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
-from diffusion_policy.tasks.pusht import simulators as pictures
+from diffusion_policy.tasks.pusht import simulators
 from diffusion_policy.tasks.pusht.body import BodyConfig, BodyFrameConfig, ContactsConfig, PartnersConfig
 from diffusion_policy.tasks.pusht.scene import POSE, Mirror, PlanarConfig, Scene
-from diffusion_policy.tasks.pusht.simulators import FastSimulator, Pilot, ReferenceSimulator, with_the_mouse
 from diffusion_policy.tasks.simulator import Simulator, SimulatorName
 from diffusion_policy.tasks.task import INTERVENTION, Adviser, Published, Task
 from pusht_sim import PushTEnv, drawing, geometry
@@ -34,19 +33,30 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-# MERGED Recognising Push-T's columns in a dataset.
-
-
 IMAGE_SIZE = 96
-USUAL_TURN_RAD = 0.5
+LARGE_TURN_RAD = 0.5
 """The block seldom turns further in one step."""
 _STATE = Feature("vector", (5,), ("pusher_x", "pusher_y", "block_x", "block_y", "block_angle"))
 _POSE = Feature("vector", (3,))
 _POSITION = Feature("vector", (2,), ("pusher_x", "pusher_y"))
 _ACTION = Feature("vector", (2,), ("target_x", "target_y"))
+PARTNER = "partner_pos"
+_DEFAULTS = {"legacy": True, "goal_pose": list(geometry.GOAL_POSE), "block_cog": None, "damping": None}
+
+_PUBLISHED_IMAGE = [
+    Published("LeRobot diffusion_pusht", 0.955, 0.654, 500, "about 7 h on an RTX 3090"),
+    Published("Chi et al. (2023), CNN, best checkpoint", 0.91, None, 50, "3,000 epochs on 90 demonstrations"),
+    Published("Chi et al. (2023), CNN, last ten checkpoints", 0.84, None, 50, "the same"),
+]
+_PUBLISHED_STATE = [
+    Published(
+        "Chi et al. (2023), CNN on keypoints, best checkpoint", 0.95, None, 50, "4,500 epochs on 90 demonstrations"
+    ),
+    Published("Chi et al. (2023), CNN on keypoints, last ten checkpoints", 0.91, None, 50, "the same"),
+]
 
 
-def pusht_data_layout(source: EpisodeSource, *, images: bool) -> Layout:
+def _data_layout(source: EpisodeSource, *, images: bool) -> Layout:
     action = view_of(source, default_action(source)).selection
     state, position, image = _state_column(source), _position_column(source), _image_column(source)
     pose = {POSE: _entries(source, state, _POSE, 2)} if state else {}
@@ -74,7 +84,7 @@ def _entries(source: EpisodeSource, column: str, feature: Feature, start: int = 
     )
 
 
-def looks_like_pusht(source: EpisodeSource) -> bool:
+def _looks_like_pusht(source: EpisodeSource) -> bool:
     """Whether the columns are Push-T's, and the positions are pixels of its world rather than, say, metres."""
     position, image = _position_column(source), _image_column(source)
     cameras = [column.shape for column in source.columns.values() if column.kind == "image"]
@@ -90,11 +100,11 @@ def looks_like_pusht(source: EpisodeSource) -> bool:
 
 
 def _in_radians(angles: np.ndarray) -> bool:
-    """Within one turn or, if they are not wrapped, changing too slowly to be degrees or pixels."""
+    """Whether `angles` are within one turn or, if they are not wrapped, change too slowly to be degrees or pixels."""
     if (np.abs(angles) < math.tau + 1e-3).all():
         return True
     turns = np.abs(np.diff(angles))
-    return bool(np.quantile(turns[turns > 1e-3] if (turns > 1e-3).any() else 0, 0.75) < USUAL_TURN_RAD)
+    return bool(np.quantile(turns[turns > 1e-3] if (turns > 1e-3).any() else 0, 0.75) < LARGE_TURN_RAD)
 
 
 def _vector_column(source: EpisodeSource, names: tuple[str, ...], size: int) -> str | None:
@@ -116,13 +126,7 @@ def _image_column(source: EpisodeSource) -> str | None:
     return next((name for name in ("img", "image") if name in square), square[0] if len(square) == 1 else None)
 
 
-# MERGED What Push-T suggests for a policy: its own parts, where the data and the settings allow them.
-
-
-PARTNER = "partner_pos"
-
-
-class PushTAdviser(Adviser):
+class _PushTAdviser(Adviser):
     preset = "fast"
 
     def __init__(self, goal: tuple[float, float, float], block_cog: tuple[float, float], symmetric: bool) -> None:
@@ -178,27 +182,10 @@ class PushTAdviser(Adviser):
 
 
 def _on_white(encoder: EncoderConfig) -> EncoderConfig:
-    """With the white background at zero, an encoder learns sooner."""
-    return (
-        replace(encoder, levels="inverted")
-        if isinstance(encoder, CameraConfig) and encoder.levels == "unit"
-        else encoder
-    )
-
-
-_DEFAULTS = {"legacy": True, "goal_pose": list(geometry.GOAL_POSE), "block_cog": None, "damping": None}
-
-_PUBLISHED_IMAGE = [
-    Published("LeRobot diffusion_pusht", 0.955, 0.654, 500, "about 7 h on an RTX 3090"),
-    Published("Chi et al. (2023), CNN, best checkpoint", 0.91, None, 50, "3,000 epochs on 90 demonstrations"),
-    Published("Chi et al. (2023), CNN, last ten checkpoints", 0.84, None, 50, "the same"),
-]
-_PUBLISHED_STATE = [
-    Published(
-        "Chi et al. (2023), CNN on keypoints, best checkpoint", 0.95, None, 50, "4,500 epochs on 90 demonstrations"
-    ),
-    Published("Chi et al. (2023), CNN on keypoints, last ten checkpoints", 0.91, None, 50, "the same"),
-]
+    """Invert a camera's levels: with the white background at zero, an encoder learns sooner."""
+    if isinstance(encoder, CameraConfig) and encoder.levels == "unit":
+        return replace(encoder, levels="inverted")
+    return encoder
 
 
 class PushT(Task):
@@ -208,7 +195,7 @@ class PushT(Task):
     action_low, action_high = (0.0, 0.0), (float(WORLD_SIZE), float(WORLD_SIZE))
     corrector, millions_of_steps = "the mouse", True
     practice_reward = "success"
-    """Its own reward is paid at every step and stops at success, so it would teach the policy never to finish."""
+    """The environment's reward is paid at every step and stops at success, so it would teach never to finish."""
 
     def __init__(self, environment: Environment) -> None:
         kwargs = environment.kwargs
@@ -224,18 +211,18 @@ class PushT(Task):
         self.environment = Environment(self.id, kwargs, environment.keys)
         x, y, angle = self.goal = tuple(env.goal_pose.tolist())
         on_diagonal = abs(x + y - WORLD_SIZE) < 1e-3 and abs(math.sin(angle - math.pi / 4)) < 1e-3
-        self.adviser = PushTAdviser((x, y, angle), env.block_cog, symmetric=on_diagonal and env.block_cog[0] == 0)
+        self.adviser = _PushTAdviser((x, y, angle), env.block_cog, symmetric=on_diagonal and env.block_cog[0] == 0)
 
     @classmethod
     def recognise(cls, source: EpisodeSource) -> str | None:
-        return "pusht" if looks_like_pusht(source) else None
+        return "pusht" if _looks_like_pusht(source) else None
 
     @classmethod
     def recorded_kwargs(cls, source: EpisodeSource) -> dict[str, Any]:
         return recorded if isinstance(recorded := source.attributes.get("env_kwargs"), dict) else {}
 
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
-        return pusht_data_layout(source, images=images)
+        return _data_layout(source, images=images)
 
     def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
         size = spec.observations[spec.images[0]].shape[0] if spec.images else None
@@ -258,8 +245,8 @@ class PushT(Task):
             )
         pushers = len(self.agents) or 1
         if compiled and name != "reference":
-            return FastSimulator(self.goal, self._options["legacy"], draws=size is not None, pushers=pushers)
-        return ReferenceSimulator(self._options, size, pushers)
+            return simulators.FastSimulator(self.goal, self._options["legacy"], draws=size is not None, pushers=pushers)
+        return simulators.ReferenceSimulator(self._options, size, pushers)
 
     def protocol(self) -> dict[str, Any]:
         return {**_DEFAULTS, **self.environment.kwargs, "success_coverage": geometry.SUCCESS_COVERAGE}
@@ -276,31 +263,28 @@ class PushT(Task):
     def film(
         self, seed: int, snapshots: np.ndarray, actions: np.ndarray, plans: Sequence[np.ndarray]
     ) -> Iterator[np.ndarray]:
-        return (pictures.draw_plan(state, self.goal, plan) for state, plan in zip(snapshots, plans, strict=True))
+        return (simulators.draw_plan(state, self.goal, plan) for state, plan in zip(snapshots, plans, strict=True))
 
     def places(self, actions: np.ndarray) -> np.ndarray:
         return actions.reshape(*actions.shape[:-1], -1, 2) / WORLD_SIZE
 
     def plot_starts(self, figure: "Figure", starts: np.ndarray, successes: np.ndarray) -> None:
-        pictures.plot_starts(figure, self.goal, starts, successes)
+        simulators.plot_starts(figure, self.goal, starts, successes)
 
     def demonstrate(self, seeds: Sequence[int], saved: int) -> Generator[Arrays, None, None]:
-        for states, actions, _ in with_the_mouse(PushTEnv(**self._options), seeds, saved):
+        for states, actions, _ in simulators.with_the_mouse(PushTEnv(**self._options), seeds, saved):
             yield self.demonstration(states, actions)
 
     def correct(
         self, policy: Policy, seeds: Sequence[int], saved: int, failure: Callable[[int], np.ndarray | None]
     ) -> Generator[Arrays, None, None]:
-        pilot = Pilot(policy, self._matches(policy.spec), self.goal)
-        for states, actions, taken_over in with_the_mouse(PushTEnv(**self._options), seeds, saved, pilot):
+        pilot = simulators.Pilot(policy, self._matches(policy.spec), self.goal)
+        for states, actions, taken_over in simulators.with_the_mouse(PushTEnv(**self._options), seeds, saved, pilot):
             yield self.demonstration(states, actions) | {INTERVENTION: taken_over[:, None]}
 
     def demonstration(self, snapshots: np.ndarray, actions: np.ndarray) -> Arrays:
         frames = np.stack([drawing.draw(state, self.goal, IMAGE_SIZE) for state in snapshots])
         return {"img": frames, "state": snapshots.astype(np.float32), "action": actions.astype(np.float32)}
-
-
-# MERGED Push-T with two pushers.
 
 
 class PushTPair(PushT):

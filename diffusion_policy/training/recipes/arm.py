@@ -1,7 +1,8 @@
-"""The `arm` recipe. What depends on the data, the budget or the device is a smooth function of them.
+"""The `arm` recipe: its sizes, chunk and noise, and the parts that it adds to a policy.
 
-Three numbers decide: the episodes in all, those of each task, and the work that the budget allows. With ten episodes
-and two minutes of one core, everything has its smallest size.
+What depends on the data, the budget or the device is a smooth function of three numbers: the episodes in all, the
+episodes of each task, and the work that the budget allows. With ten episodes and two minutes of one core, everything
+has its smallest size.
 """
 
 import logging
@@ -28,20 +29,20 @@ log = logging.getLogger(__name__)
 
 
 BASE_EPISODES, BASE_MINUTES = 10, 2.0
-SECONDS_AN_UPDATE = 0.02
-"""What an update counts for, when the budget is in updates or passes. So those sizes are the same on any machine."""
+SECONDS_PER_UPDATE = 0.02
+"""The time that an update counts for if the budget is in updates or epochs, so that sizes ignore the machine."""
 GPU_CORES = 8
-"""The cores that a GPU counts for. Networks this small leave most of it idle."""
+"""The number of cores that a GPU counts for. Networks this small leave most of it idle."""
 SHORTEST_CHUNK = 12
-SPARE_FROM_EPISODES, USUAL_EPISODES, PLENTY_OF_EPISODES = 20, 50, 200
+SPARE_FROM_EPISODES, ENOUGH_EPISODES, PLENTY_OF_EPISODES = 20, 50, 200
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What a run has to work with."""
+    """The data and the hardware that a run has to work with."""
 
     lengths: np.ndarray
-    """Of the episodes, in steps."""
+    """The length of each episode, in steps."""
     tasks: int
     control_hz: float | None
     cameras: bool
@@ -50,44 +51,46 @@ class Resources:
     gpu: bool
 
 
-def choose_for_arm(choices: Choices, means: Resources) -> None:
-    episodes = min(len(means.lengths), choices.given.get("max_episodes") or len(means.lengths))
+def choose_for_arm(choices: Choices, resources: Resources) -> None:
+    episodes = min(len(resources.lengths), choices.given.get("max_episodes") or len(resources.lengths))
     # Instructions that are each given once are wordings of one task, as far as the episodes can tell.
-    each = episodes / means.tasks if episodes >= 2 * means.tasks else episodes
-    plenty = max(episodes / BASE_EPISODES, 1)
-    _choose_chunk(choices, float(np.median(means.lengths)), means.control_hz, each)
-    minutes = round(BASE_MINUTES * plenty ** (0.6 if means.cameras else 0.3), 1)
-    choices.choose(f"There are {episodes} episodes to learn from", {"minutes": minutes})
-    if episodes < SPARE_FROM_EPISODES and means.simulated:
-        choices.choose("No episode can be spared", {"holdout": 0})
+    each = episodes / resources.tasks if episodes >= 2 * resources.tasks else episodes
+    data_scale = max(episodes / BASE_EPISODES, 1)
+    _choose_chunk(choices, float(np.median(resources.lengths)), resources.control_hz, each)
+    minutes = round(BASE_MINUTES * data_scale ** (0.6 if resources.cameras else 0.3), 1)
+    choices.choose(f"Setting the time budget for {episodes} episodes", {"minutes": minutes})
+    if episodes < SPARE_FROM_EPISODES and resources.simulated:
+        choices.choose(f"Holding nothing out, because none of the {episodes} episodes can be spared", {"holdout": 0})
 
-    work = _core_minutes(choices.settings(), means, episodes)
-    size = (plenty * max(work / BASE_MINUTES, 1)) ** 0.25
-    _choose_sizes(choices, f"{episodes} episodes and {work:.3g} minutes of one core's work", size, means)
+    work = _core_minutes(choices.settings(), resources, episodes)
+    size = (data_scale * max(work / BASE_MINUTES, 1)) ** 0.25
+    _choose_sizes(choices, f"{episodes} episodes and {work:.3g} minutes of one core's work", size, resources)
 
-    _choose_noise(choices, each, means)
+    _choose_noise(choices, each, resources)
     if choices.settings().prioritized:
-        choices.choose("Priorities are kept for one size of batch", {"stored_share": 0})
+        choices.choose("Skipping the second stage, because priorities are kept for one batch size", {"stored_share": 0})
     if (steps := choices.given.get("obs_horizon")) is not None:
-        choices.choose("The policy reads every observed step", {"encoder.steps": steps})
+        choices.choose("Letting the encoders read every observed step", {"encoder.steps": steps})
 
 
-def _core_minutes(settings: Settings, means: Resources, episodes: int) -> float:
-    """The work that the tightest budget allows. Cores beyond the first add less and less."""
-    passes = (settings.epochs or math.inf) * episodes * float(means.lengths.mean()) / settings.batch_size
-    by_updates = min(settings.steps or math.inf, passes) * SECONDS_AN_UPDATE / 60
-    return min(by_updates, (settings.minutes or math.inf) * (GPU_CORES if means.gpu else min(means.cores, 4) ** 0.6))
+def _core_minutes(settings: Settings, resources: Resources, episodes: int) -> float:
+    """The work that the tightest budget allows, in minutes of one core. Further cores add less and less."""
+    passes = (settings.epochs or math.inf) * episodes * float(resources.lengths.mean()) / settings.batch_size
+    by_updates = min(settings.steps or math.inf, passes) * SECONDS_PER_UPDATE / 60
+    return min(
+        by_updates, (settings.minutes or math.inf) * (GPU_CORES if resources.gpu else min(resources.cores, 4) ** 0.6)
+    )
 
 
-def _choose_sizes(choices: Choices, reason: str, size: float, means: Resources) -> None:
-    """`size` is 1 for the smallest run, about 2 for fifty episodes in five minutes, and 10 for a night's training."""
+def _choose_sizes(choices: Choices, reason: str, size: float, resources: Resources) -> None:
+    """Scale the networks by `size`: 1 for the smallest run, about 2 for 50 episodes in 5 minutes, 10 for a night."""
 
     def grown(smallest: int, power: float, multiple: int, most: int) -> int:
         return min(multiple * round(smallest * size**power / multiple), most)
 
     width = grown(192, 0.35, 32, 768)
     sizes = {"condition.width": width, "mlp.width": width, "mlp.blocks": grown(2, 0.25, 1, 6)}
-    if means.cameras:
+    if resources.cameras:
         views = {"view_size": grown(32, 0.15, 4, 64), "overview_size": grown(32, 0.25, 4, 96)}
         views |= {
             "whole_size": grown(56, 0.2, 4, 128),
@@ -96,45 +99,50 @@ def _choose_sizes(choices: Choices, reason: str, size: float, means: Resources) 
         }
         sizes |= {f"encoder.{name}": value for name, value in views.items()}
         sizes |= {"image_size": grown(160, 0.15, 32, 320), "objects.updates": grown(800, 0.5, 50, 4000)}
-        # Cores share a batch in parts of 32 windows. A GPU takes as long for a small batch as for a large one.
-        shared = means.cores > 1 and choices.settings().steps is None
-        sizes |= {"batch_size": grown(128, 0.55, 64, 1024) if means.gpu else grown(32, 0.6, 32 if shared else 16, 256)}
+        # Cores split a batch into shards of 32 windows. A GPU takes as long for a small batch as for a large one.
+        sharded = resources.cores > 1 and choices.settings().steps is None
+        sizes |= {
+            "batch_size": grown(128, 0.55, 64, 1024) if resources.gpu else grown(32, 0.6, 32 if sharded else 16, 256)
+        }
     else:
         sizes |= {"batch_size": 512, "noise_draws": 1}
-    choices.choose(f"For {reason}", sizes)
+    choices.choose(f"Sizing the networks for {reason}", sizes)
 
 
 def _scarcity(episodes: float, enough: int) -> float:
-    """1 up to `enough` episodes a task, and in inverse proportion to their number beyond."""
+    """Return 1 for up to `enough` episodes a task, and fall in inverse proportion to their number beyond that."""
     return min(1, enough / episodes)
 
 
-def _choose_noise(choices: Choices, episodes: float, means: Resources) -> None:
-    """With few `episodes` a task, a network could learn each by heart. All that prevents it fades as they grow."""
-    fewness = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
-    strength = _scarcity(episodes, USUAL_EPISODES)
+def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> None:
+    """Choose the regularisation that keeps a network from memorising few `episodes` a task. It fades with more."""
+    scarce = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
+    strength = _scarcity(episodes, ENOUGH_EPISODES)
     noise: dict[str, float] = {"mlp.dropout": 0.1 * strength}
-    if means.cameras:
-        choices.choose("The policy has to use its cameras, and not replay from the state", {"blur_state": True})
-        noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", fewness)}
+    if resources.cameras:
+        choices.choose(
+            "Adding noise to the robot's state, so that the policy has to use its cameras", {"blur_state": True}
+        )
+        noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", scarce)}
         # Without that noise, a long second stage would learn the stored features by heart.
-        noise |= {"stored_blur": fewness**4, "stored_share": 0.55 * strength}
-        noise |= {"encoder.overview_follows": fewness, "objects.place_gain": 1 - fewness**2}
+        noise |= {"stored_blur": scarce**4, "stored_share": 0.55 * strength}
+        noise |= {"encoder.overview_follows": scarce, "objects.place_gain": 1 - scarce**2}
         # Random places teach the policy to ignore a covered object, which costs the precision of more episodes.
-        noise |= {"objects.mistaken": ObjectsConfig.mistaken * fewness**4}
+        noise |= {"objects.mistaken": ObjectsConfig.mistaken * scarce**4}
         # From many episodes the views learn to place things finely against the background, which other rooms take away.
-        noise |= {"hand.other_rooms": HandConfig.other_rooms * min(1, 2.5 * fewness)}
+        noise |= {"hand.other_rooms": HandConfig.other_rooms * min(1, 2.5 * scarce)}
     choices.choose(
-        f"For {episodes:.0f} episodes a task", {name: round(float(value), 2) for name, value in noise.items()}
+        f"Setting the training noise for {episodes:.0f} episodes a task",
+        {name: round(float(value), 2) for name, value in noise.items()},
     )
 
 
 def _choose_chunk(choices: Choices, length: float, control_hz: float | None, episodes: float) -> None:
-    """A chunk is a share of the task and not a time: simulators and people make one motion at very different speeds.
+    """Choose the chunk as a fraction of the episode, not a time: simulators and people move at very different speeds.
 
-    From few `episodes` a task, less of it is executed. From many, less is predicted beyond what is executed.
+    With few `episodes` a task, less of the chunk is executed. With many, less is predicted beyond what is executed.
     """
-    given, surplus = choices.given, 1 - _scarcity(episodes, USUAL_EPISODES)
+    given, surplus = choices.given, 1 - _scarcity(episodes, ENOUGH_EPISODES)
     past = given.get("obs_horizon", Settings.obs_horizon) - 1
     steps = round(max(SHORTEST_CHUNK, min(length**1.8 / 500, length / 4, 2 * (control_hz or 50), 128)))
     predicted = max(round(steps * (1 - surplus / 3)), given.get("action_horizon", 0))
@@ -147,14 +155,11 @@ def _choose_chunk(choices: Choices, length: float, control_hz: float | None, epi
         chunk["mlp.stride"] = max(1, round(predicted / 24))
     else:
         chunk["mlp.passes_noise"] = True
-    choices.choose(f"An episode takes about {length:.0f} steps", chunk)
-
-
-# MERGED The parts that the `arm` recipe adds to a policy, where the robot's profile and its sensors allow them.
+    choices.choose(f"Fitting the action chunk to episodes of about {length:.0f} steps", chunk)
 
 
 def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[str, np.ndarray]) -> PolicyConfig:
-    """`vectors` are the recorded values of each observed one."""
+    """Add the encoders and the codec that the robot's profile and its sensors allow. `vectors` are (steps, size)."""
     spec, encoders, codecs = config.spec, list(config.encoders), config.codecs
     cameras = [each for each in encoders if isinstance(each, HandConfig) and each.features[0] in spec.images]
     for part in (ObjectsConfig, SilhouetteConfig):  # Each is kept only where its survey finds something.
@@ -170,27 +175,29 @@ def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[st
         encoders = [replace(each, skipped=skipped) if each is states[0] else each for each in encoders] + [poses]
     if settings.relative_actions and not settings.relative_to and (feedback := Feedback.fitting(spec)):
         log.info(
-            "The action's steps are learnt as targets, and carried out in closed loop (unless --no-relative-actions)."
+            "Learning the action's steps as targets, executed in closed loop (--no-relative-actions turns it off)."
         )
         codecs = (TargetsConfig(feedback=feedback), *codecs)
     return replace(config, encoders=tuple(encoders), codecs=codecs)
 
 
-def with_objects_in_mind(settings: Settings, config: PolicyConfig, given: Mapping[str, Any]) -> Settings:
-    """The settings, once it is known whether objects were found.
+def with_second_stage_noise(settings: Settings, config: PolicyConfig, given: Mapping[str, Any]) -> Settings:
+    """Turn off the state noise of the second stage if objects were found, unless the user has set it.
 
-    The blur of the state makes the views learn to look. With objects, the second stage needs it no longer. It would
-    only teach the policy to read the robot's pose from how the arm appears, which a moved camera falsifies.
+    State noise makes the image encoders learn to look. With objects, the second stage no longer needs it. It would only
+    teach the policy to read the robot's pose from how the arm appears, which a moved camera falsifies.
     """
     found = any(isinstance(each, ObjectsConfig) for each in config.encoders)
     if not (found and settings.stored_share and settings.stored_blur) or given.get("stored_blur") is not None:
         return settings
-    log.info("The objects tell the policy where to go, so the second stage reads the state as it is: stored_blur 0.")
+    log.info(
+        "Leaving the state free of noise in the second stage, since the objects guide the policy (--stored-blur 0)."
+    )
     return replace(settings, stored_blur=0.0)
 
 
 def require_one_frame_size(config: PolicyConfig) -> None:
-    """The hands and the objects of one camera are found in the same pixels."""
+    """Check that a camera's encoders read frames of one size, since hands and objects are found in the same pixels."""
     for each in config.encoders:
         if isinstance(each, HandConfig | DetectionConfig):
             camera = each.features[0]

@@ -26,19 +26,25 @@ log = logging.getLogger(__name__)
 
 
 def with_profile(
-    spec: Spec, source: EpisodeSource, layout: Layout, task: Task | None, words: Iterable[str], *, trained: bool = False
+    spec: Spec,
+    source: EpisodeSource,
+    layout: Layout,
+    task: Task | None,
+    statements: Iterable[str],
+    *,
+    trained: bool = False,
 ) -> Spec:
-    """`spec` with the profile of the demonstrated steps. `words` are the user's statements, which overrule the task's.
+    """Fit the robot's profile to the demonstrated steps. The user's `statements` overrule the task's.
 
     `trained` says that the spec is that of a policy which is being fine-tuned.
     """
     spans = episode_spans(source.episode_ends)
-    tame = np.isin(np.arange(source.steps), check_layout(source, layout).tame_rows())
-    stretches = stretches_within(spans, tame & without_corrected_steps(source))
+    inliers = np.isin(np.arange(source.steps), check_layout(source, layout).tame_rows())
+    segments = stretches_within(spans, inliers & without_corrected_steps(source))
     vectors = {name: layout.observations[name].read(source) for name in spec.vectors} or _unobserved(source, layout)
-    words = [*role_statements(task.action_roles if task else (), spec.action_size), *words]
+    statements = [*role_statements(task.action_roles if task else (), spec.action_size), *statements]
     actions = layout.action.read(source)
-    spec = fit_profile(spec, vectors, actions, stretches if len(stretches) else spans, words, trained=trained)
+    spec = fit_profile(spec, vectors, actions, segments if len(segments) else spans, statements, trained=trained)
     if spec.action_low and spec.action_high and spec.leaves(spec.action_low, spec.action_high):
         log.info("The demonstrations leave the environment's box of actions, so nothing is clipped to it.")
         return replace(spec, action_low=None, action_high=None)
@@ -46,7 +52,7 @@ def with_profile(
 
 
 def _unobserved(source: EpisodeSource, layout: Layout) -> dict[str, np.ndarray]:
-    """What was recorded of the robot tells what its actions command, even to a policy that sees only cameras."""
+    """The recorded vectors of a policy that sees only cameras. They still tell what its actions command."""
     used = source.bookkeeping | {*source.action_keys, *(part.key for part in layout.action.selection.parts)}
     keys = [key for key, column in source.columns.items() if column.kind == "vector" and key not in used]
     stored = {key: source.read_stored(key, 0, source.steps).reshape(source.steps, -1) for key in keys}
@@ -58,15 +64,15 @@ def with_trained_bounds(
     parent: PolicyConfig | None,
     vectors: Mapping[str, np.ndarray],
     actions: np.ndarray,
-    stretches: np.ndarray,
-    words: Iterable[str],
+    segments: np.ndarray,
+    statements: Iterable[str],
 ) -> Spec:
-    """The config's spec, with the bounds of the `stretches` that are trained on and no others. It logs the profile.
+    """Fit the spec's bounds to the training `segments` alone, and log the profile.
 
-    Which steps those are depends on the rest of the profile, since idle steps are known by the roles.
+    This comes after the rest of the profile, because the actions' roles decide which steps are idle and left out.
     """
-    spec = with_bounds(config.spec, Steps.within(actions, vectors, stretches), parent.spec if parent else None)
-    spec = Statements.read(words, spec).over_bounds(in_any_world(spec, config.codecs))
+    spec = with_bounds(config.spec, Steps.within(actions, vectors, segments), parent.spec if parent else None)
+    spec = Statements.read(statements, spec).over_bounds(in_any_world(spec, config.codecs))
     log.info("The robot's profile:\n%s", "\n".join(f"  {printable(line)}" for line in profile_table(spec)))
     for remark in profile_remarks(spec):
         log.warning("%s", printable(remark))
@@ -74,6 +80,7 @@ def with_trained_bounds(
 
 
 def named_offsets(text: str | None, spec: Spec) -> OffsetsConfig | None:
+    """The offsets codec that `--relative-to TEXT` asks for."""
     if text is None:
         return None
     selection = select(text, {name: spec.observations[name].shape for name in spec.vectors}, "The policy")
@@ -84,7 +91,7 @@ def named_offsets(text: str | None, spec: Spec) -> OffsetsConfig | None:
 
 
 def gripper_frame(spec: Spec) -> tuple[Spec, GripperFrameConfig | None]:
-    """For UMI's observations, if the action is each gripper's target pose and width. The spec gets those rotations."""
+    """The gripper-frame codec and a spec with its rotations, if the action is each UMI gripper's pose and width."""
     grippers = umi_grippers({name: spec.observations[name].shape for name in spec.vectors})
     if not grippers or spec.action_size not in (6 * len(grippers), 7 * len(grippers)):
         return spec, None
@@ -98,7 +105,7 @@ def gripper_frame(spec: Spec) -> tuple[Spec, GripperFrameConfig | None]:
         for each in spec.action.rotations
     ):
         return spec, None
-    log.info("These are UMI's poses, so the policy works in the gripper's frame (unless --no-relative-actions).")
+    log.info("These are UMI's poses, so the policy works in the gripper's frame (--no-relative-actions turns it off).")
     turns = (Rotation(0, "axis-angle"),)
     observed = {name: replace(spec.observations[name], rotations=turns) for _, name, _ in grippers}
     roles, responses = list(spec.action.roles or ()), list(spec.action.responses or ())
@@ -112,7 +119,7 @@ def gripper_frame(spec: Spec) -> tuple[Spec, GripperFrameConfig | None]:
 
 
 def in_any_world(spec: Spec, codecs: Iterable[object]) -> Spec:
-    """In a gripper's frame, the poses' recorded range bounds nothing: the robot's origin and axes are its own."""
+    """Drop the poses' bounds if the policy works in a gripper's frame, where the world's origin and axes are free."""
     frame = next((codec for codec in codecs if isinstance(codec, GripperFrameConfig)), None)
     if frame is None or spec.action.change is None:
         return spec
@@ -126,9 +133,10 @@ def in_any_world(spec: Spec, codecs: Iterable[object]) -> Spec:
 
 
 def tracked_offsets(spec: Spec, *, gaps: bool = False) -> OffsetsConfig | None:
-    """From the vector whose leading numbers follow the most of the action's: all but a gripper, or at least three.
+    """The offsets codec for the vector whose leading entries track most of the action's, if there is one.
 
-    With `gaps`, a vector of the action's size is used beyond an entry that it does not follow, if it follows most.
+    It must track all entries but a gripper, or at least three. With `gaps`, a vector of the action's size that tracks
+    most entries is also used beyond one that it does not track.
     """
     size, levels, candidates = spec.action_size, spec.action.levels or [None] * spec.action_size, []
     for name in spec.vectors:
@@ -145,7 +153,9 @@ def tracked_offsets(spec: Spec, *, gaps: bool = False) -> OffsetsConfig | None:
         return None
     _, name, entries = min(candidates)
     stop = entries[-1] + 1
-    log.info("The action tracks %s[0:%d], so the policy predicts offsets (unless --no-relative-actions).", name, stop)
+    log.info(
+        "The action tracks %s[0:%d], so the policy predicts offsets (--no-relative-actions turns it off).", name, stop
+    )
     return OffsetsConfig(feature=name, start=0, stop=stop, skipped=tuple(sorted(set(range(stop)) - set(entries))))
 
 

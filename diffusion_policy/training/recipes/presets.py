@@ -1,5 +1,6 @@
-"""Named recipes, as changes to the default settings. A name with a dot is a part's field, as for `--set`."""
+"""The presets, and the three layers of a run's settings: the preset's, then what the data decides, then the user's."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,11 @@ log = logging.getLogger(__name__)
 
 
 Values = dict[str, Any]
+T = TypeVar("T")
+PART_SETTINGS = ("image_size", "crop_ratio", "colour_jitter", "sampler", "sampling_steps")
+"""Settings that are copied into every part that has a field of the same name."""
+FIXED = ("kind", "features")
+"""Fields that `--set` cannot change, because `--encoder` and `--observe` choose them."""
 
 
 @dataclass(frozen=True)
@@ -145,16 +151,8 @@ PRESETS = {name: Preset(changes) for name, changes in kinds.find("bundles", "pre
     "notebook": Preset(_NOTEBOOK),
     "paper": Preset(_NOTEBOOK | _PAPER),
 }
-AUTOMATIC = {
-    "preset",
-    "blur_state",
-    "stored_share",
-    "stored_blur",
-    "feature_noise",
-    *HORIZONS,
-    *END_TO_END,
-    *END_TO_END_CAMERAS,
-}.union(*(preset.changes for preset in PRESETS.values()))
+_FROM_DATA = {"preset", "blur_state", "stored_share", "stored_blur", "feature_noise", *HORIZONS}
+AUTOMATIC = _FROM_DATA.union(END_TO_END, END_TO_END_CAMERAS, *(preset.changes for preset in PRESETS.values()))
 """The settings that the preset or the data decides, unless the user does."""
 
 
@@ -164,18 +162,8 @@ def preset_values(name: object) -> Values:
     return {"preset": name, **PRESETS[str(name)].changes}
 
 
-# MERGED Three layers of settings: the preset's, over them what was derived from the data, and over both the user's.
-
-
-T = TypeVar("T")
-PART_SETTINGS = ("image_size", "crop_ratio", "colour_jitter", "sampler", "sampling_steps")
-"""These reach each part that has a field of their name."""
-FIXED = ("kind", "features")
-"""Other flags choose these: `--encoder` and `--observe`."""
-
-
 def _fitting_horizons(given: Mapping[str, Any]) -> dict[str, int]:
-    """The horizons that were left out, changed as far as those that were given need."""
+    """Adjust the horizons that the user left out, as far as the given ones require."""
     observed, predicted, executed = (given.get(name, getattr(Settings, name)) for name in HORIZONS)
     if not all(type(each) is int for each in (observed, predicted, executed)):
         return {}  # The settings' own check names the mistake.
@@ -184,9 +172,19 @@ def _fitting_horizons(given: Mapping[str, Any]) -> dict[str, int]:
     return {"action_horizon": max(1, min(executed, predicted - observed + 1))}
 
 
+def _as_flags(values: Mapping[str, Any]) -> str:
+    flags = [f"--{name.replace('_', '-')} {value}" for name, value in values.items() if "." not in name]
+    fields = [f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in values.items() if "." in name]
+    if len(values) == 1 and flags and flags[0].endswith(" True"):
+        return f"{flags[0].removesuffix('True')}False turns it off"
+    return " ".join([*flags, "--set", *fields] if fields else flags)
+
+
 class Choices:
+    """A run's settings while they are being decided. What the user gave always wins."""
+
     def __init__(self, given: Mapping[str, Any], preset: str = "fast") -> None:
-        """A setting of None is automatic. Any budget replaces the preset's."""
+        """In `given`, a setting of None is automatic. Any budget in it replaces the preset's."""
         self.given = {name: value for name, value in given.items() if value is not None}
         if self.given.keys() & BUDGETS:
             self.given = dict.fromkeys(BUDGETS) | self.given
@@ -206,15 +204,16 @@ class Choices:
         )
 
     def choose(self, reason: str, values: Mapping[str, Any]) -> None:
+        """Set those `values` that the user has not, and log `reason` with the flags that would give them."""
         fresh = {name: value for name, value in values.items() if name not in self.given}
         if self.keeps_parts:
             fresh = {name: value for name, value in fresh.items() if "." not in name and name not in PART_SETTINGS}
         self.values = {name: value for name, value in self.values.items() if name not in fresh} | fresh
         if fresh:
-            log.info("%s: %s.", reason, ", ".join(f"{name} {value}" for name, value in fresh.items()))
+            log.info("%s (%s).", reason, _as_flags(fresh))
 
     def fill(self, part: T, role: str, *, given_only: bool = False) -> T:
-        """`part` with what is set for its role, such as `denoiser.widths`, or for its kind, such as `unet.widths`."""
+        """Apply to `part` what is set for its role, such as `denoiser.widths`, or its kind, such as `unet.widths`."""
         changes, owners = {}, (role, getattr(part, "kind", role))
         for address, value in [*({} if given_only else self.values).items(), *self.given.items()]:
             owner, _, name = address.rpartition(".")
@@ -223,7 +222,7 @@ class Choices:
         return with_changes(part, changes, f"{role}.")
 
     def require_used(self, parts: list[tuple[str, Any]]) -> None:
-        """`parts` are each with their role."""
+        """Check that each `--set` names a field of one of the `parts`, which are pairs of a role and a config."""
         owned = [(owner, part) for role, part in parts for owner in (role, getattr(part, "kind", role))]
         addresses = [f"{owner}.{name}" for owner, part in owned for name in vars(part) if name not in FIXED]
         require_known(self.given.get("set", ()), addresses, " in this policy's parts")

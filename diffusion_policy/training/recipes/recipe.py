@@ -36,16 +36,8 @@ from diffusion_policy.training.recipes.settings import HORIZONS, Settings
 
 log = logging.getLogger(__name__)
 
-RECIPE = (
-    "preset",
-    "encoder",
-    "motion",
-    "blur_state",
-    "relative_points",
-    "relative_actions",
-    "denoiser",
-    "objective",
-)
+RECIPE = ("preset", "encoder", "motion", "blur_state", "relative_points", "relative_actions", "denoiser", "objective")
+"""The settings that choose a policy's parts. Its config records them, and fine-tuning cannot change them."""
 FINE_TUNING_RATE = 0.3
 
 
@@ -57,23 +49,25 @@ def resolve(
     parent: PolicyConfig | None,
     device: torch.device | None = None,
 ) -> tuple[Settings, PolicyConfig]:
-    """Changes nothing that is `given`, and logs each choice with its reason. `parent` is a policy to fine-tune."""
+    """Decide all that is not `given`, and log each choice with its reason. `parent` is a policy to fine-tune."""
     cameras = any(view.feature.kind in SENSORS for view in layout.observations.values())
     lengths, gpu = np.diff(source.episode_ends, prepend=0), device is not None and device.type == "cuda"
-    means = Resources(lengths, _task_count(layout), source.fps, cameras, task is not None, torch.get_num_threads(), gpu)
+    resources = Resources(
+        lengths, _task_count(layout), source.fps, cameras, task is not None, torch.get_num_threads(), gpu
+    )
     if parent:
         spec = with_profile(parent.spec, source, layout, task, Choices(given).settings().profile, trained=True)
-        return _inherit(given, replace(parent, spec=spec), task, means)
+        return _inherit(given, replace(parent, spec=spec), task, resources)
     adviser = task.adviser if task else None
     own_weights = given.get("encoder_weights") not in (None, Settings.encoder_weights)
     resnet = own_weights or issubclass(kinds.lookup("encoders", str(given.get("encoder"))) or object, ResNetConfig)
     choices = Choices(given, adviser.preset if adviser else "camera" if resnet else "arm")
-    reason = f"For {task.name}" if task and adviser else "For a ResNet" if resnet else "For any robot"
-    choices.choose(reason, {"preset": choices.values["preset"]})
+    purpose = task.name if task and adviser else "a ResNet" if resnet else "any robot"
+    choices.choose(f"Using the preset for {purpose}", {"preset": choices.values["preset"]})
     if not cameras and choices.values.get("encoder") != "none":
-        choices.choose("There is no camera", {"encoder": "none"})
+        choices.choose("Training on vectors alone, because there is no camera", {"encoder": "none"})
     if choices.preset.scales_with_data:
-        choose_for_arm(choices, means)
+        choose_for_arm(choices, resources)
 
     settings = choices.settings()
     obstacle = _body_frame_obstacle(adviser, layout, settings)
@@ -105,13 +99,13 @@ def resolve(
             relative_points=settings.relative_points,
         )
     if "clip" in vars(config.objective) and not any(getattr(codec, "by", None) == "range" for codec in config.codecs):
-        choices.choose("Offsets reach beyond [-1, 1]", {"objective.clip": False})
+        choices.choose("Leaving samples unclipped, because offsets reach beyond [-1, 1]", {"objective.clip": False})
     _fit_denoiser(choices, config)
     _spare_slow_rollouts(choices, task)
     recipe = {name: getattr(settings, name) for name in RECIPE} | {"body_frame": not obstacle}
     config = _filled(choices, replace(config, recipe=recipe, layout_task=layout.task))
     require_one_frame_size(config)
-    return choices.settings(), _continued(replace(config, objective=config.objective.sampled()), settings)
+    return choices.settings(), _with_continuation(replace(config, objective=config.objective.sampled()), settings)
 
 
 def _body_frame_obstacle(adviser: Adviser | None, layout: Layout, settings: Settings) -> str | None:
@@ -127,14 +121,14 @@ def _body_frame_obstacle(adviser: Adviser | None, layout: Layout, settings: Sett
     )
 
 
-def _continued(config: PolicyConfig, settings: Settings) -> PolicyConfig:
-    """A chunk has to last until its successor arrives, so no more than half of one is ever committed."""
+def _with_continuation(config: PolicyConfig, settings: Settings) -> PolicyConfig:
+    """Add the continuation. A chunk has to last until the next arrives, so at most half of one is committed."""
     steps = config.spec.full_horizon // 2 if settings.prefix else 0
     return replace(config, continuation=(config.continuation or ContinuationConfig(steps=steps)) if steps else None)
 
 
 def with_magnitudes(spec: Spec, data: Demonstrations) -> Spec:
-    """So that a controller can tell millimetres from metres. A fine-tuned policy keeps its own."""
+    """Record the magnitudes of depth and points, to tell millimetres from metres. A fine-tuned policy keeps its own."""
     described = {
         name: replace(
             each, magnitudes=tuple(magnitudes(each.kind, data.take(name, data.spread_rows()).numpy()).tolist())
@@ -146,13 +140,15 @@ def with_magnitudes(spec: Spec, data: Demonstrations) -> Spec:
 
 
 def _task_count(layout: Layout) -> int:
-    told = (view.feature for view in layout.observations.values() if view.feature.kind == "text")
-    return next((len(each.names or ()) for each in told), 1)
+    texts = (view.feature for view in layout.observations.values() if view.feature.kind == "text")
+    return next((len(each.names or ()) for each in texts), 1)
 
 
 def _spare_slow_rollouts(choices: Choices, task: Task | None) -> None:
     if task and not task.quick_to_simulate:
-        choices.choose(f"Episodes of {task.name} would take much of the budget", {"rollouts": 0})
+        choices.choose(
+            f"Skipping rollouts, because episodes of {task.name} would take much of the budget", {"rollouts": 0}
+        )
 
 
 def _end_to_end(choices: Choices, obstacle: str, cameras: bool) -> None:
@@ -164,6 +160,7 @@ def _end_to_end(choices: Choices, obstacle: str, cameras: bool) -> None:
 def _general_parts(
     choices: Choices, spec: Spec, offsets: OffsetsConfig | None, frame: GripperFrameConfig | None
 ) -> PolicyConfig:
+    """The parts that serve any task: an encoder for each observation, the codecs, the denoiser and the objective."""
     settings = choices.settings()
     kind = KeypointsConfig if settings.encoder == "none" else kinds.find("encoders", settings.encoder)
     chosen = [kind(kind=settings.encoder, features=group) for group in kind.groups(spec)]
@@ -180,9 +177,8 @@ def _general_parts(
         left = [name for name in left if name not in frame.features]
     vectors = tuple(name for name in left if name in spec.vectors)
     if vectors and (settings.blur_state or choices.preset.arm_parts):
-        encoders.append(
-            ProprioceptionConfig(features=vectors, blur=float(bool(settings.blur_state)), reads_rotations=True)
-        )
+        blur = float(bool(settings.blur_state))
+        encoders.append(ProprioceptionConfig(features=vectors, blur=blur, reads_rotations=True))
     else:
         encoders += [VectorConfig(features=(name,)) for name in vectors]
     if settings.motion and vectors and spec.obs_horizon > 1:
@@ -210,15 +206,16 @@ def _fit_denoiser(choices: Choices, config: PolicyConfig) -> None:
     if not isinstance(denoiser := choices.fill(config.denoiser, "denoiser"), CompactUnetConfig):
         return
     needed = 1.5 * config.sample_size
-    if needed * denoiser.token_steps > denoiser.widths[0] and not any(
-        name.endswith(".widths") for name in choices.given
-    ):
+    widths_given = any(name.endswith(".widths") for name in choices.given)
+    if needed * denoiser.token_steps > denoiser.widths[0] and not widths_given:
         widths = tuple(max(width, 8 * math.ceil(needed / 8)) for width in denoiser.widths)
-        reason = "The noise must pass through the denoiser whole, so a token must be wider than its actions"
+        reason = "Making the denoiser's tokens wider than their actions, so that the noise passes through whole"
         choices.choose(reason, {"denoiser.token_steps": 1, "denoiser.widths": widths})
     denoiser = choices.fill(denoiser, "denoiser")
     if denoiser.kernel_size == 1 and config.spec.pred_horizon > denoiser.deepest_token_steps():
-        choices.choose("The predicted steps do not fit into one token", {"denoiser.kernel_size": 3})
+        choices.choose(
+            "Convolving over tokens, because the predicted steps do not fit into one", {"denoiser.kernel_size": 3}
+        )
 
 
 def _filled(choices: Choices, config: PolicyConfig, *, given_only: bool = False) -> PolicyConfig:
@@ -232,9 +229,9 @@ def _filled(choices: Choices, config: PolicyConfig, *, given_only: bool = False)
 
 
 def _inherit(
-    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, means: Resources
+    given: Mapping[str, Any], parent: PolicyConfig, task: Task | None, resources: Resources
 ) -> tuple[Settings, PolicyConfig]:
-    """The parent's parts, horizons and preset, at a lower learning rate."""
+    """Resolve a fine-tuning run: it keeps the parent's parts, horizons and preset, at a lower learning rate."""
     fixed = parent.recipe | {name: getattr(parent.spec, name) for name in HORIZONS}
     preset = fixed.pop("preset", None)
     choices = Choices(given, preset if preset in list(PRESETS) else "fast")
@@ -250,11 +247,14 @@ def _inherit(
     choices.given |= {name: fixed[name] for name in HORIZONS}
     choices.keeps_parts = True
     if choices.preset.scales_with_data:
-        choose_for_arm(choices, means)
+        choose_for_arm(choices, resources)
     _spare_slow_rollouts(choices, task)
     choices.values |= fixed
-    choices.choose("For fine-tuning", {"learning_rate": FINE_TUNING_RATE * choices.settings().learning_rate})
+    choices.choose(
+        "Lowering the learning rate for fine-tuning",
+        {"learning_rate": FINE_TUNING_RATE * choices.settings().learning_rate},
+    )
     parent = replace(parent, codecs=tuple(each.fine_tuned(parent.spec) for each in parent.codecs))
     if task and task.adviser:
         parent = replace(parent, encoders=tuple(map(task.adviser.fine_tuned, parent.encoders)))
-    return choices.settings(), _continued(parent, choices.settings())
+    return choices.settings(), _with_continuation(parent, choices.settings())

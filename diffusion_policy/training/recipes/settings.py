@@ -17,7 +17,7 @@ from diffusion_policy.spec import check_horizons
 BUDGETS = ("steps", "minutes", "epochs")
 HORIZONS = ("obs_horizon", "pred_horizon", "action_horizon")
 FEW_EPISODES = 10
-"""With fewer, the end of each episode is held out rather than whole ones."""
+"""With fewer episodes than this, the end of each is held out rather than whole episodes."""
 LISTS = ("data", "data_weights", "observe", "action", "rotations", "profile", "instructions", "set")
 EPISODE_LISTS = ("episodes", "skip_episodes", "holdout_episodes")
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
@@ -25,11 +25,12 @@ BatchSize = Annotated[int, Meta(ge=2, le=65_536)]
 Beta = Annotated[float, Meta(ge=0, lt=1)]
 LearningRate = Annotated[float, Meta(gt=0, le=10)]
 Rollouts = Annotated[int, Meta(ge=0, le=len(SELECTION_SEEDS))]
+_MAX_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    """What imitation and practice have in common."""
+    """The settings that imitation and practice have in common."""
 
     steps: Count | None = None
     """Stop after this many updates. Of several budgets, the first to run out ends the run."""
@@ -38,13 +39,16 @@ class RunSettings:
     seed: Annotated[int, Meta(ge=0, lt=REPORTING_SEEDS.stop)] = 0
     """Seeds the weights, the batches and the noise."""
     env: str | None = None
-    """pusht, pusht-pair, metaworld/TASK or another arm, a Gymnasium id, pettingzoo:ID or none. Else the data's."""
+    """The task: pusht, pusht-pair, an arm such as metaworld/TASK, a Gymnasium id, pettingzoo:ID or none.
+
+    By default, the data's.
+    """
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     env_keys: dict[str, str] = field(default_factory=dict)
     sampler: SamplerName | None = None
-    """By default the policy's own: euler for flow, ddpm for noise and ddim for velocity."""
+    """The sampler. By default the policy's own: euler for flow, ddpm for noise and ddim for velocity."""
     sampling_steps: Count | None = None
-    """Denoising steps a chunk."""
+    """Denoising steps for each chunk."""
     rollouts: Rollouts = 32
     """Episodes on selection seeds at each check; 0 turns them off."""
     checks: Annotated[int, Meta(ge=1, le=1000)] = 4
@@ -96,53 +100,54 @@ class Settings(RunSettings):
     """Actions that it executes before it plans again."""
 
     encoder: str = "compact"
-    """Of each camera: hand, compact, resnet18, pretrained, or one that a package adds. With none, vectors only."""
+    """Each camera's encoder: hand, compact, resnet18, pretrained, one that a package adds, or none for no cameras."""
     encoder_weights: str = "timm/resnet18.a1_in1k"
     """The pretrained encoder: a Hugging Face model or a local file."""
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = None
     """Shrink frames until no side is longer than this, before any crop."""
     crop_ratio: Annotated[float, Meta(ge=0.1, le=1)] = 1.0
-    """The share of each image side to keep: a random crop in training, the centre afterwards."""
+    """The fraction of each image side to keep: a random crop in training, the centre afterwards."""
     colour_jitter: Share = 0.0
-    """In training, change brightness, contrast and saturation by up to this share."""
+    """In training, change brightness, contrast and saturation by up to this fraction."""
     motion: bool | None = None
     """Also give the network each vector's change from step to step."""
     blur_state: bool | None = None
-    """Give the network the latest vectors alone, blurred in training by how the episodes differ."""
+    """Give the network only the latest state, and add noise to it in training, shaped like the episodes' differences.
+    """
     relative_actions: bool = True
-    """Where the actions track an observation, predict offsets from it. The arm preset also learns steps as targets."""
+    """Predict offsets from an observation that the actions track. The arm preset also learns steps as targets."""
     relative_points: bool = True
-    """Where they do, also describe the keypoints as seen from it."""
+    """If the actions track an observation, also give the network the keypoints relative to it."""
     body_frame: bool = False
-    """Where the task declares a body and the data holds its pose, plan in the body's frame."""
+    """Plan in the frame of the pushed body, if the task declares one, as Push-T does, and the data holds its pose."""
     hindsight: bool = True
-    """In the body's frame, take for a window's goal a pose that its episode went on to reach."""
+    """In the body's frame, train with hindsight goals: poses that each episode really went on to reach."""
     symmetry: bool = True
     """Mirror half of each batch, where the task declares a symmetry."""
     denoiser: str = "compact"
-    """The compact UNet, an mlp, or the paper's unet or transformer."""
+    """The denoiser: compact (a small UNet), mlp, or the paper's unet or transformer."""
     objective: str = "flow"
-    """flow matching, its coarse half alone, or prediction of the noise or the velocity."""
+    """The training objective: flow (flow matching), coarse (its coarse half alone), noise or velocity."""
     prefix: bool = True
     """Also learn to continue from the actions that are carried out while a plan is made."""
     set: dict[str, Any] = field(default_factory=dict)
 
     batch_size: BatchSize = 64
-    """Windows an update."""
+    """Windows in each update."""
     auxiliary_batch_size: BatchSize = 48
-    """Steps an update for a network with a loss of its own, such as Push-T's locator."""
+    """Steps in each update of a network with a loss of its own, such as Push-T's locator."""
     noise_draws: Annotated[int, Meta(ge=1, le=64)] = 2
-    """Noise draws a window. They share one pass through the encoders."""
+    """Noise draws for each window. They share one pass through the encoders."""
     stored_share: Share = 0.0
-    """For this last share of the budget, freeze the sensors' encoders and train the rest on their stored outputs."""
+    """The last fraction of the budget, in which the sensors' encoders are frozen and their outputs are stored."""
     stored_batch_size: BatchSize = 512
-    """Windows an update on stored outputs."""
+    """Windows in each update on stored outputs."""
     stored_blur: Share = 1.0
-    """The share of the state's blur that remains on stored outputs."""
+    """The fraction of the state noise that remains while training on stored outputs."""
     feature_noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
-    """The noise on stored outputs, as a share of their spread."""
+    """The noise on stored outputs, as a fraction of their spread."""
     displacement: Annotated[float, Meta(ge=0, le=10)] = 0.0
-    """On stored outputs or without a camera, displace the robot by this share of its usual movement."""
+    """On stored outputs or without a camera, displace the robot by this fraction of its typical movement."""
     prioritized: bool = False
     """Draw windows by their latest denoising loss, with importance weights, rather than in shuffled passes."""
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -173,9 +178,9 @@ class Settings(RunSettings):
     max_episodes: Count | None = None
     """Train on at most this many episodes, drawn at random."""
     holdout: Annotated[float, Meta(ge=0, le=0.5)] = 0.03
-    """The share of episodes kept back for the action error. With under 10 episodes, the end of each is."""
+    """The fraction of episodes kept back for the action error. With under 10 episodes, the end of each is."""
     holdout_episodes: str | None = None
-    """Hold out these episodes, such as 3,17, in place of a share that is drawn at random."""
+    """Hold out these episodes, such as 3,17, in place of a fraction that is drawn at random."""
     holdout_windows: Annotated[int, Meta(ge=2)] = 512
     """At most this many held-out windows are measured."""
     keep_checkpoints: bool = False
@@ -191,17 +196,11 @@ class Settings(RunSettings):
             raise SettingsError("--prioritized draws windows by their loss, and not by --data-weights. Leave one out.")
 
 
-# MERGED `--config FILE.toml`: the flags of `train`, written down.
-
-
-MAX_BYTES = 2**20
-
-
 def read_settings_file(path: Path) -> dict[str, Any]:
-    """Keys may have dashes or underscores."""
+    """Read `--config FILE.toml`, whose keys are the flags of `train`, with dashes or underscores."""
     try:
         with path.open("rb") as file:
-            if len(raw := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            if len(raw := file.read(_MAX_FILE_BYTES + 1)) > _MAX_FILE_BYTES:
                 raise SettingsError(f"{path} is over 1 MB, so it is not a settings file. Check --config.")
         content = tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except OSError as error:
