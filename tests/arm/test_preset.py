@@ -105,3 +105,8 @@ def test_jitter_on_two_cores_is_the_same_each_time(slider_zarr, history, tmp_pat
     settings = QUIET | {"steps": 3, "batch_size": 64, "threads": 2}
     first, second = (diffusion_policy.train(slider_zarr, out=tmp_path / name, **settings).policy for name in "ab")
     assert np.array_equal(first.predict(history, seed=0), second.predict(history, seed=0))
+
+
+def test_a_camera_alone_is_enough(slider_zarr, history, tmp_path):
+    diffusion_policy.train(slider_zarr, out=tmp_path, observe=["camera"], steps=2, batch_size=4, **QUIET)
+    assert np.isfinite(diffusion_policy.load(tmp_path).predict({"camera": history["camera"]}, seed=0)).all()

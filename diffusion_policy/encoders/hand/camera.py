@@ -76,9 +76,11 @@ def _has_still_background(data: Demonstrations, camera: str, pictures: Pictures)
     return bool(is_fixed(lambda episode: pictures(data, camera, rows[episode]).numpy(), len(rows)))
 
 
-def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool = True) -> Feature:
-    """The vectors that say where the hands are, side by side."""
+def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool = True) -> Feature | None:
+    """The vectors that say where the hands are, side by side. None if the policy observes no vector."""
     assert spec is not None
+    if not vectors:
+        return None
     state = joined_feature(spec, vectors)
     return state if rotations else replace(state, rotations=())
 
@@ -190,7 +192,7 @@ class HandConfig(SurveyedConfig):
         """For the view in which `data.stretches` were recorded. None if too little stays still in it."""
         rows = torch.from_numpy(sample_rows(data.stretches).ravel())
         frames = self.pictures(data, rows := rows[:: 1 + len(rows) // MOST_FOLLOWER_FRAMES])
-        follower = Follower(frames.shape[1:3], self.landmarks, hand_map.features.six_d.size, hand_map.hands)
+        follower = Follower(frames.shape[1:3], self.landmarks, hand_map.features.state_size, hand_map.hands)
         return follower if follower.fit(frames, *hand_map.at_rows(data, self.features[1:], rows)) else None
 
     def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey:
@@ -228,7 +230,7 @@ class HandMap(nn.Module):
 
     pixel_weights: Tensor
 
-    def __init__(self, state: Feature, hands: int) -> None:
+    def __init__(self, state: Feature | None, hands: int) -> None:
         super().__init__()
         self.features, self.hands = StateFeatures(state), hands
         self.register_buffer("pixel_weights", torch.zeros(self.features.size, 2 * hands))
@@ -289,7 +291,7 @@ class HandCamera(HandMap, Encoder):
         self.landmarks = Landmarks(self.frame_size, config.bump_landmarks) if config.bump_landmarks else None
         self.follower = None
         if config.landmarks:
-            self.follower = Follower(self.frame_size, config.landmarks, self.features.six_d.size, config.hands)
+            self.follower = Follower(self.frame_size, config.landmarks, self.features.state_size, config.hands)
 
     def transforms(self, data: Demonstrations) -> list[Transform]:
         config = self.config

@@ -135,10 +135,10 @@ class StateFeatures(nn.Module):
     rates: Tensor
     phases: Tensor
 
-    def __init__(self, state: Feature) -> None:
+    def __init__(self, state: Feature | None) -> None:
         super().__init__()
-        self.six_d = SixD(state)
-        size = self.six_d.size
+        self.six_d = SixD(state) if state else None
+        self.state_size = size = self.six_d.size if self.six_d else 0
         self.linear_size, self.size = 1 + size, 1 + size + WAVES
         random = torch.Generator().manual_seed(0)
         self.register_buffer("mean", torch.zeros(size))
@@ -146,13 +146,16 @@ class StateFeatures(nn.Module):
         self.register_buffer("rates", torch.randn(size, WAVES, generator=random) / WAVELENGTH)
         self.register_buffer("phases", 2 * math.pi * torch.rand(WAVES, generator=random))
 
+    def _expanded(self, states: Tensor) -> Tensor:
+        return self.six_d.expand(states) if self.six_d else states
+
     def fit(self, states: Tensor) -> None:
-        states = self.six_d.expand(states)
+        states = self._expanded(states)
         self.mean.copy_(states.mean(0))
         self.spread.copy_(balanced_spread(states))
 
     def scaled(self, states: Tensor) -> Tensor:
-        return (self.six_d.expand(states) - self.mean) / self.spread
+        return (self._expanded(states) - self.mean) / self.spread
 
     def forward(self, states: Tensor) -> Tensor:
         scaled = self.scaled(states)
