@@ -96,8 +96,8 @@ def test_each_dataset_gets_its_share_of_the_batches(monday, tuesday, weights, sh
     assert (rows >= 12 * 24).float().mean() == pytest.approx(share, abs=0.01)
 
 
-def test_a_share_of_under_one_window_a_pass_is_still_drawn():
-    order = BatchOrder(10, 10, 0, groups=np.arange(10) // 9, shares=np.array([0.97, 0.03]))
+def test_a_fraction_of_under_one_window_a_pass_is_still_drawn():
+    order = BatchOrder(10, 10, 0, groups=np.arange(10) // 9, fractions=np.array([0.97, 0.03]))
     assert np.mean([(order(step) == 9).sum() for step in range(400)]) == pytest.approx(0.3, abs=0.07)
 
 
