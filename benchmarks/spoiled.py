@@ -18,7 +18,7 @@ import cv2
 import numpy as np
 
 from diffusion_policy import open_data
-from diffusion_policy.datasets.checks.idle import roles_of
+from diffusion_policy.datasets.checks.idle import profiled_action
 from diffusion_policy.datasets.checks.ranking import CameraSummary, EpisodeRanking, rank_episodes
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.layout import chosen_layout
@@ -150,7 +150,7 @@ class Data:
         vectors = {name: view.read(source) for name, view in views if view.feature.kind == "vector"}
         actions, states = layout.action.read(source), np.hstack(list(vectors.values()))
         self.action, self.sizes = layout.action.feature, {name: each.shape[1] for name, each in vectors.items()}
-        roles = np.array(roles_of(actions, vectors, source.episode_ends, self.action))
+        roles = np.array(profiled_action(actions, vectors, source.episode_ends, self.action).roles)
         self.arm = (roles != "gripper") & [len(np.unique(each)) > 2 for each in actions.T]
         self.velocity, self.spread = self.arm & ("position" not in roles), actions.std(0)
         self.episodes = [

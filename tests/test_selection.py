@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy import UserError
-from diffusion_policy.spec import select
+from diffusion_policy.runtime.selection import select
 
 ARRAYS = {
     "a": np.arange(10).reshape(2, 5),

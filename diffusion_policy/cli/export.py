@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
 
     out = options.out or numbered_folder(Path("runs"), f"{options.to}-{Path(options.policy).name}")
     if options.to == "lerobot":
-        from diffusion_policy.deploy.export import write_folder
+        from diffusion_policy.deploy.lerobot_files import write_folder
 
         spec = write_folder(options.policy, out := out.expanduser(), options.sampler, options.sampling_steps)
         words = [

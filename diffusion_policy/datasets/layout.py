@@ -11,7 +11,8 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import as_ranges
 from diffusion_policy.errors import DataError, SettingsError, some
 from diffusion_policy.runtime.instructions import fault_of
-from diffusion_policy.spec import INSTRUCTION, SENSORS, Feature, Selection, Slice, listing, select
+from diffusion_policy.runtime.selection import Selection, Slice, listing, select
+from diffusion_policy.spec import INSTRUCTION, SENSORS, Feature
 
 MOST_INSTRUCTIONS = 5000
 

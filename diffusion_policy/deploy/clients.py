@@ -47,7 +47,7 @@ class Service:
     ) -> None:
         self.spec = spec = policy.spec
         self.detector, self.limit = OutOfDistributionDetector.of(spec, about(policy)), Limits(spec)
-        self._statistics = self.detector.usual if self.detector else None
+        self._statistics = self.detector.statistics if self.detector else None
         self.range_check = RangeCheck(spec, self._statistics)
         self.pace, self.horizon = Pace.of(spec, speed, control_hz), checked_horizon(spec, action_horizon)
         self.served = ServerOptions(self.pace.speed, control_hz, action_horizon, ease_in, record is not None)

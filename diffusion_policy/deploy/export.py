@@ -1,14 +1,13 @@
-"""Exporting a policy: as one ONNX graph from raw observations and noise to raw actions, or as a folder for LeRobot."""
+"""Exporting a policy as one ONNX graph, from raw observations and noise to raw actions."""
 
 import copy
 import logging
 import os
-import shutil
 import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from diffusion_policy.configs import SamplerName
-from diffusion_policy.deploy.lerobot_robot import ACTION, camera_keys, named_vectors, require_lerobot_support
 from diffusion_policy.encoders.vector import Vector
 from diffusion_policy.errors import OutputError, SettingsError, UserError, require
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.evaluation.seeds import SELECTION_SEEDS
-from diffusion_policy.models.checkpoint import CONFIG_FILE, save_checkpoint
 from diffusion_policy.models.torch_policy import TorchPolicy
 from diffusion_policy.runtime.observations import Arrays, conform
 from diffusion_policy.runtime.onnx_policy import (
@@ -36,13 +33,12 @@ from diffusion_policy.runtime.onnx_policy import (
     NOISE,
     PREFIX,
     OnnxPolicy,
-    find_export,
     input_name,
 )
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import COMMITTED, Spec
 from diffusion_policy.storage import make_folder, require_unused, require_writable, write_bytes, write_json
-from diffusion_policy.tasks.loading import load, load_torch, locate_policy
+from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -53,7 +49,6 @@ MAX_WEIGHT_BYTES = 2 * 10**9
 MAX_SAMPLING_STEPS = 100
 ROWS, TOLERANCE = 16, 1e-3
 """The graph is checked on this many histories, and may differ from torch by this fraction of the action range."""
-POLICY_TYPE, POLICY_FOLDER = "dp", "policy"
 
 
 @dataclass(frozen=True)
@@ -258,41 +253,3 @@ def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> flo
             "versions of torch, onnxscript and onnxruntime in constraints.txt, or use `serve` instead."
         )
     return error
-
-
-def write_folder(name: str, out: Path, sampler: SamplerName | None, sampling_steps: int | None) -> Spec:
-    """Write the folder that LeRobot's `--policy.path` takes: a config in LeRobot's form, and a copy of the policy.
-
-    `name` is that of a checkpoint or an ONNX export, and `out` is new or empty.
-    """
-    require_unused(out)
-    exported = find_export(path := locate_policy(name))
-    policy = load(exported) if exported else load_torch(path if path.exists() else name, device="cpu")
-    if sampler or sampling_steps:
-        policy = policy.with_sampler(sampler, sampling_steps)
-    require_lerobot_support(spec := policy.spec)
-    columns = {}
-    if isinstance(policy, TorchPolicy):
-        columns, policy.network.config = policy.config.columns, replace(policy.config, objective=policy.objective)
-        save_checkpoint(out / POLICY_FOLDER, policy.network)
-    elif exported:
-        make_folder(out / POLICY_FOLDER)
-        try:
-            for file in (GRAPH_FILE, DESCRIPTION_FILE):
-                shutil.copyfile(exported / file, out / POLICY_FOLDER / file)
-        except OSError as error:
-            raise OutputError(f"Cannot write {out}: {error.strerror}. Check space and permissions.") from error
-    cameras = camera_keys(spec, columns)
-    shapes = {key: (*spec.observations[name].shape, 1)[:3] for name, key in cameras.items()}
-    config = {
-        "type": POLICY_TYPE,
-        "device": "cpu",
-        "cameras": cameras,
-        # The state is left out, or LeRobot would insist on its size. The robot may have joints that are not observed.
-        "input_features": {key: {"type": "VISUAL", "shape": [shape[2], *shape[:2]]} for key, shape in shapes.items()},
-        "output_features": {ACTION: {"type": "ACTION", "shape": spec.action.shape}},
-    }
-    write_json(out / CONFIG_FILE, config)  # Last: a folder with a config is complete.
-    if unnamed := [vector for vector, names in named_vectors(spec).items() if not names]:
-        log.warning("The entries of %s have no names. LeRobot's commands will need --policy.names.", ", ".join(unnamed))
-    return spec

@@ -1,21 +1,37 @@
-"""Finding a policy that LeRobot saved, and reading its config."""
+"""LeRobot's policy folders: finding one that it saved and reading its config, and writing one for it to run."""
 
 import json
-from dataclasses import dataclass
+import logging
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from diffusion_policy.errors import CheckpointError
-from diffusion_policy.models.checkpoint import CONFIG_FILE, WEIGHTS_FILE
-from diffusion_policy.storage import refuse_lfs_pointer
-from diffusion_policy.tasks.loading import download, is_policy_id
+from diffusion_policy.configs import SamplerName
+from diffusion_policy.deploy.lerobot_robot import (
+    ACTION,
+    POLICY_FOLDER,
+    POLICY_TYPE,
+    STATE,
+    camera_keys,
+    named_vectors,
+    require_lerobot_support,
+)
+from diffusion_policy.errors import CheckpointError, OutputError
+from diffusion_policy.models.checkpoint import CONFIG_FILE, WEIGHTS_FILE, save_checkpoint
+from diffusion_policy.models.torch_policy import TorchPolicy
+from diffusion_policy.runtime.onnx_policy import DESCRIPTION_FILE, GRAPH_FILE, find_export
+from diffusion_policy.spec import Spec
+from diffusion_policy.storage import make_folder, refuse_lfs_pointer, require_unused, write_json
+from diffusion_policy.tasks.loading import download, is_policy_id, load, load_torch, locate_policy
+
+log = logging.getLogger(__name__)
 
 PROCESSORS = ("policy_preprocessor", "policy_postprocessor")
-POLICY_FOLDERS = (".", "pretrained_model", "checkpoints/last/pretrained_model")
+SAVED_PLACES = (".", "pretrained_model", "checkpoints/last/pretrained_model")
 """Where LeRobot keeps the policy, relative to its own folder, to a checkpoint's and to a run's."""
-STATE, ACTION = "observation.state", "action"
 REMEDY = "Give the folder pretrained_model, whole and as LeRobot saved it."
 
 
@@ -82,7 +98,7 @@ def find_saved(name: str) -> Path | None:
         return path.parent
     if not path.is_dir():
         return None
-    return next((path / place for place in POLICY_FOLDERS if (path / place / CONFIG_FILE).is_file()), path)
+    return next((path / place for place in SAVED_PLACES if (path / place / CONFIG_FILE).is_file()), path)
 
 
 def read_json(file: Path) -> Any:
@@ -132,3 +148,41 @@ def read_saved_config(folder: Path, name: str) -> SavedConfig:
 
 def mismatch_error(name: object, reason: str) -> CheckpointError:
     return CheckpointError(f"{name} would act differently here: {reason}. Run it in LeRobot, or train on its data.")
+
+
+def write_folder(name: str, out: Path, sampler: SamplerName | None, sampling_steps: int | None) -> Spec:
+    """Write the folder that LeRobot's `--policy.path` takes: a config in LeRobot's form, and a copy of the policy.
+
+    `name` is that of a checkpoint or an ONNX export, and `out` is new or empty.
+    """
+    require_unused(out)
+    exported = find_export(path := locate_policy(name))
+    policy = load(exported) if exported else load_torch(path if path.exists() else name, device="cpu")
+    if sampler or sampling_steps:
+        policy = policy.with_sampler(sampler, sampling_steps)
+    require_lerobot_support(spec := policy.spec)
+    columns = {}
+    if isinstance(policy, TorchPolicy):
+        columns, policy.network.config = policy.config.columns, replace(policy.config, objective=policy.objective)
+        save_checkpoint(out / POLICY_FOLDER, policy.network)
+    elif exported:
+        make_folder(out / POLICY_FOLDER)
+        try:
+            for file in (GRAPH_FILE, DESCRIPTION_FILE):
+                shutil.copyfile(exported / file, out / POLICY_FOLDER / file)
+        except OSError as error:
+            raise OutputError(f"Cannot write {out}: {error.strerror}. Check space and permissions.") from error
+    cameras = camera_keys(spec, columns)
+    shapes = {key: (*spec.observations[name].shape, 1)[:3] for name, key in cameras.items()}
+    config = {
+        "type": POLICY_TYPE,
+        "device": "cpu",
+        "cameras": cameras,
+        # The state is left out, or LeRobot would insist on its size. The robot may have joints that are not observed.
+        "input_features": {key: {"type": "VISUAL", "shape": [shape[2], *shape[:2]]} for key, shape in shapes.items()},
+        "output_features": {ACTION: {"type": "ACTION", "shape": spec.action.shape}},
+    }
+    write_json(out / CONFIG_FILE, config)  # Last: a folder with a config is complete.
+    if unnamed := [vector for vector, names in named_vectors(spec).items() if not names]:
+        log.warning("The entries of %s have no names. LeRobot's commands will need --policy.names.", ", ".join(unnamed))
+    return spec

@@ -17,16 +17,15 @@ from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.deploy.lerobot_files import (
-    ACTION,
     PROCESSORS,
     REMEDY,
-    STATE,
     SavedConfig,
     SavedFeature,
     mismatch_error,
     read_json,
     read_saved_config,
 )
+from diffusion_policy.deploy.lerobot_robot import ACTION, STATE
 from diffusion_policy.encoders.base import EncoderConfig
 from diffusion_policy.encoders.resnet import LeRobotConfig
 from diffusion_policy.encoders.vector import VectorConfig

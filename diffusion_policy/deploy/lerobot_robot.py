@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 STATE, ACTION, SCENE_STATE = "observation.state", "action", "observation.environment_state"
 PREFIX = "observation."
+POLICY_TYPE, POLICY_FOLDER = "dp", "policy"
+"""LeRobot's name for the plugin's policy, and the subfolder of an export that holds this package's own files."""
 RATE_TOLERANCE = 0.02
 _UNIT_NAMES = {"degrees": "degrees", "normalized": "LeRobot's normalized -100 to 100", "radians": "radians"}
 _UNITS_ADVICE = (

@@ -18,7 +18,8 @@ from diffusion_policy.runtime.guards import check_units
 from diffusion_policy.runtime.instructions import fault_of
 from diffusion_policy.runtime.observations import Arrays, conform, instruction_in, is_one_step
 from diffusion_policy.runtime.policy import Policy, about
-from diffusion_policy.spec import SENSORS, Spec, select
+from diffusion_policy.runtime.selection import select
+from diffusion_policy.spec import SENSORS, Spec
 
 log = logging.getLogger(__name__)
 

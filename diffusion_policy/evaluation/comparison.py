@@ -14,7 +14,6 @@ from diffusion_policy.evaluation.offline.result import DataResult
 from diffusion_policy.evaluation.result import FORMAT_VERSION, Result, find_result, read_result
 from diffusion_policy.evaluation.statistics import (
     FEWEST_EPISODES,
-    Z_95,
     Ratio,
     bootstrap_interval,
     paired_ratio,
@@ -23,6 +22,7 @@ from diffusion_policy.evaluation.statistics import (
 from diffusion_policy.storage import read_versioned_json
 
 LEVEL = 0.05
+Z_95 = NormalDist().inv_cdf(1 - LEVEL / 2)
 PERMUTATIONS = 10_000
 
 

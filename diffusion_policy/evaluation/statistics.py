@@ -3,11 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
 
-Z_95 = NormalDist().inv_cdf(0.975)
 RESAMPLES = 2000
 FEWEST_EPISODES = 4
 MARGIN = 1.25
@@ -15,10 +13,11 @@ MARGIN = 1.25
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """Wilson's score interval, which stays meaningful at 0% and 100%. Unlike SciPy's, it takes fractional trials."""
-    centre = (successes + Z_95**2 / 2) / (trials + Z_95**2)
-    margin = Z_95 * math.sqrt(successes * (trials - successes) / trials + Z_95**2 / 4) / (trials + Z_95**2)
-    return (centre - margin if successes else 0.0), (centre + margin if successes < trials else 1.0)
+    """Wilson's score interval, which stays meaningful at 0% and 100%."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(successes, trials).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float]:
@@ -73,15 +72,10 @@ def _fractions(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
 
 def _ratio(value: float, influences: list[np.ndarray]) -> Ratio:
     """Add the interval. `influences` holds each episode's effect on the logarithm, for each independent sample."""
+    from scipy.special import stdtrit  # The quantile function of Student's t.
+
     if (count := min(map(len, influences))) < FEWEST_EPISODES:
         return Ratio(value, None)
     variance = sum(float(each @ each) * len(each) / (len(each) - 1) for each in influences)
-    factor = math.exp(student_95(count - 1) * math.sqrt(variance))
+    factor = math.exp(stdtrit(count - 1, 0.975) * math.sqrt(variance))
     return Ratio(value, (value / factor, value * factor))
-
-
-def student_95(freedom: int) -> float:
-    """The 97.5% quantile of Student's t, by its expansion about the normal: within 1% from 3 degrees of freedom on."""
-    z = Z_95
-    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
-    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))

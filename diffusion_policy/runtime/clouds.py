@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError, require_range
+from diffusion_policy.runtime.balancing import turns
 from diffusion_policy.runtime.frame_sizes import resized_intrinsics
 from diffusion_policy.spec import describe_size, same_aspect_ratio
 
@@ -162,10 +163,3 @@ def _spread_evenly(points: np.ndarray, count: int) -> np.ndarray:
     places = points[:, :3] - points[:, :3].min(0)
     cells = (places * (CELLS / max(places.max(), 1e-20))).astype(np.int64) @ (CELLS + 1) ** np.arange(3)
     return points[np.argsort(turns(cells), kind="stable")[:count]]
-
-
-def turns(groups: np.ndarray) -> np.ndarray:
-    """Each item's rank within its group, from 0. Sorting by it takes from the groups in turn."""
-    order, counts = np.argsort(groups, kind="stable"), np.empty(len(groups), np.int64)
-    counts[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return counts

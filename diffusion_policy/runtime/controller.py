@@ -107,7 +107,7 @@ class Controller:
         self._splicing = Splicing(skip_stale=skip_stale, blend=blend, candidates=candidates)
         self._limit = Limits(spec, limits, max_step)
         detector = OutOfDistributionDetector.of(spec, about)
-        statistics = detector.usual if detector else None
+        statistics = detector.statistics if detector else None
         self._pace = Pace.of(spec, speed, control_hz, served)
         self._interpolation = Interpolation(spec.action, self._pace)
         ease_in = served.ease_in if ease_in is None else ease_in

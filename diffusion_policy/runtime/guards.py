@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError, SettingsError, UnsafePlanError
 from diffusion_policy.runtime.alarm.statistics import Extent, TrainingStatistics
+from diffusion_policy.runtime.balancing import entry_scales
 from diffusion_policy.runtime.clouds import measures
 from diffusion_policy.runtime.observations import Arrays, as_array
 from diffusion_policy.runtime.rotations import (
@@ -207,8 +208,7 @@ def _recorded_change(action: Feature) -> np.ndarray:
 def _recorded_range(action: Feature) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.array([action.low, action.high], np.float32)
     spans, positions, moves = high - low, _positions(action), np.array(action.moves)
-    if positions.any():  # A joint that was idle may be parked elsewhere on another day.
-        spans[positions] = spans[positions].clip(min=np.quantile(spans[positions], 0.75))
+    spans[positions] = entry_scales(spans[positions])  # A joint that was idle may be parked elsewhere on another day.
     for each in action.rotations:
         if not moves[each.start]:  # Its range counts as a radian at least.
             radian = 1 if each.kind in QUATERNIONS else each.period / math.tau

@@ -15,6 +15,7 @@ GRIPPER_TOPS = (1, 100, 255)
 """By custom, a gripper is switched between zero and one of these."""
 _TURNING = r"w[xyz]|omega|twist"
 _GRIPPER, _POSE = r"grip|gripper|grasp|jaw|claw|suction", r"[rwq]?[xyz]|qw|roll|pitch|yaw|rot|quat"
+_FINGER = r"\w*fingers?|thumb|pinky"
 
 
 def hints(names: Sequence[str] | None, size: int) -> list[Hint | None]:
@@ -30,9 +31,19 @@ def hint(name: str) -> Hint | None:
     """One name's hint. A gripper's velocity is a velocity, and `gripper_x` gives none: it may be a step too."""
     if not name.endswith(".pos") and (said := [each for each, words in _WORDS.items() if _has(name, words)]):
         return said[0]
-    if _has(name, _GRIPPER) and not _has(name, _POSE):
+    if _names_gripper(name):
         return "gripper"
     return "position" if name.endswith(".pos") else None
+
+
+def is_end_effector(name: str) -> bool:
+    """Whether a name is a gripper's or a dexterous hand's joint. A finger's joint gives no hint: it is no switch."""
+    finger = _has(name, _FINGER) or (_has(name, "hand") and _has(name, "index|middle|ring"))
+    return finger or _names_gripper(name)
+
+
+def _names_gripper(name: str) -> bool:
+    return _has(name, _GRIPPER) and not _has(name, _POSE)
 
 
 def _has(name: str, pattern: str) -> bool:

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.runtime.names import GRIPPER_TOPS, Hint, hint, hints
-from diffusion_policy.spec import Feature, Response, Role, Rotation, Spec, select
+from diffusion_policy.runtime.selection import select
+from diffusion_policy.spec import Feature, Response, Role, Rotation, Spec
 
 ALIKE = 0.25
 """Two ranges are alike if their ends differ by less than this fraction of the action's range."""

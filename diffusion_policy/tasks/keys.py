@@ -13,7 +13,8 @@ import numpy as np
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.runtime.instructions import listed
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.spec import Selection, Shapes, Spec, listing, select
+from diffusion_policy.runtime.selection import Selection, Shapes, listing, select
+from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.simulator import SceneLayout, Simulator, Step
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from diffusion_policy.datasets.camera_places import common_landmarks, is_fixed, sample_rows
-from diffusion_policy.datasets.checks.idle import blank_frames, subsampled
+from diffusion_policy.datasets.checks.findings import blank_frames, subsampled
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.models.augmentation import ACTIONS
 from diffusion_policy.models.layers import balanced_spread
@@ -30,7 +30,8 @@ from diffusion_policy.runtime.alarm.statistics import (
     contrast,
     thumbnails,
 )
-from diffusion_policy.runtime.clouds import measures, turns
+from diffusion_policy.runtime.balancing import entry_scales, turns
+from diffusion_policy.runtime.clouds import measures
 from diffusion_policy.runtime.holding import standing
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import difference
@@ -263,7 +264,7 @@ def _scale(vectors: list[np.ndarray]) -> np.ndarray:
     """Each entry's scale. An unused joint lies elsewhere in another session, so the joints in use set its scale."""
     spreads = balanced_spread(torch.from_numpy(np.concatenate(vectors, 1))).numpy()
     parts = np.split(spreads, np.cumsum([each.shape[1] for each in vectors[:-1]], dtype=int))
-    return np.concatenate([each.clip(min=np.quantile(each, 0.75)) for each in parts])
+    return np.concatenate([entry_scales(each) for each in parts])
 
 
 def _state_statistics(

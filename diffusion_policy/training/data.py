@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diffusion_policy.datasets.checks.findings import check_layout
-from diffusion_policy.datasets.checks.idle import may_be_frozen
+from diffusion_policy.datasets.checks.findings import check_layout, may_be_frozen
 from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.identity import episode_mark, episode_spans, stretches_within
 from diffusion_policy.datasets.interventions import interventions, trial_steps

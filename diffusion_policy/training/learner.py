@@ -18,7 +18,7 @@ from diffusion_policy.models.devices import move
 from diffusion_policy.models.layers import Tensors
 from diffusion_policy.models.layers.images import SharedBatchNorm
 from diffusion_policy.models.network import PolicyNetwork
-from diffusion_policy.runtime.clouds import turns
+from diffusion_policy.runtime.balancing import turns
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.optimizers import ema_rate
 from diffusion_policy.training.parallel import ProcessGroup, on_threads, sharing_cores

@@ -15,7 +15,7 @@ from diffusion_policy.datasets.windows import fewest_steps, window_rows
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.devices import move
-from diffusion_policy.runtime.clouds import turns
+from diffusion_policy.runtime.balancing import turns
 from diffusion_policy.spec import Spec
 from diffusion_policy.training.recipes.settings import FEW_EPISODES, Settings
 

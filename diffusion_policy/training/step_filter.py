@@ -5,15 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from diffusion_policy.datasets.checks.findings import FROZEN_STEPS
-from diffusion_policy.datasets.checks.idle import (
-    FEWEST_TRIMMED,
-    ReadRows,
-    active_rows,
-    blank_episodes,
-    frozen_episodes,
-    wait_ends,
-)
+from diffusion_policy.datasets.checks.findings import FROZEN_STEPS, ReadRows, blank_episodes, frozen_episodes
+from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, active_rows, wait_ends
 from diffusion_policy.datasets.identity import episode_spans, stretches_within
 from diffusion_policy.datasets.interventions import intervention_key
 from diffusion_policy.datasets.source import EpisodeSource

@@ -105,7 +105,7 @@ def test_a_real_robots_later_sessions_seldom_raise_it_and_are_never_held(train_t
     for own_states, own_actions in zip(states, actions, strict=True):
         steps, monitor = [{"observation.state": state} for state in own_states], AlarmMonitor(detector)
         rung.append(any(monitor.look(steps[step], step) for step in range(0, len(steps), 8)))
-        assert not any(map(Freshness(policy.spec, detector.usual).fault, steps[1:], own_actions))
+        assert not any(map(Freshness(policy.spec, detector.statistics).fault, steps[1:], own_actions))
     assert np.mean(rung) <= 0.1
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from diffusion_policy.evaluation.statistics import bootstrap_interval, wilson_interval
+from diffusion_policy.evaluation.statistics import bootstrap_interval, paired_ratio, wilson_interval
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,11 @@ def test_the_bootstrap_usually_covers_the_mean_of_skewed_scores(monkeypatch):
 
 def test_one_episode_claims_nothing():
     assert bootstrap_interval([0.9]) == (0, 1)
+
+
+@pytest.mark.parametrize(("episodes", "table_value"), [(4, 3.1824), (6, 2.5706), (31, 2.0423)])
+def test_a_ratios_interval_is_students_t_times_the_standard_error(episodes, table_value):
+    errors = np.arange(1.0, episodes + 1)
+    ratio = paired_ratio(errors, np.ones(episodes), np.arange(episodes))
+    standard_error = errors.std(ddof=1) / np.sqrt(episodes) / errors.mean()
+    assert np.log(ratio.interval[1] / ratio.value) / standard_error == pytest.approx(table_value, abs=1e-4)

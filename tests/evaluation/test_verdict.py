@@ -9,7 +9,7 @@ import pytest
 from diffusion_policy import evaluate_on_data
 from diffusion_policy.datasets.identity import episode_mark
 from diffusion_policy.evaluation.offline.verdict import curve_finding
-from diffusion_policy.evaluation.statistics import paired_ratio, student_95
+from diffusion_policy.evaluation.statistics import paired_ratio
 from diffusion_policy.spec import Feature, Spec
 
 COUNT, STEPS, HORIZON, TRAINED = 20, 60, 4, 12
@@ -173,7 +173,6 @@ def test_the_course_of_the_held_out_error(tmp_path, errors, words):
 
 
 def test_intervals_cover_the_truth_when_an_episodes_windows_are_alike():
-    assert [student_95(each) for each in (3, 5, 30)] == pytest.approx([3.182, 2.571, 2.042], rel=0.01)
     random, episodes, hits = np.random.default_rng(0), np.arange(6).repeat(40), 0
     for _ in range(400):
         top, bottom = random.gamma(10, size=(2, 6))[:, episodes] * random.gamma(2, size=(2, 240))

@@ -1,12 +1,15 @@
-"""Checking a dataset for outliers, constant entries, short or copied episodes and dead sensors, and warning of each."""
+"""Checking a dataset for outliers, constant entries, short or copied episodes and dead sensors, and warning of each.
+
+A dead camera is black, covered, or stuck on one frame. Training leaves its episodes out.
+"""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from diffusion_policy.datasets.identity import describe_copies, find_copies
+from diffusion_policy.datasets.identity import describe_copies, find_copies, stretches_within
 from diffusion_policy.datasets.layout import Layout, has_several
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.statistics import constant_dimensions, get_data_stats
@@ -36,7 +39,8 @@ def wild_values(values: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
     """Mark the outliers in finite `values` (steps, n), such as glitches, sentinels or other units: bool (steps, n).
 
     One outlier would squeeze all other values into a sliver of the scaled range. A long tail is no outlier, however
-    long. An outlier lies beyond an empty gap that is many times as wide as the range of the other values.
+    long. An outlier lies beyond an empty gap that is many times as wide as the range of the other values. That range
+    leaves out the extremes, unlike an entry's scale, which is measured once the outliers are gone.
     """
     outliers = np.abs(values) > ABSURD
     if len(values) < FEWEST_STEPS:
@@ -76,7 +80,11 @@ def _highest_inlier(column: np.ndarray, ordered: np.ndarray, episode_ends: np.nd
 
 
 def _other_form(far: np.ndarray, inliers: np.ndarray) -> np.ndarray:
-    """Whether each `far` value may be an inlier's rotation in another form: a negated quaternion or a wrapped angle."""
+    """Whether each `far` value may be an inlier's rotation in another form: a negated quaternion or a wrapped angle.
+
+    This only spares values, and declares no rotation. The robot profile cannot decide it: the profile is fitted once
+    the outliers are gone, and it recognises only whole quaternions, and angles that span most of a turn.
+    """
     forms = np.stack([-far, far - math.tau, far + math.tau])
     near = np.abs(forms - (inliers.min() + inliers.max()) / 2) <= np.ptp(inliers)
     return near.any(axis=0) & (np.abs(far) <= math.tau + 1e-3)
@@ -242,3 +250,94 @@ def check_layout(source: EpisodeSource, layout: Layout) -> Findings:
         for part in view.selection.parts if view.feature.kind == "vector" else ():
             used.setdefault(part.key, np.zeros(source.columns[part.key].shape, bool))[part.entries] = True
     return Findings(source, {key: source.read_all(key) for key in used}, used)
+
+
+ReadRows = Callable[[np.ndarray], np.ndarray]
+"""A function that reads a column's values at the given rows of the dataset."""
+
+SAMPLED_FRAMES = 12
+"""The number of frames of each episode that are checked for a dead camera."""
+SAMPLED_SIDE = 32
+"""A frame is subsampled to about this many pixels along each side."""
+BLANK_FRACTION = 0.1
+"""A blank frame has less than this fraction of the usual contrast."""
+NOISE_LEVEL = 12
+"""Two pictures that mostly differ by more than this many of 255 levels do not show the same scene."""
+DEAD_FRACTION = 0.25
+"""A camera is dead in an episode if it is blank for this fraction of the episode."""
+MOST_NEIGHBOURS = 4000
+
+
+def blank_frames(frames: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+    """Mark the uint8 `frames` (count, height, width, 3) that show nothing while others show a scene: bool (count,).
+
+    `episodes` (count,) is each frame's episode. A plain background from which the robot is absent is not blank, and
+    neither is a flat picture that is a passing part of most episodes, such as a wrist camera's close view of a table.
+    """
+    # The mean of four neighbours halves the noise of a dark sensor.
+    height, width = (side // 2 * 2 for side in frames.shape[1:3])
+    if not (height and width):
+        return np.zeros(len(frames), bool)
+    pixels = frames[:, :height, :width].reshape(len(frames), height // 2, 2, width // 2, 2, 3).mean((2, 4), np.float32)
+    contrasts = pixels.std((1, 2)).mean(1)
+    flat = contrasts < BLANK_FRACTION * np.quantile(contrasts, 0.9)
+    if not flat.any():
+        return flat
+    gaps = np.abs(pixels[flat] - np.median(pixels[~flat], axis=0))
+    blank = flat.copy()
+    blank[flat] = np.median(gaps.max(3), axis=(1, 2)) > NOISE_LEVEL
+    numbers = np.unique(episodes, return_inverse=True)[1]
+    fractions = np.bincount(numbers, blank) / np.bincount(numbers)
+    passing = (fractions > 0) & (fractions < 1)
+    return blank & ~passing[numbers] if passing.mean() > 0.5 else blank
+
+
+def subsampled(frames: np.ndarray) -> np.ndarray:
+    """Keep only as many pixels of `frames` (count, height, width, 3) as `blank_frames` needs."""
+    return frames[:, :: max(1, frames.shape[1] // SAMPLED_SIDE), :: max(1, frames.shape[2] // SAMPLED_SIDE)].copy()
+
+
+def blank_episodes(kind: str, read: ReadRows, spans: np.ndarray) -> np.ndarray:
+    """Mark the episodes, `spans` (episodes, 2), in which a camera is blank, or in which depth or a cloud is empty."""
+    samples = (read(_sampled_rows(span)) for span in spans)
+    if kind == "image":
+        blank = blank_frames(np.concatenate([*map(subsampled, samples)]), np.arange(len(spans)).repeat(SAMPLED_FRAMES))
+    else:
+        blank = np.concatenate([~each.any((1, 2)) for each in samples])
+    return blank.reshape(-1, SAMPLED_FRAMES).mean(1) >= DEAD_FRACTION
+
+
+def may_be_frozen(read: ReadRows, spans: np.ndarray) -> bool:
+    """Check a few frames of each episode, and return False if `frozen_episodes` cannot find any episode.
+
+    A frame that lasts for over half of an episode fills at least half of that episode's samples in a row.
+    """
+    samples = (read(_sampled_rows(span)) for span in spans)
+    return any(sum(map(np.array_equal, each[1:], each[:-1])) >= SAMPLED_FRAMES // 2 - 2 for each in samples)
+
+
+def frozen_episodes(repeated: np.ndarray, vectors: Mapping[str, np.ndarray], spans: np.ndarray) -> np.ndarray:
+    """Mark the episodes in which a sensor gave one frame for most of the time while the robot moved.
+
+    `repeated`, bool (steps,), marks the frames that equal the one before. A picture without noise also rests while the
+    robot is out of view, so a sensor is frozen only if it does change at the same states in the other episodes.
+    """
+    frozen, runs = np.zeros(len(spans), bool), stretches_within(spans, repeated)
+    episodes = np.searchsorted(spans[:, 1], runs[:, 0], side="right")
+    long = 2 * np.diff(runs)[:, 0] > np.diff(spans)[episodes, 0]
+    if not vectors or not 0 < 2 * long.sum() < len(spans):
+        return frozen
+    states = np.concatenate(list(vectors.values()), 1)
+    states = states / np.maximum(np.ptp(states, axis=0), 1e-12)  # No floor: any entry's motion may show in a picture.
+    candidates = np.random.default_rng(0).permutation(len(states))[:MOST_NEIGHBOURS]
+    for run, episode in zip(runs[long], episodes[long], strict=True):
+        own = states[_sampled_rows(run)]
+        others = candidates[(candidates < spans[episode, 0]) | (candidates >= spans[episode, 1])]
+        if len(others) and np.ptp(own, axis=0).max() > MOVED_FRACTION:
+            nearest = others[np.square(own[:, None] - states[others]).sum(2).argmin(1)]
+            frozen[episode] = repeated[nearest].mean() < 0.5
+    return frozen
+
+
+def _sampled_rows(span: np.ndarray) -> np.ndarray:
+    return span[0] + (np.arange(SAMPLED_FRAMES) * 2 + 1) * (span[1] - span[0]) // (2 * SAMPLED_FRAMES)

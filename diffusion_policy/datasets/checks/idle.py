@@ -1,20 +1,21 @@
-"""Finding the data in which nothing happens, which training leaves out: idle steps, and episodes with a dead camera.
+"""Finding the idle steps of a dataset, which training leaves out.
 
 In an idle step the robot is told to do nothing, and does nothing. Each entry is measured against its own range and
 noise, and time against the median episode, so no unit or rate matters. In doubt a step is not idle. Waiting for a
-signal is not idling either (see `wait_ends`). A dead camera is black, covered, or stuck on one frame.
+signal is not idling either (see `wait_ends`).
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from diffusion_policy.datasets.checks.findings import MOVED_FRACTION
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.checks.findings import ReadRows
+from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.datasets.profile.fit import fit_profile
-from diffusion_policy.spec import Feature, Role, Spec
+from diffusion_policy.runtime.balancing import entry_scales
+from diffusion_policy.spec import Feature, Spec
 
 STILL = 0.02
 """A still entry stays within this fraction of its size."""
@@ -44,24 +45,24 @@ class EntryMotion:
 
 
 def entry_motions(values: np.ndarray, spans: np.ndarray) -> Iterator[EntryMotion]:
-    """Measure each entry of `values` (steps, n), whose episodes are `spans` (episodes, 2)."""
+    """Measure the scale and the noise level of each entry of `values` (steps, n) in the episodes `spans` (count, 2)."""
     ranges = np.maximum.reduceat(values, spans[:, 0]).astype(float) - np.minimum.reduceat(values, spans[:, 0])
     reaches = [float(np.quantile(each[each > 0], 0.75, method="lower")) if each.any() else 0.0 for each in ranges.T]
-    common = float(np.quantile(reaches, 0.75, method="lower"))
+    scales = entry_scales(np.array(reaches), method="lower").tolist()
     rows = np.flatnonzero(~np.isin(np.arange(len(values) - 2), [spans[:, 1] - 1, spans[:, 1] - 2]))
     rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_SAMPLES])
-    for index, reach in enumerate(reaches):
+    for index, (reach, scale) in enumerate(zip(reaches, scales, strict=True)):
         column = values[:, index].astype(float)
         moves = column[rows + 1] - column[rows]
         bends = np.abs(column[rows + 2] - column[rows + 1] - moves)
         # A joint that only trembles is held to the others' measure. One in smaller units differs by its short path.
         path = float(np.abs(moves).mean()) * len(values) / len(spans)
-        size = max(reach, min(common, 25 * reach, 4 * path))
+        size = max(reach, min(scale, 25 * reach, 4 * path))
         # White noise of deviation 1 gives second differences whose lower quartile is 0.78, and whose mean is 1.95.
         noise = min(NOISE_WIDTH * float(np.quantile(bends, 0.25)) / 0.78, MOST_NOISE * reach)
         only_noise = NOISE_WIDTH * float(np.minimum(bends, 2 * reach).mean()) / 1.95 > reach > 0
         switches = reach > 0 and bool(((column == column.min()) | (column == column.max())).all())
-        yield EntryMotion(column, reach, size, max(STILL * size, noise), only_noise, reach < common / 4, switches)
+        yield EntryMotion(column, reach, size, max(STILL * size, noise), only_noise, reach < scale / 4, switches)
 
 
 SHORTEST_FRACTION, SHORTEST_STEPS = 0.03, 6
@@ -122,7 +123,7 @@ def idle_and_still_rows(
             still &= high - low <= entry.tolerance
             watched = True
     idle = still.copy()
-    action = _profiled(actions, vectors, episode_ends, action)
+    action = profiled_action(actions, vectors, episode_ends, action)
     roles = action.roles or ()
     for entry, role, rest in zip(entry_motions(actions, spans), roles, action.at_rest, strict=True):
         if entry.only_noise and entry.slight:
@@ -145,16 +146,10 @@ def _covered(windows: np.ndarray, steps: int) -> np.ndarray:
     return begun > np.concatenate([np.zeros(steps, int), begun[:-steps]])
 
 
-def roles_of(
-    actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None
-) -> tuple[Role | None, ...]:
-    """Give the roles that `action` has or, if it has none, those that are fitted to the data."""
-    return _profiled(actions, vectors, episode_ends, action).roles or ()
-
-
-def _profiled(
+def profiled_action(
     actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None
 ) -> Feature:
+    """Return `action` if it has roles, and otherwise the action of a robot profile that is fitted to the data."""
     if action and action.roles:
         return action
     observations = {name: Feature("vector", values.shape[1:]) for name, values in vectors.items()}
@@ -171,9 +166,6 @@ def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         covered += shift
     return low, high
 
-
-ReadRows = Callable[[np.ndarray], np.ndarray]
-"""A function that reads a column's values at the given rows of the dataset."""
 
 LEAST_CHANGE = 0.1
 """A change is a signal from this fraction of a vector entry's range, or of a colour's range."""
@@ -287,91 +279,3 @@ def _cloud_signals(clouds: np.ndarray) -> _Signals:
 
 
 _SIGNALS = {"image": _image_signals, "depth": _depth_signals, "points": _cloud_signals}
-
-
-SAMPLED_FRAMES = 12
-"""The number of frames of each episode that are checked for a dead camera."""
-SAMPLED_SIDE = 32
-"""A frame is subsampled to about this many pixels along each side."""
-BLANK_FRACTION = 0.1
-"""A blank frame has less than this fraction of the usual contrast."""
-NOISE_LEVEL = 12
-"""Two pictures that mostly differ by more than this many of 255 levels do not show the same scene."""
-DEAD_FRACTION = 0.25
-"""A camera is dead in an episode if it is blank for this fraction of the episode."""
-MOST_NEIGHBOURS = 4000
-
-
-def blank_frames(frames: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """Mark the uint8 `frames` (count, height, width, 3) that show nothing while others show a scene: bool (count,).
-
-    `episodes` (count,) is each frame's episode. A plain background from which the robot is absent is not blank, and
-    neither is a flat picture that is a passing part of most episodes, such as a wrist camera's close view of a table.
-    """
-    # The mean of four neighbours halves the noise of a dark sensor.
-    height, width = (side // 2 * 2 for side in frames.shape[1:3])
-    if not (height and width):
-        return np.zeros(len(frames), bool)
-    pixels = frames[:, :height, :width].reshape(len(frames), height // 2, 2, width // 2, 2, 3).mean((2, 4), np.float32)
-    contrasts = pixels.std((1, 2)).mean(1)
-    flat = contrasts < BLANK_FRACTION * np.quantile(contrasts, 0.9)
-    if not flat.any():
-        return flat
-    gaps = np.abs(pixels[flat] - np.median(pixels[~flat], axis=0))
-    blank = flat.copy()
-    blank[flat] = np.median(gaps.max(3), axis=(1, 2)) > NOISE_LEVEL
-    numbers = np.unique(episodes, return_inverse=True)[1]
-    fractions = np.bincount(numbers, blank) / np.bincount(numbers)
-    passing = (fractions > 0) & (fractions < 1)
-    return blank & ~passing[numbers] if passing.mean() > 0.5 else blank
-
-
-def subsampled(frames: np.ndarray) -> np.ndarray:
-    """Keep only as many pixels of `frames` (count, height, width, 3) as `blank_frames` needs."""
-    return frames[:, :: max(1, frames.shape[1] // SAMPLED_SIDE), :: max(1, frames.shape[2] // SAMPLED_SIDE)].copy()
-
-
-def blank_episodes(kind: str, read: ReadRows, spans: np.ndarray) -> np.ndarray:
-    """Mark the episodes, `spans` (episodes, 2), in which a camera is blank, or in which depth or a cloud is empty."""
-    samples = (read(_sampled_rows(span)) for span in spans)
-    if kind == "image":
-        blank = blank_frames(np.concatenate([*map(subsampled, samples)]), np.arange(len(spans)).repeat(SAMPLED_FRAMES))
-    else:
-        blank = np.concatenate([~each.any((1, 2)) for each in samples])
-    return blank.reshape(-1, SAMPLED_FRAMES).mean(1) >= DEAD_FRACTION
-
-
-def may_be_frozen(read: ReadRows, spans: np.ndarray) -> bool:
-    """Check a few frames of each episode, and return False if `frozen_episodes` cannot find any episode.
-
-    A frame that lasts for over half of an episode fills at least half of that episode's samples in a row.
-    """
-    samples = (read(_sampled_rows(span)) for span in spans)
-    return any(sum(map(np.array_equal, each[1:], each[:-1])) >= SAMPLED_FRAMES // 2 - 2 for each in samples)
-
-
-def frozen_episodes(repeated: np.ndarray, vectors: Mapping[str, np.ndarray], spans: np.ndarray) -> np.ndarray:
-    """Mark the episodes in which a sensor gave one frame for most of the time while the robot moved.
-
-    `repeated`, bool (steps,), marks the frames that equal the one before. A picture without noise also rests while the
-    robot is out of view, so a sensor is frozen only if it does change at the same states in the other episodes.
-    """
-    frozen, runs = np.zeros(len(spans), bool), stretches_within(spans, repeated)
-    episodes = np.searchsorted(spans[:, 1], runs[:, 0], side="right")
-    long = 2 * np.diff(runs)[:, 0] > np.diff(spans)[episodes, 0]
-    if not vectors or not 0 < 2 * long.sum() < len(spans):
-        return frozen
-    states = np.concatenate(list(vectors.values()), 1)
-    states = states / np.maximum(np.ptp(states, axis=0), 1e-12)
-    candidates = np.random.default_rng(0).permutation(len(states))[:MOST_NEIGHBOURS]
-    for run, episode in zip(runs[long], episodes[long], strict=True):
-        own = states[_sampled_rows(run)]
-        others = candidates[(candidates < spans[episode, 0]) | (candidates >= spans[episode, 1])]
-        if len(others) and np.ptp(own, axis=0).max() > MOVED_FRACTION:
-            nearest = others[np.square(own[:, None] - states[others]).sum(2).argmin(1)]
-            frozen[episode] = repeated[nearest].mean() < 0.5
-    return frozen
-
-
-def _sampled_rows(span: np.ndarray) -> np.ndarray:
-    return span[0] + (np.arange(SAMPLED_FRAMES) * 2 + 1) * (span[1] - span[0]) // (2 * SAMPLED_FRAMES)

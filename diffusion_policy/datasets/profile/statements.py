@@ -8,7 +8,8 @@ from typing import Any, get_args
 import numpy as np
 
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.spec import QUATERNIONS, ROTATION_SIZES, Response, Role, Rotation, Spec, select
+from diffusion_policy.runtime.selection import select
+from diffusion_policy.spec import QUATERNIONS, ROTATION_SIZES, Response, Role, Rotation, Spec
 
 ACTION = "the action"
 """The action's key among the features. It is not "action", because an observation may have that name."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from diffusion_policy.evaluation.offline.replay import Replay
 from diffusion_policy.models.augmentation.state import warp
+from diffusion_policy.runtime.balancing import entry_scales
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import USUAL_HZ
 
@@ -50,8 +51,8 @@ def _episodes_by_task(replay: Replay) -> list[np.ndarray]:
 def _warped_rows(replay: Replay, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     every, scaled = np.concatenate(list(map(np.arange, starts, stops))), []
     for values in (replay.actions, *replay.vectors.values()):
-        deviations = values[every].std(0, dtype=float)
-        scaled.append(values[every] / np.maximum(deviations, SMALLEST_SCALE * deviations.max() or 1))
+        scales = entry_scales(values[every].std(0, dtype=float), 1, fraction=SMALLEST_SCALE)
+        scaled.append(values[every] / np.where(scales > 0, scales, 1))
     steps = np.split(np.hstack(scaled), np.cumsum(stops - starts)[:-1])
     return starts + np.stack([warp(max(steps, key=len), each) for each in steps], 1)
 

@@ -15,8 +15,6 @@ from diffusion_policy.terminal import progress_bar
 MOST_WINDOWS, MOST_INPUTS = 3000, 128
 FOLDS = 4
 RIDGES = (1e-4, 1e-2, 1.0, 100.0)
-TRACKS = 0.5
-"""A target is fitted as an offset from an observed entry that it misses by less than this fraction of its deviation."""
 BLOCK_WINDOWS = 32
 
 
@@ -133,15 +131,25 @@ def _predicted(replay: Replay, learned: np.ndarray, now: np.ndarray, motion: boo
     recorded = replay.recorded(learned)
     targets = aligned(replay.spec.action, recorded, np.broadcast_to(recorded[0, 0], recorded.shape))
 
-    misses = np.stack([np.abs(states[:count, -1] - each[:, None]).mean(0) for each in targets[:, 0].T])
-    tracked = np.where(misses.min(1) < TRACKS * targets[:, 0].std(0), misses.argmin(1), 0)  # State 0 is all zero.
-    origins = states[:, -1:, tracked]
+    origins = _tracked_positions(replay, both)[:, None]
     offsets = targets - origins[:count]
     ridge = _best_ridge(x[:count], offsets.reshape(count, -1), _folds(replay, learned) % 2 == 0)
     fits = [x[count:] @ _least_absolute(x[:count], offsets[..., entry], ridge) for entry in range(offsets.shape[2])]
     # The state may lie beyond the targets that were learned, and the prediction then may too.
     low, high = np.minimum(targets.min((0, 1)), origins[count:]), np.maximum(targets.max((0, 1)), origins[count:])
     return (origins[count:] + np.stack(fits, -1)).clip(low, high)
+
+
+def _tracked_positions(replay: Replay, now: np.ndarray) -> np.ndarray:
+    """(windows, action size): where the robot is, in the action's units, or zero where no observed entry tracks it.
+
+    The robot profile says which entries are tracked. The baseline fits their targets as offsets from these positions.
+    """
+    positions = np.zeros((len(now), replay.spec.action_size))
+    for entry, (role, each) in enumerate(zip(replay.roles, replay.action.responses or (), strict=False)):
+        if role in ("position", "gripper") and each and each.index is not None and not replay.action.rotation_at(entry):
+            positions[:, entry] = (replay.vectors[each.feature][now, each.index] - each.offset) / each.scale
+    return positions
 
 
 def _standardised(inputs: np.ndarray, count: int) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Presenting a recorded dataset to a policy, window by window, and telling its held-out windows from the others."""
 
 import logging
-import re
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -9,14 +8,15 @@ import numpy as np
 
 from diffusion_policy import kinds
 from diffusion_policy.datasets.checks.findings import check_layout
-from diffusion_policy.datasets.checks.idle import active_rows, roles_of
+from diffusion_policy.datasets.checks.idle import active_rows, profiled_action
 from diffusion_policy.datasets.columns import Texts
 from diffusion_policy.datasets.identity import episode_mark, episode_spans
 from diffusion_policy.datasets.layout import read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import CheckpointError, DataError
 from diffusion_policy.models.config import Environment
-from diffusion_policy.runtime.clouds import turns
+from diffusion_policy.runtime.balancing import turns
+from diffusion_policy.runtime.names import is_end_effector
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy, about
 from diffusion_policy.runtime.rotations import aligned
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 PLOTTED_EPISODES, PLOTTED_CHUNKS = 2, 30
 GOLDEN = (5**0.5 - 1) / 2
-_FINGERS = re.compile(r"grip|finger|thumb|pinky|jaw|claw|hand.?(ring|middle|index)", re.IGNORECASE)
 
 Trace = tuple[str, np.ndarray, np.ndarray, np.ndarray]
 
@@ -83,7 +82,9 @@ class Replay:
         self.hashes = [episode_mark(self.actions[start:stop]) for start, stop in spans]
         known = self.spec.action.names or layout.action.feature.names
         self.names = list(known or (f"action[{index}]" for index in range(self.spec.action_size)))
-        self.roles = roles_of(self.actions, self.vectors, source.episode_ends, self.spec.action)
+        self.action = profiled_action(self.actions, self.vectors, source.episode_ends, self.spec.action)
+        """The action with the policy's robot profile or, if the policy has none, with one fitted to this data."""
+        self.roles = self.action.roles or ()
 
         # Training trims idle starts and ends, and any policy would be right there.
         action = replace(self.spec.action, roles=self.roles)
@@ -134,9 +135,7 @@ class Replay:
 
     def parts(self) -> dict[str, list[int]]:
         """Divide the action's entries into the parts "joints" and "gripper", leaving out a part that has none."""
-        grips = [
-            role == "gripper" or bool(_FINGERS.search(name)) for name, role in zip(self.names, self.roles, strict=True)
-        ]
+        grips = [role == "gripper" or is_end_effector(name) for name, role in zip(self.names, self.roles, strict=True)]
         parts = {"joints": np.flatnonzero(~np.array(grips)), "gripper": np.flatnonzero(grips)}
         return {name: entries.tolist() for name, entries in parts.items() if len(entries)}
 

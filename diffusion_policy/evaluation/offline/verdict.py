@@ -45,7 +45,7 @@ class Evidence:
         self.replay, self.errors, self._entries = replay, errors, replay.parts()
         deviations = replay.actions[np.concatenate([replay.judged, replay.seen])].std(0, dtype=float)
         self.deviations = {name: float(deviations[own].mean()) for name, own in self._entries.items()}
-        """The standard deviation of each part's recorded actions."""
+        """The standard deviation of each part's recorded actions: a yardstick for errors, and no entry's scale."""
         self.moving = [name for name, each in self.deviations.items() if each] or list(self._entries)
         self.main = self.moving[0]
         """The part that the verdict is mainly about: the joints, unless only a gripper moves."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from diffusion_policy.datasets.statistics import centre_and_scale, get_data_stats
+from diffusion_policy.runtime.balancing import typical_spread
 from diffusion_policy.runtime.guards import RANGE_MARGIN
 from diffusion_policy.spec import Spec
 
@@ -47,8 +48,7 @@ def balanced_spread(values: Tensor) -> Tensor:
     joints.
     """
     spread = values.std(0, correction=0)
-    varying = spread[spread > 0] if spread.any() else spread + 1
-    typical = min(float(varying.max()), 4 * float(varying.quantile(0.75, interpolation="lower")))
+    typical = typical_spread(np.array(spread.tolist()))
     return (spread.clamp(min=1e-4 * typical) * typical).sqrt().maximum(spread)
 
 
@@ -69,7 +69,7 @@ class MinMax(nn.Module):
         self.half_range.copy_(torch.from_numpy(half_range))
 
     def fit_spread(self, values: np.ndarray) -> None:
-        """Map one standard deviation either side of the mean to [-1, 1] instead."""
+        """Map one standard deviation either side of the mean to [-1, 1] instead: plain standardising, with no floor."""
         mean, spread = values.mean(0, dtype=np.float64), values.std(0, dtype=np.float64)
         self.fit(np.stack([mean - spread, mean + spread]))
 
@@ -92,9 +92,7 @@ class QuietEntries(nn.Module):
         super().__init__()
         features = {name: spec.observations[name] for name in spec.vectors if spec.observations[name].low}
         ranges = {name: np.array([feature.low, feature.high]) for name, feature in features.items()}
-        widths = np.concatenate([[], *(high - low for low, high in ranges.values())])
-        varying = widths[widths > 0] if widths.any() else np.ones(1)
-        typical = min(varying.max(), 4 * np.quantile(varying, 0.75, method="lower"))
+        typical = typical_spread(np.concatenate([[], *(high - low for low, high in ranges.values())]))
         self.names: list[str] = []
         for name, (low, high) in ranges.items():
             not_rotation = np.array([not features[name].rotation_at(index) for index in range(len(low))])

@@ -49,7 +49,7 @@ class OutOfDistributionDetector:
     """Compares one observation at a time with the training statistics. It is stateless."""
 
     def __init__(self, spec: Spec, statistics: TrainingStatistics, followed: Collection[str] = ()) -> None:
-        self.spec, self.usual, self._followed = spec, statistics, followed
+        self.spec, self.statistics, self._followed = spec, statistics, followed
         ends = np.cumsum([spec.observations[name].shape[0] for name in spec.vectors])
         # A team observes further vectors, after those that were demonstrated.
         self._vectors = spec.vectors[: (ends <= len(statistics.states.scale)).sum()] if statistics.states else []
@@ -73,7 +73,7 @@ class OutOfDistributionDetector:
 
         `before` has the vectors of the last check at which their units seemed right.
         """
-        views, findings, moves = self.usual.views, list[tuple[Cause, str]](), {}
+        views, findings, moves = self.statistics.views, list[tuple[Cause, str]](), {}
         small = {name: thumbnails(step[name]) for name in views}
         for name, view in views.items():
             move = measured_move(step[name], view, small[name], followed=name in self._followed)
@@ -81,7 +81,7 @@ class OutOfDistributionDetector:
                 findings.append(fault)
             elif move:
                 moves[name] = move
-        if (states := self.usual.states) and (finding := self._state_finding(states, step, before)):
+        if (states := self.statistics.states) and (finding := self._state_finding(states, step, before)):
             findings.append(finding)
         return findings, moves
 
@@ -135,7 +135,7 @@ class AlarmMonitor:
             if not last or math.dist((move.right, move.down), (last.right, last.down)) > MOVED_AGAIN:
                 self._reported[name] = move
                 log.warning("%s", followed_note(name, move))
-        if step > self._detector.usual.most_steps:
+        if step > self._detector.statistics.most_steps:
             advice = "The policy may be stuck. Call reset() at the start of each attempt."
             findings.append(("overdue", f"This has taken {step} steps, longer than any demonstration. {advice}"))
         return self._raised(findings, step)
@@ -145,7 +145,7 @@ class AlarmMonitor:
 
         If something is wrong with the latest `observation`, that is the cause, and it is named first.
         """
-        spec, plans = self._detector.spec, self._detector.usual.plans
+        spec, plans = self._detector.spec, self._detector.statistics.plans
         if plans is None or not (steps := min(len(old), len(new), spec.action_horizon)):
             return []
         gaps = difference(spec.action, new[:steps], old[:steps])

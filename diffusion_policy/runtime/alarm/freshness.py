@@ -8,6 +8,7 @@ import numpy as np
 
 from diffusion_policy.errors import ObservationError
 from diffusion_policy.runtime.alarm.statistics import TrainingStatistics
+from diffusion_policy.runtime.balancing import entry_scales
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.rotations import difference, distance
 from diffusion_policy.spec import Feature, Response, Spec
@@ -85,8 +86,9 @@ def _balanced(sizes: np.ndarray, counted: np.ndarray) -> np.ndarray:
 
     Entries that are not `counted`, or that never moved, get infinity.
     """
-    counted = counted & (sizes > 0)
-    return np.where(counted, sizes.clip(min=np.median(sizes[counted]) if counted.any() else 0), np.inf)
+    counted, scales = counted & (sizes > 0), np.full(len(sizes), np.inf)
+    scales[counted] = entry_scales(sizes[counted], 0.5)
+    return scales
 
 
 @dataclass

@@ -19,7 +19,8 @@ from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import SettingsError, printable
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.runtime.holding import CLOSE_FIT
-from diffusion_policy.spec import Response, Rotation, Spec, select
+from diffusion_policy.runtime.selection import select
+from diffusion_policy.spec import Response, Rotation, Spec
 from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from diffusion_policy import Controller, load
 from diffusion_policy.configs import require_known
-from diffusion_policy.deploy.export import POLICY_FOLDER, POLICY_TYPE
 from diffusion_policy.deploy.lerobot_robot import (
     ACTION,
+    POLICY_FOLDER,
+    POLICY_TYPE,
     PREFIX,
     UnitsCheck,
     Wiring,
