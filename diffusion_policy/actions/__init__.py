@@ -1,1 +1,1 @@
-"""Action codecs: from recorded actions to what the denoiser learns, and back."""
+"""Action codecs, which convert recorded actions to what the denoiser learns, and back."""

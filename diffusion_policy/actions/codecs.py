@@ -1,4 +1,4 @@
-"""Actions at the size of the noise."""
+"""The built-in action codecs. Each converts a chunk of actions (batch, steps, size) for the denoiser, and back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,8 +33,9 @@ from diffusion_policy.spec import Spec
 class ScaleConfig(CodecConfig):
     kind: str = "scale"
     by: Literal["range", "spread"] | Annotated[float, Meta(gt=0)] = "range"
-    """Each entry's range becomes [-1, 1]; or its spread does, which suits the long tails of offsets; or all entries
-    are divided by one number, which keeps a direction."""
+    """How actions are brought to the size of the noise. "range" maps each entry's range to [-1, 1].
+    "spread" maps its mean +- one standard deviation there, which suits the long tails of offsets. A number divides all
+    entries alike, which preserves directions."""
 
     def build(self, spec: Spec, size: int) -> Codec:
         return Scale(self.by, size)
@@ -58,12 +59,13 @@ class Scale(Codec):
         return self.scaling.inverse(actions)
 
 
-# MERGED Actions as offsets from an observation.
-
-
 @dataclass(frozen=True, kw_only=True)
 class OffsetsConfig(CodecConfig):
-    """The action's leading entries, less the latest values of `feature` from `start` to `stop`."""
+    """Learn position targets as offsets from the latest observation o of `feature`: y_t = a_t - o[start:stop].
+
+    The same origin is subtracted from the leading stop - start entries at every step t, except from `skipped` entries
+    and 3-D rotations. Decoding adds it back and wraps any angles.
+    """
 
     kind: str = "offsets"
     feature: str
@@ -91,7 +93,7 @@ class Offsets(Codec):
         self.name, self.entries, self.whole = config.feature, slice(config.start, config.stop), config.covers(spec)
         mask = torch.ones(spec.action_size)
         mask[list(config.skipped)] = 0
-        # The difference of two 3-D rotations' numbers is no rotation. That of two angles is an angle.
+        # Subtracting the entries of two 3-D rotations gives no rotation, whereas subtracting angles gives an angle.
         for rotation in spec.action.rotations:
             if rotation.learnt and rotation.kind != "angle":
                 mask[rotation.entries] = 0
@@ -108,20 +110,15 @@ class Offsets(Codec):
     def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
         actions = actions + self._origin(seen)
         for each in self.angles:
-            before, angle, after = (
-                actions[..., : each.start],
-                actions[..., each.entries],
-                actions[..., each.start + 1 :],
-            )
-            actions = torch.cat([before, wrapped(angle, each), after], -1)
+            before, after = actions[..., : each.start], actions[..., each.start + 1 :]
+            actions = torch.cat([before, wrapped(actions[..., each.entries], each), after], -1)
         return actions
-
-
-# MERGED The action's rotations as six numbers each, and its angles as a cosine and a sine.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RotationsConfig(CodecConfig):
+    """Learn each of the action's rotations as six numbers, and each angle as its cosine and sine."""
+
     kind: str = "rotations"
 
     def build(self, spec: Spec, size: int) -> Codec:
@@ -143,16 +140,15 @@ class Rotations(Codec):
         return self.six_d.shrink(actions)
 
 
-# MERGED Target poses as seen from each gripper's latest pose (UMI, Chi et al., 2024). It follows the `rotations` codec.
-
-
 @dataclass(frozen=True, kw_only=True)
 class GripperFrameConfig(CodecConfig):
+    """Learn target poses relative to each gripper's latest pose (UMI, Chi et al., 2024). It follows `rotations`."""
+
     kind: str = "gripper-frame"
     features: tuple[str, ...]
-    """Each gripper's observed position, and then its axis-angle rotation."""
+    """The names of each gripper's observed position and then its axis-angle rotation."""
     starts: tuple[int, ...]
-    """Where each one's pose begins in the action, once rotations are six numbers."""
+    """The index at which each gripper's pose begins in the action, once rotations are six numbers."""
 
     def build(self, spec: Spec, size: int) -> Codec:
         require_poses(self.features, spec)
@@ -168,34 +164,44 @@ class GripperFrame(Codec):
         self.features, self.starts = config.features, config.starts
 
     def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
-        return self._moved(actions, seen, into_frame)
+        return self._transformed(actions, seen, into_frame)
 
     def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
-        return self._moved(actions, seen, out_of_frame)
+        return self._transformed(actions, seen, out_of_frame)
 
-    def _moved(self, actions: Tensor, seen: Tensors, move: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def _transformed(self, actions: Tensor, seen: Tensors, transform: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         pieces, done = [], 0
         for start, poses in zip(self.starts, observed_poses(seen, self.features), strict=True):
-            pieces += [actions[..., done:start], move(actions[..., start : start + POSE_SIZE], poses[:, -1:])]
+            pieces += [actions[..., done:start], transform(actions[..., start : start + POSE_SIZE], poses[:, -1:])]
             done = start + POSE_SIZE
         return torch.cat([*pieces, actions[..., done:]], -1)
 
 
-# MERGED Steps, learnt as the targets that they head for.
-# MERGED Where an action is a step, the same motion from a slightly different place needs different steps, but has the same
-# MERGED targets. With p_t the robot's progress since the chunk began, in the action's units, the target of step a_t is
-# MERGED     T_t = a_t + gain * p_t.
-# MERGED Training reads p_t from the recorded states. Decoding takes it for the sum of the steps so far, which gives a chunk that
-# MERGED can be played open loop. The controller then corrects each step by the progress that it observes
-# MERGED (`runtime/chunks.py`), which amounts to sending T_t - gain * p_t.
-
-
 @dataclass(frozen=True, kw_only=True)
 class TargetsConfig(CodecConfig):
+    """Learn delta actions as the targets that they head for.
+
+    The same motion from a slightly different position needs different deltas, but has the same targets. For each entry
+    in `feedback`, with `rest` its value when the robot holds still, the delta a_t at step t has the target
+
+        T_t = a_t - rest + gain * p_t,
+
+    where p_t is the robot's progress since the latest observation, in the action's units. Training reads it from the
+    recorded states: p_t = (s_t - s_now) / scale, with the `Response`'s scale. For an orientation R, the difference is
+    the rotation vector of R_t R_now^T in the world's frame, or of R_now^T R_t in the hand's.
+
+    Decoding assumes that the robot follows the deltas, p = S (a - rest) with S[t, k] = (k < t) - (k < now), so
+
+        a = (I + gain * S)^-1 T + rest.
+
+    That chunk can be played open loop. The controller then corrects each delta by the progress that it observes
+    (`runtime/chunks.py`), which amounts to sending T_t - gain * p_t + rest.
+    """
+
     kind: str = "targets"
     feedback: Feedback
     hand_frame: bool = True
-    """Where three steps are followed by a turn in the world's frame, learn both along the hand's own axes."""
+    """Where a translation is followed by a rotation in the world's frame, learn both in the hand's: R_now^T T_t."""
 
     def build(self, spec: Spec, size: int) -> Codec:
         return Targets(self, spec)
@@ -211,28 +217,28 @@ class TargetsConfig(CodecConfig):
 
 
 class Targets(Codec):
-    stepping: Tensor
-    """bool (size,): the entries that are steps."""
+    is_delta: Tensor
+    """bool (size,): the entries that have a feedback loop. The others pass through unchanged."""
     rest: Tensor
     summing: Tensor
-    """(steps, steps): from a chunk's steps to the progress before each, which is zero at the latest observation."""
+    """(steps, steps): S, which sums a chunk's deltas into the progress before each."""
     undoing: Tensor
-    """(steps, steps): from targets to steps."""
+    """(steps, steps): (I + gain * S)^-1, which turns targets into deltas."""
 
     def __init__(self, config: TargetsConfig, spec: Spec) -> None:
         super().__init__()
         self.loops, self.gain = config.feedback.loops, config.feedback.gain
-        stepping, rest = torch.zeros(spec.action_size, dtype=torch.bool), torch.zeros(spec.action_size)
+        is_delta, rest = torch.zeros(spec.action_size, dtype=torch.bool), torch.zeros(spec.action_size)
         for loop in self.loops:
-            stepping[loop.entries], rest[loop.entries] = True, loop.rest
+            is_delta[loop.entries], rest[loop.entries] = True, loop.rest
         rows = torch.arange(spec.pred_horizon)
         summing = (rows < rows[:, None]).float() - (rows < spec.executed.start).float()
         undoing = torch.linalg.inv(torch.eye(len(rows)) + self.gain * summing).contiguous()
-        for name, value in [("stepping", stepping), ("rest", rest), ("summing", summing), ("undoing", undoing)]:
+        for name, value in [("is_delta", is_delta), ("rest", rest), ("summing", summing), ("undoing", undoing)]:
             self.register_buffer(name, value, persistent=False)
         linear = {loop.entry for loop in self.loops if not loop.rotation}
-        turns = (each for each in self.loops if each.response.frame == "world" and config.hand_frame)
-        self.hands = [each for each in turns if linear >= set(range(each.entry - 3, each.entry))]
+        rotations = (each for each in self.loops if each.response.frame == "world" and config.hand_frame)
+        self.hands = [each for each in rotations if linear >= set(range(each.entry - 3, each.entry))]
 
     def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
         with full_precision(actions):
@@ -240,17 +246,17 @@ class Targets(Codec):
             if path_of(self.loops[0].response.feature) in seen:
                 progress = self._recorded_progress(steps, seen)
             else:  # Committed actions are followed by NaN, which must not spread to the rows before it.
-                progress = self.summing @ torch.where(self.stepping & ~steps.isnan(), steps, 0)
-            return self._turned(steps + self.gain * progress, seen, into_hand=True)
+                progress = self.summing @ torch.where(self.is_delta & ~steps.isnan(), steps, 0)
+            return self._rotated(steps + self.gain * progress, seen, into_hand=True)
 
     def decode(self, actions: Tensor, seen: Tensors) -> Tensor:
         with full_precision(actions):
-            targets = self._turned(actions, seen, into_hand=False)
-            return torch.where(self.stepping, self.undoing @ targets, targets) + self.rest
+            targets = self._rotated(actions, seen, into_hand=False)
+            return torch.where(self.is_delta, self.undoing @ targets, targets) + self.rest
 
     def from_standing(self, actions: Tensor) -> Tensor:
-        """The steps that have the same targets as the open-loop `actions`, if the robot's path stands still."""
-        return actions + self.gain * self.summing @ torch.where(self.stepping, actions - self.rest, 0)
+        """The deltas that have the same targets as the open-loop `actions` if the robot stands still, so p = 0."""
+        return actions + self.gain * self.summing @ torch.where(self.is_delta, actions - self.rest, 0)
 
     def _recorded_progress(self, steps: Tensor, seen: Tensors) -> Tensor:
         progress = torch.zeros_like(steps)
@@ -260,19 +266,19 @@ class Targets(Codec):
             if loop.rotation:
                 later, back = read_rotation(path, loop.rotation), read_rotation(now, loop.rotation)[:, 0].mT
                 if response.frame == "world":
-                    turns = (later.flatten(1, 2) @ back).view_as(later)
+                    rotations = (later.flatten(1, 2) @ back).view_as(later)
                 else:
-                    turns = back[:, None] @ later
-                progress[..., loop.entries] = rotation_vectors(turns) / response.scale
+                    rotations = back[:, None] @ later
+                progress[..., loop.entries] = rotation_vectors(rotations) / response.scale
             else:
                 progress[..., loop.entry] = (path[..., response.index] - now[..., response.index]) / response.scale
         return progress
 
-    def _turned(self, targets: Tensor, seen: Tensors, *, into_hand: bool) -> Tensor:
+    def _rotated(self, targets: Tensor, seen: Tensors, *, into_hand: bool) -> Tensor:
         for hand in self.hands:
             assert hand.rotation is not None
             axes = read_rotation(seen[hand.response.feature][:, -1], hand.rotation)
             before, pose, after = targets.split([hand.entry - 3, 6, targets.shape[-1] - hand.entry - 3], -1)
-            turned = pose.reshape(-1, 2 * pose.shape[1], 3) @ (axes if into_hand else axes.mT)
-            targets = torch.cat([before, turned.reshape(-1, pose.shape[1], 6), after], -1)
+            rotated = pose.reshape(-1, 2 * pose.shape[1], 3) @ (axes if into_hand else axes.mT)
+            targets = torch.cat([before, rotated.reshape(-1, pose.shape[1], 6), after], -1)
         return targets

@@ -1,1 +1,1 @@
-"""Encoders: the histories of some features in, a vector out."""
+"""Observation encoders, each of which turns the histories of some features into a vector."""

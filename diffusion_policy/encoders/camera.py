@@ -1,4 +1,4 @@
-"""One camera through any network for images."""
+"""The encoder that passes one camera's frames through any image backbone."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -10,20 +10,21 @@ from diffusion_policy.configs import Share
 from diffusion_policy.encoders.base import Encoder, EncoderConfig, Frames
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.layers import Tensors
-from diffusion_policy.models.layers.images import ImageInput, Levels, shrunk_size
+from diffusion_policy.models.layers.images import ImageInput, Levels
+from diffusion_policy.runtime.frame_sizes import shrunk_size
 from diffusion_policy.spec import Spec
 
-SMALLEST_SIDE = 4
+MIN_SIDE_PX = 4
 
 
 def encoded(camera: str) -> str:
-    """The name under which a camera's encoder offers its output."""
+    """The key in `seen` under which a camera's encoder leaves its output for later encoders."""
     return f"encoding/{camera}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class CameraConfig(EncoderConfig):
-    """A subclass gives a `kind`, any fields of its own, and `backbone`."""
+    """The base config of an image encoder. A subclass gives a `kind`, any fields of its own, and `backbone`."""
 
     features: tuple[str, ...]
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = None
@@ -33,16 +34,16 @@ class CameraConfig(EncoderConfig):
     latest_frame_only: bool = True
 
     def backbone(self) -> tuple[nn.Module, int]:
-        """A network from float (batch, 3, height, width) to (batch, size), and that size."""
+        """Return a network from float images (batch, 3, height, width) to (batch, size), and that size."""
         raise NotImplementedError
 
     def frames(self, spec: Spec) -> dict[str, Frames]:
         name = self.features[0]
         height, width = size = shrunk_size(spec.observations[name].shape, self.image_size)
-        if round(min(size) * self.crop_ratio) < SMALLEST_SIDE:
+        if round(min(size) * self.crop_ratio) < MIN_SIDE_PX:
             raise SettingsError(
                 f"{name!r} is read at {width} x {height} pixels, which at a crop ratio of {self.crop_ratio:g} leaves "
-                f"a side under {SMALLEST_SIDE}. Use larger frames, or raise --crop-ratio or --image-size."
+                f"a side under {MIN_SIDE_PX}. Use larger frames, or raise --crop-ratio or --image-size."
             )
         return {name: Frames(1 if self.latest_frame_only else spec.obs_horizon, size)}
 

@@ -1,4 +1,4 @@
-"""An instruction, as a mixture of those that were demonstrated."""
+"""The encoder that represents a language instruction as a mixture of the demonstrated instructions."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -15,12 +15,12 @@ from diffusion_policy.runtime.instructions import DEFAULT_MODEL, SAME, Instructi
 from diffusion_policy.spec import Spec
 
 RIDGE = 0.3
-"""Axes along which the known instructions vary by less than this sum of squares are not magnified further."""
-SHARPNESS = 8.0
-VAGUE_SHARE, VAGUENESS = 0.4, (-0.1, 0.75)
-"""In training, this share of the instructions move towards a similar one, by about as much as rewordings do."""
-NEIGHBOURHOOD = 0.1
-"""A known instruction is drawn e times less often as the similar one when its cosine is this much lower."""
+"""Whitening adds this to the known instructions' sum of squares along each axis, which limits its gain."""
+INVERSE_TEMPERATURE = 8.0
+PERTURBED_FRACTION, PERTURBATION_RANGE = 0.4, (-0.1, 0.75)
+"""In training, this fraction of the instructions move part of the way to a similar one, about as rewordings do."""
+NEIGHBOUR_TEMPERATURE = 0.1
+"""The similar instruction is drawn with a probability proportional to exp(cosine / NEIGHBOUR_TEMPERATURE)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class InstructionConfig(EncoderConfig):
     model: str = DEFAULT_MODEL
     """The sentence model: a Hugging Face name, or a folder."""
     embedding_size: Annotated[int, Meta(ge=1, le=16384)] = 384
-    """The model decides it."""
+    """The length of the sentence model's embeddings."""
     width: Width = 64
 
     def build(self, spec: Spec) -> Encoder:
@@ -39,16 +39,16 @@ class InstructionConfig(EncoderConfig):
 
 
 class Instruction(Encoder):
-    """Each known instruction has a learnt vector, and a wording gets those of the ones that it is most like.
+    """Each known instruction has a learnt vector. A new wording gets a weighted mean of those of the nearest ones.
 
     A network that read the embedding itself would have seen a few dozen points of its space, and could do anything
-    between them. Vague instructions in training teach the policy to let the scene decide between similar tasks.
+    between them. Perturbed instructions in training teach the policy to let the scene decide between similar tasks.
     """
 
     known: Tensor
-    """(instructions, embedding size), as the sentence model gave them, but with no two the same."""
+    """(instructions, embedding size): the sentence model's embeddings, of which no two are the same."""
     whitening: Tensor
-    """(embedding size, instructions), onto axes that magnify small differences, such as open from close."""
+    """(embedding size, axes): projects onto axes that magnify small differences, such as "open" from "close"."""
 
     def __init__(self, config: InstructionConfig, texts: tuple[str, ...]) -> None:
         super().__init__()
@@ -71,25 +71,25 @@ class Instruction(Encoder):
         self.whitening.copy_(axes.T * (spreads > 1e-4) * (spreads.square() + RIDGE).rsqrt())
 
     def mixture(self, embeddings: Tensor) -> Tensor:
-        """(batch, embedding size) to a share for each known instruction."""
+        """Weights (batch, instructions): a softmax of minus the squared whitened distances, or only an exact match."""
         with full_precision(embeddings):
-            told, known = embeddings @ self.whitening, self.known @ self.whitening
-            shares = (SHARPNESS * (2 * told @ known.T - known.square().sum(1))).softmax(1)
+            given, known = embeddings @ self.whitening, self.known @ self.whitening
+            weights = (INVERSE_TEMPERATURE * (2 * given @ known.T - known.square().sum(1))).softmax(1)
             same = (embeddings @ self.known.T > SAME).float()
-            return torch.where(same.sum(1, keepdim=True) > 0, functional.normalize(same, p=1), shares)
+            return torch.where(same.sum(1, keepdim=True) > 0, functional.normalize(same, p=1), weights)
 
     def forward(self, seen: Tensors) -> Tensor:
         embeddings = seen[self.config.features[0]][:, -1]
-        return self.mixture(self._vague(embeddings) if self.training else embeddings) @ self.vectors
+        return self.mixture(self._perturbed(embeddings) if self.training else embeddings) @ self.vectors
 
-    def _vague(self, embeddings: Tensor) -> Tensor:
+    def _perturbed(self, embeddings: Tensor) -> Tensor:
         with full_precision(embeddings):
-            likeness = embeddings @ self.known.T
-        gumbel = -(-uniform(*likeness.shape, like=likeness).log()).log()
-        similar = self.known[(likeness / NEIGHBOURHOOD + gumbel - 100 * (likeness > SAME)).argmax(1)]
+            cosines = embeddings @ self.known.T
+        gumbel = -(-uniform(*cosines.shape, like=cosines).log()).log()
+        similar = self.known[(cosines / NEIGHBOUR_TEMPERATURE + gumbel - 100 * (cosines > SAME)).argmax(1)]
         chosen, first, second = uniform(3, len(embeddings), 1, like=embeddings)
-        share = VAGUENESS[0] + (VAGUENESS[1] - VAGUENESS[0]) * (first + second) / 2
-        return functional.normalize(torch.lerp(embeddings, similar, share * (chosen < VAGUE_SHARE)))
+        amount = PERTURBATION_RANGE[0] + (PERTURBATION_RANGE[1] - PERTURBATION_RANGE[0]) * (first + second) / 2
+        return functional.normalize(torch.lerp(embeddings, similar, amount * (chosen < PERTURBED_FRACTION)))
 
     def outer_layers(self) -> list[nn.Module]:
         return [self]

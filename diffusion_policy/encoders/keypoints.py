@@ -1,4 +1,4 @@
-"""A small encoder that reduces an image to a few points."""
+"""A small CNN that reduces an image to keypoints, and an encoder of those keypoints relative to the effector."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -13,6 +13,9 @@ from diffusion_policy.encoders.camera import CameraConfig, encoded
 from diffusion_policy.models.layers import MinMax, Tensors, full_precision
 from diffusion_policy.models.layers.images import Convolution, SharedBatchNorm
 from diffusion_policy.spec import Spec
+
+RELATIVE_GAIN = 3.0
+"""The factor on keypoints' offsets from the effector. The keypoints that matter lie near it, so these are small."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,7 @@ class KeypointsConfig(CameraConfig):
 
 
 class SpatialSoftmax(nn.Module):
-    """Feature maps (batch, channels, height, width) to (batch, 2 * keypoints): pairs of x and y in [-1, 1]."""
+    """Turns feature maps (batch, channels, height, width) into (batch, 2 * keypoints): pairs of x and y in [-1, 1]."""
 
     def __init__(self, channels: int, keypoints: int) -> None:
         super().__init__()
@@ -58,26 +61,19 @@ class CompactEncoder(nn.Module):
 
 
 def grid(maps: Tensor) -> Tensor:
-    """The x and y of each cell of (batch, channels, height, width): (height * width, 2)."""
+    """The x and y, from -1 to 1, of each cell of `maps` (batch, channels, height, width), as (height * width, 2)."""
     rows, columns = (torch.linspace(-1, 1, side, device=maps.device) for side in maps.shape[2:])
     return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).flatten(0, 1)
 
 
 def trunk(width: int) -> tuple[nn.Module, nn.Module]:
-    body = nn.Sequential(stage(width // 2, width, 3, 2), stage(width, width, 3), stage(width, width, 3))
-    return stage(3, width // 2, kernel_size=4, stride=4), body
+    body = nn.Sequential(conv_block(width // 2, width, 3, 2), conv_block(width, width, 3), conv_block(width, width, 3))
+    return conv_block(3, width // 2, kernel_size=4, stride=4), body
 
 
-def stage(inputs: int, outputs: int, kernel_size: int, stride: int = 1, padding: int = 0) -> nn.Sequential:
+def conv_block(inputs: int, outputs: int, kernel_size: int, stride: int = 1, padding: int = 0) -> nn.Sequential:
     convolution = Convolution(inputs, outputs, kernel_size, stride, padding=padding or kernel_size % 2, bias=False)
     return nn.Sequential(convolution, SharedBatchNorm(outputs), nn.ReLU(inplace=True))
-
-
-# MERGED The cameras' keypoints, from where the effector appears in each.
-
-
-RELATIVE_GAIN = 3.0
-"""Points that matter lie near the effector, so their offsets are magnified."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,23 +81,25 @@ class RelativePointsConfig(EncoderConfig):
     traces, selectable = True, False
     kind: str = "relative-points"
     features: tuple[str, ...]
-    """The vector whose entries from `start` to `stop` place the effector."""
+    """The vector whose entries from `start` to `stop` are the effector's position."""
     start: int
     stop: int
     cameras: dict[str, int]
-    """How many points each one's encoder gives."""
+    """The number of keypoints that each camera's encoder gives."""
 
     def build(self, spec: Spec) -> Encoder:
         return RelativePoints(self)
 
 
 class RelativePoints(Encoder):
+    """Gives each camera's keypoints as offsets from where the effector appears in that camera."""
+
     def __init__(self, config: RelativePointsConfig) -> None:
         super().__init__()
         self.name, self.entries = config.features[0], slice(config.start, config.stop)
         self.cameras, self.size = list(config.cameras), 2 * sum(config.cameras.values())
         self.scaling = MinMax(size := config.stop - config.start)
-        # It starts as a view from above, and learns each camera's own.
+        # The projection starts as a view from above, and learns each camera's own view.
         self.projection = nn.Linear(size, 2 * len(self.cameras))
         self.projection.weight.data.copy_(torch.eye(2, size).repeat(len(self.cameras), 1))
         nn.init.zeros_(self.projection.bias)
@@ -112,8 +110,8 @@ class RelativePoints(Encoder):
     def forward(self, seen: Tensors) -> Tensor:
         effector = self.scaling(seen[self.name][:, -1:, self.entries])
         with full_precision(effector):
-            places = zip(self.cameras, self.projection(effector).split(2, -1), strict=True)
-        offsets = [seen[encoded(name)].unflatten(1, (-1, 2)) - place for name, place in places]
+            positions = zip(self.cameras, self.projection(effector).split(2, -1), strict=True)
+        offsets = [seen[encoded(name)].unflatten(1, (-1, 2)) - position for name, position in positions]
         return RELATIVE_GAIN * torch.cat(offsets, 1).flatten(1)
 
     def outer_layers(self) -> list[nn.Module]:

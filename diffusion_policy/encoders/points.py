@@ -1,4 +1,4 @@
-"""A point cloud, seen from the hand where the robot's state holds the hand's place in it."""
+"""The point-cloud encoder. It centres the cloud on the hand, if the robot's state holds the hand's position in it."""
 
 import logging
 from collections.abc import Sequence
@@ -18,14 +18,14 @@ from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
 
-FARTHEST, LEAST_CONTRAST = 0.4, 1.5
-"""A hand is at most this many radii from the cloud, and this many times nearer to its own than to another step's."""
+MAX_HAND_RADII, MIN_CONTRAST = 0.4, 1.5
+"""A hand is within `MAX_HAND_RADII` of its own step's cloud, and `MIN_CONTRAST` times as far from other steps'."""
 CLOSE_GAIN = 4.0
-"""Places are also given magnified by this, and squashed, so that what is near the hand is seen finely."""
-SHIFT, NOISE = 0.015, 0.005
-"""In training, the spread of a whole cloud's move and of each point's, in radii."""
+"""Each scaled position x is also given as tanh(CLOSE_GAIN x), which resolves the hand's surroundings finely."""
+SHIFT_RADII, NOISE_RADII = 0.015, 0.005
+"""The standard deviations of a whole cloud's shift and of each point's noise in training, in cloud radii."""
 TRAINING_POINTS = 384
-HEAT_GAIN = 4.0
+LOGIT_GAIN = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +34,9 @@ class PointsConfig(SurveyedConfig):
     selectable = False
     kind: str = "points"
     features: tuple[str, ...]
-    """The cloud, and then the vectors that may say where the hand is."""
+    """The cloud, and then the vectors that may hold the hand's position."""
     hand: Annotated[int, Meta(ge=-1)] | None = None
-    """Where in those vectors, joined, the hand's x, y and z begin. With -1 nowhere, and with None it is looked for."""
+    """The index of the hand's x, y and z in the joined vectors. -1 means that there is none, and None searches."""
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     colour_jitter: Share = 0.25
@@ -50,12 +50,12 @@ class PointsConfig(SurveyedConfig):
             return Survey(self)
         cloud, *vectors = self.features
         rows = data.spread_rows()
-        hand = find_hand(data.take(cloud, rows)[..., :3], data.joined(vectors)[rows]) if vectors else -1
+        hand = _find_hand(data.take(cloud, rows)[..., :3], data.joined(vectors)[rows]) if vectors else -1
         if hand < 0:
-            log.info("No three numbers of the state are a place in %s, so it is seen in its own frame.", cloud)
+            log.info("The state holds no position in the cloud %s, so the cloud is not centred on a hand.", cloud)
         else:
-            place = f"{'+'.join(vectors)}[{hand}:{hand + 3}]"
-            log.info("%s moves with the cloud %r, which is therefore seen from there.", place, cloud)
+            entries = f"{'+'.join(vectors)}[{hand}:{hand + 3}]"
+            log.info("%s moves with the cloud %r, so the cloud is centred on that position.", entries, cloud)
         return Survey(replace(self, hand=hand))
 
     def build(self, spec: Spec) -> Encoder:
@@ -65,30 +65,30 @@ class PointsConfig(SurveyedConfig):
         return Points(self, spec.observations[self.features[0]].shape[1] - 3)
 
 
-def find_hand(clouds: Tensor, states: Tensor) -> int:
-    """The first three numbers of `states` (steps, size) on what moves in `clouds` (steps, points, 3), or -1."""
+def _find_hand(clouds: Tensor, states: Tensor) -> int:
+    """The first index in `states` (steps, size) of a position that moves with `clouds` (steps, points, 3), or -1."""
     filled = clouds.flatten(1).any(1)
     clouds, states = clouds[filled], states[filled]
     if len(clouds) < 2 or states.shape[1] < 3:
         return -1
-    padding, places = ~clouds.any(-1), states.unfold(1, 3, 1)
+    padding, positions = ~clouds.any(-1), states.unfold(1, 3, 1)
 
     def distances(shift: int) -> Tensor:
-        nearest = torch.cdist(places.roll(shift, 0), clouds).masked_fill(padding[:, None], np.inf).amin(-1)
+        nearest = torch.cdist(positions.roll(shift, 0), clouds).masked_fill(padding[:, None], np.inf).amin(-1)
         return nearest.quantile(0.6, 0)  # The hand may leave the view or the crop for a while.
 
     own, others = distances(0), torch.stack([distances(shift) for shift in range(1, min(len(clouds), 5))]).mean(0)
-    fits = (own < FARTHEST * _radius(clouds[~padding])) & (others > LEAST_CONTRAST * own)
+    fits = (own < MAX_HAND_RADII * _radius(clouds[~padding])) & (others > MIN_CONTRAST * own)
     return int(fits.int().argmax()) if fits.any() else -1
 
 
-def _radius(places: Tensor) -> Tensor:
-    """From the median, so that a stray point or a far wall does not set it."""
-    return (places - places.median(0).values).norm(dim=1).median().clamp(min=1e-20)
+def _radius(positions: Tensor) -> Tensor:
+    """The median distance of `positions` (points, 3) from their median, which outliers and far walls do not affect."""
+    return (positions - positions.median(0).values).norm(dim=1).median().clamp(min=1e-20)
 
 
 class Points(Encoder):
-    """A small MLP scores each point for each keypoint, which is the mean place by the softmax of those scores."""
+    """A small MLP scores each point for each keypoint. A keypoint is the softmax-weighted mean of the positions."""
 
     mean: Tensor
     spread: Tensor
@@ -114,28 +114,30 @@ class Points(Encoder):
     def forward(self, seen: Tensors, *, demonstrated: bool = False) -> Tensor:
         cloud, hand = seen[self.name][:, -1], self.config.hand
         if self.training:
-            cloud = _some(cloud)
-        padding, places, colours = (cloud[..., :3] == 0).all(-1, keepdim=True), cloud[..., :3], cloud[..., 3:]
+            cloud = _subsampled(cloud)
+        padding, positions, colours = (cloud[..., :3] == 0).all(-1, keepdim=True), cloud[..., :3], cloud[..., 3:]
         centre = self.mean[:3]
         if hand is not None and hand >= 0:
             centre = torch.cat([seen[name][:, -1] for name in self.vectors], -1)[:, None, hand : hand + 3]
-        places = ((places - centre) / self.spread[:3]).clamp(-10, 10)
+        positions = ((positions - centre) / self.spread[:3]).clamp(-10, 10)
         if self.training:
-            places = places + SHIFT * normal(len(places), 1, 3, like=places)
-            places = places + NOISE * normal(*places.shape[1:], like=places)
+            positions = positions + SHIFT_RADII * normal(len(positions), 1, 3, like=positions)
+            positions = positions + NOISE_RADII * normal(*positions.shape[1:], like=positions)
             colours = colours * (1 + self.config.colour_jitter * (2 * uniform(len(cloud), 1, 1, like=cloud) - 1))
-        inputs = torch.cat([places, (CLOSE_GAIN * places).tanh(), (colours - self.mean[3:]) / self.spread[3:]], -1)
-        heat = HEAT_GAIN * self.heat(self.body(self.first(inputs))).transpose(1, 2)
+        inputs = torch.cat(
+            [positions, (CLOSE_GAIN * positions).tanh(), (colours - self.mean[3:]) / self.spread[3:]], -1
+        )
+        heat = LOGIT_GAIN * self.heat(self.body(self.first(inputs))).transpose(1, 2)
         with full_precision(heat):
-            keypoints = ((heat.float() - 1e4 * padding.transpose(1, 2)).softmax(-1) @ places).flatten(1)
+            keypoints = ((heat.float() - 1e4 * padding.transpose(1, 2)).softmax(-1) @ positions).flatten(1)
         return torch.cat([keypoints, (CLOSE_GAIN * keypoints).tanh()], -1)
 
     def outer_layers(self) -> list[nn.Module]:
         return [self.first, self.heat]
 
 
-def _some(clouds: Tensor) -> Tensor:
-    """A random sample of each, for training. Padding comes last in a cloud."""
+def _subsampled(clouds: Tensor) -> Tensor:
+    """`TRAINING_POINTS` consecutive points of each cloud from a random start, without the padding at its end."""
     if clouds.shape[1] <= TRAINING_POINTS:
         return clouds
     counts = clouds[..., :3].any(-1).sum(1, keepdim=True).clamp(min=1)

@@ -1,4 +1,4 @@
-"""The poses of objects that the state reports, as each hand sees them."""
+"""Encoders of poses relative to the robot's hands, so that nothing depends on where the world's origin is."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,9 +23,13 @@ from diffusion_policy.models.layers.poses import (
 from diffusion_policy.spec import Spec
 
 CLOSE_GAIN = 6.0
-"""Each position is also given magnified by this and squashed, so that the last centimetres are seen finely."""
+"""Each scaled position x is also given as tanh(CLOSE_GAIN x), which resolves the last centimetres finely."""
 REPEAT_TOLERANCE = 0.1
 """A position repeats another if they differ by less than this fraction of its spread."""
+
+
+MIN_SCALE = 1e-3
+"""The least scale of a relative pose, 1 mm or 1 mrad. A gripper's own latest pose varies by rounding error alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,50 +37,42 @@ class ObjectPosesConfig(EncoderConfig):
     traces, selectable = True, False
     kind: str = "object-poses"
     features: tuple[str, ...]
-    """The vectors that, joined, are the state."""
+    """The vectors whose concatenation is the state."""
     hands: tuple[Pose, ...]
     objects: tuple[Pose, ...]
     repeats: tuple[Pose, ...] = ()
-    """Poses that only restate an object's in a hand's frame. This encoder works those out, so nothing reads them."""
+    """Poses that only restate an object's pose in a hand's frame. This encoder computes those, so none reads them."""
 
     def build(self, spec: Spec) -> Encoder:
         return ObjectPoses(self)
 
 
 def find_poses(spec: Spec, vectors: Mapping[str, np.ndarray]) -> ObjectPosesConfig | None:
-    """A pose is an orientation and the three entries before it. A hand's is one that answers the action."""
+    """Find the poses of the hands and the objects in `vectors`, name -> (rows, size). None unless there are both.
+
+    A pose is an orientation and the three entries before it. It is a hand's if it responds to the action.
+    """
     starts, state = starts_in_state(spec, spec.vectors), joined_feature(spec, spec.vectors)
     responses = [each for each in spec.action.responses or () if each and each.index is not None]
-    answers = {starts[each.feature] + (each.index or 0) for each in responses}
-    poses = [
-        Pose(each.start - 3, each)
-        for each in state.rotations
-        if each.kind != "angle"
-        and each.start >= 3
-        and not any(map(state.rotation_at, range(each.start - 3, each.start)))
-    ]
-    hands = [each for each in poses if answers >= {*each.entries[:4]}]
-    others = [each for each in poses if not answers & {*each.entries}]
+    responding = {starts[each.feature] + (each.index or 0) for each in responses}
+    candidates = [Pose(each.start - 3, each) for each in state.rotations if each.kind != "angle" and each.start >= 3]
+    poses = [each for each in candidates if not any(map(state.rotation_at, each.entries[:3]))]
+    hands = tuple(each for each in poses if responding >= {*each.entries[:4]})
+    others = [each for each in poses if not responding & {*each.entries}]
     if not (hands and others):
         return None
     states = torch.from_numpy(np.hstack([vectors[name] for name in spec.vectors]))
 
-    def restates(pose: Pose, hand: Pose, other: Pose) -> bool:
-        gaps = (states[:, pose.positions] - relative_pose(states, hand, other)[0]).norm(dim=1)
-        return bool(gaps.median() < REPEAT_TOLERANCE * states[:, pose.positions].std(0).norm())
+    def is_repeat(pose: Pose) -> bool:
+        positions = states[:, pose.positions]
+        relative = (relative_pose(states, hand, other)[0] for hand in hands for other in others if other != pose)
+        tolerance = REPEAT_TOLERANCE * positions.std(0).norm()
+        return any((positions - each).norm(dim=1).median() < tolerance for each in relative)
 
-    repeats = [
-        each
-        for each in others
-        if any(restates(each, hand, other) for hand in hands for other in others if other != each)
-    ]
-    objects = tuple(each for each in others if each not in repeats)
-    features = tuple(spec.vectors)
-    return (
-        ObjectPosesConfig(features=features, hands=tuple(hands), objects=objects, repeats=tuple(repeats))
-        if objects
-        else None
-    )
+    repeats = tuple(filter(is_repeat, others))
+    if not (objects := tuple(each for each in others if each not in repeats)):
+        return None
+    return ObjectPosesConfig(features=tuple(spec.vectors), hands=hands, objects=objects, repeats=repeats)
 
 
 def relative_pose(states: Tensor, hand: Pose, other: Pose) -> tuple[Tensor, Tensor]:
@@ -87,7 +83,7 @@ def relative_pose(states: Tensor, hand: Pose, other: Pose) -> tuple[Tensor, Tens
 
 
 class ObjectPoses(Encoder):
-    """For each hand and object: the object's position along the hand's axes, coarsely and finely, and its rotation."""
+    """Gives each object's pose in each hand's frame: its position, coarse and fine, and its rotation matrix."""
 
     usual: Tensor
     """(pairs, 3): the median position, which is where an object lies while it is held."""
@@ -116,19 +112,12 @@ class ObjectPoses(Encoder):
         return torch.stack(positions, 1), torch.stack(rotations, 1)
 
 
-# MERGED The grippers' recent poses as each one sees them now, so that nothing depends on where the world's origin is.
-
-
-FINEST_SCALE = 1e-3
-"""A millimetre or a milliradian. A gripper's own latest pose differs from the identity by rounding alone."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class RelativePosesConfig(EncoderConfig):
     traces, selectable = True, False
     kind: str = "relative-poses"
     features: tuple[str, ...]
-    """Each gripper's position, and then its axis-angle rotation."""
+    """The names of each gripper's position and then its axis-angle rotation."""
 
     def build(self, spec: Spec) -> Encoder:
         require_poses(self.features, spec)
@@ -136,6 +125,8 @@ class RelativePosesConfig(EncoderConfig):
 
 
 class RelativePoses(Encoder):
+    """Gives every gripper's recent poses in the frame of each gripper's latest pose."""
+
     def __init__(self, features: tuple[str, ...], steps: int) -> None:
         super().__init__()
         self.features, self.size = features, (len(features) // 2) ** 2 * steps * POSE_SIZE
@@ -143,7 +134,7 @@ class RelativePoses(Encoder):
 
     def fit(self, data: Demonstrations) -> None:
         self.scaling.fit_spread(self._relative(data.history).numpy())
-        self.scaling.half_range.mul_(MOTION_SPREAD).clamp_(min=FINEST_SCALE)
+        self.scaling.half_range.mul_(MOTION_SPREAD).clamp_(min=MIN_SCALE)
 
     def forward(self, seen: Tensors) -> Tensor:
         return self.scaling(self._relative(seen))

@@ -1,4 +1,4 @@
-"""ResNet-18 (He et al., 2016) with GroupNorm or, for pretrained weights, frozen BatchNorm, under torchvision's keys."""
+"""Image encoders built on ResNet-18 (He et al., 2016), whose weights have torchvision's keys."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,11 +21,14 @@ CHANNELS_PER_GROUP = 16
 STRIDE = 32
 
 
+Side = Annotated[int, Meta(ge=1, le=8192)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ResNetConfig(CameraConfig):
     kind: str = "resnet18"
     keypoints: Annotated[int, Meta(ge=0, le=512)] = 16
-    """With 0, it averages its last map instead."""
+    """The number of spatial-softmax keypoints. With 0, the last feature map is averaged instead."""
 
     def backbone(self) -> tuple[nn.Module, int]:
         network = ResNet18(self.keypoints, pretrained=isinstance(self, PretrainedConfig))
@@ -63,7 +66,10 @@ class _Block(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """(batch, 3, height, width) to (batch, 512) by averaging or, given `keypoints`, to (batch, 2 * keypoints)."""
+    """Turns (batch, 3, height, width) into (batch, 512) by averaging or, given `keypoints`, (batch, 2 * keypoints).
+
+    It uses GroupNorm, or frozen BatchNorm if it is to hold `pretrained` weights.
+    """
 
     def __init__(self, keypoints: int = 0, *, pretrained: bool = False) -> None:
         super().__init__()
@@ -89,7 +95,7 @@ class ResNet18(nn.Module):
         return self.encode(images)
 
     def encode(self, images: Tensor) -> Tensor:
-        """Of the images at their own size, however small."""
+        """Like `forward`, but without enlarging small images."""
         maps = self.maxpool(self.bn1(self.conv1(images)).relu())
         return self.head(self.layer4(self.layer3(self.layer2(self.layer1(maps)))))
 
@@ -97,14 +103,8 @@ class ResNet18(nn.Module):
         return [self.conv1, self.head]
 
     def pretrained_layers(self) -> list[nn.Module]:
-        """Those that have already learnt, and so move slowly."""
+        """The layers with pretrained weights, which get a lower learning rate."""
         return [layer for layer in self.children() if layer is not self.head] if self.pretrained else []
-
-
-# MERGED All the cameras of a policy that LeRobot trained, resized, cropped and scaled as they were there.
-
-
-Side = Annotated[int, Meta(ge=1, le=8192)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,9 +118,9 @@ class LeRobotConfig(EncoderConfig):
     random_crop: bool
     keypoints: Annotated[int, Meta(ge=1, le=512)]
     batch_norm: bool
-    """With frozen statistics, in place of GroupNorm."""
+    """Whether the ResNets use BatchNorm with frozen statistics in place of GroupNorm."""
     shared: bool
-    """One ResNet serves every camera."""
+    """Whether one ResNet serves every camera."""
 
     def __post_init__(self) -> None:
         if self.crop[0] > self.size[0] or self.crop[1] > self.size[1]:
@@ -134,13 +134,15 @@ class LeRobotConfig(EncoderConfig):
 
 
 class LeRobotCameras(Encoder):
+    """Encodes all cameras of a policy imported from LeRobot, resized, cropped and normalised as they were there."""
+
     stepwise = True
 
     def __init__(self, config: LeRobotConfig, spec: Spec) -> None:
         super().__init__()
         self.config, count = config, len(config.features)
         self.levels = nn.ModuleList(MinMax(3) for _ in range(count))
-        """Of each camera's colours, from [0, 1]."""
+        """The normalisation of each camera's colours, which reach it in [0, 1]."""
         self.backbones = nn.ModuleList(
             ResNet18(config.keypoints, pretrained=config.batch_norm) for _ in range(1 if config.shared else count)
         )
@@ -154,7 +156,7 @@ class LeRobotCameras(Encoder):
         return torch.cat(outputs, -1).reshape(-1, self.size)
 
     def _cropped(self, frames: Tensor) -> Tensor:
-        """(batch, height, width, 3), with values from 0 to 255."""
+        """Resize and crop `frames` (batch, height, width, 3). Values stay between 0 and 255."""
         size, (height, width) = self.config.size, self.config.crop
         if frames.shape[1:3] != size:  # In floats, because rounding to bytes would show in the actions.
             planes = functional.interpolate(frames.permute(0, 3, 1, 2).float(), size, mode="bilinear", antialias=True)

@@ -1,4 +1,4 @@
-"""Vectors, scaled: as they are, or as their change from step to step. Rotations are read in a form that never jumps."""
+"""Encoders of observed vectors: their values, their changes, and the robot's state with state noise."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -16,7 +16,13 @@ from diffusion_policy.models.layers.poses import SixD, joined_feature
 from diffusion_policy.spec import Spec
 
 MOTION_SPREAD = 2.0
-"""Motion is given in units of this many standard deviations."""
+"""Changes between steps are given in units of this many standard deviations."""
+
+
+WHITENING_FLOOR = 0.1
+"""Whitening treats each direction as having at least this fraction of the largest standard deviation."""
+INDEPENDENT_NOISE = 0.1
+"""The standard deviation of the Gaussian noise on each whitened entry, when `blur` is 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +31,7 @@ class VectorConfig(EncoderConfig):
     kind: str = "vector"
     features: tuple[str, ...]
     squashed: bool = False
-    """Grow only logarithmically beyond the fitted range."""
+    """Apply asinh to the scaled values, so that they grow only logarithmically beyond the fitted range."""
 
     def build(self, spec: Spec) -> Encoder:
         return Vector(self.features, spec, self.squashed)
@@ -42,6 +48,8 @@ class MotionConfig(EncoderConfig):
 
 
 class _Scaled(Encoder):
+    """Joins and scales vectors. Rotations are read in a continuous form, so that they never jump."""
+
     def __init__(self, names: tuple[str, ...], spec: Spec, steps: int) -> None:
         super().__init__()
         self.six_d = {name: SixD(spec.observations[name]) for name in names}
@@ -68,20 +76,13 @@ class Vector(_Scaled):
 
 
 class Motion(_Scaled):
+    """Gives the change of the vectors between consecutive observed steps."""
+
     def fit(self, data: Demonstrations) -> None:
         self.scaling.fit_spread(MOTION_SPREAD * self.joined(data.history).diff(dim=1).flatten(0, 1).numpy())
 
     def forward(self, seen: Tensors) -> Tensor:
         return self.scaling(self.joined(seen).diff(dim=1)).flatten(1)
-
-
-# MERGED The robot's own state. With few demonstrations it is blurred in training, or the policy would replay them from it.
-
-
-WHITENING_FLOOR = 0.1
-"""A direction that varies less than this share of the widest is not magnified further."""
-NOISE = 0.1
-"""At a blur of 1, the standard deviation of the noise on each whitened number."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,20 +91,24 @@ class ProprioceptionConfig(EncoderConfig):
     kind: str = "stage"
     features: tuple[str, ...]
     blur: Annotated[float, Meta(ge=0, le=10)] = 1.0
-    """In training, add about this multiple of how two episodes differ at the same stage of the task."""
+    """The state noise in training, as a multiple of how much two episodes differ at the same stage of the task."""
     steps: Count = 1
-    """How many of the latest states it reads."""
+    """How many of the latest states the encoder reads."""
     reads_rotations: bool = False
     """Read each rotation as six numbers and each angle as two, and not as it was recorded."""
     skipped: tuple[int, ...] = ()
-    """Entries of the joined vectors that it does not read."""
+    """The entries of the joined vectors that the encoder does not read."""
 
     def build(self, spec: Spec) -> Encoder:
         return Proprioception(self, spec)
 
 
 class Proprioception(Encoder):
-    """The latest vectors, whitened. A full blur leaves them little to tell but the stage of the task."""
+    """Gives the robot's latest states, whitened.
+
+    With few demonstrations, a policy would replay them from the state. Full state noise in training prevents that: it
+    leaves the state little to tell but the stage of the task.
+    """
 
     mean: Tensor
     whitening: Tensor
@@ -138,7 +143,9 @@ class Proprioception(Encoder):
     def forward(self, seen: Tensors) -> Tensor:
         states = self._whitened(torch.cat([seen[name][:, -self.config.steps :] for name in self.config.features], -1))
         if BLUR in seen:
-            noise = NOISE * self.config.blur * seen[BLUR_SHARE][:, None] * normal(*states.shape, like=states)
+            noise = (
+                INDEPENDENT_NOISE * self.config.blur * seen[BLUR_SHARE][:, None] * normal(*states.shape, like=states)
+            )
             states = states + seen[BLUR][:, None] + noise
         return states.flatten(1)
 

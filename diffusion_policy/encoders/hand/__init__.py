@@ -1,1 +1,1 @@
-"""Views centred on the robot's hands, which are found in each camera from the demonstrations alone."""
+"""Encoders of crops centred on the robot's hands, which are found in each camera from the demonstrations alone."""

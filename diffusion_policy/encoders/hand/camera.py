@@ -1,4 +1,4 @@
-"""One camera, seen from each hand that was found in it, or else as a whole."""
+"""The encoder that crops a camera's frames around each hand found in them, or else reads them whole."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -22,39 +22,40 @@ from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.augmentation import Transform
 from diffusion_policy.models.augmentation.backgrounds import ChangeRooms, OtherRooms, RoomChanges
 from diffusion_policy.models.layers import Tensors, full_precision
-from diffusion_policy.models.layers.images import resize, shrunk_size
+from diffusion_policy.models.layers.images import resize
 from diffusion_policy.models.layers.poses import joined_feature
 from diffusion_policy.runtime.alarm.detector import follows
+from diffusion_policy.runtime.frame_sizes import shrunk_size
 from diffusion_policy.spec import Feature, Spec
 
 log = logging.getLogger(__name__)
 
-RELATIVE_GAIN = 1.5
+OVERVIEW_OFFSET_GAIN = 1.5
 OVERVIEW_MARGIN = 0.125
-"""An overview that follows the hands is wider than the frame by this, so that it still shows most of it."""
-MOST_FOLLOWER_FRAMES = 320
-FEWEST_GIVEN = 3
+"""An overview that follows the hands is wider than the frame by this fraction, so that it still shows most of it."""
+MAX_FOLLOWER_FRAMES = 320
+MIN_GIVEN_PIXELS = 3
 Pixels = Annotated[int, Meta(ge=8, le=512, multiple_of=4)]
 Span = Annotated[float, Meta(ge=0.05, le=4)]
 Pictures = Callable[[Demonstrations, str, Tensor], Tensor]
-"""Gives RGB bytes of a camera at some rows, in which to look for hands and landmarks."""
+"""A function that gives a camera's uint8 RGB pictures at some rows, in which to look for hands and landmarks."""
 
 
-def corrected_frames_of(camera: str) -> str:
-    """The name under which later encoders find a followed camera's latest frames, in the demonstrations' view."""
+def corrected_frames_key(camera: str) -> str:
+    """The key in `seen` of a followed camera's latest frames, warped to the demonstrations' view."""
     return f"corrected_frames/{camera}"
 
 
 def live_pixels_of(camera: str) -> str:
-    """The name of where each pixel of those lies in the frame that was given, as `Follower` returns it."""
+    """The key in `seen` of where each pixel of the corrected frames lies in the live frame, as `Follower` gives it."""
     return f"live_pixels/{camera}"
 
 
-def other_rooms(data: Demonstrations, camera: str, changes: RoomChanges, share: float) -> OtherRooms | None:
-    """Rooms for the fraction `share` of a fixed camera's frames. The views and the detector paint them only once."""
-    if not (share and (rooms := copy(data.cached(_painted_rooms, camera, changes)))):
+def other_rooms(data: Demonstrations, camera: str, changes: RoomChanges, fraction: float) -> OtherRooms | None:
+    """Background augmentation for `fraction` of a fixed camera's frames. The crops and the detector use one set."""
+    if not (fraction and (rooms := copy(data.cached(_painted_rooms, camera, changes)))):
         return None
-    rooms.share = share
+    rooms.share = fraction
     return rooms
 
 
@@ -77,7 +78,7 @@ def _has_still_background(data: Demonstrations, camera: str, pictures: Pictures)
 
 
 def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool = True) -> Feature | None:
-    """The vectors that say where the hands are, side by side. None if the policy observes no vector."""
+    """Join the vectors that say where the hands are. Return None if the policy observes no vector."""
     assert spec is not None
     if not vectors:
         return None
@@ -93,24 +94,24 @@ class HandConfig(SurveyedConfig):
     features: tuple[str, ...]
     """The camera, and then the vectors that say where the hands are."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 2
-    """At most this many are looked for. A checkpoint has the number that was found."""
+    """At most this many hands are looked for. A checkpoint has the number that was found."""
     pixels: tuple[tuple[str, int, int, float, float], ...] = ()
     """Where a hand is in a few frames, if it is not found unaided: the camera, the episode, the step, x and y."""
     reads_rotations: bool = False
     """Whether the state's rotations are read in a form that does not wrap. They are in every new policy."""
     spans: Annotated[tuple[Span, ...], Meta(min_length=1, max_length=4)] = (1.125, 0.4)
-    """Of each hand's views, as shares of the frame's longer side."""
+    """The width of each hand-centred crop, as a fraction of the frame's longer side."""
     view_size: Pixels = 32
     overview_size: Pixels | None = None
-    """Of a further view, of the whole frame, whose keypoints are also given as seen from each hand."""
+    """The side in pixels of a further crop of the whole frame, whose keypoints are also given relative to each hand."""
     overview_follows: Share = 0.0
-    """The overview's centre lies this far along from the middle of the frame to the middle of the hands."""
+    """The overview's centre lies this fraction of the way from the frame's centre to the mean of the hands."""
     whole_size: Pixels = 64
-    """Of the one view of a camera that shows no hand."""
+    """The side in pixels of the only crop of a camera that shows no hand."""
     landmarks: Annotated[int, Meta(ge=0, le=4096)] = 0
-    """Points on the background's edges by which the camera is followed. A checkpoint has 0 if it cannot be."""
+    """The number of background points by which a moved camera is followed. A checkpoint has 0 if it cannot be."""
     bump_landmarks: Annotated[int, Meta(ge=0, le=4096)] = 0
-    """What a checkpoint of format 2 has in their place."""
+    """The number of points that a checkpoint of format 2 has instead of `landmarks`."""
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
@@ -119,7 +120,7 @@ class HandConfig(SurveyedConfig):
     """The fraction of training frames that get another background, distractors and other light, if a hand is seen."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     steps: Count = 1
-    """How many of the latest frames it reads."""
+    """How many of the latest frames the encoder reads."""
 
     @classmethod
     def groups(cls, spec: Spec) -> list[tuple[str, ...]]:
@@ -133,14 +134,14 @@ class HandConfig(SurveyedConfig):
         return {follows(self.features[0]): True} if self.landmarks else {}
 
     def pictures(self, data: Demonstrations, rows: Tensor) -> Tensor:
-        """RGB bytes, in which to look for hands and landmarks."""
+        """The camera's uint8 RGB pictures at `rows`, in which to look for hands and landmarks."""
         return self.as_pictures(data, self.features[0], rows)
 
     def is_fixed(self, data: Demonstrations) -> bool:
         return bool(self.given_pixels(data)) or is_fixed_camera(data, self.features[0], self.as_pictures)
 
     def given_pixels(self, data: Demonstrations) -> GivenPixels | None:
-        """Those of this camera, in the frames that training reads."""
+        """Check this camera's entries of `pixels`, and convert them to the resized, registered frames of training."""
         assert data.spec is not None
         camera, rows, pixels = self.features[0], [], []
         height, width = data.spec.observations[camera].shape[:2]
@@ -164,14 +165,14 @@ class HandConfig(SurveyedConfig):
             back = np.linalg.inv(data.warps.get(camera, {}).get(episode, np.eye(3)))
             pixels.append(cv2.perspectiveTransform((np.array([[[x, y]]]) + 0.5) * scale - 0.5, back)[0, 0])
             rows.append(data.episodes[episode, 0] + step)
-        if 0 < len(rows) < FEWEST_GIVEN:
+        if 0 < len(rows) < MIN_GIVEN_PIXELS:
             raise SettingsError(
-                f"hand.pixels has {len(rows)} for {camera}. Give at least {FEWEST_GIVEN}, with the hand far apart."
+                f"hand.pixels has {len(rows)} for {camera}. Give at least {MIN_GIVEN_PIXELS}, with the hand far apart."
             )
         return GivenPixels(np.array(rows), np.array(pixels)) if rows else None
 
-    def found_hands(self, data: Demonstrations) -> tuple[list[Hand], "HandMap"]:
-        """The hands in the frames of `data.stretches`, and the map to their pixels."""
+    def find_hand_map(self, data: Demonstrations) -> tuple[list[Hand], "HandMap"]:
+        """Find the hands in the training segments, and fit the map from the state to their pixels."""
         camera, *vectors = self.features
         hands, hand_map = [], HandMap(state := state_feature(data.spec, vectors), 0)
         if vectors and self.hands and self.is_fixed(data):
@@ -189,14 +190,14 @@ class HandConfig(SurveyedConfig):
         return hands, hand_map
 
     def fitted_follower(self, data: Demonstrations, hand_map: "HandMap") -> Follower | None:
-        """For the view in which `data.stretches` were recorded. None if too little stays still in it."""
+        """Fit a follower to the view of the training segments. Return None if too little stays still in it."""
         rows = torch.from_numpy(sample_rows(data.stretches).ravel())
-        frames = self.pictures(data, rows := rows[:: 1 + len(rows) // MOST_FOLLOWER_FRAMES])
+        frames = self.pictures(data, rows := rows[:: 1 + len(rows) // MAX_FOLLOWER_FRAMES])
         follower = Follower(frames.shape[1:3], self.landmarks, hand_map.features.state_size, hand_map.hands)
         return follower if follower.fit(frames, *hand_map.at_rows(data, self.features[1:], rows)) else None
 
     def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey:
-        camera, (hands, hand_map) = self.features[0], self.found_hands(data)
+        camera, (hands, hand_map) = self.features[0], self.find_hand_map(data)
         if hands:
             log.info(
                 f"Found {('a hand', 'two hands')[len(hands) - 1]} in {camera}, so the views are centred there. In "
@@ -214,9 +215,8 @@ class HandConfig(SurveyedConfig):
         follower = self.fitted_follower(data, hand_map) if self.landmarks and self.is_fixed(data) else None
         if self.landmarks and self.is_fixed(data) and not follower:
             log.info("Too little stays still in %s to follow it when it is moved.", camera)
-        weights = (hand_map.state_dict() if hands else {}) | (
-            follower.state_dict(prefix="follower.") if follower else {}
-        )
+        weights = hand_map.state_dict() if hands else {}
+        weights = weights | (follower.state_dict(prefix="follower.") if follower else {})
         landmarks = self.landmarks if follower else 0
         config = replace(self, hands=len(hands), reads_rotations=True, landmarks=landmarks, bump_landmarks=0)
         return HandSurvey(config, weights, camera=camera, hand_map=hand_map)
@@ -226,7 +226,7 @@ class HandConfig(SurveyedConfig):
 
 
 class HandMap(nn.Module):
-    """From the robot's state to the pixel of each hand."""
+    """Maps the robot's state to the pixel of each hand, as f(s) W in `finding.py`."""
 
     pixel_weights: Tensor
 
@@ -236,17 +236,17 @@ class HandMap(nn.Module):
         self.register_buffer("pixel_weights", torch.zeros(self.features.size, 2 * hands))
 
     def fit_to(self, states: Tensor, hands: list[Hand]) -> None:
-        """`states` are those of the training rows, in which `hands` were found."""
+        """Take over the weights of `hands`, which were found with the training rows' `states` (rows, size)."""
         self.features.fit(states)
         self.pixel_weights.copy_(torch.from_numpy(np.hstack([hand.weights for hand in hands])))
 
     def locate(self, states: Tensor) -> Tensor:
-        """(batch, size) to each hand's x and y, (batch, hands, 2), in pixels of the resized frame."""
+        """Map `states` (batch, size) to each hand's x and y (batch, hands, 2), in pixels of the resized frame."""
         with full_precision(states):
             return (self.features(states) @ self.pixel_weights).unflatten(-1, (-1, 2))
 
     def for_follower(self, frames: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The scaled states and the hands' pixels of a batch of `frames`, from each vector (batch, size)."""
+        """The scaled states and the hands' pixels for a batch of `frames`, given each vector as (batch, size)."""
         if not self.hands:
             return (nothing := self.pixel_weights.new_zeros(frames.shape[0], 0, 2)), nothing
         states = torch.cat(list(vectors), -1)
@@ -269,6 +269,8 @@ def hands_in(camera: str, surveys: Sequence[Survey]) -> HandMap | None:
 
 
 class HandCamera(HandMap, Encoder):
+    """Gives the keypoints of each crop. Outside training, it first corrects the frames of a camera that has moved."""
+
     view = CropEncoder
     middle: Tensor
 
@@ -299,7 +301,7 @@ class HandCamera(HandMap, Encoder):
         return [ChangeRooms(self.name, rooms)] if rooms else []
 
     def frames(self, raw: Tensor) -> Tensor:
-        """As the views take them."""
+        """Convert the observed frames to what the crops are cut from."""
         return resize(raw, self.frame_size)
 
     def in_demonstrated_view(self, episode: Tensors) -> Tensor:
@@ -312,7 +314,7 @@ class HandCamera(HandMap, Encoder):
         return self.follower(*known)[0].unflatten(0, (-1, steps))
 
     def forward(self, seen: Tensors, *, demonstrated: bool = False) -> Tensor:
-        """`demonstrated` says that the frames are from the demonstrations, so the camera has not been moved."""
+        """Return the crops' keypoints. `demonstrated` frames are from the training data, so need no correction."""
         steps = self.config.steps
         frames = self.frames(seen[self.name][:, -steps:].flatten(0, 1))
         states, hands = self.for_follower(frames, [seen[name][:, -steps:].flatten(0, 1) for name in self.vectors])
@@ -322,7 +324,7 @@ class HandCamera(HandMap, Encoder):
             change = Jitter.draw(frames, self.config.colour_jitter)
         elif self.follower and not demonstrated:
             frames, pixels = self.follower(frames, states, hands)
-            seen[corrected_frames_of(self.name)] = frames.unflatten(0, (-1, steps))[:, -1]
+            seen[corrected_frames_key(self.name)] = frames.unflatten(0, (-1, steps))[:, -1]
             seen[live_pixels_of(self.name)] = pixels.unflatten(0, (-1, steps))[:, -1]
         elif self.landmarks and not demonstrated:
             change = self.landmarks(frames)
@@ -332,7 +334,7 @@ class HandCamera(HandMap, Encoder):
             middle = self.middle + self.config.overview_follows * (centres.mean(1) - self.middle)
             whole = self.overview(frames, middle, change)
             hands = (centres - middle[:, None]) * (2 * KEYPOINT_GAIN / max(self.frame_size))
-            points += [whole, RELATIVE_GAIN * (whole.unflatten(1, (1, -1, 2)) - hands[:, :, None]).flatten(1)]
+            points += [whole, OVERVIEW_OFFSET_GAIN * (whole.unflatten(1, (1, -1, 2)) - hands[:, :, None]).flatten(1)]
         return torch.cat(points, -1).float().reshape(-1, self.size)
 
     def picture(self, data: Demonstrations) -> np.ndarray | None:

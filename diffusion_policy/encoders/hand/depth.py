@@ -1,4 +1,7 @@
-"""A depth camera, seen from each hand as a colour camera is. The network reads floats; only the tracker gets bytes."""
+"""The encoder that crops a depth camera's frames around each hand, as `camera.py` does for colour.
+
+The network reads depth as floats. Only the corner tracker gets uint8 pictures.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,17 +21,18 @@ from diffusion_policy.models.layers.images import resize_depth
 from diffusion_policy.spec import Spec
 
 RELIEF_GAIN = 40.0
-"""A pixel's difference from those around it is magnified by this, since an object is thin beside its distance."""
+"""The factor on a pixel's depth minus the local mean, which is small since an object is thin for its distance."""
 SHIFT, NOISE = 0.01, 0.002
-"""In training, the spread of a whole frame's depth and of each pixel's, as shares of the usual depth."""
-HOLE_SHARE = 0.03
+"""The standard deviations of a frame's offset and a pixel's noise in training, as fractions of the typical depth."""
+MAX_HOLE_FRACTION = 0.03
 TRACKING_GAIN = 30.0
-FARTHEST = 4
-"""What lies this many times as far as the nearest things is taken for background."""
+"""The factor on the relief of the logarithm of depth, in the tracker's pictures."""
+MAX_DEPTH_RATIO = 4
+"""Whatever lies this many times as far away as the nearest things counts as background."""
 
 
 def _relief_pictures(data: Demonstrations, camera: str, rows: Tensor) -> Tensor:
-    """What stands out from its surroundings is bright: fingers over a table, as much as an arm before a wall."""
+    """Draw depth so that what stands out is bright: fingers over a table as much as an arm before a wall."""
     depth, (_, far) = data.take(camera, rows), data.cached(_range, camera)
     filled = depth.where(depth > 0, far).clamp(max=far).log().flatten(0, -3).numpy()
     smooth = np.stack([cv2.medianBlur(each, 3) for each in filled])  # Specks of holes would pass for corners.
@@ -49,14 +53,15 @@ class DepthConfig(HandConfig):
 
 
 def _range(data: Demonstrations, name: str) -> tuple[float, float]:
+    """The near and the far end of the depths that matter."""
     depth = data.take(name, data.spread_rows())[:, ::2, ::2]
     near, far = depth[depth > 0].quantile(torch.tensor([0.01, 0.8])).tolist() if depth.any() else (0, 1)
-    return near, min(max(far, 1.001 * near), FARTHEST * near) or 1
+    return near, min(max(far, 1.001 * near), MAX_DEPTH_RATIO * near) or 1
 
 
 class DepthView(CropEncoder):
     def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
-        """From (batch, height, width, 2), depth and where there is any, to that depth, its relief and its holes."""
+        """Crop `frames` (batch, height, width, 2) of depth and validity to three channels: depth, relief, validity."""
         views = sample(frames, self.maps(centres, change), self.pixels, self.pool)
         sums, seen = views[..., :1], views[..., 1:]
         depth = sums / seen.clamp(min=1e-3)  # A hole does not pull its neighbours towards zero.
@@ -81,5 +86,7 @@ class DepthCamera(HandCamera):
         seen = depth > 0
         if self.training:
             depth = depth + SHIFT * normal(len(depth), 1, 1, like=depth) + NOISE * normal(*depth.shape[1:], like=depth)
-            seen = seen & (uniform(*depth.shape[1:], like=depth) > HOLE_SHARE * uniform(len(depth), 1, 1, like=depth))
+            seen = seen & (
+                uniform(*depth.shape[1:], like=depth) > MAX_HOLE_FRACTION * uniform(len(depth), 1, 1, like=depth)
+            )
         return torch.stack([depth * seen, seen.float()], 1).permute(0, 2, 3, 1)

@@ -1,12 +1,19 @@
-"""Where a robot's hands are in a fixed camera, as a function of its state. No calibration, names or units are needed.
+"""Finding a robot's hands in a fixed camera as a function of its state, without calibration, names or units.
 
-What moves rigidly with a hand is near one point and moves as that point does. So one robust regression fits the point
-W f(s), where f are features of the state s, to both the places x_i and the motions m_i of tracked corners:
+Corners that move rigidly with a hand lie near one point and move as it does. That point is f(s) W, where f(s) are the
+`StateFeatures` of the state s, and W is (features, 2). A corner that is tracked from the pixel x_i in the state s_i,
+and has moved by m_i in the state s_i', has the squared errors
 
-    minimise  sum_i w_i (|W f(s_i) - x_i|^2 / place^2 + |W f(s_i') - W f(s_i) - m_i|^2 / motion_i^2),
+    e_i = |f(s_i) W - x_i|^2 / (POSITION_TOLERANCE * the frame's longer side)^2,
+    d_i = |f(s_i') W - f(s_i) W - m_i|^2 / (MOTION_TOLERANCE_PX + MOTION_TOLERANCE_FRACTION * |m_i|)^2.
 
-where s_i' is the state at a track's end, and `place` and `motion` are tolerances. The rest of the arm disagrees with
-the point, and loses its weight w_i. The point is a hand if it predicts the corners of episodes that were held out.
+Iteratively reweighted least squares, from many starts, alternates between
+
+    W = argmin sum_i w_i (e_i + d_i + RIDGE |W|^2)    and    w_i = prior_i / ((1 + e_i / 2)^2 (1 + d_i)),
+
+where prior_i is |m_i| over the largest in its frame. The rest of the arm disagrees with the point and loses its weight.
+A track is near the point if e_i < 4, predicted if also d_i < 4, and an inlier if d_i < 1. The point is a hand if it
+predicts tracks in held-out episodes. A second hand is then looked for among the tracks that are not near.
 """
 
 import math
@@ -22,112 +29,115 @@ from torch import Tensor, nn
 
 from diffusion_policy.models.layers import balanced_spread
 from diffusion_policy.models.layers.poses import SixD
+from diffusion_policy.runtime.frame_sizes import Size
 from diffusion_policy.spec import Feature
 
-# MERGED Corners that move in a camera's frames, and how far.
-
-
 HOPS = 4
-"""A corner is followed through this many frames after its first."""
-MOST_STARTS = 400
-CORNERS = 40
+"""A corner is tracked through this many frames after its first."""
+MAX_START_FRAMES = 400
+CORNERS_PER_FRAME = 40
 TRAVEL = 0.35
-"""A track lasts as long as the robot takes to cross this share of its state's spread."""
+"""A track lasts as long as the robot's state takes, on average, to move by this fraction of its spread."""
 CHANGE_LEVELS = 8
-ROUND_TRIP_PX = 0.4
-LEAST_MOTION_PX = 1.5
+"""Corners are looked for only where the grey level, out of 255, changes by more than this in the first hop."""
+MAX_ROUND_TRIP_ERROR_PX = 0.4
+MIN_MOTION_PX = 1.5
+WAVES = 100
+"""The number of random Fourier features."""
+LENGTH_SCALE = 3.0
+"""The length scale of those features, in units of the state's spread."""
+CONSTANT_GAIN, LINEAR_GAIN = 100.0, 3.0
+"""The ridge penalises larger features less, so the map departs from a linear one only where it must."""
+RIDGE = 3e-6
+POSITION_TOLERANCE = 0.08
+"""How far a hand's corners lie from its point, as a fraction of the frame's longer side."""
+MOTION_TOLERANCE_PX, MOTION_TOLERANCE_FRACTION = 0.3, 0.15
+RANDOM_STARTS, TRACKS_PER_START = 12, 6
+"""Each random start gives two first fits: to `TRACKS_PER_START` random tracks, and to all tracks around one."""
+MIN_TRACKS = 100
+FOLDS, PIECES = 3, 12
+"""With fewer segments than `FOLDS`, the recording is cut into `PIECES` pieces, which are held out instead."""
+MIN_PREDICTED, MIN_SUPPORT = 0.25, 0.05
+"""The held-out tracks that a hand has to predict, as a fraction of those near it, and as a fraction of all."""
+GIVEN_TOLERANCE = 0.02
+"""How exact a pixel that the user gives is taken to be, as a fraction of the frame's longer side."""
+SECOND_HAND_INLIERS = 0.09
+"""The fraction of all tracks that have to be inliers of a second point."""
+SECOND_HAND_SPEED, SECOND_HAND_COSINE = 0.4, 0.5
+"""Unlike an elbow, a second hand has over `SECOND_HAND_SPEED` times the first's speed and moves independently:
+the cosine between their motions over all frames is under `SECOND_HAND_COSINE`."""
 
 
 @dataclass(frozen=True)
 class Tracks:
     rows: np.ndarray
-    """(tracks,): the row of the dataset at which each starts."""
+    """(tracks,): the row of the dataset at which each track starts."""
     pixels: np.ndarray
-    """(tracks, 2): its x and y there."""
+    """(tracks, 2): x_i, the corner's pixel at that row."""
     motions: np.ndarray
-    """(tracks, 2): how far it has moved `steps` later."""
+    """(tracks, 2): m_i, how many pixels the corner has moved `steps` rows later."""
     steps: int
 
 
-def rows_with_future(stretches: np.ndarray, steps: int) -> np.ndarray:
-    """The rows whose episode goes on for at least `steps` more."""
-    return np.concatenate([np.arange(start, stop - steps) for start, stop in stretches])
+def _rows_with_future(segments: np.ndarray, steps: int) -> np.ndarray:
+    """The rows whose segment goes on for at least `steps` more."""
+    return np.concatenate([np.arange(start, stop - steps) for start, stop in segments])
 
 
-def track_corners(frames_at: Callable[[np.ndarray], np.ndarray], states: np.ndarray, stretches: np.ndarray) -> Tracks:
-    """`frames_at` gives RGB frames for rows of the dataset, and `states` is (rows, size)."""
-    hop = _hop(states, stretches)
-    starts = rows_with_future(stretches, HOPS * hop)
-    starts = starts[:: max(2 * hop, len(starts) // MOST_STARTS)]
+def track_corners(frames_at: Callable[[np.ndarray], np.ndarray], states: np.ndarray, segments: np.ndarray) -> Tracks:
+    """Track moving corners. `frames_at` gives RGB frames for rows of the dataset, and `states` is (rows, size)."""
+    hop = _hop(states, segments)
+    starts = _rows_with_future(segments, HOPS * hop)
+    starts = starts[:: max(2 * hop, len(starts) // MAX_START_FRAMES)]
 
-    def follow(start: int) -> np.ndarray:
+    def track(start: int) -> np.ndarray:
         frames = frames_at(start + hop * np.arange(HOPS + 1))
-        return _follow([cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames])
+        return _track([cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames])
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Decoding and OpenCV both free the interpreter.
-        ends = list(pool.map(follow, starts))
+        ends = list(pool.map(track, starts))
     rows = np.repeat(starts, [len(each) for each in ends])
     first, last = np.concatenate([np.empty((0, 2, 2)), *ends]).transpose(1, 0, 2)
     return Tracks(rows, first, last - first, HOPS * hop)
 
 
-def _hop(states: np.ndarray, stretches: np.ndarray) -> int:
-    spread = np.linalg.norm(states[rows_with_future(stretches, 0)].std(0))
-    longest = max(1, int(np.median(np.diff(stretches))) // (4 * HOPS))
+def _hop(states: np.ndarray, segments: np.ndarray) -> int:
+    """The number of rows between the frames of a track."""
+    spread = np.linalg.norm(states[_rows_with_future(segments, 0)].std(0))
+    longest = max(1, int(np.median(np.diff(segments))) // (4 * HOPS))
     for hop in range(1, longest):
-        rows = rows_with_future(stretches, HOPS * hop)
+        rows = _rows_with_future(segments, HOPS * hop)
         if np.linalg.norm(states[rows + HOPS * hop] - states[rows], axis=1).mean() >= TRAVEL * spread:
             return hop
     return longest
 
 
-def _follow(frames: list[np.ndarray]) -> np.ndarray:
-    """The first and last places (corners, 2, 2) of the corners that Lucas-Kanade also follows back."""
+def _track(frames: list[np.ndarray]) -> np.ndarray:
+    """The first and last pixels (corners, 2, 2) of the moving corners that Lucas-Kanade also tracks backwards."""
     changing = cv2.dilate((cv2.absdiff(frames[0], frames[1]) > CHANGE_LEVELS).astype(np.uint8), np.ones((3, 3)))
-    first = cv2.goodFeaturesToTrack(frames[0], CORNERS, 0.01, 2, mask=changing)
+    first = cv2.goodFeaturesToTrack(frames[0], CORNERS_PER_FRAME, 0.01, 2, mask=changing)
     if first is None:
         return np.empty((0, 2, 2), np.float32)
-    places, kept = first, np.ones(len(first), bool)
+    positions, kept = first, np.ones(len(first), bool)
     for earlier, later in pairwise(frames):
-        there, found = _flow(earlier, later, places)
+        there, found = _flow(earlier, later, positions)
         back, found_back = _flow(later, earlier, there)
-        kept &= found & found_back & (np.linalg.norm(back - places, axis=2)[:, 0] < ROUND_TRIP_PX)
-        places = there
-    kept &= np.linalg.norm(places - first, axis=2)[:, 0] > LEAST_MOTION_PX
-    return np.concatenate([first, places], 1)[kept]
+        kept &= found & found_back & (np.linalg.norm(back - positions, axis=2)[:, 0] < MAX_ROUND_TRIP_ERROR_PX)
+        positions = there
+    kept &= np.linalg.norm(positions - first, axis=2)[:, 0] > MIN_MOTION_PX
+    return np.concatenate([first, positions], 1)[kept]
 
 
-def _flow(earlier: np.ndarray, later: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    there, found, _ = cv2.calcOpticalFlowPyrLK(earlier, later, places, places.copy(), winSize=(7, 7), maxLevel=1)
+def _flow(earlier: np.ndarray, later: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    there, found, _ = cv2.calcOpticalFlowPyrLK(earlier, later, positions, positions.copy(), winSize=(7, 7), maxLevel=1)
     return there, found[:, 0] > 0
 
 
-WAVES = 100
-WAVELENGTH = 3.0
-"""The length scale of the random cosines, in units of the state's spread."""
-CONSTANT_GAIN, LINEAR_GAIN = 100.0, 3.0
-"""Larger features are penalised less, so the map bends only where it must."""
-RIDGE = 3e-6
-PLACE_TOLERANCE = 0.08
-"""As a share of the frame's longer side."""
-MOTION_TOLERANCE_PX, MOTION_TOLERANCE_SHARE = 0.3, 0.15
-STARTS, CORNERS_A_START = 12, 6
-FEWEST_TRACKS = 100
-FOLDS, FEWEST_PIECES = 3, 12
-"""With fewer episodes than folds, the recording is cut into this many pieces, which are held out in their place."""
-LEAST_PREDICTED, LEAST_SUPPORT = 0.25, 0.05
-"""The held-out corners that a hand has to predict, as a fraction of those near it, and as a fraction of all."""
-GIVEN_TOLERANCE = 0.02
-"""How exact a pixel that the user gives is taken to be, as a fraction of the frame's longer side."""
-SECOND_HAND_AGREEMENT = 0.09
-SECOND_HAND_SPEED, SECOND_HAND_LIKENESS = 0.4, 0.5
-"""A second point is a hand, not an elbow, if it is this fast beside the first and its motion is no more alike."""
-
-
 class StateFeatures(nn.Module):
-    """States (..., size) to (..., self.size): a constant, the state, and random cosines of it.
+    """Maps states (..., size) to f = [CONSTANT_GAIN, LINEAR_GAIN z, sqrt(2 / WAVES) cos(z rates + phases)].
 
-    Each rotation of `state` is read as six numbers and each angle as two, so that none jumps where it wraps.
+    z is the standardised state, with each rotation as six numbers and each angle as two, so that none jumps where it
+    wraps. The random Fourier features have rates ~ N(0, 1 / LENGTH_SCALE^2) and phases ~ U(0, 2 pi).
     """
 
     mean: Tensor
@@ -143,7 +153,7 @@ class StateFeatures(nn.Module):
         random = torch.Generator().manual_seed(0)
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("spread", torch.ones(size))
-        self.register_buffer("rates", torch.randn(size, WAVES, generator=random) / WAVELENGTH)
+        self.register_buffer("rates", torch.randn(size, WAVES, generator=random) / LENGTH_SCALE)
         self.register_buffer("phases", 2 * math.pi * torch.rand(WAVES, generator=random))
 
     def _expanded(self, states: Tensor) -> Tensor:
@@ -166,74 +176,63 @@ class StateFeatures(nn.Module):
 @dataclass(frozen=True)
 class Hand:
     weights: np.ndarray
-    """(features, 2): from `StateFeatures` to the x and y of a pixel."""
-    agreement: float
-    """The share of all tracks that lie near the point and move with it."""
+    """(features, 2): W, which maps `StateFeatures` to the x and y of a pixel."""
+    inliers: float
+    """The fraction of all tracks that lie near the point and move with it."""
     predicted: float = 0.0
-    """The share of the tracks near the point whose motion it predicts, when their episode is held out of the fit."""
+    """The fraction of the tracks near the point whose motion it predicts, when their episode is held out."""
 
 
 @dataclass(frozen=True)
 class GivenPixels:
-    """Where the user says that a hand is."""
+    """The `pixels` (count, 2) at which the user says that a hand is, in `rows` (count,) of the dataset."""
 
     rows: np.ndarray
     pixels: np.ndarray
-    """(rows, 2)."""
 
 
 def find_hands(
-    tracks: Tracks,
-    features: StateFeatures,
-    states: Tensor,
-    size: tuple[int, int],
-    stretches: np.ndarray,
-    given: GivenPixels | None = None,
+    tracks: Tracks, features: StateFeatures, states: Tensor, size: Size, segments: np.ndarray, given: GivenPixels | None
 ) -> list[Hand]:
-    """None, one or two. `states` is (rows, state size), and `size` is the frame's height and width."""
-    if len(tracks.rows) < FEWEST_TRACKS:
+    """Find up to two hands. `states` is (rows, state size), and `size` is the frame's height and width."""
+    if len(tracks.rows) < MIN_TRACKS:
         if given is None:
             return []
         inputs = features(states[given.rows]).double().numpy()
         gram = inputs.T @ inputs + GIVEN_TOLERANCE * np.eye(features.size)
         return [Hand(np.linalg.solve(gram, inputs.T @ given.pixels), 0.0)]
-    fit, folds = _Regression(tracks, features, states, size), _folds(tracks.rows, stretches)
+    fit, folds = _Regression(tracks, features, states, size), _folds(tracks.rows, segments)
     first = (_Regression(tracks, features, states, size, given) if given else fit).best(fit.prior)
     near, predicted = fit.held_out(first.weights, fit.prior, folds)
     first = replace(first, predicted=predicted / max(near, 1e-9))
-    if not given and (first.predicted < LEAST_PREDICTED or predicted < LEAST_SUPPORT):
+    if not given and (first.predicted < MIN_PREDICTED or predicted < MIN_SUPPORT):
         return []
     far, other, motions = np.ones(len(tracks.rows), bool), first, fit.changes @ first.weights
     hands, speed_to_beat = [first], SECOND_HAND_SPEED * np.linalg.norm(motions)
     for _ in range(3):  # Either elbow may be better supported than the second hand.
         far &= fit.errors(other.weights)[0] > 4
-        if far.sum() < FEWEST_TRACKS or (other := fit.best(fit.prior * far)).agreement < SECOND_HAND_AGREEMENT:
+        if far.sum() < MIN_TRACKS or (other := fit.best(fit.prior * far)).inliers < SECOND_HAND_INLIERS:
             break
         speed = np.linalg.norm(other_motions := fit.changes @ other.weights)
-        likeness = (motions * other_motions).sum() / (speed * np.linalg.norm(motions))
-        if speed > speed_to_beat and likeness < SECOND_HAND_LIKENESS:
+        cosine = (motions * other_motions).sum() / (speed * np.linalg.norm(motions))
+        if speed > speed_to_beat and cosine < SECOND_HAND_COSINE:
             near, predicted = fit.held_out(other.weights, fit.prior * far, folds)
-            if predicted >= LEAST_PREDICTED * near > 0:
+            if predicted >= MIN_PREDICTED * near > 0:
                 hands, speed_to_beat = [first, replace(other, predicted=predicted / near)], speed
     return hands
 
 
-def _folds(rows: np.ndarray, stretches: np.ndarray) -> np.ndarray:
-    if len(stretches) >= FOLDS:
-        return np.searchsorted(np.sort(stretches[:, 1]), rows, side="right") % FOLDS
-    return np.arange(len(rows)) * FEWEST_PIECES // len(rows) % FOLDS
+def _folds(rows: np.ndarray, segments: np.ndarray) -> np.ndarray:
+    if len(segments) >= FOLDS:
+        return np.searchsorted(np.sort(segments[:, 1]), rows, side="right") % FOLDS
+    return np.arange(len(rows)) * PIECES // len(rows) % FOLDS
 
 
 class _Regression:
-    """Tracks that start in one frame share their features, so the normal equations are summed by frame."""
+    """The module's regression. Tracks from one frame have the same features, so its equations are summed by frame."""
 
     def __init__(
-        self,
-        tracks: Tracks,
-        features: StateFeatures,
-        states: Tensor,
-        size: tuple[int, int],
-        given: GivenPixels | None = None,
+        self, tracks: Tracks, features: StateFeatures, states: Tensor, size: Size, given: GivenPixels | None = None
     ) -> None:
         self.corner, side = np.array(size[::-1]), max(size)
         self.given = None if given is None else (features(states[given.rows]).double().numpy(), given.pixels)
@@ -245,66 +244,67 @@ class _Regression:
         speeds, fastest = np.linalg.norm(tracks.motions, axis=1), np.zeros(len(rows))
         np.maximum.at(fastest, self.frame, speeds)
         self.prior = speeds / fastest[self.frame]  # The hand moves more than the arm behind it.
-        self.tolerances = (PLACE_TOLERANCE * side, MOTION_TOLERANCE_PX + MOTION_TOLERANCE_SHARE * speeds)
+        self.tolerance_px = POSITION_TOLERANCE * side
+        self.terms: list[tuple[np.ndarray, np.ndarray, float | np.ndarray]] = [
+            (self.values, tracks.pixels, self.tolerance_px),
+            (self.changes, tracks.motions, MOTION_TOLERANCE_PX + MOTION_TOLERANCE_FRACTION * speeds),
+        ]
 
     def best(self, prior: np.ndarray) -> Hand:
-        """Linear maps from many starts, since one may settle on the elbow. The best supported is then let bend."""
+        """Fit linear maps from many starts, since one may settle on the elbow. Refit the best with all features."""
         random, starts = np.random.default_rng(0), [prior]
-        for _ in range(STARTS):
-            chosen = random.choice(len(prior), CORNERS_A_START, p=prior / prior.sum())
+        for _ in range(RANDOM_STARTS):
+            chosen = random.choice(len(prior), TRACKS_PER_START, p=prior / prior.sum())
             starts.append(np.bincount(chosen, minlength=len(prior)).astype(np.float64))
             distances = np.linalg.norm(self.tracks.pixels - self.tracks.pixels[chosen[0]], axis=1)
-            starts.append(prior * (distances < 3 * self.tolerances[0]))
-        if self.given:  # The given pixels alone, too.
+            starts.append(prior * (distances < 3 * self.tolerance_px))
+        if self.given:  # This start fits the given pixels almost alone.
             starts.append(1e-3 * prior / prior.sum())
         _, support = max((self._reweigh(start, prior, self.linear_size, 6) for start in starts), key=self._merit)
         weights = self._reweigh(support, prior, self.values.shape[1], 10)[0]
-        return Hand(weights, float((self.agreeing(weights) & (prior > 0)).mean()))
-
-    def agreeing(self, weights: np.ndarray) -> np.ndarray:
-        place, motion = self.errors(weights)
-        return (place < 4) & (motion < 1)
+        position, motion = self.errors(weights)
+        return Hand(weights, float(((position < 4) & (motion < 1) & (prior > 0)).mean()))
 
     def held_out(self, weights: np.ndarray, prior: np.ndarray, folds: np.ndarray) -> tuple[float, float]:
-        """Fit again without each fold. Return the fractions of all tracks that are then near, and also predicted."""
+        """Refit without each fold in turn. Return the fractions of all tracks that are then near, and predicted."""
         support, near, predicted = self._support(weights, prior), 0, 0
         for fold in np.unique(folds):
             if not prior[others := folds != fold].any():
                 continue
-            place, motion = self.errors(self._reweigh(support * others, prior * others, len(weights), 2)[0])
-            own = ~others & (prior > 0) & (place < 4)
+            position, motion = self.errors(self._reweigh(support * others, prior * others, len(weights), 2)[0])
+            own = ~others & (prior > 0) & (position < 4)
             near, predicted = near + own.sum(), predicted + (own & (motion < 4)).sum()
         return float(near / len(folds)), float(predicted / len(folds))
 
     def _merit(self, fit: tuple[np.ndarray, np.ndarray]) -> float:
-        """Support, marked down for motion that no corner shows. Otherwise a point may leap from one arm to another."""
+        """Score a start by sum_i w_i, times the squared fraction of the point's motion in view that tracks confirm.
+
+        Without that factor, a point could leap from one arm to the other.
+        """
         weights, support = fit
-        place, motion = self.errors(weights)
-        shown = np.bincount(self.frame, (place < 4) & (motion < 4)) > 0
+        position, motion = self.errors(weights)
+        shown = np.bincount(self.frame, (position < 4) & (motion < 4)) > 0
         pixels = self.values[:, : len(weights)] @ weights
         in_view = ((pixels >= 0) & (pixels < self.corner)).all(1)
         speeds = np.linalg.norm(self.changes[:, : len(weights)] @ weights, axis=1) * (in_view | shown)
         return float(support.sum() * (speeds[shown].sum() / max(speeds.sum(), 1e-9)) ** 2)
 
     def errors(self, weights: np.ndarray) -> list[np.ndarray]:
-        """Each track's squared errors of place and of motion, in their tolerances."""
+        """Return e and d, each (tracks,), for W = `weights`."""
         return [
             np.square((inputs[:, : len(weights)] @ weights)[self.frame] - targets).sum(1) / tolerance**2
-            for inputs, targets, tolerance in self._terms()
+            for inputs, targets, tolerance in self.terms
         ]
 
-    def _terms(self) -> list[tuple[np.ndarray, np.ndarray, float | np.ndarray]]:
-        place, motion = self.tolerances
-        return [(self.values, self.tracks.pixels, place), (self.changes, self.tracks.motions, motion)]
-
     def _reweigh(self, support: np.ndarray, prior: np.ndarray, size: int, rounds: int) -> tuple[np.ndarray, np.ndarray]:
+        """Alternate between W, on the first `size` features, and the tracks' w, which is `support`. Return both."""
         for _ in range(rounds):
             gram, moments = RIDGE * support.sum() * np.eye(size), np.zeros((size, 2))
-            for inputs, targets, tolerance in self._terms():
+            for inputs, targets, tolerance in self.terms:
                 precision, columns = support / tolerance**2, inputs[:, :size].T
                 gram += (columns * np.bincount(self.frame, precision)) @ columns.T
                 moments += columns @ np.stack([np.bincount(self.frame, precision * each) for each in targets.T], 1)
-            if self.given:  # Together they count as much as all corners do.
+            if self.given:  # Together, the given pixels weigh as much as all tracks do.
                 inputs, pixels = self.given[0][:, :size], self.given[1]
                 trust = max(support.sum(), 1) / len(pixels) / self.given_tolerance**2
                 gram, moments = gram + trust * inputs.T @ inputs, moments + trust * inputs.T @ pixels
@@ -312,5 +312,5 @@ class _Regression:
         return weights, support
 
     def _support(self, weights: np.ndarray, prior: np.ndarray) -> np.ndarray:
-        place, motion = self.errors(weights)
-        return prior / ((1 + place / 2) ** 2 * (1 + motion))
+        position, motion = self.errors(weights)
+        return prior / ((1 + position / 2) ** 2 * (1 + motion))

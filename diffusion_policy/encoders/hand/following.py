@@ -1,12 +1,14 @@
 """Following a camera that has moved: each frame is warped to the view in which the demonstrations were recorded.
 
-The background alone is a poor guide, because its edges lie at many depths and often run one way. So the hands are
-landmarks too: the state says where each should be and how it should look. With the move of `runtime/registration.py`,
-the corrected frame shows at x what the camera sees at
+The background alone is a poor guide, because its edges lie at many depths and often run one way. So the hands carry
+landmarks too: the state says where each hand should be, and the nearest of `POSES` stored states how it should look.
+`runtime/registration.py` gives the flow u, each hand's parallax c_h, and `moved` from 0 to 1. Then
 
-    x + u(x) + sum_hands c exp(-|x - hand|^2 / 2 PARALLAX_REACH_PX^2),
+    corrected(x) = frame(x + moved * (u(x) + sum_h k_h(x) c_h / max(1, sum_h k_h(x)))),
+    k_h(x) = exp(-|x - hand_h|^2 / (2 PARALLAX_REACH_PX^2)).
 
-so what lies beside a hand keeps its place relative to that hand, and what lies further off follows the table.
+So what lies beside a hand keeps its position relative to that hand, and what lies further off follows the table.
+Lengths in `_PX` are in the registration's pixels, of which the frame's longer side has 128.
 """
 
 from collections.abc import Sequence
@@ -21,23 +23,25 @@ from diffusion_policy.datasets.camera_places import background_landmarks, choose
 from diffusion_policy.models.layers import full_precision
 from diffusion_policy.runtime.registration import COLUMNS, Registered, Registration, centred_grid, registration_for
 
-POSES, FRAMES_A_POSE = 24, 8
-"""The hands' looks are kept for so many states, each from the frames whose states are nearest to it."""
+POSES, FRAMES_PER_POSE = 24, 8
+"""Each hand's landmarks are stored for `POSES` states, each from the `FRAMES_PER_POSE` frames nearest in state."""
 HAND_LANDMARKS = 64
 HAND_RADIUS_PX, HAND_FOCUS_PX = 22, 12.0
-"""A hand's landmarks lie within the first of its pixel, and their weight fades over the second."""
+"""A hand's landmarks lie within `HAND_RADIUS_PX` of it, with Gaussian weights of deviation `HAND_FOCUS_PX`."""
 HANDS_WEIGHT = 1.5
 """The total weight of all hands' landmarks in a registration. Those of the background add up to 1."""
 AGREEMENTS = (0.45, 0.6)
-"""A hand gets from none of that weight to all of it, as its landmarks agree so well with frames that they were not
-chosen from. One that changes its looks, or whose pixel is only roughly known, would mislead."""
+"""A hand's weight rises from none to full over this range of agreement between its landmarks and held-out frames.
+A hand whose appearance changes, or whose pixel is only roughly known, would mislead the registration."""
 PARALLAX_REACH_PX = 6.0
 BLOCK_ROWS = 8
-STRAY_PX, MOST_STRAYS = 3.0, 0.15
-"""A camera is not followed if over this fraction of the demonstrations' own frames seem to have moved this far."""
+FALSE_MOVE_PX, MAX_FALSE_MOVES = 3.0, 0.15
+"""A camera is not followed if over `MAX_FALSE_MOVES` of its training frames seem to have moved by `FALSE_MOVE_PX`."""
 
 
 class TorchRegistration(Registration, nn.Module):
+    """The registration of `runtime/registration.py` as a torch module, so that it is exported with the policy."""
+
     xp = torch
 
     def __init__(self, size: Sequence[int], owners: Sequence[int]) -> None:
@@ -59,14 +63,14 @@ class TorchRegistration(Registration, nn.Module):
 
 
 class Follower(nn.Module):
-    """For frames of `size`. `states` are always scaled (batch, state size), and `hands` (batch, hands, 2) in pixels."""
+    """Corrects frames of `size`. `states` are scaled (batch, state size), and `hands` are pixels (batch, hands, 2)."""
 
     background: Tensor
-    """(landmarks, COLUMNS)."""
+    """(landmarks, COLUMNS): the background's landmarks."""
     poses: Tensor
-    """(POSES, state size)."""
+    """(POSES, state size): the states for which the hands' landmarks are stored."""
     on_hands: Tensor
-    """(POSES, hands, HAND_LANDMARKS, COLUMNS), each counted from its hand."""
+    """(POSES, hands, HAND_LANDMARKS, COLUMNS): the hands' landmarks, relative to each hand's pixel."""
     middle: Tensor
     pixels: Tensor
     to_grid: Tensor
@@ -79,27 +83,25 @@ class Follower(nn.Module):
         self.register_buffer("background", torch.zeros(landmarks, COLUMNS))
         self.register_buffer("poses", torch.zeros(POSES, state_size))
         self.register_buffer("on_hands", torch.zeros(POSES, hands, HAND_LANDMARKS, COLUMNS))
-        middle, pixels = (
-            torch.tensor(registration.middle),
-            centred_grid(size[0], size[1], registration.scale).reshape(-1, 2),
-        )
+        middle = torch.tensor(registration.middle)
+        pixels = centred_grid(size[0], size[1], registration.scale).reshape(-1, 2)
         self.register_buffer("middle", middle, persistent=False)
         self.register_buffer("pixels", torch.from_numpy(pixels), persistent=False)
         self.register_buffer("to_grid", 1 / (registration.scale * middle.clamp(min=0.5)), persistent=False)
 
     def fit(self, frames: Tensor, states: Tensor, hands: Tensor) -> bool:
-        """From uint8 frames (frames, height, width, 3) of one view. False if they do not register with themselves."""
+        """Choose landmarks from uint8 `frames` (frames, height, width, 3) of one view. False if they are unreliable."""
         fields = torch.cat([self.registration.field(block) for block in frames.split(BLOCK_ROWS)]).numpy()
         steady = median(fields[:: 1 + len(fields) // 64])
         self.background.copy_(torch.from_numpy(background_landmarks(steady, len(self.background))))
         if self.hands:
-            # What lies behind a hand that pauses would pass for a part of it.
+            # Drop the background's edges, which would pass for part of a hand that pauses in front of them.
             fields *= (fields * steady).sum(1, keepdims=True) < np.square(fields).sum(1, keepdims=True) / 2
             self._fit_hands(fields, states, self._centred(hands).numpy())
         checked = slice(None, None, 1 + len(frames) // 32)
         found = self.register(frames[checked], states[checked], hands[checked])
-        strays = (found.moved * found.sizes_px > STRAY_PX).float().mean()
-        return bool(self.background.any() and strays <= MOST_STRAYS)
+        false_moves = (found.moved * found.sizes_px > FALSE_MOVE_PX).float().mean()
+        return bool(self.background.any() and false_moves <= MAX_FALSE_MOVES)
 
     def forget(self) -> None:
         """Correct no frame from now on."""
@@ -110,15 +112,12 @@ class Follower(nn.Module):
         def focus(places: np.ndarray) -> np.ndarray:
             return np.exp(-0.5 * np.square(places / HAND_FOCUS_PX).sum(1))
 
-        around, gaps = (
-            centred_grid(2 * HAND_RADIUS_PX + 1, 2 * HAND_RADIUS_PX + 1),
-            torch.full((len(states),), torch.inf),
-        )
-        agreements = np.zeros((POSES, self.hands))
-        for pose in range(POSES):  # Each is the state that is farthest from those before it.
+        around = centred_grid(2 * HAND_RADIUS_PX + 1, 2 * HAND_RADIUS_PX + 1)
+        gaps, agreements = torch.full((len(states),), torch.inf), np.zeros((POSES, self.hands))
+        for pose in range(POSES):  # Farthest-point sampling of the states.
             distances = (states - states[gaps.argmax()]).norm(dim=1)
             order, gaps = distances.argsort().tolist(), gaps.minimum(distances)
-            nearest, checks = order[:FRAMES_A_POSE], order[FRAMES_A_POSE : 2 * FRAMES_A_POSE] or order
+            nearest, checks = order[:FRAMES_PER_POSE], order[FRAMES_PER_POSE : 2 * FRAMES_PER_POSE] or order
             self.poses[pose] = states[nearest].mean(0)
             for hand in range(self.hands):
                 patches = np.stack([sampled(fields[row], around + hands[row, hand]) for row in nearest])
@@ -134,6 +133,7 @@ class Follower(nn.Module):
         return (pixels - self.middle) * self.registration.scale
 
     def register(self, frames: Tensor, states: Tensor, hands: Tensor) -> Registered:
+        """Measure the camera's move in each of the uint8 `frames` (batch, height, width, 3)."""
         landmarks = self.background.expand(frames.shape[0], -1, -1)
         if self.hands:
             pose = (states[:, None] - self.poses).square().sum(2).argmin(1)
@@ -142,8 +142,9 @@ class Follower(nn.Module):
         return self.registration.register(self.registration.field(frames), landmarks)
 
     def forward(self, frames: Tensor, states: Tensor, hands: Tensor) -> tuple[Tensor, Tensor]:
-        """The corrected uint8 frames, and where in the given one each of their pixels lies, (batch, height, width, 2)
-        from -1 to 1. If the camera is in its place they are the same bytes. What is out of view repeats the border.
+        """Return the corrected uint8 frames, and each pixel's source (batch, height, width, 2) from -1 to 1.
+
+        If the camera has not moved, the frames are unchanged. What is out of view repeats the border.
         """
         with full_precision(hands):
             found = self.register(frames, states, hands)
@@ -152,51 +153,52 @@ class Follower(nn.Module):
             if self.hands:
                 gaps = (self.pixels.T - self._centred(hands)[..., None]).square().sum(2)
                 near = (gaps * (-0.5 / PARALLAX_REACH_PX**2)).clamp(min=-20).exp()
-                shares = near / near.sum(1, keepdim=True).clamp(min=1)
-                places = places + shares.mT @ moves[:, 8:].unflatten(1, (-1, 2))
+                weights = near / near.sum(1, keepdim=True).clamp(min=1)
+                places = places + weights.mT @ moves[:, 8:].unflatten(1, (-1, 2))
             grid = (places * self.to_grid).unflatten(1, self.size)
             # The clamp is border padding, which MPS lacks in torch 2.6.
             planes = functional.grid_sample(self.registration.planes(frames), grid.clamp(-1, 1), align_corners=True)
             return (planes + 0.5).permute(0, 2, 3, 1).to(torch.uint8), grid
 
 
-# MERGED How checkpoints of format 2 measure a small bump to the camera. Nothing new is fitted with this.
-# MERGED They hold grey levels at single points, from which the edges that `following.py` needs cannot be worked out. A few
-# MERGED Gauss-Newton steps find the affine map and the gain that bring those levels back. `train --init` replaces them.
-
-
-BLURS = (0.03, 0.01)
-"""Of each stage, as shares of the frame's longer side. The first sets the largest bump, the last the precision."""
-STEPS = 5
-LEAST_FIT = 0.6
-"""With a smaller share of the landmarks back in place, it is another scene, and nothing is corrected."""
-MARGIN = 0.03
-"""By this share a bump must explain the frame better than no bump does."""
+# The rest of this file serves only checkpoints of format 2. Nothing new is fitted with it.
+BUMP_BLURS = (0.03, 0.01)
+"""Each stage's blur, as a fraction of the frame's longer side. They set the largest bump and the precision."""
+BUMP_STEPS = 5
+BUMP_MIN_FIT = 0.6
+"""With a smaller fraction of the landmarks back in place, the frame shows another scene and is not corrected."""
+BUMP_MARGIN = 0.03
+"""A bump must put this much larger a fraction of the landmarks in place than no bump does."""
 FIRST_REACH, NARROWING = 1.5, 0.75
-"""Whatever covers a landmark pulls less once it differs by this many tolerances, and by fewer with each step."""
+"""A covered landmark has half weight at an error of `FIRST_REACH` tolerances, times `NARROWING` after each step."""
 
 
 @dataclass(frozen=True)
 class Bump:
     maps: Tensor
-    """(batch, 2, 3): from a pixel's (x, y, 1) in the demonstrations to its place in this frame."""
+    """(batch, 2, 3): affine maps from a pixel's (x, y, 1) in the demonstrations to its position in this frame."""
     gain: Tensor
     """(batch,): how much brighter this frame is."""
 
 
 class Landmarks(nn.Module):
+    """Measures a small bump to the camera by Gauss-Newton steps on an affine map and a gain, to match grey levels.
+
+    Format 2 stores single grey levels, which do not give the edges that `Follower` needs. `train --init` replaces them.
+    """
+
     def __init__(self, size: Sequence[int], count: int) -> None:
         super().__init__()
-        self.coarse, self.fine = (_Stage(size, blur * max(size), count) for blur in BLURS)
+        self.coarse, self.fine = (_Stage(size, blur * max(size), count) for blur in BUMP_BLURS)
 
     def forward(self, frames: Tensor) -> Bump:
         grey = frames.float() @ frames.new_full((3,), 1 / 3, dtype=torch.float32)
         same = torch.eye(2, 3, device=grey.device).expand(grey.shape[0], 1, 2, 3)
         # The fine stage also starts afresh, in case an arm misled the coarse one.
         maps, gains, fits, unmoved = self.fine(grey, torch.cat([same, self.coarse(grey, same)[0]], 1))
-        to_beat = (unmoved[:, :1] + MARGIN).clamp(min=LEAST_FIT)
+        to_beat = (unmoved[:, :1] + BUMP_MARGIN).clamp(min=BUMP_MIN_FIT)
         best = functional.one_hot(torch.cat([to_beat, fits], 1).argmax(1), 3).float()
-        gains = torch.cat([torch.where(fits[:, :1] > LEAST_FIT, gains[:, :1], 1.0), gains], 1)
+        gains = torch.cat([torch.where(fits[:, :1] > BUMP_MIN_FIT, gains[:, :1], 1.0), gains], 1)
         return Bump((best[..., None, None] * torch.cat([same, maps], 1)).sum(1), (best * gains).sum(1))
 
 
@@ -208,9 +210,9 @@ class _Stage(nn.Module):
     """(count, 3): each landmark's x, y and 1."""
     levels: Tensor
     tolerances: Tensor
-    """How much each one's grey changes over one blur."""
+    """(count,): how much each landmark's grey level changes over the length of one blur."""
     solver: Tensor
-    """(count, 7): from errors in those tolerances to changes of the map and of the gain."""
+    """(count, 7): maps errors, in units of those tolerances, to changes of the affine map and the gain."""
 
     def __init__(self, size: Sequence[int], blur_px: float, count: int) -> None:
         super().__init__()
@@ -223,16 +225,16 @@ class _Stage(nn.Module):
             self.register_buffer(name, torch.ones(shape))
 
     def forward(self, grey: Tensor, maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """From guesses (batch, guesses, 2, 3): better maps, their gains, their fits up to 1, and the guesses' fits."""
+        """Refine `maps` (batch, guesses, 2, 3). Return the new maps, their gains, their fits, and the old fits."""
         blurred, fits = self.rows @ grey @ self.columns, []
-        for step in range(STEPS):
+        for step in range(BUMP_STEPS):
             levels = self._at(blurred, self.places @ maps.transpose(2, 3))
             if step == 0:
                 gain = (levels.mean(2) / self.levels.mean()).clamp(min=0.1)
             errors = (levels / gain[..., None] - self.levels) / self.tolerances
             weights = _nearness(errors / (FIRST_REACH * NARROWING**step))
-            if step in (0, STEPS - 1):
-                fits.append(_nearness(errors / (FIRST_REACH * NARROWING ** (STEPS - 1))).mean(2))
+            if step in (0, BUMP_STEPS - 1):
+                fits.append(_nearness(errors / (FIRST_REACH * NARROWING ** (BUMP_STEPS - 1))).mean(2))
             change = (errors * weights) @ self.solver / weights.mean(2, keepdim=True).clamp(min=0.5)
             maps, gain = maps - change[..., :6].unflatten(2, (2, 3)), gain * (1 + change[..., 6])
         return maps, gain, fits[1], fits[0]
@@ -247,6 +249,6 @@ def _nearness(errors: Tensor) -> Tensor:
 
 
 def _shrinking(side: int, blur_px: float) -> Tensor:
-    """(fewer, side): Gaussian means about points a blur apart, from the first pixel to the last."""
+    """A matrix (fewer, side) of Gaussian means around points a blur apart, from the first pixel to the last."""
     centres = torch.linspace(0, side - 1, max(2, min(side, round(side / blur_px))))
     return (-0.5 * ((centres[:, None] - torch.arange(side)) / blur_px).square()).clamp(min=-40).softmax(1)

@@ -1,7 +1,9 @@
-"""Registering episodes that were recorded with the camera in different places to one view, before training.
+"""Registering episodes that were recorded from different camera positions to one view, before training.
 
-The background tells which episodes share the commonest place. The hands are found in those, and each other episode is
-then registered as a running policy would register it, by its background and its hands together.
+1. The background shows which episodes have the most common position. The hands and a `Follower` are fitted to those.
+2. The follower registers a few frames of each other episode by its background and hands, as a running policy would.
+3. If the camera has moved, the episode's move is the median over those frames, with the hands' mean parallax added to
+   its shift. One homography H (3, 3) is fitted to x -> x + u(x), and each frame is replaced by frame(H x).
 """
 
 import logging
@@ -20,12 +22,13 @@ from diffusion_policy.runtime.registration import SIDE, Registration, centred_gr
 
 log = logging.getLogger(__name__)
 
-FRAMES_AN_EPISODE = 8
-FEWEST_IN_PLACE = 4
-"""With fewer episodes in one place, the hands are first looked for in all, as their backgrounds register them."""
-LEAST_IN_PLACE = 1 / 3
-SURE_FIT, LEAST_FIT = 0.5, 0.3
-"""An episode's background alone shows that it is in place from the first, and any fit counts from the second."""
+FRAMES_PER_EPISODE = 8
+MIN_SEGMENTS_IN_PLACE = 4
+"""If fewer segments have the common position, all are registered by their backgrounds and searched for hands."""
+MIN_FRACTION_IN_PLACE = 1 / 3
+"""If no hand is found, frames are warped only if this fraction of the episodes have the common position."""
+SURE_FIT, MIN_FIT = 0.5, 0.3
+"""The fraction of landmarks found: `SURE_FIT` to be in place by the background alone, and `MIN_FIT` to be warped."""
 
 
 def register_recordings(config: HandConfig, data: Demonstrations) -> None:
@@ -42,19 +45,19 @@ def register_recordings(config: HandConfig, data: Demonstrations) -> None:
     landmarks = common_landmarks(frames_of, np.unique(owners).tolist())
     if not landmarks.any():
         return
-    places = episode_moves(map(frames_of, range(len(data.episodes))), landmarks)
-    if (in_place := (places.moved < 0.5) & (places.fits > SURE_FIT)).all():
+    points = episode_moves(map(frames_of, range(len(data.episodes))), landmarks)
+    if (in_place := (points.moved < 0.5) & (points.fits > SURE_FIT)).all():
         return
     known = replace(data, stretches=data.stretches[in_place[owners]])
-    if len(known.stretches) < FEWEST_IN_PLACE:
-        known, moved = data, np.flatnonzero(places.moved >= 0.5).tolist()
+    if len(known.stretches) < MIN_SEGMENTS_IN_PLACE:
+        known, moved = data, np.flatnonzero(points.moved >= 0.5).tolist()
         registration = registration_for(frames_of(0).shape[1:3])
-        data.warps[camera] = {episode: _homography(registration, places.moves[episode]) for episode in moved}
-    hand_map = config.found_hands(known)[1]
+        data.warps[camera] = {episode: _homography(registration, points.moves[episode]) for episode in moved}
+    hand_map = config.find_hand_map(known)[1]
     follower, data.warps[camera] = config.fitted_follower(known, hand_map), {}
-    # With neither a common place nor a hand to go by, it may be a large object that stands elsewhere each time.
-    if follower and (hand_map.hands or in_place.mean() >= LEAST_IN_PLACE):
-        _warp(data, camera, *_followed(config, data, hand_map, follower, np.flatnonzero(~in_place)))
+    # Without a common position or a hand to go by, what seems a moved camera may be a large object that was moved.
+    if follower and (hand_map.hands or in_place.mean() >= MIN_FRACTION_IN_PLACE):
+        _set_warps(data, camera, *_episode_warps(config, data, hand_map, follower, np.flatnonzero(~in_place)))
 
 
 def register_for_fine_tuning(encoder: HandCamera, data: Demonstrations) -> None:
@@ -62,11 +65,11 @@ def register_for_fine_tuning(encoder: HandCamera, data: Demonstrations) -> None:
     config, camera = encoder.config, encoder.name
     if not encoder.follower:
         return
-    warps, lost = _followed(config, data, encoder, encoder.follower, np.arange(len(data.episodes)))
+    warps, lost = _episode_warps(config, data, encoder, encoder.follower, np.arange(len(data.episodes)))
     if 2 * len(lost) <= len(data.episodes):
-        _warp(data, camera, warps, lost)
+        _set_warps(data, camera, warps, lost)
         return
-    log.info("%s is followed from where it stands in these episodes.", camera)
+    log.info("Most episodes show a scene in %s that the policy does not know, so that view is followed.", camera)
     register_recordings(config, data)
     if follower := config.fitted_follower(data, encoder):
         encoder.follower.load_state_dict(follower.state_dict())
@@ -76,24 +79,24 @@ def register_for_fine_tuning(encoder: HandCamera, data: Demonstrations) -> None:
 
 
 def warp_frames(frames: np.ndarray, episodes: np.ndarray, warps: Warps) -> None:
-    """Bring uint8 `frames` (rows, height, width, 3) of those `episodes` (rows,) into the common view, in place."""
+    """Warp uint8 `frames` (rows, height, width, 3) into the common view, in place. `episodes` (rows,) are theirs."""
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     for frame, episode in zip(frames, episodes.tolist(), strict=True):
         if episode in warps:
             frame[:] = cv2.warpPerspective(frame, warps[episode], frame.shape[1::-1], None, flags, cv2.BORDER_REPLICATE)
 
 
-def _followed(
+def _episode_warps(
     config: HandConfig, data: Demonstrations, hand_map: HandMap, follower: Follower, episodes: np.ndarray
 ) -> tuple[Warps, list[int]]:
-    """The warps of those `episodes` that have moved, and the episodes that could not be registered."""
+    """Return the warps of the `episodes` whose camera has moved, and the episodes that could not be registered."""
     rows, warps, lost = torch.from_numpy(sample_rows(data.episodes)), Warps(), []
-    rows = rows[:, :: max(1, rows.shape[1] // FRAMES_AN_EPISODE)]
+    rows = rows[:, :: max(1, rows.shape[1] // FRAMES_PER_EPISODE)]
     registration = registration_for(follower.size)
     for episode in episodes.tolist():
         frames = config.pictures(data, rows[episode])
         found = follower.register(frames, *hand_map.at_rows(data, config.features[1:], rows[episode]))
-        if found.fits.median() < LEAST_FIT:
+        if found.fits.median() < MIN_FIT:
             lost.append(episode)
         elif found.moved.median() >= 0.5:
             move, parallax = np.split(np.median(found.moves[found.moved >= 0.5].numpy(), axis=0), [8])
@@ -104,13 +107,13 @@ def _followed(
 
 
 def _homography(registration: Registration, move: np.ndarray) -> np.ndarray:
-    """The nearest to `move` (8,) in the middle of the frame, from the pixels of the common view to an episode's."""
-    places = centred_grid(5, 5, SIDE / 8).reshape(-1, 2)
-    both = np.stack([places, places + registration.flow(places, move[None])[0]]) / registration.scale
+    """Fit a homography (3, 3) from the common view's pixels to an episode's, to `move` (8,) on a central 5 x 5 grid."""
+    points = centred_grid(5, 5, SIDE / 8).reshape(-1, 2)
+    both = np.stack([points, points + registration.flow(points, move[None])[0]]) / registration.scale
     return cv2.findHomography(*both + registration.middle)[0]
 
 
-def _warp(data: Demonstrations, camera: str, warps: Warps, lost: list[int]) -> None:
+def _set_warps(data: Demonstrations, camera: str, warps: Warps, lost: list[int]) -> None:
     data.warps[camera] = warps
     if warps:
         log.info(

@@ -1,4 +1,4 @@
-"""Small square views of a frame, each centred on a point, and the keypoints in them."""
+"""Square crops of a frame and their keypoints, and pictures that show the user where hands and objects were found."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,30 +13,32 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffusion_policy.encoders.hand.following import Bump
-from diffusion_policy.encoders.keypoints import SpatialSoftmax, stage
+from diffusion_policy.encoders.keypoints import SpatialSoftmax, conv_block
 from diffusion_policy.models.layers import uniform
 
 SHIFT = 0.012
-"""In training a view's centre moves by up to this share of the frame, as it would if the camera were nudged."""
+"""In training, a crop's centre moves by up to this fraction of the frame, as it would if the camera were nudged."""
 TWIST = 0.03
-"""It also turns by up to this many radians, and zooms by this share."""
+"""In training, a crop also rotates by up to this many radians, and zooms by up to this fraction."""
 NOISE = 0.035
-"""The most noise that is added to a level, of 1."""
+"""The amplitude of the uniform noise on each colour value in training, where white is 1."""
 KEYPOINT_GAIN = 2.0
+TILE_WIDTH, LEGEND_HEIGHT = 240, 54
+COLOURS = ((0, 255, 255), (255, 0, 255), (255, 255, 0), (0, 255, 0), (255, 128, 0), (255, 255, 255))
 
 
 @dataclass(frozen=True)
 class Jitter:
-    """One draw for each row of a batch. All views of a camera share it."""
+    """A random augmentation for each row of a batch. All crops of a camera get the same one."""
 
     shift: Tensor
-    """(batch, 2), as a share of the frame's longer side."""
+    """(batch, 2): the shift, as a fraction of the frame's longer side."""
     twist: Tensor
-    """(batch, 2, 2)."""
+    """(batch, 2, 2): the rotation and the zoom."""
     gain: Tensor
-    """(batch, 1, 1, 3)."""
+    """(batch, 1, 1, 3): the factor on each colour."""
     offset: Tensor
-    """(batch, 1, 1, 1)."""
+    """(batch, 1, 1, 1): what is added to all colours."""
 
     @classmethod
     def draw(cls, frames: Tensor, colour: float) -> Self:
@@ -47,7 +49,7 @@ class Jitter:
         return cls(SHIFT * shift, twist, gain[:, None, None], colour / 8 * offset[:, None, None])
 
     def lit(self, views: Tensor) -> Tensor:
-        """Scale float views (batch, height, width, 3) from 0 to 255 to about 0 to 1, under this draw's light."""
+        """Scale float `views` (batch, height, width, 3) from 0..255 to about 0..1, and add the lighting and noise."""
         # Broadcasting over a last axis of three is several times slower than over whole rows.
         gains = (self.gain / 255).expand(-1, -1, views.shape[2], -1).flatten(2)
         views = (views.flatten(2) * gains).clamp_(max=1).view(views.shape).add_(self.offset - NOISE)
@@ -55,9 +57,9 @@ class Jitter:
 
 
 def sample(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
-    """Float views (batch, pixels, pixels, 3) of uint8 `frames` (batch, height, width, 3). Beyond a frame is black.
+    """Cut float crops (batch, pixels, pixels, 3) from uint8 `frames` (batch, height, width, 3), padded with black.
 
-    A view is the mean over blocks of `pool` in a finer one, whose (x, y, 1) `maps` (batch, 2, 3) take to the frame's.
+    Each is average-pooled from a crop `pool` times as fine, whose (x, y, 1) `maps` (batch, 2, 3) take to the frame's.
     """
     line = torch.arange(pixels * pool, device=maps.device, dtype=maps.dtype)
     places = maps[:, None, None, :, 0] * line[:, None] + maps[:, None, None, :, 1] * line[:, None, None]
@@ -68,7 +70,7 @@ def sample(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
 
 
 def sample_bytes(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
-    """The same to within rounding, for a training batch on a CPU. It never turns whole frames into floats."""
+    """A faster `sample` for training on a CPU, equal to within rounding. It never turns whole frames into floats."""
     views = np.empty((len(frames), pixels * pool, pixels * pool, 3), np.uint8)
     for frame, affine, view in zip(frames.numpy(), maps.numpy(), views, strict=True):
         cv2.warpAffine(frame, affine, view.shape[:2], view, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
@@ -79,7 +81,7 @@ def sample_bytes(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor
 
 
 class CropEncoder(nn.Module):
-    """`pixels` across, it spans the share `span` of the frame's longer `side`."""
+    """Finds keypoints in a crop that is `pixels` wide and covers the fraction `span` of the frame's longer `side`."""
 
     axes: Tensor
 
@@ -89,15 +91,15 @@ class CropEncoder(nn.Module):
         self.side, self.pixels, self.pool = side, pixels, max(1, round(span * side / pixels / 2))
         self.register_buffer("axes", torch.eye(2) * span * side / (pixels * self.pool), persistent=False)
         self.body = nn.Sequential(
-            stage(3, channels // 2, 4, 2, padding=1),
-            stage(channels // 2, channels, 3, 2),
-            stage(channels, channels, 3),
-            stage(channels, channels, 3),
+            conv_block(3, channels // 2, 4, 2, padding=1),
+            conv_block(channels // 2, channels, 3, 2),
+            conv_block(channels, channels, 3),
+            conv_block(channels, channels, 3),
         )
         self.head = SpatialSoftmax(channels, keypoints)
 
     def maps(self, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
-        """For `sample`, around `centres` (batch, 2), in the frames' pixels. A jitter is applied, and a bump undone."""
+        """The affine maps (batch, 2, 3) of crops around `centres` (batch, 2). They apply a jitter or undo a bump."""
         axes = self.axes.expand(centres.shape[0], 2, 2)
         if isinstance(change, Jitter):
             axes, centres = self.axes[0, 0] * change.twist, centres + self.side * change.shift
@@ -108,7 +110,7 @@ class CropEncoder(nn.Module):
         return maps
 
     def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
-        """(batch, pixels, pixels, 3) of about 0 to 1."""
+        """Return the crops (batch, pixels, pixels, 3), with values from about 0 to 1."""
         sampler = sample_bytes if isinstance(change, Jitter) and frames.is_cpu else sample
         views = sampler(frames, self.maps(centres, change), self.pixels, self.pool)
         if isinstance(change, Jitter):
@@ -123,92 +125,67 @@ class CropEncoder(nn.Module):
         return [self.head]
 
 
-# MERGED The hands and the objects that were found, drawn on frames of the demonstrations.
-
-
-Colour = tuple[int, int, int]
-TILE_WIDTH, LEGEND_HEIGHT = 240, 54
-COLOURS = ((0, 255, 255), (255, 0, 255), (255, 255, 0), (0, 255, 0), (255, 128, 0), (255, 255, 255))
-
-
-def pictured_rows(stretches: np.ndarray) -> Tensor:
-    """(episodes, steps): six rows of each of the first four episodes."""
-    starts, stops = stretches[:4].T
+def pictured_rows(segments: np.ndarray) -> Tensor:
+    """The rows (episodes, steps) to draw: six from each of the first four segments."""
+    starts, stops = segments[:4].T
     return torch.from_numpy(np.linspace(starts, stops - 1, 6, axis=1).astype(np.int64))
 
 
 def draw_hands(frames: np.ndarray, centres: np.ndarray, span_px: float) -> np.ndarray:
-    """One RGB picture from `frames` (episodes, steps, height, width, 3) and `centres` (episodes, steps, hands, 2).
+    """Draw a ring on each of `centres` (episodes, steps, hands, 2), and a square of `span_px` for its closest crop."""
+    zoom = TILE_WIDTH / frames.shape[3]
+    half = round(zoom * span_px / 2)
 
-    A ring marks each hand, and a square its closest view.
-    """
-    half = round(TILE_WIDTH / frames.shape[3] * span_px / 2)
+    def draw(tile: np.ndarray, hands: np.ndarray) -> None:
+        for (x, y), colour in zip(_tile_pixels(hands, zoom), cycle(COLOURS)):
+            cv2.circle(tile, (x, y), 5, colour, 2, cv2.LINE_AA)
+            cv2.rectangle(tile, (x - half, y - half), (x + half, y + half), colour)
 
-    def mark(picture: np.ndarray, x: int, y: int, colour: Colour, _: np.ndarray) -> None:
-        cv2.circle(picture, (x, y), 5, colour, 2, cv2.LINE_AA)
-        cv2.rectangle(picture, (x - half, y - half), (x + half, y + half), colour)
-
-    names = [f"hand {number + 1}" for number in range(centres.shape[2])]
     meaning = "Ring: where the policy takes the hand to be. Square: its close view."
-    return _with_legend(_tiled(frames, centres, mark), meaning, names)
+    return _sheet(frames, centres, draw, meaning, [f"hand {number + 1}" for number in range(centres.shape[2])])
 
 
 def draw_objects(frames: np.ndarray, found: np.ndarray) -> np.ndarray:
-    """As `draw_hands`, with a cross on each point of `found` (episodes, steps, points, 3) that is confidently seen."""
+    """Draw a cross on each confident detection in `found` (episodes, steps, points, 3)."""
 
-    def mark(picture: np.ndarray, x: int, y: int, colour: Colour, point: np.ndarray) -> None:
-        if point[2] > 0.5:
-            cv2.drawMarker(picture, (x, y), colour, cv2.MARKER_TILTED_CROSS, 11, 2, cv2.LINE_AA)
+    def draw(tile: np.ndarray, points: np.ndarray) -> None:
+        pixels = _tile_pixels(points, TILE_WIDTH / frames.shape[3])
+        for pixel, confidence, colour in zip(pixels, points[:, 2], cycle(COLOURS)):
+            if confidence > 0.5:
+                cv2.drawMarker(tile, pixel, colour, cv2.MARKER_TILTED_CROSS, 11, 2, cv2.LINE_AA)
 
-    names = [f"point {number + 1}" for number in range(found.shape[2])]
     meaning = "Cross: a point that was found on an object. It is missing where the detector is unsure."
-    return _with_legend(_tiled(frames, found, mark), meaning, names)
+    return _sheet(frames, found, draw, meaning, [f"point {number + 1}" for number in range(found.shape[2])])
 
 
 def draw_silhouettes(frames: np.ndarray, silhouettes: np.ndarray) -> np.ndarray:
-    """As `draw_hands`, with an outline around `silhouettes` (episodes, steps, height, width), of any resolution."""
+    """Draw an outline around `silhouettes` (episodes, steps, height, width), which may have any resolution."""
 
-    def tile(frame: np.ndarray, silhouette: np.ndarray) -> np.ndarray:
-        picture = _tile(frame)
-        inside = (cv2.resize(silhouette, picture.shape[1::-1]) > 0.5).astype(np.uint8)
-        return cv2.drawContours(
-            picture, cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)[0], -1, COLOURS[0], 2
-        )
+    def draw(tile: np.ndarray, silhouette: np.ndarray) -> None:
+        inside = (cv2.resize(silhouette, tile.shape[1::-1]) > 0.5).astype(np.uint8)
+        cv2.drawContours(tile, cv2.findContours(inside, cv2.RETR_LIST, cv2.CHAIN_APPROX_NONE)[0], -1, COLOURS[0], 2)
 
     meaning = "Outline: what the policy takes for the object that is grasped."
-    return _with_legend(_grid(tile, frames, silhouettes), meaning, ["object"])
+    return _sheet(frames, silhouettes, draw, meaning, ["object"])
 
 
-def _with_legend(picture: np.ndarray, meaning: str, names: list[str]) -> np.ndarray:
-    """Adds a strip below, which says what the marks mean and gives each of the `names` in its colour."""
-    strip = Image.new("RGB", (picture.shape[1], LEGEND_HEIGHT), (32, 32, 32))
-    pen, font, left = ImageDraw.Draw(strip), ImageFont.load_default(16), 10.0
+def _tile_pixels(points: np.ndarray, zoom: float) -> list[list[int]]:
+    return np.rint(zoom * (points[:, :2] + 0.5)).astype(int).tolist()
+
+
+def _sheet(frames: np.ndarray, found: np.ndarray, draw: Callable, meaning: str, names: list[str]) -> np.ndarray:
+    """Tile `frames` (episodes, steps, height, width, 3) into one RGB picture, with `draw(tile, found)` on each.
+
+    A legend below says what the drawings mean, and gives each of the `names` in its colour.
+    """
+    size = TILE_WIDTH, max(1, round(TILE_WIDTH / frames.shape[3] * frames.shape[2]))
+    tiles = np.array([[cv2.resize(frame, size) for frame in episode] for episode in frames])
+    for index in np.ndindex(frames.shape[:2]):
+        draw(tiles[index], found[index])
+    legend = Image.new("RGB", (frames.shape[1] * TILE_WIDTH, LEGEND_HEIGHT), (32, 32, 32))
+    pen, font, left = ImageDraw.Draw(legend), ImageFont.load_default(16), 10.0
     pen.text((left, 6), f"{meaning} Each row above is an episode, from its start to its end.", "white", font)
     for name, colour in zip(names, cycle(COLOURS)):
         pen.text((left, 28), name, colour, font)
         left += pen.textlength(name, font) + 20
-    return np.vstack([picture, np.asarray(strip)])
-
-
-def _tiled(
-    frames: np.ndarray, points: np.ndarray, mark: Callable[[np.ndarray, int, int, Colour, np.ndarray], None]
-) -> np.ndarray:
-    zoom = TILE_WIDTH / frames.shape[3]
-
-    def tile(frame: np.ndarray, own: np.ndarray) -> np.ndarray:
-        picture = _tile(frame)
-        for point, colour in zip(own, cycle(COLOURS)):
-            x, y = np.rint(zoom * (point[:2] + 0.5)).astype(int).tolist()
-            mark(picture, x, y, colour, point)
-        return picture
-
-    return _grid(tile, frames, points)
-
-
-def _tile(frame: np.ndarray) -> np.ndarray:
-    return cv2.resize(frame, (TILE_WIDTH, max(1, round(TILE_WIDTH / frame.shape[1] * len(frame)))))
-
-
-def _grid(tile: Callable[[np.ndarray, np.ndarray], np.ndarray], frames: np.ndarray, found: np.ndarray) -> np.ndarray:
-    """One row an episode, of `tile` for each of its frames and what was found in that."""
-    return np.vstack([np.hstack(list(map(tile, *episode))) for episode in zip(frames, found, strict=True)])
+    return np.vstack([*(np.hstack(list(episode)) for episode in tiles), np.asarray(legend)])

@@ -1,1 +1,1 @@
-"""The objects that a robot handles: found in the demonstrations without labels, and then detected in any frame."""
+"""Encoders of the objects that a robot handles, which are found in the demonstrations without labels."""

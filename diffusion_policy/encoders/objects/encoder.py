@@ -1,4 +1,4 @@
-"""The objects in a fixed camera's latest frame, as seen from each hand."""
+"""The encoder of where the objects in a fixed camera's latest frame lie relative to each hand."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,54 +12,54 @@ from torch import Tensor
 
 from diffusion_policy.configs import Count, Share
 from diffusion_policy.encoders.base import Demonstrations, Encoder, Frames, Survey, SurveyedConfig, precomputed
-from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_of, hands_in, other_rooms, state_feature
+from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_key, hands_in, other_rooms, state_feature
 from diffusion_policy.encoders.hand.views import draw_objects, pictured_rows
 from diffusion_policy.encoders.objects.detector import Detector, learn_objects
 from diffusion_policy.encoders.objects.finding import redundant_points
 from diffusion_policy.models.augmentation.backgrounds import RoomChanges
 from diffusion_policy.models.augmentation.state import carried
 from diffusion_policy.models.layers import Tensors, full_precision, uniform
-from diffusion_policy.models.layers.images import resize, shrunk_size
+from diffusion_policy.models.layers.images import resize
+from diffusion_policy.runtime.frame_sizes import shrunk_size
 from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
 
 WIDE_GAIN, CLOSE_GAIN = 5.0, 25.0
-"""Offsets are fractions of the frame's longer side. Each is given at both gains, and squashed at the second."""
-DETECTIONS_AN_EPISODE = 150
+"""An offset d, as a fraction of the frame's longer side, is given as WIDE_GAIN d and as tanh(CLOSE_GAIN d)."""
+DETECTIONS_PER_EPISODE = 150
 """Training detects the objects in about this many frames of an episode, and interpolates between them."""
 BLOCK_ROWS = 16
 
 
 def places_of(camera: str) -> str:
-    """The name under which a training batch holds what was detected in a camera's frames beforehand."""
+    """The key under which a training batch holds the precomputed detections in a camera's frames."""
     return precomputed(f"objects/{camera}")
 
 
 def main_task_episodes(data: Demonstrations) -> np.ndarray:
-    """(episodes, 2): the whole episodes of the task that has most of them, or none if no task does."""
+    """The whole episodes (episodes, 2) of the task that has more than half of them. Empty if no task does."""
     by_task = [whole for whole, _ in data.stretches_by_task()]
     episodes = max(by_task, key=len)
     return episodes if 2 * len(episodes) > sum(map(len, by_task)) else episodes[:0]
 
 
 def detected_rows(data: Demonstrations, camera: str, detect: Callable[[Tensor], Tensor]) -> Tensor:
-    """(rows, ...): what `detect` gives for the frame of each row, up to the last that is trained on."""
-    shape = detect(data.take(camera, torch.tensor([data.stretches[0, 0]]))).shape[1:]
-    found = torch.zeros(int(data.stretches.max()), *shape)
-    stride = max(1, round(np.median(np.diff(data.stretches)) / DETECTIONS_AN_EPISODE))
+    """The output (rows, ...) of `detect` for each row's frame, up to the last training row. Other rows are zero."""
+    stride, pieces = max(1, round(np.median(np.diff(data.stretches)) / DETECTIONS_PER_EPISODE)), []
     for start, stop in data.stretches.tolist():
         rows = torch.arange(start, stop + stride - 1, stride).clamp(max=stop - 1)
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=data.mixed):
             sampled = torch.cat([detect(data.take(camera, each)) for each in rows.split(BLOCK_ROWS)])
         columns = [np.interp(np.arange(start, stop), rows, each) for each in sampled.flatten(1).T]
-        found[start:stop] = torch.from_numpy(np.stack(columns, 1)).view(-1, *shape)
-    return found
+        pieces.append(torch.from_numpy(np.stack(columns, 1)).float().view(-1, *sampled.shape[1:]))
+    found = torch.zeros(int(data.stretches.max()), *pieces[0].shape[1:])
+    return found.index_copy_(0, data.training_rows, torch.cat(pieces))
 
 
 @dataclass(frozen=True, kw_only=True)
 class DetectionConfig(SurveyedConfig):
-    """An encoder that detects something in a camera's latest frame. For training it does so once, beforehand."""
+    """The config of an encoder that detects something in a camera's latest frame. Training precomputes that."""
 
     traces, selectable = True, False
     features: tuple[str, ...]
@@ -79,20 +79,20 @@ class ObjectsConfig(DetectionConfig):
     count: Annotated[int, Meta(ge=0, le=16)] = 3
     """At most this many objects are looked for. A checkpoint has the number of points that were kept."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 0
-    """The number that were found in the camera."""
+    """The number of hands that were found in the camera."""
     reads_rotations: bool = False
-    """As for the hands."""
+    """Whether the state's rotations are read in a continuous form, as in `HandConfig`."""
     updates: Count = 800
-    """How long the detector is trained."""
+    """The detector's training steps."""
     other_rooms: Share = 0.75
     """The fraction of the detector's training frames that get another background, distractors and other light."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     dropout: Share = 0.2
-    """In training, the confidence in a point that another one can stand in for is lowered with this chance."""
+    """The chance in training that the confidence in a redundant point is lowered."""
     mistaken: Share = 0.25
-    """In training, a point that is hidden gets a random place with this chance."""
+    """The chance in training that a hidden point gets a random position."""
     place_gain: Share = 1.0
-    """The weight of each point's place in the frame, beside its offsets. From few episodes, it tells them apart."""
+    """The weight of each point's absolute position, by which a policy could tell a few episodes apart."""
 
     def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
         camera, *vectors = self.features
@@ -116,7 +116,7 @@ class ObjectsConfig(DetectionConfig):
             return None
         log.info(
             f"Found {len(learnt.points)} point{'s' * (len(learnt.points) > 1)} on the objects in {camera}."
-            + f" {learnt.dropped} more did not hold on held-out episodes." * bool(learnt.dropped)
+            + f" {learnt.dropped} more could not be detected in held-out episodes." * bool(learnt.dropped)
         )
         weights = hand_map.state_dict() | learnt.detector.state_dict(prefix="detector.")
         weights["offsets"] = torch.from_numpy(np.stack([each.offset for each in learnt.points]))
@@ -128,12 +128,12 @@ class ObjectsConfig(DetectionConfig):
 
 
 class Objects(HandMap, Encoder):
-    """Gives each point's offset from each hand, its place in the frame, and the detector's confidence in it."""
+    """Gives each point's offset from each hand, its position in the frame, and the detector's confidence in it."""
 
     offsets: Tensor
-    """(points, 2): from a hand's pixel to each point when the hand is there."""
+    """(points, 2): the pixels from a hand to each point, when the hand is at that point's object."""
     redundant: Tensor
-    """bool (points, 1): those whose place follows from another's. Hiding any other would teach the policy to guess."""
+    """bool (points, 1): whether a point follows from another. Hiding any other would teach the policy to guess."""
 
     def __init__(self, config: ObjectsConfig, spec: Spec) -> None:
         camera, *vectors = config.features
@@ -146,9 +146,9 @@ class Objects(HandMap, Encoder):
         self.size = config.count * (4 * config.hands + 3)
 
     def precompute(self, data: Demonstrations) -> Tensors:
-        """(rows, points, 3 + hands): the detector's output, and which hand carries each point.
+        """Detect each point's x, y and confidence, and which hand carries it: (rows, points, 3 + hands).
 
-        The place of a carried point is counted from that hand, so that it follows when the robot is displaced.
+        A carried point's position is relative to that hand, so that it moves along when the robot is displaced.
         """
         hands = self.locate(data.joined(self.vectors))
         found = detected_rows(data, self.name, self.detector)
@@ -159,42 +159,36 @@ class Objects(HandMap, Encoder):
         hands = self.locate(torch.cat([seen[name][:, -1] for name in self.vectors], -1))
         with full_precision(hands):
             if places_of(self.name) in seen:
-                places, confidence, holders = seen[places_of(self.name)].split([2, 1, self.config.hands], -1)
-                places = places + (holders[..., None] * hands[:, None]).sum(2)
+                positions, confidence, holders = seen[places_of(self.name)].split([2, 1, self.config.hands], -1)
+                positions = positions + (holders[..., None] * hands[:, None]).sum(2)
                 if self.training:
-                    places, confidence = self._mistaken(places, confidence)
+                    positions, confidence = self._with_false_detections(positions, confidence)
             else:
-                places, confidence = self._detect(seen)
-            if self.training and self.config.dropout:  # Half of those are lost, and the rest are in doubt.
+                if (frames := seen.get(corrected_frames_key(self.name))) is None:
+                    frames = resize(seen[self.name][:, -1], self.frame_size)
+                with torch.no_grad():
+                    positions, confidence = self.detector(frames).split([2, 1], -1)
+            if self.training and self.config.dropout:  # Half of the lowered confidences become zero.
                 draws = uniform(*confidence.shape, like=confidence)
                 doubted = confidence * (2 * draws / self.config.dropout - 1).clamp(0, 1)
                 confidence = torch.where(self.redundant, doubted, confidence)
             side = max(self.frame_size)
-            gaps = ((places - self.offsets)[:, :, None] - hands[:, None]).flatten(2) / side
-            within = WIDE_GAIN * self.config.place_gain * (places / side - 0.5)
-            # What is hidden is detected anywhere, so its offsets fade to one value that the network can learn.
+            gaps = ((positions - self.offsets)[:, :, None] - hands[:, None]).flatten(2) / side
+            within = WIDE_GAIN * self.config.place_gain * (positions / side - 0.5)
+            # A hidden point is detected anywhere, so its offsets fade to one value that the network can learn.
             described = confidence * torch.cat([WIDE_GAIN * gaps, (CLOSE_GAIN * gaps).tanh(), within], -1)
             return torch.cat([described, 1 - confidence], -1).flatten(1)
 
-    def _mistaken(self, places: Tensor, confidence: Tensor) -> tuple[Tensor, Tensor]:
-        """Some points that are hidden get a random place and confidence.
+    def _with_false_detections(self, positions: Tensor, confidence: Tensor) -> tuple[Tensor, Tensor]:
+        """Give some of the hidden points a random position and confidence.
 
-        While a hand covers an object, the detector settles on whatever else looks most like it. The demonstrations
-        have no such thing, so the policy would follow it.
+        While a hand covers an object, the detector settles on whatever else looks most like it. The demonstrations have
+        no such false detections, so the policy would follow them.
         """
         chance, anywhere, belief = uniform(*confidence.shape[:2], 4, like=confidence).split([1, 2, 1], -1)
         mistaken = (confidence < 0.5) & (chance < self.config.mistaken)
-        return (
-            torch.where(mistaken, anywhere * max(self.frame_size), places),
-            torch.where(mistaken, (3 * belief - 1).clamp(0, 1), confidence),
-        )
-
-    def _detect(self, seen: Tensors) -> tuple[Tensor, Tensor]:
-        if (frames := seen.get(corrected_frames_of(self.name))) is None:
-            frames = resize(seen[self.name][:, -1], self.frame_size)
-        with torch.no_grad():
-            places, confidence = self.detector(frames).split([2, 1], -1)
-        return places, confidence
+        positions = torch.where(mistaken, anywhere * max(self.frame_size), positions)
+        return positions, torch.where(mistaken, (3 * belief - 1).clamp(0, 1), confidence)
 
     def picture(self, data: Demonstrations) -> np.ndarray:
         frames = data.take(self.name, pictured_rows(data.stretches))

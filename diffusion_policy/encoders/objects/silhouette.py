@@ -1,6 +1,15 @@
-"""The object that a hand goes to grasp, as a wrist camera sees it: its place, its size and its angle.
+"""The encoder of the object that a hand is about to grasp, as a wrist camera sees it: its position, size and angle.
 
-A small network marks the object's pixels, and the policy gets the moments of that silhouette.
+A small network segments the object, and the policy gets the `moments` of that silhouette.
+
+The segmenter's labels come from the demonstrations. The object grows as the hand comes near, and stays large while it
+is held. The table and the fingers do not grow, and what only stands nearby is left behind. With n(c) the number of
+pixels of colour c in a frame, averaged over the episodes, a colour's growth is
+
+    growth(c) = m / (m + n_start(c)),    m = min(n_grasp(c), n_held(c)).
+
+The object is the patch of growing colours that lies at one position in most grasps. From each grasp it is tracked from
+frame to frame, back to the start and on until it is released.
 """
 
 import logging
@@ -20,15 +29,9 @@ from diffusion_policy.configs import Count
 from diffusion_policy.encoders.base import Demonstrations, Encoder, Survey, precomputed
 from diffusion_policy.encoders.hand.camera import hands_in, is_fixed_camera
 from diffusion_policy.encoders.hand.views import draw_silhouettes, pictured_rows
-from diffusion_policy.encoders.objects.detector import (
-    BATCH_SIZE,
-    FEWEST_EPISODES,
-    STRIDE,
-    HeatMaps,
-    minimise,
-    train_and_check,
-)
+from diffusion_policy.encoders.objects.detector import BATCH_SIZE, STRIDE, HeatMaps, minimise, train_and_check
 from diffusion_policy.encoders.objects.encoder import DetectionConfig, detected_rows, main_task_episodes
+from diffusion_policy.encoders.objects.finding import MIN_EPISODES
 from diffusion_policy.models.augmentation import ACTIONS
 from diffusion_policy.models.augmentation.backgrounds import RoomChanges
 from diffusion_policy.models.layers import Tensors, full_precision, normal
@@ -37,26 +40,26 @@ from diffusion_policy.spec import Spec
 
 log = logging.getLogger(__name__)
 
-
-# MERGED Which pixels of a wrist camera's frames show the object that the hand goes to grasp, as labels for a segmenter.
-# MERGED That object grows as the hand comes near, and stays large while it is held. The table and the fingers do not grow, and
-# MERGED what only stands nearby is left behind. With n(c) the number of pixels of colour c in a frame, a colour's growth is
-# MERGED     growth(c) = m / (m + n_start(c)),    m = min(n_grasp(c), n_held(c)),
-# MERGED where each n is a mean over the episodes. The object is the patch of growing colours that lies at one place at most
-# MERGED grasps. From each grasp it is followed, from frame to frame, back to the start and on until it is let go.
-
-
 LEVELS, COLOUR_BLUR = 16, 0.8
-"""Each of red, green and blue is cut into so many levels, and the counts are blurred by so many of those."""
-LEAST_GROWTH = 0.6
-LEAST_AGREEMENT, LEAST_AREA = 0.6, 0.003
-"""The object lies where this fraction of the grasps show a growing colour, over at least this fraction of the frame."""
-OWN_SHARE = 0.05
-"""A colour is the object's if, at the grasps, this fraction of its pixels lie there."""
+"""The colour histogram has `LEVELS` bins a channel, and a Gaussian blur with a deviation of `COLOUR_BLUR` bins."""
+MIN_GROWTH = 0.6
+MIN_AGREEMENT, MIN_AREA = 0.6, 0.003
+"""The object lies where `MIN_AGREEMENT` of the grasps show a growing colour, over at least `MIN_AREA` of the frame."""
+MIN_ON_OBJECT = 0.05
+"""A colour is the object's if, at the grasps, this fraction of its pixels lie on the object."""
 APPROACH_FRAMES, HELD_FRAMES = 12, 4
-REACH = 0.06
-"""How far the object may be from where it was in the frame before, as a fraction of the frame's longer side."""
+MAX_MOTION = 0.06
+"""How far the object may move between two labelled frames, as a fraction of the frame's longer side."""
 
+SIDE_PX = 80
+"""Frames are subsampled to a longer side of about this."""
+MAX_EPISODES = 40
+MIN_IOU = 0.5
+"""The segmenter is kept if it reaches this intersection over union with the labels of held-out approaches."""
+MOMENTS, MIN_SPREAD, CLOSE_GAIN = 10, 0.05, 3.0
+"""Each moment is scaled by its spread, at least `MIN_SPREAD`, to x, and also given as tanh(CLOSE_GAIN x)."""
+NOISE = 0.05
+"""In training, each moment gets this fraction of its spread as noise."""
 FramesAt = Callable[[np.ndarray], np.ndarray]
 
 
@@ -65,37 +68,37 @@ class Masks:
     frames: np.ndarray
     """uint8 (episodes, APPROACH_FRAMES + HELD_FRAMES, height, width, 3). The approach ends with the grasp."""
     masks: np.ndarray
-    """bool, the same without the colours."""
+    """bool (episodes, APPROACH_FRAMES + HELD_FRAMES, height, width): the object's pixels."""
 
 
 @dataclass(frozen=True)
 class _Grasp:
     rows: np.ndarray
-    """(episodes, APPROACH_FRAMES + HELD_FRAMES)."""
+    """(episodes, APPROACH_FRAMES + HELD_FRAMES): the dataset's rows around each episode's grasp."""
     growing: np.ndarray
-    """bool (LEVELS ** 3,)."""
-    place: np.ndarray
+    """bool (LEVELS ** 3,): the object's colours."""
+    region: np.ndarray
     """bool (height, width): where the object lies when it is grasped."""
 
 
 def find_grasped(frames_at: FramesAt, grippers: np.ndarray, episodes: np.ndarray, fewest: int) -> Masks | None:
-    """Return None unless something grows before a grasp in at least `fewest` of the `episodes` (episodes, 2).
+    """Label the object that grows before a grasp in at least `fewest` of `episodes` (episodes, 2), or return None.
 
-    `grippers` (rows, grippers) are their commands. Which one carries the camera, and which way it closes, is not known.
-    So the grasp is the first move of any of them before which something grows, or else the second.
+    `grippers` (rows, grippers) holds the grippers' commands. It is not known which one carries the camera, or which way
+    it closes. So the grasp is the first move of any gripper if something grows before it, or else the second.
     """
     for move in (0, 1):
         moves = (_rows_around(command, episodes, move) for command in grippers.T)
         grasps = [_grasp(frames_at, rows) for rows in moves if len(rows) >= max(fewest, len(episodes) / 2)]
-        best = max(grasps, key=lambda each: each.place.sum(), default=None)
-        if best and best.place.mean() >= LEAST_AREA:
+        best = max(grasps, key=lambda each: each.region.sum(), default=None)
+        if best and best.region.mean() >= MIN_AREA:
             frames = np.stack([frames_at(rows) for rows in best.rows])
-            return Masks(frames, np.stack([_followed(best.growing[_colours(each)], best.place) for each in frames]))
+            return Masks(frames, np.stack([_tracked(best.growing[_colours(each)], best.region) for each in frames]))
     return None
 
 
 def _rows_around(command: np.ndarray, episodes: np.ndarray, move: int) -> np.ndarray:
-    """For each episode in which the gripper makes that `move`, counted from 0: rows up to it, and rows after it."""
+    """The rows before and after the gripper's `move`-th opening or closing, from 0, in each episode that has one."""
     high, rows = command > np.mean(np.quantile(command, [0.02, 0.98])), []
     for start, stop in episodes:
         moves = [*(start + np.flatnonzero(np.diff(high[start:stop]))), stop - 1]
@@ -106,12 +109,12 @@ def _rows_around(command: np.ndarray, episodes: np.ndarray, move: int) -> np.nda
 
 
 def _colours(frames: np.ndarray) -> np.ndarray:
-    """Each pixel's colour as one number."""
+    """The index of each pixel's bin in the colour histogram."""
     return (frames // (256 // LEVELS)).astype(np.int16) @ np.array([LEVELS**2, LEVELS, 1], np.int16)
 
 
 def _counts(colours: np.ndarray) -> np.ndarray:
-    """(LEVELS ** 3,): the mean number of pixels of each colour in `colours` (frames, ...)."""
+    """The mean number of pixels (LEVELS ** 3,) in each bin, over `colours` (frames, ...)."""
     counts = np.bincount(colours.ravel(), minlength=LEVELS**3) / len(colours)
     return ndimage.gaussian_filter(counts.reshape((LEVELS,) * 3), COLOUR_BLUR).ravel()
 
@@ -121,19 +124,19 @@ def _grasp(frames_at: FramesAt, rows: np.ndarray) -> _Grasp:
     frames = [frames_at(rows[:, stage]) for stage in stages]
     first, grasped, held = map(_colours, frames)
     kept = np.minimum(_counts(grasped), _counts(held))
-    growing = kept > LEAST_GROWTH * (kept + _counts(first) + 0.01)
+    growing = kept > MIN_GROWTH * (kept + _counts(first) + 0.01)
     # A part of the robot that falls into shade also seems to grow, but it changes less than where an object arrives.
     arrived = (growing[grasped] * np.abs(frames[1] - np.median(frames[0], axis=0)).max(-1)).mean(0)
-    patches, count = ndimage.label((growing[grasped].mean(0) > LEAST_AGREEMENT) & (arrived > arrived.max() / 2))
-    place = patches == 1 + np.argmax(ndimage.sum_labels(arrived, patches, range(1, 2 + count)))
-    return _Grasp(rows, growing & (_counts(grasped[:, place]) > OWN_SHARE * _counts(grasped)), place)
+    patches, count = ndimage.label((growing[grasped].mean(0) > MIN_AGREEMENT) & (arrived > arrived.max() / 2))
+    region = patches == 1 + np.argmax(ndimage.sum_labels(arrived, patches, range(1, 2 + count)))
+    return _Grasp(rows, growing & (_counts(grasped[:, region]) > MIN_ON_OBJECT * _counts(grasped)), region)
 
 
-def _followed(growing: np.ndarray, place: np.ndarray) -> np.ndarray:
-    """Return one episode's masks: the patches of `growing` (frames, height, width) that lead on from `place`."""
-    masks, near = np.zeros_like(growing), np.ones((2 * round(REACH * max(place.shape)) + 1,) * 2, np.uint8)
+def _tracked(growing: np.ndarray, region: np.ndarray) -> np.ndarray:
+    """Return one episode's masks: the patches of `growing` (frames, height, width) that lead on from `region`."""
+    masks, near = np.zeros_like(growing), np.ones((2 * round(MAX_MOTION * max(region.shape)) + 1,) * 2, np.uint8)
     for frames in (range(APPROACH_FRAMES - 1, -1, -1), range(APPROACH_FRAMES, len(growing))):
-        last = place
+        last = region
         for frame in frames:
             patches = ndimage.label(growing[frame], np.ones((3, 3)))[0]
             masks[frame] = np.isin(patches, patches[cv2.dilate(last.astype(np.uint8), near) > 0]) & (patches > 0)
@@ -141,44 +144,27 @@ def _followed(growing: np.ndarray, place: np.ndarray) -> np.ndarray:
     return masks
 
 
-SIDE = 80
-"""Frames are thinned to a longer side of about this."""
-MOST_EPISODES = 40
-LEAST_OVERLAP = 0.5
-"""The segmenter holds if, in approaches that it was not shown, its silhouettes share this much with the labels."""
-MOMENTS, LEAST_SPREAD, CLOSE_GAIN = 10, 0.05, 3.0
-NOISE = 0.05
-"""In training, each moment gets this fraction of its spread as noise."""
-
-
-def silhouette_of(camera: str) -> str:
-    """The name under which a training batch holds the moments that were worked out beforehand."""
-    return precomputed(f"silhouette/{camera}")
-
-
 @dataclass(frozen=True, kw_only=True)
 class SilhouetteConfig(DetectionConfig):
     kind: str = "silhouette"
     count: Annotated[int, Meta(ge=0, le=1)] = 1
-    """With 0, no object is looked for."""
+    """The number of objects to look for. 0 turns this encoder off."""
     updates: Count = 300
-    """How long the segmenter is trained."""
+    """The segmenter's training steps."""
 
     def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
         assert data.spec is not None
         camera, episodes = self.features[0], main_task_episodes(data)
         grippers = [index for index, role in enumerate(data.spec.action.roles or ()) if role == "gripper"]
-        if (
-            not (self.count and grippers and len(episodes))
-            or hands_in(camera, earlier)
-            or is_fixed_camera(data, camera)
-        ):
+        if not (self.count and grippers and len(episodes)):
+            return None
+        if hands_in(camera, earlier) or is_fixed_camera(data, camera):
             return None
         labels = find_grasped(
-            lambda rows: thinned(data.take(camera, torch.from_numpy(rows))).numpy(),
+            lambda rows: _subsampled(data.take(camera, torch.from_numpy(rows))).numpy(),
             data.joined([ACTIONS])[:, grippers].numpy(),
-            episodes[:MOST_EPISODES],
-            FEWEST_EPISODES,
+            episodes[:MAX_EPISODES],
+            MIN_EPISODES,
         )
         if not (labels and (segmenter := learn_segmenter(labels, self.updates, mixed=data.mixed))):
             log.info("No object in %s grows before the grasp and can be recognised in other episodes.", camera)
@@ -191,25 +177,25 @@ class SilhouetteConfig(DetectionConfig):
         return Silhouette(self, spec)
 
 
-def thinned(frames: Tensor) -> Tensor:
-    """Every so many pixels of (batch, height, width, 3), each way."""
-    step = max(1, round(max(int(side) for side in frames.shape[1:3]) / SIDE))
+def _subsampled(frames: Tensor) -> Tensor:
+    """Take every n-th row and column of `frames` (batch, height, width, 3), for a longer side near `SIDE_PX`."""
+    step = max(1, round(max(int(side) for side in frames.shape[1:3]) / SIDE_PX))
     return frames[:, ::step, ::step]
 
 
 class Segmenter(HeatMaps):
-    """Frames (batch, height, width, 3) to logits (batch, height / 2, width / 2)."""
+    """Turns frames (batch, height, width, 3) into logits (batch, height / 2, width / 2)."""
 
     def __init__(self) -> None:
         super().__init__(1)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.heat(frames)[:, 0] - 4  # Most pixels are not the object, so that needs no learning.
+        return self.heat(frames)[:, 0] - 4  # The bias is a prior: most pixels are not the object.
 
     def segment(self, frames: Tensor) -> Tensor:
-        """(batch, height, width) at the segmenter's resolution. Faint marks are cut, since they would add up."""
+        """Soft masks (batch, height, width) at the segmenter's resolution. Faint values, which add up, become 0."""
         with torch.no_grad():
-            return (2 * self(thinned(frames)).sigmoid() - 0.5).clamp(0, 1)
+            return (2 * self(_subsampled(frames)).sigmoid() - 0.5).clamp(0, 1)
 
     def measure(self, frames: Tensor) -> Tensor:
         silhouettes = self.segment(frames)
@@ -218,7 +204,7 @@ class Segmenter(HeatMaps):
 
 
 def learn_segmenter(labels: Masks, updates: int, *, mixed: bool) -> Segmenter | None:
-    """Return None if it does not hold on the episodes that are kept from it at first."""
+    """Train a segmenter on `labels`. Return None if it fails on held-out episodes."""
     frames, masks = torch.from_numpy(labels.frames), torch.from_numpy(labels.masks).float()
 
     def train(segmenter: Segmenter, episodes: np.ndarray, updates: int, rate: float) -> None:
@@ -236,13 +222,13 @@ def learn_segmenter(labels: Masks, updates: int, *, mixed: bool) -> Segmenter | 
         with torch.no_grad():
             found = segmenter(frames[checked, :APPROACH_FRAMES].flatten(0, 1)).sigmoid()
         wanted = functional.avg_pool2d(masks[checked, :APPROACH_FRAMES].flatten(0, 1), STRIDE)
-        return None if found.minimum(wanted).sum() < LEAST_OVERLAP * found.maximum(wanted).sum() else segmenter
+        return None if found.minimum(wanted).sum() < MIN_IOU * found.maximum(wanted).sum() else segmenter
 
     return train_and_check(Segmenter, train, check, np.arange(len(frames)), updates)
 
 
 def _recoloured(frames: Tensor, masks: Tensor) -> Tensor:
-    """`frames` (batch, height, width, 3) in other light. In some, what lies apart from `masks` takes another colour."""
+    """Relight `frames` (batch, height, width, 3). In a quarter of them, also recolour what lies outside `masks`."""
     count, (dimmest, brightest) = len(frames), np.log(RoomChanges.brightness)
     apart = (functional.max_pool2d(masks, 3, 1, 1) == 0)[..., None] & (torch.rand(count, 1, 1, 1) < 0.25)
     frames = torch.where(apart, frames * (0.4 + 1.2 * torch.rand(count, 1, 1, 3)), frames)
@@ -252,11 +238,17 @@ def _recoloured(frames: Tensor, masks: Tensor) -> Tensor:
 
 
 def moments(silhouettes: Tensor) -> Tensor:
-    """(batch, height, width), from 0 to 1, to (batch, MOMENTS). The frame reaches from -1 to 1 each way.
+    """Describe soft masks m (batch, height, width), from 0 to 1, by (batch, MOMENTS) numbers.
 
-    With z = x + iy counted from the centroid, and r^2 the mean of |z|^2, they are: whether anything is seen, the square
-    root of the area, r, the centroid, the mean of z^2 / r^2, which gives the long axis, and that of z |z|^2 / r^3,
-    which tells its two ends apart. The last is the area over r^2, which falls when something else is marked too.
+    x and y run from -1 to 1 across the frame. With M = sum m, area = M / (height * width), E[v] = sum m v / (M + 1),
+    the centroid c = E[x + iy], z = x + iy - c and r^2 = E[|z|^2] + 0.001, the numbers are
+
+        0      tanh(M / 2)                    whether anything is seen
+        1, 2   sqrt(area), r                  the size
+        3, 4   c                              the position; a complex number gives its real and imaginary parts
+        5, 6   E[z^2] / r^2                   the long axis, at twice its angle
+        7, 8   tanh(3 E[z |z|^2] / r^3)       which end of that axis is which; tanh applies to each part
+        9      area / r^2                     the compactness, which falls when something else is segmented too
     """
     y, x = (torch.linspace(-1, 1, int(side), device=silhouettes.device) for side in silhouettes.shape[1:])
     total = silhouettes.sum((1, 2))
@@ -276,7 +268,7 @@ def moments(silhouettes: Tensor) -> Tensor:
 
 
 class Silhouette(Encoder):
-    """Gives how each moment differs from its usual value at the grasp: coarsely, and magnified and squashed."""
+    """Gives each moment's difference from its median at the grasp, once coarse and once fine."""
 
     at_grasp: Tensor
     spread: Tensor
@@ -284,22 +276,21 @@ class Silhouette(Encoder):
     def __init__(self, config: SilhouetteConfig, spec: Spec) -> None:
         super().__init__()
         self.name, self.size = config.features[0], 2 * MOMENTS
-        self.frame_size = config.frames(spec)[self.name].size
+        self.frame_size, self.key = config.frames(spec)[self.name].size, precomputed(f"silhouette/{self.name}")
         self.segmenter = Segmenter().requires_grad_(False)
         self.register_buffer("at_grasp", torch.zeros(MOMENTS))
         self.register_buffer("spread", torch.ones(MOMENTS))
 
     def fit(self, data: Demonstrations) -> None:
-        self.spread.copy_(
-            self.segmenter.measure(data.take(self.name, data.spread_rows())).std(0).clamp(min=LEAST_SPREAD)
-        )
+        measured = self.segmenter.measure(data.take(self.name, data.spread_rows()))
+        self.spread.copy_(measured.std(0).clamp(min=MIN_SPREAD))
 
     def precompute(self, data: Demonstrations) -> Tensors:
-        return {silhouette_of(self.name): detected_rows(data, self.name, self.segmenter.measure)}
+        return {self.key: detected_rows(data, self.name, self.segmenter.measure)}
 
     def forward(self, seen: Tensors) -> Tensor:
         with full_precision(self.spread):
-            if (found := seen.get(silhouette_of(self.name))) is None:
+            if (found := seen.get(self.key)) is None:
                 found = self.segmenter.measure(resize(seen[self.name][:, -1], self.frame_size))
             scaled = (found - self.at_grasp) / self.spread
             if self.training:
