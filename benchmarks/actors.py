@@ -13,7 +13,7 @@ import torch
 import diffusion_policy
 from diffusion_policy.evaluation.evaluate import task_for_policy
 from diffusion_policy.rl.actors import LOOPBACK, OBJECT_STORE_BYTES, import_ray
-from diffusion_policy.rl.chooser_actor import Actor, Runner
+from diffusion_policy.rl.chooser_actor import ChooserActor, ChooserRunner
 from diffusion_policy.rl.chooser_setup import first_round, make_learner, with_chooser
 from diffusion_policy.rl.settings import Algorithm, PracticeSettings
 from diffusion_policy.tasks.loading import load_torch
@@ -40,7 +40,7 @@ def one_core_each(name: str, algo: Algorithm) -> None:
     task = task_for_policy(policy, None, None)
     network, _ = with_chooser(policy.network, task, settings)
     learner = make_learner(network, task, settings, first_round(network, task, settings))
-    actor = Actor(Runner(network, task, settings), settings, 0, 1, ())
+    actor = ChooserActor(ChooserRunner(network, task, settings), settings, 0, 1, ())
     weights = learner.weights(0, 0)
     actor.play(weights)
     playing_s = learning_s = decisions = size = 0.0
@@ -49,7 +49,7 @@ def one_core_each(name: str, algo: Algorithm) -> None:
         experience = actor.play(weights)
         played = time.process_time()
         learner.absorb(experience)
-        while not learner.hungry:
+        while not learner.needs_experience:
             learner.update(0.5)
         playing_s, learning_s = playing_s + played - began, learning_s + time.process_time() - played
         decisions, size = decisions + experience.decisions, size + experience.size_bytes

@@ -23,7 +23,7 @@ from diffusion_policy.runtime.controller import ALARM_STEPS, Controller
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.keys import Mapped
+from diffusion_policy.tasks.keys import MappedSimulator
 
 ROW = np.zeros(1, np.int64)
 FIRST_STEPS = 10
@@ -53,7 +53,7 @@ def mistakes(spec: Spec, random: np.random.Generator) -> dict[str, Callable[[Arr
     return found
 
 
-def play(controller: Controller, simulator: Mapped, seed: int, max_steps: int) -> tuple[bool, list[Arrays]]:
+def play(controller: Controller, simulator: MappedSimulator, seed: int, max_steps: int) -> tuple[bool, list[Arrays]]:
     """Whether it succeeded, and what it saw. Only the frames that the policy or the alarm reads are drawn."""
     glance, seen = simulator.observe_without_drawing, list[Arrays]()
     every = math.gcd(ALARM_STEPS, controller.policy.spec.action_horizon)

@@ -18,7 +18,7 @@ from diffusion_policy.errors import SettingsError
 T = TypeVar("T")
 SamplerName = Literal["euler", "ddpm", "ddim"]
 Count = Annotated[int, Meta(ge=1)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
 Width = Annotated[int, Meta(ge=2, le=4096)]
 
 

@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 from diffusion_policy.errors import SettingsError
 
 MAX_HORIZON = 1024
-USUAL_SIDE = 128
+DEFAULT_SIDE = 128
 """The longer side of the frames that the camera presets train on."""
-USUAL_HZ = 30.0
+DEFAULT_HZ = 30.0
 """The control rate that is assumed where the data or the policy does not give one."""
 SMALLEST_SIDE = 4
 """An array with fewer pixels than this along a side is not taken for a frame of another size."""

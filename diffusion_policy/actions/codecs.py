@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from diffusion_policy.actions.base import Codec, CodecConfig
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.models.augmentation import path_of
+from diffusion_policy.models.augmentation import path_key
 from diffusion_policy.models.layers import MinMax, Tensors, full_precision
 from diffusion_policy.models.layers.poses import (
     POSE_SIZE,
@@ -243,7 +243,7 @@ class Targets(Codec):
     def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
         with full_precision(actions):
             steps = actions - self.rest
-            if path_of(self.loops[0].response.feature) in seen:
+            if path_key(self.loops[0].response.feature) in seen:
                 progress = self._recorded_progress(steps, seen)
             else:  # Committed actions are followed by NaN, which must not spread to the rows before it.
                 progress = self.summing @ torch.where(self.is_delta & ~steps.isnan(), steps, 0)
@@ -254,7 +254,7 @@ class Targets(Codec):
             targets = self._rotated(actions, seen, into_hand=False)
             return torch.where(self.is_delta, self.undoing @ targets, targets) + self.rest
 
-    def from_standing(self, actions: Tensor) -> Tensor:
+    def for_stationary_robot(self, actions: Tensor) -> Tensor:
         """The deltas that have the same targets as the open-loop `actions` if the robot stands still, so p = 0."""
         return actions + self.gain * self.summing @ torch.where(self.is_delta, actions - self.rest, 0)
 
@@ -262,7 +262,7 @@ class Targets(Codec):
         progress = torch.zeros_like(steps)
         for loop in self.loops:
             response = loop.response
-            path, now = seen[path_of(response.feature)], seen[response.feature][:, -1:]
+            path, now = seen[path_key(response.feature)], seen[response.feature][:, -1:]
             if loop.rotation:
                 later, back = read_rotation(path, loop.rotation), read_rotation(now, loop.rotation)[:, 0].mT
                 if response.frame == "world":

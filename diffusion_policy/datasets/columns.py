@@ -168,7 +168,7 @@ RangeData = tuple[Literal["depth", "points"], tuple[int, ...]]
 """The kind of a column of depth maps or point clouds, and the shape of one row as it is read."""
 
 
-def by_shape(shape: tuple[int, ...]) -> RangeData | None:
+def range_data_by_shape(shape: tuple[int, ...]) -> RangeData | None:
     """Whether rows of this stored shape could be depth or a point cloud, and their shape as it is read."""
     if len(shape) == 2 and shape[1] in (3, 6):
         return "points", shape
@@ -177,8 +177,8 @@ def by_shape(shape: tuple[int, ...]) -> RangeData | None:
 
 
 def range_data_by_name(key: str, shape: tuple[int, ...]) -> RangeData | None:
-    """The result of `by_shape` if the column's name also suggests that kind, and otherwise None."""
-    if (found := by_shape(shape)) is None:
+    """The result of `range_data_by_shape` if the column's name also suggests that kind, and otherwise None."""
+    if (found := range_data_by_shape(shape)) is None:
         return None
     if found[0] == "depth":
         return found if _DEPTH.search(key.lower()) else None

@@ -219,7 +219,7 @@ class Decoder:
         self._decode_requested(self._requested.popleft)
         self._wait_until(done)
 
-    def decode_a_stretch(self) -> bool:
+    def decode_segment(self) -> bool:
         """Decode one segment in the caller's thread. Returns False if none is left to take."""
         with self._changed:
             if self._closed or self._error or not self._segments:
@@ -234,7 +234,7 @@ class Decoder:
         """Decode all that is left, and raise whatever went wrong."""
         if self.rows_left:
             with progress_bar("Decoding", total := self._total_rows) as bar:
-                while self.decode_a_stretch():
+                while self.decode_segment():
                     bar(total - self.rows_left, f"{total - self.rows_left:,} of {total:,} frames")
                 self._wait_until(lambda: not self.rows_left)
                 bar(total, f"{total:,} frames")
@@ -276,7 +276,7 @@ class Decoder:
         with suppress(BaseException):  # `_decode` has kept the error for the readers.
             while not (self._closed or self._error):
                 self._decode_requested(self._requested.pop)
-                self.decode_a_stretch()
+                self.decode_segment()
                 with self._changed:
                     self._changed.wait_for(lambda: self._requested or self._segments or self._closed)
 

@@ -9,7 +9,7 @@ import numpy as np
 from diffusion_policy.datasets.columns import clock_keys
 from diffusion_policy.errors import COPY_AGAIN, DataError, some
 from diffusion_policy.memory import memory_bytes
-from diffusion_policy.spec import USUAL_HZ
+from diffusion_policy.spec import DEFAULT_HZ
 
 if TYPE_CHECKING:
     from diffusion_policy.datasets.source import EpisodeSource
@@ -112,7 +112,7 @@ def _episode_rates(source: "EpisodeSource", key: str) -> np.ndarray | None:
         return None
     if 2 * np.isfinite(periods).sum() < len(periods):
         return None
-    per_unit, expected = _median_rate(1 / periods), source.fps or USUAL_HZ
+    per_unit, expected = _median_rate(1 / periods), source.fps or DEFAULT_HZ
     rates = UNITS_PER_SECOND[np.abs(np.log(UNITS_PER_SECOND * per_unit / expected)).argmin()] / periods
     if not PLAUSIBLE[0] <= _median_rate(rates) / expected <= PLAUSIBLE[1]:
         source.warn(

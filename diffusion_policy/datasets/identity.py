@@ -28,13 +28,13 @@ def episode_spans(episode_ends: np.ndarray) -> np.ndarray:
     return np.stack([np.concatenate([[0], episode_ends[:-1]]), episode_ends], axis=1)
 
 
-def stretches_within(segments: np.ndarray, kept: np.ndarray) -> np.ndarray:
+def segments_within(segments: np.ndarray, kept: np.ndarray) -> np.ndarray:
     """Cut `segments` (n, 2) down to their unbroken runs of `kept` rows. Returns (runs, 2) of start and stop."""
     edges = (start + np.flatnonzero(np.diff(kept[start:stop], prepend=False, append=False)) for start, stop in segments)
     return np.concatenate([np.empty(0, np.int64), *edges]).reshape(-1, 2)
 
 
-def episode_mark(actions: np.ndarray) -> str:
+def episode_hash(actions: np.ndarray) -> str:
     """A short hash of an episode's actions, which identifies the episode in any file or format."""
     return hashlib.sha256(actions.astype("<f4").tobytes()).hexdigest()[:12]
 

@@ -124,7 +124,7 @@ def chosen_layout(source: EpisodeSource, observe: Sequence[str], action: Sequenc
             f"it. List what to observe, with it or without: --observe {' '.join([*doubtful, *usable])}"
         )
     views: dict[str, ColumnView] = {}
-    if usable and not observe and INSTRUCTION not in usable and has_several(source):
+    if usable and not observe and INSTRUCTION not in usable and has_several_instructions(source):
         usable.append(INSTRUCTION)
     for word in observe or usable:
         name, _, text = word.partition("=") if "=" in word and word not in source.columns else (word, "", word)
@@ -161,7 +161,7 @@ def describe_layout(source: EpisodeSource, layout: Layout) -> str:
     return text
 
 
-def has_several(source: EpisodeSource) -> bool:
+def has_several_instructions(source: EpisodeSource) -> bool:
     """Whether the dataset has more than one distinct instruction."""
     texts = source.instructions()
     return texts is not None and sum(map(bool, texts.merged().distinct)) > 1

@@ -17,7 +17,6 @@ from diffusion_policy.datasets.columns import (
     TASK_NUMBER,
     Texts,
     bookkeeping_keys,
-    by_shape,
     find_action_keys,
     image_shape,
     instruction_key,
@@ -25,6 +24,7 @@ from diffusion_policy.datasets.columns import (
     named_as_image,
     privileged_keys,
     range_data_by_name,
+    range_data_by_shape,
 )
 from diffusion_policy.datasets.files import checked_episode_ends, require_memory, valid_fps
 from diffusion_policy.datasets.identity import signature
@@ -227,7 +227,7 @@ class EpisodeSource(ABC):
 
     def take_as_range_data(self, key: str) -> None:
         """Read a column of the kind "other" as depth or as points from now on, if its shape allows that."""
-        if (range_data := by_shape(self.columns[key].shape)) and self.holds_numbers(key):
+        if (range_data := range_data_by_shape(self.columns[key].shape)) and self.holds_numbers(key):
             self.columns[key] = Column(*range_data)
 
     def number_from(self, first: int) -> None:

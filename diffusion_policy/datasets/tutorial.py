@@ -45,9 +45,9 @@ class PushTImageDataset(Dataset[dict[str, np.ndarray]]):
             findings = Findings(source, vectors)
             if np.diff(source.episode_ends, prepend=0).min() < fewest:
                 findings.check_lengths(pred_horizon, fewest)
-            self._rows = findings.tame_windows(self._rows)
+            self._rows = findings.inlier_windows(self._rows)
             self._frames = _read_first(source, "image", "img", "image")
-        self.stats = {key: get_data_stats(values[~findings.wild_rows]) for key, values in vectors.items()}
+        self.stats = {key: get_data_stats(values[~findings.outlier_rows]) for key, values in vectors.items()}
         self._normalised = {key: normalize_data(values, self.stats[key]) for key, values in vectors.items()}
         findings.log()
 

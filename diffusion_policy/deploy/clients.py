@@ -21,7 +21,7 @@ from diffusion_policy.runtime.predictor import ServerOptions
 from diffusion_policy.runtime.rotations import difference
 from diffusion_policy.runtime.trials.entries import End, Mark, Start, read_entry
 from diffusion_policy.runtime.trials.recorder import Recorder, TrialLog
-from diffusion_policy.spec import USUAL_HZ
+from diffusion_policy.spec import DEFAULT_HZ
 
 log = logging.getLogger(__name__)
 
@@ -201,4 +201,4 @@ class Client:
         return self.service.recording is self
 
     def _seconds(self, steps: int) -> float:
-        return steps / (self.service.pace.speed * (self.service.spec.control_hz or USUAL_HZ))
+        return steps / (self.service.pace.speed * (self.service.spec.control_hz or DEFAULT_HZ))

@@ -32,7 +32,7 @@ class Demonstrations:
     """Each observed vector, (windows, obs_horizon, size), in windows that together cover the training rows."""
     actions: Tensor
     """The actions of those windows, (windows, pred_horizon, size)."""
-    stretches: np.ndarray
+    segments: np.ndarray
     """(segments, 2): the first row of each training segment in the dataset, and the row after its last."""
     take: Callable[[str, Tensor], Tensor]
     """Reads a feature at any rows of the dataset. Frames have the size that the encoders ask for."""
@@ -59,18 +59,18 @@ class Demonstrations:
 
     @property
     def training_rows(self) -> Tensor:
-        return torch.cat([torch.arange(start, stop) for start, stop in self.stretches.tolist()])
+        return torch.cat([torch.arange(start, stop) for start, stop in self.segments.tolist()])
 
-    def stretches_by_task(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def segments_by_task(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each task, its segments that cover a whole episode, and its corrections. Both are (segments, 2).
 
         Instructions that were each given in only one episode are taken for wordings of one task.
         """
-        tasks = np.zeros(len(self.stretches), np.int64) if self.tasks is None else self.tasks
+        tasks = np.zeros(len(self.segments), np.int64) if self.tasks is None else self.tasks
         tasks = np.where(np.bincount(tasks)[tasks] > 1, tasks, -1)
         partial = np.zeros(len(tasks), bool) if self.corrections is None else self.corrections
         groups = (tasks == task for task in np.unique(tasks))
-        return [(self.stretches[own & ~partial], self.stretches[own & partial]) for own in groups]
+        return [(self.segments[own & ~partial], self.segments[own & partial]) for own in groups]
 
     def spread_rows(self) -> Tensor:
         """A few dozen random training rows, which are the same on every call."""
@@ -79,7 +79,7 @@ class Demonstrations:
 
     def joined(self, vectors: Iterable[str]) -> Tensor:
         """The named vectors side by side, (rows, size), for all rows of the dataset up to the last training row."""
-        return torch.cat([self.take(name, torch.arange(int(self.stretches.max()))) for name in vectors], -1)
+        return torch.cat([self.take(name, torch.arange(int(self.segments.max()))) for name in vectors], -1)
 
     def motion(self, vectors: Iterable[str]) -> np.ndarray:
         """The joined state and action of each row, scaled to comparable units, for aligning episodes in time."""

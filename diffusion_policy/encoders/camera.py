@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 from torch import Tensor, nn
 
-from diffusion_policy.configs import Share
+from diffusion_policy.configs import Fraction
 from diffusion_policy.encoders.base import Encoder, EncoderConfig, Frames
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.layers import Tensors
@@ -17,7 +17,7 @@ from diffusion_policy.spec import Spec
 MIN_SIDE_PX = 4
 
 
-def encoded(camera: str) -> str:
+def encoding_key(camera: str) -> str:
     """The key in `seen` under which a camera's encoder leaves its output for later encoders."""
     return f"encoding/{camera}"
 
@@ -29,7 +29,7 @@ class CameraConfig(EncoderConfig):
     features: tuple[str, ...]
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = None
     crop_ratio: Annotated[float, Meta(ge=0.1, le=1)] = 1.0
-    colour_jitter: Share = 0.0
+    colour_jitter: Fraction = 0.0
     levels: Levels = "unit"
     latest_frame_only: bool = True
 
@@ -61,5 +61,5 @@ class CameraEncoder(Encoder):
 
     def forward(self, seen: Tensors) -> Tensor:
         images = self.input(seen[self.name][:, -self.latest :].flatten(0, 1))
-        output = seen[encoded(self.name)] = self.backbone(images).float().reshape(-1, self.size)
+        output = seen[encoding_key(self.name)] = self.backbone(images).float().reshape(-1, self.size)
         return output

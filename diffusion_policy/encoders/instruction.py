@@ -11,7 +11,7 @@ from torch.nn import functional
 from diffusion_policy.configs import Width
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig
 from diffusion_policy.models.layers import Tensors, full_precision, uniform
-from diffusion_policy.runtime.instructions import DEFAULT_MODEL, SAME, Instructions
+from diffusion_policy.runtime.instructions import DEFAULT_MODEL, SAME_COSINE, Instructions
 from diffusion_policy.spec import Spec
 
 RIDGE = 0.3
@@ -62,9 +62,9 @@ class Instruction(Encoder):
 
     def fit(self, data: Demonstrations) -> None:
         assert data.embeddings is not None
-        self.know(data.embeddings)
+        self.set_embeddings(data.embeddings)
 
-    def know(self, embeddings: Tensor) -> None:
+    def set_embeddings(self, embeddings: Tensor) -> None:
         self.known.copy_(embeddings)
         _, spreads, axes = torch.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
         # Along the other axes a wording says nothing of which task is meant.
@@ -75,7 +75,7 @@ class Instruction(Encoder):
         with full_precision(embeddings):
             given, known = embeddings @ self.whitening, self.known @ self.whitening
             weights = (INVERSE_TEMPERATURE * (2 * given @ known.T - known.square().sum(1))).softmax(1)
-            same = (embeddings @ self.known.T > SAME).float()
+            same = (embeddings @ self.known.T > SAME_COSINE).float()
             return torch.where(same.sum(1, keepdim=True) > 0, functional.normalize(same, p=1), weights)
 
     def forward(self, seen: Tensors) -> Tensor:
@@ -86,7 +86,7 @@ class Instruction(Encoder):
         with full_precision(embeddings):
             cosines = embeddings @ self.known.T
         gumbel = -(-uniform(*cosines.shape, like=cosines).log()).log()
-        similar = self.known[(cosines / NEIGHBOUR_TEMPERATURE + gumbel - 100 * (cosines > SAME)).argmax(1)]
+        similar = self.known[(cosines / NEIGHBOUR_TEMPERATURE + gumbel - 100 * (cosines > SAME_COSINE)).argmax(1)]
         chosen, first, second = uniform(3, len(embeddings), 1, like=embeddings)
         amount = PERTURBATION_RANGE[0] + (PERTURBATION_RANGE[1] - PERTURBATION_RANGE[0]) * (first + second) / 2
         return functional.normalize(torch.lerp(embeddings, similar, amount * (chosen < PERTURBED_FRACTION)))

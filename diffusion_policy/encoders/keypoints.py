@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from diffusion_policy.configs import Width
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig
-from diffusion_policy.encoders.camera import CameraConfig, encoded
+from diffusion_policy.encoders.camera import CameraConfig, encoding_key
 from diffusion_policy.models.layers import MinMax, Tensors, full_precision
 from diffusion_policy.models.layers.images import Convolution, SharedBatchNorm
 from diffusion_policy.spec import Spec
@@ -111,7 +111,7 @@ class RelativePoints(Encoder):
         effector = self.scaling(seen[self.name][:, -1:, self.entries])
         with full_precision(effector):
             positions = zip(self.cameras, self.projection(effector).split(2, -1), strict=True)
-        offsets = [seen[encoded(name)].unflatten(1, (-1, 2)) - position for name, position in positions]
+        offsets = [seen[encoding_key(name)].unflatten(1, (-1, 2)) - position for name, position in positions]
         return RELATIVE_GAIN * torch.cat(offsets, 1).flatten(1)
 
     def outer_layers(self) -> list[nn.Module]:

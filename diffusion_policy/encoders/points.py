@@ -10,7 +10,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from diffusion_policy.configs import Share, Width
+from diffusion_policy.configs import Fraction, Width
 from diffusion_policy.encoders.base import Demonstrations, Encoder, Frames, Survey, SurveyedConfig
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.layers import Tensors, full_precision, normal, uniform
@@ -39,7 +39,7 @@ class PointsConfig(SurveyedConfig):
     """The index of the hand's x, y and z in the joined vectors. -1 means that there is none, and None searches."""
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
-    colour_jitter: Share = 0.25
+    colour_jitter: Fraction = 0.25
 
     def frames(self, spec: Spec) -> dict[str, Frames]:
         count, size = spec.observations[self.features[0]].shape

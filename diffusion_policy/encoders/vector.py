@@ -10,7 +10,7 @@ from torch import Tensor
 from diffusion_policy.configs import Count
 from diffusion_policy.encoders.base import Demonstrations, Encoder, EncoderConfig
 from diffusion_policy.models.augmentation import Transform
-from diffusion_policy.models.augmentation.state import BLUR, BLUR_SHARE, StateNoise
+from diffusion_policy.models.augmentation.state import STATE_NOISE, STATE_NOISE_SCALE, StateNoise
 from diffusion_policy.models.layers import MinMax, Tensors, balanced_spread, full_precision, normal
 from diffusion_policy.models.layers.poses import SixD, joined_feature
 from diffusion_policy.spec import Spec
@@ -142,15 +142,18 @@ class Proprioception(Encoder):
 
     def forward(self, seen: Tensors) -> Tensor:
         states = self._whitened(torch.cat([seen[name][:, -self.config.steps :] for name in self.config.features], -1))
-        if BLUR in seen:
+        if STATE_NOISE in seen:
             noise = (
-                INDEPENDENT_NOISE * self.config.blur * seen[BLUR_SHARE][:, None] * normal(*states.shape, like=states)
+                INDEPENDENT_NOISE
+                * self.config.blur
+                * seen[STATE_NOISE_SCALE][:, None]
+                * normal(*states.shape, like=states)
             )
-            states = states + seen[BLUR][:, None] + noise
+            states = states + seen[STATE_NOISE][:, None] + noise
         return states.flatten(1)
 
     def transforms(self, data: Demonstrations) -> list[Transform]:
         if not self.config.blur:
             return []
         states = self.config.blur * self._whitened(data.joined(self.config.features).to(self.mean.device))
-        return [StateNoise.aligned(states, data.motion(self.config.features), data.stretches_by_task(), self.now)]
+        return [StateNoise.aligned(states, data.motion(self.config.features), data.segments_by_task(), self.now)]

@@ -30,7 +30,7 @@ from diffusion_policy.runtime.pace import Pace
 from diffusion_policy.runtime.policy import FixedInstruction, Policy, about
 from diffusion_policy.storage import make_folder, require_unused
 from diffusion_policy.tasks.catalogue import make_task, same_environment
-from diffusion_policy.tasks.gym_task import import_typed
+from diffusion_policy.tasks.gym_task import import_env_module
 from diffusion_policy.tasks.loading import load
 from diffusion_policy.tasks.simulator import Simulator, SimulatorName
 from diffusion_policy.tasks.task import Parallel, Task
@@ -99,7 +99,7 @@ def evaluate(
         policy = policy.with_sampler(sampler, sampling_steps)
     elif sampler or sampling_steps:
         raise SettingsError("This policy's sampler cannot be changed. Leave out sampler and sampling_steps.")
-    import_typed(env)
+    import_env_module(env)
     task = task_for_policy(policy, env, env_kwargs, env_keys)
     if task.agents and candidates > 1:
         raise SettingsError("--candidates is not simulated for a team. Leave it out.")

@@ -20,8 +20,8 @@ from diffusion_policy.datasets.checks.findings import MOST_LISTED, Findings
 from diffusion_policy.datasets.checks.ranking import CameraSummary, rank_episodes
 from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.frame_cache import Survey, cached_frames, kept_size, survey
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
-from diffusion_policy.datasets.layout import default_action, has_several, read_instructions, view_of
+from diffusion_policy.datasets.identity import episode_spans, segments_within
+from diffusion_policy.datasets.layout import default_action, has_several_instructions, read_instructions, view_of
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.datasets.profile.statements import profile_remarks, role_statements
 from diffusion_policy.datasets.source import EpisodeSource
@@ -72,7 +72,7 @@ def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any
     tasks = _tasks(source, warnings)
     texts = source.instructions() if len(tasks) > 1 else None
     numbers = texts.merged().numbers[source.episode_ends - 1] if texts else None
-    ranked, remarks = _profile_and_ranking(source, action, vectors, ~findings.wild_rows, cameras, numbers, profile)
+    ranked, remarks = _profile_and_ranking(source, action, vectors, ~findings.outlier_rows, cameras, numbers, profile)
     suspects = [each["episode"] for each in ranked["ranking"] if each["episode"] in ranked["skip_episodes"]]
     origin = source.attributes.get("source")
     return {
@@ -113,7 +113,7 @@ def _profile_and_ranking(
     observed = {name: Feature("vector", each.shape[1:], source.columns[name].names) for name, each in states.items()}
     spec = Spec(observations=observed, action=view.feature, control_hz=source.fps)
     words = [*role_statements(_known_roles(source), spec.action_size), *statements]
-    spec = fit_profile(spec, states, actions, stretches_within(spans, inliers) if inliers.any() else spans, words)
+    spec = fit_profile(spec, states, actions, segments_within(spans, inliers) if inliers.any() else spans, words)
     ranking = rank_episodes(actions, states, source.episode_ends, spec, cameras=cameras, tasks=tasks, progress=True)
     warnings = profile_remarks(spec)
     if ranking.idle_share >= MUCH_IDLE_FRACTION:
@@ -155,7 +155,7 @@ def _tasks(source: EpisodeSource, warnings: list[str]) -> dict[str, int]:
     try:
         if (texts := source.instructions()) is None:
             return {}
-        if has_several(source):
+        if has_several_instructions(source):
             read_instructions(source)
     except DataError as error:
         warnings.append(str(error))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.errors import OutputError, SettingsError
-from diffusion_policy.runtime.chunks import Course, Feedback, Splicing, replan_interval
+from diffusion_policy.runtime.chunks import Feedback, PathTracker, Splicing, replan_interval
 from diffusion_policy.runtime.guards import Limits
 from diffusion_policy.runtime.holding import standing
 from diffusion_policy.runtime.observations import Arrays
@@ -133,12 +133,12 @@ def _play_batch(
     # When a plan arrives, its rows, their chunks, and what they observed when it was asked for.
     pending: tuple[int, np.ndarray, np.ndarray, Arrays] | None = None
     feedback = Feedback.of(about(policy))
-    course: tuple[np.ndarray, Course] | None = None  # The rows of the plan that is carried out, and its path.
+    course: tuple[np.ndarray, PathTracker] | None = None  # The rows of the plan that is carried out, and its path.
 
     def take_over(step: int, asked: np.ndarray, chunks: np.ndarray, origin: Arrays, delay: int) -> int:
         nonlocal course
         if feedback:
-            course = asked, Course(feedback, chunks, origin if timing.splicing.skip_stale else None, delay)
+            course = asked, PathTracker(feedback, chunks, origin if timing.splicing.skip_stale else None, delay)
         expected = actions[asked, min(step, planned_to - 1)] if step else None
         joined = timing.splicing.join(spec.action, chunks, expected, delay)
         actions[asked, step : step + joined.shape[1]] = joined

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta
 
 from diffusion_policy.actions.base import CodecConfig
-from diffusion_policy.configs import Count, Share, Width
+from diffusion_policy.configs import Count, Fraction, Width
 from diffusion_policy.encoders.base import Detailed, EncoderConfig, Frames, Reporting
 from diffusion_policy.errors import SettingsError, require_range
 from diffusion_policy.models.chooser import DescriberConfig
@@ -48,7 +48,7 @@ class Choosing:
     """How a policy that has practised proposes chunks, and the network that picks one."""
 
     proposals: Annotated[int, Meta(ge=1, le=64)] = 8
-    jitter: Share = 0.05
+    jitter: Fraction = 0.05
     """The spread of each proposal's random shift, in the denoiser's units."""
     width: Width = 128
     layers: Annotated[int, Meta(ge=1, le=16)] = 3

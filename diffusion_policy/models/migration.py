@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.models.config import PolicyConfig
-from diffusion_policy.runtime.old_formats import described
+from diffusion_policy.runtime.old_formats import with_recovered_profile
 
 Plain = dict[str, Any]
 
@@ -83,7 +83,7 @@ def described_from_1(config: PolicyConfig, old: Plain, tensors: Mapping[str, Ten
     """Add to the spec of a format 1 policy what its stored scaling tells about each entry."""
     scalings = {name: each.numpy() for name, each in tensors.items() if name.endswith((".centre", ".half_range"))}
     anchors = [(anchor["feature"], anchor["start"], anchor["stop"])] if (anchor := old.get("anchor")) else []
-    spec = described(config.spec, scalings, anchors, config.training, planar=bool(old.get("scene")))
+    spec = with_recovered_profile(config.spec, scalings, anchors, config.training, planar=bool(old.get("scene")))
     return replace(config, spec=spec)
 
 

@@ -8,7 +8,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from diffusion_policy.configs import PartConfig, SamplerName, Share, with_changes
+from diffusion_policy.configs import Fraction, PartConfig, SamplerName, with_changes
 from diffusion_policy.errors import SettingsError
 
 Denoiser = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -152,7 +152,7 @@ class CoarseFlow(Objective):
     sampling_steps: SamplingSteps | None = None
     last_time: Annotated[float, Meta(gt=0, le=1)] = 0.6
     """The least noisy time of training and sampling. Noise is at 0, and the actions are at 1."""
-    settling: Share = 0.0
+    settling: Fraction = 0.0
     """The fraction of the sampling steps that come last and mix in no noise."""
 
     def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:

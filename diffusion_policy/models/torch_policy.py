@@ -20,7 +20,7 @@ from diffusion_policy.models.devices import move
 from diffusion_policy.models.layers import Tensors
 from diffusion_policy.models.network import Network
 from diffusion_policy.models.objectives import RecordingSampler, Sampler
-from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
+from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked_chunks, memory_for
 from diffusion_policy.runtime.predictor import Seed, draw_noise
 from diffusion_policy.spec import COMMITTED
 
@@ -129,7 +129,7 @@ class TorchPolicy(LoadedPolicy):
             chunks[rows] = actions.cpu().numpy()[:, spec.executed.start :]
             if next_memory is not None:
                 memory[rows] = next_memory.cpu().numpy()
-        return checked(spec, chunks, full=full)
+        return checked_chunks(spec, chunks, full=full)
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
         if self.config.chooser:

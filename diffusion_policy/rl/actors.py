@@ -26,13 +26,13 @@ import torch
 from diffusion_policy.errors import SettingsError, SimulatorError, UserError, require
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.network import ChoosingNetwork, Network, build_network
-from diffusion_policy.rl.chooser_actor import Actor, Runner
+from diffusion_policy.rl.chooser_actor import ChooserActor, ChooserRunner
 from diffusion_policy.rl.distillation import TeachingActor
-from diffusion_policy.rl.experience import Experience, Player, Weights, arrays_of, load_arrays
+from diffusion_policy.rl.experience import Actor, Experience, Weights, arrays_of, load_arrays
 from diffusion_policy.rl.imitation_data import ImitatingActor
 from diffusion_policy.rl.settings import PracticeSettings
 from diffusion_policy.tasks.catalogue import make_task
-from diffusion_policy.tasks.gym_task import import_typed
+from diffusion_policy.tasks.gym_task import import_env_module
 from diffusion_policy.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -50,15 +50,15 @@ SILENCE_S, SILENT_ROUNDS = 60.0, 10
 
 def _make_actors(
     network: Network, task: Task, settings: PracticeSettings, seed_key: tuple[int, ...], index: int | None = None
-) -> list[Player]:
+) -> list[Actor]:
     """Build the Ray actor number `index`, or without an `index` all the actors of this process.
 
     `seed_key` gives a replacement, or an actor of a resumed run, other random numbers than its predecessor had.
     """
     if isinstance(network, ChoosingNetwork):
-        runner, count = Runner(network, task, settings), LOCAL_ACTORS if index is None else settings.actors
+        runner, count = ChooserRunner(network, task, settings), LOCAL_ACTORS if index is None else settings.actors
         indices = range(count) if index is None else [index]
-        return [Actor(runner, settings, each, count, seed_key) for each in indices]
+        return [ChooserActor(runner, settings, each, count, seed_key) for each in indices]
     if settings.algo == "self":
         return [ImitatingActor(network, task, settings, index or 0, seed_key)]
     choosing_actors = partial(_make_actors, seed_key=seed_key, index=index)
@@ -70,7 +70,7 @@ class LocalPool:
 
     replaced = 0
 
-    def __init__(self, actors: list[Player]) -> None:
+    def __init__(self, actors: list[Actor]) -> None:
         self._actors, self._turns = actors, cycle(actors)
 
     def collect(self, weights: Callable[[], Weights], *, wait: bool) -> list[Experience]:
@@ -136,13 +136,15 @@ class Worker:
                 self._changed.notify()
 
 
-def _build_actor(setup: ActorSetup, index: int, seed_key: tuple[int, ...]) -> Player:
+def _build_actor(setup: ActorSetup, index: int, seed_key: tuple[int, ...]) -> Actor:
     torch.set_num_threads(1)
     environment = setup.config.environment
     assert environment is not None
     if setup.registration:
         gymnasium.registry[setup.registration.id] = setup.registration
-    import_typed(environment.id)  # The learner has made this environment, so its module is one that the user trusts.
+    import_env_module(
+        environment.id
+    )  # The learner has made this environment, so its module is one that the user trusts.
     network = build_network(setup.config)
     load_arrays(network, setup.arrays)
     task = make_task(environment.id, environment.kwargs, environment.keys)

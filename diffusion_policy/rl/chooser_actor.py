@@ -92,7 +92,7 @@ SEQUENTIAL_EPISODES = 8
 _PRESENT = "practice/agent_present"
 
 
-class Runner:
+class ChooserRunner:
     """Plays rounds of episodes in one simulator, which several actors of a process can share."""
 
     def __init__(self, network: ChoosingNetwork, task: Task, settings: PracticeSettings) -> None:
@@ -194,9 +194,9 @@ class _ExploringChooser(Policy):
         return {name: values[order] for name, values in columns.items()}
 
 
-class Actor:
+class ChooserActor:
     def __init__(
-        self, runner: Runner, settings: PracticeSettings, index: int, count: int, seed_key: tuple[int, ...]
+        self, runner: ChooserRunner, settings: PracticeSettings, index: int, count: int, seed_key: tuple[int, ...]
     ) -> None:
         self._runner, self._settings, self._index = runner, settings, index
         self._epsilon = exploration_rate(index, count)

@@ -68,7 +68,7 @@ class ChooserLearner(ABC):
         return network
 
     @property
-    def hungry(self) -> bool:
+    def needs_experience(self) -> bool:
         return self._credit <= 0
 
     def absorb(self, experience: Experience, progress: float = 0.0) -> None:
@@ -260,7 +260,7 @@ class Impala(ChooserLearner):
         return self.live.chooser
 
     @property
-    def hungry(self) -> bool:
+    def needs_experience(self) -> bool:
         return not self._batches
 
     def store(self, experience: Experience) -> int:

@@ -14,7 +14,7 @@ from diffusion_policy.models.config import Choosing
 from diffusion_policy.models.network import ChoosingNetwork, Network, proposer_of
 from diffusion_policy.models.torch_policy import TorchPolicy
 from diffusion_policy.replay import n_step
-from diffusion_policy.rl.chooser_actor import EpsilonGreedy, Runner
+from diffusion_policy.rl.chooser_actor import ChooserRunner, EpsilonGreedy
 from diffusion_policy.rl.chooser_learners import Apex, ChooserLearner, Impala
 from diffusion_policy.rl.experience import Experience
 from diffusion_policy.rl.settings import PracticeSettings
@@ -64,7 +64,7 @@ def with_chooser(start: Network, task: Task, settings: PracticeSettings) -> tupl
 def first_round(network: ChoosingNetwork, task: Task, settings: PracticeSettings) -> Experience:
     """Play one round with random choices and unscaled rewards, as an example of shapes and scales."""
     unscaled = replace(settings, reward_scale=1.0, round_episodes=min(settings.round_episodes, FIRST_ROUND_EPISODES))
-    with closing(Runner(network, task, unscaled)) as runner:
+    with closing(ChooserRunner(network, task, unscaled)) as runner:
         return runner.play(EpsilonGreedy(1.0), np.random.default_rng(settings.seed))
 
 

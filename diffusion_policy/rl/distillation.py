@@ -19,7 +19,7 @@ from torch import Tensor
 from diffusion_policy.actions.codecs import Targets
 from diffusion_policy.datasets.identity import episode_spans
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
-from diffusion_policy.models.augmentation import ACTIONS, path_of
+from diffusion_policy.models.augmentation import ACTIONS, path_key
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.layers import Tensors
 from diffusion_policy.models.network import ChoosingNetwork, Network, PolicyNetwork, build_network
@@ -27,10 +27,10 @@ from diffusion_policy.models.torch_policy import TorchPolicy
 from diffusion_policy.rl.chooser_learners import ChooserLearner
 from diffusion_policy.rl.chooser_setup import first_round, make_learner, with_chooser
 from diffusion_policy.rl.experience import (
+    Actor,
     Columns,
     Experience,
     GuardedSimulator,
-    Player,
     Stage,
     TeacherWeights,
     Weights,
@@ -108,8 +108,8 @@ class TeacherLearner:
         return min(max((progress - began) / (ends - began), 0), 0.999999)
 
     @property
-    def hungry(self) -> bool:
-        return not self._demo_windows if self._stage == "watching" else self._learner.hungry
+    def needs_experience(self) -> bool:
+        return not self._demo_windows if self._stage == "watching" else self._learner.needs_experience
 
     def absorb(self, experience: Experience, progress: float) -> None:
         """Pass a round to the current stage's learner, or drop it if the actor began it in an earlier stage."""
@@ -179,7 +179,7 @@ class TeacherLearner:
 
     def update(self, progress: float) -> dict[str, Tensor]:
         self._advance_stage(progress)
-        if self.hungry:
+        if self.needs_experience:
             return {}
         loss = self._learner.update(self._in_stage(progress))["loss"]
         return {"loss" if self._stage == "teaching" else "teacher_loss": loss}
@@ -219,7 +219,7 @@ class TeachingActor:
         settings: PracticeSettings,
         index: int,
         seed_key: tuple[int, ...],
-        choosing_actors: Callable[[Network, Task, PracticeSettings], list[Player]],
+        choosing_actors: Callable[[Network, Task, PracticeSettings], list[Actor]],
     ) -> None:
         layout = scene_layout(task, network.config.spec)
         assert layout is not None
@@ -227,7 +227,7 @@ class TeachingActor:
         self._actor, self._settings = ImitatingActor(network, task, settings, index, seed_key, observed), settings
         self._network, self._choosing_actors, self._stack = network, choosing_actors, ExitStack()
         self._teacher: TorchPolicy | None = None
-        self._choosers: Iterator[Player] | None = None
+        self._choosers: Iterator[Actor] | None = None
 
     def play(self, weights: Weights) -> Experience:
         actor, count = self._actor, self._settings.round_episodes
@@ -255,7 +255,7 @@ class TeachingActor:
         load_arrays(self._teacher.network, weights.arrays)
         return self._teacher
 
-    def _next_chooser(self, teacher: TorchPolicy) -> Player:
+    def _next_chooser(self, teacher: TorchPolicy) -> Actor:
         if self._choosers is None:
             actors = self._choosing_actors(teacher.network, self._actor.task, chooser_settings(self._settings))
             self._choosers = cycle([self._stack.enter_context(closing(each)) for each in actors])
@@ -267,11 +267,11 @@ class TeachingActor:
         chunks = teacher.predict(history, seed=int(self._actor.random.integers(2**31)), full=True)
         actions = torch.from_numpy(np.concatenate([windows[ACTIONS][:, :start], chunks], 1))
         for codec in (each for each in self._network.codecs if isinstance(each, Targets)):
-            actions = codec.from_standing(actions.to(codec.rest.device)).cpu()  # No robot has moved along these.
+            actions = codec.for_stationary_robot(actions.to(codec.rest.device)).cpu()  # No robot has moved along these.
         standing = {
-            path_of(name): windows[name][:, -1:].repeat(actions.shape[1], 1)
+            path_key(name): windows[name][:, -1:].repeat(actions.shape[1], 1)
             for name in history
-            if path_of(name) in windows
+            if path_key(name) in windows
         }
         return windows | standing | {ACTIONS: actions.numpy()}
 

@@ -17,7 +17,7 @@ from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.keys import Mapped
+from diffusion_policy.tasks.keys import MappedSimulator
 from diffusion_policy.tasks.simulator import SCENE, SceneLayout, Step
 from diffusion_policy.tasks.task import Task
 
@@ -109,7 +109,7 @@ def learnable(lengths: np.ndarray, terminated: np.ndarray, longest: int | None =
     return step_mask(lengths - ~terminated, longest or int(lengths.max()))
 
 
-class Player(Protocol):
+class Actor(Protocol):
     """An actor, on Ray or in this process: it plays a round of episodes with the weights that it is given."""
 
     def play(self, weights: Weights) -> Experience: ...
@@ -133,7 +133,7 @@ class GuardedSimulator:
         offered = {name: feature for name, feature in spec.observations.items() if name != SCENE}
         self._task, self._ends_at_success, self._with_scene = task, ends_at_success, SCENE in spec.observations
         self._spec = replace(spec, observations=offered)
-        self._simulator: Mapped | None = None
+        self._simulator: MappedSimulator | None = None
         self.agents = len(task.agents) or 1
 
     def reset(self, seeds: Sequence[int]) -> None:

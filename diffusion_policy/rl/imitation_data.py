@@ -17,7 +17,7 @@ from diffusion_policy.encoders.hand.camera import HandCamera
 from diffusion_policy.errors import CheckpointError, DataError
 from diffusion_policy.evaluation.rollout import Episode, Rollout, roll_out
 from diffusion_policy.evaluation.seeds import RECORDING_SEEDS
-from diffusion_policy.models.augmentation import ACTIONS, Transform, path_of
+from diffusion_policy.models.augmentation import ACTIONS, Transform, path_key
 from diffusion_policy.models.augmentation.state import Displacement
 from diffusion_policy.models.checkpoint import RUN_CHECKPOINT
 from diffusion_policy.models.config import PolicyConfig
@@ -37,7 +37,7 @@ from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.frames import SHRINKERS
 from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.run_folder import RunFolder
-from diffusion_policy.training.setup import fitted_displacement, opened
+from diffusion_policy.training.setup import fitted_displacement, open_datasets
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ def cut_windows(
             columns[name] = np.array([[steps[step][name] for step in each] for each in drawn.tolist()])
         else:
             values = np.array([each[name] for each in steps], None if name in spec.of_kind("text") else np.float32)
-            columns |= {name: values[history]} | ({path_of(name): values[window]} if name in paths else {})
+            columns |= {name: values[history]} | ({path_key(name): values[window]} if name in paths else {})
     return columns
 
 
@@ -297,13 +297,13 @@ def data_paths_of(policy: TorchPolicy) -> tuple[str, ...]:
     return RunFolder(policy.folder.parent).data_names()
 
 
-def load_taught(policy: TorchPolicy, names: tuple[str, ...], device: torch.device) -> TrainingDemonstrations:
+def load_demonstrations(policy: TorchPolicy, names: tuple[str, ...], device: torch.device) -> TrainingDemonstrations:
     """Open the datasets `names` with the split of training, so that what was held out stays unseen."""
     network = proposer_of(policy.network)
     config, recipe = replace(network.config, chooser=None), replace(recipe_of(policy.config), data=names)
     embeddings = policy.instructions.embeddings if policy.instructions else None
     try:
-        with opened(recipe) as source:
+        with open_datasets(recipe) as source:
             layout = layout_for_policy(config, source)
             data = TrainingData(source, layout, config, recipe, device, embeddings, again=True)
             states = next((source.read_all(key) for key in STATE_COLUMNS if key in source.columns), None)

@@ -26,7 +26,7 @@ from diffusion_policy.rl.imitation_data import TrainingDemonstrations, joined
 from diffusion_policy.rl.settings import PracticeSettings
 from diffusion_policy.runtime.alarm.statistics import TrainingStatistics, thumbnails
 from diffusion_policy.spec import Spec
-from diffusion_policy.training.alarm import usual_plans, with_practised
+from diffusion_policy.training.alarm import plan_statistics, with_practised
 from diffusion_policy.training.metrics import quick_to_sample
 from diffusion_policy.training.optimizers import ema_rate
 from diffusion_policy.training.parallel import ProcessGroup, sharing_cores
@@ -120,7 +120,7 @@ class ImitationLearner:
         return {}
 
     @property
-    def hungry(self) -> bool:
+    def needs_experience(self) -> bool:
         return self._episodes[False] < self._waits_for or self._credit <= 0
 
     def absorb(self, experience: Experience, progress: float) -> None:
@@ -239,5 +239,5 @@ class _RecentSuccesses:
             numbers = np.repeat(np.arange(len(episodes)), lengths)
             usual = with_practised(TrainingStatistics.from_plain(config.usual), steps, [*vectors.values()], numbers)
             if self._demos:
-                usual = replace(usual, plans=usual_plans(quick_to_sample(TorchPolicy(network)), self._demos.data))
+                usual = replace(usual, plans=plan_statistics(quick_to_sample(TorchPolicy(network)), self._demos.data))
             network.config = replace(config, usual=usual.to_plain())

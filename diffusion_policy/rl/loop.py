@@ -48,7 +48,7 @@ class Learner(Resumable, Protocol):
         """The weights that actors play with."""
 
     @property
-    def hungry(self) -> bool:
+    def needs_experience(self) -> bool:
         """Whether the next update has to wait for more experience."""
 
     def trained(self, network: Any) -> Network:
@@ -99,7 +99,7 @@ class PracticeLoop(RunLoop):
 
     def update(self, spent: float) -> dict[str, Tensor]:
         self._spent, learner = spent, self.learner
-        if (waits := learner.hungry) or learner.has_replay:
+        if (waits := learner.needs_experience) or learner.has_replay:
             began = time.monotonic()
             rounds = self._with_retries(lambda: self.pool.collect(self._weights, wait=waits))
             self._experience.waited_s += waits * (time.monotonic() - began)
@@ -107,7 +107,7 @@ class PracticeLoop(RunLoop):
             for experience in rounds:
                 self._experience.add(experience, self.position.step)
                 learner.absorb(experience, spent)
-        if not learner.hungry:
+        if not learner.needs_experience:
             return learner.update(spent)
         if learner.settings.imitates and not self.position.step:
             self._require_successes()

@@ -28,14 +28,14 @@ from diffusion_policy.rl.actors import ActorsLostError, actor_pool, import_ray
 from diffusion_policy.rl.chooser_setup import first_round, make_learner, with_chooser, with_reward_scale
 from diffusion_policy.rl.distillation import TeacherLearner, demonstrated_windows
 from diffusion_policy.rl.experience import GuardedSimulator, scene_layout
-from diffusion_policy.rl.imitation_data import TrainingDemonstrations, data_paths_of, load_taught, recipe_of
+from diffusion_policy.rl.imitation_data import TrainingDemonstrations, data_paths_of, load_demonstrations, recipe_of
 from diffusion_policy.rl.imitation_learner import ImitationLearner
 from diffusion_policy.rl.loop import Learner, PracticeLoop, TooFewSuccessesError, stored_selection
 from diffusion_policy.rl.settings import DEFAULT_MINUTES, PracticeSettings
 from diffusion_policy.rl.team import as_team, require_matching_algo
 from diffusion_policy.storage import numbered_folder, require_unused
 from diffusion_policy.tasks.catalogue import make_task, task_class
-from diffusion_policy.tasks.gym_task import import_typed
+from diffusion_policy.tasks.gym_task import import_env_module
 from diffusion_policy.tasks.loading import load_torch
 from diffusion_policy.tasks.named_data import absolute_data
 from diffusion_policy.tasks.task import Task
@@ -77,7 +77,7 @@ def practise(
     `out` goes on with its own settings. `on_metrics` is as in `train`.
     """
     started = time.monotonic()
-    import_typed(changes.get("env"))
+    import_env_module(changes.get("env"))
     folder = None if out is None else RunFolder(Path(out).expanduser())
     if changes.get("data"):
         paths = changes["data"] if isinstance(changes["data"], list | tuple) else [changes["data"]]
@@ -105,7 +105,7 @@ def practise(
         device = suited_device(device, settings.device, start)
         try:
             reads = settings.data and "data" not in settings.unread()
-            demos = load_taught(given, settings.data, device) if reads else None
+            demos = load_demonstrations(given, settings.data, device) if reads else None
         except DataError as error:
             if begun or changes.get("data"):
                 raise

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from diffusion_policy.configs import Share, Width
+from diffusion_policy.configs import Fraction, Width
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.training.recipes.settings import LearningRate, Rollouts, RunSettings
 
@@ -34,12 +34,12 @@ class PracticeSettings(RunSettings):
     """The reward: 1 at the first success, or the environment's own. By default success, if it is reported."""
     reward_scale: Annotated[float, Meta(ge=1e-30, le=1e30)] | None = None
     """The factor on rewards. By default, the one that brings the first episodes' returns to about 1."""
-    discount: Share = 0.95
+    discount: Fraction = 0.95
     """The discount factor, applied once for each chunk."""
 
     proposals: Annotated[int, Meta(ge=1, le=64)] | None = None
     """Chunks to choose from. By default 8, and 1 for apex-ddpg."""
-    jitter: Share = 0.05
+    jitter: Fraction = 0.05
     """The standard deviation of each proposal's random shift, in the denoiser's units."""
     offset: Annotated[float, Meta(ge=0.001, le=2)] = 0.15
     """apex-ddpg: the most that the learned offset moves an action, in the denoiser's units."""
@@ -63,9 +63,9 @@ class PracticeSettings(RunSettings):
     """How the replay is sampled."""
     n_steps: Annotated[int, Meta(ge=1, le=1000)] = 3
     """apex and apex-ddpg: chunks of reward before a target bootstraps."""
-    trace: Share | None = None
+    trace: Fraction | None = None
     """impala: V-trace's c_max, 0.5. Teams: TD(lambda)'s lambda, 0.7. Lower values trust the value function sooner."""
-    first_epsilon: Share | None = None
+    first_epsilon: Fraction | None = None
     """Teams: the fraction of random choices at first. By default 1, or 0.1 when starting from a chooser."""
     entropy: Annotated[float, Meta(ge=0, le=10)] = 0.001
     """impala: the weight of the entropy bonus."""

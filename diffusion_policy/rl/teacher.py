@@ -124,7 +124,7 @@ class ScenePoints(Encoder):
 
     def fit(self, data: Demonstrations) -> None:
         gaps, reaches = self._gaps(data.rows), self.reaches * (1 + len(self.config.hand_frames))
-        self.usual.copy_(gaps[data.stretches[:, 1] - 1].median(0).values)
+        self.usual.copy_(gaps[data.segments[:, 1] - 1].median(0).values)
         nearest = gaps[:, :reaches].norm(dim=-1).argsort(0)[: 1 + int(NEAREST_FRACTION * len(gaps))]
         self.usual[:reaches] = gaps[:, :reaches].take_along_dim(nearest[..., None], 0).median(0).values
         moving = _points(data.rows[SCENE])[:, self.config.hands or self.chosen]

@@ -22,7 +22,7 @@ def typical_spread(spreads: np.ndarray) -> float:
     return float(min(moving.max(), 4 * np.quantile(moving, 0.75, method="lower")))
 
 
-def turns(groups: np.ndarray) -> np.ndarray:
+def rank_in_group(groups: np.ndarray) -> np.ndarray:
     """Each item's rank within its group, from 0. Sorting by it takes from the groups in turn."""
     order, counts = np.argsort(groups, kind="stable"), np.empty(len(groups), np.int64)
     counts[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])

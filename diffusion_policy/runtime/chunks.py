@@ -1,8 +1,8 @@
 """Executing action chunks, in the same way for the controller and for simulated rollouts.
 
-`Splicing` asks the policy for the next chunk, and joins it to the one being executed. `Feedback` and `Course` execute a
-chunk of delta actions in closed loop. The steps a_0, a_1, ... imply a progress of s_t = a_0 + ... + a_(t-1) after t of
-them, in the action's own units. If the state shows a progress of p_t instead, the step that is sent is
+`Splicing` asks the policy for the next chunk, and joins it to the one being executed. `Feedback` and `PathTracker`
+execute a chunk of delta actions in closed loop. The steps a_0, a_1, ... imply a progress of s_t = a_0 + ... + a_(t-1)
+after t of them, in the action's own units. If the state shows a progress of p_t instead, the step that is sent is
 
     a_t + gain * (s_t - p_t).
 
@@ -195,7 +195,7 @@ class Feedback:
         return made
 
 
-class Course:
+class PathTracker:
     """Tracks the path that a batch of chunks (batch, steps, size) implies, while the chunks are executed.
 
     `origin` holds the vectors (batch, size) from which they were planned, and their first `passed` steps are over.

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import ObservationError, require_range
-from diffusion_policy.runtime.balancing import turns
+from diffusion_policy.runtime.balancing import rank_in_group
 from diffusion_policy.runtime.frame_sizes import resized_intrinsics
 from diffusion_policy.spec import describe_size, same_aspect_ratio
 
@@ -162,4 +162,4 @@ def _spread_evenly(points: np.ndarray, count: int) -> np.ndarray:
     points = points[np.argsort(_point_hashes(points))]
     places = points[:, :3] - points[:, :3].min(0)
     cells = (places * (CELLS / max(places.max(), 1e-20))).astype(np.int64) @ (CELLS + 1) ** np.arange(3)
-    return points[np.argsort(turns(cells), kind="stable")[:count]]
+    return points[np.argsort(rank_in_group(cells), kind="stable")[:count]]

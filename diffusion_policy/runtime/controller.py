@@ -23,7 +23,7 @@ from diffusion_policy.errors import (
 )
 from diffusion_policy.runtime.alarm.detector import Alarm, AlarmMonitor, OutOfDistributionDetector
 from diffusion_policy.runtime.alarm.freshness import Freshness
-from diffusion_policy.runtime.chunks import Course, Feedback, Splicing, replan_interval
+from diffusion_policy.runtime.chunks import Feedback, PathTracker, Splicing, replan_interval
 from diffusion_policy.runtime.guards import Limits, RangeCheck, as_action, check_units
 from diffusion_policy.runtime.holding import HoldAction, Holder, standing
 from diffusion_policy.runtime.observations import Arrays, conform
@@ -250,7 +250,7 @@ class Controller:
         self._history.clear()
         self._holder.forget()
         self._actions = np.empty((1, 0, self.policy.spec.action_size), np.float32)
-        self._tracker: Course | None = None
+        self._tracker: PathTracker | None = None
         self._unexecuted = self._actions
         """The rest of the prediction, if it was asked for only so that the alarm can compare it with the next."""
         # Since the latest request: the steps that have passed, and those of them in which the robot moved on.
@@ -410,7 +410,7 @@ class Controller:
         self._trial.plan(np.concatenate([self._actions, self._unexecuted], 1)[0])
         if self._feedback:
             origin = self._planned_from if self._splicing.skip_stale else None
-            self._tracker = Course(self._feedback, chunk, origin, self._moved)
+            self._tracker = PathTracker(self._feedback, chunk, origin, self._moved)
         self._memory, self.delay, self._warned, self._plans = memory, self._plan_age, False, self._plans + 1
 
     def _warn(self, message: str) -> None:

@@ -10,7 +10,14 @@ from numpy.typing import ArrayLike
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.runtime.guards import Limits, as_action
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.runtime.rotations import SAME_ORIENTATION, difference, normalised, quaternion, shifted, written
+from diffusion_policy.runtime.rotations import (
+    SAME_ORIENTATION,
+    difference,
+    from_quaternion,
+    normalised,
+    quaternion,
+    shifted,
+)
 from diffusion_policy.spec import Feature, Response, Spec
 
 HoldAction = ArrayLike | Sequence[float | Literal["last"]]
@@ -108,7 +115,7 @@ def standing(spec: Spec, observation: Arrays, otherwise: np.ndarray) -> np.ndarr
         observed = spec.observations[response.feature].rotation_at(response.index)
         if response.frame:
             if own and observed and own.start == index and response.offset < SAME_ORIENTATION:
-                found[..., own.entries] = written(quaternion(seen[..., observed.entries], observed), own)
+                found[..., own.entries] = from_quaternion(quaternion(seen[..., observed.entries], observed), own)
         elif not own or all(at in followed or _is_constant(action, at) for at in range(own.start, own.entries.stop)):
             gap = seen[..., response.index] - response.offset - response.scale * otherwise[..., index]
             if observed and observed.kind == "angle":  # The reading does not say on which turn it is.

@@ -29,7 +29,7 @@ RIVAL_MARGIN = 0.1
 """Two known instructions compete for a new wording if its cosines with them differ by less than this."""
 MIXTURE_MARGIN = 0.4
 """A new wording may mix two known ones if it has words of each, and its cosines with them differ by less than this."""
-SAME = 0.9999
+SAME_COSINE = 0.9999
 """A network cannot tell two embeddings apart if their cosine is above this."""
 MOST_LISTED = 50
 NEGATIONS = "not no never dont cannot stop"
@@ -128,7 +128,7 @@ class Instructions:
 
     def _duplicates(self, embeddings: np.ndarray, number: int) -> list[str]:
         """The known instructions that share the embedding at `number`. Empty if it is that of only one."""
-        same = np.flatnonzero(embeddings @ embeddings[number] > SAME)
+        same = np.flatnonzero(embeddings @ embeddings[number] > SAME_COSINE)
         return [self.known[each] for each in same.tolist()] if len(same) > 1 else []
 
     def _checked_wording(self, text: str) -> tuple[np.ndarray, str | None]:

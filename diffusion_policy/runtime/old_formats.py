@@ -1,8 +1,9 @@
 """Recovering the robot's profile for policies of formats 1 and 2.
 
-Format 1 stored no description of the entries, so `described` recovers what it can from the policy's scaling. The roles
-of both formats were guessed, so `made_safe` keeps only those that the stored ranges and names confirm. The others
-become unknown, and a controller raises an error where it would have held with a value that moves the robot.
+Format 1 stored no description of the entries, so `with_recovered_profile` recovers what it can from the policy's
+scaling. The roles of both formats were guessed, so `made_safe` keeps only those that the stored ranges and names
+confirm. The others become unknown, and a controller raises an error where it would have held with a value that moves
+the robot.
 """
 
 import math
@@ -141,7 +142,7 @@ def _with_wraps(action: Feature) -> Feature:
     return action
 
 
-def described(
+def with_recovered_profile(
     spec: Spec, scalings: Scalings, anchors: list[tuple[str, int, int]], training: Mapping[str, Any], *, planar: bool
 ) -> Spec:
     """Add ranges and roles to a `spec` of format 1, which already names its rotations.
@@ -178,7 +179,7 @@ def described(
 
 
 def described_export(spec: Spec, graph: bytes, about: Mapping[str, Any]) -> Spec:
-    """`described` for an export, whose scaling is in the graph, and whose rotations and anchor are in its flags."""
+    """Recover the profile of an export, from the scaling in its graph and the rotations and anchor in its flags."""
     settings = _settings(training := about.get("training", {}))
     features = {**spec.observations, "action": spec.action}
     shapes = {name: each.shape for name, each in features.items()}
@@ -199,7 +200,7 @@ def described_export(spec: Spec, graph: bytes, about: Mapping[str, Any]) -> Spec
         anchors = [(name, 0, spec.action_size) for name in spec.vectors if shapes[name][0] >= spec.action_size]
     # The flags of fine-tuning do not say which entries the first run made offsets.
     scalings, anchors = ({}, []) if settings.get("init") else (_scalings(graph), anchors)
-    return described(spec, scalings, anchors, training, planar=about.get("goal") is not None)
+    return with_recovered_profile(spec, scalings, anchors, training, planar=about.get("goal") is not None)
 
 
 def with_decoded_quaternions(spec: Spec, chunks: np.ndarray) -> Spec:

@@ -12,7 +12,7 @@ from diffusion_policy.errors import CheckpointError, require
 from diffusion_policy.runtime.instructions import Instructions
 from diffusion_policy.runtime.observations import blank_history
 from diffusion_policy.runtime.old_formats import described_export, made_safe, with_decoded_quaternions
-from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked, memory_for
+from diffusion_policy.runtime.policy import LoadedPolicy, blocks, checked_chunks, memory_for
 from diffusion_policy.runtime.predictor import Seed, draw_noise
 from diffusion_policy.spec import COMMITTED, Spec
 from diffusion_policy.storage import read_versioned_json, refuse_lfs_pointer
@@ -88,4 +88,4 @@ class OnnxPolicy(LoadedPolicy):
             chunks[rows], *remembered = self._session.run(None, feed)
             if remembered:
                 arrays[MEMORY][rows] = remembered[0]
-        return checked(spec, chunks, full=full)
+        return checked_chunks(spec, chunks, full=full)

@@ -23,7 +23,7 @@ from diffusion_policy.runtime.holding import seen_entries, set_points, standing
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.predictor import ServerOptions
 from diffusion_policy.runtime.rotations import difference, distance, normalised, shifted
-from diffusion_policy.spec import USUAL_HZ, Feature, Spec
+from diffusion_policy.spec import DEFAULT_HZ, Feature, Spec
 
 log = logging.getLogger(__name__)
 
@@ -227,7 +227,7 @@ class Easing:
         self._seen, self._switches, self._hz = (
             seen_entries(spec),
             _switching_entries(action),
-            spec.control_hz or USUAL_HZ,
+            spec.control_hz or DEFAULT_HZ,
         )
         self._spans, spherical = np.subtract(action.high, action.low), np.zeros(spec.action_size, bool)
         for each in action.rotations:

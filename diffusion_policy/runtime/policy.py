@@ -130,7 +130,7 @@ def _with_sign_keeping_quaternions(action: Feature) -> Feature:
     return replace(action, rotations=tuple(doubtful))
 
 
-def checked(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:
+def checked_chunks(spec: Spec, chunks: np.ndarray, *, full: bool) -> np.ndarray:
     """Turn chunks (batch, full_horizon, action size) into the result of `predict`. NaN is refused."""
     if not np.isfinite(chunks).all():
         raise NonFiniteError(

@@ -15,7 +15,7 @@ from diffusion_policy.errors import MessageError, RemoteError, SettingsError, re
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.observations import conform
 from diffusion_policy.runtime.old_formats import made_safe
-from diffusion_policy.runtime.policy import LoadedPolicy, checked, checked_prefix, memory_for
+from diffusion_policy.runtime.policy import LoadedPolicy, checked_chunks, checked_prefix, memory_for
 from diffusion_policy.runtime.predictor import Seed, ServerOptions, derived_seed, whole_seeds
 from diffusion_policy.runtime.trials.entries import ServerLink
 from diffusion_policy.spec import Spec
@@ -84,7 +84,7 @@ class RemotePolicy(LoadedPolicy):
             self._read(reply, "actions", chunks[rows])
             if self.spec.memory_size:
                 self._read(reply, "memory", arrays[wire.MEMORY][rows])
-        return checked(self.spec, chunks, full=full)
+        return checked_chunks(self.spec, chunks, full=full)
 
     def link_for_trials(self) -> ServerLink:
         return ServerLink(RemotePolicy(self.url, self._key, self._timeout_s))

@@ -44,7 +44,7 @@ def shifted(feature: Feature, origin: np.ndarray, gap: np.ndarray) -> np.ndarray
             total[..., each.entries] = wrapped(total[..., each.entries], each)
             continue
         step = quaternion(gap[..., each.start : each.start + 3], Rotation(0, "axis-angle"))
-        total[..., each.entries] = written(_product(step, quaternion(origin[..., each.entries], each)), each)
+        total[..., each.entries] = from_quaternion(_product(step, quaternion(origin[..., each.entries], each)), each)
     return total
 
 
@@ -59,7 +59,7 @@ def normalised(feature: Feature, values: np.ndarray) -> np.ndarray:
         elif each.kind in ("angle", "euler"):
             own[:] = wrapped(own, each)
         elif each.kind != "axis-angle":
-            own[:] = written(quaternion(own, each), each)
+            own[:] = from_quaternion(quaternion(own, each), each)
     return values
 
 
@@ -125,7 +125,7 @@ def quaternion(values: np.ndarray, rotation: Rotation) -> np.ndarray:
     return np.concatenate([np.cos(half), halves * np.sinc(half / math.pi)], -1)
 
 
-def written(turned: np.ndarray, rotation: Rotation) -> np.ndarray:
+def from_quaternion(turned: np.ndarray, rotation: Rotation) -> np.ndarray:
     """Convert a quaternion (..., 4) to the entries of `rotation`. It is the inverse of `quaternion`."""
     if rotation.kind in QUATERNIONS:
         return np.roll(turned, -(rotation.kind == "xyzw"), -1)

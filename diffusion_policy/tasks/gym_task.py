@@ -20,13 +20,13 @@ import numpy as np
 from gymnasium import spaces
 
 from diffusion_policy import kinds
-from diffusion_policy.datasets.columns import by_shape, image_shape
+from diffusion_policy.datasets.columns import image_shape, range_data_by_shape
 from diffusion_policy.errors import OutputError, SettingsError, require
 from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.clouds import thinned
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.keys import Mapped, match_keys
+from diffusion_policy.tasks.keys import MappedSimulator, match_keys
 from diffusion_policy.tasks.simulator import SimulatorName, Step
 from diffusion_policy.tasks.task import Task
 
@@ -56,7 +56,7 @@ def _module_of(env_id: str) -> str | None:
     return env_id.partition("/")[0] if "/" in env_id and env_id not in gymnasium.registry else None
 
 
-def import_typed(env_id: str | None) -> None:
+def import_env_module(env_id: str | None) -> None:
     """Import the module behind an id that the user gave directly, and so trusts. It may lie in the current folder."""
     if not isinstance(env_id, str) or (module := _module_of(env_id)) is None:
         return
@@ -79,7 +79,7 @@ def _import_if_trusted(env_id: str, library: str) -> None:
                 f"The environment {env_id!r} needs the module {module!r}, and a file may not choose what is imported. "
                 "If you trust that module, install it and give the same id with --env."
             )
-        import_typed(env_id)
+        import_env_module(env_id)
 
 
 def _make_parallel_env(env_id: str, kwargs: dict[str, Any]) -> Any:
@@ -153,7 +153,7 @@ class GymTask(Task):
         def offered_shape(key: str, shape: tuple[int, ...] | None) -> tuple[int, ...]:
             if shape is None:  # Text.
                 return ()
-            found = by_shape(shape) if key not in vectors else None
+            found = range_data_by_shape(shape) if key not in vectors else None
             if found and any(feature.takes(found[1]) for feature in depth_or_points):
                 return found[1]
             flat = (math.prod(shape),)
@@ -170,7 +170,7 @@ class GymTask(Task):
     def snapshot(self, env: gymnasium.Env) -> np.ndarray:
         return np.empty(0)
 
-    def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> MappedSimulator:
         if name not in ("reference", None):
             raise SettingsError(f"{self.name} has no {name} simulator. Leave out --sim.")
         if spec.action.shape != self._actions.shape:
@@ -182,7 +182,7 @@ class GymTask(Task):
         self._clips = not spec.leaves(self._actions.low.tolist(), self._actions.high.tolist())
         offered = self.offered(spec)
         matches = match_keys(spec, offered, self.environment.keys)
-        return Mapped(_GymSimulator(self, offered), matches, len(self.agents) or 1)
+        return MappedSimulator(_GymSimulator(self, offered), matches, len(self.agents) or 1)
 
     def act(self, env: gymnasium.Env, action: np.ndarray) -> tuple[Any, float, bool, bool, bool]:
         """Step one environment. Returns the observation, followed by the fields of a `Step`."""

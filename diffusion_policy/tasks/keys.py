@@ -62,7 +62,7 @@ def _shape_kind(shape: tuple[int, ...]) -> tuple[int, bool]:
     return len(shape), shape[1:] in ((3,), (6,))
 
 
-class Mapped:
+class MappedSimulator:
     """A simulator whose observations have the policy's names."""
 
     def __init__(self, simulator: Simulator, matches: Matches, agents: int = 1) -> None:

@@ -15,7 +15,7 @@ from diffusion_policy.models.config import Choosing, Environment, PolicyConfig
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Role, Spec
-from diffusion_policy.tasks.keys import Mapped
+from diffusion_policy.tasks.keys import MappedSimulator
 from diffusion_policy.tasks.simulator import SimulatorName
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Task(ABC):
         self.environment, self.name = environment, environment.id
 
     @abstractmethod
-    def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> MappedSimulator:
         """Make the simulator called `name` or, with None, the fastest one that can serve."""
 
     @abstractmethod
@@ -155,7 +155,7 @@ class ActsInPixels(Protocol):
 
 @runtime_checkable
 class Parallel(Protocol):
-    def simulator_in_a_process(self, spec: Spec) -> Mapped:
+    def simulator_in_a_process(self, spec: Spec) -> MappedSimulator:
         """A simulator for one episode at a time. An evaluation starts one for each core."""
 
 

@@ -10,7 +10,7 @@ import torch
 
 from diffusion_policy.datasets.camera_places import common_landmarks, is_fixed, sample_rows
 from diffusion_policy.datasets.checks.findings import blank_frames, subsampled
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.identity import episode_spans, segments_within
 from diffusion_policy.models.augmentation import ACTIONS
 from diffusion_policy.models.layers import balanced_spread
 from diffusion_policy.models.torch_policy import TorchPolicy
@@ -30,7 +30,7 @@ from diffusion_policy.runtime.alarm.statistics import (
     contrast,
     thumbnails,
 )
-from diffusion_policy.runtime.balancing import entry_scales, turns
+from diffusion_policy.runtime.balancing import entry_scales, rank_in_group
 from diffusion_policy.runtime.clouds import measures
 from diffusion_policy.runtime.holding import standing
 from diffusion_policy.runtime.observations import Arrays
@@ -148,11 +148,11 @@ def _with_pauses(
     for name, repeated_rows in data.repeated_rows.items():
         repeated = counted & np.isin(np.arange(data.steps), repeated_rows)
         repeats[name] = _typical_repeats(repeated, counted, spans)
-        runs = _at_least(FEWEST_STEPS, stretches_within(spans, repeated))
+        runs = _at_least(FEWEST_STEPS, segments_within(spans, repeated))
         # A picture that rests while the robot does excuses nothing.
         paused[name] = runs[[moves_during(*run) for run in runs.tolist()]] if responses else runs, SENSOR_MARGIN
     for name, values in vectors.items():
-        paused[name] = _at_least(SHORTEST_PAUSE, runs := stretches_within(spans, unchanged(values))), VECTOR_MARGIN
+        paused[name] = _at_least(SHORTEST_PAUSE, runs := segments_within(spans, unchanged(values))), VECTOR_MARGIN
         repeats[name] = None if len(_at_least(FEWEST_STEPS, runs)) else 0
     pauses = {
         name: Pauses(round(margin * np.diff(runs).max()), places_of(rows_of(runs)))
@@ -163,7 +163,7 @@ def _with_pauses(
     for index, response in responses.items():
         if response.index is not None:
             values = vectors[response.feature]
-            runs = stretches_within(spans, unchanged(values[:, [response.index]]))
+            runs = segments_within(spans, unchanged(values[:, [response.index]]))
             steps_in_motion = np.append(0, np.cumsum(~unchanged(values)))[runs]
             longest[index] = int(np.diff(steps_in_motion).max(initial=0))
     return replace(statistics, repeats=repeats, pauses=pauses, response_repeats=tuple(longest))
@@ -178,7 +178,7 @@ def _typical_repeats(repeated: np.ndarray, counted: np.ndarray, spans: np.ndarra
     steps, changes = (np.add.reduceat(each, spans[:, 0]) for each in (counted, counted & ~repeated))
     if not steps.any() or np.median(changes[steps > 0]) < 1:
         return None
-    lengths = np.diff(stretches_within(spans, repeated))[:, 0]
+    lengths = np.diff(segments_within(spans, repeated))[:, 0]
     return int(np.median(np.pad(lengths, (0, max(changes.sum() - len(lengths), 0)))))
 
 
@@ -188,7 +188,7 @@ def _starts(data: TrainingData) -> np.ndarray | None:
     Corrections and trials are left out, since they may begin anywhere.
     """
     demonstrations = data.demonstrations()
-    whole = np.concatenate([segments[:, 0] for segments, _ in demonstrations.stretches_by_task()])
+    whole = np.concatenate([segments[:, 0] for segments, _ in demonstrations.segments_by_task()])
     rows = episode_spans(data.episode_ends)[np.unique(np.searchsorted(data.episode_ends, whole, side="right")), 0]
     rows = rows[(data.demonstrated & data.inliers & ~data.in_trials)[rows]]
     if not len(rows := rows[_sample(len(rows), MOST_STARTS)]):
@@ -287,7 +287,7 @@ def _extent(data: TrainingData, name: str, rows: np.ndarray) -> Extent:
     return Extent(found.min(0), found.max(0))
 
 
-def usual_plans(policy: TorchPolicy, data: TrainingData) -> PlanStatistics | None:
+def plan_statistics(policy: TorchPolicy, data: TrainingData) -> PlanStatistics | None:
     """Fit the limit on how much a plan differs from the next one, in the steps that both cover."""
     spec, windows = policy.spec, data.held_out if len(data.held_out) else data.training
     later, steps = spec.action_horizon, min(spec.action_horizon, spec.full_horizon - spec.action_horizon)
@@ -320,7 +320,7 @@ def _fold_numbers(episodes: np.ndarray, tasks: np.ndarray) -> np.ndarray:
     """
     if len(tasks) == 1:
         return np.arange(len(episodes)) * 2 // len(episodes)
-    return ((turns(tasks) * FOLDS // np.bincount(tasks)[tasks] + tasks) % FOLDS)[episodes]
+    return ((rank_in_group(tasks) * FOLDS // np.bincount(tasks)[tasks] + tasks) % FOLDS)[episodes]
 
 
 def _folds(fit: Callable[[np.ndarray], Fit], values: np.ndarray, numbers: np.ndarray) -> list[tuple[Fit, np.ndarray]]:

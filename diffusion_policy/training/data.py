@@ -14,14 +14,14 @@ from torch import Tensor
 
 from diffusion_policy.datasets.checks.findings import check_layout, may_be_frozen
 from diffusion_policy.datasets.decoding import Decoder
-from diffusion_policy.datasets.identity import episode_mark, episode_spans, stretches_within
+from diffusion_policy.datasets.identity import episode_hash, episode_spans, segments_within
 from diffusion_policy.datasets.interventions import interventions, trial_steps
 from diffusion_policy.datasets.layout import Layout, read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import Demonstrations, Warps
 from diffusion_policy.encoders.hand.recordings import warp_frames
 from diffusion_policy.errors import DataError
-from diffusion_policy.models.augmentation import ACTIONS, Batch, path_of
+from diffusion_policy.models.augmentation import ACTIONS, Batch, path_key
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.devices import move
 from diffusion_policy.models.layers import Tensors
@@ -106,7 +106,7 @@ class TrainingData:
         views = {ACTIONS: layout.action} | {name: layout.observations[name] for name in spec.vectors}
         vectors = {name: view.selection.take(source.read_all) for name, view in views.items()}
         spans = episode_spans(self.episode_ends).tolist()
-        hash_at = {start: episode_mark(vectors[ACTIONS][start:stop]) for start, stop in spans}
+        hash_at = {start: episode_hash(vectors[ACTIONS][start:stop]) for start, stop in spans}
         self.hashes = dict(zip(source.episode_numbers.tolist(), hash_at.values(), strict=True))
         holdout = holdout_of(source, list(hash_at.values()), config, settings, again=again)
         copies = findings.check_copies(list(vectors.values()))
@@ -136,7 +136,7 @@ class TrainingData:
             log.info("The frames take over %g GB, so they stream from disk.", settings.frames_in_memory_gb)
         self.fingerprint = self._fingerprint(source, layout, camera_hashes)
         for name, values in vectors.items():  # Only now, since the hashes are of the data as it is stored.
-            findings.hold_over_wild_rows((views | layout.extras)[name].wrap(values), rows_of(self.split.training))
+            findings.hold_over_outliers((views | layout.extras)[name].wrap(values), rows_of(self.split.training))
 
     def _load_sensors(self, source: EpisodeSource, layout: Layout, memory_gb: float) -> list[str]:
         """Add a column for each sensor and for any instruction, and check the frames. Returns each sensor's hash."""
@@ -180,15 +180,15 @@ class TrainingData:
             active, waiting = active_steps(actions, observed, sensors, self.tasks, ends, spec)
         alive = np.repeat(~dead, np.diff(ends, prepend=0))
         self.demonstrated = demonstrated_steps(played, taken_over, ends, shortest) & alive
-        moving = stretches_within(episode_spans(ends), active & ~waiting)
+        moving = segments_within(episode_spans(ends), active & ~waiting)
         self._partial, self._finishing = taken_over | waiting, np.isin(np.arange(self.steps), moving[:, 1] - 1)
         return active, np.flatnonzero(played | dead).tolist()
 
     def _cut_windows(self, whole: Split, usable: np.ndarray) -> None:
         """Cut the `usable` steps, bool (steps,), of the split into windows, and leave out those with an outlier."""
-        self.split = Split(stretches_within(whole.training, usable), stretches_within(whole.held_out, usable))
-        self.training = torch.from_numpy(self._findings.tame_windows(windows_of(self.split.training, self.spec)))
-        self.inliers, held_out = ~self._findings.wild_rows, windows_of(self.split.held_out, self.spec)
+        self.split = Split(segments_within(whole.training, usable), segments_within(whole.held_out, usable))
+        self.training = torch.from_numpy(self._findings.inlier_windows(windows_of(self.split.training, self.spec)))
+        self.inliers, held_out = ~self._findings.outlier_rows, windows_of(self.split.held_out, self.spec)
         clean = held_out[self.inliers[held_out].all(axis=1)]
         self.held_out = torch.from_numpy(clean if len(clean) else held_out)
         rows = rows_of(self.split.training)
@@ -229,7 +229,7 @@ class TrainingData:
         windows = batch.windows[batch.mine]
         latest = windows[:, self.spec.obs_horizon - 1].to(self.device)
         batch.history |= {name: column[latest] for name, column in self._derived.items()}
-        batch.history |= {path_of(name): self.take(name, windows) for name in self._paths}
+        batch.history |= {path_key(name): self.take(name, windows) for name in self._paths}
 
     def hold_on_device(self) -> None:
         """Move the data to a CUDA device, if that leaves it room to train. Otherwise each batch is copied there."""

@@ -18,7 +18,7 @@ from diffusion_policy.models.devices import move
 from diffusion_policy.models.layers import Tensors
 from diffusion_policy.models.layers.images import SharedBatchNorm
 from diffusion_policy.models.network import PolicyNetwork
-from diffusion_policy.runtime.balancing import turns
+from diffusion_policy.runtime.balancing import rank_in_group
 from diffusion_policy.training.data import TrainingData
 from diffusion_policy.training.optimizers import ema_rate
 from diffusion_policy.training.parallel import ProcessGroup, on_threads, sharing_cores
@@ -145,7 +145,7 @@ class Learner:
         chosen = np.random.default_rng(settings.seed).permutation(len(data.training))
         groups, fractions = data.groups_of(data.training)
         if groups is not None and fractions is not None:  # A small dataset with a large weight is stored whole.
-            chosen = chosen[np.argsort(turns(groups[chosen]) / fractions[groups[chosen]], kind="stable")]
+            chosen = chosen[np.argsort(rank_in_group(groups[chosen]) / fractions[groups[chosen]], kind="stable")]
         chosen = np.sort(chosen[:count])
         self._pool = data.training[torch.from_numpy(chosen).to(data.home)]
         self.step.seed(step, 0)

@@ -17,7 +17,7 @@ from diffusion_policy.errors import CheckpointError, SettingsError
 from diffusion_policy.models.checkpoint import load_weights, read_state_dict
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.network import PolicyNetwork
-from diffusion_policy.runtime.instructions import SAME, embed_sentences, plain
+from diffusion_policy.runtime.instructions import SAME_COSINE, embed_sentences, plain
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def _moved_apart(
     `demonstrated` again.
     """
     moved, wanted = embeddings.copy(), set(map(plain, demonstrated))
-    same, shown = embeddings @ embeddings.T > SAME, np.array([plain(text) in wanted for text in texts])
+    same, shown = embeddings @ embeddings.T > SAME_COSINE, np.array([plain(text) in wanted for text in texts])
     for number in np.flatnonzero(np.tril(same, -1).any(1)):
         if number >= known_before or shown[same[number]].all():
             direction = np.random.default_rng(number).normal(size=embeddings.shape[1])
@@ -134,5 +134,5 @@ def grow_instructions(network: nn.Module, embeddings: np.ndarray, larger: nn.Mod
     log.info("%d instructions are new to the policy.", len(new))
     with torch.no_grad():
         earlier.vectors = nn.Parameter(earlier.mixture(torch.cat([earlier.known, new])) @ earlier.vectors)
-    into.know(torch.from_numpy(embeddings))
+    into.set_embeddings(torch.from_numpy(embeddings))
     earlier.known, earlier.whitening = into.known, into.whitening

@@ -16,7 +16,7 @@ from diffusion_policy import kinds
 from diffusion_policy.actions.codecs import TargetsConfig
 from diffusion_policy.configs import with_changes
 from diffusion_policy.datasets.decoding import Decoder
-from diffusion_policy.datasets.identity import stretches_within
+from diffusion_policy.datasets.identity import segments_within
 from diffusion_policy.datasets.layout import Layout, chosen_layout, describe_layout
 from diffusion_policy.datasets.profile.fit import no_wider
 from diffusion_policy.datasets.source import EpisodeSource
@@ -84,7 +84,7 @@ def prepare(
         parent = with_todays_landmarks(parent)
     if earlier and earlier.config.chooser:
         log.warning("Fine-tuning changes the proposals, so the chooser is left out. Run improve again afterwards.")
-    with opened(settings) as source:
+    with open_datasets(settings) as source:
         task = _task(source, settings, parent)
         layout = layout_for_policy(parent, source) if parent else _layout(source, settings, task)
         require_instructions_used(settings.instructions, layout)
@@ -128,7 +128,7 @@ def prepare(
     data.add_derived(network.precompute(demonstrations))
     if displacement := fitted_displacement(network.config, demonstrations, settings.displacement):
         vectors = {name: demonstrations.joined([name]) for name in config.spec.vectors}
-        data.add_derived(displacement.columns(vectors, demonstrations.stretches))
+        data.add_derived(displacement.columns(vectors, demonstrations.segments))
     data.hold_on_device()
     learner = Learner(network.to(group.device), data, settings, transforms, group, displacement)
     learner.pictures = [each for each in pictures if each is not None]
@@ -210,7 +210,7 @@ def fitted_displacement(config: PolicyConfig, data: Demonstrations, strength: fl
     feedback = next((each.feedback for each in config.codecs if isinstance(each, TargetsConfig)), None)
     poses = [(each.hands, each.objects) for each in config.encoders if isinstance(each, ObjectPosesConfig)]
     (hands, objects), states = poses[0] if poses else ((), ()), data.joined(config.spec.vectors)
-    return Displacement.fitted(config.spec, states, data.stretches, strength, feedback, hands, objects)
+    return Displacement.fitted(config.spec, states, data.segments, strength, feedback, hands, objects)
 
 
 def _bounded_spec(
@@ -219,8 +219,8 @@ def _bounded_spec(
     """Fit the guards' bounds without trials, whose actions may reach the guards and so would double them each round."""
     rows = torch.arange(data.steps)
     vectors = {name: data.read(name, rows).numpy() for name in config.spec.vectors}
-    demonstrated = stretches_within(data.split.training, data.inliers & ~data.in_trials)
-    segments = demonstrated if len(demonstrated) else stretches_within(data.split.training, data.inliers)
+    demonstrated = segments_within(data.split.training, data.inliers & ~data.in_trials)
+    segments = demonstrated if len(demonstrated) else segments_within(data.split.training, data.inliers)
     spec = with_trained_bounds(config, parent, vectors, data.read(ACTIONS, rows).numpy(), segments, statements)
     return spec if len(demonstrated) or not parent else no_wider(spec, parent.spec)
 
@@ -250,7 +250,7 @@ def _new_network(config: PolicyConfig, encoder_weights: str) -> PolicyNetwork:
 
 
 @contextmanager
-def opened(settings: Settings) -> Iterator[EpisodeSource]:
+def open_datasets(settings: Settings) -> Iterator[EpisodeSource]:
     """Open the datasets and episodes that the settings name, as one source."""
     with ExitStack() as stack:
         chosen = {"episodes": settings.episodes, "skip_episodes": settings.skip_episodes}

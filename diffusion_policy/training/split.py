@@ -15,7 +15,7 @@ from diffusion_policy.datasets.windows import fewest_steps, window_rows
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.config import PolicyConfig
 from diffusion_policy.models.devices import move
-from diffusion_policy.runtime.balancing import turns
+from diffusion_policy.runtime.balancing import rank_in_group
 from diffusion_policy.spec import Spec
 from diffusion_policy.training.recipes.settings import FEW_EPISODES, Settings
 
@@ -115,15 +115,15 @@ def split_episodes(
     ]
     training = np.concatenate([training[:demonstrated], np.array(repeated, np.int64).reshape(-1, 2)])
     if tasks is not None and settings.max_episodes:
-        training = training[np.argsort(turns(tasks[training[:, 0]]), kind="stable")]
+        training = training[np.argsort(rank_in_group(tasks[training[:, 0]]), kind="stable")]
     return Split(np.concatenate([training[: settings.max_episodes], spans[always]]), held_out)
 
 
 def _from_each_task(picks: np.ndarray, tasks: np.ndarray, fraction: float, count: int) -> np.ndarray:
     """Hold out `fraction` of each task's `picks`. If no task can spare that, take `count` from those with two."""
     sizes = np.bincount(tasks)[tasks]
-    spared = turns(tasks) < np.maximum(np.round(fraction * sizes), (sizes >= FEWEST_TO_SPARE) * bool(fraction))
-    return picks[spared] if spared.any() else picks[turns(tasks) < sizes - 1][:count]
+    spared = rank_in_group(tasks) < np.maximum(np.round(fraction * sizes), (sizes >= FEWEST_TO_SPARE) * bool(fraction))
+    return picks[spared] if spared.any() else picks[rank_in_group(tasks) < sizes - 1][:count]
 
 
 def rows_of(segments: np.ndarray) -> np.ndarray:

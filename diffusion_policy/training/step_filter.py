@@ -7,7 +7,7 @@ import numpy as np
 
 from diffusion_policy.datasets.checks.findings import FROZEN_STEPS, ReadRows, blank_episodes, frozen_episodes
 from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, active_rows, wait_ends
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.identity import episode_spans, segments_within
 from diffusion_policy.datasets.interventions import intervention_key
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import as_ranges
@@ -77,7 +77,7 @@ def demonstrated_steps(
             f"corrected, and not its own {(~kept).sum():,}. The other {(~played).sum():,} episodes are taken whole, "
             "as demonstrations."
         )
-    if short := int((np.diff(stretches_within(episode_spans(episode_ends), taken_over)) < fewest_steps).sum()):
+    if short := int((np.diff(segments_within(episode_spans(episode_ends), taken_over)) < fewest_steps).sum()):
         log.warning("%d corrections last under %d steps, and teach nothing. Take over for longer.", short, fewest_steps)
     return kept
 

@@ -19,11 +19,11 @@ from diffusion_policy.models.checkpoint import find_checkpoint, save_checkpoint
 from diffusion_policy.models.torch_policy import TorchPolicy
 from diffusion_policy.runtime.alarm.statistics import TrainingStatistics
 from diffusion_policy.storage import numbered_folder, require_unused
-from diffusion_policy.tasks.gym_task import import_typed
+from diffusion_policy.tasks.gym_task import import_env_module
 from diffusion_policy.tasks.loading import is_named_policy
 from diffusion_policy.tasks.named_data import absolute_data
 from diffusion_policy.tasks.task import Task
-from diffusion_policy.training.alarm import observation_statistics, usual_plans
+from diffusion_policy.training.alarm import observation_statistics, plan_statistics
 from diffusion_policy.training.frames import new_decoder
 from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.metrics import IMITATION_PANELS, OnMetrics, held_out_errors, quick_to_sample
@@ -87,7 +87,7 @@ class ImitationLoop(RunLoop):
                     log.warning("Training waits for the rest of the videos. That does not count against --minutes.")
                 self._waits = True
                 with self.budget.paused():
-                    if not data.decoder.decode_a_stretch():  # One at a time, so that Ctrl-C is noticed.
+                    if not data.decoder.decode_segment():  # One at a time, so that Ctrl-C is noticed.
                         self._finish_decoding()
                 return {}
         self.learner.group.broadcast(True, spent)
@@ -116,7 +116,9 @@ class ImitationLoop(RunLoop):
         self._finish_decoding()
         policy, network = quick_to_sample(self.policy()), self.learner.ema.network
         if stored := network.config.usual:
-            statistics = replace(TrainingStatistics.from_plain(stored), plans=usual_plans(policy, self.learner.data))
+            statistics = replace(
+                TrainingStatistics.from_plain(stored), plans=plan_statistics(policy, self.learner.data)
+            )
             network.config = replace(network.config, usual=statistics.to_plain())
         if self.learner.settings.keep_checkpoints:
             done = {"updates": self.position.step, "minutes": round(self.budget.elapsed_s() / 60, 2)}
@@ -144,7 +146,7 @@ def train(
     whenever something is added to `metrics.jsonl`.
     """
     started = time.monotonic()
-    import_typed(changes.get("env"))
+    import_env_module(changes.get("env"))
     changes = {name: value for name, value in (changes | {"data": data, "preset": preset}).items() if value is not None}
     if config is not None:
         written = read_settings_file(Path(config).expanduser())

@@ -6,7 +6,7 @@ import torch
 
 from diffusion_policy.encoders.vector import ProprioceptionConfig
 from diffusion_policy.models.augmentation import Batch
-from diffusion_policy.models.augmentation.state import BLUR, StateNoise, warp
+from diffusion_policy.models.augmentation.state import STATE_NOISE, StateNoise, time_warp
 from diffusion_policy.spec import Feature, Spec
 
 
@@ -16,12 +16,12 @@ def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
     states = np.concatenate(
         [np.column_stack([np.full(n, place), np.linspace(1, -1, n)]) for n, place in zip(lengths, places, strict=True)]
     )
-    stretches = np.column_stack([np.cumsum(lengths) - lengths, np.cumsum(lengths)])
+    segments = np.column_stack([np.cumsum(lengths) - lengths, np.cumsum(lengths)])
     windows, column = torch.arange(len(states)).repeat(10)[:, None], torch.tensor(states)
     batch = Batch({}, column, windows, slice(None), windows, lambda _name, rows: column[rows])
     torch.manual_seed(0)
-    StateNoise.aligned(column, states, [(stretches, stretches[:0])], 0)(batch)
-    across, down = batch.history[BLUR].std(0).tolist()
+    StateNoise.aligned(column, states, [(segments, segments[:0])], 0)(batch)
+    across, down = batch.history[STATE_NOISE].std(0).tolist()
     assert across == pytest.approx(2**0.5 * np.std(places), rel=0.15)
     assert down < 0.05
 
@@ -47,7 +47,7 @@ def test_warping_finds_the_true_pace_in_memory_that_grows_with_the_length(longer
         return np.sin(steps[:, None] / shorter * [3, 17, 40])
 
     tracemalloc.start()
-    path = warp(motion(truth), motion(np.arange(shorter)))
+    path = time_warp(motion(truth), motion(np.arange(shorter)))
     _, most_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert np.abs(path - truth).max() <= 1 and set(np.diff(path)) <= {0, 1, 2}

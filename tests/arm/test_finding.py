@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from diffusion_policy import UserError
-from diffusion_policy.encoders.hand.views import CropEncoder, sample, sample_bytes
+from diffusion_policy.encoders.hand.views import CropEncoder, sample_crops, sample_crops_uint8
 from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 
@@ -129,6 +129,6 @@ def test_a_view_is_centred_on_its_point_and_keeps_its_scale(span):
 def test_training_and_inference_draw_the_same_views(film_arms, pool):
     frames = torch.tensor(film_arms(2, episodes=1, steps=2)[0]["camera"])
     maps = torch.tensor([[[1.3, 0.05, -7.2], [-0.05, 1.3, 30.4]], [[0.7, 0, 60.5], [0, 0.7, 41.1]]])
-    expected = sample(frames, maps, 24, pool)
+    expected = sample_crops(frames, maps, 24, pool)
     assert expected.max() > 150
-    assert (sample_bytes(frames, maps, 24, pool) - expected).abs().max() < 5  # OpenCV rounds places and levels.
+    assert (sample_crops_uint8(frames, maps, 24, pool) - expected).abs().max() < 5  # OpenCV rounds places and levels.

@@ -63,7 +63,7 @@ def new(film_arms):
 def followed(policy, frames, states):
     """The corrected frames, and for each of their pixels its x and y in the given frame."""
     encoder, frames = policy.network.encoders[0], torch.from_numpy(frames)
-    corrected, grid = encoder.follower(frames, *encoder.for_follower(frames, [torch.from_numpy(states)]))
+    corrected, grid = encoder.follower(frames, *encoder.follower_inputs(frames, [torch.from_numpy(states)]))
     return corrected.numpy(), (grid.numpy() + 1) * (SIDE - 1) / 2
 
 

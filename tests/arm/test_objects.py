@@ -9,7 +9,7 @@ import torch
 
 import diffusion_policy
 from diffusion_policy.encoders.objects.detector import learn_objects
-from diffusion_policy.encoders.objects.encoder import Objects, ObjectsConfig, places_of
+from diffusion_policy.encoders.objects.encoder import Objects, ObjectsConfig, detections_key
 from diffusion_policy.encoders.objects.finding import Candidate, find_objects, redundant_points
 from diffusion_policy.models.augmentation.state import carried
 
@@ -158,7 +158,7 @@ def test_training_hides_only_a_point_that_another_can_stand_in_for(fetched):
     spec = fetched[0].policy.spec
     encoder = Objects(ObjectsConfig(features=("camera", "hand"), count=2, hands=1, dropout=0.4), spec)
     encoder.redundant[0] = True
-    seen = {"hand": torch.zeros(4000, 2, 2), places_of("camera"): torch.tensor([1.0, 1, 1, 0]).expand(4000, 2, 4)}
+    seen = {"hand": torch.zeros(4000, 2, 2), detections_key("camera"): torch.tensor([1.0, 1, 1, 0]).expand(4000, 2, 4)}
     torch.manual_seed(0)
     doubts = encoder.train()(seen).view(4000, 2, -1)[..., -1]
     assert (doubts > 0).float().mean(0).tolist() == pytest.approx([0.4, 0], abs=0.03)
@@ -169,7 +169,7 @@ def test_training_hides_only_a_point_that_another_can_stand_in_for(fetched):
 def test_training_mistakes_something_else_only_for_a_hidden_point(fetched, confidence, is_held, share):
     encoder = Objects(ObjectsConfig(features=("camera", "hand"), count=1, hands=1), fetched[0].policy.spec)
     stored = torch.tensor([5.0, 9.0, confidence, is_held]).expand(4000, 1, 4)
-    seen = {"hand": torch.zeros(4000, 2, 2), places_of("camera"): stored}
+    seen = {"hand": torch.zeros(4000, 2, 2), detections_key("camera"): stored}
     torch.manual_seed(0)
     changed = (encoder.train()(seen) != encoder.eval()(seen)).any(1)
     assert changed.float().mean() == pytest.approx(share, abs=0.02)
@@ -182,7 +182,7 @@ def test_a_displaced_hand_leaves_a_resting_object_behind_and_takes_a_carried_one
 
     def offset(hand, is_held):
         stored = torch.tensor([[[0.0, 9.0, 1.0, is_held]]]).expand(1, encoder.config.count, 4)
-        return encoder({"hand": hand, places_of("camera"): stored})[0, :2]
+        return encoder({"hand": hand, detections_key("camera"): stored})[0, :2]
 
     assert torch.allclose(offset(hand + 3, 1.0), offset(hand, 1.0), atol=1e-4)
     assert (offset(hand + 3, 0.0) < offset(hand, 0.0) - 0.05).all()

@@ -11,9 +11,9 @@ import diffusion_policy
 from diffusion_policy.actions.codecs import TargetsConfig
 from diffusion_policy.encoders.poses import find_poses, relative_pose
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.models.augmentation import Batch, path_of
+from diffusion_policy.models.augmentation import Batch, path_key
 from diffusion_policy.models.augmentation.state import Displacement
-from diffusion_policy.runtime.chunks import Course, Feedback
+from diffusion_policy.runtime.chunks import Feedback, PathTracker
 from diffusion_policy.spec import Feature, Response, Rotation, Spec
 
 METRES, RADIANS, STEPS = 0.01, 0.1, 8
@@ -40,10 +40,10 @@ def test_the_controller_gets_the_recorded_steps_back_along_the_recorded_path(fra
     steps = torch.randn(1, STEPS, 7, generator=torch.manual_seed(0))
     feedback = Feedback.fitting(spec)
     codec, seen = TargetsConfig(feedback=feedback).build(spec, 7), {"pose": torch.from_numpy(path[None, :2])}
-    chunk = codec.decode(codec.encode(steps, seen | {path_of("pose"): torch.from_numpy(path[None])}), seen)[
+    chunk = codec.decode(codec.encode(steps, seen | {path_key("pose"): torch.from_numpy(path[None])}), seen)[
         :, 1:
     ].numpy()
-    course = Course(feedback, chunk, {"pose": path[1:2]}, 0)
+    course = PathTracker(feedback, chunk, {"pose": path[1:2]}, 0)
     sent = [step + course.next_correction({"pose": now[None]})[0] for step, now in zip(chunk[0], path[1:], strict=True)]
     assert np.stack(sent) == pytest.approx(steps[0, 1:].numpy(), abs=1e-4)
     assert np.abs(chunk - steps[:, 1:].numpy()).max() > 0.3
@@ -103,7 +103,7 @@ def test_displacing_the_hand_moves_its_finger_tips_and_a_held_object_but_no_rest
 
 def test_a_frozen_reading_does_not_wind_the_correction_up():
     now = {"pose": wandering(1)[0]}
-    course = Course(Feedback.fitting(arm_spec()), np.full((1, STEPS, 7), 0.2, np.float32), now, 0)
+    course = PathTracker(Feedback.fitting(arm_spec()), np.full((1, STEPS, 7), 0.2, np.float32), now, 0)
     assert not np.any([course.next_correction(now) for _ in range(STEPS)])
 
 

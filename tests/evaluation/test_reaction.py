@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy import evaluate_on_data
-from diffusion_policy.datasets.identity import episode_mark, episode_spans
+from diffusion_policy.datasets.identity import episode_hash, episode_spans
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.spec import Feature, Spec
 
@@ -48,7 +48,7 @@ class Reaching:
         states, actions = (np.concatenate([each[key] for each in episodes]) for key in (vector, "action"))
         spec = fit_profile(spec, {vector: states}, actions, episode_spans(steps * np.arange(1, len(episodes) + 1)))
         self.spec = replace(spec, obs_horizon=1, pred_horizon=HORIZON, action_horizon=HORIZON)
-        self.about = {"data": {"trained_on": {episode_mark(each["action"]): steps for each in episodes[2:]}}}
+        self.about = {"data": {"trained_on": {episode_hash(each["action"]): steps for each in episodes[2:]}}}
 
     def predict(self, history, seed, full=False):
         hand, block = np.split(history[self.vector][:, -1], [2], axis=1)

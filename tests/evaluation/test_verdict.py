@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from diffusion_policy import evaluate_on_data
-from diffusion_policy.datasets.identity import episode_mark
+from diffusion_policy.datasets.identity import episode_hash
 from diffusion_policy.evaluation.offline.verdict import curve_finding
 from diffusion_policy.evaluation.statistics import paired_ratio
 from diffusion_policy.spec import Feature, Spec
@@ -44,7 +44,7 @@ class Written:
         observations = {"top": camera, "side": camera, "state": Feature("vector", (2,))}
         self.spec = Spec(observations=observations, action=action, pred_horizon=horizon + 1, action_horizon=horizon)
         self.act = act
-        self.about = {"data": {"trained_on": {episode_mark(each): STEPS for each in ACTIONS[:trained]}}}
+        self.about = {"data": {"trained_on": {episode_hash(each): STEPS for each in ACTIONS[:trained]}}}
 
     def predict(self, history, seed, full=False):
         return self.act(history, seed)[:, : self.spec.action_horizon].astype(np.float32)

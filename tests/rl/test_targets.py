@@ -83,7 +83,7 @@ def test_a_time_out_bootstraps_and_an_end_does_not(kind, terminated, expected):
     columns = {"features": np.ones((32, 1), "f4"), "chunks": np.zeros((32, 2, 1, 1), "f4"), "reward": np.ones(32, "f4")}
     columns |= {"choice": np.zeros(32, int), "log_probability": np.full(32, np.log(0.5), "f4")}
     for step in range(250):
-        if learner.hungry:
+        if learner.needs_experience:
             learner.absorb(Experience(columns, np.full(16, 2), np.full(16, terminated)))
         value = learner.update(step / 250)["value"]
     assert value == pytest.approx(expected, abs=0.08)

@@ -58,7 +58,7 @@ def test_the_two_step_game(algo, earns, matrix, recurrent):
     learner = TeamLearner(chooser_for(5, recurrent), options, rounds[0], 2)
     for number, experience in enumerate(rounds):
         learner.absorb(experience)
-        while not learner.hungry:
+        while not learner.needs_experience:
             learner.update(number / 19)
     assert greedy_return(learner.ema.chooser) == earns
 

@@ -6,7 +6,7 @@ import pytest
 from diffusion_policy import Feature, Policy, PolicyServer, Spec, UserError, load
 from diffusion_policy.runtime import wire
 from diffusion_policy.runtime.old_formats import made_safe
-from diffusion_policy.runtime.policy import checked
+from diffusion_policy.runtime.policy import checked_chunks
 from diffusion_policy.spec import Rotation
 
 JOINTS = [("position", 0.2, 1.4, 0.05), ("position", -1, 0.5, 0.05)]
@@ -56,7 +56,7 @@ class Stored(Policy):
         self.spec, self.chunk = spec, np.float32([chunk])
 
     def predict(self, history, seed=None):
-        return checked(self.spec, self.chunk, full=False)
+        return checked_chunks(self.spec, self.chunk, full=False)
 
 
 def test_an_older_servers_guesses_are_checked_too(monkeypatch):

@@ -10,7 +10,7 @@ from gymnasium import spaces
 import diffusion_policy
 from diffusion_policy import Feature, Policy, Spec, UserError, evaluate
 from diffusion_policy.tasks.catalogue import make_task
-from diffusion_policy.tasks.gym_task import import_typed
+from diffusion_policy.tasks.gym_task import import_env_module
 
 PAIR = spaces.Box(-9, 9, (2,), np.float64)
 
@@ -149,5 +149,5 @@ def test_importing_an_environment_leaves_the_path_entries_that_its_module_added(
     monkeypatch.setattr(sys, "path", before := [str(tmp_path), *sys.path])
     expected = [*before, "assets"]
     (tmp_path / "adds_a_path.py").write_text("import sys; sys.path.append('assets')")
-    import_typed("adds_a_path:Any-v0")
+    import_env_module("adds_a_path:Any-v0")
     assert sys.path == expected

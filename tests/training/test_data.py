@@ -6,8 +6,8 @@ from diffusion_policy.training.recipes.settings import Settings
 from diffusion_policy.training.split import BatchOrder, split_episodes
 
 
-def rows(stretches):
-    return [row for start, stop in stretches for row in range(start, stop)]
+def rows(segments):
+    return [row for start, stop in segments for row in range(start, stop)]
 
 
 def test_whole_episodes_are_held_out_whatever_the_seed():

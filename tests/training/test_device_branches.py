@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import diffusion_policy
-from diffusion_policy.encoders.hand.following import Landmarks
+from diffusion_policy.encoders.hand.following import BumpEstimator
 from diffusion_policy.encoders.hand.views import CropEncoder, Jitter
 from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
@@ -44,7 +44,7 @@ def test_both_samplers_give_the_same_training_views(leave_the_cpu, span, pixels)
 
 def test_landmarks_read_beyond_the_frame_as_border_padding_does():
     torch.manual_seed(0)
-    stage, blurred, pixels = Landmarks((20, 30), 4).fine, torch.rand(2, 7, 9), 30 * torch.randn(2, 1, 50, 2)
+    stage, blurred, pixels = BumpEstimator((20, 30), 4).fine, torch.rand(2, 7, 9), 30 * torch.randn(2, 1, 50, 2)
     padded = functional.grid_sample(blurred[:, None], pixels * stage.to_grid - 1, "bilinear", "border", True)
     torch.testing.assert_close(stage._at(blurred, pixels), padded[:, 0])
 

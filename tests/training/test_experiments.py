@@ -9,7 +9,7 @@ import torch
 
 import diffusion_policy
 from diffusion_policy import UserError, evaluate_on_data
-from diffusion_policy.rl.imitation_data import load_taught
+from diffusion_policy.rl.imitation_data import load_demonstrations
 from diffusion_policy.training.parallel import ProcessGroup
 from diffusion_policy.training.setup import prepare
 from diffusion_policy.training.split import BatchOrder
@@ -58,7 +58,7 @@ def test_fine_tuning_keeps_them_held_out_and_forgetting_is_measured(
     with caplog.at_level(logging.INFO, "diffusion_policy"):
         both = train_tiny([tuesday, monday], preset="arm", init=alone.out)
     assert unseen(both.policy, monday) == [3, 7] and "held out 7,11 too" in caplog.text
-    practice = load_taught(both.policy, (str(tuesday), str(monday)), CPU).data
+    practice = load_demonstrations(both.policy, (str(tuesday), str(monday)), CPU).data
     assert practice.trained_on == both.policy.config.trained_on
     for name, run in {"before": first, "after": both}.items():
         assert command("eval", run.out, "--data", monday, "--windows", 8, "--out", name).status == 0

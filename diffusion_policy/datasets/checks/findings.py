@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from diffusion_policy.datasets.identity import describe_copies, find_copies, stretches_within
-from diffusion_policy.datasets.layout import Layout, has_several
+from diffusion_policy.datasets.identity import describe_copies, find_copies, segments_within
+from diffusion_policy.datasets.layout import Layout, has_several_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.statistics import constant_dimensions, get_data_stats
 from diffusion_policy.errors import DataError, printable, some
@@ -35,7 +35,7 @@ MOST_LISTED = 8
 _HAS_OUTLIER = "has an outlier"
 
 
-def wild_values(values: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
+def outlier_values(values: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
     """Mark the outliers in finite `values` (steps, n), such as glitches, sentinels or other units: bool (steps, n).
 
     One outlier would squeeze all other values into a sliver of the scaled range. A long tail is no outlier, however
@@ -116,7 +116,7 @@ class Findings:
             "name it in --observe."
             for key in sorted(source.doubtful)
         ]
-        self.wild_rows = np.zeros(source.steps, bool)
+        self.outlier_rows = np.zeros(source.steps, bool)
         """bool (steps,): the rows with an outlier. They are left out of the scaling and of the windows."""
         self.episodes: set[int] = set()
         """The numbers of the episodes that are too short, or have an outlier, an empty sensor or a frozen camera."""
@@ -129,17 +129,17 @@ class Findings:
             logger.warning("%s", printable(text))
         self._logged = len(self.warnings)
 
-    def hold_over_wild_rows(self, values: np.ndarray, rows: np.ndarray) -> None:
+    def hold_over_outliers(self, values: np.ndarray, rows: np.ndarray) -> None:
         """Overwrite the outliers among `rows` with the last inlier, for readers beyond a window, such as a goal."""
-        inliers, outliers = self.tame_rows(), rows[self.wild_rows[rows]]
+        inliers, outliers = self.inlier_rows(), rows[self.outlier_rows[rows]]
         values[outliers] = values[inliers[np.maximum(np.searchsorted(inliers, outliers) - 1, 0)]]
 
-    def tame_rows(self) -> np.ndarray:
-        return self.tame_windows(np.arange(self._source.steps)[:, None])[:, 0]
+    def inlier_rows(self) -> np.ndarray:
+        return self.inlier_windows(np.arange(self._source.steps)[:, None])[:, 0]
 
-    def tame_windows(self, windows: np.ndarray) -> np.ndarray:
+    def inlier_windows(self, windows: np.ndarray) -> np.ndarray:
         """Keep the windows that hold no outlier. `windows` is (count, steps), the rows of each."""
-        inliers = windows[~self.wild_rows[windows].any(axis=1)]
+        inliers = windows[~self.outlier_rows[windows].any(axis=1)]
         if len(windows) and not len(inliers):
             cause = next(text for text in self.warnings if _HAS_OUTLIER in text)
             raise DataError(f"Every window of {self._source.path} holds an outlier. {cause}")
@@ -200,11 +200,11 @@ class Findings:
             )
 
     def _check_vector(self, key: str, values: np.ndarray, used: np.ndarray) -> None:
-        outliers = wild_values(values, self._source.episode_ends) & used
+        outliers = outlier_values(values, self._source.episode_ends) & used
         if outliers.any():
             self._unmark_within_tasks(values, outliers)
         rows = np.flatnonzero(outliers.any(axis=1))
-        self.wild_rows[rows] = True
+        self.outlier_rows[rows] = True
         affected = np.unique(np.searchsorted(self._source.episode_ends, rows, side="right"))
         self.episodes.update(self._source.episode_numbers[affected].tolist())
         stats = get_data_stats(np.delete(values, rows, axis=0) if len(rows) < len(values) else values)
@@ -231,16 +231,16 @@ class Findings:
     def _unmark_within_tasks(self, values: np.ndarray, outliers: np.ndarray) -> None:
         """Unmark the values that are usual within their own task, however far they are from the other tasks'."""
         ends = self._source.episode_ends
-        if not has_several(self._source) or (instructions := self._source.instructions()) is None:
+        if not has_several_instructions(self._source) or (instructions := self._source.instructions()) is None:
             return
         lengths, tasks = np.diff(ends, prepend=0), instructions.merged().numbers[ends - 1]
         for task in np.unique(tasks[np.add.reduceat(outliers.any(1), ends - lengths) > 0]):
             if (own := tasks == task).sum() > 1:
                 rows = np.repeat(own, lengths)
-                outliers[rows] &= wild_values(values[rows], np.cumsum(lengths[own]))
+                outliers[rows] &= outlier_values(values[rows], np.cumsum(lengths[own]))
 
     def _inliers(self, values: np.ndarray) -> np.ndarray:
-        return values if self.wild_rows.all() else values[~self.wild_rows]
+        return values if self.outlier_rows.all() else values[~self.outlier_rows]
 
 
 def check_layout(source: EpisodeSource, layout: Layout) -> Findings:
@@ -322,7 +322,7 @@ def frozen_episodes(repeated: np.ndarray, vectors: Mapping[str, np.ndarray], spa
     `repeated`, bool (steps,), marks the frames that equal the one before. A picture without noise also rests while the
     robot is out of view, so a sensor is frozen only if it does change at the same states in the other episodes.
     """
-    frozen, runs = np.zeros(len(spans), bool), stretches_within(spans, repeated)
+    frozen, runs = np.zeros(len(spans), bool), segments_within(spans, repeated)
     episodes = np.searchsorted(spans[:, 1], runs[:, 0], side="right")
     long = 2 * np.diff(runs)[:, 0] > np.diff(spans)[episodes, 0]
     if not vectors or not 0 < 2 * long.sum() < len(spans):

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, SHORTEST_STEPS, entry_motions
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.identity import episode_spans, segments_within
 from diffusion_policy.datasets.profile.rotations import continuous
 from diffusion_policy.spec import Spec
 
@@ -252,7 +252,7 @@ def idle_measures(still: np.ndarray, spans: np.ndarray, active: np.ndarray) -> I
     yield Measure("idle", ends, short, lambda at, _: f"idle for its last {edges[at, 1]} steps")
     longest, begins = np.zeros((2, len(spans), 1), int)
     for episode, segment in enumerate(active):
-        firsts, stops = stretches_within(segment[None], still).T
+        firsts, stops = segments_within(segment[None], still).T
         if len(firsts):
             longest[episode] = (stops - firsts).max()
             begins[episode] = firsts[(stops - firsts).argmax()] - spans[episode, 0]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from diffusion_policy.datasets.identity import stretches_within
+from diffusion_policy.datasets.identity import segments_within
 from diffusion_policy.datasets.profile.answers import Answer, Matching, Model, ValueTraits, among_neighbours, role_of
 from diffusion_policy.datasets.profile.responses import (
     FEWEST_ROWS,
@@ -20,7 +20,7 @@ from diffusion_policy.datasets.profile.responses import (
 from diffusion_policy.datasets.profile.rotations import continuous, find_rotations, with_interval
 from diffusion_policy.datasets.profile.statements import ACTION, Statements
 from diffusion_policy.runtime.names import Hint, hint, hints
-from diffusion_policy.runtime.rotations import distance, quaternion, turn, written
+from diffusion_policy.runtime.rotations import distance, from_quaternion, quaternion, turn
 from diffusion_policy.spec import QUATERNIONS, Feature, Response, Role, Rotation, Spec
 
 OUTLIER_FRACTION, OUTLIER_RANGES = 0.002, 10
@@ -107,7 +107,7 @@ def _without_outliers(steps: Steps) -> Steps:
     far = (actions < low - reach) | (actions > high + reach)
     rare = np.logical_or.reduceat(far, steps.spans[:, 0]).sum(0) <= max(1, (len(steps.spans) - 1) / 4)
     outliers = far[:, rare].any(1)
-    return Steps.within(actions, steps.vectors, stretches_within(steps.spans, ~outliers)) if outliers.any() else steps
+    return Steps.within(actions, steps.vectors, segments_within(steps.spans, ~outliers)) if outliers.any() else steps
 
 
 def _with_range(feature: Feature, values: np.ndarray, before: Feature | None) -> Feature:
@@ -230,7 +230,7 @@ def _as_stated(
         rest[index] = facts.get("rest", (rest[index] or 0.0) if MODELS.get(role) == "step" or idle else None)
     for each in action.rotations:
         if each.kind != "angle" and MODELS.get(roles[each.start]) == "step":
-            rest[each.entries] = written(NO_TURN, each).tolist()
+            rest[each.entries] = from_quaternion(NO_TURN, each).tolist()
     return replace(action, roles=tuple(roles), responses=tuple(responses), rest=tuple(rest), levels=tuple(levels))
 
 

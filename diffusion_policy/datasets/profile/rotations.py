@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from diffusion_policy.runtime.rotations import INTERLEAVED, distance, quaternion, written
+from diffusion_policy.runtime.rotations import INTERLEAVED, distance, from_quaternion, quaternion
 from diffusion_policy.spec import QUATERNIONS, Feature, Rotation, RotationKind
 
 SAMPLES = 1000
@@ -58,7 +58,7 @@ def continuous(feature: Feature, values: np.ndarray, spans: np.ndarray) -> np.nd
             usual = np.linalg.eigh(turned.T @ turned)[1][:, -1]
             usual *= 1 if (recorded @ usual > 0).mean() >= 0.5 else -1
             signs = np.where(np.add.reduceat(turned @ usual, spans[:, 0]) < 0, -1, 1)
-            values[:, each.entries] = written(turned * np.repeat(signs, lengths)[:, None], each)
+            values[:, each.entries] = from_quaternion(turned * np.repeat(signs, lengths)[:, None], each)
     return values
 
 

@@ -12,11 +12,11 @@ import torch
 from msgspec import Meta
 from torch import Tensor, nn
 
-from diffusion_policy.configs import Count, Share, Width
+from diffusion_policy.configs import Count, Fraction, Width
 from diffusion_policy.datasets.camera_places import is_fixed, sample_rows
 from diffusion_policy.encoders.base import Demonstrations, Encoder, Frames, Survey, SurveyedConfig
 from diffusion_policy.encoders.hand.finding import GivenPixels, Hand, StateFeatures, find_hands, track_corners
-from diffusion_policy.encoders.hand.following import Bump, Follower, Landmarks
+from diffusion_policy.encoders.hand.following import Bump, BumpEstimator, Follower
 from diffusion_policy.encoders.hand.views import KEYPOINT_GAIN, CropEncoder, Jitter, draw_hands, pictured_rows
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.models.augmentation import Transform
@@ -46,7 +46,7 @@ def corrected_frames_key(camera: str) -> str:
     return f"corrected_frames/{camera}"
 
 
-def live_pixels_of(camera: str) -> str:
+def live_pixels_key(camera: str) -> str:
     """The key in `seen` of where each pixel of the corrected frames lies in the live frame, as `Follower` gives it."""
     return f"live_pixels/{camera}"
 
@@ -73,7 +73,7 @@ def is_fixed_camera(data: Demonstrations, camera: str, pictures: Pictures = _rec
 
 
 def _has_still_background(data: Demonstrations, camera: str, pictures: Pictures) -> bool:
-    rows = torch.from_numpy(sample_rows(data.stretches))
+    rows = torch.from_numpy(sample_rows(data.segments))
     return bool(is_fixed(lambda episode: pictures(data, camera, rows[episode]).numpy(), len(rows)))
 
 
@@ -104,7 +104,7 @@ class HandConfig(SurveyedConfig):
     view_size: Pixels = 32
     overview_size: Pixels | None = None
     """The side in pixels of a further crop of the whole frame, whose keypoints are also given relative to each hand."""
-    overview_follows: Share = 0.0
+    overview_follows: Fraction = 0.0
     """The overview's centre lies this fraction of the way from the frame's centre to the mean of the hands."""
     whole_size: Pixels = 64
     """The side in pixels of the only crop of a camera that shows no hand."""
@@ -115,8 +115,8 @@ class HandConfig(SurveyedConfig):
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
-    colour_jitter: Share = 0.25
-    other_rooms: Share = 0.25
+    colour_jitter: Fraction = 0.25
+    other_rooms: Fraction = 0.25
     """The fraction of training frames that get another background, distractors and other light, if a hand is seen."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     steps: Count = 1
@@ -181,17 +181,17 @@ class HandConfig(SurveyedConfig):
             tracks = track_corners(
                 lambda rows: self.pictures(data, torch.from_numpy(rows)).numpy(),
                 features.scaled(states).numpy(),
-                data.stretches,
+                data.segments,
             )
             height, width = data.take(camera, data.training_rows[:1]).shape[1:3]
-            hands = find_hands(tracks, features, states, (height, width), data.stretches, self.given_pixels(data))
+            hands = find_hands(tracks, features, states, (height, width), data.segments, self.given_pixels(data))
             if hands := hands[: self.hands]:
                 (hand_map := HandMap(state, len(hands))).fit_to(states[data.training_rows], hands)
         return hands, hand_map
 
     def fitted_follower(self, data: Demonstrations, hand_map: "HandMap") -> Follower | None:
         """Fit a follower to the view of the training segments. Return None if too little stays still in it."""
-        rows = torch.from_numpy(sample_rows(data.stretches).ravel())
+        rows = torch.from_numpy(sample_rows(data.segments).ravel())
         frames = self.pictures(data, rows := rows[:: 1 + len(rows) // MAX_FOLLOWER_FRAMES])
         follower = Follower(frames.shape[1:3], self.landmarks, hand_map.features.state_size, hand_map.hands)
         return follower if follower.fit(frames, *hand_map.at_rows(data, self.features[1:], rows)) else None
@@ -245,7 +245,7 @@ class HandMap(nn.Module):
         with full_precision(states):
             return (self.features(states) @ self.pixel_weights).unflatten(-1, (-1, 2))
 
-    def for_follower(self, frames: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def follower_inputs(self, frames: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The scaled states and the hands' pixels for a batch of `frames`, given each vector as (batch, size)."""
         if not self.hands:
             return (nothing := self.pixel_weights.new_zeros(frames.shape[0], 0, 2)), nothing
@@ -253,7 +253,7 @@ class HandMap(nn.Module):
         return self.features.scaled(states), self.locate(states)
 
     def at_rows(self, data: Demonstrations, vectors: Sequence[str], rows: Tensor) -> tuple[Tensor, Tensor]:
-        return self.for_follower(rows, [data.take(name, rows) for name in vectors])
+        return self.follower_inputs(rows, [data.take(name, rows) for name in vectors])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,7 +290,7 @@ class HandCamera(HandMap, Encoder):
             self.overview = self.view(max(height, width), span, config.overview_size, config.channels, config.keypoints)
             self.size += 2 * config.keypoints * (1 + config.hands)
         self.size *= config.steps
-        self.landmarks = Landmarks(self.frame_size, config.bump_landmarks) if config.bump_landmarks else None
+        self.landmarks = BumpEstimator(self.frame_size, config.bump_landmarks) if config.bump_landmarks else None
         self.follower = None
         if config.landmarks:
             self.follower = Follower(self.frame_size, config.landmarks, self.features.state_size, config.hands)
@@ -308,7 +308,10 @@ class HandCamera(HandMap, Encoder):
         """The camera's frames in one episode's windows, corrected if its first one shows that the camera has moved."""
         frames = episode[self.name].flatten(0, 1)
         steps = episode[self.name].shape[1]
-        known = frames, *self.for_follower(frames, [episode[name][:, -steps:].flatten(0, 1) for name in self.vectors])
+        known = (
+            frames,
+            *self.follower_inputs(frames, [episode[name][:, -steps:].flatten(0, 1) for name in self.vectors]),
+        )
         if not (self.follower and self.follower.register(*(each[:1] for each in known)).moved.any()):
             return episode[self.name]
         return self.follower(*known)[0].unflatten(0, (-1, steps))
@@ -317,7 +320,7 @@ class HandCamera(HandMap, Encoder):
         """Return the crops' keypoints. `demonstrated` frames are from the training data, so need no correction."""
         steps = self.config.steps
         frames = self.frames(seen[self.name][:, -steps:].flatten(0, 1))
-        states, hands = self.for_follower(frames, [seen[name][:, -steps:].flatten(0, 1) for name in self.vectors])
+        states, hands = self.follower_inputs(frames, [seen[name][:, -steps:].flatten(0, 1) for name in self.vectors])
         centres = hands if self.config.hands else self.middle.expand(frames.shape[0], 1, 2)
         change: Jitter | Bump | None = None
         if self.training:
@@ -325,7 +328,7 @@ class HandCamera(HandMap, Encoder):
         elif self.follower and not demonstrated:
             frames, pixels = self.follower(frames, states, hands)
             seen[corrected_frames_key(self.name)] = frames.unflatten(0, (-1, steps))[:, -1]
-            seen[live_pixels_of(self.name)] = pixels.unflatten(0, (-1, steps))[:, -1]
+            seen[live_pixels_key(self.name)] = pixels.unflatten(0, (-1, steps))[:, -1]
         elif self.landmarks and not demonstrated:
             change = self.landmarks(frames)
         each = len(self.config.spans)
@@ -340,7 +343,7 @@ class HandCamera(HandMap, Encoder):
     def picture(self, data: Demonstrations) -> np.ndarray | None:
         if not self.config.hands:
             return None
-        rows = pictured_rows(data.stretches)
+        rows = pictured_rows(data.segments)
         states = data.joined(self.vectors)[rows]
         span_px = min(self.config.spans) * max(self.frame_size)
         return draw_hands(self.config.pictures(data, rows).numpy(), self.locate(states).numpy(), span_px)

@@ -15,7 +15,7 @@ from torch.nn import functional
 from diffusion_policy.encoders.base import Demonstrations, Encoder
 from diffusion_policy.encoders.hand.camera import HandCamera, HandConfig
 from diffusion_policy.encoders.hand.following import Bump
-from diffusion_policy.encoders.hand.views import CropEncoder, Jitter, sample
+from diffusion_policy.encoders.hand.views import CropEncoder, Jitter, sample_crops
 from diffusion_policy.models.layers import normal, uniform
 from diffusion_policy.models.layers.images import resize_depth
 from diffusion_policy.spec import Spec
@@ -62,7 +62,7 @@ def _range(data: Demonstrations, name: str) -> tuple[float, float]:
 class DepthView(CropEncoder):
     def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
         """Crop `frames` (batch, height, width, 2) of depth and validity to three channels: depth, relief, validity."""
-        views = sample(frames, self.maps(centres, change), self.pixels, self.pool)
+        views = sample_crops(frames, self.maps(centres, change), self.pixels, self.pool)
         sums, seen = views[..., :1], views[..., 1:]
         depth = sums / seen.clamp(min=1e-3)  # A hole does not pull its neighbours towards zero.
         around = functional.avg_pool2d(views.permute(0, 3, 1, 2), 5, 1, 2).permute(0, 2, 3, 1)

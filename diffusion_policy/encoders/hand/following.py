@@ -181,7 +181,7 @@ class Bump:
     """(batch,): how much brighter this frame is."""
 
 
-class Landmarks(nn.Module):
+class BumpEstimator(nn.Module):
     """Measures a small bump to the camera by Gauss-Newton steps on an affine map and a gain, to match grey levels.
 
     Format 2 stores single grey levels, which do not give the edges that `Follower` needs. `train --init` replaces them.

@@ -36,7 +36,7 @@ def register_recordings(config: HandConfig, data: Demonstrations) -> None:
     camera = config.features[0]
     if not (config.landmarks and config.is_fixed(data)):
         return
-    owners = np.searchsorted(data.episodes[:, 1], data.stretches[:, 0], side="right")
+    owners = np.searchsorted(data.episodes[:, 1], data.segments[:, 0], side="right")
     rows = torch.from_numpy(sample_rows(data.episodes))
 
     def frames_of(episode: int) -> np.ndarray:
@@ -48,8 +48,8 @@ def register_recordings(config: HandConfig, data: Demonstrations) -> None:
     points = episode_moves(map(frames_of, range(len(data.episodes))), landmarks)
     if (in_place := (points.moved < 0.5) & (points.fits > SURE_FIT)).all():
         return
-    known = replace(data, stretches=data.stretches[in_place[owners]])
-    if len(known.stretches) < MIN_SEGMENTS_IN_PLACE:
+    known = replace(data, segments=data.segments[in_place[owners]])
+    if len(known.segments) < MIN_SEGMENTS_IN_PLACE:
         known, moved = data, np.flatnonzero(points.moved >= 0.5).tolist()
         registration = registration_for(frames_of(0).shape[1:3])
         data.warps[camera] = {episode: _homography(registration, points.moves[episode]) for episode in moved}

@@ -56,7 +56,7 @@ class Jitter:
         return views.add_(uniform(*views.shape[1:], like=views), alpha=2 * NOISE)
 
 
-def sample(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
+def sample_crops(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
     """Cut float crops (batch, pixels, pixels, 3) from uint8 `frames` (batch, height, width, 3), padded with black.
 
     Each is average-pooled from a crop `pool` times as fine, whose (x, y, 1) `maps` (batch, 2, 3) take to the frame's.
@@ -69,8 +69,8 @@ def sample(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
     return functional.avg_pool2d(fine, pool).permute(0, 2, 3, 1)
 
 
-def sample_bytes(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
-    """A faster `sample` for training on a CPU, equal to within rounding. It never turns whole frames into floats."""
+def sample_crops_uint8(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
+    """A faster `sample_crops` for training on a CPU, equal to within rounding. Whole frames stay uint8."""
     views = np.empty((len(frames), pixels * pool, pixels * pool, 3), np.uint8)
     for frame, affine, view in zip(frames.numpy(), maps.numpy(), views, strict=True):
         cv2.warpAffine(frame, affine, view.shape[:2], view, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
@@ -111,7 +111,7 @@ class CropEncoder(nn.Module):
 
     def crop(self, frames: Tensor, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
         """Return the crops (batch, pixels, pixels, 3), with values from about 0 to 1."""
-        sampler = sample_bytes if isinstance(change, Jitter) and frames.is_cpu else sample
+        sampler = sample_crops_uint8 if isinstance(change, Jitter) and frames.is_cpu else sample_crops
         views = sampler(frames, self.maps(centres, change), self.pixels, self.pool)
         if isinstance(change, Jitter):
             return change.lit(views)

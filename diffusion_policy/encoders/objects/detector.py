@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from diffusion_policy.encoders.objects.finding import MIN_EPISODES, Candidate, find_objects, steps_at_rest
 from diffusion_policy.models.augmentation.backgrounds import OtherRooms
-from diffusion_policy.models.augmentation.state import warp
+from diffusion_policy.models.augmentation.state import time_warp
 from diffusion_policy.models.layers import full_precision
 
 Network = TypeVar("Network", bound="HeatMaps")
@@ -259,7 +259,7 @@ def _stage_rows(motion: np.ndarray, episodes: np.ndarray) -> np.ndarray:
     thinned = [motion[start:stop:stride] for start, stop in episodes]
     longest = max(thinned, key=len)
     stages = np.linspace(0, len(longest) - 1, STAGES).round().astype(int)
-    return episodes[:, :1] + stride * np.stack([warp(longest, each)[stages] for each in thinned])
+    return episodes[:, :1] + stride * np.stack([time_warp(longest, each)[stages] for each in thinned])
 
 
 def _examples(

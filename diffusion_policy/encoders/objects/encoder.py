@@ -10,7 +10,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from diffusion_policy.configs import Count, Share
+from diffusion_policy.configs import Count, Fraction
 from diffusion_policy.encoders.base import Demonstrations, Encoder, Frames, Survey, SurveyedConfig, precomputed
 from diffusion_policy.encoders.hand.camera import HandMap, corrected_frames_key, hands_in, other_rooms, state_feature
 from diffusion_policy.encoders.hand.views import draw_objects, pictured_rows
@@ -32,28 +32,28 @@ DETECTIONS_PER_EPISODE = 150
 BLOCK_ROWS = 16
 
 
-def places_of(camera: str) -> str:
+def detections_key(camera: str) -> str:
     """The key under which a training batch holds the precomputed detections in a camera's frames."""
     return precomputed(f"objects/{camera}")
 
 
 def main_task_episodes(data: Demonstrations) -> np.ndarray:
     """The whole episodes (episodes, 2) of the task that has more than half of them. Empty if no task does."""
-    by_task = [whole for whole, _ in data.stretches_by_task()]
+    by_task = [whole for whole, _ in data.segments_by_task()]
     episodes = max(by_task, key=len)
     return episodes if 2 * len(episodes) > sum(map(len, by_task)) else episodes[:0]
 
 
 def detected_rows(data: Demonstrations, camera: str, detect: Callable[[Tensor], Tensor]) -> Tensor:
     """The output (rows, ...) of `detect` for each row's frame, up to the last training row. Other rows are zero."""
-    stride, pieces = max(1, round(np.median(np.diff(data.stretches)) / DETECTIONS_PER_EPISODE)), []
-    for start, stop in data.stretches.tolist():
+    stride, pieces = max(1, round(np.median(np.diff(data.segments)) / DETECTIONS_PER_EPISODE)), []
+    for start, stop in data.segments.tolist():
         rows = torch.arange(start, stop + stride - 1, stride).clamp(max=stop - 1)
         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=data.mixed):
             sampled = torch.cat([detect(data.take(camera, each)) for each in rows.split(BLOCK_ROWS)])
         columns = [np.interp(np.arange(start, stop), rows, each) for each in sampled.flatten(1).T]
         pieces.append(torch.from_numpy(np.stack(columns, 1)).float().view(-1, *sampled.shape[1:]))
-    found = torch.zeros(int(data.stretches.max()), *pieces[0].shape[1:])
+    found = torch.zeros(int(data.segments.max()), *pieces[0].shape[1:])
     return found.index_copy_(0, data.training_rows, torch.cat(pieces))
 
 
@@ -84,14 +84,14 @@ class ObjectsConfig(DetectionConfig):
     """Whether the state's rotations are read in a continuous form, as in `HandConfig`."""
     updates: Count = 800
     """The detector's training steps."""
-    other_rooms: Share = 0.75
+    other_rooms: Fraction = 0.75
     """The fraction of the detector's training frames that get another background, distractors and other light."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
-    dropout: Share = 0.2
+    dropout: Fraction = 0.2
     """The chance in training that the confidence in a redundant point is lowered."""
-    mistaken: Share = 0.25
+    mistaken: Fraction = 0.25
     """The chance in training that a hidden point gets a random position."""
-    place_gain: Share = 1.0
+    place_gain: Fraction = 1.0
     """The weight of each point's absolute position, by which a policy could tell a few episodes apart."""
 
     def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
@@ -152,14 +152,14 @@ class Objects(HandMap, Encoder):
         """
         hands = self.locate(data.joined(self.vectors))
         found = detected_rows(data, self.name, self.detector)
-        holders = carried(found[..., :2], hands, data.stretches).float()
-        return {places_of(self.name): torch.cat([found[..., :2] - holders @ hands, found[..., 2:], holders], -1)}
+        holders = carried(found[..., :2], hands, data.segments).float()
+        return {detections_key(self.name): torch.cat([found[..., :2] - holders @ hands, found[..., 2:], holders], -1)}
 
     def forward(self, seen: Tensors) -> Tensor:
         hands = self.locate(torch.cat([seen[name][:, -1] for name in self.vectors], -1))
         with full_precision(hands):
-            if places_of(self.name) in seen:
-                positions, confidence, holders = seen[places_of(self.name)].split([2, 1, self.config.hands], -1)
+            if detections_key(self.name) in seen:
+                positions, confidence, holders = seen[detections_key(self.name)].split([2, 1, self.config.hands], -1)
                 positions = positions + (holders[..., None] * hands[:, None]).sum(2)
                 if self.training:
                     positions, confidence = self._with_false_detections(positions, confidence)
@@ -191,6 +191,6 @@ class Objects(HandMap, Encoder):
         return positions, torch.where(mistaken, (3 * belief - 1).clamp(0, 1), confidence)
 
     def picture(self, data: Demonstrations) -> np.ndarray:
-        frames = data.take(self.name, pictured_rows(data.stretches))
+        frames = data.take(self.name, pictured_rows(data.segments))
         found = self.detector(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
         return draw_objects(frames.numpy(), found.numpy())

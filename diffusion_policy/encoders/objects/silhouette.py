@@ -298,6 +298,6 @@ class Silhouette(Encoder):
             return torch.cat([scaled, (CLOSE_GAIN * scaled).tanh()], -1)
 
     def picture(self, data: Demonstrations) -> np.ndarray:
-        frames = data.take(self.name, pictured_rows(data.stretches))
+        frames = data.take(self.name, pictured_rows(data.segments))
         found = self.segmenter.segment(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
         return draw_silhouettes(frames.numpy(), found.numpy())

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from diffusion_policy.evaluation.offline.replay import Replay
-from diffusion_policy.models.augmentation.state import warp
+from diffusion_policy.models.augmentation.state import time_warp
 from diffusion_policy.runtime.balancing import entry_scales
 from diffusion_policy.runtime.observations import Arrays
-from diffusion_policy.spec import USUAL_HZ
+from diffusion_policy.spec import DEFAULT_HZ
 
 SHORTEST_STEPS = 12
 AT_THE_OBJECTS = (0.25, 0.5)
@@ -54,7 +54,7 @@ def _warped_rows(replay: Replay, starts: np.ndarray, stops: np.ndarray) -> np.nd
         scales = entry_scales(values[every].std(0, dtype=float), 1, fraction=SMALLEST_SCALE)
         scaled.append(values[every] / np.where(scales > 0, scales, 1))
     steps = np.split(np.hstack(scaled), np.cumsum(stops - starts)[:-1])
-    return starts + np.stack([warp(max(steps, key=len), each) for each in steps], 1)
+    return starts + np.stack([time_warp(max(steps, key=len), each) for each in steps], 1)
 
 
 class _Paths:
@@ -232,7 +232,7 @@ def camera_delays(replay: Replay) -> dict[str, int]:
     A picture changes most when the arm moves fastest, so the one series is shifted along the other until they correlate
     best. Errors on held-out episodes cannot show this fault, since those episodes have it too.
     """
-    hz, (starts, stops) = replay.spec.control_hz or USUAL_HZ, replay.active.T
+    hz, (starts, stops) = replay.spec.control_hz or DEFAULT_HZ, replay.active.T
     lengths = np.minimum(stops - starts, MOST_STEPS)
     episodes = np.flatnonzero(lengths >= np.median(lengths))[:EPISODES]
     harmless = max(round(HARMLESS_S * hz), HARMLESS_STEPS)

@@ -10,12 +10,12 @@ from diffusion_policy import kinds
 from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.checks.idle import active_rows, profiled_action
 from diffusion_policy.datasets.columns import Texts
-from diffusion_policy.datasets.identity import episode_mark, episode_spans
+from diffusion_policy.datasets.identity import episode_hash, episode_spans
 from diffusion_policy.datasets.layout import read_instructions
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.errors import CheckpointError, DataError
 from diffusion_policy.models.config import Environment
-from diffusion_policy.runtime.balancing import turns
+from diffusion_policy.runtime.balancing import rank_in_group
 from diffusion_policy.runtime.names import is_end_effector
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy, about
@@ -79,7 +79,7 @@ class Replay:
         self.actions, spans = self.layout.action.read(source), episode_spans(source.episode_ends)
         self.episode_of = np.repeat(np.arange(len(spans)), spans[:, 1] - spans[:, 0])
         self.episode_start = spans[self.episode_of, 0]
-        self.hashes = [episode_mark(self.actions[start:stop]) for start, stop in spans]
+        self.hashes = [episode_hash(self.actions[start:stop]) for start, stop in spans]
         known = self.spec.action.names or layout.action.feature.names
         self.names = list(known or (f"action[{index}]" for index in range(self.spec.action_size)))
         self.action = profiled_action(self.actions, self.vectors, source.episode_ends, self.spec.action)
@@ -126,7 +126,7 @@ class Replay:
 
     def _without_outliers(self, moments: np.ndarray) -> np.ndarray:
         """Drop the windows that hold an outlier, since one outlier would be most of the mean error."""
-        so_far = np.append(0, np.cumsum(check_layout(self.source, self.layout).wild_rows))
+        so_far = np.append(0, np.cumsum(check_layout(self.source, self.layout).outlier_rows))
         has_outlier = so_far[moments + self.spec.action_horizon] > so_far[(moments - self.spec.obs_horizon).clip(min=0)]
         if has_outlier.any() and not has_outlier.all():
             log.warning("%d windows hold outliers, and are left out. inspect names their steps.", has_outlier.sum())
@@ -149,10 +149,10 @@ class Replay:
             [np.argsort(np.argsort((np.arange(count) + 7 * at + 1) * GOLDEN % 1)) for at, count in enumerate(counts)]
         )
         moments = moments[visits + (np.cumsum(counts) - counts)[episodes]]
-        moments = moments[np.lexsort((episodes * GOLDEN % 1, turns(episodes)))]
-        moments = moments[np.argsort(turns(self.dataset_of(moments)), kind="stable")]
+        moments = moments[np.lexsort((episodes * GOLDEN % 1, rank_in_group(episodes)))]
+        moments = moments[np.argsort(rank_in_group(self.dataset_of(moments)), kind="stable")]
         if self.instructions:
-            moments = moments[np.argsort(turns(self.instructions.numbers[moments]), kind="stable")]
+            moments = moments[np.argsort(rank_in_group(self.instructions.numbers[moments]), kind="stable")]
         return moments[:most]
 
     def dataset_of(self, now: np.ndarray) -> np.ndarray:

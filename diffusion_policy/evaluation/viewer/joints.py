@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.identity import episode_spans, segments_within
 from diffusion_policy.datasets.layout import ColumnView, default_action, view_of
 from diffusion_policy.datasets.profile.fit import fit_profile
 from diffusion_policy.datasets.source import EpisodeSource
@@ -77,7 +77,7 @@ def robot_of(source: EpisodeSource) -> Robot:
         finite = np.zeros(source.steps, bool)
         finite[:stop] = np.isfinite(np.hstack([actions, *vectors.values()])).all(1)
         if finite.any() and spec.action_size <= MAX_ENTRIES:
-            spec = fit_profile(spec, vectors, actions, stretches_within(episode_spans(source.episode_ends), finite))
+            spec = fit_profile(spec, vectors, actions, segments_within(episode_spans(source.episode_ends), finite))
     return Robot(action, states, joints_of(spec))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from diffusion_policy.encoders.camera import CameraEncoder
-from diffusion_policy.encoders.hand.camera import HandCamera, live_pixels_of
+from diffusion_policy.encoders.hand.camera import HandCamera, live_pixels_key
 from diffusion_policy.encoders.hand.views import CropEncoder
 from diffusion_policy.encoders.objects.encoder import Objects
 from diffusion_policy.models.layers.images import ImageInput
@@ -91,7 +91,7 @@ class Perception:
             tensors = {name: each.to(self._policy.device) for name, each in self._policy.tensors(history).items()}
             _, seen = self._network.observe(tensors)
         for camera in self._hands:
-            found.shifts[camera] = _shift_field(seen.get(live_pixels_of(camera)), count)
+            found.shifts[camera] = _shift_field(seen.get(live_pixels_key(camera)), count)
             if camera in found.objects:  # They were detected in the corrected frame.
                 found.objects[camera] = _moved(found.objects[camera][:, None], found.shifts[camera])[:, 0]
         return found

@@ -12,7 +12,7 @@ ACTIONS = "recorded_actions"
 """The key of the actions' column. It stands beside the features' names, which often include "action" or "actions"."""
 
 
-def path_of(name: str) -> str:
+def path_key(name: str) -> str:
     """The batch key of the vector `name` at every step of a window, (batch, pred_horizon, size)."""
     return f"recorded_path:{name}"
 

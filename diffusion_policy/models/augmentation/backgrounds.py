@@ -19,7 +19,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from diffusion_policy.configs import Share
+from diffusion_policy.configs import Fraction
 from diffusion_policy.models.augmentation import Batch
 
 TOLERANCE_LEVELS = (14, 40)
@@ -35,15 +35,15 @@ class RoomChanges:
     """The ranges from which the random backgrounds are drawn. Lengths are fractions of the frame's longer side."""
 
     rooms: Annotated[int, Meta(ge=1, le=4096)] = 256
-    repainted: Share = 0.8
+    repainted: Fraction = 0.8
     """The fraction of the rooms in which the table and other large surfaces take random colours and patterns."""
     distractors: Annotated[int, Meta(ge=0, le=100)] = 10
     """Up to this many shapes of random colours are pasted behind the robot and the objects."""
-    distractor_sizes: tuple[Share, Share] = (0.025, 0.14)
-    shadow: Share = 0.4
+    distractor_sizes: tuple[Fraction, Fraction] = (0.025, 0.14)
+    shadow: Fraction = 0.4
     """A shadow takes away up to this fraction of the light."""
     brightness: tuple[Annotated[float, Meta(gt=0)], Annotated[float, Meta(gt=0)]] = (0.5, 1.4)
-    warmth: Share = 0.2
+    warmth: Fraction = 0.2
     """Red is raised by up to this fraction and blue is lowered as much, or the other way round."""
 
 

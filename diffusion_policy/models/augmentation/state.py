@@ -25,7 +25,7 @@ from diffusion_policy.spec import Rotation, Spec
 
 CARRIED = "carried_by_hand"
 """The batch key of whether each hand carries each object, as bool (batch, pairs)."""
-BLUR, BLUR_SHARE = "state_noise", "state_noise_scale"
+STATE_NOISE, STATE_NOISE_SCALE = "state_noise", "state_noise_scale"
 """The batch keys of the noise to add to the state, (batch, size), and of `StateNoise.scale`, (batch, 1)."""
 MAX_FIT_ROWS, REWEIGHTINGS, MAX_PEERS = 4000, 8, 24
 COUPLING_TOLERANCE = 0.2
@@ -208,7 +208,7 @@ class StateNoise:
         peers = np.zeros((len(steps), min(max(len(whole) for whole, _ in tasks), MAX_PEERS)), np.int64)
         for segments, corrections in tasks:
             longest = steps[slice(*segments[np.diff(segments).argmax()])]
-            paths = np.stack([start + warp(longest, steps[start:stop]) for start, stop in segments], 1)
+            paths = np.stack([start + time_warp(longest, steps[start:stop]) for start, stop in segments], 1)
             chosen = paths[:, np.arange(peers.shape[1]) % len(segments)]
             for (start, stop), path in zip(segments, paths.T, strict=True):
                 peers[start:stop] = chosen[np.searchsorted(path, np.arange(start, stop))]
@@ -228,11 +228,11 @@ class StateNoise:
         self.peers, self.states = self.peers.to(device), self.states.to(batch.actions.device)
         rows = self.peers[batch.windows[:, self.now, None], pairs][batch.mine]
         multiple = torch.randn(count, 1, device=batch.actions.device)[batch.mine]
-        batch.history[BLUR_SHARE] = torch.full_like(multiple, self.scale)
-        batch.history[BLUR] = self.scale * multiple * self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
+        batch.history[STATE_NOISE_SCALE] = torch.full_like(multiple, self.scale)
+        batch.history[STATE_NOISE] = self.scale * multiple * self.states[rows.to(self.states.device)].diff(dim=1)[:, 0]
 
 
-def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:
+def time_warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:
     """Dynamic time warping: for each step of `longer` (steps, size), the index of the matching step of `shorter`.
 
     The match goes from the first step to the last, by 0, 1 or 2 at a time. Long episodes are matched only within a band
@@ -240,7 +240,7 @@ def warp(longer: np.ndarray, shorter: np.ndarray) -> np.ndarray:
     """
     width, firsts = min(len(shorter), BAND_STEPS), np.zeros(len(longer), np.int64)
     if width < len(shorter):
-        coarse = THINNING * warp(longer[::THINNING], shorter[::THINNING])
+        coarse = THINNING * time_warp(longer[::THINNING], shorter[::THINNING])
         firsts = (coarse.repeat(THINNING)[: len(longer)] - width // 2).clip(0, len(shorter) - width)
     costs = np.full(2 + len(shorter), np.inf)
     before = np.lib.stride_tricks.sliding_window_view(costs, len(shorter))[::-1]  # After a move of 0, 1 and 2.

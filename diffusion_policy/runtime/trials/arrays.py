@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from diffusion_policy.errors import require
-from diffusion_policy.spec import USUAL_SIDE, Feature
+from diffusion_policy.spec import DEFAULT_SIDE, Feature
 from diffusion_policy.storage import PARTIAL_SUFFIX, move_into_place
 
 CHUNK_BYTES, MOST_CHUNK_ROWS = 2**18, 1024
@@ -21,7 +21,7 @@ JPEG_QUALITY = 95
 
 def is_stored_as_jpeg(feature: Feature) -> bool:
     """Whether frames are stored lossily, as large ones are: two cameras of 480 x 640 would fill 100 GB an hour."""
-    return feature.kind == "image" and math.prod(feature.shape[:2]) > USUAL_SIDE**2
+    return feature.kind == "image" and math.prod(feature.shape[:2]) > DEFAULT_SIDE**2
 
 
 def as_jpeg(frame: np.ndarray) -> bytes:

@@ -25,7 +25,7 @@ from diffusion_policy.tasks.arms import EXTRA
 from diffusion_policy.tasks.arms.demonstrations import cached_dataset, scripted_episodes
 from diffusion_policy.tasks.arms.room import Room, parse_changes
 from diffusion_policy.tasks.arms.world import ScriptedWorld, World
-from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
+from diffusion_policy.tasks.keys import MappedSimulator, Matches, match_keys
 from diffusion_policy.tasks.simulator import SimulatorName, Step
 from diffusion_policy.tasks.task import Task
 
@@ -91,7 +91,7 @@ def _serve(make: Callable[[], World], pipe: Connection) -> None:
             pipe.send(answer)
 
 
-class _ArmSimulator(Mapped):
+class _ArmSimulator(MappedSimulator):
     def __init__(self, world: World | _RemoteWorld, matches: Matches) -> None:
         shapes = {part.key: selection.shape for selection in matches[0].values() for part in selection.parts}
         self._episode = _OneEpisode(world, [*shapes], [key for key, shape in shapes.items() if len(shape) <= 1])
@@ -169,12 +169,12 @@ class ArmTask(Task):
             self._world = self.blueprint(spec)()
         return self._world
 
-    def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> MappedSimulator:
         if name not in ("reference", None):
             raise SettingsError(f"{self.name} has no {name} simulator. Leave out --sim.")
         return _ArmSimulator(self.world(spec), self._matches(spec))
 
-    def simulator_in_a_process(self, spec: Spec) -> Mapped:
+    def simulator_in_a_process(self, spec: Spec) -> MappedSimulator:
         matches = self._matches(spec)
         return _ArmSimulator(_RemoteWorld(self.blueprint(spec)), matches)
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from diffusion_policy.errors import DataError
-from diffusion_policy.spec import USUAL_SIDE
+from diffusion_policy.spec import DEFAULT_SIDE
 from pusht_data import DEMONSTRATIONS, POLICIES
 
 __all__ = ["POLICIES", "PRESETS", "bundled_data", "human_data"]
@@ -19,7 +19,7 @@ HUMAN_DIGEST = "f725260aa9c2b1622f2da198c87038400811f470e4ded4ff40351a4719b844c2
 _FAST = {
     "minutes": 3,
     "body_frame": True,
-    "image_size": USUAL_SIDE,
+    "image_size": DEFAULT_SIDE,
     "condition.width": 128,
     "denoiser.widths": (64, 64),
     "compact.token_steps": 8,

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from diffusion_policy.encoders.base import Encoder, EncoderConfig, is_precomputed
-from diffusion_policy.encoders.camera import encoded
+from diffusion_policy.encoders.camera import encoding_key
 from diffusion_policy.encoders.keypoints import RELATIVE_GAIN
-from diffusion_policy.models.augmentation import ACTIONS, Batch, path_of
+from diffusion_policy.models.augmentation import ACTIONS, Batch, path_key
 from diffusion_policy.models.layers import Tensors, full_precision
 from diffusion_policy.spec import Spec
 from pusht_sim.geometry import WORLD_SIZE
@@ -116,7 +116,7 @@ class Planar(Encoder):
     def forward(self, seen: Tensors) -> Tensor:
         vector, half, own = seen[self.name], self.scene.size / 2, []
         if self.camera:
-            points = seen[encoded(self.camera)].unflatten(1, (-1, 2))
+            points = seen[encoding_key(self.camera)].unflatten(1, (-1, 2))
         else:
             with full_precision(vector):
                 own = [points := self.body_points @ frame_of(vector[:, -1, 2:]) / half - 1]
@@ -170,7 +170,7 @@ class Mirror:
     enabled_by: ClassVar[str] = "symmetry"
 
     def __call__(self, batch: Batch) -> None:
-        if any(is_precomputed(name) or path_of(name) in batch.history for name in batch.history):
+        if any(is_precomputed(name) or path_key(name) in batch.history for name in batch.history):
             return
         if (half := len(batch.windows) // 2 - batch.mine.start) > 0:
             recorded = {name: values for name, values in batch.history.items() if name in REFLECTED}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from diffusion_policy.actions.codecs import OffsetsConfig, ScaleConfig
-from diffusion_policy.datasets.checks.findings import wild_values
+from diffusion_policy.datasets.checks.findings import outlier_values
 from diffusion_policy.datasets.layout import ColumnView, Layout, default_action, describe_columns, view_of
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import EncoderConfig
@@ -20,7 +20,7 @@ from diffusion_policy.models.config import Choosing, Environment, PolicyConfig
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.runtime.policy import Policy
 from diffusion_policy.spec import Feature, Spec
-from diffusion_policy.tasks.keys import Mapped, Matches, match_keys
+from diffusion_policy.tasks.keys import MappedSimulator, Matches, match_keys
 from diffusion_policy.tasks.pusht import simulators
 from diffusion_policy.tasks.pusht.body import BodyConfig, BodyFrameConfig, ContactsConfig, PartnersConfig
 from diffusion_policy.tasks.pusht.scene import POSE, Mirror, PlanarConfig, Scene
@@ -93,7 +93,7 @@ def _looks_like_pusht(source: EpisodeSource) -> bool:
     if not (cameras == [(IMAGE_SIZE, IMAGE_SIZE, 3)] and image if cameras else _state_column(source)):
         return False
     values = source.read_all(position)
-    values = values[~wild_values(values, source.episode_ends).any(axis=1)]
+    values = values[~outlier_values(values, source.episode_ends).any(axis=1)]
     pusher = values[:, :2]
     in_world = len(pusher) and pusher.min() > -0.1 * WORLD_SIZE and 0.1 * WORLD_SIZE < pusher.max() < 1.1 * WORLD_SIZE
     return bool(in_world) and _in_radians(values[:, 4:].ravel())
@@ -224,9 +224,9 @@ class PushT(Task):
     def layout(self, source: EpisodeSource, *, images: bool) -> Layout:
         return _data_layout(source, images=images)
 
-    def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> MappedSimulator:
         size = spec.observations[spec.images[0]].shape[0] if spec.images else None
-        return Mapped(self._simulator(spec, name, size), self._matches(spec))
+        return MappedSimulator(self._simulator(spec, name, size), self._matches(spec))
 
     def _matches(self, spec: Spec) -> Matches:
         size = spec.observations[spec.images[0]].shape[0] if spec.images else IMAGE_SIZE
@@ -293,7 +293,7 @@ class PushTPair(PushT):
     def offered(self, spec: Spec) -> dict[str, tuple[int, ...]]:
         return {"state": (5,), PARTNER: (2,)}
 
-    def simulator(self, spec: Spec, name: SimulatorName | None) -> Mapped:
+    def simulator(self, spec: Spec, name: SimulatorName | None) -> MappedSimulator:
         if spec.images:
             raise SettingsError("Two pushers observe the state, not a camera. Use a state policy such as pusht-state.")
         matches = match_keys(spec, self.offered(spec), self.environment.keys)
@@ -306,6 +306,6 @@ class PushTPair(PushT):
         return []
 
 
-class _OwnViews(Mapped):
+class _OwnViews(MappedSimulator):
     def _offered(self, rows: np.ndarray) -> Arrays:
         return geometry.own_views(self.snapshot(rows))

@@ -9,7 +9,7 @@ import numpy as np
 from diffusion_policy.actions.codecs import GripperFrameConfig, OffsetsConfig
 from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.columns import umi_grippers
-from diffusion_policy.datasets.identity import episode_spans, stretches_within
+from diffusion_policy.datasets.identity import episode_spans, segments_within
 from diffusion_policy.datasets.interventions import without_corrected_steps
 from diffusion_policy.datasets.layout import Layout
 from diffusion_policy.datasets.profile.fit import fit_profile, with_bounds
@@ -40,8 +40,8 @@ def with_profile(
     `trained` says that the spec is that of a policy which is being fine-tuned.
     """
     spans = episode_spans(source.episode_ends)
-    inliers = np.isin(np.arange(source.steps), check_layout(source, layout).tame_rows())
-    segments = stretches_within(spans, inliers & without_corrected_steps(source))
+    inliers = np.isin(np.arange(source.steps), check_layout(source, layout).inlier_rows())
+    segments = segments_within(spans, inliers & without_corrected_steps(source))
     vectors = {name: layout.observations[name].read(source) for name in spec.vectors} or _unobserved(source, layout)
     statements = [*role_statements(task.action_roles if task else (), spec.action_size), *statements]
     actions = layout.action.read(source)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from diffusion_policy import kinds
 from diffusion_policy.configs import require_known, with_changes
 from diffusion_policy.errors import SettingsError
-from diffusion_policy.spec import MAX_HORIZON, USUAL_SIDE
+from diffusion_policy.spec import DEFAULT_SIDE, MAX_HORIZON
 from diffusion_policy.training.recipes.settings import BUDGETS, HORIZONS, Settings
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ _CAMERA: Values = {
     "minutes": 30,
     "encoder": "pretrained",
     "encoder.keypoints": 32,
-    "image_size": USUAL_SIDE,
+    "image_size": DEFAULT_SIDE,
     "crop_ratio": 0.9,
     "colour_jitter": 0.3,
     "motion": True,
@@ -91,7 +91,7 @@ _CAMERA: Values = {
 # The tutorial's pipeline with small networks, and the optimiser and the mirror that make up for their size.
 _CLASSIC: Values = {
     "minutes": 30,
-    "image_size": USUAL_SIDE,
+    "image_size": DEFAULT_SIDE,
     "relative_actions": False,
     "prefix": False,
     "denoiser": "unet",

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from diffusion_policy.configs import Count, SamplerName, Share, require_known
+from diffusion_policy.configs import Count, Fraction, SamplerName, require_known
 from diffusion_policy.errors import SettingsError
 from diffusion_policy.evaluation.seeds import REPORTING_SEEDS, SELECTION_SEEDS
 from diffusion_policy.kinds import DEFAULT_DATA
@@ -107,7 +107,7 @@ class Settings(RunSettings):
     """Shrink frames until no side is longer than this, before any crop."""
     crop_ratio: Annotated[float, Meta(ge=0.1, le=1)] = 1.0
     """The fraction of each image side to keep: a random crop in training, the centre afterwards."""
-    colour_jitter: Share = 0.0
+    colour_jitter: Fraction = 0.0
     """In training, change brightness, contrast and saturation by up to this fraction."""
     motion: bool | None = None
     """Also give the network each vector's change from step to step."""
@@ -138,11 +138,11 @@ class Settings(RunSettings):
     """Steps in each update of a network with a loss of its own, such as Push-T's locator."""
     noise_draws: Annotated[int, Meta(ge=1, le=64)] = 2
     """Noise draws for each window. They share one pass through the encoders."""
-    stored_share: Share = 0.0
+    stored_share: Fraction = 0.0
     """The last fraction of the budget, in which the sensors' encoders are frozen and their outputs are stored."""
     stored_batch_size: BatchSize = 512
     """Windows in each update on stored outputs."""
-    stored_blur: Share = 1.0
+    stored_blur: Fraction = 1.0
     """The fraction of the state noise that remains while training on stored outputs."""
     feature_noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
     """The noise on stored outputs, as a fraction of their spread."""

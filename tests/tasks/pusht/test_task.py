@@ -6,7 +6,7 @@ import torch
 
 from diffusion_policy.datasets.formats.readers import open_source
 from diffusion_policy.models.augmentation import Batch
-from diffusion_policy.models.augmentation.state import BLUR
+from diffusion_policy.models.augmentation.state import STATE_NOISE
 from diffusion_policy.models.network import output_of
 from diffusion_policy.tasks.catalogue import make_task, task_for_data
 from diffusion_policy.tasks.pusht import scene as transforms
@@ -101,9 +101,9 @@ def test_the_mirror_leaves_the_blur_and_any_batch_of_stored_features_alone():
         transforms.Mirror()(batch)
         return {name: float(values.max()) for name, values in [*history.items(), ("actions", batch.actions)]}
 
-    assert mirrored({"agent_pos": torch.zeros(2, 2, 2), BLUR: torch.zeros(2, 2)}) == {
+    assert mirrored({"agent_pos": torch.zeros(2, 2, 2), STATE_NOISE: torch.zeros(2, 2)}) == {
         "agent_pos": 512,
-        BLUR: 0,
+        STATE_NOISE: 0,
         "actions": 512,
     }
     assert set(mirrored({"agent_pos": torch.zeros(2, 2, 2), output_of(0): torch.zeros(2, 96)}).values()) == {0}

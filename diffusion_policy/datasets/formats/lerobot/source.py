@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diffusion_policy.datasets.columns import Texts, by_shape
+from diffusion_policy.datasets.columns import Texts, range_data_by_shape
 from diffusion_policy.datasets.formats.lerobot.columns import StoredColumn, TableColumn, VideoColumn, video_settings
 from diffusion_policy.datasets.formats.lerobot.episodes import Inventory, StoredEpisode
 from diffusion_policy.datasets.formats.lerobot.meta import Footer, Meta, read_columns
@@ -57,7 +57,7 @@ class LeRobotSource(EpisodeSource):
                 column = (
                     Column("other", stored.shape) if stored.is_measurement else column_for(stored.dtype, stored.shape)
                 )
-                if video_settings(feature)["is_depth_map"] and (range_data := by_shape(stored.shape)):
+                if video_settings(feature)["is_depth_map"] and (range_data := range_data_by_shape(stored.shape)):
                     column = Column(*range_data)
                 names = meta.names(key, *column.shape) if column.kind == "vector" else None
                 columns[key] = replace(column, names=names)

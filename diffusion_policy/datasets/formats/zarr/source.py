@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diffusion_policy.datasets.columns import Texts, by_shape
+from diffusion_policy.datasets.columns import Texts, range_data_by_shape
 from diffusion_policy.datasets.files import MAX_STEPS, checked_episode_ends, valid_fps
 from diffusion_policy.datasets.formats.zarr.array import StoredArray, read_header
 from diffusion_policy.datasets.formats.zarr.files import APPENDING, LAYOUT, Files, find_root, open_files
@@ -157,7 +157,8 @@ def _from_attributes(
         "action_keys": _list_of(str, actions) and vectors.keys() >= set(actions or ()),
         "bookkeeping": _list_of(str, bookkeeping),
         "validation_episodes": _list_of(int, validation) and all(0 <= each < episodes for each in validation or ()),
-        "depth": _list_of(str, depth) and all(key in columns and by_shape(columns[key].shape) for key in depth or ()),
+        "depth": _list_of(str, depth)
+        and all(key in columns and range_data_by_shape(columns[key].shape) for key in depth or ()),
     }
     declared = {key: attributes[key] for key in _KEYS if fits[key]}
     declared["warnings"] = [
@@ -166,7 +167,9 @@ def _from_attributes(
         if not fits[key] and attributes.get(key) is not None
     ]
     named = {key: replace(columns[key], names=tuple(each)) for key, each in declared.pop("names", {}).items()}
-    depths = {key: Column(*found) for key in declared.pop("depth", ()) if (found := by_shape(columns[key].shape))}
+    depths = {
+        key: Column(*found) for key in declared.pop("depth", ()) if (found := range_data_by_shape(columns[key].shape))
+    }
     return {**columns, **named, **depths}, declared
 
 
