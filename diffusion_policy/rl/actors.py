@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 LOCAL_ACTORS = 4
 QUEUE_ROUNDS = 2
-"""An actor queues this many rounds for the learner. A newer round pushes out the oldest."""
+"""The most rounds (batches of episodes) that an actor queues for the learner. When full, the oldest is dropped."""
 WAIT_S = 0.5
 MAX_DEATHS = 3
 """The run ends once an actor has died this many times without delivering a round in between."""
@@ -93,7 +93,7 @@ class ActorSetup:
     arrays: dict[str, np.ndarray]
     settings: PracticeSettings
     registration: Any
-    """Gymnasium's entry for the environment, which the learner's script may have made."""
+    """The environment's entry in Gymnasium's registry, in case only the learner's script registered it."""
 
 
 class Worker:
@@ -108,7 +108,7 @@ class Worker:
         self._thread = threading.Thread(target=self._play, args=(setup, index, seed_key), daemon=True)
 
     def exchange(self, weights: Weights) -> Experience | Exception:
-        """Take newer weights, and hand over the oldest round as soon as there is one."""
+        """Store `weights` for the next round. Block until there is a queued round or an error, and return it."""
         import ray
 
         first, self._weights = self._weights is None, weights
@@ -130,7 +130,7 @@ class Worker:
                     self._dropped += len(self._rounds) == QUEUE_ROUNDS
                     self._rounds.append(experience)
                     self._changed.notify()
-        except Exception as error:  # The learner decides what follows.
+        except Exception as error:  # The error goes to the learner, which raises it or replaces the actor.
             with self._changed:
                 self._failure = error if isinstance(error, UserError) else RuntimeError(repr(error))
                 self._changed.notify()
@@ -166,7 +166,7 @@ class RayPool:
         self._workers = [self._start(index) for index in range(settings.actors)]
         self._deaths = [0] * settings.actors
         self._requests: dict[Any, int] = {}
-        """The actor of each open request, oldest first. An actor has at most one."""
+        """The actor's index for each pending Ray call, oldest first. An actor has at most one pending call."""
         self._requested_at = [time.monotonic()] * settings.actors
         self._heard: set[int] = set()
         """The actors that have delivered a round. The others may still be waiting for a CPU."""
@@ -247,7 +247,7 @@ def actor_pool(network: Network, task: Task, settings: PracticeSettings, step: i
 
 
 CLUSTER_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-"""Unless this is 0 at import, Ray turns 127.0.0.1 into the machine's address. That also holds on Linux."""
+"""Unless this environment variable is 0 at import, Ray replaces 127.0.0.1 by the machine's address, on Linux too."""
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 256 * 2**20
 CONNECT_TIMEOUT_S = 5.0

@@ -26,9 +26,11 @@ from diffusion_policy.tasks.task import Task, TeamTask
 
 class Exploration(Protocol):
     def __call__(self, chooser: Chooser, seen: dict[str, Tensor], random: np.random.Generator) -> dict[str, Tensor]:
-        """Choose from `seen`: `features` (batch, size), `chunks` (batch, proposals, steps, size) and any `available`.
+        """Choose one of the proposed action chunks for each row of a batch.
 
-        Returns the `choice` (batch,), any `offset` to add to the chosen chunk, and the columns that the learner needs.
+        `seen` holds `features` (batch, size), `chunks` (batch, proposals, steps, size) and, for a team, the mask
+        `available`. Returns the index `choice` (batch,), an optional `offset` to add to the chosen chunk, and the
+        columns that the learner needs.
         """
         ...
 
@@ -70,7 +72,7 @@ class NoisyOffsets(EpsilonGreedy):
         values = chooser(features, chunks + offsets)
         choice = self.choose(values, random)
         count, _, steps, size = chunks.shape
-        # A shift of the whole chunk changes the outcome; the rougher part shows the critic every other direction.
+        # Noise shared by all steps changes the outcome. Per-step noise shows the critic the remaining directions.
         noise = random.standard_normal((count, 1, size)) + 0.5 * random.standard_normal((count, steps, size))
         spread = 0.5 * chooser.offset * self.epsilon**0.2
         offset = pick(offsets, choice) + spread * torch.from_numpy(noise).float().to(chunks.device)
@@ -88,7 +90,7 @@ def softmax_draw(chooser: Chooser, seen: dict[str, Tensor], random: np.random.Ge
 
 
 SEQUENTIAL_EPISODES = 8
-"""A round may have this many episodes even if the simulator plays fewer side by side."""
+"""The cap on a round's episodes if the simulator runs fewer than this many in parallel."""
 _PRESENT = "practice/agent_present"
 
 
@@ -117,7 +119,7 @@ class ChooserRunner:
         return Experience(columns, lengths, terminated, [rollout.episode for rollout in rollouts])
 
     def _privileged(self, all_seeds: np.ndarray, batch: int, seeds: list[int]) -> Columns:
-        """What only training may know about the episodes `seeds`: the full state, and which agents are present."""
+        """Return the training-only columns of episodes `seeds`: the simulator's state and a team's presence mask."""
         rows = np.searchsorted(all_seeds, seeds) % batch
         if not self._task.agents:
             return {"state": self._simulator.full_state(rows)} if self._settings.privileged else {}
@@ -164,7 +166,7 @@ class _ExploringChooser(Policy):
         self._states.append(known := self._privileged(episodes))
         if "present" in known:
             tensors[_PRESENT] = torch.from_numpy(known["present"].reshape(-1, 1))
-        # Noise comes from the actor's own stream, so that a start that comes up again meets new proposals.
+        # The noise is seeded by the actor, not the episode, so that a repeated episode seed gets new proposals.
         return self._policy.in_blocks(tensors, int(self._random.integers(2**63)), self._decide, **options)
 
     def _decide(self, history: dict[str, Tensor], noise: Tensor, memory: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -172,7 +174,7 @@ class _ExploringChooser(Policy):
         chooser = network.chooser
         features, samples, seen, available = network.propose(history, noise, self._policy.sample)
         decision = {"features": features, "chunks": network.executed(samples).contiguous()}
-        if _PRESENT in history:  # An absent agent has only the first choice, and that goes nowhere.
+        if _PRESENT in history:  # An absent agent may choose only proposal 0, and its action is ignored.
             own = history[_PRESENT] | (torch.arange(samples.shape[1], device=samples.device) == 0)
             decision["available"] = own if available is None else own & available
         recalled = chooser.recall(features, memory)

@@ -33,7 +33,7 @@ class Networks(nn.Module):
 class ChooserLearner(ABC):
     """Holds the online (`live`) and target (`ema`) networks and their optimiser.
 
-    Each new decision earns `reuse` credits, and each one in a batch costs one. Without credit the learner waits.
+    A decision is one choice of a chunk. The learner trains on each `reuse` times on average, then waits for new ones.
     """
 
     default_reuse = 4.0
@@ -58,7 +58,7 @@ class ChooserLearner(ABC):
         return Weights(arrays_of(self.acting), version, progress)
 
     def refit(self, network: ChoosingNetwork) -> None:  # noqa: B027
-        """Do nothing: a chooser keeps to the frozen policy's proposals, so the alarm and the guards still hold."""
+        """Do nothing: the alarm and guards fit the frozen policy, and a chooser only picks among its proposals."""
 
     def provenance(self) -> dict[str, Any]:
         return {}
@@ -72,7 +72,7 @@ class ChooserLearner(ABC):
         return self._credit <= 0
 
     def absorb(self, experience: Experience, progress: float = 0.0) -> None:
-        # Capped, so that a learner that fell behind does not later go over old decisions without end.
+        # The credit is capped, so that a learner that fell behind does not replay old decisions indefinitely.
         limit = self.reuse * self.settings.capacity
         self._credit = min(self._credit + self.reuse * self.store(experience), limit)
 
@@ -126,7 +126,7 @@ def _transitions(experience: Experience, settings: PracticeSettings) -> NStep:
 
 
 def first_errors(experience: Experience, settings: PracticeSettings) -> np.ndarray:
-    """The initial priorities: n-step TD errors from the actor's own values, whose columns are then removed."""
+    """Return the initial priorities, the n-step TD errors of the actor's values, and remove the value columns."""
     value, best_value = experience.columns.pop("value"), experience.columns.pop("best_value")
     starts, returns, ends, discounts = _transitions(experience, settings)
     return (returns + discounts * best_value[ends] - value[starts]).astype(np.float32)
@@ -170,14 +170,14 @@ class Apex(ChooserLearner):
         batch = self.tensors({**sample.items, "weight": sample.weights})
         value = self.live.chooser(batch["features"], batch["taken"][:, None])[:, 0]
         error = self.targets(batch) - value
-        # A diverged error must not reach the priorities. The loss carries it to the run's own check.
+        # Keep non-finite TD errors out of the priorities. The run detects them in the loss.
         self.replay.update(sample.ids, error.detach().nan_to_num(0, 0, 0).cpu().numpy())
         loss = (batch["weight"] * error.square()).mean()
         return loss + self._offset_loss(batch), len(value), {"loss": loss, "value": value.mean()}
 
     @torch.no_grad()
     def targets(self, batch: dict[str, Tensor]) -> Tensor:
-        """G_t (batch,). The online network picks among the next proposals, and the target network values the pick."""
+        """Return the n-step targets (batch,): the online network picks the next proposal, the target one values it."""
         features, chunks, target = batch["next_features"], batch["next_chunks"], self.ema.chooser
         if target.nudger:
             chunks = chunks + target.offsets(features, chunks)
@@ -247,7 +247,7 @@ class Impala(ChooserLearner):
     has_replay = False
 
     def __init__(self, chooser: Chooser, settings: PracticeSettings, states: np.ndarray | None = None) -> None:
-        """With examples of the simulator's full `states`, the value function reads those too."""
+        """Build the value function. If sample simulator `states` (steps, size) are given, it also reads the state."""
         first, inputs = chooser.scorer.features, chooser.scorer.features.in_features
         scaling = [] if states is None else [_state_scaling(inputs, states)]
         inputs += 0 if states is None else states.shape[1]

@@ -30,7 +30,7 @@ MAX_DEMONSTRATED_DECISIONS = 20_000
 
 
 def with_chooser(start: Network, task: Task, settings: PracticeSettings) -> tuple[ChoosingNetwork, bool]:
-    """Wrap the policy of `start` in a new chooser. Also return whether that took the weights of `start`'s chooser."""
+    """Return the policy of `start` with a new chooser, and whether that reuses the weights of `start`'s chooser."""
     before, nudges = start.config, settings.algo == "apex-ddpg"
     choosing = Choosing(
         proposals=settings.proposals or (1 if nudges else 8),
@@ -62,14 +62,14 @@ def with_chooser(start: Network, task: Task, settings: PracticeSettings) -> tupl
 
 
 def first_round(network: ChoosingNetwork, task: Task, settings: PracticeSettings) -> Experience:
-    """Play one round with random choices and unscaled rewards, as an example of shapes and scales."""
+    """Play one round with random choices and unscaled rewards, to find the columns' shapes and the rewards' scale."""
     unscaled = replace(settings, reward_scale=1.0, round_episodes=min(settings.round_episodes, FIRST_ROUND_EPISODES))
     with closing(ChooserRunner(network, task, unscaled)) as runner:
         return runner.play(EpsilonGreedy(1.0), np.random.default_rng(settings.seed))
 
 
 def with_reward_scale(settings: PracticeSettings, experience: Experience) -> PracticeSettings:
-    """Unless the reward's scale is given, set it so that the returns of `experience` have a root mean square of 1."""
+    """Fill in an unset `reward_scale`: 1 for success rewards, else 1 / the RMS return of `experience`."""
     if not experience.columns["reward"].any():
         log.warning("None of the first %d episodes got a reward, so learning may not start.", len(experience.lengths))
     scale = 1.0 if settings.reward == "success" else 1 / (_rms_return(experience, settings.discount) or 1.0)

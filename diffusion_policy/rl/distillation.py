@@ -58,9 +58,9 @@ from diffusion_policy.training.frames import SHRINKERS
 log = logging.getLogger(__name__)
 
 WATCHED_SUCCESSES, MIN_SUCCESSES = 16, 4
-"""Without demonstrations, the teacher starts from this many of the policy's successes; after a long wait, fewer."""
+"""The policy's successes needed to start a teacher without demonstrations: normally, and after a long wait."""
 MANY_TRIES, LONG_WATCH = 100, 0.15
-"""The wait is long after this many episodes, or after this fraction of the budget."""
+"""The wait for the policy's successes counts as long after this many episodes, or this fraction of the budget."""
 TEACHER_FRACTION = 0.3
 """The teacher practises for at most this fraction of the budget that is left when it begins."""
 READY_EPISODES, READY_SUCCESSES = 24, 22
@@ -83,7 +83,7 @@ class TeacherLearner:
         demos: TrainingDemonstrations | None,
         demo_windows: list[Columns],
     ) -> None:
-        """`demo_windows` holds each demonstration's windows. With too few, the policy's successes are used."""
+        """`demo_windows` holds each demonstration's windows. Below `MIN_SUCCESSES`, the policy's successes are used."""
         self.settings, self._student, self._task = student.settings, student, task
         self._layout, self._displacement = layout, demos.displacement if demos else None
         self._demo_windows = demo_windows if len(demo_windows) >= MIN_SUCCESSES else []
@@ -91,7 +91,7 @@ class TeacherLearner:
         self._learner: ImitationLearner | ChooserLearner = student
         """The learner of the current stage."""
         self._span, self._teaching_from = (0.0, 1.0), 1.0
-        """When the stage begins and ends, and when the teacher's practice ends, as fractions of the budget."""
+        """The current stage's start and end, and the end of the teacher's practice, as fractions of the budget."""
         self._watched: list[Experience] = []
         self._teacher: Network | None = None
         self._reads: list[str] = []
@@ -245,8 +245,8 @@ class TeachingActor:
             for episode, windows in actor.episodes(actor.policy, count // 2, frames=True)
         ]
         experience = actor.experience([*by_teacher, *labelled], weights)
-        experience.columns.pop(SCENE, None)  # The policy is never given it.
-        experience.terminated[len(by_teacher) :] = False  # Labels are not what was played.
+        experience.columns.pop(SCENE, None)  # Only the teacher reads the simulator's points.
+        experience.terminated[len(by_teacher) :] = False  # The teacher's labels were not executed, so no success.
         return replace(experience, stage=weights.stage)
 
     def _loaded(self, weights: TeacherWeights) -> TorchPolicy:
@@ -267,7 +267,7 @@ class TeachingActor:
         chunks = teacher.predict(history, seed=int(self._actor.random.integers(2**31)), full=True)
         actions = torch.from_numpy(np.concatenate([windows[ACTIONS][:, :start], chunks], 1))
         for codec in (each for each in self._network.codecs if isinstance(each, Targets)):
-            actions = codec.for_stationary_robot(actions.to(codec.rest.device)).cpu()  # No robot has moved along these.
+            actions = codec.for_stationary_robot(actions.to(codec.rest.device)).cpu()  # The chunks were never run.
         standing = {
             path_key(name): windows[name][:, -1:].repeat(actions.shape[1], 1)
             for name in history
@@ -282,7 +282,7 @@ class TeachingActor:
 
 FIRST_ROW = np.zeros(1, np.int64)
 SEEDS_PER_EPISODE, SPARE_SEEDS = 2, 10
-"""Each demonstration is matched to one of the first 2 * episodes + 10 seeds, as a recording leaves out failures."""
+"""Each demonstration is matched to one of the first 2 * episodes + 10 seeds, since recording skips failed seeds."""
 FAILURES_AT_FIRST = 6
 """If this many replays fail before any succeeds, the demonstrations are not from this simulator's seeds."""
 
@@ -292,9 +292,9 @@ def demonstrated_windows(
 ) -> list[Columns]:
     """Recover the simulator's points along each demonstration where possible, and cut the teacher's windows.
 
-    A dataset does not hold these points. The policy's own successes have them, but are a poor start for a teacher: in
-    those episodes the objects happened to lie where the policy guessed, so they do not show how the action depends on
-    where the objects are.
+    The points are 3D positions of robot parts and objects, which a dataset lacks. The policy's own successes have them,
+    but are a poor start for a teacher: in those episodes the objects happened to lie where the policy guessed, so they
+    do not show how the action depends on where the objects are.
     """
     data, spec = demos.data, config.spec
     paths = [name for codec in config.codecs for name in codec.paths()]
@@ -321,7 +321,7 @@ def _from_states(demos: TrainingDemonstrations, simulator: GuardedSimulator) -> 
 
 
 def _from_replay(demos: TrainingDemonstrations, simulator: GuardedSimulator) -> Iterator[tuple[int, list[Arrays]]]:
-    """Like `_from_states`, by replaying each episode's actions from its likeliest seed. Failures are left out."""
+    """Yield each episode's first row and observations by replaying it from its likeliest seed. Skip failed replays."""
     data, successes = demos.data, 0
     spans = episode_spans(data.episode_ends)[np.searchsorted(data.episode_ends, demos.segments[:, 0], side="right")]
     seeds = _nearest_seeds(data, spans[:, 0], simulator)

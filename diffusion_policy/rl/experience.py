@@ -1,4 +1,4 @@
-"""What all actors and learners build on: the weights and experience that they exchange, and a guarded simulator."""
+"""The weights and experience that actors and learners exchange, and a simulator wrapper that catches faults."""
 
 import signal
 import threading
@@ -44,7 +44,7 @@ class TeacherWeights:
 
 @dataclass(frozen=True)
 class Weights:
-    """What the learner sends to actors: the state dict of a chooser, or of a whole network."""
+    """The message from the learner to the actors: the state dict of a chooser, or of a whole network."""
 
     arrays: dict[str, np.ndarray]
     version: int
@@ -73,9 +73,9 @@ class Experience:
     terminated: np.ndarray
     episodes: list[Episode] = field(default_factory=list)
     version: int = 0
-    """The learner's update count when it sent the weights that played."""
+    """The learner's update count when it sent the weights with which this round was played."""
     first_errors: np.ndarray | None = None
-    """For Ape-X: the actor's own TD error for each transition."""
+    """The TD error of each transition as the actor computed it, which Ape-X uses as the initial priority."""
     actor: int = 0
     node: str = ""
     dropped: int = 0
@@ -105,7 +105,7 @@ def padded(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def learnable(lengths: np.ndarray, terminated: np.ndarray, longest: int | None = None) -> np.ndarray:
-    """bool (episodes, time): true for the decisions that have a target, which the last before a time-out has not."""
+    """Return a bool mask (episodes, time) of the decisions with a TD target: all but the last one before a time-out."""
     return step_mask(lengths - ~terminated, longest or int(lengths.max()))
 
 
@@ -118,18 +118,18 @@ class Actor(Protocol):
 
 
 STEP_S, RESET_S = 30.0, 120.0
-"""A call that takes longer than this has hung. A reset may have to load or compile."""
+"""The time limits in seconds of a simulator's calls. A reset gets longer, since it may have to load or compile."""
 
 
 class _Hung(BaseException):
-    """Interrupts a call that hangs. It is no `Exception`, which an environment's own retries might swallow."""
+    """Interrupts a call that hangs. It is not an `Exception`, so that an environment's retries cannot swallow it."""
 
 
 class GuardedSimulator:
     """Turns a simulator's crashes and hangs into `SimulatorError`. The next call then makes a new simulator."""
 
     def __init__(self, task: Task, spec: Spec, *, ends_at_success: bool = False) -> None:
-        """If `spec` observes `SCENE`, as a teacher does, that is added to what the task offers."""
+        """Wrap `task`'s simulator. If `spec` has the observation `SCENE`, its 3D points are added to the task's own."""
         offered = {name: feature for name, feature in spec.observations.items() if name != SCENE}
         self._task, self._ends_at_success, self._with_scene = task, ends_at_success, SCENE in spec.observations
         self._spec = replace(spec, observations=offered)
@@ -185,7 +185,7 @@ class GuardedSimulator:
 
 
 def scene_layout(task: Task, spec: Spec) -> SceneLayout | None:
-    """The names of the simulator's points, or None if it does not give its state."""
+    """Return the layout of the simulator's 3D points (robot parts and objects), or None if it does not expose them."""
     with closing(GuardedSimulator(task, spec)) as simulator:
         simulator.reset(RECORDING_SEEDS[:1])
         return simulator.scene_layout()

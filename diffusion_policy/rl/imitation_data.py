@@ -42,11 +42,11 @@ from diffusion_policy.training.setup import fitted_displacement, open_datasets
 log = logging.getLogger(__name__)
 
 WINDOWS_WITH_FRAMES, WINDOWS_WITHOUT = 24, 48
-"""About how many windows an episode gives. Drawing a frame costs as much as several steps of physics."""
+"""The target number of training windows per episode. Fewer have frames, as rendering costs several physics steps."""
 
 
 def window_stride(spec: Spec, episode_steps: float, *, frames: bool) -> int:
-    """The steps between windows. Where that is about as often, windows reuse the frames drawn for planning."""
+    """Return the steps between windows: if near enough, a multiple of `action_horizon`, to reuse rendered frames."""
     stride = episode_steps / (WINDOWS_WITH_FRAMES if frames else WINDOWS_WITHOUT)
     if frames and spec.action_horizon <= 1.5 * stride:
         return spec.action_horizon * max(1, round(stride / spec.action_horizon))
@@ -54,7 +54,7 @@ def window_stride(spec: Spec, episode_steps: float, *, frames: bool) -> int:
 
 
 class EpisodeRecorder:
-    """Wraps a simulator, and records the latest batch's vectors at every step and the frames that windows read."""
+    """Wraps a simulator and records its episodes: vectors at every step, frames only where windows need them."""
 
     def __init__(self, simulator: GuardedSimulator, spec: Spec) -> None:
         self._simulator, self._spec = simulator, spec
@@ -62,7 +62,7 @@ class EpisodeRecorder:
         """The steps between windows, the frames in each window, and whether the playing policy reads frames."""
         self._steps: list[tuple[np.ndarray, Arrays]] = []
         self._now: tuple[Arrays, bool] | None = None
-        """The latest observation, and whether its frames were drawn for it."""
+        """The latest observation, and whether its frames were freshly rendered."""
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._steps, self._now = [], None
@@ -116,7 +116,7 @@ def cut_windows(
     window = (latest + np.arange(spec.pred_horizon) - spec.executed.start).clip(0, len(steps) - 1)
     history, columns = window[:, : spec.obs_horizon], {ACTIONS: actions[window]}
     for name in steps[0]:
-        if name in spec.sensors:  # Older frames than the policy reads repeat the oldest that it does.
+        if name in spec.sensors:  # Steps older than the last `frames` repeat the oldest frame that was kept.
             drawn = np.maximum(history, latest - frames + 1)
             columns[name] = np.array([[steps[step][name] for step in each] for each in drawn.tolist()])
         else:
@@ -138,7 +138,7 @@ def successes_only(played: Iterator[tuple[Episode, Columns]]) -> list[tuple[Epis
 LARGEST_SHIFT = 0.6
 """The largest standard deviation of self-imitation's exploration noise, in the denoiser's units."""
 TIMED_SUCCESSES, STEP_LIMIT_FACTOR = 8, 1.5
-"""After 8 successes, an episode is given up at 1.5 times the 75th percentile of their lengths."""
+"""Once 8 episodes have succeeded, the step limit is 1.5 times the 75th percentile of the successes' lengths."""
 _SHIFT = "practice/chunk_shift"
 
 
@@ -154,14 +154,14 @@ class ImitatingActor:
         seed_key: tuple[int, ...],
         observed: Spec | None = None,
     ) -> None:
-        """`observed` is the policy's spec with any further vectors to keep."""
+        """`observed` is the spec to record: the policy's own by default, or with extra vectors for a teacher."""
         self.policy = TorchPolicy(network).untraced()
         self.task, self._count, self._index = task, settings.round_episodes, index
         observed = observed or self.policy.spec
         self._recorder = EpisodeRecorder(GuardedSimulator(task, observed, ends_at_success=True), observed)
         self.random = np.random.default_rng([settings.seed, index, *seed_key])
         self._success_steps: dict[bool, deque[int]] = defaultdict(lambda: deque(maxlen=64))
-        """The lengths of recent successes, by whether the policy itself played."""
+        """The lengths of recent successes, keyed by True for the policy's episodes and False for a teacher's."""
 
     def play(self, weights: Weights) -> Experience:
         load_arrays(self.policy.network, weights.arrays)
@@ -171,7 +171,7 @@ class ImitatingActor:
     def episodes(
         self, player: TorchPolicy, count: int, *, frames: bool, largest_shift: float = 0
     ) -> Iterator[tuple[Episode, Columns]]:
-        """Let `player` play `count` new seeds, and yield each episode with its windows, which may hold `frames`.
+        """Let `player` play `count` new seeds, and yield each episode with its windows, with frames if `frames`.
 
         Each episode draws the standard deviation of its exploration noise uniformly from 0 to `largest_shift`.
         """
@@ -204,7 +204,7 @@ class ImitatingActor:
         return columns
 
     def experience(self, played: list[tuple[Episode, Columns | None]], weights: Weights) -> Experience:
-        """Pack a round. An episode with nothing to learn from has None for its windows."""
+        """Pack (episode, windows) pairs into an `Experience`. Windows of None mean nothing to learn from."""
         columns, _ = joined([windows for _, windows in played if windows])
         lengths = np.array([len(windows[ACTIONS]) if windows else 0 for _, windows in played])
         episodes = [episode for episode, _ in played]
@@ -227,7 +227,7 @@ class _ShiftingPolicy(Policy):
         self._ramp = (steps / self.spec.action_horizon).clamp(0, 1)[:, None]
         roles = self.spec.action.roles or [None]
         self._grippers = torch.tensor([role == "gripper" for role in roles], device=policy.device)
-        """Grippers get no noise: a grip that is a little off only drops things."""
+        """A mask of the gripper dimensions, which get no noise: a slightly wrong grip only drops the object."""
 
     @torch.inference_mode()
     def predict(self, history: Mapping[str, ArrayLike], seed: Seed = None, **options: Any) -> np.ndarray:
@@ -266,7 +266,7 @@ class TrainingDemonstrations:
         return segments[np.sort(np.random.default_rng(0).permutation(len(segments))[:MAX_DEMONSTRATIONS])]
 
     def windows(self) -> Iterator[tuple[Columns, np.ndarray]]:
-        """Yield blocks of episodes: windows about as dense as those of practice, and each episode's number of them."""
+        """Yield (windows, windows per episode) for blocks of demonstrations, subsampled about as in practice."""
         data, spec = self.data, self.data.spec
         latest = data.training[:, spec.executed.start].numpy()
         episodes = [np.flatnonzero((start <= latest) & (latest < stop)) for start, stop in self.segments]

@@ -42,10 +42,10 @@ from diffusion_policy.training.step import (
 )
 
 REUSE_WITH_FRAMES, REUSE_WITHOUT = 24.0, 192.0
-"""How often a window is trained on, on average. Training then takes a little longer than playing."""
+"""The mean number of times a window is trained on, chosen so that training takes a little longer than playing."""
 MIN_EPISODES = 8
 MIN_DEMO_FRACTION = 0.2
-"""The least fraction of a batch that is demonstrations. Above it, every episode of either kind counts the same."""
+"""The minimum fraction of a batch drawn from demonstrations. Otherwise it is their share of all stored episodes."""
 WARMUP_STEPS, DECAY_FRACTION = 50, 0.5
 REPLAY_BYTES = 10**9
 RECENT_EPISODES = 100
@@ -74,7 +74,7 @@ class ImitationLearner:
         *,
         frozen_sensors: bool,
     ) -> None:
-        """`recipe` is how the policy was trained. With `frozen_sensors`, replays hold features in place of frames."""
+        """`recipe` is the policy's training settings. With `frozen_sensors`, replays hold features, not frames."""
         self.settings, self._device, self._frozen_sensors = settings, next(network.parameters()).device, frozen_sensors
         frames = bool(reads_sensors(network.config)) and not frozen_sensors
         recipe = replace(recipe, seed=settings.seed, batch_size=settings.batch_size, prioritized=False)
@@ -83,13 +83,13 @@ class ImitationLearner:
         if frozen_sensors:
             self._step.freeze_sensors()
         self._start = copy.deepcopy(network).cpu()
-        """A copy of the starting network. Preparing a window for the replay needs only the parts that never learn."""
+        """A CPU copy of the starting network, whose non-learning parts preprocess windows for the replays."""
         self._transforms = demos.transforms if demos else []
         self._displacement = None if frames else displacement
         self._reuse = settings.reuse or (REUSE_WITH_FRAMES if frames else REUSE_WITHOUT)
         self._replays: dict[bool, UniformBuffer] = {}
         self._episodes = {True: 0, False: 0}
-        """Episodes stored so far. Like the replays, they are keyed by whether they are demonstrations."""
+        """The number of episodes stored. Here and in `_replays`, the key is True for demonstrations."""
         self._noise_scales, self._updates, self._credit = Tensors(), 0, 0.0
         """The credit is the number of rows that updates may still sample before the learner waits for new windows."""
         self._waits_for = min(MIN_EPISODES, settings.round_episodes)
@@ -98,7 +98,10 @@ class ImitationLearner:
             self._store(columns, lengths, np.ones(len(lengths), bool), demonstrated=True)
 
     def begin_with(self, columns: Columns, lengths: np.ndarray, updates: int) -> None:
-        """Use these windows as the demonstrations, and make at least `updates` updates before needing any others."""
+        """Store the windows `columns`, `lengths` per episode, as demonstrations. This does not train.
+
+        At least `updates` updates can then be made before the learner needs any practice episodes.
+        """
         self._store(columns, lengths, np.ones(len(lengths), bool), demonstrated=True)
         self._credit, self._waits_for = max(updates * self.settings.batch_size, self._reuse * lengths.sum()), 0
 
@@ -124,7 +127,7 @@ class ImitationLearner:
         return self._episodes[False] < self._waits_for or self._credit <= 0
 
     def absorb(self, experience: Experience, progress: float) -> None:
-        """Store a round. Here `terminated` is true for the episodes whose windows hold the actions of a success."""
+        """Store a round's windows. `experience.terminated` marks the episodes whose windows are of a success."""
         if (kept := experience.lengths > 0).any():
             self._store(experience.columns, experience.lengths[kept], experience.terminated[kept], demonstrated=False)
             self._credit += self._reuse * experience.decisions
@@ -188,7 +191,7 @@ class ImitationLearner:
         return self._step.state()
 
     def restore(self, tensors: Tensors, source: Path) -> None:
-        if any(name.startswith("optimizer") for name in tensors):  # Until a teacher is ready, the policy has no update.
+        if any(name.startswith("optimizer") for name in tensors):  # Absent if saved before the policy's first update.
             self._step.restore(tensors, source)
 
 
@@ -222,7 +225,7 @@ class _RecentSuccesses:
     def refit(self, network: PolicyNetwork) -> None:
         """Widen the guards' ranges and the alarm's training statistics to include what was practised.
 
-        The largest allowed step stays as demonstrated. Exploration reaches that guard, so each fit would double it.
+        The limit on the action's change per step is kept: exploration reaches it, so each refit would double it.
         """
         if not self._episodes[False]:
             return

@@ -34,15 +34,15 @@ MAX_FAULTS = 3
 """The run ends after this many simulator faults in a row."""
 MAX_EPISODES_WITHOUT_UPDATE = 300
 START_FRACTION = 0.8
-"""The fraction of a check's time that the starting policy may use. A later policy may be slower."""
+"""The fraction of a check's time allowance for scoring the starting policy, since later policies may be slower."""
 
 
 class Learner(Resumable, Protocol):
-    """What the loop needs from a learner. `progress` is always the fraction of the budget that is spent."""
+    """A learner's interface to the practice loop. `progress` is always the fraction of the budget that is spent."""
 
     settings: PracticeSettings
     has_replay: bool
-    """Whether the learner takes every round at once. Otherwise it takes one only when it has used up the last."""
+    """Whether the learner accepts rounds as they arrive. If not, it gets one only when it has used up the last."""
 
     def weights(self, version: int, progress: float) -> Weights:
         """The weights that actors play with."""
@@ -88,7 +88,7 @@ class PracticeLoop(RunLoop):
         self._spent = 0.0
 
     def begin(self) -> None:
-        """Score and save the starting policy, so that the run folder always holds one that is no worse."""
+        """Score and save the starting policy, so that the run folder always holds a policy at least as good."""
         if self.best and not self.best.selection:
             best, allowance_s, began = self.best, START_FRACTION * self.budget.check_allowance_s, time.monotonic()
             figures = self._with_retries(lambda: best.begin(allowance_s))
@@ -182,11 +182,11 @@ MIN_SELECTION_EPISODES = 20
 
 @dataclass(frozen=True)
 class CheckResult:
-    """How the policy of one `update` did on the selection seeds. Update 0 is the starting policy."""
+    """The results on the selection seeds of the policy after `update` updates. Update 0 is the starting policy."""
 
     update: int
     successes: str
-    """A 0 or a 1 for each seed."""
+    """One character for each seed: "1" for a success and "0" for a failure."""
     mean_length: float
     mean_total_reward: float
 
@@ -208,8 +208,8 @@ def stored_selection(network: Network) -> SelectionScores | None:
 class BestCheckpoint:
     """Keeps the best policy so far. The starting policy and each later one play the same selection seeds.
 
-    Imitation keeps its last weights, and its `SelectionRollouts` only report means and may be skipped for lack of time.
-    Choosing needs each seed's outcome from every check, and has to survive a simulator's faults.
+    Unlike imitation's `SelectionRollouts`, which report only means and may be skipped for lack of time, this needs each
+    seed's outcome from every check, and has to survive a simulator's faults.
     """
 
     def __init__(self, start: Network, task: Task, settings: PracticeSettings) -> None:
@@ -253,7 +253,7 @@ class BestCheckpoint:
             simulator.close()
 
     def _rank(self, result: CheckResult) -> tuple[float, ...]:
-        """Higher is better: more successes and then shorter episodes, or else a higher total reward."""
+        """Return a sort key, higher being better: (successes, -mean length) for success rewards, else the reward."""
         if self._by_success:
             return result.successes.count("1"), -result.mean_length * ("1" in result.successes)
         return (result.mean_total_reward,)
@@ -289,7 +289,7 @@ class _ExperienceMetrics:
         self._bytes = self._decisions = 0
         self._since = time.monotonic()
         self.waited_s = 0.0
-        """Time in which the learner had nothing to learn from."""
+        """The seconds that the learner has waited for experience since the last `take`."""
 
     def add(self, experience: Experience, step: int) -> None:
         self.counts["practice_episodes"] += len(experience.episodes)

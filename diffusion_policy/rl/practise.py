@@ -47,18 +47,18 @@ from diffusion_policy.training.step import can_store, reads_sensors
 log = logging.getLogger(__name__)
 
 PROBE_SEEDS = RECORDING_SEEDS[:8]
-"""Seeds played to find out whether an environment reports success. Some say so only when it comes."""
+"""Seeds played to find out whether an environment reports success, since some set the flag only on a success."""
 SLOW_DEFAULTS: dict[str, Any] = {"round_episodes": 8, "rollouts": 64, "checks": 1}
-"""The defaults where episodes are costly: for teacher and self, and in a slow simulator."""
+"""The default settings where episodes are costly: for the teacher and self algorithms, and in a slow simulator."""
 SLOW_REUSE = 32.0
 RATE_FRACTION = 0.5
-"""Teacher and self use this fraction of the learning rate that the policy was trained with."""
+"""The teacher and self algorithms use this fraction of the learning rate that the policy was trained with."""
 LARGEST_BATCH, BATCH_WITHOUT_FRAMES = 128, 256
 SELF_AVERAGE_RATE = 0.005
 
 
 HIDDEN_ADDRESS = "a cluster"
-"""Stored in place of a cluster's address: a cluster runs code on its clients, so a file must not choose one."""
+"""Saved instead of a Ray address: a cluster can run code on its clients, so no settings file may select one."""
 
 
 def practise(
@@ -129,11 +129,11 @@ def _run(loop: PracticeLoop, task: Task, progress: bool) -> Run:
     try:
         if not loop.position.finished:
             with actor_pool(loop.network, task, settings, loop.position.step) as loop.pool:
-                # Only now, so that a cluster that cannot be reached leaves the folder free.
+                # Written after the actors start, so that an unreachable cluster leaves the folder unused.
                 loop.folder.write_settings(replace(settings, address=settings.address and HIDDEN_ADDRESS), "improve")
                 loop.begin()
                 loop.spend(progress=progress)
-        return loop.finish()  # The actors have given their cores back for the last check.
+        return loop.finish()  # The actors have stopped, which frees their cores for the last check.
     except (SimulatorError, ActorsLostError, TooFewSuccessesError) as error:
         raise loop.give_up(error) from error.__cause__
 
@@ -165,7 +165,7 @@ def _network_and_learner(
         return network, TeacherLearner(learner, task, layout, demos, demo_windows)
     full_state = " and the simulator's full state" * settings.privileged
     log.info("A chooser learns by %s. Its critic reads the policy's encoded observations%s.", settings.algo, full_state)
-    # Where the run has so far kept the policy that it began with, the chooser is made as it was then.
+    # A resumed run whose best policy is still the starting one builds its chooser as a new run would.
     selection, warm = stored_selection(start) if resumed else None, True
     if not (resumed and isinstance(network, ChoosingNetwork)) or (selection and not selection.kept.update):
         network, warm = with_chooser(network, task, settings)
@@ -184,7 +184,7 @@ def _as_demonstrated(task: Task) -> Task:
 
 
 def _frozen_copy(policy: TorchPolicy) -> Network:
-    """Copy the network, and make the current sampler its own, since a chooser learns that sampler's proposals."""
+    """Return a frozen copy of the network with the current sampler in its config: a chooser learns its proposals."""
     network = copy.deepcopy(policy.network).cpu().requires_grad_(False)
     network.config = replace(network.config, objective=policy.objective)
     return network
@@ -203,7 +203,7 @@ def _task(network: Network, settings: PracticeSettings) -> Task:
 def _requested_settings(
     folder: RunFolder | None, resume: bool, has_policy: bool, changes: dict[str, Any]
 ) -> tuple[PracticeSettings, bool]:
-    """The settings as given, or as stored if the run has already begun, and whether it has."""
+    """Return the settings (the stored ones if the run in `folder` has begun), and whether that run has begun."""
     if has_begun(folder, resume, has_policy) and folder:
         stored, _ = folder.read_settings(PracticeSettings, "improve")
         if stored.address and not changes.keys() & {"address", "actors"}:
@@ -217,7 +217,7 @@ def _requested_settings(
 
 
 def _note_provenance(network: Network, task: Task, settings: PracticeSettings) -> None:
-    local = ("address", "data")  # They say where things were, not how the policy was made.
+    local = ("address", "data")  # These are locations, and do not describe how the policy was made.
     training = {
         "method": "practice",
         "algo": settings.algo,
@@ -236,7 +236,7 @@ def _resolve_settings(given: Mapping[str, Any], policy: TorchPolicy, task: Task)
         raise SettingsError(f"{task.name} gives no is_success in its info, so nothing is rewarded. Use --reward env.")
     obstacle = _why_not_imitation(policy, task, reward)
     chosen: dict[str, Any] = {"reward": reward} | ({} if settings.steps else {"minutes": DEFAULT_MINUTES})
-    # A flag that only a chooser reads asks for one.
+    # Giving a flag that only a chooser uses selects a chooser's algorithm.
     for_choosers = (PracticeSettings(algo="self").unread() - {"teacher_algo"}) & given.keys()
     if "algo" in given or "teacher_algo" in given:
         chosen["algo"] = given.get("algo", "teacher")
@@ -288,7 +288,7 @@ def _why_no_teacher(policy: TorchPolicy, task: Task) -> str | None:
 
 
 def _freezes_sensors(algo: str, config: PolicyConfig) -> bool:
-    """Whether the sensors' encoders stay frozen. A policy's own successes show them nothing that they miss."""
+    """Whether the sensors' encoders stay frozen, as in self-imitation: episodes that succeed cannot improve them."""
     return algo == "self" and can_store(config)
 
 

@@ -35,7 +35,7 @@ MAX_OBJECTS = 6
 MIN_VARIATION = 0.03
 """A point is relevant if its standard deviation is at least this fraction of that of the most mobile robot point."""
 NEAREST_FRACTION = 0.2
-"""A hand counts as being at an object in this fraction of the steps, those in which it is nearest."""
+"""A hand counts as being at an object in the steps where their distance is below this quantile."""
 CLOSE_GAIN = 6.0
 RIDGE = 1e-5
 HOLDERS = "teacher/holders"
@@ -43,7 +43,7 @@ IRRELEVANT = "teacher/not_yet_relevant"
 MIN_MOVE = 0.1
 """An object has moved once it has covered this fraction of the longest distance that any covers in the episode."""
 NOISE_SCALE = math.sqrt(2)
-"""The noise on an object's position, in standard deviations: its typical distance between two episodes."""
+"""The noise on an object's position, in its standard deviations. This is the typical gap between two episodes."""
 
 
 def _points(scenes: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class ScenePointsConfig(EncoderConfig):
     objects: tuple[int, ...]
     hands: tuple[int, ...]
     hand_frames: tuple[tuple[str, Rotation], ...] = ()
-    """The observed orientations along whose axes the actions are learnt. The gaps are also given along those."""
+    """The observed orientations that define the actions' frames. Hand-to-object vectors are also given in each."""
 
     @classmethod
     def fitted(cls, layout: SceneLayout, scenes: Tensor) -> Self:
@@ -92,12 +92,12 @@ class ScenePointsConfig(EncoderConfig):
 
 
 class ScenePoints(Encoder):
-    """Encodes each gap g, from a hand to an object, between two objects, or from the origin to a point, as
+    """Encodes each gap g, a 3D vector from a hand to an object, between two objects, or from the origin to a point, as
 
         (g - c) / s  and  tanh(CLOSE_GAIN (g - c) / s)
 
-    s (`spread`) is how far the hands move. c (`usual`) is the median gap when it matters: when the hand is nearest to
-    the object, and for the other gaps at the end of an episode.
+    s (`spread`) is the standard deviation of the most mobile hand's position. c (`usual`) is the gap's median: over the
+    steps where the hand is nearest to the object, or for the other gaps over the episodes' last steps.
     """
 
     differences: Tensor
@@ -117,7 +117,7 @@ class ScenePoints(Encoder):
         self.register_buffer("spread", torch.ones(()))
 
     def _gaps(self, latest: Tensors) -> Tensor:
-        """The gaps (batch, gaps, 3): first those from hands to objects, in each frame, and then the others."""
+        """Return the gaps (batch, gaps, 3): hand to object in each of `hand_frames`, then all in the world frame."""
         gaps = self.differences @ _points(latest[SCENE])[:, self.chosen]
         turned = [gaps[:, : self.reaches] @ read_rotation(latest[name], each) for name, each in self.config.hand_frames]
         return torch.cat([*turned, gaps], 1)
@@ -179,7 +179,7 @@ class _PointsDisplacement:
 
 
 def not_yet_relevant(objects: Tensor) -> Tensor:
-    """bool (steps, objects), from positions (steps, objects, 3): true for a fixed object until another one moves."""
+    """Mask, bool (steps, objects), the objects that never move, until another moves. Input: (steps, objects, 3)."""
     distances = (objects - objects[0]).norm(dim=-1).cummax(0).values
     moved = distances > MIN_MOVE * distances.max() if distances.numel() else distances.bool()
     return ~moved[-1] & ~moved.any(1, keepdim=True) & moved[-1].any()
@@ -193,7 +193,7 @@ CHOOSER_REUSE = 32.0
 
 
 def chooser_settings(settings: PracticeSettings) -> PracticeSettings:
-    """The settings of the teacher's Ape-X or IMPALA. The given batch size and rates are meant for the policy."""
+    """Return the settings of the teacher's Ape-X or IMPALA, with default batch size and rates, not the policy's."""
     own = {name: getattr(PracticeSettings, name) for name in ("batch_size", "learning_rate", "average_rate")}
     reuse = CHOOSER_REUSE if settings.teacher_algo == "apex" else None
     return replace(settings, algo=settings.teacher_algo, teacher_algo="self", reward_scale=1.0, reuse=reuse, **own)
@@ -207,7 +207,7 @@ def make_teacher(
     settings: PracticeSettings,
     displacement: Displacement | None,
 ) -> tuple[ImitationLearner, ScenePointsConfig]:
-    """Return a new teacher's learner and the points that it reads, from successes with `lengths` windows each."""
+    """Return a new teacher's learner and the points it reads, fitted to successes' `windows`, `lengths` per episode."""
     arm, spec = PRESETS["arm"].changes, student.config.spec
     vectors = {name: spec.observations[name] for name in spec.vectors}
     spec = layout.observed_by(replace(spec, observations=vectors))

@@ -28,7 +28,7 @@ from diffusion_policy.tasks.task import Task, TeamTask
 
 MEMORY_WIDTH = 64
 BATCHES_PER_SAMPLE, PASSES_PER_SAMPLE = 8, 4
-"""Targets cost several times what an update does, so they are computed for 8 batches, which are then used 4 times."""
+"""TD targets cost several times what an update does, so they are computed for 8 batches, each then used 4 times."""
 Episodes = dict[str, Tensor]
 COLUMNS = ("features", "chunks", "choice", "available", "present", "state", "reward")
 
@@ -57,7 +57,7 @@ class EpisodeBuffer:
 
 
 class NoMixer(nn.Module):
-    """IQL: each utility is trained on the team's reward by itself."""
+    """IQL (independent Q-learning): each agent's Q-value is trained separately on the team's reward."""
 
     def forward(self, utilities: Tensor, state: Tensor) -> Tensor:
         return utilities
@@ -83,7 +83,7 @@ class QMixer(nn.Module):
         self.sizes = [agents * width, width, width, 1]
         last = nn.Linear(hidden, sum(self.sizes))
         self.hyper = nn.Sequential(nn.Linear(state_size, hidden), nn.ReLU(), last)
-        with torch.no_grad():  # It starts near the utilities' mean, so that those of a lone agent keep their meaning.
+        with torch.no_grad():  # Start near the utilities' mean, so that a single-agent chooser's values stay valid.
             last.weight.mul_(0.3)
             for bias, start in zip(last.bias.split(self.sizes), (1, 0, 1, 0), strict=True):
                 bias.fill_(start)
@@ -144,7 +144,7 @@ class TeamLearner(ChooserLearner):
     default_reuse = 8.0
 
     def __init__(self, chooser: Chooser, settings: PracticeSettings, example: Experience, longest: int) -> None:
-        """`example` gives the shapes, and the scale of the global state. `longest` is in decisions."""
+        """`example` gives the shapes and the global state's scale. `longest` is the most decisions in an episode."""
         _, agents, feature_size = example.columns["features"].shape
         states = example.columns["state"]
         mixing = _Mixing(settings.algo, agents, feature_size, states.shape[1])
@@ -183,7 +183,7 @@ class TeamLearner(ChooserLearner):
 
     @torch.no_grad()
     def targets(self, episodes: Episodes) -> Tensor:
-        """The targets y_t, (episode, time, 1), or for IQL (episode, time, agents)."""
+        """Return the TD(λ) targets, (episode, time, 1), or for IQL (episode, time, agents)."""
         mask, online, target = episodes["mask"], self.live.chooser, self.ema.chooser
         chunks = episodes["chunks"][mask]
         pairs = zip(self._features(online, episodes).split(256), chunks.split(256), strict=True)  # To stay in cache.
@@ -205,7 +205,7 @@ class TeamLearner(ChooserLearner):
         return pick(episodes["chunks"][mask], episodes["choice"][mask])
 
     def _features(self, chooser: Chooser, episodes: Episodes) -> Tensor:
-        """The features (decisions, agents, size), with what a recurrent chooser would have remembered by then."""
+        """Return the features (decisions, agents, size), combined with a recurrent chooser's unrolled GRU state."""
         mask = episodes["mask"]
         features = episodes["features"][mask]
         if chooser.cell is None:
@@ -241,7 +241,7 @@ def require_matching_algo(task: Task, settings: PracticeSettings) -> None:
 
 
 def team_config(config: PolicyConfig, task: Task, settings: PracticeSettings) -> Teamwork:
-    """Describe the team. Its chooser also sees each vector of an agent's that the policy does not read in full."""
+    """Return the team's config. The chooser also gets each observed vector that the policy does not read in full."""
     spec, offered = config.spec, cast(TeamTask, task).offered(config.spec)
     keys = {name: key for name, key in task.environment.keys.items() if name in spec.observations}
     parts = [part for selection in match_keys(spec, offered, keys)[0].values() for part in selection.parts]
@@ -250,7 +250,7 @@ def team_config(config: PolicyConfig, task: Task, settings: PracticeSettings) ->
     return Teamwork(
         agents=task.agents,
         extras=extras,
-        # Their scale comes from starts alone, which a velocity soon leaves far behind.
+        # Squashed, since their scale is fitted to initial states only, which a velocity soon far exceeds.
         encoders=tuple(VectorConfig(features=(name,), squashed=True) for name in extras),
         # Holding still is defined only where an action is a position that the policy observes.
         hold=isinstance(config.codecs[0], OffsetsConfig) and config.codecs[0].covers(spec),

@@ -40,23 +40,23 @@ from diffusion_policy.training.split import rows_of
 
 Fit = TypeVar("Fit")
 SENSOR_MARGIN, VECTOR_MARGIN = 2.0, 1.5
-"""A pause may last this many times as long as the longest that was recorded."""
+"""A sensor or a vector may repeat its value for this many times its longest pause in the demonstrations."""
 FOLDS = 5
 MOST_FRAMES, MOST_FITTED_FRAMES, MOST_STATES, MOST_PLANS, BLOCK_ROWS = 1200, 400, 4000, 96, 32
 MOST_MEASURED_FRAMES, MOST_STARTS = 400, 64
 AXES, VISITED, PAUSE_PLACES = 24, 256, 64
 COVERAGE = 0.999
-"""A limit covers this fraction of the held-out steps, and then has a margin."""
+"""An alarm threshold is this quantile of the held-out distances, times a margin."""
 LEAST_VIEW_SPREAD = 0.01
-"""The spread from sensor noise and from another way of resizing, as a fraction of a thumbnail's mean."""
+"""The minimum standard deviation of thumbnails, as a fraction of their mean. It allows for noise and resizing."""
 UNSTEADY_SHIFT = 0.06
-"""How far a real camera's background is off even in its steadiest frames, in a thumbnail's pixels."""
+"""The apparent shift of a real camera's background even in its steadiest frames, in thumbnail pixels."""
 SESSION_SHIFT = 16.0
-"""An unsteady background may be off by this many pixels over the number of episodes: more span more sessions."""
+"""A real camera's background may shift by this / (episodes + 2) pixels, as more episodes cover more sessions."""
 LEAST_STATE_SPREAD = 0.05
 LEAST_PLAN_SPREAD = 0.6
-"""The unit is the action's standard deviation. With no episode held out, plans agree far better than they will later.
-"""
+"""The minimum expected difference between consecutive plans, in standard deviations of the action. It is needed
+because, with no episode held out, plans agree far better on the data than they will on the robot."""
 
 
 def observation_statistics(data: TrainingData) -> TrainingStatistics:
@@ -88,7 +88,7 @@ def observation_statistics(data: TrainingData) -> TrainingStatistics:
     most_steps = round((1.2 + 2 / (len(spans) + 2)) * np.diff(spans).max())
     extents = {name: _extent(data, name, rows) for name in data.spec.of_kind("depth", "points")}
     statistics = TrainingStatistics(views, states, None, most_steps, extents=extents, starts=_starts(data))
-    # A trial holds the frames of a camera that froze before the hold began, which are no pause to expect.
+    # Skip trials: they include a frozen camera's frames from before the robot was held, which are not normal pauses.
     demonstrated = rows[~data.in_trials[rows]]
     if not len(demonstrated) and data.earlier_statistics:
         earlier = TrainingStatistics.from_plain(data.earlier_statistics)
@@ -100,7 +100,7 @@ def observation_statistics(data: TrainingData) -> TrainingStatistics:
 def with_practised(
     statistics: TrainingStatistics, thumbs: Arrays, vectors: list[np.ndarray], episodes: np.ndarray
 ) -> TrainingStatistics:
-    """Fit the views and the states again, to steps of the demonstrations and of practice. No limit becomes tighter.
+    """Refit the camera and state statistics to steps of demonstrations and of practice. No threshold becomes tighter.
 
     `thumbs` has each camera's thumbnails at those steps, and `episodes` the number of each step's episode, from 0.
     """
@@ -149,7 +149,7 @@ def _with_pauses(
         repeated = counted & np.isin(np.arange(data.steps), repeated_rows)
         repeats[name] = _typical_repeats(repeated, counted, spans)
         runs = _at_least(FEWEST_STEPS, segments_within(spans, repeated))
-        # A picture that rests while the robot does excuses nothing.
+        # A repeated frame counts as a normal pause only if the robot was moving meanwhile.
         paused[name] = runs[[moves_during(*run) for run in runs.tolist()]] if responses else runs, SENSOR_MARGIN
     for name, values in vectors.items():
         paused[name] = _at_least(SHORTEST_PAUSE, runs := segments_within(spans, unchanged(values))), VECTOR_MARGIN
@@ -174,7 +174,7 @@ def _at_least(steps: int, runs: np.ndarray) -> np.ndarray:
 
 
 def _typical_repeats(repeated: np.ndarray, counted: np.ndarray, spans: np.ndarray) -> int | None:
-    """How often a frame usually repeats, as a slow camera's do. None if most episodes show only one, such as a goal."""
+    """Return a frame's median repeats, as from a slow camera. None if most episodes show one image, such as a goal."""
     steps, changes = (np.add.reduceat(each, spans[:, 0]) for each in (counted, counted & ~repeated))
     if not steps.any() or np.median(changes[steps > 0]) < 1:
         return None
@@ -183,7 +183,7 @@ def _typical_repeats(repeated: np.ndarray, counted: np.ndarray, spans: np.ndarra
 
 
 def _starts(data: TrainingData) -> np.ndarray | None:
-    """The action that keeps the robot where each of some training episodes began.
+    """Return the actions (episodes, action_size) that hold the robot at the start of a sample of training episodes.
 
     Corrections and trials are left out, since they may begin anywhere.
     """
@@ -198,17 +198,17 @@ def _starts(data: TrainingData) -> np.ndarray | None:
 
 
 def _chance_margin(episodes: int) -> float:
-    """The factor on the largest held-out distance. By chance alone, a new episode may go further than a few did."""
+    """Return the margin on the largest held-out distance, which with few `episodes` a new one may exceed by chance."""
     return LEAST_MARGIN + 3 / episodes
 
 
 def _session_margin(episodes: int) -> float:
-    """The factor for a new session, which differs from a few episodes of one by more than they do from each other."""
+    """Return the margin for a new recording session, which differs more than the episodes within one session do."""
     return LEAST_MARGIN + 20 / (episodes + 3)
 
 
 def _least_gap(episodes: int) -> float:
-    """The least held-out distance that is believed, as a fraction of the spread of all steps.
+    """Return the lower bound on the held-out distance, as a fraction of the standard deviation over all steps.
 
     Two or three episodes may be nearly the same by chance, and then say nothing of how far the next will be.
     """
@@ -216,7 +216,7 @@ def _least_gap(episodes: int) -> float:
 
 
 def _thumbnails_of_live_frames(data: TrainingData, name: str, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The thumbnails of a sample of the frames at `rows`, without blank ones, and their places among `rows`."""
+    """Return thumbnails of a sample of the non-blank frames at `rows`, and their indices into `rows`."""
     places, thumbs, coarse = _sample(len(rows), MOST_FRAMES), [], []
     for start in range(0, len(places), BLOCK_ROWS):
         frames = data.read_array(name, rows[places[start : start + BLOCK_ROWS]])
@@ -233,7 +233,7 @@ def _view_statistics(thumbs: np.ndarray, fold_numbers: np.ndarray, episodes: int
     if shift > MOST_SHIFT:  # The camera moves with the robot, so it has no still background.
         background_limit = 2 * margin * shift
     else:
-        # A background that never quite keeps still within a session, unlike a rendered one, is elsewhere in the next.
+        # A background that jitters within a session (a rendered one does not) is likely to shift between sessions.
         unsteadiness = min(float(np.quantile(shifts, 0.1)) / UNSTEADY_SHIFT, 1) ** 2
         background_limit = max(1.3 * shift, unsteadiness * SESSION_SHIFT / (episodes + 2), LEAST_BACKGROUND)
         margin += unsteadiness * (_session_margin(episodes) - margin)
@@ -261,7 +261,7 @@ def _with_landmarks(view: ViewStatistics, data: TrainingData, name: str, spans: 
 
 
 def _scale(vectors: list[np.ndarray]) -> np.ndarray:
-    """Each entry's scale. An unused joint lies elsewhere in another session, so the joints in use set its scale."""
+    """Return each dimension's scale. Unused joints take that of used ones, as they may rest elsewhere next session."""
     spreads = balanced_spread(torch.from_numpy(np.concatenate(vectors, 1))).numpy()
     parts = np.split(spreads, np.cumsum([each.shape[1] for each in vectors[:-1]], dtype=int))
     return np.concatenate([entry_scales(each) for each in parts])
@@ -270,7 +270,7 @@ def _scale(vectors: list[np.ndarray]) -> np.ndarray:
 def _state_statistics(
     vectors: list[np.ndarray], scale: np.ndarray, fold_numbers: np.ndarray, episodes: int, count: int
 ) -> StateStatistics:
-    """At most `count` of the states, and how far from them a new episode's may lie."""
+    """Fit up to `count` reference states, and a cross-validated threshold on the distance to the nearest one."""
     states, margin = np.concatenate(vectors, 1), _session_margin(episodes)
     fit = partial(_states, scale=scale, count=count)
     distance = _largest(each.distance(own) for each, own in _folds(fit, states, fold_numbers))
@@ -279,7 +279,7 @@ def _state_statistics(
 
 
 def _extent(data: TrainingData, name: str, rows: np.ndarray) -> Extent:
-    """The range of a depth or point sensor's measures, without the few frames that were empty or nearly so."""
+    """Return the range of a depth or point sensor's `measures`, ignoring frames that are empty or nearly empty."""
     kind, rows = data.spec.observations[name].kind, rows[_sample(len(rows), MOST_MEASURED_FRAMES)]
     found = np.array([measures(kind, data.read_array(name, row)[0]) for row in rows[:, None]])
     found = found[found[:, 0] >= np.quantile(found[:, 0], 0.02)]
@@ -314,7 +314,7 @@ def _sample(count: int, most: int) -> np.ndarray:
 
 
 def _fold_numbers(episodes: np.ndarray, tasks: np.ndarray) -> np.ndarray:
-    """Each row's fold, from its episode and each episode's task. A lone episode is cut into its two halves.
+    """Return each row's cross-validation fold, from its episode and that episode's task. A lone episode is halved.
 
     A fold has consecutive episodes of each task, so that it differs from the others as a later session would.
     """
@@ -324,7 +324,7 @@ def _fold_numbers(episodes: np.ndarray, tasks: np.ndarray) -> np.ndarray:
 
 
 def _folds(fit: Callable[[np.ndarray], Fit], values: np.ndarray, numbers: np.ndarray) -> list[tuple[Fit, np.ndarray]]:
-    """Each fit, with the values that were held out of it."""
+    """Cross-validate: return for each fold in `numbers` the `fit` to the other folds, and the fold's own `values`."""
     held_out = (numbers == fold for fold in range(FOLDS))
     return [(fit(values[~own]), values[own]) for own in held_out if 0 < own.mean() < 1] or [(fit(values), values)]
 
@@ -334,7 +334,7 @@ def _largest(distances: Iterable[np.ndarray]) -> float:
 
 
 def _view(thumbs: np.ndarray) -> ViewStatistics:
-    """The mean and the principal axes of thumbnails (frames, size), and the edges that keep most still."""
+    """Fit the mean and principal axes of thumbnails (frames, size), and find the edge pixels that vary least."""
     thumbs = thumbs[_sample(len(thumbs), MOST_FITTED_FRAMES)]
     gaps = (thumbs - thumbs.mean(0)).astype(np.float64)
     squares, mixtures = np.linalg.eigh(gaps @ gaps.T)

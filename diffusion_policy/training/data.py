@@ -47,7 +47,7 @@ WHOLE = slice(0, None)
 
 
 class TrainingData:
-    """A dataset's columns as (steps, ...) tensors, with images as bytes. A window is a row of indices into them."""
+    """A dataset's columns as (steps, ...) tensors, with uint8 images. A window is a sequence of row indices."""
 
     columns: dict[str, Tensor | FrameFile]
     streams: bool
@@ -57,13 +57,13 @@ class TrainingData:
     repeated_rows: dict[str, list[int]]
     """For each sensor, the rows whose frame equals the one before. It is complete only after `finish_decoding`."""
     warps: dict[str, Warps]
-    """For each camera, the warps that `read` applies to episodes that were recorded from another place."""
+    """For each camera, the warps that `read` applies to episodes that were recorded from another camera pose."""
     tasks: np.ndarray | None
     """(steps,): the index of each row's instruction in the spec, if it has any."""
     demonstrated: np.ndarray
     """bool (steps,): the steps in which a demonstrator moved the robot or idled, and its cameras worked."""
     in_trials: np.ndarray
-    """bool (steps,): the steps that a policy played in a trial. They may be imitated, but set no guard."""
+    """bool (steps,): the steps of a policy's recorded trials. They may be imitated, but set no guard's bounds."""
     hashes: dict[int, str]
     """Each episode's hash, by its number."""
     held_out_hashes: list[str]
@@ -85,7 +85,7 @@ class TrainingData:
         again: bool = False,
         decoder: Decoder | None = None,
     ) -> None:
-        """Read and check the data, split it, and cut it into windows. `embeddings` are the spec's instructions'.
+        """Read and check the data, split it, and cut it into windows. `embeddings` has a row per instruction.
 
         With `again`, the policy of `config` was trained on this data with these settings, and its split is repeated.
         With a `decoder`, videos may go on being decoded until `finish_decoding`.
@@ -101,7 +101,7 @@ class TrainingData:
         if lacking := [name for name in extras if name not in layout.extras]:
             raise DataError(f"The policy learns from {lacking[0]}, which {source.path} lacks. Train without --init.")
 
-        # Vectors first: they are quick to read, and most of what can be wrong shows in them.
+        # Read the vectors first: they load quickly, and reveal most problems with a dataset.
         self._findings = findings = check_layout(source, layout)
         views = {ACTIONS: layout.action} | {name: layout.observations[name] for name in spec.vectors}
         vectors = {name: view.selection.take(source.read_all) for name, view in views.items()}
@@ -198,7 +198,7 @@ class TrainingData:
             self._last_rows[start:stop] = stop - 1
 
     def _can_begin_early(self, decoder: Decoder, spans: np.ndarray) -> bool:
-        """Whether the videos are worth decoding in the background, and nothing that is decided now needs them all."""
+        """Whether to train while videos decode: many frames are left, on a CPU or MPS, and no camera looks frozen."""
         if decoder.rows_left < FEWEST_FRAMES_IN_BACKGROUND or self.device.type not in ("cpu", "mps"):
             return False
         return not any(may_be_frozen(partial(self.read_array, name), spans) for name in self.decoding)
@@ -225,7 +225,7 @@ class TrainingData:
         self._derived |= {name: column.to(self.device) for name, column in columns.items()}
 
     def complete(self, batch: Batch) -> None:
-        """Add what only training knows: the derived columns at the latest observed step, and the recorded paths."""
+        """Add the training-only inputs: derived columns at the latest observed step, and vectors' future values."""
         windows = batch.windows[batch.mine]
         latest = windows[:, self.spec.obs_horizon - 1].to(self.device)
         batch.history |= {name: column[latest] for name, column in self._derived.items()}
@@ -248,7 +248,7 @@ class TrainingData:
             setattr(self, name, getattr(self, name).to(self.home))
 
     def _fingerprint(self, source: EpisodeSource, layout: Layout, camera_hashes: list[str]) -> str:
-        """The first part is all that a run of format 1 stored. It covers at most a few hundred frames of a camera."""
+        """Hash the data as "DATA-CAMERAS". Format 1 stored only DATA, which covers at most 256 frames of a camera."""
 
         def is_exact(name: str) -> bool:  # Decoders and resizing may round differently on another machine.
             key, feature = layout.observations[name].selection.parts[0].key, self.spec.observations[name]
@@ -299,7 +299,7 @@ class TrainingData:
         return self._embeddings[taken] if self._embeddings is not None and taken.dtype == torch.int64 else taken
 
     def reaches_the_end(self) -> np.ndarray:
-        """bool (segments,): the training segments that go on to the end of their episode, but for idling."""
+        """bool (segments,): the training segments that reach the end of their episode, ignoring final idle steps."""
         return self._finishing[self.split.training[:, 1] - 1]
 
     def tasks_of(self, windows: Tensor) -> np.ndarray | None:

@@ -32,7 +32,7 @@ SHRINKERS: dict[str, Resize] = {
 
 
 class FrameFile:
-    """The cached frames of each dataset, end to end. They are read, not mapped, so the process holds only the batch.
+    """The datasets' cached frames, concatenated. They are read, not memory-mapped, so only a batch is in memory.
 
     Images that the cache keeps at another size than `size` are resized as they are read.
     """
@@ -72,7 +72,7 @@ class FrameFile:
             part.prefetch(own)
 
     def ready(self) -> np.ndarray:
-        """bool (steps,): the rows that have been decoded. Reading any other decodes it first."""
+        """bool (steps,): the rows that have been decoded. Reading a row that has not decodes it first."""
         return np.concatenate([part.ready() for part in self._parts])
 
     def repeats(self) -> list[int]:
@@ -81,7 +81,7 @@ class FrameFile:
         return [start + row for start, part in zip(starts, self._parts, strict=False) for row in part.survey.repeats]
 
     def _by_part(self, rows: Tensor) -> Iterator[tuple[CachedFrames | VideoFrames, np.ndarray, np.ndarray]]:
-        """Each dataset that has any of `rows`, their numbers in it, and their places among `rows`."""
+        """Yield each dataset that holds some of `rows`, their row numbers within it, and their indices into `rows`."""
         numbers = rows.cpu().numpy()
         owners = np.searchsorted(self._starts, numbers, side="right") - 1
         for owner in np.unique(owners).tolist():
@@ -109,7 +109,7 @@ def load_frames(
         frames = source.read_all(key)
         pieces = np.split(frames, np.cumsum([part.steps for part in parts[:-1]], dtype=int))
         facts = " ".join(str(zlib.crc32(piece.data)) for piece in pieces), repeated_rows(frames), empty_rows(frames)
-        for start in range(0, len(frames), BLOCK_ROWS) if column.kind == "points" else ():  # It also orders them.
+        for start in range(0, len(frames), BLOCK_ROWS) if column.kind == "points" else ():  # Sorts the points.
             frames[start : start + BLOCK_ROWS] = shrink(frames[start : start + BLOCK_ROWS], size)
         return LoadedFrames(torch.from_numpy(frames), *facts)
     cached: list[CachedFrames | VideoFrames] = []
@@ -123,7 +123,7 @@ def load_frames(
                 cached.append(cached_frames(part, key, kept, shrink, beside))
         if not decoder:
             videos.finish()
-    # Decoders may round differently on another machine, so what needs one is known by its files.
+    # Video decoders may round differently on another machine, so videos are identified by their files, not pixels.
     digest = " ".join(
         str(each.survey.checksum) if part.quick_to_read else each.signature
         for part, each in zip(parts, cached, strict=True)

@@ -28,9 +28,10 @@ from diffusion_policy.training.step import StoredFeatures, TrainingStep, can_sto
 
 log = logging.getLogger(__name__)
 STORED_FRACTION = 0.09
-"""The second stage stores at most this fraction of the windows that the whole budget could train on end to end."""
+"""The second training stage, with frozen encoders, stores features for at most this fraction of the windows that the
+whole budget could train on end to end."""
 FEWEST_DECODED_BATCHES = 10
-"""Training keeps to the windows that have been decoded only once they fill so many batches."""
+"""While videos decode, sampling is restricted to decoded windows only if they fill at least this many batches."""
 FROZEN_AT = "frozen_at"
 
 
@@ -49,23 +50,23 @@ class PrioritizedOrder:
         self._current = self._upcoming = self._draw(0, 0.0)
 
     def advance(self, step: int, progress: float) -> tuple[Tensor, Tensor]:
-        """The windows' numbers for update `step`, and for the one after it."""
+        """Return the window indices (batch,) for update `step`, and those for the next update, to prefetch."""
         self._current, self._upcoming = self._upcoming, self._draw(step + 1, progress)
         return move(self._current[0], self.device), move(self._upcoming[0], self.device)
 
     def weigh(self, losses: Tensor) -> Tensor:
-        """Note the batch's `losses` (draws * batch,) as its priorities, and return their weighted mean."""
+        """Store the batch's `losses` (draws * batch,) as priorities, and return their importance-weighted mean."""
         numbers, weights = self._current
         losses = losses.view(-1, self.batch_size).mean(0)
         errors = losses.detach().cpu().numpy()
         if np.isfinite(errors).all():  # Otherwise the loop ends the run, with a message that fits training.
             self.buffer.update(numbers.numpy(), errors)
-        # Over the weights' own sum, so that gradient clipping and the logged loss keep the scale of a uniform run.
+        # Normalise the weights, so that gradient clipping and the logged loss keep the scale of uniform sampling.
         return (losses * move(weights / weights.sum(), losses.device)).sum()
 
     def _draw(self, step: int, progress: float) -> tuple[Tensor, Tensor]:
         _, numbers, weights = self.buffer.sample(self.batch_size, progress)
-        # Draws come in the order of the windows, and it is always a batch's first half that is mirrored.
+        # Shuffle, since samples come sorted by window and the mirror augmentation always flips a batch's first half.
         order = np.random.default_rng([self.seed, step]).permutation(self.batch_size)
         return torch.from_numpy(numbers[order]), torch.from_numpy(weights[order])
 
@@ -101,7 +102,7 @@ class Learner:
         group: ProcessGroup,
         displacement: Transform | None = None,
     ) -> None:
-        """The `displacement` changes only the batches that hold no frames."""
+        """`transforms` augment every batch. `displacement` perturbs the robot's state in batches without frames."""
         self.network, self.data, self.settings = network, data, settings
         self.transforms, self.group, self._features = transforms, group, network.config.training_features
         self.pictures: list[np.ndarray] = []
@@ -163,7 +164,7 @@ class Learner:
         self.step.resize(settings.stored_batch_size, noise_draws=1)
 
     def update(self, step: int, rate: float, progress: float = 0.0) -> Tensors:
-        """Update number `step`, with the fraction `progress` of the budget gone. Its losses stay on the device."""
+        """Make update `step`, with the fraction `progress` of the budget spent. Returns the losses, on the device."""
         if self._can_store and not self._stored and step and progress >= 1 - self.settings.stored_share:
             self._begin_second_stage(step)
         self.step.seed(step)

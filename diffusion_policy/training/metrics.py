@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 OnMetrics = Callable[[dict[str, Any]], object]
-"""A callback that gets `step`, `elapsed_s` and what was just measured. A check is a second call for its step."""
+"""A callback that gets `step`, `elapsed_s` and the new metrics. It is called again for a step that has a check."""
 Panels = dict[str, dict[str, str]]
 """For each panel's title, the metrics that it shows, each with its label."""
 IMITATION_PANELS = {
@@ -43,7 +43,7 @@ QUICK_SAMPLING_STEPS = 10
 
 
 class MetricsLog:
-    """Keeps at most one record an update, with copies for TensorBoard and a callback if they are wanted."""
+    """Keeps one record of metrics per logged update, and optionally passes them to TensorBoard and a callback."""
 
     def __init__(self, records: list[dict[str, Any]]) -> None:
         self.records = records
@@ -55,7 +55,7 @@ class MetricsLog:
     def open_tensorboard(self, run_folder: Path, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # What a killed run logged after its last save is about to be done again.
+        # Purge events that a killed run logged after its last save, since those updates are repeated.
         self._tensorboard = SummaryWriter(run_folder / "tensorboard", purge_step=steps_done + 1)
 
     def record(self, step: int, elapsed_s: float, figures: Mapping[str, Any]) -> None:
@@ -85,7 +85,7 @@ class MetricsLog:
 
 
 def practice_panels(*, by_success: bool, critic: bool) -> Panels:
-    """A practice run's panels. If success is what pays, the environment's reward may well fall, so it is left out."""
+    """Return a practice run's plot panels. With success as the reward, the environment's may fall and is left out."""
     rewards = {"practice_total_reward": "in practice", "mean_total_reward": "on selection seeds"}
     return {
         "Success": {"practice_success": "in practice, exploring", "success_rate": "on selection seeds, 95% interval"},
@@ -131,7 +131,7 @@ def plot_curves(records: list[dict[str, Any]], path: Path, wanted: Panels) -> No
 
 
 def quick_to_sample(policy: TorchPolicy) -> TorchPolicy:
-    """The policy with few sampling steps. Checks with DDPM's hundred would take a good part of the budget."""
+    """Return the policy with at most 10 sampling steps, since checks with DDPM's 100 would use much of the budget."""
     if policy.sampling_steps <= QUICK_SAMPLING_STEPS:
         return policy
     return policy.with_sampler("ddim" if policy.sampler == "ddpm" else policy.sampler, QUICK_SAMPLING_STEPS)
@@ -140,7 +140,7 @@ def quick_to_sample(policy: TorchPolicy) -> TorchPolicy:
 def held_out_errors(policy: TorchPolicy, data: TrainingData, most_windows: int) -> dict[str, Any]:
     """The mean absolute error of the executed actions, in their own units.
 
-    With cameras, also the error when each window gets another's images. If that is no higher, the policy ignores them.
+    With cameras, also the error with images shuffled between windows. If that is no higher, the policy ignores images.
     """
     if not len(data.held_out):
         return {}

@@ -16,11 +16,11 @@ from diffusion_policy.training.recipes.settings import Settings
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-"""Each step maps a singular value s to a s + b s^3 + c s^5, which drives all of them towards 1."""
+"""The coefficients (a, b, c): each iteration maps a singular value s to a s + b s^3 + c s^5, driving it towards 1."""
 DECAY_FRACTION = 0.7
 """The trapezoid schedule decays over this last fraction of the budget."""
 PRETRAINED_GAIN = 0.05
-"""Pretrained layers learn at this fraction of the rate."""
+"""Pretrained layers use this fraction of the learning rate."""
 
 
 def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
@@ -38,7 +38,7 @@ class Muon(torch.optim.Optimizer):
 
     It equals `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, but also takes convolutions, treats matrices of
     one shape as a batch, and does not insist on bfloat16, which many CPUs only emulate. It can also orthogonalise
-    blocks of rows apart, which on a CPU costs a fraction of the whole matrix's time.
+    blocks of rows separately, which on a CPU costs a fraction of the whole matrix's time.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step_shard(self, shard: int, shards: int) -> None:
-        """Make the part of a step that falls to thread number `shard` of `shards`."""
+        """Update the parameters assigned to thread number `shard`, out of `shards` threads."""
         for number, group in enumerate(self.param_groups):
             mine = group["params"][(shard + number) % shards :: shards]
             if not (parameters := [parameter for parameter in mine if parameter.grad is not None]):
@@ -100,7 +100,7 @@ def learning_rate(settings: Settings, step: int, progress: float) -> float:
 
 
 class OptimizerStep:
-    """Trains the weights of `modules` on a loss of their own, but for frozen ones and those `apart`."""
+    """Backpropagates a loss and updates the weights of `modules`, except frozen ones and the submodules in `apart`."""
 
     def __init__(
         self,
@@ -164,14 +164,14 @@ class OptimizerStep:
 
 
 def ema_rate(updates: int, steps: int, power: float | None) -> float:
-    """The weight of the newest network after `updates` earlier ones. It starts at 1, so the first weights fade fast."""
+    """Return the moving average's rate after `updates` updates. It starts at 1, so the initial weights fade fast."""
     if power is not None:
         return max((1 + updates) ** -power, 1e-4)
     return max(9 / (updates + 9), 1 / steps)
 
 
 class Ema:
-    """An exponential moving average of a network. The average is the policy.
+    """An exponential moving average of a network. The averaged network is the one that is saved and run.
 
     It covers buffers too, because BatchNorm's statistics have to match the weights that they go with.
     """

@@ -24,16 +24,16 @@ from diffusion_policy.models.network import PolicyNetwork
 
 T = TypeVar("T")
 FEWEST_ROWS = 32
-"""A pass over fewer rows takes nearly as long, since most of it is dispatch."""
+"""The minimum rows in a shard of a batch. Fewer take nearly as long, since most of the time is dispatch overhead."""
 MOST_SHARDS = 4
-"""With more shards, threads mostly wait for Python's lock."""
+"""The maximum shards of a batch. With more, the threads mostly wait for Python's GIL."""
 TIMEOUT = timedelta(hours=12)
 """How long the other processes wait while the leader checks the policy, or decodes a large dataset."""
 
 
 @contextmanager
 def sharing_cores(jobs: int) -> Iterator[None]:
-    """Give this thread 1 / `jobs` of the cores. Keep that between jobs too, or woken OpenMP threads spin on."""
+    """Limit torch to 1 / `jobs` of its threads. Hold the limit between jobs too, or idle OpenMP threads busy-wait."""
     threads = torch.get_num_threads()
     torch.set_num_threads(max(1, threads // jobs))
     try:
@@ -43,7 +43,7 @@ def sharing_cores(jobs: int) -> Iterator[None]:
 
 
 def on_threads(jobs: Sequence[Callable[[], T]]) -> list[T]:
-    """Run the first job here and the others beside it, each with as many cores as this thread has."""
+    """Run `jobs` concurrently, the first on this thread, each with this thread's torch thread count."""
 
     def run(job: Callable[[], T], threads: int) -> T:
         if torch.get_num_threads() != threads:
@@ -73,7 +73,7 @@ def shard_count(batch_size: int, threads: int) -> int:
 
 
 class Shards:
-    """Runs the whole network on each core, on that core's rows of a batch. BatchNorm sees one shard at a time."""
+    """Data parallelism over CPU cores: each runs the network on its shard of a batch. BatchNorm is per shard."""
 
     def __init__(self, network: PolicyNetwork, batch_size: int, count: int) -> None:
         # The copies have the same parameters, but buffers of their own, so that no two threads write to one.
@@ -106,12 +106,12 @@ class Shards:
 class ProcessGroup:
     """The processes that train together under `accelerate launch`. With only one, the methods do nothing.
 
-    Each process takes an equal shard of every batch. The leader alone checks, logs and saves.
+    Each process takes an equal shard of every batch. The leader (rank 0) alone checks, logs and saves.
     """
 
     def __init__(self, device: torch.device, rank: int = 0, size: int = 1) -> None:
         self.device, self.rank, self.size, self.leads = device, rank, size, rank == 0
-        # Decisions travel between hosts, so that sharing one never makes a GPU wait.
+        # Control values are sent between CPUs, over gloo, so that sharing one never makes a GPU wait.
         self._hosts = distributed.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What a network takes from pretrained models: ImageNet weights for its ResNets, and its instructions' embeddings."""
+"""Loading from pretrained models: ImageNet weights for a network's ResNets, and embeddings for its instructions."""
 
 import logging
 import re
@@ -29,7 +29,8 @@ SENTENCE_MODEL_REMEDY = (
     "--observe."
 )
 SEPARATION = 0.75
-"""An embedding that is moved apart has a cosine of about 0.8 with its twin, as "open" and "close" may have."""
+"""The length of the random shift that separates equal embeddings. Their cosine becomes about 0.8, which "open" and
+"close" may also have."""
 
 
 def is_hub_model(name: str) -> bool:
@@ -49,7 +50,7 @@ def read_pretrained(name: str) -> tuple[dict[str, Tensor], Path]:
 def load_pretrained(network: PolicyNetwork, stored: dict[str, Tensor], file: Path) -> None:
     for encoder in network.modules():
         if isinstance(encoder, ResNet18):
-            # Our head stands where the classifier was, and frozen statistics count no batches.
+            # Keep our own head, which replaces the classifier, and the counters that frozen BatchNorm does not use.
             own = {key: value for key, value in encoder.state_dict().items() if re.match(r"head\.|.*tracked$", key)}
             load_weights(
                 encoder, {key: value for key, value in stored.items() if key[:3] != "fc."} | own, file, _REMEDY
@@ -83,7 +84,7 @@ def _encoder(network: nn.Module) -> Instruction:
 def with_instructions(
     config: PolicyConfig, layout: Layout, earlier: nn.Module | None
 ) -> tuple[PolicyConfig, np.ndarray]:
-    """The config with the data's instructions, after those that an `earlier` network knows, and their embeddings."""
+    """Append the data's new instructions to those of the `earlier` network. Returns the config and all embeddings."""
     encoder = next(each for each in config.encoders if isinstance(each, InstructionConfig))
     name, known = encoder.features[0], _encoder(earlier).texts if earlier else ()
     old = set(map(plain, known))
@@ -112,8 +113,8 @@ def _moved_apart(
     """Moves each embedding that equals an earlier one in a random direction, so that no two tasks share one.
 
     A sentence model gives one embedding to texts that differ only in what it cannot read, such as accents or another
-    script. Twins among the first `known_before` share what a policy has learnt, so they part only if all are
-    `demonstrated` again.
+    script. Equal embeddings among the first `known_before` share what a policy has already learnt, so they are
+    separated only if all their texts are in `demonstrated`.
     """
     moved, wanted = embeddings.copy(), set(map(plain, demonstrated))
     same, shown = embeddings @ embeddings.T > SAME_COSINE, np.array([plain(text) in wanted for text in texts])
@@ -126,7 +127,10 @@ def _moved_apart(
 
 
 def grow_instructions(network: nn.Module, embeddings: np.ndarray, larger: nn.Module) -> None:
-    """Give `network` the shapes of `larger`. Each instruction starts as the mixture that it was taken for."""
+    """Grow `network`'s instruction table to the size of `larger`'s, in place.
+
+    Each instruction's vector starts as the mixture of known vectors that `network` would have used for it.
+    """
     earlier, into = _encoder(network), _encoder(larger)
     if np.array_equal(embeddings, earlier.known.numpy()):
         return

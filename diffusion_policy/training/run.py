@@ -35,7 +35,8 @@ CHECK_FRACTION = 0.15
 CHECK_UPDATES = 150
 """A check without rollouts takes no longer than about this many updates."""
 LOADING_FRACTION, LOADING_S = 0.25, 10.0
-"""Loading counts against the budget up to the larger of these, so that a first download leaves time to train."""
+"""At most this fraction of the budget or these seconds, whichever is more, are charged for loading, so that a first
+download leaves time to train."""
 SAVE_FRACTION = 0.05
 """Saves take at most about this fraction of the time."""
 
@@ -55,7 +56,7 @@ class Budget:
             self._origin += excess_s
 
     def allows_loading(self) -> bool:
-        """Whether loading that goes on beside the updates still counts against the budget."""
+        """Whether the loading allowance still lasts, so that background decoding counts against the budget."""
         return time.monotonic() < self._loading_ends
 
     @contextmanager
@@ -71,7 +72,7 @@ class Budget:
         """The fraction of the tightest budget that is gone."""
         by_time = 0.0
         if self._seconds < math.inf:
-            # Until a check has been timed, keep back the most that it can take. The second is for saving and plotting.
+            # Reserve time for the last check (its upper bound until one is timed), plus 1 s for saving and plotting.
             step = self._position.step
             most_s = math.inf if self._rolls_out or not step else CHECK_UPDATES * self.elapsed_s() / step
             reserve_s = min(1.3 * self._position.check_s or most_s, self.check_allowance_s) + 1
@@ -145,7 +146,7 @@ class RunLoop(ABC):
 
     @abstractmethod
     def update(self, spent: float) -> dict[str, Tensor]:
-        """Update once, with the fraction `spent` of the budget gone. Returns the losses, or none after a wait."""
+        """Make one update at the fraction `spent` of the budget. Returns the losses, or {} if it only waited."""
 
     @abstractmethod
     def policy(self) -> TorchPolicy: ...
@@ -155,7 +156,7 @@ class RunLoop(ABC):
         """The metrics to log beside the losses."""
 
     def validate(self) -> tuple[TorchPolicy, dict[str, Any]]:
-        """The policy to roll out, and what was measured without a simulator."""
+        """Return the policy to roll out, and the metrics that need no simulator."""
         return self.policy(), {}
 
     def spend(self, *, progress: bool) -> None:
@@ -242,7 +243,7 @@ class RunLoop(ABC):
 
 @contextmanager
 def torch_state(threads: int | None, device: torch.device) -> Iterator[None]:
-    """Set the thread count. Afterwards, put that and the caller's random numbers back.
+    """Set torch's thread count, and on exit restore it and the caller's random number generator state.
 
     NumPy gets one thread. Its matrices here are small, and its threads spin while they wait for a core that is decoding
     videos, which makes registering a frame ten times as slow.

@@ -53,7 +53,7 @@ class Position:
     elapsed_s: float = 0.0
     checks_done: int = 0
     check_s: float = 0.0
-    """How long the last check took. A budget in minutes keeps that much back for the final one."""
+    """The duration of the latest check. A budget in minutes reserves that much for the final check."""
     finished: bool = False
 
 
@@ -71,7 +71,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second training out. The system drops the lock when this process ends, however it ends."""
+        """Lock the folder against a second training process. The lock is released however this process ends."""
         make_folder(self.path)
         lock = FileLock(self.path / LOCK_FILE, timeout=0)
         try:
@@ -121,12 +121,12 @@ class RunFolder:
             raise CheckpointError(f"{self.settings_file} is not valid ({error}). Undo the edit.") from error
 
     def write_state(self, tensors: dict[str, Tensor], position: Position) -> None:
-        """The position is stored inside the tensors' file, so that the two can never disagree."""
+        """Write the resume state, with `position` in the same file so that the two can never disagree."""
         make_folder(self.checkpoint)
         write_tensors(self.resume_file, tensors, {"position": msgspec.json.encode(position).decode()})
 
     def resume(self, restore: Callable[[dict[str, Tensor], Path], None]) -> tuple[Position, list[dict[str, Any]]]:
-        """Where the run is, and its metrics so far. If it has been saved, `restore` gets its state."""
+        """Return the run's position and its metrics so far, after passing any saved state to `restore`."""
         if not self.resume_file.exists():
             if (self.checkpoint / WEIGHTS_FILE).exists():
                 raise CheckpointError(
@@ -160,7 +160,7 @@ class RunFolder:
 
 
 def has_begun(folder: RunFolder | None, resume: bool, can_start: bool) -> bool:
-    """Whether there is a run to go on with. If not, the folder must be free for a new one."""
+    """Whether `folder` holds a run to resume. If not, raise unless a new run can start there."""
     if resume:
         if folder is None:
             raise SettingsError("--resume needs the run's folder. Give it with --out.")
@@ -259,7 +259,7 @@ def model_card(config: PolicyConfig, metrics: Mapping[str, Any]) -> str:
 
 
 def _history(training: Mapping[str, Any]) -> list[str]:
-    """A line for each stage, oldest first. An earlier release, or somebody else, may have left any part out."""
+    """Return a line for each training stage, oldest first. Old or foreign checkpoints may lack any field."""
     facts = {name: training.get(name) for name in ("algo", "from", "practice_episodes", "updates", "minutes")}
     data, settings = training.get("data", {}), training.get("settings", {})
     facts = {"data": data.get("name"), "episodes": data.get("episodes"), "steps": data.get("steps")} | facts

@@ -137,10 +137,10 @@ def prepare(
 
 
 def _fitted(network: PolicyNetwork, data: Demonstrations, encoder_weights: str) -> PolicyNetwork:
-    """Let the encoders survey the demonstrations, and fit a new policy's scaling to them.
+    """Let the encoders survey (analyse) the demonstrations, and fit a new policy's normalisation to them.
 
-    If a survey changes an encoder's shape, the network is built again. Its weights continue the random numbers of the
-    first build, so a seed gives the same policy only as long as both builds take place.
+    If a survey changes an encoder's shape, the network is built again. The second build continues the first one's
+    random stream, so removing either build would change the policy that a seed gives.
     """
     surveys: list[Survey] = []
     for part in network.config.encoders:
@@ -188,7 +188,7 @@ def _with_provenance(
 ) -> PolicyConfig:
     """Record in `config` which columns and episodes the policy is trained on, and with which settings."""
     seen = config.trained_on if settings.init else {}
-    # If it is not known what the first policy saw, nothing is known to be unseen by this one.
+    # If the --init policy's training episodes are unknown, record none: an empty record means unknown.
     trained_on = data.trained_on | seen if seen or not settings.init else {}
     # An earlier run's held-out episodes are remembered even if this data lacks them, since the next run's may not.
     held_out = set(parent.held_out or () if parent else ()) - data.trained_on.keys() | set(data.held_out_hashes)
@@ -216,7 +216,7 @@ def fitted_displacement(config: PolicyConfig, data: Demonstrations, strength: fl
 def _bounded_spec(
     config: PolicyConfig, parent: PolicyConfig | None, data: TrainingData, statements: Sequence[str]
 ) -> Spec:
-    """Fit the guards' bounds without trials, whose actions may reach the guards and so would double them each round."""
+    """Fit the guards' bounds without trials: their actions may reach the bounds, so each refit would double them."""
     rows = torch.arange(data.steps)
     vectors = {name: data.read(name, rows).numpy() for name in config.spec.vectors}
     demonstrated = segments_within(data.split.training, data.inliers & ~data.in_trials)
@@ -290,7 +290,7 @@ def _layout(source: EpisodeSource, settings: Settings, task: Task | None) -> Lay
 
 
 def _training_record(settings: Settings, data: TrainingData, origin: object) -> dict[str, Any]:
-    """How the policy was trained. Checkpoints get shared, so it names files but not their folders."""
+    """Return the checkpoint's record of this training. Checkpoints get shared, so it names files but not folders."""
     elsewhere = ("data", "env", "env_kwargs", "env_keys")
     stated = {name: value for name, value in msgspec.to_builtins(settings).items() if name not in elsewhere}
     return {

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 HELD_OUT_TAIL = 0.1
-"""With few episodes, at least this fraction of each one's end is held out."""
+"""With under `FEW_EPISODES` episodes, the end of each is held out: at least this fraction of its length."""
 FEWEST_TO_SPARE = 4
 """A task with at least this many episodes always has one held out."""
 
@@ -38,20 +38,20 @@ class Split:
 
 @dataclass(frozen=True)
 class Holdout:
-    """What the user and earlier runs ask of the held-out episodes. Each field lists episodes by their index."""
+    """Constraints on the held-out episodes from the user, the dataset and earlier runs, as lists of episode indices."""
 
     named: Sequence[int] = ()
     """The episodes to hold out. If there are any, none is drawn at random."""
     validation: Sequence[int] = ()
-    """The dataset's own choice, which serves in place of a draw."""
+    """The dataset's own validation episodes, which replace a random draw."""
     earlier: Sequence[int] = ()
-    """The episodes that the fine-tuned policy held out. They stay so, and a fraction of the new ones joins them."""
+    """The episodes that the --init policy held out. They stay held out, with a fraction of the new episodes."""
     seen: Sequence[int] = ()
-    """The episodes that the fine-tuned policy was trained on. They are drawn last."""
+    """The episodes that the --init policy was trained on. They are the last to be drawn for holding out."""
 
 
 def shortest_segment(settings: Settings) -> int:
-    """The fewest steps that give a window, once they are padded."""
+    """Return the minimum length of a segment that yields one window, after padding."""
     return fewest_steps(settings.pred_horizon, settings.obs_horizon, settings.action_horizon)
 
 
@@ -66,9 +66,9 @@ def split_episodes(
 ) -> Split:
     """Split the episodes, the same way for every training seed, so that held-out errors compare across runs.
 
-    The `copies`, as `find_copies` gives them, take no part in the split: each is trained on as far as its original is.
-    With `tasks`, each row's instruction, every task gives its fraction and keeps at least one episode to train on. The
-    `corrected` episodes are never drawn. Given which rows are `active`, no idle end is held out.
+    The `copies` (duplicate episodes, from `find_copies`) are not split: each is trained on where its original is. With
+    `tasks`, each row's instruction index, every task holds out its fraction and keeps at least one episode to train on.
+    The `corrected` episodes are never drawn. With the row mask `active`, an episode's idle end is not held out.
     """
     spans, copies, holdout = episode_spans(episode_ends), copies or {}, holdout or Holdout()
     originals = np.array([copies.get(episode, (episode,))[0] for episode in range(len(spans))])
@@ -120,7 +120,7 @@ def split_episodes(
 
 
 def _from_each_task(picks: np.ndarray, tasks: np.ndarray, fraction: float, count: int) -> np.ndarray:
-    """Hold out `fraction` of each task's `picks`. If no task can spare that, take `count` from those with two."""
+    """Return `fraction` of each task's episodes in `picks`, or if that is none, `count` from tasks with two or more."""
     sizes = np.bincount(tasks)[tasks]
     spared = rank_in_group(tasks) < np.maximum(np.round(fraction * sizes), (sizes >= FEWEST_TO_SPARE) * bool(fraction))
     return picks[spared] if spared.any() else picks[rank_in_group(tasks) < sizes - 1][:count]
@@ -149,9 +149,9 @@ class BatchOrder:
         groups: np.ndarray | None = None,
         fractions: np.ndarray | None = None,
     ) -> None:
-        """Given each window's group, a pass takes each group's fraction, and repeats a small group's windows.
+        """`groups` (count,) assigns each window to a group, and `fractions` gives each group's share of a pass.
 
-        The fractions are equal unless they are given.
+        The shares are equal by default. A small group's windows are repeated to fill its share.
         """
         self._groups = None if groups is None else [np.flatnonzero(groups == each) for each in np.unique(groups)]
         self._fractions = fractions
@@ -171,11 +171,11 @@ class BatchOrder:
         return torch.cat(parts)
 
     def _from_groups(self, groups: list[np.ndarray], random: np.random.Generator) -> np.ndarray:
-        """At least `count` windows, of which the first `count` hold each group's fraction."""
+        """Return at least `count` window indices, of which the first `count` hold each group in its share."""
         if self._fractions is None:
             each = -(-self.count // len(groups))
             return np.stack([np.resize(random.permutation(own), each) for own in groups], 1).ravel()
-        # Rounding at a random point gives even a fraction of under one window its turn.
+        # Stochastic rounding, so that a group whose share is under one window is still sampled sometimes.
         borders = (np.cumsum(self._fractions[:-1]) * self.count + random.random()).astype(int).clip(max=self.count)
         sizes = np.diff(borders, prepend=0, append=self.count)
         return np.concatenate(
@@ -186,7 +186,7 @@ class BatchOrder:
 def holdout_of(
     source: EpisodeSource, hashes: Sequence[str], config: PolicyConfig, settings: Settings, *, again: bool
 ) -> Holdout:
-    """Collect the wishes for held-out episodes. `hashes` identify the episodes, and `config` is the starting policy's.
+    """Collect the constraints on held-out episodes. `hashes` identify the episodes. `config` is the starting policy's.
 
     With `again`, that policy came from this very split, as when a run resumes.
     """

@@ -32,7 +32,7 @@ from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.recipes.settings import Settings
 
 CONTINUATION_ROWS, CONTINUATION_RATE, CONTINUATION_EVERY = 128, 3e-3, 4
-"""The continuation has little to learn, so it takes part in only one update of a few."""
+"""The batch size, peak learning rate and update interval of the continuation network, which has little to learn."""
 BLOCK_ROWS = 64
 
 
@@ -69,7 +69,7 @@ def restore_state(
     for number, optimizer in enumerate(optimizers):
         state = {}
         for index, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
-            # Format 1 went by position, in the order that its kinds of part still have.
+            # Format 1 keyed the state by parameter index. The parts that existed then still have that order.
             own = part_of(tensors, f"optimizer/{names[parameter]}") or part_of(tensors, f"optimizer{number}/{index}")
             if own and all(value.shape in ((), parameter.shape) for value in own.values()):
                 state[index] = own
@@ -151,12 +151,12 @@ class TrainingStep:
         return loss
 
     def _update_continuation(self, shards: list[Denoised], start: int, step: int, rate: float) -> None:
-        """Train the continuation on the batch's conditions, which costs the encoders nothing and cannot change them."""
+        """Train the continuation network on the batch's conditioning vectors. The encoders are not run or changed."""
         network, batch_size = self.network, self.batch_size
         if network.continuation is None or step % CONTINUATION_EVERY:
             return
         condition, clean = torch.cat([each.condition for each in shards]), torch.cat([each.clean for each in shards])
-        # Window after window, small batches serve several times and large ones in part.
+        # Take `CONTINUATION_ROWS` evenly spaced rows, which repeats a small batch and subsamples a large one.
         mine = slice(*(math.ceil(row * CONTINUATION_ROWS / batch_size) for row in (start, start + len(clean))))
         places = torch.arange(mine.start, mine.stop, device=clean.device) * batch_size // CONTINUATION_ROWS - start
         self.seed(step, 0)
@@ -203,7 +203,7 @@ def can_store(config: PolicyConfig) -> bool:
 def frozen_outputs(
     step: TrainingStep, batches: Callable[[Sequence[str]], Iterable[Batch]], transforms: Sequence[Transform]
 ) -> Tensors:
-    """Each frozen encoder's outputs (windows, 2, size): as a robot would see them, and jittered after `transforms`.
+    """Return each frozen encoder's outputs (windows, 2, size): unaugmented, and with jitter and `transforms`.
 
     `batches(features)` gives all the windows, a block at a time.
     """
@@ -229,12 +229,12 @@ def frozen_outputs(
 
 
 def noise_scales(outputs: Tensors, fraction: float) -> Tensors:
-    """The noise to add to each of `frozen_outputs` when it is drawn: `fraction` of its standard deviation."""
+    """Return the noise scale (size,) for each of the `frozen_outputs`: `fraction` of its standard deviation."""
     return {name: fraction * table[:, 0].contiguous().std(0, correction=0) for name, table in outputs.items()}
 
 
 def add_drawn(batch: Batch, outputs: Tensors, rows: Tensor, scales: Tensors) -> None:
-    """Give each window of the batch one version of the `outputs` at its row, with noise."""
+    """Add the stored `outputs` at `rows` to the batch, each plain or augmented at random, with noise of `scales`."""
     device, mine = batch.actions.device, batch.mine
     for name, scale in scales.items():
         versions = torch.randint(2, rows.shape, device=device)
@@ -243,7 +243,7 @@ def add_drawn(batch: Batch, outputs: Tensors, rows: Tensor, scales: Tensors) -> 
 
 
 class StoredFeatures:
-    """The frozen outputs for some training `windows` of a dataset."""
+    """The frozen encoders' precomputed outputs for the given training `windows` of a dataset."""
 
     def __init__(self, step: TrainingStep, data: TrainingData, windows: Tensor, rooms: Sequence[Transform]) -> None:
         blocks = windows.split(BLOCK_ROWS)

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 _LEROBOT_COLUMNS = {"episode_index", "index"}
 """Every LeRobot dataset has these, and so has a zarr that was converted from one."""
 JOINING_FRACTION = 0.2
-"""An episode goes on from the one before if the action jumps by less than this fraction of its jump to the others."""
+"""An episode continues the previous one if the action's jump between them is under this fraction of the median distance
+from that previous episode's end to the episodes' starts."""
 
 
 def policy_episodes(source: EpisodeSource, actions: np.ndarray, taken_over: np.ndarray) -> np.ndarray:
@@ -58,7 +59,7 @@ def _run_numbers(actions: np.ndarray, spans: np.ndarray) -> np.ndarray:
     scaled, spans = scaled / np.maximum(np.ptp(scaled, axis=0), 1e-12), spans - spans[0, 0]
     changes = np.linalg.norm(np.diff(scaled, axis=0), axis=1)
     borders = spans[1:, 0] - 1
-    # Demonstrations that all end where they begin join up too, but so would any two of them.
+    # Compare with all starts: demonstrations that begin and end in one pose would otherwise look like one run.
     starts = scaled[spans[:: max(1, len(spans) // 64), 0]]
     to_any_start = np.median(np.linalg.norm(scaled[borders, None] - starts, axis=2), axis=1)
     largest_step = np.delete(changes, borders).max(initial=0)
@@ -69,7 +70,10 @@ def _run_numbers(actions: np.ndarray, spans: np.ndarray) -> np.ndarray:
 def demonstrated_steps(
     played: np.ndarray, taken_over: np.ndarray, episode_ends: np.ndarray, fewest_steps: int
 ) -> np.ndarray:
-    """bool (steps,): all but the policy's own steps in the episodes that it `played`. `fewest_steps` give a window."""
+    """Return a bool mask (steps,) that drops the policy's own steps in the episodes that it `played`.
+
+    It warns of corrections shorter than `fewest_steps`, the minimum length of a window.
+    """
     kept = taken_over | np.repeat(~played, np.diff(episode_ends, prepend=0))
     if played.any():
         log.info(
@@ -95,7 +99,7 @@ def dead_camera_episodes(
         repeated = np.isin(np.arange(source.steps), repeated_rows[name])
         own = frozen_episodes(repeated, vectors, spans) | blank_episodes(kind, read, spans)
         if own.any():
-            warned = (np.add.reduceat(repeated, spans[:, 0])[own] >= FROZEN_STEPS).all()  # By the data's checks.
+            warned = (np.add.reduceat(repeated, spans[:, 0])[own] >= FROZEN_STEPS).all()  # Warned of already.
             level = logging.INFO if warned else logging.WARNING
             episodes = as_ranges(source.episode_numbers[own])
             log.log(level, f"Leaving out episodes {episodes}, in which {name!r} is blank or frozen. Check the camera.")
@@ -116,10 +120,10 @@ def active_steps(
     episode_ends: np.ndarray,
     spec: Spec,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Two masks (steps,): the steps to keep, and those of them that are a wait cut off from the motion after it.
+    """Return two bool masks (steps,): the steps to keep, and the kept waits that trimming separates from the motion.
 
-    A policy that has seen the robot idle at its start may idle there for good. A policy that has not seen it wait for a
-    signal, in a vector, a sensor or the number of its instruction in `tasks`, sets off without one.
+    Idle starts are trimmed, since a policy trained on them may never move. Waiting for a signal (a change in a vector,
+    a sensor or the instruction index in `tasks`) is kept, or the policy would start without the signal.
     """
     spans, (kept, waiting) = episode_spans(episode_ends), np.zeros((2, len(actions)), bool)
     active = active_rows(actions, vectors, episode_ends, spec.action)
@@ -130,7 +134,7 @@ def active_steps(
     for (first, last), (start, stop), wait in zip(spans.tolist(), active.tolist(), waits.tolist(), strict=True):
         if stop - start < spec.pred_horizon:  # Keeping still may be what it demonstrates.
             start, stop = first, last
-        # The first motion keeps its history, and the last a chunk in which to learn to stop.
+        # Keep an observation history before the first motion, and one chunk after the last, to learn to stop.
         start, stop = max(start - spec.obs_horizon, first), min(stop + spec.pred_horizon, last)
         if wait > first and start - (wait + spec.pred_horizon) < FEWEST_TRIMMED:
             start = first

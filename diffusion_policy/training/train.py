@@ -56,7 +56,7 @@ class ImitationLoop(RunLoop):
     def run(self, *, progress: bool) -> Run:
         position, group = self.position, self.learner.group
         group.require_same(position.step, "how far the run has come", "Give every machine the same run folder.")
-        if not group.leads:  # It updates whenever the leader does, with as much of the budget spent.
+        if not group.leads:  # Other ranks update whenever rank 0 does, at its fraction of the budget.
             with deferred_interrupts():
                 while (order := group.broadcast(False, 0))[0]:
                     self._update_at(order[1])

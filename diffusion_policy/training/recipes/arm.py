@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 BASE_EPISODES, BASE_MINUTES = 10, 2.0
 SECONDS_PER_UPDATE = 0.02
-"""The time that an update counts for if the budget is in updates or epochs, so that sizes ignore the machine."""
+"""The nominal duration of an update for budgets in updates or epochs, so that sizes do not depend on the machine."""
 GPU_CORES = 8
-"""The number of cores that a GPU counts for. Networks this small leave most of it idle."""
+"""The number of CPU cores that a GPU is taken to equal. Networks this small leave most of a GPU idle."""
 SHORTEST_CHUNK = 12
 SPARE_FROM_EPISODES, ENOUGH_EPISODES, PLENTY_OF_EPISODES = 20, 50, 200
 
@@ -53,7 +53,7 @@ class Resources:
 
 def choose_for_arm(choices: Choices, resources: Resources) -> None:
     episodes = min(len(resources.lengths), choices.given.get("max_episodes") or len(resources.lengths))
-    # Instructions that are each given once are wordings of one task, as far as the episodes can tell.
+    # With under two episodes per instruction, treat the instructions as wordings of one task.
     each = episodes / resources.tasks if episodes >= 2 * resources.tasks else episodes
     data_scale = max(episodes / BASE_EPISODES, 1)
     _choose_chunk(choices, float(np.median(resources.lengths)), resources.control_hz, each)
@@ -74,7 +74,7 @@ def choose_for_arm(choices: Choices, resources: Resources) -> None:
 
 
 def _core_minutes(settings: Settings, resources: Resources, episodes: int) -> float:
-    """The work that the tightest budget allows, in minutes of one core. Further cores add less and less."""
+    """Return the compute that the tightest budget allows, in minutes of one core. Extra cores count sublinearly."""
     passes = (settings.epochs or math.inf) * episodes * float(resources.lengths.mean()) / settings.batch_size
     by_updates = min(settings.steps or math.inf, passes) * SECONDS_PER_UPDATE / 60
     return min(
@@ -83,7 +83,7 @@ def _core_minutes(settings: Settings, resources: Resources, episodes: int) -> fl
 
 
 def _choose_sizes(choices: Choices, reason: str, size: float, resources: Resources) -> None:
-    """Scale the networks by `size`: 1 for the smallest run, about 2 for 50 episodes in 5 minutes, 10 for a night."""
+    """Scale the networks by `size`: 1 for the smallest run, about 2 for 50 episodes in 5 minutes, 10 overnight."""
 
     def grown(smallest: int, power: float, multiple: int, most: int) -> int:
         return min(multiple * round(smallest * size**power / multiple), most)
@@ -110,12 +110,12 @@ def _choose_sizes(choices: Choices, reason: str, size: float, resources: Resourc
 
 
 def _scarcity(episodes: float, enough: int) -> float:
-    """Return 1 for up to `enough` episodes a task, and fall in inverse proportion to their number beyond that."""
+    """Return min(1, `enough` / `episodes`), where both count the episodes per task."""
     return min(1, enough / episodes)
 
 
 def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> None:
-    """Choose the regularisation that keeps a network from memorising few `episodes` a task. It fades with more."""
+    """Choose the regularisation against overfitting. It weakens as `episodes`, the number per task, grows."""
     scarce = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
     strength = _scarcity(episodes, ENOUGH_EPISODES)
     noise: dict[str, float] = {"mlp.dropout": 0.1 * strength}
@@ -124,12 +124,12 @@ def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> No
             "Adding noise to the robot's state, so that the policy has to use its cameras", {"blur_state": True}
         )
         noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", scarce)}
-        # Without that noise, a long second stage would learn the stored features by heart.
+        # As the feature noise fades, shorten the second stage, which would otherwise memorise the stored features.
         noise |= {"stored_blur": scarce**4, "stored_share": 0.55 * strength}
         noise |= {"encoder.overview_follows": scarce, "objects.place_gain": 1 - scarce**2}
-        # Random places teach the policy to ignore a covered object, which costs the precision of more episodes.
+        # Random object positions teach the policy to ignore an occluded object, but cost precision on large datasets.
         noise |= {"objects.mistaken": ObjectsConfig.mistaken * scarce**4}
-        # From many episodes the views learn to place things finely against the background, which other rooms take away.
+        # With many episodes, the encoder locates objects precisely against the background, which swapping it prevents.
         noise |= {"hand.other_rooms": HandConfig.other_rooms * min(1, 2.5 * scarce)}
     choices.choose(
         f"Setting the training noise for {episodes:.0f} episodes a task",
@@ -140,7 +140,7 @@ def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> No
 def _choose_chunk(choices: Choices, length: float, control_hz: float | None, episodes: float) -> None:
     """Choose the chunk as a fraction of the episode, not a time: simulators and people move at very different speeds.
 
-    With few `episodes` a task, less of the chunk is executed. With many, less is predicted beyond what is executed.
+    With few `episodes` per task, less of the chunk is executed. With many, less is predicted beyond what is executed.
     """
     given, surplus = choices.given, 1 - _scarcity(episodes, ENOUGH_EPISODES)
     past = given.get("obs_horizon", Settings.obs_horizon) - 1
@@ -162,7 +162,7 @@ def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[st
     """Add the encoders and the codec that the robot's profile and its sensors allow. `vectors` are (steps, size)."""
     spec, encoders, codecs = config.spec, list(config.encoders), config.codecs
     cameras = [each for each in encoders if isinstance(each, HandConfig) and each.features[0] in spec.images]
-    for part in (ObjectsConfig, SilhouetteConfig):  # Each is kept only where its survey finds something.
+    for part in (ObjectsConfig, SilhouetteConfig):  # Each is dropped later if it detects nothing in the data.
         encoders += [part(features=each.features) for each in cameras if each.features[1:]]
     states = [
         each for each in encoders if isinstance(each, ProprioceptionConfig) and each.features == tuple(spec.vectors)
@@ -184,8 +184,8 @@ def with_arm_parts(config: PolicyConfig, settings: Settings, vectors: Mapping[st
 def with_second_stage_noise(settings: Settings, config: PolicyConfig, given: Mapping[str, Any]) -> Settings:
     """Turn off the state noise of the second stage if objects were found, unless the user has set it.
 
-    State noise makes the image encoders learn to look. With objects, the second stage no longer needs it. It would only
-    teach the policy to read the robot's pose from how the arm appears, which a moved camera falsifies.
+    State noise forces the policy to use its images. With detected objects, the second stage no longer needs it. It
+    would only teach the policy to infer the robot's pose from the arm's appearance, which fails if the camera moves.
     """
     found = any(isinstance(each, ObjectsConfig) for each in config.encoders)
     if not (found and settings.stored_share and settings.stored_blur) or given.get("stored_blur") is not None:

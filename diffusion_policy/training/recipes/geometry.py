@@ -1,4 +1,4 @@
-"""The robot's profile in a training run, and the frame in which it makes the policy predict its actions."""
+"""Fitting the robot's profile (what each action dimension commands), and the frame in which actions are predicted."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -53,7 +53,7 @@ def with_profile(
 
 
 def _unobserved(source: EpisodeSource, layout: Layout) -> dict[str, np.ndarray]:
-    """The recorded vectors of a policy that sees only cameras. They still tell what its actions command."""
+    """Return the dataset's vector columns for a camera-only policy. The profile needs them to interpret the actions."""
     used = source.bookkeeping | {*source.action_keys, *(part.key for part in layout.action.selection.parts)}
     keys = [key for key, column in source.columns.items() if column.kind == "vector" and key not in used]
     stored = {key: source.read_stored(key, 0, source.steps).reshape(source.steps, -1) for key in keys}
@@ -99,7 +99,7 @@ def gripper_frame(spec: Spec) -> tuple[Spec, GripperFrameConfig | None]:
     starts = range(0, spec.action_size, spec.action_size // len(grippers))
     for start, (position, _, _) in zip(starts, grippers, strict=True):
         if sum(_followed_by(spec, start + axis) == (position, axis) for axis in range(3)) < 2:
-            return spec, None  # They are steps or speeds.
+            return spec, None  # The actions are deltas or velocities, not poses.
     rotations = tuple(Rotation(start + 3, "axis-angle") for start in starts)
     if not all(
         each in rotations or (each.kind, each.start % starts.step // 3) == ("angle", 1)
@@ -125,7 +125,7 @@ def in_any_world(spec: Spec, codecs: Iterable[object]) -> Spec:
     if frame is None or spec.action.change is None:
         return spec
     change = list(spec.action.change)
-    for rotation in spec.action.rotations:  # Each follows its position.
+    for rotation in spec.action.rotations:  # A rotation comes right after its position's three dimensions.
         position = slice(rotation.start - 3, rotation.start)
         change[position] = [max(change[position])] * 3
     poses = {name: replace(spec.observations[name], low=None, high=None) for name in frame.features}
@@ -134,16 +134,17 @@ def in_any_world(spec: Spec, codecs: Iterable[object]) -> Spec:
 
 
 def tracked_offsets(spec: Spec, *, gaps: bool = False) -> OffsetsConfig | None:
-    """The offsets codec for the vector whose leading entries track most of the action's, if there is one.
+    """Return the offsets codec for the observed vector whose leading dimensions track the most of the action's, or
+    None.
 
-    It must track all entries but a gripper, or at least three. With `gaps`, a vector of the action's size that tracks
-    most entries is also used beyond one that it does not track.
+    The vector must track all dimensions but a gripper, or at least three. With `gaps`, a vector of the action's size
+    that tracks most dimensions may skip untracked ones, instead of stopping at the first.
     """
     size, levels, candidates = spec.action_size, spec.action.levels or [None] * spec.action_size, []
     for name in spec.vectors:
         known = spec.observations[name].shape[0]
         followed = [_followed_by(spec, index) == (name, index) for index in range(min(size, known))]
-        # A 3-D rotation is never an offset, and a constant needs none, so neither ends the run.
+        # A 3-D rotation is never an offset, and a constant needs none, so neither ends the span of tracked dimensions.
         neutral = [bool(spec.action.rotation_at(index)) or len(levels[index] or ()) == 1 for index in range(size)]
         usable = np.logical_or(followed, neutral[: len(followed)])
         run = np.flatnonzero(usable if gaps and known == size and usable.sum() > size / 2 else usable.cumprod())
@@ -161,7 +162,7 @@ def tracked_offsets(spec: Spec, *, gaps: bool = False) -> OffsetsConfig | None:
 
 
 def _followed_by(spec: Spec, index: int) -> tuple[str, int] | None:
-    """The observed entry that can be subtracted from this entry of the action, if there is one."""
+    """Return the (observation, dimension) that action dimension `index` can be an offset from, or None."""
     role, response = (each[index] if each else None for each in (spec.action.roles, spec.action.responses))
     if not isinstance(response, Response) or response.index is None or response.frame or response.scale != 1:
         return None

@@ -32,12 +32,12 @@ class Preset:
     scales_with_data: bool = False
     """Whether the budget, the sizes, the chunk and the noise are chosen from the data, by `choose_for_arm`."""
     arm_parts: bool = False
-    """Whether the policy gets a proprioception encoder, offsets past a gripper, and what `with_arm_parts` adds."""
+    """Whether to add a proprioception encoder, offsets that skip untracked dimensions, and `with_arm_parts`' parts."""
     shards_batches: bool = False
     """Whether each CPU core may train on its own shard of a batch, if all the networks are small."""
 
 
-# What Push-T's presets become without the body's frame. Eight actions of an unknown robot may not fit into one token.
+# Changes to Push-T's presets without the body's frame. Eight actions of an unknown robot may not fit into one token.
 END_TO_END: Values = {"compact.token_steps": 4, "compact.kernel_size": 3, "flow.sampling_steps": 4, "motion": True}
 END_TO_END |= {"batch_size": 256, "learning_rate": 6e-3}
 # Every window passes through the encoder, so batches shrink, and random crops keep it from memorising frames.
@@ -50,7 +50,7 @@ _ARM: Values = {
     "hand.landmarks": 160,
     "encoder.spans": (0.4,),
     "colour_jitter": 0.25,
-    "motion": False,  # Given it, a policy learns to carry on instead of looking.
+    "motion": False,  # Given velocities, a policy learns to extrapolate its motion and ignore the cameras.
     "blur_state": False,
     "condition.layers": 2,
     "denoiser": "mlp",
@@ -85,10 +85,10 @@ _CAMERA: Values = {
     "muon_steps": 3,
     "holdout_windows": 128,
     "rollouts": 16,
-    "frames_in_memory_gb": 0.5,  # The ResNets need the room, and beside them streaming costs nothing.
+    "frames_in_memory_gb": 0.5,  # The ResNets need the memory, and are so slow that streaming adds no time.
 }
 
-# The tutorial's pipeline with small networks, and the optimiser and the mirror that make up for their size.
+# The tutorial's pipeline with small networks. Muon and mirror augmentation make up for their size.
 _CLASSIC: Values = {
     "minutes": 30,
     "image_size": DEFAULT_SIDE,
@@ -184,7 +184,7 @@ class Choices:
     """A run's settings while they are being decided. What the user gave always wins."""
 
     def __init__(self, given: Mapping[str, Any], preset: str = "fast") -> None:
-        """In `given`, a setting of None is automatic. Any budget in it replaces the preset's."""
+        """`given` holds the user's settings, where None means automatic. A budget in it replaces the preset's."""
         self.given = {name: value for name, value in given.items() if value is not None}
         if self.given.keys() & BUDGETS:
             self.given = dict.fromkeys(BUDGETS) | self.given
@@ -204,7 +204,7 @@ class Choices:
         )
 
     def choose(self, reason: str, values: Mapping[str, Any]) -> None:
-        """Set those `values` that the user has not, and log `reason` with the flags that would give them."""
+        """Apply the `values` that the user has not set, and log `reason` with the equivalent flags."""
         fresh = {name: value for name, value in values.items() if name not in self.given}
         if self.keeps_parts:
             fresh = {name: value for name, value in fresh.items() if "." not in name and name not in PART_SETTINGS}
@@ -213,7 +213,7 @@ class Choices:
             log.info("%s (%s).", reason, _as_flags(fresh))
 
     def fill(self, part: T, role: str, *, given_only: bool = False) -> T:
-        """Apply to `part` what is set for its role, such as `denoiser.widths`, or its kind, such as `unet.widths`."""
+        """Return the config `part` with the settings for its role (`denoiser.widths`) or kind (`unet.widths`)."""
         changes, owners = {}, (role, getattr(part, "kind", role))
         for address, value in [*({} if given_only else self.values).items(), *self.given.items()]:
             owner, _, name = address.rpartition(".")

@@ -122,7 +122,10 @@ def _body_frame_obstacle(adviser: Adviser | None, layout: Layout, settings: Sett
 
 
 def _with_continuation(config: PolicyConfig, settings: Settings) -> PolicyConfig:
-    """Add the continuation. A chunk has to last until the next arrives, so at most half of one is committed."""
+    """Add the network that continues a chunk from already committed actions, if `settings.prefix` is on.
+
+    A chunk has to last until the next arrives, so at most half of one is committed.
+    """
     steps = config.spec.full_horizon // 2 if settings.prefix else 0
     return replace(config, continuation=(config.continuation or ContinuationConfig(steps=steps)) if steps else None)
 
@@ -236,7 +239,7 @@ def _inherit(
     preset = fixed.pop("preset", None)
     choices = Choices(given, preset if preset in list(PRESETS) else "fast")
     for name, value in choices.given.items():
-        # True allows a choice and does not demand it.
+        # True only permits an option, so it never conflicts with the parent.
         differs = name in fixed and value is not True and value != fixed[name]
         if differs or (name in ("relative_to", "rotations", "observe", "action") and value):
             raise SettingsError(f"The policy in --init decides {name}. Leave it out, or train without --init.")

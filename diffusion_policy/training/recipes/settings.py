@@ -52,7 +52,7 @@ class RunSettings:
     rollouts: Rollouts = 32
     """Episodes on selection seeds at each check; 0 turns them off."""
     checks: Annotated[int, Meta(ge=1, le=1000)] = 4
-    """How many times in the run to measure the policy."""
+    """The number of checks in the run. A check evaluates the policy, on held-out data or in rollouts."""
     save_every_s: Amount = 20.0
     """Seconds between saves. A model that is slow to write is saved less often."""
     tensorboard: bool = False
@@ -70,9 +70,9 @@ class Settings(RunSettings):
     data: Annotated[tuple[str, ...], Meta(min_length=1, max_length=1000)] = (DEFAULT_DATA,)
     """One or more datasets: a zarr, LeRobot folder, Hub id, HDF5 file, or a name: pusht-human, metaworld/TASK."""
     data_weights: tuple[Annotated[float, Meta(gt=0, le=1e9)], ...] = ()
-    """Each dataset's part of a batch, whatever its size: 1 1 is half and half. By default all steps count alike."""
+    """Each dataset's share of a batch, whatever its size: 1 1 is half and half. By default all steps count alike."""
     episodes: str | None = None
-    """Use only these episodes, such as 0-9,20. With several datasets, the numbers of each run on from the last."""
+    """Use only these episodes, such as 0-9,20. With several datasets, they are numbered consecutively."""
     skip_episodes: str | None = None
     """Leave these episodes out."""
     observe: tuple[str, ...] = ()
@@ -86,7 +86,7 @@ class Settings(RunSettings):
     rotations: tuple[str, ...] = ()
     """Learn these as 6-D rotations, such as: 'action[3:7]=xyzw' eef_quat=wxyz 'action[3:6]=axis-angle'."""
     profile: tuple[str, ...] = ()
-    """State parts of the robot's profile, such as: 'action[0:3]=step' 'action[6]=step,rest:1' 'state[2]=period:360'."""
+    """Override the fitted robot profile, such as: 'action[0:3]=step' 'action[6]=step,rest:1' 'state[2]=period:360'."""
     init: str | None = None
     """Fine-tune this policy, keeping its networks and its scaling."""
     epochs: Count | None = None
@@ -95,9 +95,9 @@ class Settings(RunSettings):
     obs_horizon: int = 2
     """Steps that the policy observes."""
     pred_horizon: int = 16
-    """Actions that it predicts."""
+    """Actions that the policy predicts in one chunk."""
     action_horizon: int = 8
-    """Actions that it executes before it plans again."""
+    """Actions of each chunk that the policy executes before it plans again."""
 
     encoder: str = "compact"
     """Each camera's encoder: hand, compact, resnet18, pretrained, one that a package adds, or none for no cameras."""
@@ -112,10 +112,9 @@ class Settings(RunSettings):
     motion: bool | None = None
     """Also give the network each vector's change from step to step."""
     blur_state: bool | None = None
-    """Give the network only the latest state, and add noise to it in training, shaped like the episodes' differences.
-    """
+    """Give the network only the latest state, with training noise shaped like the differences between episodes."""
     relative_actions: bool = True
-    """Predict offsets from an observation that the actions track. The arm preset also learns steps as targets."""
+    """Predict offsets from an observation that the actions track. The arm preset also learns deltas as targets."""
     relative_points: bool = True
     """If the actions track an observation, also give the network the keypoints relative to it."""
     body_frame: bool = False
@@ -127,9 +126,9 @@ class Settings(RunSettings):
     denoiser: str = "compact"
     """The denoiser: compact (a small UNet), mlp, or the paper's unet or transformer."""
     objective: str = "flow"
-    """The training objective: flow (flow matching), coarse (its coarse half alone), noise or velocity."""
+    """The training objective: flow (flow matching), coarse (only its high-noise half), noise or velocity."""
     prefix: bool = True
-    """Also learn to continue from the actions that are carried out while a plan is made."""
+    """Also learn to continue a chunk from the actions that are executed while the chunk is being computed."""
     set: dict[str, Any] = field(default_factory=dict)
 
     batch_size: BatchSize = 64
@@ -139,15 +138,15 @@ class Settings(RunSettings):
     noise_draws: Annotated[int, Meta(ge=1, le=64)] = 2
     """Noise draws for each window. They share one pass through the encoders."""
     stored_share: Fraction = 0.0
-    """The last fraction of the budget, in which the sensors' encoders are frozen and their outputs are stored."""
+    """The final fraction of the budget, which freezes the sensors' encoders and trains on their stored outputs."""
     stored_batch_size: BatchSize = 512
-    """Windows in each update on stored outputs."""
+    """Windows in each update on stored encoder outputs (see --stored-share)."""
     stored_blur: Fraction = 1.0
-    """The fraction of the state noise that remains while training on stored outputs."""
+    """The fraction of the --blur-state noise that remains while training on stored encoder outputs."""
     feature_noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
-    """The noise on stored outputs, as a fraction of their spread."""
+    """The noise added to stored encoder outputs, as a fraction of their standard deviation."""
     displacement: Annotated[float, Meta(ge=0, le=10)] = 0.0
-    """On stored outputs or without a camera, displace the robot by this fraction of its typical movement."""
+    """Perturb the robot's state by this fraction of its typical movement, on stored outputs or without a camera."""
     prioritized: bool = False
     """Draw windows by their latest denoising loss, with importance weights, rather than in shuffled passes."""
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -155,7 +154,7 @@ class Settings(RunSettings):
     muon_steps: Annotated[int, Meta(ge=1, le=20)] = 5
     """Newton-Schulz steps with which Muon orthogonalises an update."""
     muon_rows: Count | None = None
-    """Muon orthogonalises blocks of at most this many rows apart, which is cheaper. By default, whole matrices."""
+    """Muon orthogonalises blocks of at most this many rows separately, which is cheaper. By default, whole matrices."""
     learning_rate: LearningRate = 3e-3
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.99)
@@ -171,14 +170,14 @@ class Settings(RunSettings):
     ema_steps: Count = 400
     """The policy is an average of the weights over about this many updates."""
     ema_power: Annotated[float, Meta(ge=0.01, le=1)] | None = None
-    """Average with the authors' warm-up instead: a rate of updates ** -power."""
+    """Use the Diffusion Policy authors' moving average instead of --ema-steps: a rate of updates ** -power."""
 
     trim_idle: bool = True
     """Leave out the steps at the start and the end of an episode in which the robot stands still."""
     max_episodes: Count | None = None
     """Train on at most this many episodes, drawn at random."""
     holdout: Annotated[float, Meta(ge=0, le=0.5)] = 0.03
-    """The fraction of episodes kept back for the action error. With under 10 episodes, the end of each is."""
+    """The fraction of episodes held out to measure action error. With under 10, each episode's end is held out."""
     holdout_episodes: str | None = None
     """Hold out these episodes, such as 3,17, in place of a fraction that is drawn at random."""
     holdout_windows: Annotated[int, Meta(ge=2)] = 512
@@ -188,7 +187,7 @@ class Settings(RunSettings):
     frames_in_memory_gb: Amount = 1.5
     """Frames that take more than this, once resized, stream from a cache on disk."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto is bfloat16 where the hardware has it, and otherwise float32."""
+    """The training precision. auto is bfloat16 where the hardware supports it, and otherwise float32."""
 
     def __post_init__(self) -> None:
         check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)
