@@ -42,7 +42,7 @@ class Options:
     instructions: tuple[str, ...] = ()
     """With --data, one instruction for each dataset, as in train."""
     windows: int = 256
-    """With --data, measure at most this many windows."""
+    """With --data, measure at most this many windows. A window is one observation history and its action chunk."""
     skip_episodes: str | None = None
     """With --data, leave out these episodes, such as 0-9,20. Numbering continues from one dataset to the next."""
     sampler: SamplerName | None = None
@@ -60,7 +60,7 @@ class Options:
     blend: int = 0
     """Blend from the old chunk into the new one over this many steps."""
     candidates: int = 1
-    """Sample this many chunks, and keep the one nearest to the rest of the old chunk."""
+    """Sample this many candidate chunks, and execute the one nearest to the unexecuted part of the previous chunk."""
     batch_size: int = 128
     """The number of episodes that run in parallel. It changes neither their starts nor their sampling noise."""
     device: str = "auto"

@@ -21,7 +21,8 @@ class Options:
     file: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="SOURCE")]
     """The policy: a LeRobot folder or Hub id, or a notebook's state dict as torch.save wrote it."""
     data: str | None = None
-    """The policy's training data. A notebook's file needs it for normalisation; LeRobot's gains names and guards."""
+    """The policy's training dataset. A notebook's file needs it for the normalisation statistics. A LeRobot policy
+    takes the joints' names, the frame rate and the limits for the safety guards from it."""
     out: Path | None = None
     """A new or empty folder for the checkpoint. By default, one is made under runs/."""
     pred_horizon: int = 16

@@ -11,7 +11,7 @@ from diffusion_policy.rl.settings import PracticeSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Options(RunOptions, PracticeSettings):
-    """Improve a policy by practice in its simulator, and keep the version that does best on the selection seeds."""
+    """Improve a policy by reinforcement learning in its simulator, keeping the best version on the selection seeds."""
 
     policy: Annotated[str | None, tyro.conf.Positional, tyro.conf.arg(metavar="POLICY")] = None
     """The policy to start from: a run folder, a checkpoint folder or a bundled policy's name."""

@@ -25,7 +25,8 @@ class Options(EpisodeOptions):
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """The dataset: a path, a Hub id or a named dataset."""
     profile: tuple[str, ...] = ()
-    """Override parts of the robot's profile, as with train's --profile, to see the effect before training."""
+    """Override parts of the robot profile (what each action entry commands), as train's --profile does, to see the
+    effect before training."""
     json: bool = False
     """Print the full summary as JSON, and nothing else."""
     out: Path | None = None

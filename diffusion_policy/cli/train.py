@@ -17,7 +17,7 @@ class Options(RunOptions, Settings):
     config: Path | None = None
     """A TOML file with any of these flags as its keys. Flags on the command line override it."""
     set: Assignments = field(default_factory=dict)
-    """Set any other field of a part, such as denoiser.layers=4 'denoiser.widths=[64,128]' encoder.keypoints=32."""
+    """Set a model field that has no flag, such as denoiser.layers=4 'denoiser.widths=[64,128]' encoder.keypoints=32."""
 
 
 def main(arguments: list[str]) -> None:
@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _data_flags(settings: Settings) -> list[str]:
-    """Return the flags that give `eval` the episodes of this run, or it would count skipped ones as held out."""
+    """Return the `eval` flags that select this run's episodes. Without them, skipped episodes count as held out."""
     from diffusion_policy.datasets.subset import as_ranges, chosen_episodes
     from diffusion_policy.tasks.named_data import open_several
 

@@ -19,7 +19,7 @@ class Options(EpisodeOptions):
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """What to show: a dataset's path, Hub id or name, a folder of trials, or a saved .rrd file."""
     policy: str | None = None
-    """Also show this policy's crops, the hands and objects that it finds, its predicted actions and its alarms."""
+    """Also show this policy's image crops, detected hands and objects, predicted actions and run-time alarms."""
     instruction: str | None = None
     """The instruction for a multi-task policy. It replaces the one that the dataset gives."""
     save: Path | None = None

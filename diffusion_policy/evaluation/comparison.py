@@ -43,7 +43,7 @@ class Comparison:
     """The number of seeds that both policies played."""
     score: Difference
     success_rate: Difference | None
-    """This and the two counts below are None if the environment does not report success."""
+    """None if the environment does not report success, as are `only_a_succeeds` and `only_b_succeeds`."""
     mean_length: Difference
     only_a_succeeds: int | None
     only_b_succeeds: int | None
@@ -51,7 +51,7 @@ class Comparison:
 
 
 def compare(a: Result, b: Result) -> Comparison:
-    """Compare two results of rollouts. Pairing the episodes by seed removes the luck of their starts."""
+    """Compare two results of rollouts. Pairing the episodes by seed removes the variance due to start states."""
     for key in ("env", "env_kwargs", "max_steps"):
         if a.protocol.get(key) != b.protocol.get(key):
             raise DataError(
@@ -78,7 +78,7 @@ def compare(a: Result, b: Result) -> Comparison:
         if a.protocol.get(key, default) != b.protocol.get(key, default):
             notes.append(note)
     score, length = (_difference(pairs, sign_flip_p_value(pairs[1] - pairs[0])) for pairs in (scores, lengths))
-    # Some environments report success only when it comes, so where one result has any, the other has failed.
+    # Some environments report success only when it happens, so if just one result has a rate, the other's rate is 0.
     if a.success_rate is None and b.success_rate is None:
         return Comparison(len(seeds), score, None, length, None, None, notes)
     success = _difference(successes, mcnemar_p_value(only_a, only_b))
@@ -109,7 +109,7 @@ def mcnemar_p_value(only_a: int, only_b: int) -> float:
 
 POWER = 0.8
 SMALLEST_DIFFERENCE = 0.1
-"""More trials are advised for at least this difference in success rate. Nobody runs enough to show a smaller one."""
+"""The smallest difference in success rate that extra trials are sized to detect. A smaller one needs too many."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Score:
 
 @dataclass(frozen=True)
 class MoreTrials:
-    """How many more trials of each policy would show a true `difference` four times in five."""
+    """The extra trials of policies A and B needed to detect a true `difference` in success rate with 80% power."""
 
     a: int
     b: int
@@ -143,7 +143,7 @@ class TrialComparison:
     interval: tuple[float, float]
     significant: bool
     more_trials: MoreTrials | None
-    """The advice is None if the difference is significant, or if enough trials were run to have shown one."""
+    """The extra trials to run. None if the difference is significant, or if there were enough trials to detect one."""
     notes: list[str]
 
 
@@ -181,7 +181,7 @@ def compare_scores(a: Score, b: Score, notes: list[str]) -> TrialComparison:
 
 
 def _more_trials(a: Score, b: Score) -> MoreTrials | None:
-    """Work out the missing trials from the usual sample size for a test of two proportions, at the observed rates."""
+    """Compute the extra trials needed, from the sample size of a two-proportion test at the observed rates."""
     gap = max(abs(b.rate - a.rate), SMALLEST_DIFFERENCE)
     mean = min(max((a.rate + b.rate) / 2, gap / 2), 1 - gap / 2)
     spread = math.sqrt(sum(rate * (1 - rate) for rate in (mean - gap / 2, mean + gap / 2)))
@@ -204,7 +204,7 @@ class DataComparison:
     episodes: int
     """The number of episodes that both policies were measured on."""
     errors: dict[str, ErrorRatio]
-    """The errors of the joints and the gripper, or of the whole action if the results divide it differently."""
+    """The errors of "joints" and "gripper", or only of "action" if the two results split the action differently."""
     notes: list[str]
 
 

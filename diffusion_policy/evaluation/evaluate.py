@@ -68,14 +68,14 @@ def evaluate(
     device: str = "auto",
     progress: bool = True,
 ) -> Result:
-    """Play `episodes` seeds, counting from `seed`, once each.
+    """Score a policy over `episodes` rollouts, one for each consecutive seed from `seed`.
 
     With `out`, a new or empty folder, write `eval.json` there, then `videos` videos of the best and the worst episodes
     (4 by default), and `report.html`. `env` and its options default to what the policy was trained for. `device`
-    applies to a policy given by name or path. With `latency`, each plan arrives that many steps after its observation;
-    `skip_stale`, `blend` and `candidates` make up for that as they do in a `Controller`. An `instruction` replaces any
-    that the environment gives. `speed` and `action_horizon` are a `Controller`'s too, and the step limit is divided by
-    `speed`.
+    applies to a policy given by name or path. With `latency`, each action chunk arrives that many steps after its
+    observation; `skip_stale`, `blend` and `candidates` compensate as they do in a `Controller`. An `instruction`
+    replaces the environment's own. `speed` and `action_horizon` also work as in a `Controller`, and the step limit is
+    divided by `speed`.
     """
     require_range("episodes", episodes, 1, MAX_EPISODES)
     require_range("seed", seed, 0, REPORTING_SEEDS.stop - episodes)
@@ -213,7 +213,7 @@ class _LockedPolicy(Policy):
 def _roll_out_on_every_core(
     policy: Policy, task: Parallel, seeds: Sequence[int], max_steps: int, timing: Timing
 ) -> Generator[Rollout, None, None]:
-    """Like `roll_out`, with one simulator process for each of torch's threads. Torch keeps one thread meanwhile."""
+    """Run `roll_out` with one simulator process for each torch thread. Torch is limited to one thread meanwhile."""
     cores = torch.get_num_threads()
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, cores)

@@ -39,7 +39,7 @@ MUCH_IDLE_FRACTION = 0.15
 
 
 def inspect(source: EpisodeSource, profile: Sequence[str] = ()) -> dict[str, Any]:
-    """Summarise a dataset as plain JSON values. `profile` states parts of the robot's profile, as in training."""
+    """Summarise a dataset as plain JSON values. `profile` overrides the fitted robot profile, as --profile does."""
     lengths = np.diff(source.episode_ends, prepend=0)
     action, warnings = _action(source)
     features: dict[str, dict[str, Any]] = {}
@@ -142,7 +142,7 @@ def _profile_and_ranking(
 
 
 def _known_roles(source: EpisodeSource) -> tuple[Role, ...]:
-    """Look up the action's roles in the environment that the dataset names, if it names one."""
+    """Return each action entry's role (position, gripper, ...) in the environment that the dataset names, or ()."""
     if not isinstance(env := source.attributes.get("env"), str):
         return ()
     from diffusion_policy.tasks.catalogue import task_class  # It imports torch, which other datasets can do without.
@@ -173,7 +173,10 @@ def _action(source: EpisodeSource) -> tuple[str | None, list[str]]:
 
 
 def _survey(source: EpisodeSource, name: str) -> tuple[Survey, Callable[[int], np.ndarray]]:
-    """Scan a sensor in blocks, and return a reader of single frames too. Slow or large frames stay in the cache."""
+    """Scan the sensor column `name`. Return its statistics and a function that reads the frame at a given row.
+
+    Images that are large or slow to read go through the frame cache, and stay there.
+    """
     column = source.columns[name]
     if column.kind == "image" and ((size := kept_size(column.shape)) != column.shape[:2] or not source.quick_to_read):
         from diffusion_policy.models.layers.images import resize_array
@@ -193,11 +196,11 @@ def _survey(source: EpisodeSource, name: str) -> tuple[Survey, Callable[[int], n
 
 EPISODES, MOMENTS = 6, 8
 MOST_FLAGGED, FEWEST_USUAL = 10, 2
-"""The pictures show flagged episodes first, and always some others beside them for comparison."""
+"""The pictures show at most `MOST_FLAGGED` flagged episodes, then at least `FEWEST_USUAL` unflagged to compare."""
 FLAGGED_COLOUR = "#c62828"
 MOST_DIMENSIONS = 32
 OBLIQUE = np.array([[0.707, 0.707, 0], [-0.406, 0.406, 0.819], [0.579, -0.579, 0.574]])
-"""A cloud is drawn along these axes: right, up, and towards the viewer."""
+"""The viewing axes for point clouds, one in each row: right, up, and towards the viewer."""
 
 
 class _ShownEpisode(NamedTuple):
@@ -208,7 +211,7 @@ class _ShownEpisode(NamedTuple):
 
 
 def _shown_episodes(source: EpisodeSource, flagged: Sequence[int]) -> list[_ShownEpisode]:
-    """Choose the episodes to draw: the first of those in `flagged`, and others from all along the dataset."""
+    """Choose the episodes to draw: the first few in `flagged`, then unflagged ones spaced evenly over the dataset."""
     spans = dict(zip(source.episode_numbers.tolist(), episode_spans(source.episode_ends).tolist(), strict=True))
     worst, usual = flagged[:MOST_FLAGGED], sorted(spans.keys() - set(flagged))
     if len(flagged) > len(worst):

@@ -31,9 +31,10 @@ ATTEMPTS_PER_EPISODE = 20
 
 
 def record_demonstrations(out: Path, *, episodes: int, seed: int, env_kwargs: dict[str, Any]) -> tuple[int, int]:
-    """Add up to `episodes` to `out`, each as soon as it ends. Returns how many were added, and how many it now holds.
+    """Record up to `episodes` demonstrations with the mouse, appending each to the zarr `out` as soon as it ends.
 
-    The n-th episode of the dataset starts at `seed + n`, so that a later session gets new starts.
+    Returns the number added and the dataset's new total. The n-th episode of the dataset uses the seed `seed + n`, so
+    that a later session gets new start states.
     """
     task = make_task(DEFAULT_TASK, env_kwargs)
     assert isinstance(task, Recorded)
@@ -44,7 +45,7 @@ def record_demonstrations(out: Path, *, episodes: int, seed: int, env_kwargs: di
 def record_corrections(
     policy_name: str, out: Path, *, episodes: int, seed: int, env_kwargs: dict[str, Any]
 ) -> tuple[int, int]:
-    """Like `record_demonstrations`, but adds the policy's episodes in which the mouse or a script took over."""
+    """Append to `out` the policy's episodes in which the mouse or a script took over. Returns (added, total)."""
     policy = load(policy_name)
     task = task_for_policy(policy, None, env_kwargs)
     if not isinstance(task, Corrected) or task.agents:
@@ -72,7 +73,7 @@ def record_rollouts(
     only_successes: bool,
     env_kwargs: dict[str, Any] | None = None,
 ) -> None:
-    """Write `episodes` rollouts, from seeds counting up from `seed`, as a zarr that says what made them."""
+    """Write `episodes` rollouts, with seeds from `seed` on, to a zarr whose attributes name the policy and task."""
     require_range("episodes", episodes, 1, len(RECORDING_SEEDS))
     require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - episodes)
     policy = load(policy_name)
@@ -113,7 +114,7 @@ def _append_episodes(
     play: Callable[[Sequence[int], int], Generator[Arrays, None, None]],
     attempts: int,
 ) -> tuple[int, int]:
-    """Append the episodes that `play` yields from `attempts` seeds each. Return the number added, and the total."""
+    """Append the episodes that `play` yields, allowing `attempts` seeds per episode. Returns (added, total)."""
     before = total = appendable_episodes(out, attributes)
     require_range("episodes", episodes, 1, len(RECORDING_SEEDS) // attempts - before)
     require_range("seed", seed, RECORDING_SEEDS.start, RECORDING_SEEDS.stop - (before + episodes) * attempts)

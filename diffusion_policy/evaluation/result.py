@@ -28,7 +28,8 @@ class Smoothness:
     step: float | None = None
     """The change from one action to the next within a chunk."""
     acceleration: float | None = None
-    """The second difference of the actions, anywhere. A jump that is only spread out still shows here."""
+    """The second difference of the actions over all steps. It also reveals a jump that is blended over several
+    steps."""
 
 
 class SmoothnessMeter:

@@ -36,17 +36,17 @@ class Episode:
 
 @dataclass(frozen=True)
 class Rollout:
-    """An episode with everything that happened in it."""
+    """An episode's outcome together with its snapshots, actions and rewards."""
 
     episode: Episode
     snapshots: np.ndarray
-    """The scene at the start and after each step, (length + 1, ...)."""
+    """The simulator's state at the start and after each step, (length + 1, ...)."""
     planned: np.ndarray
     """The executed actions, followed by the rest of the last chunk, (steps, action size)."""
     rewards: np.ndarray
     """The reward of each step, (length,)."""
     switches: np.ndarray
-    """The steps at which a new chunk took over, from 0 on."""
+    """The timesteps at which a new action chunk began to be executed. The first is 0."""
     terminated: bool
     """Whether the episode ended by itself, and did not time out."""
 
@@ -55,7 +55,7 @@ class Rollout:
         return self.planned[: self.episode.length]
 
     def film(self, task: Task) -> Iterator[np.ndarray]:
-        """Draw the start and the scene after each step, with the actions of its chunk that are still to come."""
+        """Render a frame for each snapshot. A task may also draw the current chunk's remaining actions on it."""
         if not isinstance(task, Filmed):
             raise OutputError(f"{task.name} cannot be filmed. Use --videos 0.")
         spans = zip(self.switches, [*self.switches[1:], len(self.planned)], strict=True)
@@ -65,20 +65,20 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Timing:
-    """When plans are made and when they arrive. Latency simulates a controller that plans in the background."""
+    """The timing of plans (predicted action chunks). Latency simulates a controller that predicts asynchronously."""
 
     latency: int = 0
-    """Steps from an observation to its plan. An episode starts when its first plan is there."""
+    """The number of steps from an observation to the arrival of its chunk. An episode's first chunk has no delay."""
     splicing: Splicing = field(default_factory=Splicing)
     last_look: bool = False
     """Whether to ask for one more plan, never executed, when an episode times out. Learners bootstrap from it."""
     pace: Pace | None = None
-    """The pace, if the robot is to move more slowly than was demonstrated."""
+    """The slowdown to apply, or None to move at the demonstrated speed."""
     action_horizon: int | None = None
     """The steps executed from each chunk, if the policy is to plan again sooner than it was trained to."""
 
     def interval(self, spec: Spec) -> int:
-        """Steps between plans, unless a plan takes longer than that."""
+        """Return the number of steps between two predictions. A rollout waits longer if `latency` is greater."""
         if not 0 <= self.latency <= (most := spec.full_horizon // 2):
             raise SettingsError(
                 f"--latency is {self.latency}, and this policy's chunks cover 0 to {most} steps of it. For more, train "
@@ -97,7 +97,7 @@ def roll_out(
     deadline: float = float("inf"),
     timing: Timing | None = None,
 ) -> Generator[Rollout, None, None]:
-    """Play each seed once, in order. The seed fixes the start and the noise, whatever the batch.
+    """Yield one rollout for each seed, in order. A seed fixes the start state and the sampling noise in any batch.
 
     Raises `TimeoutError` once `time.monotonic()` has passed `deadline`.
     """
@@ -130,7 +130,7 @@ def _play_batch(
     limit = Limits(spec)  # The guards that a controller has by default.
     frames_read = about(policy).get("frames_read", spec.obs_horizon)
     observe_without_drawing = getattr(simulator, "observe_without_drawing", simulator.observe)
-    # When a plan arrives, its rows, their chunks, and what they observed when it was asked for.
+    # The plan in flight: its arrival step, its episodes' rows, their chunks, and the observation it was made from.
     pending: tuple[int, np.ndarray, np.ndarray, Arrays] | None = None
     feedback = Feedback.of(about(policy))
     course: tuple[np.ndarray, PathTracker] | None = None  # The rows of the plan that is carried out, and its path.
@@ -199,7 +199,7 @@ def _play_batch(
 
 @dataclass
 class _SimulatorSteps:
-    """One episode in the simulator's own steps."""
+    """A log of one slowed episode, with an entry for each simulator step rather than each policy step."""
 
     snapshots: list[np.ndarray]
     commands: list[np.ndarray] = field(default_factory=list)
@@ -265,7 +265,7 @@ def _in_simulator_steps(rollout: Rollout, played: _SimulatorSteps) -> Rollout:
 
 
 class _JointPolicy(Policy):
-    """Presents a team to the rollout loop as one policy, whose action concatenates those of all agents.
+    """Presents a multi-agent team to the rollout loop as one policy, whose action concatenates those of all agents.
 
     Each agent is a batch row of its own for `policy`, so that it acts on its own observation and memory alone.
     """

@@ -9,7 +9,7 @@ import numpy as np
 RESAMPLES = 2000
 FEWEST_EPISODES = 4
 MARGIN = 1.25
-"""Without an interval, a ratio has to be this far from a limit to count as beyond it."""
+"""The factor by which a ratio that has no confidence interval must pass a threshold to count as above or below it."""
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
@@ -66,12 +66,15 @@ def unpaired_ratio(top: np.ndarray, top_episodes: np.ndarray, bottom: np.ndarray
 
 
 def _fractions(values: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """(episodes,): each episode's fraction of the sum of `values`."""
+    """Return each episode's share of the sum of `values` (windows,), as (episodes,)."""
     return np.bincount(np.unique(episodes, return_inverse=True)[1], values) / values.sum(dtype=float)
 
 
 def _ratio(value: float, influences: list[np.ndarray]) -> Ratio:
-    """Add the interval. `influences` holds each episode's effect on the logarithm, for each independent sample."""
+    """Attach a 95% interval to the ratio `value`.
+
+    `influences` has one array (episodes,) for each independent sample, with each episode's effect on log(`value`).
+    """
     from scipy.special import stdtrit  # The quantile function of Student's t.
 
     if (count := min(map(len, influences))) < FEWEST_EPISODES:

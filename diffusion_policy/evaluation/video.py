@@ -44,7 +44,7 @@ def _rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
 
 
 def write_video(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
-    """`frames` are uint8 (height, width, 3) in RGB, with even sides."""
+    """Encode `frames`, RGB uint8 (height, width, 3) with an even height and width, as an H.264 MP4 file."""
     try:
         # faststart puts the index first, so that a browser can play the file before it has all of it.
         with atomic_file(path) as partial, av.open(str(partial), "w", "mp4", {"movflags": "faststart"}) as container:

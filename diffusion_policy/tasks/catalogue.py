@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def task_class(env: str) -> type[Task]:
-    """Return the class of the task named `env`. A name that is not in the table of kinds is taken as a Gymnasium id."""
+    """Return the class of the task named `env`. A name that is not registered in `kinds` is taken as a Gymnasium id."""
     return kinds.lookup("tasks", env) or GymTask
 
 
@@ -87,7 +87,7 @@ def _with_point_limit(feature: Feature) -> Feature:
 
 
 def task_texts(source: EpisodeSource, layout: Layout) -> dict[str, str]:
-    """Return the text of each task number, if the policy observes the task number."""
+    """Map each task number in the dataset to its instruction. The result is empty unless `layout` observes it."""
     observed = any(part.key == TASK_NUMBER for view in layout.observations.values() for part in view.selection.parts)
     texts = source.attributes.get("tasks")
     return {str(number): str(text) for number, text in texts.items()} if observed and isinstance(texts, dict) else {}

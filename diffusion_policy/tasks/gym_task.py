@@ -144,7 +144,10 @@ class GymTask(Task):
         return env.spec.max_episode_steps if env.spec else None
 
     def offered(self, spec: Spec) -> dict[str, tuple[int, ...]]:
-        """Return each observation's shape. Images are channels-last; (n, 3) points are flat if `spec` wants that."""
+        """Return the shape in which each of the environment's observations is given to a policy with `spec`.
+
+        Images become channels-last. An (n, 3) array stays a point cloud, unless `spec` names it or wants its flat size.
+        """
         wanted = [feature.shape for feature in spec.observations.values()]
         named = " ".join([*spec.observations, *self.environment.keys.values()])
         depth_or_points = [spec.observations[name] for name in spec.of_kind("depth", "points")]

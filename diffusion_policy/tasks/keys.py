@@ -20,12 +20,17 @@ from diffusion_policy.tasks.simulator import SceneLayout, Simulator, Step
 log = logging.getLogger(__name__)
 
 Matches = tuple[dict[str, Selection], set[str]]
-"""The source of each feature in the observation, and the names of the features that were matched by kind alone."""
+"""The result of `match_keys`: where each policy feature comes from in the environment's observation, and the names of
+the features whose source was guessed from its shape."""
 OWNER = "The environment's observation"
 
 
 def match_keys(spec: Spec, offered: Shapes, keys: Mapping[str, str]) -> Matches:
-    """Find each feature in `offered`: as `keys` says, or by its name, or as the only one of its kind on both sides."""
+    """Match each of the policy's features to one of the environment's observations, whose shapes are `offered`.
+
+    A feature is matched as `keys` says, else by its name, else by its kind of shape (such as image or vector) if the
+    policy and the environment each have exactly one array of that kind.
+    """
     if unknown := sorted(keys.keys() - spec.observations.keys()):
         raise SettingsError(f"--env-keys names {unknown[0]!r}, but the policy observes {', '.join(spec.observations)}.")
     wanted = {name: feature.shape for name, feature in spec.observations.items()}
@@ -63,7 +68,7 @@ def _shape_kind(shape: tuple[int, ...]) -> tuple[int, bool]:
 
 
 class MappedSimulator:
-    """A simulator whose observations have the policy's names."""
+    """Wraps a simulator, renaming and slicing its observations into the features that the policy expects."""
 
     def __init__(self, simulator: Simulator, matches: Matches, agents: int = 1) -> None:
         self.agents = agents
@@ -72,7 +77,7 @@ class MappedSimulator:
         self.keys = {name: str(selection) for name, selection in self._matches.items()}
 
     def announce(self) -> None:
-        """Log each feature that was matched by its kind alone."""
+        """Log each feature whose source was guessed from its shape, rather than found by name or given by the user."""
         for name, key in self.keys.items():
             if name in self._guessed:
                 log.info("Reading %s from %s, the only array of its kind.", name, key)
@@ -92,16 +97,16 @@ class MappedSimulator:
         return self.observe(rows)
 
     def full_state(self, rows: np.ndarray) -> np.ndarray:
-        """Return the snapshot and every offered vector, whether or not the policy observes it, as (rows, size)."""
+        """Concatenate the snapshot and all vector observations, even those the policy does not use, to (rows, size)."""
         known = [self.snapshot(rows), *self._offered(rows).values()]
         return np.hstack([each for each in known if each.ndim == 2], dtype=np.float32)
 
     def scene_layout(self) -> SceneLayout | None:
-        """Return the layout of the scene's points, or None if the simulator is not MuJoCo. Call it after a reset."""
+        """Return which bodies and sites `scene` reports, or None if the simulator is not MuJoCo. Call after a reset."""
         return self._scene_layout
 
     def scene(self, rows: np.ndarray) -> np.ndarray:
-        """Return the scene's points, (rows, 3 * points), in metres."""
+        """Return the world positions of the points in `scene_layout`, flattened to (rows, 3 * points), in metres."""
         assert self._scene_layout is not None
         return np.stack([self._scene_layout.read(self._mujoco(row).data) for row in rows])
 

@@ -125,9 +125,10 @@ def is_policy_id(text: str) -> bool:
 
 
 def download(policy_id: str, descriptions: Sequence[str], choose: Callable[[Path], list[str]]) -> Path:
-    """Download those of `descriptions` that exist, then the files that `choose` names, and return the cached folder.
+    """Download a Hub repository's metadata files `descriptions`, then the files that `choose(folder)` names.
 
-    The two steps avoid fetching gigabytes from a model of some other kind. Offline, the last download is used.
+    Returns the cached folder. The two steps avoid fetching gigabytes from a model of some other kind. Offline, the last
+    download is used.
     """
     name, _, revision = policy_id.partition("@")
     fetch = partial(require("huggingface_hub", "all").snapshot_download, name)

@@ -53,7 +53,7 @@ def _open_parts(data: str | os.PathLike[str], stack: ExitStack) -> list[EpisodeS
 
 
 def _fetcher(data: str) -> Callable[[str], Path | list[Path]] | None:
-    """Return the function that makes a named dataset, or None. A user's own `metaworld/demos.zarr` stays a path."""
+    """Return the function that makes the named dataset `data`, or None. An existing path with a slash is not a name."""
     return None if "/" in data and os.path.lexists(data) else kinds.lookup("datasets", data)
 
 

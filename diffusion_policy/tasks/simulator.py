@@ -46,7 +46,7 @@ class Simulator(Protocol):
 
 @dataclass(frozen=True)
 class SceneLayout:
-    """Which points describe a scene: the origins of `bodies`, then `sites`, then two axes of each `turning` body."""
+    """The 3D points that describe a MuJoCo scene: the origins of `bodies`, `sites`, and two axes per `turning` body."""
 
     bodies: list[int]
     sites: list[int]
@@ -57,7 +57,7 @@ class SceneLayout:
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        """Lay out a MuJoCo model. A robot is a tree of bodies that has an actuator or is welded to a mocap body."""
+        """Choose a MuJoCo model's points. A robot is a body tree that has an actuator or is welded to a mocap body."""
         import mujoco
 
         kinds, (targets, _) = mujoco.mjtTrn, model.actuator_trnid.T

@@ -30,11 +30,13 @@ class Options:
     episodes: int | None = None
     """The number of episodes to score each task on. Each suite has its own default."""
     nudged: bool = False
-    """Also score each policy with slightly moved cameras, changed brightness and sensor noise. Can be added later."""
+    """Also score each policy with slightly moved cameras, changed brightness and sensor noise. This flag can be added
+    when a finished bench is run again."""
     changed: bool = False
     """Also score each policy with a moved camera, clutter, a recoloured table, changed light, and all four at once."""
     practice: float | None = None
-    """After scoring, let each policy practise for this many minutes and score it again. Can be added later."""
+    """After scoring, improve each policy by reinforcement learning for this many minutes, and score it again. This flag
+    can be added when a finished bench is run again."""
     first_seed: int = REPORTING_SEEDS.start
     """The first evaluation episode's seed. Use 50000 to choose between settings."""
     seed: int = 0

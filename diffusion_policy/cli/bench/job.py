@@ -37,7 +37,7 @@ TRAINED_FILE = "trained.json"
 PRACTICE = "practice"
 PLAIN, NUDGED, REWORDED, PRACTISED = "eval", "eval-nudged", "eval-reworded", f"{PRACTICE}/eval"
 CHANGED = {change: f"eval-{change}" for change in CHANGES}
-"""The folder of the evaluation under each change to the room."""
+"""The name of the evaluation folder for each visual change to the scene, such as clutter or a moved camera."""
 ENV_KWARGS: dict[str, dict] = {PLAIN: {}, NUDGED: {"nudged": True}, REWORDED: {"reworded": True}, PRACTISED: {}}
 ENV_KWARGS |= {name: {"changed": change} for change, name in CHANGED.items()}
 VIDEOS = 2
@@ -47,7 +47,7 @@ IDLE_TIMEOUT_S = 10
 Files = dict[str, bytes]
 """The contents of a folder, by relative path."""
 Outcomes = Generator[tuple["Job", BaseException | None], None, None]
-"""Each job as it ends, with its error if it failed."""
+"""A generator that yields each job as it ends, with its error, or None if it succeeded."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Job:
         plan, device = self.plan, torch.device(self.plan.device)
         if read_trained(folder) is None:
             data = plan.data(self.task, self.file)
-            locate_data(data)  # Making the demonstrations is no part of the budget.
+            locate_data(data)  # Make the demonstrations first, so that this does not count as training time.
             settings: dict = {"rollouts": 0, **plan.config, "env": plan.env(self.task)}
             settings |= {"minutes": plan.minutes, "threads": plan.threads, "seed": plan.seed}
             run = train(data, out=folder, resume=True, device=plan.device, progress=progress, **settings)
@@ -126,7 +126,7 @@ def read_trained(folder: Path) -> TrainingRecord | None:
 
 
 def simulator_steps(folder: Path) -> int:
-    """Return the number of simulator steps in a task's practice, not counting its evaluations."""
+    """Return the simulator steps that a task's reinforcement learning took, not counting its evaluations."""
     path = folder / PRACTICE / RUN_CHECKPOINT / CONFIG_FILE
     return read_versioned_json(path, FORMAT_VERSION).get("training", {}).get("simulator_steps", 0)
 

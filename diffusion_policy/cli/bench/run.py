@@ -79,7 +79,7 @@ class TaskResult:
     updates: int
     cpu: str
     published: dict[str, float]
-    """Other people's success rates, from 0 to 1."""
+    """The published success rate of each other system, by its name, from 0 to 1."""
     reworded: Rate | None = None
     changed: dict[str, Rate] = field(default_factory=dict)
     """The success rate under each change to the room."""
@@ -87,7 +87,7 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class GroupResult:
-    """The mean over a group's finished tasks. A figure that any of those tasks lacks is left out."""
+    """The mean success rates over a group's finished tasks. A rate is left out unless every such task has it."""
 
     tasks_done: int
     tasks_in_group: int
@@ -101,7 +101,7 @@ class GroupResult:
 
 @dataclass(frozen=True)
 class PracticeResult:
-    """Success before and after practice, for one task or for those tasks of a group that have practised."""
+    """Success rates before and after practice (reinforcement learning), for one task or a group's practised tasks."""
 
     tasks: int
     before: Rate
@@ -144,7 +144,7 @@ def run_bench(
     jobs: int | None = None,
     address: str | None = None,
 ) -> Bench:
-    """Run whatever `out` still lacks. `bench.json` and the report are rewritten as each task ends."""
+    """Train and score the tasks that have no result in `out` yet, updating `bench.json` and the report after each."""
     if suite not in SUITES:
         raise SettingsError(f"There is no suite {suite!r}. Use one of {', '.join(SUITES)}.")
     definition, file = SUITES[suite], data
@@ -176,9 +176,9 @@ def run_bench(
         raise SettingsError(f"{flag} changes what the cameras see, and this suite has none. Use robomimic-cameras.")
     if address is None:
         jobs = _parallel_jobs(jobs, plan.threads)
-        if practice and plan.threads > 1:  # For its actors.
+        if practice and plan.threads > 1:  # Practice then collects episodes in Ray actors.
             require("ray", "ray")
-        cast(ArmTask, make_task(plan.env(chosen[0]), {})).world()  # Now, and not after the first task's training.
+        cast(ArmTask, make_task(plan.env(chosen[0]), {})).world()  # Fail before training if it cannot be made.
     elif jobs is not None:
         raise SettingsError("A cluster runs as many tasks as it has CPUs for. Leave out --jobs or --address.")
 
@@ -348,7 +348,7 @@ def _unweighted_mean(rates: Sequence[Rate]) -> Rate:
 
 
 def _pooled(rates: Sequence[Rate]) -> Rate:
-    """Average tasks that have equal numbers of episodes. Where their rates differ, the interval is conservative."""
+    """Pool the rates of tasks with equal numbers of episodes. If the rates differ, the interval is conservative."""
     return Rate.of(sum(rate.successes for rate in rates), sum(rate.episodes for rate in rates))
 
 

@@ -30,7 +30,8 @@ class Suite:
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Named groups of tasks, each of which gets a mean of its own."""
     data: str
-    """Each task's --data, with {task} for its name ({task_} with underscores) and {file} for the user's data."""
+    """A template for each task's --data. {task} is the task's name, {task_} is that name with underscores for hyphens,
+    and {file} is the path of the user's data."""
     required_data: str | None = None
     """A description of the data that the user must give, if the suite takes any."""
     env: str
@@ -44,7 +45,7 @@ class Suite:
     """Whether one policy learns all tasks. Evaluation then cycles through them, also with reworded instructions."""
 
     def runs(self, tasks: Sequence[str]) -> Sequence[str]:
-        """Return the names of the runs, which are also their folders, that produce the results of these tasks."""
+        """Return the folder names of the training runs for `tasks`: one for each task, or one shared by all."""
         return [ALL] if self.one_policy else tasks
 
     def dataset(self, task: str, file: Path | None) -> str:

@@ -1,4 +1,4 @@
-"""Measures from the robot's recorded paths: the policy's reaction to the objects, camera delay, and task coverage."""
+"""Diagnostics from recorded trajectories: the policy's reaction to object positions, camera delay, and coverage."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ SHORTEST_STEPS = 12
 AT_THE_OBJECTS = (0.25, 0.5)
 """The part of an episode, as fractions of its length, in which the robot is taken to be at the objects."""
 UNDER_WAY = 0.1
-"""A gripper that changes within this fraction of an episode is only getting ready, and grasps nothing."""
+"""Gripper changes in this first fraction of an episode count as preparation, not as a grasp."""
 STOP_DISTANCE, STOP_SPEED = 0.15, 0.3
-"""The robot has stopped at something once it is this fraction of its path's extent from the start, and has slowed to
-this fraction of its top speed so far."""
+"""The robot counts as stopped at an object once it is `STOP_DISTANCE` times its path's extent from the start, and has
+slowed to `STOP_SPEED` times its top speed so far."""
 SMALLEST_SCALE = 0.3
-"""An entry that hardly moves is not magnified: its scale is at least this fraction of the largest in its vector."""
+"""The floor on an entry's scale, as a fraction of its vector's largest, so that near-constant entries stay small."""
 TRUSTED_FIT = 0.5
 
 
@@ -31,7 +31,7 @@ def _arm_entries(replay: Replay) -> list[int]:
 
 
 def _answering_values(replay: Replay, entries: Iterable[int]) -> list[np.ndarray]:
-    """Give the observed values that respond to these `entries` of the action, each as (steps, 1 or more)."""
+    """Return the state values that respond to the given action `entries`, as arrays of shape (steps, 1 or more)."""
     responses = replay.spec.action.responses
     return [
         replay.vectors[each.feature][:, slice(None) if each.index is None else [each.index]]
@@ -41,7 +41,7 @@ def _answering_values(replay: Replay, entries: Iterable[int]) -> list[np.ndarray
 
 
 def _episodes_by_task(replay: Replay) -> list[np.ndarray]:
-    """Group by instruction the indices of the episodes that are long enough to have a path."""
+    """Return one array of episode indices for each instruction, without episodes of under `SHORTEST_STEPS` steps."""
     starts, stops = replay.active.T
     episodes = np.flatnonzero(stops - starts >= SHORTEST_STEPS)
     tasks = replay.instructions.numbers[starts[episodes]] if replay.instructions else np.zeros(len(episodes))
@@ -60,8 +60,8 @@ def _warped_rows(replay: Replay, starts: np.ndarray, stops: np.ndarray) -> np.nd
 class _Paths:
     """The paths that the robot took in some episodes of one task, aligned in time so that they can be compared.
 
-    A stage is a step of the longest episode. The others are stretched evenly to its length or, if `warped`, aligned by
-    dynamic time warping. That matches the moments at which the robots are most alike, and so understates differences.
+    A stage is a timestep of the longest episode. The other episodes are stretched evenly to its length or, if `warped`,
+    aligned by dynamic time warping, which matches their most similar timesteps and so understates their differences.
     """
 
     def __init__(self, replay: Replay, episodes: np.ndarray, *, warped: bool) -> None:
@@ -71,12 +71,12 @@ class _Paths:
         starts = np.maximum(starts, replay.episode_start[starts] + 1)  # Each row needs an action before it.
         evenly = np.linspace(starts, self._stops - 1, (self._stops - starts).max()).round().astype(int)
         self.rows = _warped_rows(replay, starts, self._stops) if warped else evenly
-        """(stages, episodes): the row of each episode at each stage."""
+        """The dataset row of each episode at each stage, (stages, episodes)."""
         self.places = np.stack([self._place(entry) for entry in self._entries], -1, dtype=float)
-        """(stages, episodes, entries): where the robot is, in the units of its targets or of the sum of its steps."""
+        """The robot's position, (stages, episodes, entries), in action units. Delta actions are accumulated."""
         self.at_the_objects = slice(*(round(fraction * len(self.rows)) for fraction in AT_THE_OBJECTS))
         self.extent = float(np.linalg.norm(np.ptp(self.places.mean(1), axis=0)))
-        """The size of the mean path."""
+        """The diagonal of the mean path's bounding box, in the units of `places`."""
 
     def _place(self, entry: int) -> np.ndarray:
         replay, action = self._replay, self._replay.spec.action
@@ -89,7 +89,7 @@ class _Paths:
         return so_far[self.rows] - so_far[self.rows[0]]
 
     def first_grasp(self) -> slice | None:
-        """Find the stage at which most episodes' grippers first change, once the robot is under way."""
+        """Find the first stage after `UNDER_WAY` at which the median gripper action has moved by half its range."""
         start, entries = round(UNDER_WAY * len(self.rows)), self._replay.parts().get("gripper", [])
         grips = np.median(self._replay.actions[:, entries][self.rows], axis=1)
         changed = (np.abs(grips[start:] - grips[start]) > np.ptp(grips, axis=0) / 2).any(1)
@@ -104,11 +104,14 @@ class _Paths:
         return slice(stage := int(stopped.argmax()), stage + 1) if stopped.any() else None
 
     def mean_place(self, chunks: np.ndarray) -> np.ndarray:
-        """(..., entries): the mean place along `chunks` (..., steps, action size), in the units of `places`."""
+        """Return the mean position (..., entries) that `chunks` (..., steps, action size) command, as in `places`."""
         return np.where(self._adds_up, chunks.cumsum(-2, dtype=float), chunks)[..., self._entries].mean(-2)
 
     def motion(self, stages: int) -> np.ndarray:
-        """(stages, episodes, entries): how far the demonstrator moves over a chunk, from each of the first stages."""
+        """Return the mean displacement over the recorded chunk at each of the first `stages` stages.
+
+        The result is (stages, episodes, entries), in the units of `places`.
+        """
         replay, rows = self._replay, self.rows[:stages]
         ahead = np.minimum(rows[..., None] + np.arange(replay.spec.full_horizon), self._stops[:, None] - 1)
         before = np.where(self._adds_up, 0, replay.actions[rows - 1])
@@ -117,22 +120,26 @@ class _Paths:
 
 MOST_PARTNERS, MOMENTS = 10, 3
 STILL_TOGETHER = 0.15
-"""Scenes are swapped only until the robots have parted by this fraction of z. Later, the arm in a frame reveals z."""
+"""Scenes are swapped between episodes only until the robots' positions differ by this fraction of their later
+difference (z in `measure_reaction`). After that, the arm's own position in a frame would reveal z."""
 LEAST_SPREAD = 0.04
-"""If the paths meet to within this fraction of their extent, the objects are taken to lie in one place."""
+"""If the paths' spread falls to this fraction of their extent, the objects are taken to lie in the same place in every
+episode, and the reaction to them cannot be measured."""
 LEAST_CORRELATION, ENTRY_CORRELATION = 0.3, 0.7
-"""If x and z correlate less than the first limit, only entries that by themselves exceed the second limit count."""
+"""Thresholds on the correlation between early motion and later position (x and z in `measure_reaction`). If it is below
+`LEAST_CORRELATION` overall, only the action entries whose own exceeds `ENTRY_CORRELATION` are used."""
 OWN_FIT = 0.8
-"""An observed entry is the robot's own if the action's answers explain this fraction of its variance."""
+"""A state entry describes the robot, not the scene, if the entries that respond to the action linearly explain at least
+this fraction of its variance."""
 
 
 @dataclass(frozen=True)
 class Reaction:
     gain: float
     episodes: int
-    """The number of episodes whose scenes were shown."""
+    """The number of episodes whose scenes were shown to the policy together with other episodes' robot states."""
     unseen: bool
-    """Whether training saw none of those episodes."""
+    """Whether all of the episodes that supplied a scene were held out from training."""
 
 
 def measure_reaction(replay: Replay, most_episodes: int) -> Reaction | None:
@@ -168,7 +175,11 @@ def measure_reaction(replay: Replay, most_episodes: int) -> Reaction | None:
 
 
 def _swap_scenes(replay: Replay, paths: _Paths, shown: int, at_the_objects: slice) -> list[np.ndarray]:
-    """Sum y . z and x . z for each of the first `shown` episodes. The list is empty if the sums would tell nothing."""
+    """Return the sums (y . z, x . z) of `measure_reaction` for each of the first `shown` episodes of `paths`.
+
+    `at_the_objects` selects the stages at which z is measured. The list is empty if the paths do not reveal the
+    objects' positions.
+    """
     places = paths.places - paths.places.mean(1, keepdims=True)
     later = places[at_the_objects]
     z = later.mean(0)
@@ -192,7 +203,7 @@ def _swap_scenes(replay: Replay, paths: _Paths, shown: int, at_the_objects: slic
         now, history = replay.history(paths.rows[stage])
         if len(now) < len(z):  # A depth frame or a cloud is empty.
             continue
-        seeds = np.full(len(now), stage)  # With one noise for all, only the scene differs between two chunks.
+        seeds = np.full(len(now), stage)  # The same sampling noise for all, so that only the scene differs.
         plain = replay.policy.predict(history, seed=seeds, full=True)
         for a in range(shown):
             swapped = {name: np.where(which, history[name][a], history[name]) for name, which in scene.items()}
@@ -208,7 +219,10 @@ def _correlation(x: np.ndarray, z: np.ndarray, axis: tuple[int, ...] | None) -> 
 
 
 def _scene_inputs(replay: Replay, rows: np.ndarray) -> Arrays:
-    """Mark the part of each input that shows the scene and not the robot. `rows` are from before the objects move."""
+    """Return a boolean mask for each observation, True where it describes the scene and not the robot.
+
+    `rows` are dataset rows from before the objects move. Cameras and other sensors count wholly as scene.
+    """
     scene = {name: np.array(True) for name in replay.spec.sensors}
     if answering := _answering_values(replay, range(replay.spec.action_size)):
         robot = np.hstack([each[rows] - each[rows].mean(0, dtype=float) for each in answering])
@@ -221,15 +235,16 @@ def _scene_inputs(replay: Replay, rows: np.ndarray) -> Arrays:
 
 EPISODES, MOST_STEPS, BLOCK_STEPS, SIDE_PIXELS = 4, 200, 32, 64
 HARMLESS_S, HARMLESS_STEPS, LONGEST_S = 0.15, 3, 1.0
-"""An ordinary camera is late by less than the first two limits. A delay over the third is not looked for."""
+"""A camera delay of up to `HARMLESS_S` seconds or `HARMLESS_STEPS` steps is normal. The search ends at `LONGEST_S`."""
 LEAST_DELAY_CORRELATION, LEAST_GAIN = 0.45, 0.25
-"""A delay is reported if the correlation there is this high, and this much higher than at any harmless delay."""
+"""A camera delay is reported if arm speed and image change correlate above `LEAST_DELAY_CORRELATION` at that delay, and
+by `LEAST_GAIN` more than at any harmless delay."""
 
 
 def camera_delays(replay: Replay) -> dict[str, int]:
     """Find the cameras whose frames were recorded clearly later than the state, with each one's delay in steps.
 
-    A picture changes most when the arm moves fastest, so the one series is shifted along the other until they correlate
+    An image changes most when the arm moves fastest, so the delay is the lag at which image change and speed correlate
     best. Errors on held-out episodes cannot show this fault, since those episodes have it too.
     """
     hz, (starts, stops) = replay.spec.control_hz or DEFAULT_HZ, replay.active.T
@@ -260,7 +275,7 @@ def _small_frames(replay: Replay, name: str, span: slice) -> np.ndarray:
 
 
 def _changes(values: np.ndarray) -> np.ndarray:
-    """The change over two steps, since a slow camera shows each frame twice."""
+    """Return the differences over two timesteps, not one, since a slow camera repeats each frame."""
     return values[2:] - values[:-2]
 
 
@@ -285,7 +300,10 @@ class Coverage:
 
 
 def measure_coverage(replay: Replay) -> Coverage | None:
-    """Measure the worst covered task, by where the robot meets the objects and where it ends. None if none is known."""
+    """Return the coverage of the task with the sparsest training episodes, or None if no task can be measured.
+
+    Episodes are compared by the robot's position at the objects and at the episode's end.
+    """
     if not _arm_entries(replay):
         return None
     tasks = sorted((each[replay.trained[each]] for each in _episodes_by_task(replay)), key=len)

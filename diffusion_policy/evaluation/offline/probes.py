@@ -1,4 +1,4 @@
-"""Measuring action errors on recorded windows: the policy's, the policy's with an input hidden, and the baselines'."""
+"""Measuring action errors on recorded windows: for the policy, the policy with an input ablated, and the baselines."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,22 +20,27 @@ BLOCK_WINDOWS = 32
 
 @dataclass(frozen=True)
 class Errors:
-    """Mean absolute errors over a chunk, each (windows, action size). `now` and `episodes` locate the windows."""
+    """Mean absolute errors over a chunk, each (windows, action size).
+
+    `now` and `episodes` give each window's dataset row and episode index. `repeat` is the error of repeating the last
+    action, `baseline` that of a linear fit, and `shuffled` the policy's with one sensor's frames from another window.
+    """
 
     now: np.ndarray
     episodes: np.ndarray
     policy: np.ndarray
     by_step: dict[str, np.ndarray]
-    """The policy's error in each part of the action along the chunk, (windows, action_horizon)."""
+    """The policy's error at each timestep of the chunk, (windows, action_horizon), for "joints" and for "gripper"."""
     repeat: np.ndarray
     baseline: np.ndarray
     fair: np.ndarray
-    """The policy's error less half the distance between two of its draws: a proper score, which allows for variety."""
+    """The policy's error minus half the distance between two of its samples. This is a proper scoring rule, so it does
+    not penalise a policy for having several valid ways to act."""
     frozen: np.ndarray | None
     """The policy's error with the latest observation in place of the earlier ones. None if that changes nothing."""
     shuffled: dict[str, np.ndarray]
     seen: np.ndarray
-    """The policy's error on other windows, which it was trained on. There may be none."""
+    """The policy's error on a separate set of windows, which it was trained on. The array may be empty."""
     seen_episodes: np.ndarray
 
 
@@ -89,7 +94,7 @@ def measure_errors(replay: Replay, most: int, progress: bool) -> Errors:
 
 
 def _blocks(replay: Replay, moments: np.ndarray) -> Iterator[tuple[np.ndarray, Arrays]]:
-    """Yield the windows in blocks. Each is drawn from all the windows, so that frames can be shuffled within it."""
+    """Yield (rows, observation histories) in random batches, so that frames can be shuffled within a batch."""
     mixed = np.random.default_rng(0).permutation(moments)
     for block in np.array_split(mixed, -(-len(mixed) // BLOCK_WINDOWS)) if len(mixed) else ():
         now, history = replay.history(np.sort(block))  # Video is quicker to read in order.
@@ -100,9 +105,10 @@ def _blocks(replay: Replay, moments: np.ndarray) -> Iterator[tuple[np.ndarray, A
 def _baseline_chunks(replay: Replay, now: np.ndarray, *, motion: bool) -> np.ndarray:
     """Predict the chunks, (windows, action_horizon, action size), by a linear fit from the policy's observed vectors.
 
-    This baseline knows no more than the policy, unlike repeating the last action: a policy is not told that action, and
-    where joints trail their targets, or the action is a velocity, the state does not tell it either. With `motion` the
-    fit sees the earlier steps too. It learns from the policy's training windows or, without any, from other episodes.
+    This baseline has no more information than the policy. Repeating the last action has more: the policy does not
+    observe that action, and the state does not reveal it if joints lag their targets or the action is a velocity. With
+    `motion`, the fit also gets the state's recent changes. It is fitted on the policy's training windows or, if there
+    are none, by cross-validation.
     """
     if len(replay.seen):
         return _predicted(replay, replay.spread(replay.seen, MOST_WINDOWS), now, motion)
@@ -141,7 +147,7 @@ def _predicted(replay: Replay, learned: np.ndarray, now: np.ndarray, motion: boo
 
 
 def _tracked_positions(replay: Replay, now: np.ndarray) -> np.ndarray:
-    """(windows, action size): where the robot is, in the action's units, or zero where no observed entry tracks it.
+    """Return the robot's position in action units, (windows, action size), with 0 where no state entry tracks it.
 
     The robot profile says which entries are tracked. The baseline fits their targets as offsets from these positions.
     """
@@ -174,7 +180,7 @@ def _best_ridge(x: np.ndarray, y: np.ndarray, half: np.ndarray) -> float:
 
 
 def _least_absolute(x: np.ndarray, y: np.ndarray, ridge: float) -> np.ndarray:
-    """Fit towards the least absolute error, which is what is measured. Least squares would blur a gripper's values."""
+    """Fit weights for the least absolute error, which is the reported metric. Least squares would blur a gripper."""
     weights = _solve(x, y, ridge)
     for _ in range(4):
         errors = np.abs(x @ weights - y).mean(1, keepdims=True)

@@ -34,7 +34,7 @@ Trace = tuple[str, np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class _Stated:
-    """What a policy's description says of its training data. The fields are those of `PolicyConfig`."""
+    """The facts about its training data that a policy's metadata holds. The fields are those of `PolicyConfig`."""
 
     columns: dict[str, str] = field(default_factory=dict)
     action_columns: str | None = None
@@ -49,14 +49,14 @@ class Origin(_Stated):
 
 
 def origin_of(policy: Policy, source: EpisodeSource) -> Origin:
-    """Find out what a policy knows of its training data, whether it is a checkpoint, an export or a server."""
+    """Read a policy's spec and the facts about its training data, from a checkpoint, an export or a server."""
     facts = about(policy)
     try:
         origin = Origin(spec=policy.spec, **vars(msgspec.convert(facts.get("data", {}), _Stated)))
         environment = msgspec.convert(facts.get("environment"), Environment | None)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"The policy's description is damaged ({error}). Export or serve it again.") from error
-    # An export that states nothing calls its features by their columns, unless its task named them.
+    # In an export with no data metadata, features are named after dataset columns, unless its task renamed them.
     named = all(name.partition("[")[0] in source.columns for name in policy.spec.vectors + policy.spec.sensors)
     if "data" in facts or named or not environment or not kinds.lookup("tasks", environment.id):
         return origin
@@ -64,7 +64,11 @@ def origin_of(policy: Policy, source: EpisodeSource) -> Origin:
 
 
 class Replay:
-    """A dataset as a policy would observe it. A window is identified by its row `now`, at which the policy plans."""
+    """A dataset as a policy would observe it.
+
+    A window is an observation history and the action chunk that follows. It is identified by `now`, the dataset row of
+    its latest observation and first action.
+    """
 
     def __init__(self, policy: Policy, source: EpisodeSource, instruction: str | None) -> None:
         self.policy, self.source, self.spec = policy, source, policy.spec
@@ -83,13 +87,13 @@ class Replay:
         known = self.spec.action.names or layout.action.feature.names
         self.names = list(known or (f"action[{index}]" for index in range(self.spec.action_size)))
         self.action = profiled_action(self.actions, self.vectors, source.episode_ends, self.spec.action)
-        """The action with the policy's robot profile or, if the policy has none, with one fitted to this data."""
+        """The action's `Feature`, with the policy's robot profile or, if it has none, one fitted to this data."""
         self.roles = self.action.roles or ()
 
         # Training trims idle starts and ends, and any policy would be right there.
         action = replace(self.spec.action, roles=self.roles)
         self.active = active = active_rows(self.actions, self.vectors, source.episode_ends, action)
-        """(episodes, 2): the start and the stop of each episode without its idle steps."""
+        """The start and stop rows of each episode after trimming its idle start and end, (episodes, 2)."""
         every = self._moments(spans[:, 0], spans[:, 1])
         if not len(every):
             raise DataError(
@@ -100,13 +104,13 @@ class Replay:
         cuts = (spans[:, 0] + [origin.trained_on.get(each, 0) for each in self.hashes])[self.episode_of[every]]
         unseen = every >= cuts
         self.trained = np.array([each in origin.trained_on for each in self.hashes])
-        """bool (episodes,): the episodes that training is known to have seen, whole or in part."""
+        """A boolean mask (episodes,) of the episodes that the policy is known to have trained on, even in part."""
         self.records_episodes = bool(origin.trained_on)
         self.held_out = bool(unseen.any()) and self.records_episodes
         self.judged = every[unseen] if self.held_out else every
-        """The windows to measure on: the held-out ones, or all if there are none."""
+        """The rows of the windows to evaluate: the held-out windows, or all windows if none is held out."""
         self.seen = every[(every + self.spec.action_horizon <= cuts) & self.held_out]
-        """The windows that training saw. It is empty unless others are held out."""
+        """The rows of the windows that the policy was trained on. It is empty if no window is held out."""
         self.only_ends = self.held_out and bool((cuts > self.episode_start[every])[unseen].all())
         """Whether the only held-out windows are the ends of episodes that were trained on."""
         if not self.records_episodes:
@@ -140,7 +144,7 @@ class Replay:
         return {name: entries.tolist() for name, entries in parts.items() if len(entries)}
 
     def spread(self, moments: np.ndarray, most: int) -> np.ndarray:
-        """Choose up to `most` of the windows: equally many from each task, dataset and episode, and evenly spaced."""
+        """Choose up to `most` of the rows `moments`, evenly spaced and balanced over tasks, datasets and episodes."""
         if not len(moments):
             return moments
         _, episodes, counts = np.unique(self.episode_of[moments], return_inverse=True, return_counts=True)
@@ -156,18 +160,21 @@ class Replay:
         return moments[:most]
 
     def dataset_of(self, now: np.ndarray) -> np.ndarray:
-        """The index of each window's dataset among those that were joined."""
+        """Return the index, in `source.parts`, of the dataset that holds each of the rows `now`."""
         return np.searchsorted(np.cumsum([part.steps for part in self.source.parts]), now, side="right")
 
     def observed_rows(self, now: np.ndarray) -> np.ndarray:
         return np.maximum(now[:, None] + np.arange(1 - self.spec.obs_horizon, 1), self.episode_start[now, None])
 
     def recorded(self, now: np.ndarray) -> np.ndarray:
-        """(windows, action_horizon, action size): the recorded chunk of each window."""
+        """Return the recorded action chunk that starts at each row of `now`, (windows, action_horizon, action size)."""
         return self.actions[now[:, None] + np.arange(self.spec.action_horizon)]
 
     def history(self, now: np.ndarray) -> tuple[np.ndarray, Arrays]:
-        """Return the windows and their observations, without those whose depth or cloud is empty: a policy refuses."""
+        """Return the usable rows of `now`, and their observation histories, each (windows, obs_horizon, ...).
+
+        A window with an empty depth frame or point cloud is dropped, because a policy would reject it.
+        """
         rows = self.observed_rows(now)
         history = {name: values[rows] for name, values in self.vectors.items()}
         if self.instructions:
@@ -183,7 +190,7 @@ class Replay:
         return now[filled], {name: values[filled] for name, values in history.items()}
 
     def gaps(self, chunks: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """The absolute differences between two arrays of chunks, with each rotation in its nearer form."""
+        """Return |chunks - others|, after writing each rotation in its equivalent form that is nearest to `others`."""
         return np.abs(aligned(self.spec.action, chunks, others) - others)
 
     def traces(self) -> list[Trace]:

@@ -42,7 +42,7 @@ class EpisodeErrors:
     """A hash of the episode's actions, by which two results are paired."""
     windows: int
     errors_by_step: dict[str, list[float]]
-    """Each part's error at each step of the chunk."""
+    """The mean error at each timestep of the chunk, for each part of the action ("joints" and "gripper")."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class DataResult:
     """The error on windows that training saw or may have seen. It is given only if `action_error` is None."""
     repeat_last_action_error: float
     shuffled_camera_errors: dict[str, float]
-    """For each camera, the error when it shows another window's frames."""
+    """The action error for each camera when its frames are replaced by those of another window."""
     errors_by_dimension: list[float]
     repeat_errors_by_dimension: list[float]
     errors_by_task: dict[str, float] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class DataResult:
     windows: int
     names: list[str] = field(default_factory=list)
     baseline_errors_by_dimension: list[float] = field(default_factory=list)
-    """The errors of a linear fit from the vectors that the policy observes."""
+    """The error in each action dimension of the baseline, a linear fit from the vectors that the policy observes."""
     parts: dict[str, PartErrors] = field(default_factory=dict)
     by_episode: list[EpisodeErrors] = field(default_factory=list)
     reaction: float | None = None

@@ -13,29 +13,30 @@ from diffusion_policy.evaluation.offline.result import Finding, PartErrors
 from diffusion_policy.evaluation.statistics import FEWEST_EPISODES, MARGIN, Ratio, paired_ratio, unpaired_ratio
 
 NEGLIGIBLE = 1e-3
-"""This fraction of a part's deviation is added to both sides of a ratio, so that two tiny errors count as equal."""
+"""A constant added to both errors of a ratio, in standard deviations of the action, so that tiny errors are equal."""
 TURNS = 0.25
-"""The turns of the motion are this fraction of the windows: those in which the baseline errs most."""
+"""The fraction of windows that count as turns of the motion: those in which the linear baseline's error is largest."""
 WINDOWS_PER_SCENE = 32
-"""Showing an episode's scene to other robots takes about as many chunks as this many windows."""
+"""The reaction test uses one episode per this many evaluated windows, since the two need about as many predictions."""
 METRICS_FILE = "metrics.jsonl"
 RISEN, STILL_FALLING = 1.1, 0.9
 NO_GAIN = 0.95
 """A policy beats the baseline only with less than this fraction of the baseline's error."""
 EXACT = 0.005
-"""An error below this fraction of a part's deviation is good, whatever the baseline's is."""
+"""An error below this fraction of the recorded actions' standard deviation is good, whatever the baseline's error."""
 FAR_WORSE = 2.0
 """An error this many times that of repeating the last action is a problem."""
 MATTERS, LEANS = 1.05, 1.25
-"""The factors by which the error must rise without a camera, and without the earlier steps, to show their use."""
+"""The factors by which the error must rise to show that the policy uses an input: `MATTERS` when a camera's frames are
+shuffled, and `LEANS` when the earlier observations are hidden."""
 FORESEES = 0.8
 """A policy does more than copy its own motion if its error at the turns is below this fraction of the baseline's."""
 REACTS, REACTS_FULLY = 0.65, 0.8
-"""The reactions to the objects, as fractions of the demonstrator's, that count as partial and as full."""
+"""The thresholds on the gain of `measure_reaction` for a partial and a full reaction to the objects' positions."""
 WIDE_GAP = 0.1
-"""Neighbouring demonstrations are far apart from this fraction of the extent of the robot's path."""
+"""Demonstrations count as sparse if the mean distance to the nearest one exceeds this fraction of the path's extent."""
 FEW_DEMONSTRATIONS = 10
-"""Fewer demonstrations may lie close together by chance."""
+"""With fewer demonstrations than this, more are always advised, since so few may lie close together by chance."""
 
 
 class Evidence:
@@ -45,7 +46,7 @@ class Evidence:
         self.replay, self.errors, self._entries = replay, errors, replay.parts()
         deviations = replay.actions[np.concatenate([replay.judged, replay.seen])].std(0, dtype=float)
         self.deviations = {name: float(deviations[own].mean()) for name, own in self._entries.items()}
-        """The standard deviation of each part's recorded actions: a yardstick for errors, and no entry's scale."""
+        """The recorded actions' mean standard deviation in each part (joints, gripper), used only to judge errors."""
         self.moving = [name for name, each in self.deviations.items() if each] or list(self._entries)
         self.main = self.moving[0]
         """The part that the verdict is mainly about: the joints, unless only a gripper moves."""
@@ -68,11 +69,11 @@ class Evidence:
         )
 
     def ratio(self, top: np.ndarray, bottom: np.ndarray, part: str | None = None) -> Ratio:
-        """The ratio of two errors, each (windows, action size), in one part of the action or in all."""
+        """Return mean `top` over mean `bottom`, both errors (windows, action size), in `part` or the whole action."""
         return paired_ratio(self._scaled(top, part), self._scaled(bottom, part), self.errors.episodes)
 
     def at_turns(self) -> Ratio:
-        """The ratio of the policy's error to the baseline's, in the windows where going on as before is most wrong."""
+        """Return the policy's error over the linear baseline's, in the windows where the baseline errs most."""
         policy, baseline = self._scaled(self.errors.policy, self.main), self._scaled(self.errors.baseline, self.main)
         turns = baseline >= np.quantile(baseline, 1 - TURNS)
         return paired_ratio(policy[turns], baseline[turns], self.errors.episodes[turns])
@@ -87,7 +88,7 @@ class Evidence:
         )
 
     def _scaled(self, errors: np.ndarray, part: str | None = None) -> np.ndarray:
-        """(windows,): the errors, each part divided by its deviation, since a gripper seldom has the joints' units."""
+        """Average `errors` to (windows,), dividing each part by its standard deviation, since their units differ."""
         names = [part] if part else self.moving
         scaled = [errors[:, self._entries[name]].mean(1) / (self.deviations[name] or 1) for name in names]
         return np.mean(scaled, axis=0) + NEGLIGIBLE
@@ -280,7 +281,10 @@ def _copying(evidence: Evidence, *, sees: bool) -> Finding:
 
 
 def _more_data(evidence: Evidence) -> Finding:
-    """Advise on more demonstrations by their coverage alone, since longer training always widens the held-out gap."""
+    """Advise whether to record more demonstrations, from how densely they cover the task.
+
+    The gap between held-out and training error is reported but not used, since longer training always widens it.
+    """
     topic, coverage, gap = "demonstrations", evidence.coverage, evidence.over_seen()
     fit = f" The error on unseen windows is {gap} that on training windows, which need not cost success." if gap else ""
     if coverage is None:
@@ -304,7 +308,7 @@ class _Record(msgspec.Struct):
 
 
 def curve_finding(run: Path | None) -> Finding:
-    """Say what the course of the held-out error in training means. `run` is the training folder, if it is known."""
+    """Interpret how the held-out error changed during training. `run` is the run folder, or None if it is unknown."""
     try:
         records = msgspec.json.Decoder(_Record).decode_lines((run / METRICS_FILE).read_bytes()) if run else []
     except (OSError, msgspec.MsgspecError):

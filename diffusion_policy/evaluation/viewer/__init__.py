@@ -1,1 +1,1 @@
-"""Showing datasets and trials in Rerun, with what a policy makes of them."""
+"""Showing datasets and robot trials in Rerun, optionally overlaid with a policy's detections and predicted actions."""

@@ -1,4 +1,4 @@
-"""What the viewer shows of one episode, and the layout of its window."""
+"""Sending one episode's data to Rerun, and laying out the viewer's window."""
 
 import logging
 import math
@@ -101,7 +101,7 @@ class EpisodeView:
         recording.states(("controller",), np.array(list(MODES))[np.where(holding, 2, easing)], MODES)
 
     def _send_plans(self, recording: Recording, robot: Robot, plans: Plans) -> None:
-        """Plot, at each step, the action that the latest plan has for that step."""
+        """Plot, at each timestep, the action that the most recently predicted chunk holds for that timestep."""
         latest = np.searchsorted(plans.steps, self.steps, side="right") - 1
         steps, latest = self.steps[latest >= 0], latest[latest >= 0]
         within = (age := steps - plans.steps[latest]) < plans.actions.shape[1]

@@ -20,7 +20,7 @@ PROFILED_STEPS = 5000
 MAX_ENTRIES = 128
 """Wider vectors, such as embeddings, are not plotted."""
 SAME_UNITS = (0.8, 1.25)
-"""A state that follows its target at a scale within this range is plotted as it was recorded."""
+"""A state entry is plotted without rescaling if its scale relative to its action entry lies in this range."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Joint:
     name: str
     response: Response | None
     rest: float | None
-    """The action that means no motion, if the action is a step or a velocity."""
+    """The action value that commands no motion if this entry is a delta or a velocity, and otherwise None."""
     state_name: str
 
     def state(self, vectors: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        """What the robot did, (steps,), in the action's units."""
+        """Return the joint's measured position or motion, (steps,), in action units. None if no state tracks it."""
         if (response := self.response) is None or response.feature not in vectors:
             return None
         values = vectors[response.feature][:, response.index]
@@ -53,7 +53,7 @@ def plotted_vectors(source: EpisodeSource) -> list[str]:
 
 
 def read_numbers(source: EpisodeSource, view: ColumnView, start: int, stop: int) -> np.ndarray:
-    """Read (steps, size) with any NaN left in, since a faulty episode is the one that people want to see."""
+    """Read rows `start` to `stop` of `view` as (steps, size). NaN is kept, so that faulty episodes can be viewed."""
 
     def read(key: str) -> np.ndarray:
         return source.read_stored(key, start, stop).reshape(stop - start, -1).astype(np.float64)
@@ -62,7 +62,7 @@ def read_numbers(source: EpisodeSource, view: ColumnView, start: int, stop: int)
 
 
 def robot_of(source: EpisodeSource) -> Robot:
-    """Find the action, the states and their pairs, from a robot profile fitted to the dataset's first steps."""
+    """Find the action and state columns, and pair their entries by a robot profile fitted to the first timesteps."""
     try:
         action = view_of(source, default_action(source))
     except DataError:
@@ -94,7 +94,7 @@ def joints_of(spec: Spec) -> list[Joint]:
 
 
 def _response_by_name(spec: Spec, name: str) -> Response | None:
-    """Find the state entry called `name`. A joint that never moved shows no response, but still has its name."""
+    """Find the state entry called `name`. This pairs a joint that never moved, for which no response can be fitted."""
     named = ((key, spec.observations[key].names or ()) for key in spec.vectors)
     return next((Response(key, names.index(name)) for key, names in named if name in names), None)
 

@@ -1,4 +1,4 @@
-"""What a policy adds to an episode: its crops, the hands and objects that it finds, its plans and its alarms."""
+"""Overlaying an episode with a policy's image crops, detected hands and objects, predicted action chunks and alarms."""
 
 import logging
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ RIDGE = 1e-2
 
 
 class Overlay:
-    """A policy, and where its observations lie in a dataset."""
+    """A policy to overlay on a dataset, with the mapping from its observations to the dataset's columns."""
 
     def __init__(self, policy: Policy, source: EpisodeSource, instruction: str | None) -> None:
         self.policy, self.source, self.instruction = policy, source, instruction
@@ -55,10 +55,10 @@ class Overlay:
 
 
 class EpisodeOverlay:
-    """Call `add` for each block of steps in turn, and then `draw_plans`."""
+    """Draws a policy's overlay on one episode. Call `add` for each block of timesteps in order, then `draw_plans`."""
 
     def __init__(self, overlay: Overlay, recording: Recording, start: int, stop: int, *, seed: int | None) -> None:
-        """`seed` fixes the plans' noise. It is None for a trial, which has its own plans."""
+        """`seed` fixes the sampling noise. It is None for a robot trial, whose recorded chunks are shown instead."""
         self._overlay, self._recording, self._start = overlay, recording, start
         self._vectors = {
             name: read_numbers(overlay.source, view, start, stop) for name, view in overlay.robot.states.items()
@@ -68,7 +68,7 @@ class EpisodeOverlay:
         self.planner = None if seed is None else _OfflinePlanner(overlay.policy, seed)
 
     def add(self, steps: np.ndarray, frames: Mapping[str, np.ndarray]) -> None:
-        """Plan and perceive at `steps`. `frames` holds each sensor column that could be read there."""
+        """Run the policy at `steps` and draw its detections. `frames` maps each readable sensor column to its data."""
         overlay, spec = self._overlay, self._overlay.policy.spec
         if not frames.keys() >= set(overlay.column_of.values()):
             return
@@ -125,13 +125,13 @@ class EpisodeOverlay:
 class _OfflinePlanner:
     """Replays a recorded episode through a controller, for the plans and alarms that the policy would have given.
 
-    It stands in for the policy towards the controller, so that it can keep each plan.
+    The controller calls this object in place of the policy, so that each predicted chunk can be stored.
     """
 
     def __init__(self, policy: Policy, seed: int) -> None:
-        # The speed that a server asks of a robot does not hold for a recording.
+        # Drop a server's options, such as a reduced speed, which do not apply to recorded data.
         self._policy, self.spec, self.about = policy, policy.spec, about(policy) | {served.KEY: None}
-        # No robot follows these actions, so the guards and the clock have nothing to judge.
+        # No robot executes these actions, so the limits, observation checks and staleness check are turned off.
         self._controller = Controller(self, seed, limits=False, check_observations=False, max_age_s=NEVER_STALE_S)
         self._step = 0
         self._plans: dict[int, np.ndarray] = {}
@@ -199,12 +199,12 @@ def planned_states(
 
 
 def _commanded_motion(spec: Spec, before: np.ndarray, chunks: np.ndarray) -> np.ndarray:
-    """How far `chunks` (count, horizon, size) tell the robot to go, after the actions `before` (count, size)."""
+    """Return the displacement that `chunks` (count, horizon, size) command after the actions `before` (count, size)."""
     return np.where(spec.action.moves, (chunks - spec.action.at_rest).cumsum(1), chunks - before[:, None])
 
 
 def _motion_gains(spec: Spec, vectors: Mapping[str, np.ndarray], actions: np.ndarray) -> dict[str, np.ndarray]:
-    """Each vector's change for a unit of commanded motion, (action size, size), by ridge regression."""
+    """Fit, by ridge regression, each state vector's change per unit of commanded motion, (action size, state size)."""
     horizon = min(spec.action_horizon, len(actions) // 2)
     starts = np.arange(1, len(actions) - horizon) if horizon else np.arange(0)
     chunks = actions[starts[:, None] + np.arange(max(horizon, 1))]

@@ -1,6 +1,6 @@
-"""What a network makes of frames: the crops that its encoders get, and where it takes the hands and objects to be.
+"""Extracting from a network the image crops that its encoders get, and its estimates of hand and object positions.
 
-Crops and objects are caught by hooks while the network itself runs, so they cannot differ from what it uses.
+Forward hooks capture the crops and objects while the network runs, so they are exactly those that it uses.
 """
 
 from collections.abc import Mapping
@@ -27,14 +27,15 @@ SHIFT_CELLS = 24
 
 @dataclass
 class Perceived:
-    """What was found, by camera. A place is (x, y) in fractions of the frame's width and height, from the top left."""
+    """The crops and detections, by camera. Positions are (x, y) in fractions of the frame's size, from the top left."""
 
     crops: dict[tuple[str, str], np.ndarray] = field(default_factory=dict)
     """The crops by camera and title, uint8 (steps, height, width, 3)."""
     objects: dict[str, np.ndarray] = field(default_factory=dict)
     """The objects' places (steps, points, 2), with NaN for a point that is not seen."""
     shifts: dict[str, np.ndarray] = field(default_factory=dict)
-    """How far a camera's move has shifted each cell of the demonstrations' view, (steps, 2, cells, cells)."""
+    """The image shift caused by a camera that has moved since the demonstrations, sampled on a grid over the original
+    view: (steps, 2, cells, cells), as (x, y) in fractions of the frame's size."""
 
 
 class Perception:
@@ -97,7 +98,10 @@ class Perception:
         return found
 
     def hands(self, camera: str, vectors: Mapping[str, np.ndarray], shifts: np.ndarray) -> np.ndarray:
-        """The hands' places (rows, steps, hands, 2), for states (rows, steps, size) and each row's camera `shifts`."""
+        """Locate the hands in the frame, (rows, steps, hands, 2), from the state `vectors`, each (rows, steps, size).
+
+        `shifts` (rows, 2, cells, cells) corrects for a moved camera, as in `Perceived.shifts`.
+        """
         encoder = self._hands[camera]
         states = torch.from_numpy(np.concatenate([vectors[name] for name in encoder.vectors], -1)).float()
         with torch.inference_mode():
@@ -114,7 +118,7 @@ def _shift_field(live_pixels: Tensor | None, count: int) -> np.ndarray:
 
 
 def _moved(places: np.ndarray, shifts: np.ndarray) -> np.ndarray:
-    """Map `places` (rows, n, m, 2) from the demonstrations' view to each row's frame."""
+    """Map image positions (rows, n, m, 2) from the demonstrations' camera view to the moved camera's, by `shifts`."""
     grid = torch.from_numpy(2 * np.nan_to_num(places) - 1).float()
     sampled = functional.grid_sample(torch.from_numpy(shifts).float(), grid, padding_mode="border", align_corners=False)
     return places + sampled.permute(0, 2, 3, 1).numpy()

@@ -115,12 +115,12 @@ class Recording:
         colour: Colour | None = None,
         times_s: np.ndarray | None = None,
     ) -> None:
-        """Lines over time, from `values` (steps, len(names)). `times_s` places values that lie between the steps."""
+        """Plot `values` (steps, len(names)) as lines over time. `times_s` overrides the steps' own timestamps."""
         self.style(entity, rr.SeriesLines(names=list(names), colors=colour and [colour]))
         self._send(entity, steps, rr.Scalars.columns(scalars=values), times_s)
 
     def dots(self, entity: Entity, steps: np.ndarray, pixels: np.ndarray, colours: Sequence[Colour]) -> None:
-        """Dots on a picture, from `pixels` (steps, count, 2). NaN hides one."""
+        """Draw dots on an image at `pixels` (steps, count, 2). A dot with a NaN coordinate is hidden."""
         shown = np.isfinite(pixels).all(-1)
         palette = np.resize(np.array(colours, np.uint8), (pixels.shape[1], 3))
         self.style(entity, rr.Points2D.from_fields(radii=rr.Radius.ui_points(4)))
@@ -128,7 +128,7 @@ class Recording:
         self._send(entity, steps, columns.partition(shown.sum(1)))
 
     def paths(self, entity: Entity, steps: np.ndarray, pixels: np.ndarray, colour: Colour) -> None:
-        """Lines on a picture, from `pixels` (steps, count, length, 2). NaN ends one early."""
+        """Draw polylines on an image through `pixels` (steps, count, length, 2). Points that are NaN are skipped."""
         strips = [line[np.isfinite(line).all(-1)] for line in pixels.reshape(-1, *pixels.shape[2:])]
         self.style(entity, rr.LineStrips2D.from_fields(colors=[colour], radii=rr.Radius.ui_points(1.5)))
         self._send(entity, steps, rr.LineStrips2D.columns(strips=strips).partition([pixels.shape[1]] * len(steps)))
@@ -137,7 +137,7 @@ class Recording:
         self._send(("events",), np.array([step]), rr.TextLog.columns(text=[text], level=[level]))
 
     def states(self, entity: Entity, labels: np.ndarray, colours: Mapping[str, Colour]) -> None:
-        """A coloured lane, from one text for each step."""
+        """Draw a coloured timeline of discrete states, from `labels`, which holds one string for each timestep."""
         self.style(entity, rr.StateConfiguration(values=list(colours), colors=list(colours.values())))
         steps = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
         self._send(entity, steps, rr.StateChange.columns(state=labels[steps].tolist()))
@@ -172,7 +172,7 @@ def writing(path: Path) -> Iterator[Write]:
     remedy = "Check space and permissions, or choose another place with --save."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Each piece arrives with an index of its own, which cannot simply be appended. `filter` streams them under one.
+        # Each encoded piece has its own index, so pieces cannot be concatenated. `rrd filter` merges them as a stream.
         with scratch_path(path) as partial:
             arguments = ("rrd", "filter", "--output", str(partial.absolute()))
             with _rerun(arguments, f"Cannot write {path}", remedy) as write:
@@ -206,7 +206,7 @@ def _rerun(arguments: tuple[str, ...], failure: str, remedy: str) -> Iterator[Wr
                 all_taken = True
             status = process.wait()
         except BaseException:
-            with suppress(psutil.NoSuchProcess):  # That Python only launches the program itself.
+            with suppress(psutil.NoSuchProcess):  # The Python process is a launcher, so kill its children too.
                 for each in (*process.children(recursive=True), process):
                     each.kill()
             process.wait()

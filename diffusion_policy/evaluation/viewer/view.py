@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WINDOW_BYTES, WINDOW_EPISODES = 2**29, 100
-"""Unless episodes were chosen, the window gets no more of them past either limit, so that it opens soon."""
+"""Without --episodes or --save, loading stops at this many bytes or episodes, so that the window opens quickly."""
 
 
 @dataclass(frozen=True)

@@ -36,14 +36,15 @@ HUMAN_TASKS: dict[str, tuple[Scene, int]] = {
 START_SEEDS = sorted(range(50), key=str)
 """The seed of each episode's start. The public datasets list the recordings in the order of their file names."""
 ATTEMPTS, LARGEST_SHIFT_M = 30, 0.002
-"""Insertions are so tight that half fail when they are played again. Those are retried with the objects moved."""
+"""The number of tries to replay a demonstration, and the largest random shift of the objects on a retry. Insertions are
+so tight that half fail when replayed from their exact start."""
 
 
 class TransferCube(ScriptedTask):
     packages = ("gym-aloha",)
     demonstrations = 50
     max_steps = 400
-    """The step limit is ACT's. gym-aloha registers 300."""
+    """The step limit that ACT (Zhao et al., 2023) uses. gym-aloha registers 300."""
     control_hz = 50.0
     action_roles = (("position",) * 6 + ("gripper",)) * 2
 
@@ -105,7 +106,7 @@ def replayed_data(name: str, *, moved: bool = False) -> Path:
 
 
 def _successful_start(world: AlohaWorld, seed: int, actions: np.ndarray) -> np.ndarray | None:
-    """Find shifts (2, 2) of the objects from the seed's start with which `actions` succeed. The first try has none."""
+    """Find (x, y) shifts of the two objects, (2, 2) in metres, with which `actions` succeed. Zero is tried first."""
     random = np.random.default_rng(seed)
     for attempt in range(ATTEMPTS):
         shifts_m = random.uniform(-LARGEST_SHIFT_M, LARGEST_SHIFT_M, (2, 2)) * (attempt > 0)

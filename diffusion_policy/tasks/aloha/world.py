@@ -80,7 +80,7 @@ class AlohaWorld(World):
         self._task.before_step(action, self._physics)  # Not clipped: the declared box leaves out valid joint angles.
         try:
             self._physics.step(self._substeps)
-        except self._aloha.control.PhysicsError:  # MuJoCo has put everything back, so the episode can only fail.
+        except self._aloha.control.PhysicsError:  # MuJoCo has reset its state, so the episode can only fail.
             self._unstable = True
         if self._unstable:
             return 0.0, False

@@ -27,11 +27,11 @@ CACHE_FOLDER = "arms-1"
 ATTEMPTS_PER_EPISODE = 50
 MOVED = "moved:"
 TOLERANCE = 0.2
-"""A policy's action is wrong if an entry differs from the script's by more than this. Actions go from -1 to 1."""
+"""The script counts a policy's action as wrong if an entry, in [-1, 1], differs from its own by more than this."""
 PATIENCE_STEPS = 3
 """The script takes over after this many wrong steps in a row. More would teach recovery, not avoiding the mistake."""
 LATEST_TAKEOVER = 0.6
-"""The script takes over in any case at this fraction of the step limit."""
+"""The script takes over at this fraction of the step limit at the latest, even if no action was wrong."""
 
 
 def cached_dataset(

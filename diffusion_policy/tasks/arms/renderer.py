@@ -1,7 +1,7 @@
-"""Drawing a MuJoCo scene on a CPU, where the time goes on triangles and not on pixels.
+"""Rendering a MuJoCo scene on a CPU, where the cost depends on the number of triangles rather than of pixels.
 
-There are no reflections or multisampling, and shadows only in changed light. Without shadows, two savings leave the
-picture as it is: what lies outside the view is left out, and a fixed camera draws what cannot move once an episode.
+There are no reflections or multisampling, and shadows only under the `light` change. Without shadows, two lossless
+savings apply: geoms outside the view are culled, and a fixed camera renders static geoms once per episode.
 """
 
 import atexit

@@ -42,12 +42,12 @@ CLUTTER_HUES = (0.1, 0.85)
 PLACING_ATTEMPTS = 1000
 LAMP_TURN_DEGREES, BRIGHTNESS = 45.0, (0.5, 1.4)
 WARMTH = 0.2
-"""Red is raised by up to this fraction and blue is lowered as much, or the other way round."""
+"""The largest colour shift of the light: red changes by up to this fraction, and blue by the opposite amount."""
 
 
 @dataclass(frozen=True)
 class Room:
-    """The ways in which every episode differs from the standard scene."""
+    """The visual changes applied to every episode: `changes` has keys of `CHANGES`, and `nudged` adds a `Nudge`."""
 
     changes: frozenset[str] = frozenset()
     nudged: bool = False
@@ -71,7 +71,7 @@ def room_of_demonstration(number: int, moved: bool) -> Room:
 
 
 class Workspace(NamedTuple):
-    """Where clutter may stand at the start of an episode, in the world's x and y."""
+    """The rectangle, in world x and y, in which clutter may be placed at the start of an episode."""
 
     low_m: tuple[float, float]
     high_m: tuple[float, float]
@@ -88,7 +88,7 @@ class Clutter(NamedTuple):
 
 
 class Nudge:
-    """One episode's bumped camera, changed brightness and sensor noise. The seed chooses directions, never sizes."""
+    """A small change to one episode's camera pose, brightness and noise. Sizes are fixed; directions are random."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -105,7 +105,7 @@ class Nudge:
 
 
 class Appearance:
-    """How the room looks in one episode. Make it just after the reset, while everything is at its start."""
+    """The visual changes of a `Room` as sampled for one episode. Create it just after the reset, before any step."""
 
     def __init__(self, room: Room, seed: int, model: Any, data: Any, workspace: Workspace) -> None:
         self._model, self._data = model, data

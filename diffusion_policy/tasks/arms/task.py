@@ -106,7 +106,7 @@ class _ArmSimulator(MappedSimulator):
 
 
 class _OneEpisode:
-    """Runs one episode. Batches would gain little, since a model takes a second to load and rendering dominates."""
+    """A `Simulator` for a single episode. Batching would gain little: a model loads slowly and rendering dominates."""
 
     def __init__(self, world: World | _RemoteWorld, keys: list[str], vectors: list[str]) -> None:
         self._world, self._keys, self._vectors = world, keys, vectors
@@ -135,7 +135,7 @@ class _OneEpisode:
         return self._world
 
     def close(self) -> None:
-        if isinstance(self._world, _RemoteWorld):  # The task keeps its own, for the next check and for videos.
+        if isinstance(self._world, _RemoteWorld):  # The task reuses a local world, for rollouts and videos.
             self._world.close()
 
 

@@ -17,7 +17,7 @@ Script = Callable[[], np.ndarray]
 
 
 class World(ABC):
-    """A MuJoCo scene with cameras. A suite implements `action_size`, `vectors`, `workspace`, `_reset` and `_step`."""
+    """A MuJoCo scene with cameras. Subclasses implement `action_size`, `vectors`, `workspace`, `_reset` and `_step`."""
 
     hidden_groups: tuple[int, ...] = ()
     """The groups of geoms to hide, in addition to those that MuJoCo hides by default."""
@@ -64,7 +64,7 @@ class World(ABC):
         return nudge.degrade(frame, self._steps, list(self.cameras).index(key)) if nudge else frame, depth
 
     def calibration(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return a camera's (fx, fy, cx, cy) and its (4, 4) pose for `points_from_depth`, ignoring any room's move."""
+        """Return a camera's intrinsics (fx, fy, cx, cy) and (4, 4) pose, ignoring camera moves made by `room`."""
         camera = self.cameras[key]
         index, pose = self.model.camera(camera.name).id, np.eye(4)
         focal = camera.height / 2 / np.tan(np.radians(self.model.cam_fovy[index]) / 2)

@@ -24,7 +24,8 @@ RECORDED = {
     "metaworld-depth": ("depth", "hand"),
     "metaworld-points": ("points", "hand"),
 }
-"""The observations in each variant's demonstrations, if not image and hand. Every simulator offers depth and points."""
+"""The observations stored in each variant's demonstrations. Variants not listed store "image" and "hand". The simulator
+offers depth and points in every variant."""
 
 
 class MetaWorldTask(ScriptedTask):

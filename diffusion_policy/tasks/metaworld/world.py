@@ -27,7 +27,7 @@ SNAPSHOT_SIZE = 32
 
 
 class MetaWorld(ScriptedWorld):
-    """One task. With `joints`, the robot reports its joint angles and grip width, not its hand and finger tips."""
+    """One Meta-World task. With `joints`, the state is joint angles and grip width, not hand and finger positions."""
 
     action_size = 4
     steps_after_success = 10
@@ -50,7 +50,7 @@ class MetaWorld(ScriptedWorld):
         env._partially_observable = False
         del env.sawyer_observation_space  # It is cached, and would clip the goal to zero.
         env.model.camera(CAMERA.name).pos = camera_m
-        # A reset reads some of the positions that the last one wrote.
+        # Saved so that `_reset` can restore them: Meta-World's reset depends on positions that the previous one wrote.
         self._placed = [(array, array.copy()) for array in (env.model.body_pos, env.model.site_pos)]
         super().__init__(env.model, env.data, {"image": CAMERA}, replace(CAMERA, height=256, width=256), room)
 
@@ -58,7 +58,7 @@ class MetaWorld(ScriptedWorld):
         return super().shapes() | {"depth": (CAMERA.height, CAMERA.width), "points": (CLOUD_POINTS, 6), INSTRUCTION: ()}
 
     def observe(self, keys: Collection[str]) -> Arrays:
-        """Depth is in metres, and the points are x, y and z in the hand's coordinates with a colour from 0 to 255."""
+        """Return the observations `keys`. Depth is in metres; points are world (x, y, z) and RGB from 0 to 255."""
         further = {INSTRUCTION: np.array(self._instruction)}
         if {"depth", "points"} & set(keys):
             further["image"], further["depth"] = self.frame_and_depth("image")

@@ -1,1 +1,1 @@
-"""Everything that knows about Push-T, its own parts included. The rest finds it through `kinds`."""
+"""All code specific to Push-T, including its own encoders and codecs. Other modules find it through `kinds`."""

@@ -1,6 +1,6 @@
-"""Planning in the frame of the pushed body: the scene as the body sees it, and actions along its axes.
+"""Encoders and a codec that express observations and actions in the coordinate frame of the pushed body (the T).
 
-A push does the same to the body wherever the two lie, so in that frame every demonstration teaches about every place.
+A push has the same effect anywhere in the workspace, so in that frame one demonstration applies to every position.
 """
 
 from dataclasses import dataclass
@@ -35,9 +35,9 @@ VOTE_SCALE = 0.05
 
 
 class LandmarkEncoder(nn.Module):
-    """(batch, 3, height, width) to known points of an object, (batch, landmarks, 2) in [-1, 1].
+    """Maps images (batch, 3, height, width) to an object's landmark positions, (batch, landmarks, 2) in [-1, 1].
 
-    Each cell of the last map votes for where a landmark lies relative to it, which is far finer than the cells are.
+    Each cell of the last feature map predicts a weight and an offset to each landmark, which gives sub-cell precision.
     """
 
     def __init__(self, landmarks: int, width: int) -> None:
@@ -56,7 +56,7 @@ class LandmarkEncoder(nn.Module):
 
 
 class Locator(Auxiliary):
-    """The body's frame (batch, 3, 2) from the camera's latest frame. It learns from recorded poses."""
+    """Estimates the body's coordinate frame, (batch, 3, 2), from the latest image. Recorded poses supervise it."""
 
     name, rate_gain = "locator", 1.7
     points: Tensor
@@ -77,12 +77,12 @@ class Locator(Auxiliary):
 
     @torch.no_grad()
     def error(self, history: Tensors) -> float:
-        """The mean distance of the located body's points from where the recorded pose puts them."""
+        """Return the mean distance between the body's outline points under the estimated and the recorded pose."""
         frames = torch.cat([self(block) for block in history[self.camera].split(128)])
         return (self.points @ (frames - frame_of(history[POSE][:, -1]))).norm(dim=-1).mean().item()
 
     def loss(self, history: Tensors) -> Tensor:
-        """About the mean distance of a landmark from its place, in the workspace's units. It is smooth below 1."""
+        """Return the mean landmark error in workspace units, as a pseudo-Huber loss that is smooth below about 1."""
         landmarks = self._landmarks(history[self.camera])
         with full_precision(landmarks):
             misses = landmarks - self.points @ frame_of(history[POSE][:, -1])
@@ -100,7 +100,7 @@ class BodyConfig(EncoderConfig):
     traces, selectable = True, False
     kind: str = "body"
     features: tuple[str, ...]
-    """The effector's (x, y) and a camera, or one vector of that and the body's pose."""
+    """The observations' names: the effector's (x, y) and a camera, or one vector of (x, y) and the body's pose."""
     scene: Scene
     locator_width: Width = 32
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = None
@@ -122,7 +122,7 @@ class BodyConfig(EncoderConfig):
 
 
 class Body(Encoder):
-    """The effector, its motion, the goal and the workspace, each as the body sees them."""
+    """Encodes the effector's position and motion, the goal and the workspace's centre in the body's frame."""
 
     points: Tensor
     goal_points: Tensor
@@ -178,7 +178,8 @@ class BodyFrame(Codec):
 
 
 FINEST_GOAL_SCALE = 0.05
-"""The smallest error that a chooser resolves, in units of reach. It has to tell nearly there from there."""
+"""The scale of the goal error in `Details`, as a fraction of `Scene.reach`. It is small so that the chooser, which
+ranks sampled chunks, can tell a body that is almost at the goal from one that is there."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +187,7 @@ class DetailsConfig(EncoderConfig):
     selectable = False
     kind: str = "body-details"
     features: tuple[str, ...]
-    """The effector's vector."""
+    """The name of the observation that starts with the effector's (x, y)."""
     scene: Scene
 
     def build(self, spec: Spec) -> Encoder:
@@ -194,7 +195,10 @@ class DetailsConfig(EncoderConfig):
 
 
 class Details(Encoder):
-    """What a chooser sees beyond the policy, in the body's frame: the magnified goal error, and last the effector."""
+    """Encodes extra inputs for the chooser, which ranks sampled chunks, in the body's coordinate frame.
+
+    The output is the magnified offset of each body point from its goal, followed by the effector's (x, y).
+    """
 
     points: Tensor
     goal_points: Tensor
@@ -214,7 +218,7 @@ class Details(Encoder):
 
 @dataclass(frozen=True, kw_only=True)
 class PartnersConfig(DetailsConfig):
-    """After the effector's vector, `features` has each partner's place."""
+    """The config of `Partners`. `features` names the effector's vector, then the (x, y) of each other agent."""
 
     kind: str = "body-partners"
 
@@ -223,7 +227,7 @@ class PartnersConfig(DetailsConfig):
 
 
 class Partners(Encoder):
-    """Each partner's place relative to the body and to the effector, and its motion, along the body's axes."""
+    """Encodes each other agent's offsets from the body and from the effector, and its motion, along the body's axes."""
 
     def __init__(self, config: PartnersConfig) -> None:
         super().__init__()
@@ -239,12 +243,12 @@ class Partners(Encoder):
 
 
 SOFTNESS, ARM_UNIT = 2 / 3, 3.0
-"""The distance over which a touch fades, and the unit of the torque arm, both in effector radii."""
+"""The distance over which the contact feature fades, and the unit of the torque arm, both in effector radii."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ContactsConfig(DescriberConfig):
-    """A round effector, and a body made of boxes in its own frame. Lengths are in the workspace's units."""
+    """The geometry for `ContactFeatures`: a round effector, and the body as boxes in its frame, in workspace units."""
 
     kind: str = "contacts"
     boxes: tuple[tuple[float, float, float, float], ...]
@@ -258,11 +262,11 @@ class ContactsConfig(DescriberConfig):
 
 
 class ContactFeatures(nn.Module):
-    """What a round effector would do to the body at each waypoint of a chunk.
+    """Computes four features of the contact between a round effector and the body, for each waypoint of a chunk.
 
-    For each step it gives how deep the effector touches, from -1 to 1, and the touch times the push's direction and
-    times its torque arm. Chunks are offsets from the effector along the body's axes, and the last two features are the
-    effector's place, all in units of `reach`.
+    They are the penetration depth, squashed to [-1, 1], and its positive part times the push direction's x, its y and
+    the torque arm. `chunks` are offsets from the effector along the body's axes, and the last two entries of `features`
+    are the effector's position, all in units of `reach`.
     """
 
     def __init__(self, contacts: ContactsConfig) -> None:

@@ -33,7 +33,7 @@ _FAST = {
 }
 _BEST = {"minutes": 15, "condition.width": 192, "body.locator_width": 48, "holdout": 0.01, "rollouts": 128}
 PRESETS = {"fast": _FAST, "state": _FAST | {"encoder": "none"}, "best": _FAST | _BEST}
-"""Presets that plan in the body's frame. On any other task they train end to end."""
+"""Training presets that predict actions in the pushed block's frame. On any other task they train end to end."""
 
 
 def bundled_data(name: str) -> Path:

@@ -1,4 +1,4 @@
-"""Checkpoints of the authors' two notebooks: bare state dicts, without statistics or settings."""
+"""Importing from the Diffusion Policy authors' two notebooks, which save state dicts without statistics or settings."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ _REMEDY = "Pass the state dict that the image or the state notebook saves."
 def import_checkpoint(
     file: Path, data: str, out: Path, pred_horizon: int, action_horizon: int, diffusion_steps: int
 ) -> PolicyConfig:
-    """Write our checkpoint into `out`. As in the notebooks, the scaling comes from the whole of `data`."""
+    """Convert the state dict `file` to a checkpoint in `out`. As in the notebooks, all of `data` sets the scaling."""
     require_unused(out)
     tensors = read_state_dict(file, _REMEDY)
     images = any(key.startswith(ENCODER) for key in tensors)
@@ -69,7 +69,7 @@ def _our_key(key: str) -> str:
 
 
 def _sizes(tensors: dict[str, Tensor], images: bool, file: Path) -> tuple[UnetConfig, int]:
-    """The UNet and the history that the shapes imply, so that a notebook with other sizes imports too."""
+    """Infer the UNet's config and `obs_horizon` from the tensors' shapes, so that other sizes can be imported too."""
     try:
         levels = len({key.split(".")[2] for key in tensors if key.startswith("denoiser.down_modules.")})
         kernels = [tensors[f"denoiser.down_modules.{n}.0.blocks.0.block.0.weight"].shape for n in range(levels)]

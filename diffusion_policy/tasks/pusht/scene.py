@@ -1,7 +1,7 @@
-"""The planar scene: points and frames in it, an encoder of it, and the transforms that make more demonstrations.
+"""Push-T's planar geometry, an encoder of the scene relative to the effector, and data augmentations.
 
-A pose is (..., 3) of x, y and angle. A frame is the same thing as a matrix (..., 3, 2), whose rows are the body's x
-axis, its y axis and its origin. Placing a point is then one product, and no angle has to be recovered.
+A pose is (..., 3) of x, y and angle. A frame is a pose as a matrix (..., 3, 2), whose rows are the body's x axis, its y
+axis and its origin. Transforming a point is then one matrix product, and no angle has to be recovered.
 """
 
 import math
@@ -21,9 +21,10 @@ from diffusion_policy.spec import Spec
 from pusht_sim.geometry import WORLD_SIZE
 
 POSE, GOAL = "body_pose", "goal_pose"
-"""Poses (batch, steps, 3) that training adds to a history, in place of the located body and of the scene's goal."""
+"""The keys of poses (batch, steps, 3) that training adds to the observations. `POSE` is the body's recorded pose, used
+in place of the estimate from the image, and `GOAL` is a hindsight goal, used in place of `Scene.goal`."""
 FRAME = "body_frame"
-"""The key under which the body's encoder offers the body's frame, (batch, 3, 2)."""
+"""The key under which the `Body` encoder stores the body's coordinate frame, (batch, 3, 2), for later parts to read."""
 NEAR_GOAL_CHANCE = 0.3
 NEAR_GOAL_STEPS = (4, 64)
 POSE_JITTER = 0.5
@@ -58,7 +59,7 @@ def homogeneous(points: Sequence[tuple[float, float]]) -> Tensor:
 
 
 class FrameFit(torch.nn.Module):
-    """The frame that puts a body's `points` nearest to seen ones (batch, count, 2), by least squares."""
+    """Fits by least squares the frame (batch, 3, 2) that maps a body's `points` onto detections (batch, count, 2)."""
 
     moments: Tensor
     placement: Tensor
@@ -89,7 +90,7 @@ class PlanarConfig(EncoderConfig):
     features: tuple[str, ...]
     scene: Scene
     cameras: dict[str, int]
-    """How many points the camera's encoder gives, if there is one."""
+    """The number of keypoints that the camera's encoder outputs, by camera name. It is empty without a camera."""
 
     def build(self, spec: Spec) -> Encoder:
         return Planar(self, spec)
@@ -99,10 +100,10 @@ class PlanarConfig(EncoderConfig):
 
 
 class Planar(Encoder):
-    """The scene relative to the effector, for a policy that does not plan in the body's frame.
+    """Encodes the scene relative to the effector, for a policy that does not predict actions in the body's frame.
 
-    It gives the camera's keypoints, or else the body's points both as they lie and relative to the effector, and then
-    the effector's place and motion.
+    The output has the camera's keypoints relative to the effector or, without a camera, the body's points in both world
+    and effector-relative coordinates. The effector's position and motion follow.
     """
 
     body_points: Tensor
@@ -127,9 +128,9 @@ class Planar(Encoder):
 
 @dataclass(frozen=True)
 class Hindsight:
-    """Hindsight goals: the body's pose at the episode's end or, sometimes, a little later than now.
+    """Relabels each window's goal as the body's pose at the episode's end or, sometimes, a few timesteps ahead.
 
-    Demonstrators stop short of the true goal, but they reach these goals exactly.
+    Demonstrators stop short of the true goal, but they reach these hindsight goals exactly.
     """
 
     random: ClassVar[bool] = True
@@ -144,12 +145,12 @@ class Hindsight:
         near = torch.rand(len(now), device=now.device) < NEAR_GOAL_CHANCE
         goal = torch.where(near, soon.minimum(last), last)[batch.mine, None]
         batch.history[GOAL] = batch.take(POSE, goal)
-        batch.actions = batch.take(ACTIONS, batch.windows[batch.mine].minimum(goal))  # Having arrived, stay.
+        batch.actions = batch.take(ACTIONS, batch.windows[batch.mine].minimum(goal))  # Hold still at the goal.
 
 
 @dataclass(frozen=True)
 class PoseJitter:
-    """Adds noise to the recorded poses, about as much as an image policy's located ones will have."""
+    """Adds noise to the recorded body poses, about as large as the error of poses estimated from images."""
 
     random: ClassVar[bool] = True
     reach: float
@@ -161,9 +162,9 @@ class PoseJitter:
 
 
 class Mirror:
-    """Reflects the whole batch's first half in the diagonal on which the goal lies.
+    """Augments a batch by mirroring its first half about the workspace diagonal on which the goal lies.
 
-    A batch is left alone if it holds what was worked out from the frames beforehand, which cannot be reflected.
+    A batch is left unchanged if it holds precomputed image features or recorded state paths, which are not mirrored.
     """
 
     random: ClassVar[bool] = False

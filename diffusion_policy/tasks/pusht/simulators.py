@@ -29,7 +29,7 @@ MOST_GLYPHS = 1000
 
 
 class ReferenceSimulator:
-    """One pymunk environment an episode. Frames are drawn only when they are observed."""
+    """Simulates each episode in its own pymunk environment. Frames are rendered only when they are observed."""
 
     def __init__(self, options: dict[str, Any], image_size: int | None, pushers: int = 1) -> None:
         self._kind = PushTEnv if pushers == 1 else JointPushTEnv
@@ -62,7 +62,7 @@ class ReferenceSimulator:
 
 
 class FastSimulator:
-    """All episodes in the compiled simulator."""
+    """Simulates a whole batch of episodes at once in the numba-compiled Push-T simulator."""
 
     def __init__(self, goal_pose: Sequence[float], legacy: bool, *, draws: bool, pushers: int = 1) -> None:
         self._goal_pose, self._legacy, self._draws, self._pushers = goal_pose, legacy, draws, pushers
@@ -91,7 +91,7 @@ class FastSimulator:
 
 
 def draw_plan(state: np.ndarray, goal: Pose, plan: np.ndarray) -> np.ndarray:
-    """The scene at full size, with each pusher's targets as a line of dots. The next one is the largest."""
+    """Draw the scene at full size, with each pusher's targets in `plan` as joined dots. The next target is largest."""
     picture = drawing.draw(state, goal, WORLD_SIZE)
     for pusher, colour in enumerate(PAIR_COLOURS if plan.shape[1] > 2 else [PLAN_COLOUR]):
         points = plan[:, 2 * pusher : 2 * pusher + 2].clip(0, WORLD_SIZE).round().astype(np.int32)
@@ -125,7 +125,7 @@ def plot_starts(figure: "Figure", goal: Pose, starts: np.ndarray, successes: np.
 
 
 class Pilot:
-    """Plays a policy that a person corrects. It starts `afresh` in each episode, and whenever it gets control back."""
+    """Runs a policy while a person corrects it. `afresh` resets it: at an episode's start, and after a correction."""
 
     def __init__(self, policy: Policy, matches: Matches, goal: Sequence[float]) -> None:
         self._controller, self._selections, self._goal = Controller(policy, check_observations=False), matches[0], goal

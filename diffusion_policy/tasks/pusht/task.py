@@ -1,4 +1,4 @@
-"""Push-T as a task: recognising its datasets, the parts that it suggests for a policy, and its simulators."""
+"""Push-T as a task: recognising its datasets, choosing its own encoders and codecs for a policy, and its simulators."""
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 IMAGE_SIZE = 96
 LARGE_TURN_RAD = 0.5
-"""The block seldom turns further in one step."""
+"""The block seldom turns by more than this in one timestep. Larger changes suggest that an angle is not in radians."""
 _STATE = Feature("vector", (5,), ("pusher_x", "pusher_y", "block_x", "block_y", "block_angle"))
 _POSE = Feature("vector", (3,))
 _POSITION = Feature("vector", (2,), ("pusher_x", "pusher_y"))
@@ -195,7 +195,8 @@ class PushT(Task):
     action_low, action_high = (0.0, 0.0), (float(WORLD_SIZE), float(WORLD_SIZE))
     corrector, millions_of_steps = "the mouse", True
     practice_reward = "success"
-    """The environment's reward is paid at every step and stops at success, so it would teach never to finish."""
+    """Practice uses success: the environment's reward is paid each step until success, so it rewards never
+    finishing."""
 
     def __init__(self, environment: Environment) -> None:
         kwargs = environment.kwargs

@@ -41,7 +41,7 @@ REORDERED = ("NutAssembly", "PickPlace")
 """The tasks whose `object` observation changed its order in robosuite 1.5."""
 HAND = "obs/robot0_eef_pos"
 GOAL_DISTANCE_M = 0.25
-"""Absolute actions have a range whose ends lie within this distance of those of the hand's positions."""
+"""Actions count as absolute if their minimum and maximum lie within this distance of those of the hand's position."""
 ROBOT_STATE = re.compile(r"obs/robot\d+_(eef_pos|eef_quat|gripper_qpos)")
 IMAGE_KEY = re.compile(r"obs/(.+)_image")
 _DEFAULT_CONTROLLER_1_5 = {"type": "OSC_POSE", "input_ref_frame": "base", "interpolation": None}
@@ -86,7 +86,7 @@ def recorded_options(source: EpisodeSource, env: str) -> dict[str, Any]:
 
 
 def are_goals(action_range: ArrayLike, hand_range: ArrayLike) -> bool:
-    """Whether actions begin with a position for the hand. Each range is (2, size): the lowest and highest values.
+    """Whether the first three action entries are an absolute hand position. Each range is (2, size): min and max.
 
     Relative actions lie around zero, while the hand stays above a table that is 0.8 m high.
     """

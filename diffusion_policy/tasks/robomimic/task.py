@@ -31,10 +31,10 @@ from diffusion_policy.tasks.robomimic.world import Robosuite
 
 MAX_EPISODE_STEPS = 100_000
 MAX_CONTROL_HZ = 500
-"""The rate at which the physics itself steps."""
+"""The highest control rate allowed, which is the rate of the physics steps."""
 DRAWN = "drawn:"
 STATES = "full_state"
-"""The column that keeps the simulator's states for a teacher. A policy with cameras does not observe it."""
+"""The column of simulator states, for a privileged teacher policy. A policy with cameras does not observe it."""
 
 
 class RobomimicTask(ArmTask):

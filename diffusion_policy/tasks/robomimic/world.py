@@ -44,7 +44,10 @@ class Robosuite(World):
         absolute_actions: bool = False,
         room: Room = STANDARD_ROOM,
     ) -> None:
-        """With `object_pose_first`, the object's world pose precedes its pose relative to the hand, as before 1.5."""
+        """Make the task. `object_pose_first` puts the object's world pose before its pose relative to the hand.
+
+        That is the order of `obs/object` before robosuite 1.5.
+        """
         self._roll = POSE_SIZE * object_pose_first
         with _quiet():
             robosuite = _import_robosuite()
