@@ -12,9 +12,9 @@ import numpy as np
 from diffusion_policy.runtime.registration import COLUMNS, Registered, centred_grid, registration_for
 
 LEAST_STRENGTH = 0.3
-"""The least strength of a landmark's edge in the median frame, where a strong edge is 1."""
+"""The minimum edge strength of a landmark in the median edge map, on a scale where a strong edge is 1."""
 FEWEST_LANDMARKS = 10
-"""The number of strong landmarks below which their weights add up to less than 1."""
+"""Landmark weights are normalised to sum to 1 only if they amount to at least this many strong edges."""
 BORDER_PX = 2
 LEAST_SPREAD_PX = 18.0
 """The least root mean square distance of a background's landmarks from their centre."""
@@ -24,17 +24,19 @@ FRAMES_IN_ALL, FEWEST_FRAMES, MOST_FRAMES = 240, 5, 24
 """The number of frames to sample over all episodes, and the bounds on the number from each episode."""
 MOST_COMPARED, MEDIAN_FRAMES = 32, 8
 CELLS, CELL_EDGES, CELL_STEADINESS = 8, 0.01, 0.4
-"""A frame is cut into CELLS x CELLS. A cell with this much edge is still if it correlates this well over time."""
+"""A frame is cut into CELLS x CELLS cells. A cell has edges if its mean squared edge strength exceeds CELL_EDGES, and
+is still if its edges' correlation between frames exceeds CELL_STEADINESS."""
 STILL_CELLS = 0.28
-"""A fixed camera keeps 0.4 or more of its cells with edges still. A wrist camera keeps up to 0.14: its fingers."""
+"""A camera is fixed if over this fraction of its cells with edges are still. Fixed cameras reach 0.4 or more, and wrist
+cameras up to 0.14, because the gripper's fingers stay in place."""
 SAME_LEVELS, PLAIN_PIXELS = 12, 0.9
-"""A plain background has no edges. It is still if this fraction of the pixels change by fewer than these levels."""
+"""A background without edges is still if PLAIN_PIXELS of its pixels vary by less than SAME_LEVELS out of 255."""
 SAME_PLACE = 0.55
-"""The least correlation between the edges of two episodes that were recorded from one place."""
+"""The minimum correlation between two episodes' edge maps for them to count as the same camera position."""
 
 
 def sample_rows(spans: np.ndarray) -> np.ndarray:
-    """Row numbers (episodes, frames), spread evenly over each of `spans` (episodes, 2)."""
+    """Choose evenly spaced rows, (episodes, frames), within each episode's start and stop row in `spans`."""
     count = int(np.clip(FRAMES_IN_ALL // len(spans), FEWEST_FRAMES, MOST_FRAMES))
     # Each episode has its own phase, so that together they show every stage of the task.
     phases = np.arange(1, len(spans) + 1)[:, None] * 0.618 % 1
@@ -72,16 +74,16 @@ def sampled(field: np.ndarray, points: np.ndarray) -> np.ndarray:
 def choose_landmarks(
     field: np.ndarray, count: int, preference: Callable[[np.ndarray], np.ndarray] | None = None
 ) -> np.ndarray:
-    """Choose (count, COLUMNS) landmarks on the ridges of `field`, each as far as possible from the others.
+    """Choose well-spread landmarks on the edges in `field`: (count, 5) of x, y, the normal's x and y, and a weight.
 
-    `preference` gives a weight to each of some points (n, 2). The weights add up to 1, unless edges are scarce.
+    `preference` maps candidate points (n, 2) to weight factors (n,). The weights sum to 1, unless edges are scarce.
     """
     strengths, angles, grid = np.hypot(*field), np.arctan2(field[1], field[0]) / 2, centred_grid(*field.shape[1:])
     normals = np.stack([np.cos(angles), np.sin(angles)], -1)
     behind, ahead = (sampled(strengths[None], grid + side * normals)[0] for side in (-1, 1))
     inside = np.pad(np.ones_like(strengths[BORDER_PX:-BORDER_PX, BORDER_PX:-BORDER_PX], bool), BORDER_PX)
     ridges = inside & (strengths >= np.maximum(behind, ahead)) & (strengths > LEAST_STRENGTH)
-    # The top of a parabola through the three strengths.
+    # Refine to sub-pixel precision: the peak of a parabola through the three edge strengths.
     offsets = ((ahead - behind) / np.maximum(2 * (2 * strengths - ahead - behind), 1e-6)).clip(-0.5, 0.5)
     points, weights = (grid + offsets[..., None] * normals)[ridges], strengths[ridges].clip(max=1)
     if preference:
@@ -129,6 +131,6 @@ def common_landmarks(frames_of: Callable[[int], np.ndarray], episodes: Sequence[
 
 
 def episode_moves(samples: Iterable[np.ndarray], landmarks: np.ndarray) -> Registered:
-    """The camera's move in each of `samples`, each a few frames (frames, height, width, 3) from one position."""
+    """Estimate the camera's displacement from `landmarks` in each sample of frames, (frames, height, width, 3)."""
     found = [registration_for(each.shape[1:3]).register(_background(each)[None], landmarks[None]) for each in samples]
     return Registered(*map(np.concatenate, zip(*found, strict=True)))

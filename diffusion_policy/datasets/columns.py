@@ -58,7 +58,7 @@ def clock_keys(keys: Iterable[str]) -> list[str]:
 
 
 def label_keys(keys: Iterable[str]) -> set[str]:
-    """The columns of annotations, such as success or intervention, which a running robot does not have."""
+    """The names of annotation columns, such as success or intervention, which are unavailable at deployment."""
     return set(filter(_LABELS.fullmatch, keys))
 
 
@@ -82,7 +82,7 @@ _ENCODING = _JOINTS | _POSE | _TRANSLATION | _POSITION | _ROTATION | _DERIVED | 
 
 @dataclass(frozen=True)
 class _Command:
-    """What an action column commands, according to its name."""
+    """The limb, side and kind of motion that an action column commands, parsed from the column's name."""
 
     limb: frozenset[str]
     """The name's words other than those for the side and the encoding, such as `gripper`. Empty for an arm."""
@@ -98,7 +98,7 @@ class _Command:
 
 
 def one_encoding(sizes: Mapping[str, int]) -> list[str]:
-    """Keep the parts of an action, in order, and drop any column that is a second encoding of the same command."""
+    """Drop the action columns that repeat a command in another encoding. `sizes` maps names to lengths, in order."""
     commands = {key: _command(key, size) for key, size in sizes.items()}
     kept: list[str] = []
     for key in sorted(commands, key=lambda key: commands[key].preference):
@@ -131,7 +131,7 @@ def _command(key: str, size: int) -> _Command:
 
 MIN_SIDE = 4
 CAMERA_SIDE = 32
-"""Anything smaller is more likely a grid of sensors, or a few matrices, than a camera's frame."""
+"""The minimum side of a camera frame, in pixels. A smaller array is more likely a sensor grid or a few matrices."""
 
 _NUMBERS = re.compile(
     r"xyz|point|cloud|pcd|coord|position|pose|depth|disparity|normals|flow|force|tactile|taxel|pressure"
@@ -169,7 +169,7 @@ RangeData = tuple[Literal["depth", "points"], tuple[int, ...]]
 
 
 def range_data_by_shape(shape: tuple[int, ...]) -> RangeData | None:
-    """Whether rows of this stored shape could be depth or a point cloud, and their shape as it is read."""
+    """Classify a stored row shape as ("depth" or "points", the shape as it is read), or None if it fits neither."""
     if len(shape) == 2 and shape[1] in (3, 6):
         return "points", shape
     sides = shape[:2] if shape[2:] == (1,) else shape[1:] if len(shape) == 3 and shape[0] == 1 else shape
@@ -201,7 +201,7 @@ class Texts:
 
     @classmethod
     def of(cls, texts: Iterable[str | bytes | None], numbers: np.ndarray | None = None) -> Self:
-        """Build from each row's text or, with `numbers`, from a list that may hold unused or repeated texts."""
+        """Build from one text per row or, if `numbers` gives each row's index into `texts`, from a lookup table."""
         indices: dict[str | bytes | None, int] = {}
         rows = np.array([indices.setdefault(text, len(indices)) for text in texts], np.int64)
         used, rows = np.unique(rows if numbers is None else rows[numbers], return_inverse=True)
@@ -218,7 +218,7 @@ class Texts:
         return self.of(self.distinct, self.numbers[rows])
 
     def merged(self) -> Self:
-        """A copy in which each instruction's first spelling replaces its other spellings."""
+        """A copy that merges texts differing only in case, spacing or a final full stop. The first spelling is kept."""
         first: dict[str, str] = {}
         return self.of([first.setdefault(plain(text), text.strip()) for text in self.distinct], self.numbers)
 
@@ -234,9 +234,9 @@ SERVO_JOINTS = ("elbow_flex.pos", "shoulder_lift.pos", "shoulder_pan.pos", "wris
 TICKS = 4095
 NORMALIZED_END = 100.0
 ROUNDING = 3e-5
-"""The error that float32 leaves in a reading."""
+"""The largest rounding error expected in a joint reading that is stored as float32."""
 FEWEST_READINGS = 3
-"""The readings, apart from round ones, that must lie on a grid. One in a thousand does so by chance."""
+"""The minimum number of non-round readings on a unit's grid of encoder ticks. One in a thousand fits by chance."""
 
 
 def arms(names: Sequence[str]) -> dict[str, list[str]]:
@@ -249,7 +249,7 @@ def arms(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def is_servo_arm(joints: Sequence[str]) -> bool:
-    """Whether these are the joints of an arm that LeRobot reads in either of the two units."""
+    """Whether `joints` are the five joints of an SO-100-style arm, which LeRobot reads in degrees or normalized."""
     return bool(joints) and sum(name.endswith(SERVO_JOINTS) for name in joints) == len(joints) == len(SERVO_JOINTS)
 
 
@@ -283,7 +283,7 @@ def recorded_units(ranges: np.ndarray) -> Units | None:
 
 
 def shows_degrees(readings: np.ndarray) -> bool:
-    """Whether these readings, of any shape, cannot be normalized ones or radians."""
+    """Whether joint readings, of any shape, must be degrees: they exceed 100, or lie on the degree grid of ticks."""
     on_grid = _on_motor_grid(readings, 180 / TICKS).all() and _enough_readings(readings)
     return bool(on_grid or np.abs(readings).max() > NORMALIZED_END + ROUNDING)
 
@@ -294,5 +294,5 @@ def _on_motor_grid(values: np.ndarray, spacing: np.ndarray | float) -> np.ndarra
 
 
 def _enough_readings(readings: np.ndarray) -> bool:
-    """Whether enough readings are not round numbers, which lie on many grids whoever wrote them."""
+    """Whether enough readings are not multiples of 0.05. Round numbers lie on many grids, so they are no evidence."""
     return len(np.unique(readings[~_on_motor_grid(readings, 0.05)])) >= FEWEST_READINGS

@@ -57,7 +57,7 @@ def convert(source: EpisodeSource, path: Path, image_size: int | None = None) ->
 
     columns = {key: copy(key) for key in keys} | {key: _text_blocks(source.read_text(key)) for key in texts}
     if source.parts[1:] and INSTRUCTION not in columns and (instructions := source.instructions()):
-        columns[INSTRUCTION] = _text_blocks(instructions)  # Each joined dataset had its own.
+        columns[INSTRUCTION] = _text_blocks(instructions)  # Keeps each joined dataset's instruction.
     with progress_bar("Converting", source.steps * sum(sizes.values())) as update:
         write_columns(path, columns, source.episode_ends, attributes)
 

@@ -1,7 +1,7 @@
 """Decoding videos into the frame cache on every core, while their frames are already being read.
 
 Threads work through the videos in the background. A reader that asks for a frame which is not there yet decodes it at
-once, with their help. So what is read never depends on how far they have come.
+once, helped by those threads. So the frames returned never depend on the background threads' progress.
 """
 
 import logging
@@ -40,7 +40,7 @@ _ROW_INFO = np.dtype([("ready", "?"), ("low", "u1"), ("high", "u1"), ("digest", 
 
 
 class VideoFrames:
-    """One camera's frames in the cache. The file has room for the whole dataset, so any choice of episodes shares it.
+    """One camera's frames in the disk cache. The file is sized for the whole dataset, so all subsets share it.
 
     Its unit of work is a group: rows that are best decoded together, as `Clip.group_starts` gives them.
     """
@@ -162,13 +162,13 @@ class VideoFrames:
 
 
 Job = tuple[VideoFrames, int]
-"""A camera, and one of its groups."""
+"""One unit of decoding work: a camera's frames, and the index of the group of rows to decode."""
 
 
 class Decoder:
     """The threads that decode one command's videos. Close it, or use it in a `with` block.
 
-    A reader that waits decodes too, so there is one thread fewer than `cores`. But there is always one.
+    It starts `cores - 1` threads (from 1 to MOST_THREADS), because a caller that waits for frames decodes too.
     """
 
     def __init__(self, resize: Resize, cores: int) -> None:
@@ -202,7 +202,7 @@ class Decoder:
         return frames
 
     def locked(self, path: Path) -> BaseFileLock:
-        """Take the lock of a cache entry. Before waiting for it, finish and release our own, so none can deadlock."""
+        """Lock a cache entry. If it is busy, first finish and unlock this decoder's entries, to avoid a deadlock."""
         lock = frame_cache.lock_of(path)
         try:
             lock.acquire(timeout=0)
@@ -231,7 +231,7 @@ class Decoder:
         return True
 
     def finish(self) -> None:
-        """Decode all that is left, and raise whatever went wrong."""
+        """Decode all remaining frames, and re-raise any error from the decoding threads."""
         if self.rows_left:
             with progress_bar("Decoding", total := self._total_rows) as bar:
                 while self.decode_segment():
@@ -245,7 +245,7 @@ class Decoder:
             raise self._error
 
     def close(self) -> None:
-        """Stop. What has been decoded stays in the cache."""
+        """Stop the decoding threads. The frames decoded so far stay in the cache."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -306,7 +306,7 @@ class Decoder:
             self._changed.notify_all()
 
     def _video(self, clip: Clip, requested: bool) -> Video:
-        """This thread's open video of `clip`. It has two, so that a request does not lose its place in a segment."""
+        """This thread's open video of `clip`. Requested and background work each keep their own, to avoid seeking."""
         if (videos := getattr(self._local, "videos", None)) is None:
             self._videos.append(videos := vars(self._local).setdefault("videos", {}))
         if requested in videos and videos[requested].file != clip.file:

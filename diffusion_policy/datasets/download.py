@@ -1,4 +1,4 @@
-"""Fetching a zipped zarr once, and recognising it by its arrays."""
+"""Downloading a zipped zarr dataset into the cache once, and verifying it by the content of its arrays."""
 
 import hashlib
 import logging
@@ -24,7 +24,7 @@ CHUNK_BYTES = 2**16
 def fetch_zarr(url: str, name: str, verify: Callable[[EpisodeSource], None], cache: Path | None = None) -> Path:
     """The file `name` in the cache, downloaded from `url` unless it is there already.
 
-    `verify` raises a DataError if the arrays are not the expected ones. Only a download that passes gets its name.
+    `verify` raises a DataError if the arrays are not the expected ones. Only a verified download is kept.
     """
     folder = cache.expanduser() if cache else cache_folder()
     path = folder / name

@@ -1,4 +1,4 @@
-"""Recording from a robot's own loop, one step at a time."""
+"""Recording a dataset from the user's own control loop, one timestep at a time."""
 
 import logging
 import math
@@ -35,7 +35,7 @@ ENDS = "meta/episode_ends"
 
 
 class EpisodeWriter:
-    """Adds episodes to the zarr folder `path`, which appears with the first. `source` labels where they come from.
+    """Appends episodes to the zarr folder `path`, which the first save creates. `source` labels the data's origin.
 
     An episode stays in memory until `end_episode` saves it, so a kill or an exception loses only that one.
     """
@@ -78,7 +78,7 @@ class EpisodeWriter:
         self._steps.append({key: _copied(key, value, template.get(key), where) for key, value in step.items()})
 
     def end_episode(self) -> None:
-        """Save the steps added since the last episode. If the disk refuses, they are kept for another try."""
+        """Save the steps added since the last episode. If writing fails, they are kept so that it can be retried."""
         if not self._steps:
             raise DataError(f"Episode {self.episodes} has no steps to save. Call add() before end_episode().")
         episode = {key: np.stack([step[key] for step in self._steps]) for key in self._steps[0]}
@@ -140,7 +140,7 @@ def _copied(key: str, value: Any, template: np.ndarray | None, where: str) -> np
             row = row if template.shape == image else np.moveaxis(row, -1, 0)
     whole = row.dtype.kind == "i" and not hasattr(value, "dtype") and np.abs(row).max() < 2**53
     if whole and template is None and not camera:
-        row = row.astype(np.float64)  # A robot at rest reports [0, 0], and fractions follow.
+        row = row.astype(np.float64)  # A first step of Python ints, such as [0, 0], is usually followed by floats.
     if template is None:
         return row
     if row.shape != template.shape and not row.size == template.size == 1:
@@ -185,7 +185,7 @@ def append_episode(path: Path, episode: Mapping[str, np.ndarray], attributes: Ma
     """
     if not appendable_episodes(path, attributes):
         with suppress(OSError):
-            path.rmdir()  # An empty folder makes way.
+            path.rmdir()  # Remove an empty folder, since `write_episodes` needs a path that does not exist.
         write_episodes(path, [episode], attributes, growing=True)
         return
     try:

@@ -20,7 +20,7 @@ MAX_ROW_VALUES = 2**27
 TOLERANCE = 1.1
 """Two rates within this factor of each other count as equal, given an ordinary control loop's jitter."""
 PLAUSIBLE = (1 / 12, 4.0)
-"""The range of measured over declared rates that a recorder can cause. Beyond it, the clock has another unit."""
+"""The plausible range of measured rate / declared rate. Outside it, the timestamps' unit is taken to be unknown."""
 UNITS_PER_SECOND = np.array([1, 1e3, 1e6, 1e9])
 PAUSE_STEPS = 10
 """A gap of more than this many usual steps is a pause in the recording, and says nothing about its rate."""
@@ -108,7 +108,7 @@ def _episode_rates(source: "EpisodeSource", key: str) -> np.ndarray | None:
         return None
     try:
         periods = np.array([_period(each) for each in np.split(source.read_clock(key), source.episode_ends[:-1])])
-    except DataError:  # Reading the column will say why, and the others can be read.
+    except DataError:  # Reading this column reports the error, and other columns stay usable.
         return None
     if 2 * np.isfinite(periods).sum() < len(periods):
         return None
@@ -129,7 +129,7 @@ def _median_rate(rates: np.ndarray) -> float:
 
 
 def _period(stamps: np.ndarray) -> float:
-    """The mean time between the steps of one episode, in the clock's own unit. NaN if `stamps` are no such clock."""
+    """The mean time between one episode's steps, in the timestamps' unit. NaN if too few, not rising, or a counter."""
     gaps = np.diff(stamps)
     if len(stamps) < FEWEST_STEPS or not (np.isfinite(gaps) & (gaps > 0)).all():
         return np.nan

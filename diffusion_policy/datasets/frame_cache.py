@@ -35,7 +35,7 @@ KEPT_SIDE = 192
 """The longer side, in pixels, at which `inspect` caches frames. The default recipe uses this size from about 25 to 500
 episodes, and smaller sizes are made from it as they are read."""
 _ENTRY = re.compile(r"\.?([0-9a-f]{32})\.(bytes|lock)")
-"""The cache may be a folder that already has a `frames` of the user's own, so no other name is ever removed."""
+"""The file names of cache entries. No other file is ever removed, as the `frames` folder may hold the user's own."""
 
 Resize = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
 
@@ -51,7 +51,7 @@ class Survey(msgspec.Struct):
     warnings: list[str] = []
     """The reader's warnings during the pass. They are repeated whenever the cached frames are reused."""
     empty: list[int] = []
-    """The rows of depth or points that hold nothing."""
+    """The rows whose depth map or point cloud is all zeros."""
 
 
 class Metadata(msgspec.Struct):
@@ -62,7 +62,7 @@ class Metadata(msgspec.Struct):
     size: tuple[int, int]
     survey: Survey
     rows: bytes = b""
-    """A packed record for each row, in an entry that `decoding.VideoFrames` fills gradually."""
+    """Each row's packed ready flag, value range and checksum, if `decoding.VideoFrames` fills the entry gradually."""
 
 
 class CachedFrames:
@@ -113,7 +113,7 @@ def repeated_rows(frames: np.ndarray, previous: np.ndarray | None = None) -> lis
     """The rows whose frame equals the one before. The first frame is compared with `previous`."""
     rows, middle = [], frames.shape[1] // 2
     for row, frame in enumerate(frames):
-        # A glance at one line settles nearly every pair.
+        # Comparing one line of pixels first rules out nearly every pair cheaply.
         if previous is not None and (frame[middle] == previous[middle]).all() and (frame == previous).all():
             rows.append(row)
         previous = frame
@@ -165,7 +165,7 @@ def _read_ahead(source: EpisodeSource, key: str) -> Iterator[tuple[int, int, np.
 def cached_frames(
     source: EpisodeSource, key: str, size: tuple[int, int], resize: Resize, beside: Collection[Path] = ()
 ) -> CachedFrames:
-    """Read all frames into the cache, unless they are there. Entries of the datasets `beside` are not evicted."""
+    """Cache a column's frames at `size`, unless already cached. Entries of the datasets in `beside` are not evicted."""
     coloured, signature = source.columns[key].kind == "image", source.signature(key)
     shape, dtype = (source.steps, *size, *(3,) * coloured), np.dtype(np.uint8 if coloured else np.float32)
     path = entry_path(f"{signature} {key} {shape}")

@@ -19,7 +19,7 @@ MIN_CACHED_BYTES = 2**25
 """Less data than this is hashed in under a tenth of a second, so its hash is not cached."""
 MAX_CACHED_HASHES = 256
 SETTLED_S = 2
-"""A file system's clock can be this coarse, so a newer file may change again and keep its times."""
+"""File timestamps can be this coarse, in seconds, so a newer file could change unnoticed and its hash is not cached."""
 _NOT_DATA = {".git", ".cache", ".DS_Store", LOCK_FILE}
 
 
@@ -40,7 +40,7 @@ def episode_hash(actions: np.ndarray) -> str:
 
 
 def find_copies(columns: Sequence[np.ndarray], episode_ends: np.ndarray) -> dict[int, tuple[int, int]]:
-    """Map each episode that repeats all or an unbroken part of another to (original episode, first step there).
+    """Map the index of each episode that copies all or a contiguous part of another to (original's index, offset).
 
     `columns` are (steps, n). The original is the longest, or the first of equal ones, and is never itself a copy.
     """

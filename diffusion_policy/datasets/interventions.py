@@ -1,4 +1,4 @@
-"""The steps in which a person had taken over from a policy, and those that a policy played in a trial."""
+"""Masks of the steps in which a person took over from a policy, and of the steps from recorded trials (rollouts)."""
 
 import re
 

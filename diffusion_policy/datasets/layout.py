@@ -19,7 +19,7 @@ MOST_INSTRUCTIONS = 5000
 
 @dataclass(frozen=True)
 class ColumnView:
-    """A feature, and the part of a dataset that it comes from."""
+    """One observation or action of a policy (`feature`), and the dataset columns that it is read from (`selection`)."""
 
     selection: Selection
     feature: Feature
@@ -43,7 +43,7 @@ class Layout:
     observations: dict[str, ColumnView]
     action: ColumnView
     extras: dict[str, ColumnView] = field(default_factory=dict)
-    """Recorded facts that only training may read, such as an object's pose."""
+    """Extra columns that training may read but the policy does not observe, such as an object's pose."""
     task: str | None = None
     """The name of the task that defines these features, if one does."""
 
@@ -53,7 +53,7 @@ def describe_columns(source: EpisodeSource) -> str:
 
 
 def view_of(source: EpisodeSource, text: str) -> ColumnView:
-    """The feature that a selection, such as `state[0:2]`, makes of the data."""
+    """Resolve a selection such as `state[0:2]` against the dataset's columns. Raises if a policy cannot use it."""
     if text in source.doubtful:
         source.take_as_image(text)
     elif text in source.columns and source.columns[text].kind == "other":
@@ -79,7 +79,7 @@ def view_of(source: EpisodeSource, text: str) -> ColumnView:
 
 
 def default_action(source: EpisodeSource) -> str:
-    """The selection that is the action by the format's own rules or by its name."""
+    """The default for --action: the declared or name-matched action columns, joined by "+". Raises if ambiguous."""
     keys = source.action_keys
     if keys and not {"action", "actions"} <= set(keys):
         sizes = {key: source.columns[key].shape[0] for key in keys}

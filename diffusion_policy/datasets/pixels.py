@@ -10,12 +10,12 @@ from diffusion_policy.errors import DataError
 OVERSHOOT = 0.25
 """How far values may pass black and white, as a fraction of the range. Bicubic and Lanczos resizing ring at edges."""
 DIMMEST_WHITE = 16
-"""Floats that stay below this are not on the scale of 0 to 255: they are normalised, or are metres."""
+"""Float images whose maximum is below this are not on a 0 to 255 scale: they are normalised, or are in metres."""
 
 
 @dataclass(frozen=True)
 class PixelRange:
-    """How a column stores brightness, as seen in some of its frames. `white` is 1, 255 or 65535."""
+    """A column's pixel scale, inferred from sampled frames. `white` is full brightness: 1, 255 or 65535."""
 
     white: int
     in_range: bool
@@ -24,7 +24,7 @@ class PixelRange:
 
 
 def pixel_range(samples: Iterable[np.ndarray]) -> PixelRange:
-    """Infer the range of `samples`. If in doubt white is 1, because `to_uint8` then refuses the first bright frame."""
+    """Infer the pixel scale of sampled frames. In doubt `white` is 1, as `to_uint8` then raises on a brighter frame."""
     low, high, floats, whole, in_255ths = 0.0, 0.0, True, True, True
     for sample in samples:
         floats = sample.dtype.kind == "f"

@@ -44,19 +44,19 @@ RANGE_SAMPLES = 16
 
 @dataclass(frozen=True)
 class Column:
-    """The kind and shape of one row as it is read: a `Feature`'s shape, or the stored shape for the kind "other"."""
+    """A column's kind, and the shape of one row as `read` returns it. The kind "other" keeps its stored shape."""
 
     kind: Kind | Literal["other"]
     shape: tuple[int, ...]
     names: tuple[str, ...] | None = None
     """The names of a vector's entries, if the dataset gives them."""
     wide_shape: tuple[int, ...] | None = field(default=None, compare=False, repr=False)
-    """The stored shape of a possible image that is not uint8. The source decides on opening whether it is one."""
+    """The stored row shape of a column that is image-shaped but not uint8, and so may or may not be a camera."""
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Part of a column that is not there. Reading it raises a DataError."""
+    """A column's missing data, such as a lost chunk or video. Reading the affected rows raises a DataError."""
 
     key: str
     episodes: tuple[int, ...]
@@ -66,12 +66,12 @@ class Gap:
 
 
 class EpisodeSource(ABC):
-    """Episodes laid end to end, read by key and by rows. A format implements `_read`."""
+    """A dataset as named columns with one row per timestep, episode after episode. A format implements `_read`."""
 
     quick_to_read = True
     """False where frames are decoded from video or pictures, so that training caches them."""
     reading_threads = 8
-    """How many blocks may be read at once."""
+    """The number of threads that may read blocks of rows (see `blocks`) at the same time."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class EpisodeSource(ABC):
         validation_episodes: Iterable[int] | None = None,
         episode_numbers: Iterable[int] | None = None,
     ) -> None:
-        """Where the format does not declare `action_keys` or `bookkeeping`, the columns' names decide."""
+        """Set up the dataset. If `action_keys` or `bookkeeping` is None, it is inferred from the columns' names."""
         self.path = path
         self.columns = dict(columns)
         self.episode_ends = checked_episode_ends(episode_ends, path)
@@ -96,7 +96,7 @@ class EpisodeSource(ABC):
         self.fps = valid_fps(fps)
         indices = range(len(self.episode_ends))
         self.episode_numbers = np.fromiter(indices if episode_numbers is None else episode_numbers, np.int64)
-        """What the dataset, messages and --episodes call each episode. Leaving one out does not renumber the rest."""
+        """Each episode's number in messages and in --episodes. Leaving an episode out does not renumber the rest."""
         self.next_number = int(self.episode_numbers.max()) + 1
         self.validation_episodes = tuple(sorted(set(validation_episodes or ()))) or None
         self.warnings: list[str] = []
@@ -104,7 +104,7 @@ class EpisodeSource(ABC):
         for text in warnings:
             self.warn(text)
         self.doubtful: set[str] = set()
-        """Columns that are read as numbers, though they may be a camera's."""
+        """Image-shaped columns that may be cameras, but are read as numbers because uint8 would round them."""
         self.instruction: str | None = None
         """An instruction that the user gave for every step, in place of the dataset's own."""
         self._texts: dict[str, Texts] = {}
@@ -123,15 +123,15 @@ class EpisodeSource(ABC):
         if any(column.kind in SENSORS for column in self.columns.values()):
             unobserved |= privileged_keys(columns)
         self.bookkeeping = frozenset(unobserved).intersection(columns).difference(self.action_keys)
-        """Columns that are not observed by default."""
+        """The columns that a policy does not observe by default, such as indices, timestamps, rewards and labels."""
 
     @property
     def parts(self) -> Sequence["EpisodeSource"]:
-        """The datasets that this one was joined from, or just itself."""
+        """The datasets that were concatenated to make this dataset, or `[self]` if it is a single dataset."""
         return [self]
 
     def origin(self) -> tuple["EpisodeSource", np.ndarray]:
-        """The dataset from which these episodes were chosen, or this one, and the episodes' indices in it."""
+        """The full dataset that this one is a `Subset` of (or `self`), and the kept episodes' indices in it."""
         return self, np.arange(len(self.episode_ends))
 
     def has_clips(self, key: str) -> bool:
@@ -139,7 +139,7 @@ class EpisodeSource(ABC):
         return False
 
     def clips(self, key: str, indices: np.ndarray) -> list["Clip"]:
-        """The clips of the episodes at `indices`, for a column that `has_clips`. Call it on the `origin`."""
+        """The video `Clip` of each episode in `indices`, if `has_clips(key)`. Call it on the dataset from `origin`."""
         raise NotImplementedError
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
@@ -192,7 +192,7 @@ class EpisodeSource(ABC):
         return self._texts[key]
 
     def instructions(self) -> Texts | None:
-        """What the robot was told at each step: from a text column, numbered tasks, or one text for the dataset."""
+        """Each step's language instruction, from a text column, `task_index` or one dataset-wide text, or None."""
         key = instruction_key(key for key, column in self.columns.items() if column.kind == "text")
         if key and self.instruction is None:
             return self.read_text(key)
@@ -208,7 +208,7 @@ class EpisodeSource(ABC):
         return self.read_stored(key, 0, self.steps).astype(np.float64).ravel()
 
     def blocks(self, key: str) -> Iterator[tuple[int, int]]:
-        """(start, stop) pairs that cover a column in pieces of a few megabytes, cut where the storage is cut."""
+        """Split a column into (start, stop) row ranges of a few megabytes each, aligned with the stored chunks."""
         rows = self._block_rows(key)
         return ((start, min(start + rows, self.steps)) for start in range(0, self.steps, rows))
 
@@ -217,11 +217,11 @@ class EpisodeSource(ABC):
         return 0 not in self._column(key).shape and self._column(key).kind != "text"
 
     def gaps(self) -> list[Gap]:
-        """The parts of columns that the files' names show to be missing. `open_source` leaves those episodes out."""
+        """List the missing data, judging by which files exist. `open_source` usually leaves those episodes out."""
         return []
 
     def take_as_image(self, key: str) -> None:
-        """Read a `doubtful` column as a camera from now on, rounded to bytes."""
+        """Read a column listed in `doubtful` as a camera from now on, with its values rounded to uint8."""
         self.doubtful.remove(key)
         self.columns[key] = Column("image", image_shape(self._wide[key]) or ())
 
@@ -231,11 +231,11 @@ class EpisodeSource(ABC):
             self.columns[key] = Column(*range_data)
 
     def number_from(self, first: int) -> None:
-        """Add `first` to each episode's number, for a dataset that follows another."""
+        """Add `first` to each episode's number, so that the numbering continues from a preceding dataset."""
         self.episode_numbers, self.next_number = self.episode_numbers + first, self.next_number + first
 
     def locate(self, row: int) -> tuple[int, int]:
-        """The number of a row's episode, and its step there."""
+        """Convert a row of the dataset to (episode number, timestep within that episode)."""
         episode, step, _ = next(self._by_episode(row, row + 1))
         return int(self.episode_numbers[episode]), step
 
@@ -273,7 +273,7 @@ class EpisodeSource(ABC):
         return together * max(BLOCK_BYTES // (row_bytes * together), 1)
 
     def _by_episode(self, start: int, stop: int) -> Iterator[tuple[int, int, slice]]:
-        """Split these rows by episode. Yields the episode's index, its first step here, and its slice of the rows."""
+        """Split a row range by episode. Yields (episode index, first timestep in the range, slice of the range)."""
         row, episode = start, int(np.searchsorted(self.episode_ends, start, side="right"))
         while row < stop:
             first, end = int(self.episode_ends[episode - 1]) if episode else 0, int(self.episode_ends[episode])
@@ -281,21 +281,21 @@ class EpisodeSource(ABC):
             row, episode = end, episode + 1
 
     def _is_image(self, key: str) -> bool:
-        """Whether an image-shaped column that is not uint8 is an image. Numbers are never rounded on a guess."""
+        """Whether to read an image-shaped, non-uint8 column as a camera. An uncertain column is left unrounded."""
         shape = self._wide[key]
         named = named_as_image(key, shape)
         try:
             if named is False or (named and self._read(key, 0, 0).dtype.kind == "f"):
                 return named
             found = self._pixel_range(key)
-        except DataError:  # Reading the column will say why, and the others can be read.
+        except DataError:  # Reading this column reports the error, and other columns stay usable.
             return bool(named)
         if not found.exact and found.in_range and (named or sorted(shape)[1] >= CAMERA_SIDE):
             self.doubtful.add(key)
         return found.exact
 
     def _pixel_range(self, key: str) -> PixelRange:
-        """A column's range, sampled once along its whole length, so that dark frames are scaled like the rest."""
+        """Infer a column's pixel range once, from samples along its length, so that all frames are scaled alike."""
 
         def samples() -> Iterator[np.ndarray]:
             size, faults = self._rows_stored_together(key), []
@@ -303,7 +303,7 @@ class EpisodeSource(ABC):
             for start in starts:
                 try:
                     yield self._read(key, start, min(start + size, self.steps))
-                except DataError as error:  # It may lie in an episode that is left out.
+                except DataError as error:  # The damage may lie in an episode that is left out.
                     faults.append(error)
             if len(faults) == len(starts):
                 raise faults[0]
@@ -348,7 +348,7 @@ class EpisodeSource(ABC):
 
 
 def column_for(dtype: np.dtype | None, shape: tuple[int, ...]) -> Column:
-    """Classify rows of this stored type and shape. `dtype` is None for anything but numbers."""
+    """Classify a column as vector, image or other by its stored dtype (None if not numeric) and row shape."""
     if dtype is None or 0 in shape:
         return Column("other", shape)
     if sum(size > 1 for size in shape) <= 1:

@@ -22,7 +22,7 @@ MOST_TASKS_LISTED = 20
 
 
 class Subset(EpisodeSource):
-    """The episodes of `whole` where `kept`, bool (episodes,), is true, under their own numbers. It closes `whole`."""
+    """The episodes of `whole` selected by `kept`, bool (episodes,), not renumbered. Closing it closes `whole`."""
 
     def __init__(self, whole: EpisodeSource, kept: np.ndarray) -> None:
         self._whole, self._kept = whole, kept
@@ -104,7 +104,7 @@ class Subset(EpisodeSource):
         return self._whole._block_rows(key)
 
     def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The (start, stop) ranges of these rows in the whole dataset, with adjacent ranges merged."""
+        """Map rows `start:stop` of the subset to (start, stop) ranges in the whole dataset, merging adjacent ranges."""
         spans: list[tuple[int, int]] = []
         for episode, step, part in self._by_episode(start, stop):
             first = self._firsts[episode] + step
@@ -137,7 +137,7 @@ def chosen_episodes(sources: list[EpisodeSource], episodes: Episodes, skipped: E
 def named_episodes(
     sources: list[EpisodeSource], given: str | int | Iterable[int], flag: str, *, may_be_left_out: bool = False
 ) -> np.ndarray:
-    """Which of all the sources' episodes `given` names, bool (episodes,). They must be numbered consecutively."""
+    """Mark the episodes that `given` names, bool (episodes,), across `sources` whose numbering is consecutive."""
     numbers = np.concatenate([source.episode_numbers for source in sources])
     named, count = np.zeros(len(numbers), bool), sources[-1].parts[-1].next_number
     for first, last in _ranges(given, flag):
@@ -169,7 +169,7 @@ def _ranges(given: str | int | Iterable[int], flag: str) -> list[tuple[int, int]
 
 
 def as_ranges(numbers: Iterable[int]) -> str:
-    """The shortest text for these numbers, such as "0-9,20"."""
+    """Format episode numbers as compact ranges, such as "0-9,20"."""
     rising = np.unique(list(numbers))
     runs = np.split(rising, np.flatnonzero(np.diff(rising) > 1) + 1)
     return ",".join(f"{run[0]}" + f"-{run[-1]}" * (len(run) > 1) for run in runs if len(run))
@@ -367,12 +367,12 @@ def _require_same_units(parts: Sequence[EpisodeSource]) -> None:
 
 
 def _joint_units(part: EpisodeSource) -> dict[tuple[str, str], Units]:
-    """The units of each arm whose values show them, by its column and its side."""
+    """Map (column, arm prefix) to the arm's joint units, for each arm whose units can be inferred from its values."""
     found: dict[tuple[str, str], Units] = {}
-    # A policy's commands are no readings, and may pass the 100 at which normalized ones end.
+    # A trial's actions are not encoder readings, and may exceed 100, the limit of normalized readings.
     unread = part.bookkeeping.union(part.action_keys if is_trial_data(part) else ())
     for key, column in part.columns.items():
         if column.names and arms(column.names) and key not in unread:
-            with suppress(DataError):  # Reading the column will say why, and the others can be read.
+            with suppress(DataError):  # Reading this column reports the error, and other columns stay usable.
                 found |= {(key, side): each for side, each in units_by_arm(column.names, part.read_all(key)).items()}
     return found

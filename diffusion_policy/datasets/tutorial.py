@@ -14,7 +14,7 @@ from diffusion_policy.errors import DataError, SettingsError
 
 
 class PushTImageDataset(Dataset[dict[str, np.ndarray]]):
-    """Training windows held in memory, the frames as bytes.
+    """The Push-T training windows, held in memory with the frames as uint8.
 
     An item holds float32 arrays: `image` (obs_horizon, 3, H, W) in [0, 1], and `agent_pos` (obs_horizon, 2) and
     `action` (pred_horizon, 2), both scaled to [-1, 1] by `stats`.

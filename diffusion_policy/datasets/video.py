@@ -41,7 +41,7 @@ class Clip:
     """(steps,): the number of each row's frame."""
 
     def group_starts(self) -> np.ndarray:
-        """The steps at which to begin decoding: the first that needs each key frame, and any right after one."""
+        """Split the clip into groups to decode separately. Returns the steps at or right after each new key frame."""
         ticks, keys = self.index
         groups = np.searchsorted(keys, ticks[self.numbers], side="right")
         since_key = self.numbers - np.searchsorted(ticks, keys[(groups - 1).clip(min=0)])
@@ -61,7 +61,7 @@ class Video:
     """
 
     def __init__(self, file: Path, *, levels: bool = False, threads: int = 0) -> None:
-        """Frames are uint8 (H, W, 3) in RGB. With `levels` they keep their bits: (H, W, 3) if in RGB, else (H, W)."""
+        """Open `file` for uint8 RGB frames (H, W, 3). `levels` keeps the bit depth, and gives (H, W) if not RGB."""
         self.file, self._levels = file, levels
         refuse_lfs_pointer(file, DataError)
         with self._as_data_error():
@@ -107,7 +107,10 @@ class Video:
         return numbers
 
     def too_far(self, numbers: np.ndarray, times_s: np.ndarray, row_period_s: float) -> np.ndarray:
-        """Whether each frame is over half a row from its time. A slower video's frame lasts until the next is due."""
+        """Mark the frames in `numbers` that are over half a row period from their wanted `times_s`: bool (rows,).
+
+        If the video's rate is lower than the rows', each frame stays valid until the next frame is due.
+        """
         late_s = times_s - self.times_s[numbers]
         earliest_s = -max(row_period_s, self.period_s) / 2
         latest_s = max(row_period_s / 2, self.period_s - row_period_s / 2)

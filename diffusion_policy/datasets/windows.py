@@ -11,9 +11,9 @@ from diffusion_policy.errors import SettingsError
 def create_sample_indices(
     episode_ends: ArrayLike, sequence_length: int, pad_before: int = 0, pad_after: int = 0
 ) -> np.ndarray:
-    """int64 (windows, 4): buffer start, buffer end, sample start, sample end.
+    """Index all windows: int64 (windows, 4) of buffer start, buffer end, sample start and sample end.
 
-    Buffer rows `start:end` fill the window's positions `start:end`; the other positions are padding.
+    Dataset rows `buffer start:buffer end` fill the window's positions `sample start:sample end`. The rest is padding.
     """
     start, first, end = _windows(episode_ends, sequence_length, pad_before, pad_after)
     buffer_start, buffer_end = np.maximum(start, first), np.minimum(start + sequence_length, end)
@@ -21,7 +21,7 @@ def create_sample_indices(
 
 
 def window_rows(episode_ends: ArrayLike, sequence_length: int, pad_before: int = 0, pad_after: int = 0) -> np.ndarray:
-    """int64 (windows, sequence_length): the buffer row at each position, in the order of `create_sample_indices`."""
+    """The dataset row at each window position, int64 (windows, sequence_length), in `create_sample_indices` order."""
     start, first, end = _windows(episode_ends, sequence_length, pad_before, pad_after)
     rows = start[:, None] + np.arange(sequence_length)
     return np.clip(rows, first[:, None], end[:, None] - 1, out=rows)

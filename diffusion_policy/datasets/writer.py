@@ -33,7 +33,7 @@ _COMPRESSOR = {"id": "zstd", "level": QUICK_LEVEL}  # decoding does not depend o
 
 Put = Callable[[str, bytes], None]
 Files = Iterator[tuple[str, bytes | np.ndarray]]
-"""The name of each file, with a header's bytes or a chunk's rows."""
+"""A stream of zarr files to write: (file name, a header's bytes or a chunk's uncompressed rows)."""
 
 
 def write_episodes(
@@ -43,7 +43,7 @@ def write_episodes(
     *,
     growing: bool = False,
 ) -> None:
-    """Write a folder, or a zip if the name ends in `.zip`. It appears whole or not at all.
+    """Write episodes as a zarr folder, or as a zip if `path` ends in `.zip`. It appears whole or not at all.
 
     Each episode maps the same keys to arrays (steps, ...). `attributes` become the root group's and must suit JSON.
     With `growing`, even a short array gets chunks of full size, for the episodes that will be appended.
@@ -154,7 +154,7 @@ def require_absent(path: Path) -> None:
 
 
 def episode_columns(episode: Mapping[str, np.ndarray], number: int, keys: Collection[str]) -> dict[str, np.ndarray]:
-    """The episode's arrays, which must have these keys and one length."""
+    """Return the episode's arrays, after checking that they have exactly `keys` and all have the same length."""
     columns = {key: np.asarray(episode[key]) for key in sorted(episode)}
     sizes = {key: len(rows) if rows.ndim else 0 for key, rows in columns.items()}
     if len(set(sizes.values())) != 1 or 0 in sizes.values():
@@ -175,7 +175,7 @@ def is_own_header(header: Mapping[str, Any]) -> bool:
 
 
 def conformed_frames(key: str, rows: np.ndarray, label: str, least_white: int = 1) -> np.ndarray:
-    """Convert `rows` to uint8 (steps, H, W, 3), for a column stored that way. Only a camera's values are rounded."""
+    """Convert `rows` to uint8 (steps, H, W, 3). Raises if that would round a column that is not named as a camera."""
     if rows.dtype == np.uint8:
         return to_uint8(rows, 255, label)
     if not np.isfinite(rows).all():
@@ -191,7 +191,7 @@ def conformed_frames(key: str, rows: np.ndarray, label: str, least_white: int = 
 class GrowingArray:
     """Cuts a growing array into chunks along time. The first episode sets its type and its row shape.
 
-    Values are stored as they are given, apart from a camera's frames that bytes hold without loss.
+    Values keep their dtype, except that camera frames become uint8 (H, W, 3) if that is lossless and not `verbatim`.
     """
 
     def __init__(self, name: str, first: np.ndarray, *, verbatim: bool = False) -> None:
@@ -275,7 +275,7 @@ def _are_frames(name: str, rows: np.ndarray) -> bool:
 def encode(content: bytes | np.ndarray) -> bytes:
     if isinstance(content, bytes):
         return content
-    # The thorough level takes a third off drawn frames in seconds, but would spend hours on a camera's noise.
+    # The high level shrinks rendered frames by a third in seconds, but would take hours on noisy camera frames.
     quick = bytes(Zstd(QUICK_LEVEL).encode(content))
     return bytes(Zstd(THOROUGH_LEVEL).encode(content)) if content.nbytes > DRAWN_RATIO * len(quick) else quick
 

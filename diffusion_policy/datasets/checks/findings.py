@@ -19,18 +19,18 @@ logger = logging.getLogger(__name__)
 
 RARE_FRACTION, MOST_FRACTION = 0.01, 0.1
 RESTING = 0.01
-"""An entry is at rest if its usual range is below this fraction of the other entries'. Their range then measures it."""
+"""An entry is at rest if its range is below this fraction of the other entries' median range, which is used instead."""
 RARE_GAP, RARE_GAP_AT_REST = 5, 100
-"""The gap, in ranges of the other values, that makes an outlier of a value in few steps of few episodes."""
+"""A rare value is an outlier if its gap to the other values exceeds this multiple of their range."""
 COMMON_GAP, COMMON_GAP_AT_REST = 200, 1e6
-"""The gap for a value that recurs, and so may be part of the task, as a gripper's brief command is."""
+"""The larger gap threshold for a recurring value, which may be part of the task, such as a brief gripper command."""
 ABSURD = 1e19
-"""The square of a larger value overflows float32."""
+"""A larger magnitude is always an outlier, because its square overflows float32."""
 OTHER_UNITS = 10
 FEWEST_STEPS, FEWEST_EPISODES = 20, 4
 FROZEN_STEPS = 10
 MOVED_FRACTION = 0.05
-"""A picture may rest while the robot does. It is frozen if a vector crosses this fraction of its range meanwhile."""
+"""Repeated frames count as a frozen camera only if a vector entry moves by this fraction of its range meanwhile."""
 MOST_LISTED = 8
 _HAS_OUTLIER = "has an outlier"
 
@@ -61,7 +61,10 @@ def outlier_values(values: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
 
 
 def _highest_inlier(column: np.ndarray, ordered: np.ndarray, episode_ends: np.ndarray, resting: float | None) -> float:
-    """Find the highest value that is no outlier. `resting` is the range to use for an entry that has none itself."""
+    """Find the threshold above which values of `column` (steps,) are outliers, or inf if none are.
+
+    `ordered` is `column` sorted. `resting` is a floor on the range for an entry at rest, and None for any other.
+    """
     steps = len(ordered)
     rare, most = max(math.ceil(RARE_FRACTION * steps), 2), math.ceil(MOST_FRACTION * steps)
     places = np.arange(steps - 1 - most, steps - 1)
@@ -82,8 +85,8 @@ def _highest_inlier(column: np.ndarray, ordered: np.ndarray, episode_ends: np.nd
 def _other_form(far: np.ndarray, inliers: np.ndarray) -> np.ndarray:
     """Whether each `far` value may be an inlier's rotation in another form: a negated quaternion or a wrapped angle.
 
-    This only spares values, and declares no rotation. The robot profile cannot decide it: the profile is fitted once
-    the outliers are gone, and it recognises only whole quaternions, and angles that span most of a turn.
+    Such values are not marked as outliers, but no rotation is declared. The robot profile cannot decide this: it is
+    fitted after outliers are removed, and recognises only whole quaternions and angles that span most of a turn.
     """
     forms = np.stack([-far, far - math.tau, far + math.tau])
     near = np.abs(forms - (inliers.min() + inliers.max()) / 2) <= np.ptp(inliers)
@@ -91,7 +94,7 @@ def _other_form(far: np.ndarray, inliers: np.ndarray) -> np.ndarray:
 
 
 def _in_other_units(values: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
-    """Mark whole episodes, such as one in degrees among radians, in which most entries lie far out: bool (steps, 1)."""
+    """Mark episodes recorded in other units (degrees among radians), where most entries are far off: (steps, 1)."""
     outliers = np.zeros((len(values), 1), bool)
     if len(episode_ends) < FEWEST_EPISODES:
         return outliers
@@ -104,12 +107,12 @@ def _in_other_units(values: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
 
 
 class Findings:
-    """The warnings about a dataset, in the order of the checks. It checks vectors at once, and the rest on request."""
+    """The warnings about a dataset. The constructor checks the vector columns, and `check_*` methods add warnings."""
 
     def __init__(
         self, source: EpisodeSource, vectors: Mapping[str, np.ndarray], used: Mapping[str, np.ndarray] | None = None
     ) -> None:
-        """`vectors` are whole columns of `source`, (steps, n). `used`, bool (n,) each, marks the entries to check."""
+        """Check `vectors`, whole columns (steps, n) of `source`. `used` masks each column's entries to check."""
         self._source, self._vectors, self._logged = source, vectors, 0
         self.warnings = [
             f"{key!r} is shaped like an image, but bytes cannot hold it, so it is read as numbers. If it is a camera, "
@@ -130,7 +133,7 @@ class Findings:
         self._logged = len(self.warnings)
 
     def hold_over_outliers(self, values: np.ndarray, rows: np.ndarray) -> None:
-        """Overwrite the outliers among `rows` with the last inlier, for readers beyond a window, such as a goal."""
+        """Replace each outlier among `rows` of `values` with the last inlier row, as goals are read outside windows."""
         inliers, outliers = self.inlier_rows(), rows[self.outlier_rows[rows]]
         values[outliers] = values[inliers[np.maximum(np.searchsorted(inliers, outliers) - 1, 0)]]
 
@@ -146,7 +149,7 @@ class Findings:
         return inliers
 
     def check_lengths(self, window_steps: int, fewest_steps: int) -> None:
-        """Warn of episodes shorter than a window. One of under `fewest_steps` gives none, even with padding."""
+        """Warn of episodes under `window_steps` long. Those under `fewest_steps` give no window, even when padded."""
         lengths, numbers = np.diff(self._source.episode_ends, prepend=0), self._source.episode_numbers
         short, unused = numbers[lengths < window_steps].tolist(), numbers[lengths < fewest_steps].tolist()
         if not short:
@@ -262,14 +265,14 @@ SAMPLED_SIDE = 32
 BLANK_FRACTION = 0.1
 """A blank frame has less than this fraction of the usual contrast."""
 NOISE_LEVEL = 12
-"""Two pictures that mostly differ by more than this many of 255 levels do not show the same scene."""
+"""Two frames show different scenes if their median pixel difference exceeds this many levels out of 255."""
 DEAD_FRACTION = 0.25
 """A camera is dead in an episode if it is blank for this fraction of the episode."""
 MOST_NEIGHBOURS = 4000
 
 
 def blank_frames(frames: np.ndarray, episodes: np.ndarray) -> np.ndarray:
-    """Mark the uint8 `frames` (count, height, width, 3) that show nothing while others show a scene: bool (count,).
+    """Mark the blank (black or covered) frames among uint8 `frames` (count, height, width, 3): bool (count,).
 
     `episodes` (count,) is each frame's episode. A plain background from which the robot is absent is not blank, and
     neither is a flat picture that is a passing part of most episodes, such as a wrist camera's close view of a table.
@@ -308,7 +311,7 @@ def blank_episodes(kind: str, read: ReadRows, spans: np.ndarray) -> np.ndarray:
 
 
 def may_be_frozen(read: ReadRows, spans: np.ndarray) -> bool:
-    """Check a few frames of each episode, and return False if `frozen_episodes` cannot find any episode.
+    """Test cheaply, on a few frames per episode, whether `frozen_episodes` could find a frozen episode.
 
     A frame that lasts for over half of an episode fills at least half of that episode's samples in a row.
     """
@@ -328,7 +331,7 @@ def frozen_episodes(repeated: np.ndarray, vectors: Mapping[str, np.ndarray], spa
     if not vectors or not 0 < 2 * long.sum() < len(spans):
         return frozen
     states = np.concatenate(list(vectors.values()), 1)
-    states = states / np.maximum(np.ptp(states, axis=0), 1e-12)  # No floor: any entry's motion may show in a picture.
+    states = states / np.maximum(np.ptp(states, axis=0), 1e-12)  # Even a small entry's motion may show in a frame.
     candidates = np.random.default_rng(0).permutation(len(states))[:MOST_NEIGHBOURS]
     for run, episode in zip(runs[long], episodes[long], strict=True):
         own = states[_sampled_rows(run)]

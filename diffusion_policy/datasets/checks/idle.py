@@ -1,7 +1,7 @@
 """Finding the idle steps of a dataset, which training leaves out.
 
 In an idle step the robot is told to do nothing, and does nothing. Each entry is measured against its own range and
-noise, and time against the median episode, so no unit or rate matters. In doubt a step is not idle. Waiting for a
+noise, and time against the median episode, so no unit or rate matters. Doubtful steps are kept. Waiting for a
 signal is not idling either (see `wait_ends`).
 """
 
@@ -18,25 +18,25 @@ from diffusion_policy.runtime.balancing import entry_scales
 from diffusion_policy.spec import Feature, Spec
 
 STILL = 0.02
-"""A still entry stays within this fraction of its size."""
+"""An entry (one dimension of a vector) is still if it varies by at most this fraction of its `EntryMotion.size`."""
 NOISE_WIDTH = 7
 """The width of the band that noise stays in, in standard deviations."""
 MOST_NOISE = 0.1
-"""Noise is at most this fraction of an entry's reach. Anything more may be rough motion."""
+"""The noise estimate is capped at this fraction of an entry's `reach`, since more may be jerky motion."""
 MOST_SAMPLES = 50_000
 
 
 @dataclass(frozen=True)
 class EntryMotion:
-    """How far one entry of a vector moves and how noisy it is, which gives it a measure that needs no units."""
+    """The range of motion and the noise level of one entry (dimension) of a vector, for thresholds without units."""
 
     values: np.ndarray
     reach: float
     """The entry's typical range within an episode in which it moves."""
     size: float
-    """The scale to measure the entry by: its reach or, if it only trembles, that of the other entries."""
+    """The scale that normalises the entry: its `reach` or, if it only jitters, up to the other entries' reach."""
     tolerance: float
-    """The entry is still while its range stays within this."""
+    """The entry counts as still in a window if its maximum minus its minimum there is at most this threshold."""
     only_noise: bool
     slight: bool
     """Whether the reach is small beside that of the vector's other entries."""
@@ -55,7 +55,7 @@ def entry_motions(values: np.ndarray, spans: np.ndarray) -> Iterator[EntryMotion
         column = values[:, index].astype(float)
         moves = column[rows + 1] - column[rows]
         bends = np.abs(column[rows + 2] - column[rows + 1] - moves)
-        # A joint that only trembles is held to the others' measure. One in smaller units differs by its short path.
+        # A jittering joint takes the other entries' scale. An entry in smaller units has a short path, so does not.
         path = float(np.abs(moves).mean()) * len(values) / len(spans)
         size = max(reach, min(scale, 25 * reach, 4 * path))
         # White noise of deviation 1 gives second differences whose lower quartile is 0.78, and whose mean is 1.95.
@@ -66,11 +66,11 @@ def entry_motions(values: np.ndarray, spans: np.ndarray) -> Iterator[EntryMotion
 
 
 SHORTEST_FRACTION, SHORTEST_STEPS = 0.03, 6
-"""Stillness counts if it lasts this fraction of the median episode, and at least this many steps."""
+"""The robot is idle only if it is still for this fraction of the median episode, and for at least this many steps."""
 FEWEST_TRIMMED = 10
 """An idle start or end of fewer steps is kept. It does no harm, and may be a last fine touch."""
 TREMOR = 3
-"""A target may wander this many times as far if the robot is seen to stay still, since a person's hand trembles."""
+"""The factor on STILL for a position target while the observed state is still, since an operator's hand trembles."""
 
 
 def active_rows(
@@ -84,7 +84,7 @@ def active_rows(
 
 
 def active_spans(idle: np.ndarray, episode_ends: np.ndarray) -> np.ndarray:
-    """Give the result of `active_rows` from that of `idle_rows`, bool (steps,)."""
+    """Each episode's start and stop row without its idle start and end, (episodes, 2), from the mask `idle`."""
     spans, active = episode_spans(episode_ends), np.append(np.flatnonzero(~idle), len(idle))
     first, after = np.searchsorted(active, spans.T)
     kept = np.stack([active[first], active[after - 1] + 1], 1)
@@ -105,7 +105,7 @@ def idle_rows(
 def idle_and_still_rows(
     actions: np.ndarray, vectors: Mapping[str, np.ndarray], episode_ends: np.ndarray, action: Feature | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Mark the idle steps as `idle_rows` does, and the steps in which nothing is seen to move, commanded or not."""
+    """Return two masks, bool (steps,): `idle_rows`, and the steps in which the state is still whatever the action."""
     spans = episode_spans(episode_ends)
     lengths, rows = spans[:, 1] - spans[:, 0], np.arange(len(actions))
     steps = max(SHORTEST_STEPS, round(SHORTEST_FRACTION * float(np.median(lengths))))
@@ -168,11 +168,11 @@ def _extremes(column: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 LEAST_CHANGE = 0.1
-"""A change is a signal from this fraction of a vector entry's range, or of a colour's range."""
+"""A change in an observation is a signal to start if it exceeds this fraction of the entry's or the pixel's range."""
 LEAST_DEPTH_CHANGE = 0.05
-"""A change of depth is a signal from this fraction of the median depth."""
+"""A change in a depth map is a signal to start if it exceeds this fraction of the median depth."""
 LEAST_CLOUD_CHANGE = 0.02
-"""A cloud signals if this fraction of its points enter or leave one cell of a grid."""
+"""A change in a point cloud is a signal to start if this fraction of its points enter or leave one grid cell."""
 WAIT_NOISE_WIDTH = 8
 """A signal must also be this many times the median change from one step to the next."""
 PICTURE_CELLS, CLOUD_CELLS = 64, 4
@@ -180,13 +180,13 @@ PICTURE_CELLS, CLOUD_CELLS = 64, 4
 SETTLING_STEPS = 3
 """This many of an episode's first readings may be left over from the episode before."""
 FOLLOWING_STEPS = 4
-"""A value that changes as much within this many steps after the robot sets off shows the robot's own motion."""
+"""A change is no signal if the robot's own motion changes the value as much within this many steps of starting."""
 
 
 @dataclass(frozen=True)
 class _Signals:
     values: np.ndarray
-    """(rows, count)."""
+    """(rows, features): one observation, flattened, at each row of an episode's idle start and two later rows."""
     least_change: np.ndarray | float
 
 
@@ -245,7 +245,7 @@ def _onset(actions: np.ndarray, idle_steps: int, tolerances: np.ndarray) -> int:
 
 
 def _steps_before_last_change(signals: _Signals) -> int:
-    """Count the steps of a wait. The rows are the idle start, the step at which the robot sets off, and a later one."""
+    """Count the steps until the observation last differs from its value when the robot starts, `values[-2]`."""
     before, (setting_off, later) = signals.values[:-2], signals.values[-2:]
     noise = np.median(np.abs(np.diff(signals.values[:-1], axis=0)), axis=0)
     least = np.maximum(np.maximum(signals.least_change, WAIT_NOISE_WIDTH * noise), np.abs(later - setting_off))

@@ -23,7 +23,7 @@ class Measure:
     values: np.ndarray
     """(episodes, columns), such as one column a joint. Higher is worse."""
     least_spread: float
-    """The floor on the spread between episodes: a difference this small means nothing, however alike they are."""
+    """A floor on the standard deviation between episodes, so that tiny differences never score as faults."""
     describe: Callable[[int, int], str]
     """Describes the fault in words, given an episode's index and a column."""
 
@@ -31,16 +31,16 @@ class Measure:
     def of_all(
         cls, fault: Fault, values: np.ndarray, least_spread: float, describe: Callable[[int, int], str]
     ) -> "Measure":
-        """Measure by the mean of the columns, which shows a fault that is slight in each. The worst describes it."""
+        """Average the columns, to catch a fault that is slight in each. The worst column supplies the description."""
         worst = (values - np.median(values, axis=0)).argmax(1)
         return cls(fault, values.mean(1, keepdims=True), least_spread, lambda at, _: describe(at, worst[at]))
 
     def deviations(self, peers: np.ndarray) -> np.ndarray:
-        """(peers, columns): how far each episode in `peers` lies above their median, in robust standard deviations."""
+        """The robust z-score, (peers, columns), of each episode whose index is in `peers`, relative to that group."""
         values = self.values[peers]
         middle, upper = np.quantile(values, [0.5, 0.75], axis=0)
         spread = np.maximum(np.median(np.abs(values - middle), axis=0), upper - middle) / 0.6745
-        # The largest of many columns is high by chance.
+        # Subtract an allowance, since the maximum over many columns is high by chance alone.
         return (values - middle) / np.hypot(spread, self.least_spread) - 0.5 * np.sqrt(2 * np.log(values.shape[1]))
 
 
@@ -54,10 +54,10 @@ MOST_ENTRIES = 64
 
 @dataclass(frozen=True)
 class Signals:
-    """The moving entries of the action and the state, made comparable: no units, wrapped angles or idle ends."""
+    """The action's and the state's non-constant entries, normalised, unwrapped and without idle starts and ends."""
 
     values: np.ndarray
-    """float32 (steps, n), with the episodes laid end to end. Each entry is centred and divided by its size."""
+    """float32 (steps, n), with the episodes concatenated. Each entry is centred and divided by `EntryMotion.size`."""
     names: list[str]
     kinds: np.ndarray
     """(n,): position, velocity or gripper for the action's entries, and state or switch (two values) for the rest."""
@@ -89,7 +89,7 @@ class Signals:
 
 
 def make_signals(actions: np.ndarray, vectors: Mapping[str, np.ndarray], spec: Spec, active: np.ndarray) -> Signals:
-    """Build the signals of the rows in `active`, (episodes, 2) of start and stop. `spec` has the robot's profile."""
+    """Build `Signals` from each episode's start and stop row in `active` (episodes, 2). `spec` must have a profile."""
     rows = np.concatenate([np.arange(start, stop) for start, stop in active])
     ends = np.cumsum(active[:, 1] - active[:, 0])
     spans, action = episode_spans(ends), spec.action
@@ -122,7 +122,7 @@ def make_signals(actions: np.ndarray, vectors: Mapping[str, np.ndarray], spec: S
 
 
 SLIGHT_SHAKE, SLIGHT_JUMP = 0.001, 0.02
-"""Shaking and jumps below these fractions of an entry's size are negligible."""
+"""Shaking and jumps below these fractions of an entry's scale (`EntryMotion.size`) are negligible."""
 
 
 def jerk_measures(signals: Signals, trimmed: np.ndarray) -> Iterator[Measure]:
@@ -145,7 +145,7 @@ def jerk_measures(signals: Signals, trimmed: np.ndarray) -> Iterator[Measure]:
 def _roughness(signals: Signals, entries: np.ndarray, trimmed: np.ndarray) -> Iterator[Measure]:
     after = signals.steps(signals.values[:, entries])
     before = np.roll(after, 1, axis=0)
-    # An episode's ends have no bend, and a first reading is often left over from before.
+    # The second difference is undefined at an episode's ends, and the first reading is often stale.
     ends = np.concatenate([signals.spans[:, 0], signals.spans[:, 0] + 1, signals.spans[:, 1] - 1]) % len(after)
     before[ends] = after[ends] = 0
     bends = np.abs(after - before)
@@ -178,7 +178,7 @@ def _peaks(
 POINTS = 24
 MOST_OTHERS = 100
 NEAR_FRACTION = 0.2
-"""An episode is scored by its distance to this fraction of the others, so a few that fail alike still stand out."""
+"""A route is scored by this quantile of its distances to other episodes, so a few that fail alike still stand out."""
 
 
 def path_measures(signals: Signals, groups: list[np.ndarray]) -> Iterator[Measure]:
@@ -224,14 +224,14 @@ def _route_distances(
         def describe(_: int, column: int, text: str = text) -> str:
             return f"{text}, most of all in {signals.names[places[column]]}"
 
-        # Varied starts are mostly welcome.
+        # Varied start positions are usually desirable, so they are judged more leniently.
         lenience = 2 if text.startswith("begins") else 1
         yield Measure("unusual", values, 0.35 * lenience, describe)
         yield Measure.of_all("unusual", values, 0.1 * lenience, describe)
 
 
 def _even_rows(moved: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """(episodes, POINTS): rows at even distances along each path, so that pace and pauses do not matter."""
+    """Choose rows evenly spaced by path length, (episodes, POINTS), so that speed and pauses do not matter."""
     along = np.cumsum(moved, dtype=float) - moved
     firsts, lasts = np.minimum(spans[:, 0] + 1, spans[:, 1] - 1), spans[:, 1] - 1
     rows = np.searchsorted(along, np.linspace(along[firsts], along[lasts], POINTS, axis=1))
@@ -239,7 +239,7 @@ def _even_rows(moved: np.ndarray, spans: np.ndarray) -> np.ndarray:
 
 
 SHORT_FRACTION = 0.025
-"""A wait shorter than this fraction of the median episode means nothing."""
+"""Differences in idle time below this fraction of the median episode's length are negligible."""
 
 
 def idle_measures(still: np.ndarray, spans: np.ndarray, active: np.ndarray) -> Iterator[Measure]:
@@ -263,7 +263,7 @@ def idle_measures(still: np.ndarray, spans: np.ndarray, active: np.ndarray) -> I
 MOST_LAG = 12
 MOST_ROWS = 10_000
 EXPLAINED = 0.3
-"""An action entry counts if the state explains this fraction of its variance."""
+"""An action entry is used to measure lag only if the state explains over this fraction of its variance."""
 
 
 class LagFit:
@@ -291,7 +291,7 @@ class LagFit:
         rows, margin = np.arange(len(values)), np.minimum(3, (self._lasts - self._firsts) // 4)
         self._inner = (rows >= self._firsts + margin) & (rows <= self._lasts - margin)
         self._sample = rows[self._inner][:: 1 + len(rows) // MOST_ROWS]
-        # Joints that hardly move stick, and so seem slow. The quicker ones have the robot's own lag.
+        # Static friction delays joints that hardly move, so the lower quartile of the delays is the robot's lag.
         self._lag = int(np.clip(np.round(np.quantile(signals.delays[self._entries], 0.25)) - 1, -3, MOST_LAG))
         weights, explained = self._fit(self._sent, self._moves, [self._lag])
         if (explained > EXPLAINED).any():
@@ -347,7 +347,7 @@ class LagFit:
         return weights.astype(np.float32), 1 - (squares * trust).sum(0) / ((np.square(y) * trust).sum(0) + 1e-9)
 
     def _best_lags(self, implied: np.ndarray, importance: np.ndarray) -> np.ndarray:
-        """(episodes,): the lag at which the `implied` commands best match the real ones, to a fraction of a step."""
+        """Each episode's lag, in fractional steps, at which the state's `implied` commands best match the actions."""
         lags, rows = self._lag + np.arange(-MOST_LAG, MOST_LAG + 1), np.arange(len(implied))
         importance = importance.astype(np.float32)
         gaps = (np.abs(self._sent - implied[self._shifted(rows, lag)]) @ importance for lag in lags.tolist())

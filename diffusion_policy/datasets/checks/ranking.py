@@ -25,10 +25,10 @@ from diffusion_policy.spec import Spec
 from diffusion_policy.terminal import progress_bar
 
 FEWEST_EPISODES = 5
-"""Fewer episodes have no typical one to be measured against."""
+"""The minimum number of episodes to rank. With fewer, there is no typical episode to compare against."""
 FEWEST_STEPS = 8
 NOTED, SUSPECT = 3.0, 5.0
-"""The scores, in robust standard deviations, from which a fault is named and from which its episode is suspect."""
+"""The score thresholds, in robust standard deviations, for reporting a fault and for marking its episode suspect."""
 EMPTY = 99.0
 """The highest score, which goes to an episode in which nothing happens."""
 
@@ -72,7 +72,10 @@ def rank_episodes(
     tasks: np.ndarray | None = None,
     progress: bool = False,
 ) -> EpisodeRanking:
-    """Rank the episodes. `spec` has the robot's profile. With `tasks`, (episodes,), each is judged within its task."""
+    """Rank the episodes, worst first. `spec` must have the robot profile.
+
+    If `tasks` (episodes,) gives each episode's task index, an episode is compared only with those of the same task.
+    """
     spans, cameras = episode_spans(episode_ends), cameras or {}
     with progress_bar("Ranking", 3 + len(cameras), enabled=progress) as bar:
         bar(0, "idle steps")
@@ -132,9 +135,9 @@ def _scored(measures: list[Measure], peers: np.ndarray) -> list[RankedEpisode]:
 MOMENTS = (0, 0.25, 0.5, 0.8, 1)
 KEPT_EPISODES = 64
 AT_USUAL_RADIUS = (1, 1, 0.7, 0.7)
-"""A move's zoom and roll are given at the frame's edge, and count for less than its shift."""
+"""The weights of a camera move's x, y, zoom and roll. Zoom and roll are given at the frame's edge, so weigh less."""
 SURE_FIT = 0.3
-"""A camera's move counts if this fraction of the background is found again after it."""
+"""An estimated camera move is trusted only if it matches over this fraction of the background's landmarks."""
 
 
 def _camera_measures(
@@ -164,7 +167,7 @@ def _camera_measures(
 
 
 def _compare_frames(camera: CameraSummary, spans: np.ndarray, tick: Callable[[], None]) -> np.ndarray:
-    """(3, episodes): the background's shift, the fraction of it that is found, and the distance of the mean colour."""
+    """Measure each episode's camera shift, fraction of landmarks found and deviation in mean colour: (3, episodes)."""
     rows = spans[:, :1] + np.round((np.diff(spans) - 1) * MOMENTS).astype(int)
     frames_of = lru_cache(KEPT_EPISODES)(lambda episode: _frames(camera, rows[episode]))
     landmarks = common_landmarks(frames_of, range(len(rows))) if is_fixed(frames_of, len(rows)) else None
@@ -172,7 +175,7 @@ def _compare_frames(camera: CameraSummary, spans: np.ndarray, tick: Callable[[],
     for episode in range(len(rows)):
         colours[episode] = (frames := frames_of(episode)).mean((0, 1, 2))
         if landmarks is not None:
-            # The last two moments by themselves show a knock during the episode.
+            # The last two sampled frames are also registered alone, to catch a camera knocked during the episode.
             found = episode_moves([frames, frames[-2:-1], frames[-1:]], landmarks)
             sizes_px = np.linalg.norm(found.moves[:, :4] * AT_USUAL_RADIUS, axis=1)
             whole, *late = sizes_px * (found.moved > 0.5) * (found.fits > SURE_FIT) / SIDE

@@ -63,7 +63,7 @@ class Demo:
     pictures: frozenset[str]
     """The datasets whose rows are JPEG or PNG files. Their shapes and types are those of the decoded frames."""
     failed: bool = False
-    """Whether its recorder says that it did not succeed."""
+    """Whether the file marks the episode as unsuccessful."""
 
 
 class Hdf5Source(EpisodeSource):
@@ -94,7 +94,7 @@ class Hdf5Source(EpisodeSource):
 
     @abstractmethod
     def _group(self, demo: Demo) -> Any:
-        """The group that holds a demo's datasets. It need stay open only until the next call."""
+        """The HDF5 group that holds a demo's datasets. It needs to stay open only until the next call."""
 
     def _column_of(self, key: str) -> Column:
         text = all(require("h5py", "hdf5").check_string_dtype(demo.dtypes[key]) for demo in self._demos)
@@ -128,7 +128,7 @@ class Hdf5Source(EpisodeSource):
         return rows
 
     def _rows_stored_together(self, key: str) -> int:
-        # A chunk is often a small tile of many frames, so that all the tiles of those frames would be too much.
+        # An HDF5 chunk is often a small tile of many frames. The full frames could be huge, so the rows are capped.
         with self._lock, as_data_error(str(self.path)):
             chunk_rows = (self._dataset(self._demos[0], key).chunks or (1,))[0]
         return max(min(chunk_rows, MAX_BLOCK_BYTES // max(self._row_bytes(key), 1)), 1)
@@ -239,7 +239,7 @@ def describe_demo(
 
 
 def _usable_demos(demos: list[Demo], path: Path, layout: str) -> tuple[list[Demo], list[str], list[str]]:
-    """The demos that are whole and did not fail, the keys that all of those have, and warnings of what is left out."""
+    """Select the complete, successful demos. Returns them, the keys they all have, and warnings of what is left out."""
     failed, warnings = [demo.name for demo in demos if demo.failed], []
     if failed and not (demos := [demo for demo in demos if not demo.failed]):
         raise DataError(
@@ -249,7 +249,7 @@ def _usable_demos(demos: list[Demo], path: Path, layout: str) -> tuple[list[Demo
     if failed:
         warnings.append(f"{some(failed)} of {path} are left out: they are marked as failed.")
     recorded = [demo for demo in demos if demo.length]
-    # A column that most demos lack costs the column; one that a few lack costs those demos.
+    # If most demos lack a column, the column is dropped. If a few lack an action or observation, they are dropped.
     votes = Counter((key, shape) for demo in recorded for key, shape in demo.shapes.items() if shape is not None)
     usual = {key: shape for (key, shape), count in votes.most_common()[::-1] if 2 * count >= len(recorded)}
     needed = [key for key in usual if is_observation(key) or find_action_keys([key])]

@@ -155,7 +155,7 @@ class AlohaSource(Hdf5Source):
 
 
 def _episode_files(folder: Path) -> tuple[dict[int, Path], list[str]]:
-    """The files by their rising numbers, and warnings of those that are missing or misnamed."""
+    """Map episode numbers to their files, in order. Also returns warnings of missing or misnamed files."""
     files: dict[int, Path] = {}
     others = []
     for file in sorted(folder.iterdir()):
@@ -177,7 +177,7 @@ MOST_JSON_BYTES = 2**28
 _TRAJECTORY = re.compile(r"traj_(\d{1,18})")
 _SIMULATOR_STATES = frozenset({"env_states", "env_init_state"})
 _UNOBSERVED = re.compile(r"obs/(sensor|camera)_param/.+|.+/[Ss]egmentation")
-"""A camera's calibration, and the simulator's labels for its pixels."""
+"""The columns that are not observed by default: camera calibrations and segmentation masks."""
 
 
 def is_maniskill(path: Path) -> bool:
@@ -259,7 +259,7 @@ def _demo(name: str, number: int, group: Any, listed: dict[str, Any]) -> Demo:
 
 
 def _read_listing(file: Path) -> tuple[dict[str, Any], list[str]]:
-    """The JSON file's content, and a warning if it is of no use. The steps can be read without it."""
+    """Read ManiSkill's JSON file of episodes: (content, warnings). A missing or damaged file only gives a warning."""
     try:
         if file.stat().st_size > MOST_JSON_BYTES:
             raise ValueError("it is too large")

@@ -95,7 +95,7 @@ def _without_gaps(source: EpisodeSource) -> EpisodeSource:
 
 
 def _refuse_unread_format(path: Path) -> None:
-    """Raise if `path` is or holds RLDS data or a ROS bag. Only their owner can say which stream is the action."""
+    """Raise, with advice on converting, if `path` holds RLDS data or a ROS bag, whose action stream is ambiguous."""
     for file in islice(_files(path), MOST_FILES):
         if kind := _kind_of(file):
             subject = f"{path} is {kind}" if file == path else f"{path} holds {kind} ({file.relative_to(path)})"

@@ -1,1 +1,1 @@
-"""The robot profile: what each entry of the action commands, what answers it, and which entries are rotations."""
+"""The robot profile: what each action entry commands, which observed entry responds, and which are rotations."""

@@ -18,7 +18,8 @@ from diffusion_policy.runtime.names import GRIPPER_TOPS, Hint
 from diffusion_policy.spec import Response, Role
 
 EXACT, SURE, GOOD, FAIR, WEAK = 0.97, 0.9, 0.8, 0.5, 0.2
-"""Grades of a fit. A fair fit also needs equal units or motion both ways, and a weak one its neighbours' support."""
+"""Thresholds on a model's fit, the fraction of variance explained. A FAIR match also needs equal units or motion in
+both directions, and a WEAK match needs neighbouring entries that are matched in the same order."""
 MOST_TOGETHER = 32
 MOST_LEVELS = 5
 ZERO = 0.02
@@ -32,16 +33,16 @@ class Answer:
     response: Response | None
     rest: float = 0.0
     measured: bool = False
-    """Whether a step command is also observed directly, as a speedometer shows a velocity."""
+    """Whether an observed entry also measures the command itself, as a measured velocity does a velocity command."""
 
 
 class _Slot(NamedTuple):
-    """Where an action entry's answer should lie, judging by other entries whose answers are in the same order."""
+    """The observed entry expected to answer an action entry, given the order of the entries matched so far."""
 
     model: Model
     place: int
     between: bool = False
-    """Whether those other entries lie on both sides of this one."""
+    """Whether the matched action entries that predict this slot lie on both sides of the action entry."""
     whole: bool = False
     """Whether the observed vector has exactly one entry for each entry of the action."""
 
@@ -50,9 +51,9 @@ class Matching:
     def __init__(
         self, pairs: Pairs, columns: Sequence[tuple[str, int]], counts: np.ndarray, wanted: Sequence[Model | None]
     ) -> None:
-        """`columns` gives the feature and the index of each observed entry. An entry's `place` is its index in them.
+        """Prepare to match. `columns` lists each observed entry's (feature, index); a `place` is an index into it.
 
-        `counts` is how many values each action entry takes, and `wanted` the model that the user stated for it, if any.
+        `counts` is each action entry's number of distinct values (inf if many), and `wanted` its user-stated model.
         """
         self._pairs, self._columns, self._counts, self._wanted = pairs, columns, counts, wanted
         self._places = {column: place for place, column in enumerate(columns)}
@@ -71,13 +72,13 @@ class Matching:
             self._same_units[entry, place] = _often_equal(pairs.actions[:, entry], pairs.observed[:, place])
 
     def answers(self, entries: Sequence[int], turning: np.ndarray) -> dict[int, Answer]:
-        """Find the answers of the action's `entries`. Observed entries marked in `turning` answer no step."""
+        """Match the action's `entries` to observed entries. The mask `turning` bars 3-D rotations from step matches."""
         position, step, settled = self._pairs.position, self._pairs.step, self._pairs.settled.fit.clip(max=1)
         varies = np.isin(np.arange(len(self._counts)), entries) & (self._counts > 1)
         may_follow, may_drive = (
             (varies & [each in (None, model) for each in self._wanted])[:, None] for model in ("position", "step")
         )
-        # A step that a controller works out from the state fits a position too. But a true follower lags.
+        # A step command computed from the state fits the position model too, but only a true position target leads.
         later = (position.lag > 0.5) | ((position.scale > 0) & (position.fit > 0.9999))
         scaled = may_follow & later & (self._pairs.changes_agree > FAIR)
         follows = (may_follow & (self._same_units | (settled > EXACT))) | (scaled & (self._beyond_step > EXACT))
@@ -88,7 +89,7 @@ class Matching:
         drives[:, list(self._matched)] = False
         rivals = (step.fit * (drives & (step.scale > 0))).max(1, initial=0)
         doubted = self._rematch_speeds(drives & (step.scale > 0), rivals, ~follows.any(0))
-        # A far set-point and a force each go with the motion too, but then something else explains more.
+        # Distant targets and forces also correlate with the motion, but another model then explains them better.
         rivalled = ((self._beyond_step > WEAK) & (position.scale > 0)) | (self._pairs.force > step.fit / 2)
         stated = np.array([each == "step" for each in self._wanted])[:, None]
         drives &= (step.fit > SURE) | (
@@ -106,7 +107,10 @@ class Matching:
         return {entry: answer for entry, answer in self._answers.items() if entry not in doubted}
 
     def _out_of_place(self) -> set[int]:
-        """Find the doubtful positions among steps, since an arm is commanded in one way. A final gripper is exempt."""
+        """Find weakly fitted position entries in an action of mostly steps, since an arm has one control mode.
+
+        The last entry is exempt, because it may be a gripper.
+        """
         models = [each.model for each in self._answers.values()]
         return {
             entry
@@ -150,15 +154,16 @@ class Matching:
         if fit <= SURE:
             plain = self._same_units[pair] or _often_equal(sent, pairs.observed[:, place])
             return (1.0, 0.0, lag) if plain else (scale, offset, lag)
-        # A joint that hardly moved sticks, so its slope says less about its units.
+        # Static friction distorts the slope of a joint that hardly moved, so its scale may be further from 1.
         if left < 3 or abs(scale - 1) < 0.1 * np.clip(self._usual_range / np.ptp(sent), 1, 5):
             return 1.0, offset + (scale - 1) * float(pairs.sent[:, entry].mean()), lag
         return scale, offset, lag
 
     def _rematch_speeds(self, drives: np.ndarray, rivals: np.ndarray, free: np.ndarray) -> set[int]:
-        """Rematch the velocities that passed for positions because a speedometer shows them. Return those in doubt.
+        """Rematch as velocities the entries that fit as positions only because the robot also measures its velocity.
 
-        An entry is a velocity if an observed entry that follows nothing, as marked by `free`, moves at that speed.
+        An entry is a velocity if it predicts the change of an observed entry that tracks no target (the mask `free`).
+        Returns the action entries that remain ambiguous.
         """
         pairs, doubted = self._pairs, set()
         for entry in [entry for entry in self._answers if self._wanted[entry] is None]:
@@ -188,7 +193,7 @@ class Matching:
         return slots
 
     def _match_by_slot(self, entry: int) -> None:
-        """Match an entry by where its neighbours' answers lie. One that hardly moved, or was blocked, fits badly."""
+        """Match an entry by the order of its neighbours' answers, since a blocked or barely moved joint fits badly."""
         for slot in [] if entry in self._answers else self._slots(entry):
             if entry in self._answers or slot.place in self._matched or self._wanted[entry] not in (None, slot.model):
                 continue
@@ -200,7 +205,10 @@ class Matching:
                 self._answer(entry, slot.place, slot.model)
 
     def _agrees(self, entry: int, slot: _Slot, widest_range: float) -> bool:
-        """Whether the data supports the slot. `widest_range` is taken over the answers of the same model."""
+        """Whether the data supports matching the action's `entry` to the observed entry in `slot`.
+
+        `widest_range` is the largest range among the observed entries that are already matched by the same model.
+        """
         pairs, pair = self._pairs, (entry, slot.place)
         sent, seen = pairs.actions[:, entry], pairs.observed[:, slot.place]
         if pairs.force[pair] > max(pairs.step.fit[pair], pairs.position.fit[pair]) / 2:
@@ -221,14 +229,14 @@ class Matching:
         value, seen = self._pairs.actions[0, entry], self._pairs.observed[:, [slot.place]]
         if np.median(np.abs(self._pairs.windows.change(seen))) > 1e-3 * widest_range:
             return
-        # Zero says nothing of where the counterpart is, unless positions surround it.
+        # A constant zero is taken for a position only if the entries on both sides of it are positions.
         if np.abs(seen - value).mean() < 0.05 * widest_range and (value or (slot.between and slot.model == "position")):
             self._answers[entry] = Answer("position", Response(*self._columns[slot.place]))
         elif not value or (slot.model == "position" and (slot.between or slot.whole)):
             self._answers[entry] = Answer(slot.model, None)
 
     def _match_jointly(self, entries: list[int]) -> None:
-        """Match entries that only a whole vector answers, as the joints together answer a command for the hand."""
+        """Match action entries to a whole observed vector, as all joint angles respond to an end-effector command."""
         answers = {place: self._answers[entry] for place, entry in self._matched.items()}
         explained = [
             place
@@ -245,7 +253,7 @@ class Matching:
                 least = max(SURE if self._one_way[entry] else FAIR, self._pairs.force[entry].max())
                 if wanted != "position" and not switches and steps[entry] > least:
                     self._answers[entry] = Answer("step", Response(name, None, fit=float(steps[entry])))
-            # Steps that a controller works out from the state fit a position too, and an arm is commanded in one way.
+            # Step commands computed from the state fit the position model too, and an arm has one control mode.
             stepped = any(each.model == "step" for each in self._answers.values())
             for entry in [entry for entry in entries if entry not in self._answers and self._wanted[entry] != "step"]:
                 smooth = positions[entry] > EXACT and changes[entry] > FAIR and not stepped
@@ -261,7 +269,7 @@ def _often_equal(sent: np.ndarray, seen: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class ValueTraits:
-    """What the recorded values of one action entry show, without any observation."""
+    """Statistics of one action entry's recorded values, used with its answer and its name to decide its role."""
 
     levels: tuple[float, ...] | None
     switches: bool
@@ -298,17 +306,17 @@ class ValueTraits:
 
     @property
     def may_be_speed(self) -> bool:
-        """Whether the entry is zero when the robot rests: after its work, or before it if the recording is cut."""
+        """Whether the entry may be a velocity: it is zero where episodes end or, if they are cut off, start."""
         return self.ends_at_zero or (self.starts_at_zero and (self.levels is not None or not self.ends_steady))
 
 
 def among_neighbours(
     answers: Sequence[Answer | None], traits: Sequence[ValueTraits], named: Sequence[Hint | None]
 ) -> tuple[list[ValueTraits], list[bool]]:
-    """Revise each entry's traits by its neighbours', and say of each whether it is beyond doubt part of an arm.
+    """Revise each action entry's traits by its neighbours'. Returns them, and whether each is surely part of an arm.
 
-    A mobile base has two or three speeds in a row, which all start at zero and which speedometers show in the same
-    units. If its recordings end in a steady cruise, nothing else tells those speeds from joints.
+    A mobile base has two or three adjacent velocity commands that start at zero and are measured in the same units. If
+    its episodes end at a constant speed, only this pattern distinguishes those commands from joint positions.
     """
     models, traits = [each and each.model for each in answers], list(traits)
     from_zero = [model == "position" and own.starts_at_zero for model, own in zip(models, traits, strict=True)]
@@ -325,7 +333,7 @@ def among_neighbours(
         model == "position" and not own.may_be_speed and name in (None, "position", "gripper")
         for model, own, name in zip(models, traits, named, strict=True)
     ]
-    if models[-4:-1] == ["step"] * 3:  # A hand's steps, and then its gripper.
+    if models[-4:-1] == ["step"] * 3:  # End-effector steps, followed by the gripper.
         firm[-2] = True
     return traits, firm
 

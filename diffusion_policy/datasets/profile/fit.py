@@ -24,7 +24,8 @@ from diffusion_policy.runtime.rotations import distance, from_quaternion, quater
 from diffusion_policy.spec import QUATERNIONS, Feature, Response, Role, Rotation, Spec
 
 OUTLIER_FRACTION, OUTLIER_RANGES = 0.002, 10
-"""An outlier among the actions is in at most this fraction of the steps, and this many ranges beyond the others."""
+"""An action value is an outlier if it lies more than OUTLIER_RANGES times the usual range outside that range. The usual
+range leaves out OUTLIER_FRACTION of the steps at each extreme."""
 MODELS: dict[Role | None, Model] = {"position": "position", "gripper": "position", "step": "step", "velocity": "step"}
 Features = dict[str, Feature]
 """The observed vectors and the action, by name."""
@@ -46,7 +47,7 @@ def fit_profile(
         actions: (steps, action size).
         statements: Words such as `action[0:3]=step`, which overrule the data.
         trained: Whether `spec` belongs to a trained network. Its earlier profile then still counts, and a rotation that
-            the network did not learn as a rotation is treated as one only by the guards.
+            the network did not learn as a rotation is treated as one only by the controller's safety guards.
     """
     stated, recorded = Statements.read(statements, spec), Steps.within(actions, vectors, segments)
     steps = _without_outliers(recorded)
@@ -74,7 +75,7 @@ def fit_profile(
 
 
 def with_bounds(spec: Spec, steps: Steps, earlier: Spec | None = None) -> Spec:
-    """Add each entry's range, and the action's largest change in a step. A fine-tuned `earlier` spec's still count."""
+    """Add each entry's range and the action's largest change per step to `spec`, widened to cover `earlier`'s."""
     observations = {
         name: _with_range(spec.observations[name], steps.vectors[name], earlier.observations[name] if earlier else None)
         for name in spec.vectors
@@ -99,7 +100,7 @@ def no_wider(spec: Spec, earlier: Spec) -> Spec:
 
 
 def _without_outliers(steps: Steps) -> Steps:
-    """Drop the rows whose actions must not widen the bounds. A rare value that recurs in many segments is intended."""
+    """Drop the rows with outlying actions, which would widen the bounds. Extremes that recur in many segments stay."""
     actions = steps.actions
     ordered, beyond = np.sort(actions, axis=0), int(np.ceil(OUTLIER_FRACTION * (len(actions) - 1)))
     low, high = ordered[beyond], ordered[-1 - beyond]
@@ -132,9 +133,9 @@ def _with_rotations(name: str, feature: Feature, steps: Steps, stated: Statement
 def _with_fitted_forms(
     features: Features, turns: list[RotationResponse], fixed: set[tuple[str, int]], steps: Steps
 ) -> Features:
-    """Adopt the rotation forms that the responses revealed. A robot writes all its quaternions in the same order."""
+    """Set each rotation's representation to the best-fitting one. All quaternions are assumed to share one order."""
     found_forms = {(each.response.feature, each.observed.start): each.observed for each in turns}
-    for each in turns:  # Three numbers that are a small step never wrap, so they stay plain.
+    for each in turns:  # A small rotation step of three numbers never wraps, so it is not marked as a rotation.
         if each.role == "position" or features[ACTION].rotation_at(each.action.start):
             found_forms[ACTION, each.action.start] = with_interval(each.action, steps.actions)
     found_orders = {each.kind for each in found_forms.values() if each.kind in QUATERNIONS}
@@ -202,7 +203,7 @@ def _rotation_role(
         return fitted[0]
     sample = values[:: 1 + len(values) // 1000]
     angles = [np.linalg.norm(turn(quaternion(sample, each), NO_TURN), axis=1) for each in possible_forms(rotation)]
-    if np.median(angles, axis=1).min() > 1:  # No step turns by a radian, time after time.
+    if np.median(angles, axis=1).min() > 1:  # A median angle over 1 radian is too large for a step command.
         return "position"
     found = {MODELS[role] for role in own if role}
     return found.pop() if len(found) == 1 else None
@@ -216,7 +217,7 @@ def _as_stated(
     answers: Mapping[int, Answer],
     traits: list[ValueTraits],
 ) -> Feature:
-    """Store the fitted facts in the action's feature, with the user's statements taking precedence."""
+    """Return `action` with the fitted roles, responses, rest values and levels, overruled by the user's statements."""
     roles, responses, levels = [], [], []
     for index, own in enumerate(traits):
         facts, answer = stated.of_action(index), answers.get(index)
@@ -241,7 +242,7 @@ def _answer_hint(response: Response, features: Features) -> Hint | None:
 
 
 def _per_second(response: Response | None, control_hz: float | None) -> bool:
-    """Whether one unit of the action moves its answer by one unit in a second."""
+    """Whether the action is a velocity in units per second: its response's scale is about 1 / `control_hz`."""
     return bool(response and control_hz and control_hz > 2 and abs(response.scale * control_hz - 1) < 0.15)
 
 
@@ -256,7 +257,7 @@ def _as_trained(feature: Feature, known: Feature) -> Feature:
 
 
 def _with_earlier(action: Feature, earlier: Feature, stated: Statements) -> Feature:
-    """Keep the earlier profile where the new steps tell nothing. Where they contradict it, the role becomes unknown."""
+    """Merge in the `earlier` profile: it fills roles that the new data leaves unknown. Conflicts become unknown."""
     size, fields = action.shape[0], ("roles", "responses", "rest", "levels")
     new, old = ({key: list(getattr(each, key) or [None] * size) for key in fields} for each in (action, earlier))
     for index in range(size):

@@ -56,7 +56,7 @@ class Steps:
 
 
 class Windows:
-    """A random sample of short windows. They begin at `rows`, (windows,), and leave room for the longest lag."""
+    """A random sample of short runs of timesteps to fit on. They start at `rows`, with room for the longest lag."""
 
     def __init__(self, steps: Steps) -> None:
         length = float(np.median(np.diff(steps.spans)))
@@ -83,11 +83,12 @@ class Windows:
         return (values[self.rows + lag + self.size] - values[self.rows + lag]) / self.size
 
     def steady_gain(self, sent: np.ndarray, moved: np.ndarray, rough: float) -> float:
-        """How far one unit of a step command moves its answer in the end, however the motion is spread over time.
+        """Estimate the steady-state gain: the total observed motion per unit of a step command, summed over all lags.
 
         The gain is sum_k g_k in `moved(t) = sum_k g_k * sent(t - k)`, where k runs up to the longest lag. `sent` is
         (steps, axes), and `moved` (windows, axes) is the answer's change after each of `last_rows`. The fit gives less
-        weight to steps in which the robot was blocked. If it is far from `rough`, a single lag's gain, that one stands.
+        weight to steps in which the robot was blocked. If the gain is far from `rough`, the estimate from a single
+        lag, then `rough` is returned.
         """
         recent = np.stack([sent[self.last_rows - back].ravel() for back in range(self.lags[-1] + 1)], 1)
         weights, moved = np.ones((len(recent), 1)), moved.ravel()
@@ -106,7 +107,7 @@ class Fits:
     """The fraction of the action entry's variance that the model explains."""
     scale: np.ndarray
     offset: np.ndarray
-    """The step model keeps its rest value here."""
+    """The position model's offset or, for the step model, the action value at which the robot rests."""
     lag: np.ndarray
 
     @classmethod
@@ -116,10 +117,14 @@ class Fits:
 
 
 class Pairs:
-    """The response models of every pair. `actions` and `observed` are (steps, size), with unwrapped rotations."""
+    """The response models of every pair of an action entry `a` and an observed entry `s`.
+
+    `da` and `ds` are their changes per step, and `tau` is the time constant in steps at which `s` follows `a`.
+    `actions` and `observed` are (steps, size), with unwrapped rotations.
+    """
 
     def __init__(self, windows: Windows, actions: np.ndarray, observed: np.ndarray, rests: np.ndarray) -> None:
-        """`rests` (candidates, action size) are the values at which each entry may be at rest."""
+        """Prepare the fits. `rests` (candidates, action size) are the action values that may mean "no motion"."""
         self.windows, self.actions, self.observed, self._rests = windows, actions, observed, rests
         self.sent = windows.mean(actions)
         self._lagged = [(lag, windows.mean(observed, lag), windows.change(observed, lag)) for lag in windows.lags]
@@ -127,7 +132,7 @@ class Pairs:
 
     @cached_property
     def step(self) -> Fits:
-        """The model `a = rest + ds / scale`, with the best candidate for `rest`."""
+        """Fit `action = rest + observed change per step / scale`, with the best candidate for the rest value."""
         candidates = []
         for rest in self._rests:
             sent = self.sent - rest
@@ -140,7 +145,7 @@ class Pairs:
 
     @cached_property
     def position(self) -> Fits:
-        """The model `a = (s + tau * ds - offset) / scale`. The lag that it reports is `lag + tau`."""
+        """Fit `action = (observed + tau * observed change - offset) / scale`. The reported lag includes `tau`."""
         candidates = []
         for lag, level, change in self._lagged:
             with_level, with_change = _correlations(self.sent, level), _correlations(self.sent, change)
@@ -160,7 +165,7 @@ class Pairs:
 
     @cached_property
     def same_units(self) -> Fits:
-        """The model `a = s + tau * ds` with `tau >= 0`: a position with a scale of one and no offset."""
+        """Fit `action = observed + tau * observed change` with `tau >= 0`: a position target in the same units."""
         candidates, centre = [], self.sent.mean(0)
         sent = self.sent - centre
         for lag, level, change in self._lagged:
@@ -173,7 +178,7 @@ class Pairs:
 
     @cached_property
     def settled(self) -> Fits:
-        """The model `s = scale * a + offset`, fitted only to the windows in which both entries stand still.
+        """Fit `observed = scale * action + offset`, using only the windows in which both entries stand still.
 
         A robot that goes to far set-points at a limited speed is linear only where it has arrived. The fit is 0 if the
         line does not also predict the direction of the motion elsewhere.
@@ -200,32 +205,43 @@ class Pairs:
 
     @property
     def distinct_targets(self) -> np.ndarray:
-        """(action entries,): how many values each entry takes. A line through a few points fits anything."""
+        """The number of distinct values of each action entry in the sample. A line through only a few proves little."""
         return (np.diff(np.sort(self.actions[self.windows.rows], axis=0), axis=0) > 0).sum(0) + 1
 
     @cached_property
     def changes_agree(self) -> np.ndarray:
-        """(action entries, observed entries): |corr(da, ds)|. Two unrelated drifts fit a position, but lack this."""
+        """The absolute correlation between the action's and the observation's changes per step, at the best lag.
+
+        The shape is (action entries, observed entries). Two unrelated entries that both drift can fit the position
+        model, but their changes do not correlate.
+        """
         asked = self.windows.change(self.actions)
         return np.max([np.abs(_correlations(asked, change)) for _, _, change in self._lagged], 0)
 
     @cached_property
     def force(self) -> np.ndarray:
-        """(action entries, observed entries): corr(a, dds)^2, which tells a force from a step by the acceleration."""
+        """The squared correlation of the action with the observed acceleration, (action entries, observed entries).
+
+        A high value suggests that the action is a force, rather than a step.
+        """
         rows, size = self.windows.rows, self.windows.size
         gained = np.diff(self.observed[[rows + size - 1, rows + size]] - self.observed[[rows - 1, rows]], axis=0)[0]
         return _correlations(self.sent, gained) ** 2
 
     @cached_property
     def planar_speed(self) -> np.ndarray:
-        """(action entries, observed entries - 1): corr(|a|, hypot(ds_j, ds_j+1))^2, as for a base's forward speed."""
+        """The squared correlation of the action's magnitude with the speed of each two adjacent observed entries.
+
+        The shape is (action entries, observed entries - 1). It is high for a mobile base's forward speed and its x, y.
+        """
         speeds = [np.hypot(change[:, 1:], change[:, :-1]) for _, _, change in self._lagged]
         return np.max([_correlations(np.abs(self.sent), each).clip(min=0) ** 2 for each in speeds], 0)
 
     def together(self, columns: np.ndarray) -> np.ndarray:
-        """(3, action size): the fits of `a = W ds`, `a = W [s, ds, 1]` and `da = W ds`, where `s` is all of `columns`.
+        """Regress each action entry on all the observed `columns` together. Returns the variance explained, (3, size).
 
-        With so many weights anything fits, so each half of the segments is predicted from the other half.
+        The rows predict the action from the observed changes, the action from the observed values and changes, and the
+        action's change from the observed changes. So many weights would overfit, so they are cross-validated (2 folds).
         """
         fits, asked = [], self.windows.change(self.actions)
         for _, level, change in self._lagged:
@@ -266,7 +282,7 @@ NO_TURN = np.array([1.0, 0, 0, 0])
 
 @dataclass(frozen=True)
 class RotationResponse:
-    """An observed rotation's response to some entries of the action. Both rotations are in the form that fits best."""
+    """An observed 3-D rotation's response to a rotation in the action, each in its best-fitting representation."""
 
     action: Rotation
     observed: Rotation
@@ -277,7 +293,10 @@ class RotationResponse:
 def rotation_responses(
     action: Feature, observations: Mapping[str, Feature], steps: Steps, windows: Windows, stated: set[tuple[str, int]]
 ) -> list[RotationResponse]:
-    """Find the best responses that share no entry. A quaternion whose (feature, start) is `stated` keeps its order."""
+    """Match the action's 3-D rotations one-to-one to observed rotations, best fit first.
+
+    A quaternion whose (feature, start index) is in `stated` keeps its order. Others are tried as xyzw and as wxyz.
+    """
     observed = [(name, each) for name, feature in observations.items() for each in feature.rotations]
     observed = [(name, each) for name, each in observed if each.kind != "angle"][:MOST_ROTATIONS]
     if not observed:
@@ -316,7 +335,7 @@ def _with_steady_gain(found: RotationResponse, steps: Steps, windows: Windows) -
 
 
 class _RotationCommands:
-    """Each way to read a rotation out of the action, as one rotation vector for each window, (windows, 3).
+    """The candidate rotation commands in the action, each as one rotation vector per window, (windows, 3).
 
     With `w` the observed rotation vector of one step, a step command `u` fits `w = scale * u` in the world or the body
     frame. A target orientation fits the same with its own change as `u`, and must have a scale near one or lie close to
@@ -358,13 +377,13 @@ class _RotationCommands:
 
 
 def _proportion(sent: np.ndarray, turned: np.ndarray) -> tuple[float, float]:
-    """The fit and the scale of `turned = scale * sent`, with one positive scale for all three axes."""
+    """Fit `turned = scale * sent` with one positive scale for all three axes. Returns (fraction explained, scale)."""
     both, power = max(float((sent * turned).sum()), 0), float(np.square(sent).sum()) + TINY
     return both**2 / (power * (float(np.square(turned).sum()) + TINY)), both / power
 
 
 def possible_forms(rotation: Rotation, *, fixed: bool = False) -> list[Rotation]:
-    """List the forms that a rotation may have, since a quaternion's values do not tell where its w is."""
+    """List a rotation's possible representations: xyzw and wxyz for a quaternion, unless `fixed`, or else itself."""
     if fixed or rotation.kind not in QUATERNIONS:
         return [rotation]
     return [replace(rotation, kind="xyzw"), replace(rotation, kind="wxyz")]

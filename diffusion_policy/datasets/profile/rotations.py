@@ -17,9 +17,9 @@ from diffusion_policy.spec import QUATERNIONS, Feature, Rotation, RotationKind
 
 SAMPLES = 1000
 LENGTH_TOLERANCE = 0.003
-"""How far a unit length may be from one. Quaternions are often stored to three decimals."""
+"""How far the norm of a unit quaternion or axis may be from 1. Quaternions are often stored to three decimals."""
 AGREEING_FRACTION = 0.8
-"""The fraction of the steps, or of the jumps, that must agree. One corrupt episode must not hide a rotation."""
+"""The fraction of the steps, or of the jumps, that must fit a rotation, so that one corrupt episode cannot hide it."""
 USUAL_PERIODS = (math.tau, 360.0)
 
 
@@ -36,7 +36,7 @@ def find_rotations(feature: Feature, values: np.ndarray, spans: np.ndarray, plai
 
 
 def with_interval(rotation: Rotation, values: np.ndarray) -> Rotation:
-    """Add the interval in which a rotation's angles are written. `values`, (steps, size), is the whole vector."""
+    """Set `rotation.lowest`, the start of its angles' range (such as -pi or 0), from the whole vector's `values`."""
     if rotation.kind not in ("angle", "euler"):
         return rotation
     low, high, period = float(values[:, rotation.entries].min()), values[:, rotation.entries].max(), rotation.period
@@ -96,13 +96,13 @@ def _quaternions(feature: Feature, sample: np.ndarray, values: np.ndarray) -> It
 
 
 def _is_quaternion(four: np.ndarray, every_step: np.ndarray) -> bool:
-    """Whether four entries of length one are a rotation, whose sign means nothing. `four` samples `every_step`."""
+    """Whether four entries of unit norm are a quaternion. `four` (samples, 4) samples `every_step` (steps, 4)."""
     squares = four**2
     largest = squares[:, squares.mean(0).argmax()]
-    # A gripper of -1 or 1 beside three small steps is about that long too, but does not make up for them.
+    # A gripper at -1 or 1 beside three small steps has nearly unit norm too, but does not shrink as they grow.
     if len(np.unique(largest)) <= 3 or squares.sum(1).std() > 0.5 * (squares.sum(1) - largest).std():
         return False
-    # A direction beside any small number is nearly that long too, and more exactly so without it.
+    # A 3-D unit vector beside a small number has nearly unit norm too, but is closer to it without that number.
     misses = np.abs(squares.sum(1, keepdims=True) - 1 - np.pad(squares, [(0, 0), (1, 0)])).mean(0)
     if misses[1:].min() < 0.5 * misses[0]:
         return False
@@ -117,7 +117,7 @@ def _is_quaternion(four: np.ndarray, every_step: np.ndarray) -> bool:
 
 
 def _best_starts(misses: np.ndarray) -> list[int]:
-    """List the starts whose `misses`, (steps, starts), are small, best first. A tie goes to 3, after a position."""
+    """List the start indices with small errors `misses` (steps, starts), best first. Ties go to 3, after xyz."""
     usual = np.quantile(misses, AGREEING_FRACTION, axis=0)
     starts = np.flatnonzero(usual < LENGTH_TOLERANCE).tolist()
     return sorted(starts, key=lambda start: (max(usual[start], 1e-6), start != 3))
@@ -131,7 +131,7 @@ def _wraps(values: np.ndarray, spans: np.ndarray) -> list[Rotation]:
     for index in np.flatnonzero(ranges > 1).tolist():
         jumps = steps[:, index] > ranges[index] / 2
         after = within[jumps]
-        # Where no segment crosses the seam, segments may still lie on both sides of it.
+        # Even if no segment wraps around, different segments may start on opposite sides of the wrap-around point.
         pairs = (after, after - 1) if len(after) else _far_starts(values[:, index], spans, ranges[index])
         if not len(pairs[0]):
             continue
@@ -180,7 +180,10 @@ def _other_period(column: np.ndarray, after: np.ndarray) -> list[float]:
 
 
 def _cost(values: np.ndarray, rotation: Rotation, pairs: tuple[np.ndarray, np.ndarray], miss: float) -> float:
-    """Rate an explanation, where a plain angle costs 1. A 3-D rotation costs less only if it explains far more."""
+    """Score how well `rotation` explains the jumps; lower is better. A single angle always scores 1.
+
+    A 3-D rotation scores below 1 only if it explains the jumps far better than separate angles do.
+    """
     if rotation.kind == "angle":
         return 1.0
     after, before = (values[rows, rotation.entries] for rows in pairs)
@@ -189,6 +192,6 @@ def _cost(values: np.ndarray, rotation: Rotation, pairs: tuple[np.ndarray, np.nd
     cost = float((2 * miss + 1e-4) / (alone + 1e-9))
     if cost >= 1 or rotation.kind != "axis-angle":
         return cost
-    # Beside two large entries, any small one fits. The true third is the one that changes its sign with them.
+    # Any small entry fits as an axis-angle's third component. The true one flips its sign with the other two.
     kept_sign = float((np.sign(after * before).mean(0).max() + 1) / 2)
     return 0.1 * cost + 0.9 * kept_sign

@@ -99,7 +99,7 @@ class Statements:
 
 
 def role_statements(roles: Sequence[Role], size: int) -> list[str]:
-    """Write a task's known roles as statements. There are none unless the task's action has this `size`."""
+    """Format a task's action `roles` as statements like `action[0]=position`. Empty unless there are `size` roles."""
     return [f"action[{index}]={role}" for index, role in enumerate(roles) if len(roles) == size]
 
 
@@ -133,7 +133,7 @@ def _fact(item: str, word: str) -> tuple[str, Any]:
 HEADINGS = ("entry", "role", "answered by", "scale", "offset", "lag", "fit", "form", "range", "change", "holds with")
 COPY_LAG, COPY_FIT = 0.2, 0.9999
 FAR_OFFSET = 0.1
-"""A follower that settles further from its leader than this fraction of a typical joint's range gets a remark."""
+"""A follower arm's offset from its leader is reported if it exceeds this fraction of a typical joint's range."""
 
 
 def profile_table(spec: Spec) -> list[str]:

@@ -28,7 +28,7 @@ _DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True
 
 
 class StoredColumn(ABC):
-    """A column's reader, with at most one file open. The first episode gives the shape: the declared is often wrong."""
+    """Reads one column, with at most one file open. The first episode gives its shape: info.json's is often wrong."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -133,7 +133,7 @@ class VideoColumn(StoredColumn):
         settings = video_settings(feature)
         with closing(_first_readable(self._files)) as video:
             self._coding = video.bits, video.colours
-            # Ten bits of YUV are still a camera's. Deep grey and deep RGB are how numbers get stored as video.
+            # 10-bit YUV is ordinary camera video. Grey or RGB of over 8 bits is how measurements are stored as video.
             self.is_measurement = settings["is_depth_map"] or (video.bits > 8 and video.colours != "yuv")
             self.shape = video.shape[:2] if self.is_measurement and video.colours != "rgb" else video.shape
         self.dtype = np.dtype(np.uint16 if self.is_measurement and video.bits > 8 else np.uint8)
@@ -168,7 +168,7 @@ class VideoColumn(StoredColumn):
         return faults
 
     def clip(self, episode: StoredEpisode) -> Clip:
-        """Where an episode's frames lie in its video. Call it only once `faults` has found nothing wrong there."""
+        """Locate an episode's frames in its video. Call it only after `faults` has found no fault in the episode."""
         file = episode.videos[self.key].file
         return Clip(file, self._indexes[file], self._matches[file].frames[episode.index])
 
@@ -237,7 +237,7 @@ def _picture(cell: object, label: str) -> np.ndarray:
 
 
 def _claims(key: str, inventory: Inventory, fps: float) -> dict[Path, list[Claim]]:
-    """The episodes in each of a camera's videos, including those left out, whose frames are still there."""
+    """Map each of a camera's video files to the episodes listed in it. Left-out episodes still occupy their frames."""
     usable = {each.index: each for each in inventory.episodes if not each.second_take}
     claims = defaultdict(list)
     for each in inventory.listed:
@@ -249,7 +249,7 @@ def _claims(key: str, inventory: Inventory, fps: float) -> dict[Path, list[Claim
 
 
 def _first_readable(files: list[Path]) -> Video:
-    """Open the first video that can be opened, so that a corrupt first video costs no more than a later one."""
+    """Open the first readable video, so that a corrupt first file does not make the whole camera unreadable."""
     for file in files[:-1]:
         try:
             return Video(file)

@@ -40,7 +40,7 @@ class Rows:
         return Rows(self.table, self.first + start, length, labels)
 
     def by_episode(self) -> dict[int, list["Rows"]]:
-        """Each episode's unbroken runs. Empty if the rows do not name their episodes."""
+        """Map each `episode_index` to its runs of consecutive rows. Empty if the table lacks that column."""
         runs: dict[int, list[Rows]] = {}
         if (episodes := self.labels.get("episode_index")) is not None:
             starts = np.flatnonzero(np.append(True, episodes[1:] != episodes[:-1]))
@@ -49,7 +49,7 @@ class Rows:
         return runs
 
     def times_s(self, fps: float) -> np.ndarray:
-        """The rows' times, (length,), from the steps if the timestamps do not rise (as with float32 time of day)."""
+        """Each row's time in seconds, from frame counts if timestamps do not rise (as with float32 time of day)."""
         for key, per_second in (("timestamp", 1), ("frame_index", fps)):
             if key in self.labels and (np.diff(times_s := self.labels[key].astype(float) / per_second) > 0).all():
                 return times_s
@@ -94,7 +94,7 @@ class StoredEpisode:
 
 
 class Inventory:
-    """The episodes whose files are all there, and warnings of what is left out."""
+    """The listed episodes whose tables and videos all exist, and warnings about the episodes that are left out."""
 
     def __init__(self, meta: Meta) -> None:
         self._meta, self._absence = meta, cache(_absence)
@@ -128,7 +128,7 @@ class Inventory:
         self._check_counts(whole=not lost)
 
     def tasks(self) -> dict[int, str]:
-        """What each `task_index` means. Without a list of tasks, an episode that has a single task tells its own."""
+        """Map each `task_index` to its text, from the tasks file or else from the episodes that list a single task."""
         texts = {each.index: each.tasks[0] for each in self.listed if len(each.tasks) == 1}
         return self._meta.tasks() or {
             int(each.rows.labels["task_index"][0]): texts[each.index]
@@ -137,7 +137,7 @@ class Inventory:
         }
 
     def _read_tables(self) -> dict[Path, Rows]:
-        """Read every table's labels, even if no record names it: edits and merges leave the records stale."""
+        """Read the `_LABELS` columns of every table, even if unlisted: edits and merges leave the metadata stale."""
         named, tables = dict.fromkeys(each.table for each in self.listed), {}
         for table in named | dict.fromkeys(sorted(self._meta.root.glob("data/**/[!.]*.parquet"))):
             try:
@@ -162,12 +162,12 @@ class Inventory:
         self.listed = [meta.described({"episode_index": index}) for index in sorted(indices)]
 
     def _locate_rows(self) -> dict[int, list[Rows]]:
-        """Find each episode's runs of rows. The rows' own labels outlast edits that leave the records stale."""
+        """Find each episode's runs of rows, trusting the `episode_index` column over metadata that may be stale."""
         listed_in, found_in = defaultdict(list), defaultdict(list)
         for each in self.listed:
             listed_in[each.table].append(each)
         known = {each.index for each in self.listed}
-        # A table of one episode is that episode's whatever its rows say, since files get renumbered.
+        # With one table per episode, the file's name overrules its `episode_index`, since files get renumbered.
         own = listed_in.keys() & self._tables.keys() if self._meta.own_tables else set()
         for table in self._tables.keys() - own:
             for index, runs in self._runs[table].items():

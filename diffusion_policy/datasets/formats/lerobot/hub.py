@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".zarr", ".zip", ".hdf5", ".h5", ".hdf", ".parquet", ".json", ".npz", ".npy", ".pkl", ".tar", ".gz")
 _REVISIONS = ("v3.0", "v2.1", "v2.0", "main")
-"""LeRobot reads the tag that names its format. The main branch may have moved on, or be half converted."""
+"""The revisions to try, in order. Like LeRobot, prefer a version tag: main may have moved on or be half converted."""
 
 
 def is_hub_id(text: str) -> bool:
@@ -26,11 +26,11 @@ def is_hub_id(text: str) -> bool:
 
 def download_dataset(dataset_id: str) -> Path:
     """The dataset's folder in the Hub's cache, brought up to date if the Hub can be reached."""
-    require("pyarrow.parquet", "lerobot")  # Better to hear of it before the download than after.
+    require("pyarrow.parquet", "lerobot")  # Report a missing package before the download, not after.
     log.info("Downloading %s from the Hugging Face Hub. Files already in its cache are reused.", dataset_id)
     download = partial(require("huggingface_hub", "lerobot").snapshot_download, dataset_id, repo_type="dataset")
     try:
-        # The description goes first, so that gigabytes are not fetched from a dataset of some other kind.
+        # Fetch meta/info.json first, so that gigabytes are not downloaded from a dataset in another format.
         revision, folder, offline = _newest(partial(download, allow_patterns=["meta/info.json"]))
         if (folder / "meta/info.json").is_file():
             log.info("Using %s of %s%s.", revision, dataset_id, ", as last downloaded" * offline)

@@ -54,7 +54,7 @@ class ListedEpisode:
     first_index: int | None
     """The index of the episode's first row, counted over the whole dataset."""
     videos: dict[str, Span]
-    """The episode's span for each camera, except those for which its record has blanks."""
+    """The episode's video file and times for each camera, except cameras whose metadata fields are blank."""
     tasks: tuple[str, ...]
 
 
@@ -86,7 +86,7 @@ class Meta:
         self.cameras = [key for key, feature in self.features.items() if feature.get("dtype") == "video"]
 
     def episodes(self) -> list[ListedEpisode]:
-        """The listed episodes, in the order of their indices. The list may have either version's form."""
+        """The episodes listed in episodes.jsonl (version 2) or in parquet tables (version 3), sorted by index."""
         listed = {}
         for file, records in self._records():
             try:
@@ -133,7 +133,7 @@ class Meta:
         )
 
     def tasks(self) -> dict[int, str]:
-        """What each `task_index` means. An unreadable list counts as none, and the episodes' own tasks serve."""
+        """Map each `task_index` to its text. Empty if the tasks file is missing or unreadable."""
         lined, tabled = self.root / "meta/tasks.jsonl", self.root / "meta/tasks.parquet"
         refuse_lfs_pointer(tabled if tabled.is_file() else lined, DataError)
         try:
@@ -278,7 +278,7 @@ class ColumnCursor:
         self._row = 0  # The table row at which `_batch` starts.
 
     def read(self, start: int, stop: int) -> Iterator[Any]:
-        """Arrow arrays that together hold these rows."""
+        """Yield Arrow arrays that together hold the column's rows from `start` to `stop`, exclusive."""
         group = int(np.searchsorted(self._group_starts, start, side="right")) - 1
         with _as_data_error(self.file):
             if self._batches is None or start < self._row or self._group_starts[group] > self._row + len(self._batch):

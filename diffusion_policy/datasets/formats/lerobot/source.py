@@ -45,7 +45,7 @@ class LeRobotSource(EpisodeSource):
                 stored = video = VideoColumn(key, feature, inventory, meta.fps, self.warn)
                 fault = video.fault
             elif key in meta.cameras or key.startswith("__"):
-                continue  # A camera that has had its warning, or the index that pandas leaves.
+                continue  # A camera without videos (already reported), or the index column of pandas.
             elif lacking := sum(key not in footer.dtypes for footer in footers):
                 fault = f"is missing from {lacking} of the {len(footers)} tables"
             elif (dtype := _common_dtype(key, footers)) is not None or feature.get("dtype") == "image":
@@ -124,7 +124,7 @@ class LeRobotSource(EpisodeSource):
         return Texts.of(text for each in rows for text in column(each.table).slice(each.first, each.length).to_pylist())
 
     def _require_readable(self, key: str, episodes: list[StoredEpisode]) -> None:
-        """Raise if `key` cannot be read in some episodes. It names them all, so that they can be skipped at once."""
+        """Raise if `key` is unreadable in any of `episodes`. The error lists them all, for one --skip-episodes."""
         faults = {
             each.index: f"Episode {each.index} is not one take in order: {each.second_take}, in {each.rows.table}."
             for each in episodes
@@ -142,7 +142,7 @@ class LeRobotSource(EpisodeSource):
 
 
 def _common_dtype(key: str, footers: list[Footer]) -> np.dtype | None:
-    """A numeric type for `key` in all tables, or None. They can differ, as when one episode's values are all whole."""
+    """A dtype that holds `key` in every table, or None if not numeric. One table may have ints and another floats."""
     dtypes = [footer.dtypes[key] for footer in footers]
     numeric = {dtype for dtype in dtypes if dtype is not None}
     return None if any(dtype is None for dtype in dtypes) else np.result_type(*numeric)

@@ -1,4 +1,4 @@
-"""Which frame of a video belongs to each row, or why that cannot be known."""
+"""Matching each row of a LeRobot table to a frame of its video, and reporting episodes that cannot be matched."""
 
 from dataclasses import dataclass, field
 
@@ -8,14 +8,15 @@ from diffusion_policy.datasets.formats.lerobot.meta import Span
 from diffusion_policy.datasets.video import ROUNDING_S, Video, nearest
 
 SPARE_ROWS = 1
-"""A camera often stops a frame after the robot. With more left over, the extra frames may as well be at the start."""
+"""The extra video frames tolerated after the last row, as a camera often stops one frame late. With more, the surplus
+could equally be at the start, so the alignment is unknown."""
 START_TOLERANCE = 0.2
 """How far an episode's start may be from a frame, as a fraction of a step. Beyond it, the true frame is unknown."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    """An episode that lies in a video."""
+    """The part of a video file that the metadata assigns to one episode."""
 
     index: int
     span: Span
@@ -29,7 +30,7 @@ class Matches:
     frames: dict[int, np.ndarray] = field(default_factory=dict)
     """The frame number of each row, by the episode's index."""
     faults: dict[int, str] = field(default_factory=dict)
-    """What is wrong with each other episode, as the rest of a sentence that begins "Episode 3"."""
+    """The fault of each episode that could not be matched, by its index, worded to follow "Episode 3"."""
     unclaimed: int = 0
     """The number of frames after the last episode's end."""
 
@@ -38,14 +39,14 @@ def match(video: Video, claims: list[Claim], fps: float) -> Matches:
     """Assign a frame to each row. `claims` are all the episodes in this video, in the order of their indices."""
     count, matches = len(video.times_s), Matches()
     ends = np.cumsum([claim.length for claim in claims]).tolist()
-    # Where each would lie if the video were just these episodes end to end, a frame a row.
+    # Each episode's frame range if the video held exactly these episodes in order, with one frame per row.
     tiles = [range(end - claim.length, end) for claim, end in zip(claims, ends, strict=True)]
     tiled = ends[-1] == count
     if tiled and _only_drift(video, claims, fps):
         spans = tiles
     else:
         spans = _listed_spans(video, claims, fps)
-        # Where the times and the count agree, it is the other claimant that is wrong.
+        # An episode whose listed times agree with that range is right, so an overlap is the other episode's fault.
         agreed = {claim.index for claim, span, tile in zip(claims, spans, tiles, strict=True) if tiled and span == tile}
         faults = _misplaced(video, claims, spans, fps)
         matches.faults = {index: fault for index, fault in faults.items() if index not in agreed}
@@ -68,7 +69,7 @@ def match(video: Video, claims: list[Claim], fps: float) -> Matches:
 
 
 def _only_drift(video: Video, claims: list[Claim], fps: float) -> bool:
-    """Whether each listed time is within a frame of what the time before it implies.
+    """Whether each episode's listed start and end are within one frame of the previous time plus the duration.
 
     Writers add up the durations of the files that they joined, and the errors add up too.
     """
@@ -123,14 +124,14 @@ def _misplaced(video: Video, claims: list[Claim], spans: list[range], fps: float
 
 
 def _within(video: Video, span: range, rows_s: np.ndarray, fps: float) -> np.ndarray | str:
-    """The frame numbers of rows at `rows_s` from the span's start, or a description of the fault."""
+    """The frame number for each row time in `rows_s` (seconds from the start of `span`), or a message if none fits."""
     counts = f"has {len(rows_s)} rows and {len(span)} frames"
     if not span:
         return f"{counts}: the video ends before it does" if span.start == len(video.times_s) else counts
     origin_s = video.times_s[span.start]
     frames_s = video.times_s[span.start : span.stop] - origin_s
     if len(span) == len(rows_s):
-        # A video at an even pace was written a frame a row, whatever the rate. An uneven one has a clock of its own.
+        # An evenly timed video has one frame per row, whatever its rate. An uneven one must be matched by time.
         even = np.abs(np.diff(frames_s) - video.period_s).max(initial=0) < video.period_s / 4 + ROUNDING_S
         if even or np.abs(frames_s - (rows_s - rows_s[0])).max() < 1 / fps - ROUNDING_S:
             return np.arange(span.start, span.stop)

@@ -1,1 +1,1 @@
-"""The replay-buffer zarr, our own format."""
+"""The replay-buffer zarr, which is the format that this package writes."""

@@ -41,8 +41,8 @@ DECODERS = {"imagecodecs_jpegxl": "jpegxl_decode", "imagecodecs_jpeg2k": "jpeg2k
 MAX_MISSING_CHUNKS = 100_000
 MOST_SEARCHED_VALUES = 2**25
 OVERHANG = 0.25
-"""How far the fill value must continue beside an omitted chunk, both sides together, as a fraction of its rows. About
-3% of the runs of the fill value that cover a chunk reach less far."""
+"""An absent chunk counts as empty, not lost, if the fill value continues into adjacent rows (both sides together) for
+this fraction of the chunk's rows. About 3% of the true runs of the fill value that cover a chunk fail this test."""
 _CHUNK = re.compile(r"(?:c[./])?(\d+(?:[./]\d+)*)")
 _RENAMED = re.compile(r"(?:c[./])?\.?(\d+)")
 _NEVER_EMPTY = re.compile(r"episode_ends|action|state|pos|joint|eef")
@@ -80,7 +80,7 @@ class Loss:
     start: int
     stop: int
     cause: str
-    """The rest of a sentence that begins with the array's name, and the remedy."""
+    """The cause and the remedy, worded to follow the array's name in a message."""
 
 
 def read_header(files: Files, folder: str) -> dict[str, Any] | None:
@@ -120,14 +120,14 @@ class StoredArray:
 
     @cached_property
     def losses(self) -> list[Loss]:
-        """The chunks that are absent, and cannot be taken to hold only the fill value."""
+        """The row ranges of lost chunks: absent files that zarr cannot have omitted for holding only the fill value."""
         absent = _absent_chunks(self._files.walk(self._folder), self.shape, self._file_shape, self.label)
         if not absent.chunks or self.is_text:  # An absent text is an empty one.
             return []
         return _lost_chunks(absent, self._values, self._open().fill_value, self._folder, is_own_header(self._header))
 
     def read(self, rows: slice | tuple[()] = ()) -> np.ndarray:
-        """Some rows, or by default everything, as stored."""
+        """Read the slice `rows`, or by default the whole array, in its stored dtype. Lost chunks raise a DataError."""
         array = self._open()
         start, stop, _ = (rows or slice(None)).indices(math.prod(self.shape[:1]))
         require_memory((stop - start) * math.prod(self.shape[1:]) * array.dtype.itemsize, self.label)
@@ -285,7 +285,7 @@ def _absent_chunks(
 def _lost_chunks(
     absent: _AbsentChunks, read: Read, fill_value: float | None, folder: str, all_written: bool
 ) -> list[Loss]:
-    """Decide which absent chunks of the array in `folder` are lost. `all_written` says that its writer omits none."""
+    """Decide which absent chunks are lost rather than empty. `all_written` means the writer stores empty chunks too."""
     key, fill, rows = folder.rstrip("/").rpartition("data/")[2], fill_value or 0, absent.chunk_shape[0]
     found, omitted = [], 0
     all_written = all_written or (not _unobserved(key) and _stores_an_empty_chunk(absent, read, fill))

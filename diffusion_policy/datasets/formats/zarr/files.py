@@ -23,7 +23,7 @@ from diffusion_policy.storage import LFS_POINTER, lfs_message, refuse_lfs_pointe
 MAX_WRAPPING_FOLDERS = 2
 MAX_HEADER_BYTES = 16 * 2**20
 APPENDING = ".appending"
-"""While this file is there, rows past the last episode's end belong to one that is not yet committed."""
+"""A marker file. While it exists, rows past the last episode's end belong to an episode that is still being saved."""
 LAYOUT = "a replay-buffer zarr: a folder or zip with arrays under data/ and the episode ends in meta/episode_ends"
 ANY_FORMAT = f"a LeRobot folder, a robomimic HDF5 file, a folder of ALOHA's episode_N.hdf5, or {LAYOUT}"
 
@@ -157,7 +157,7 @@ def open_files(path: Path) -> Files:
 
 
 def find_root(files: Files) -> str:
-    """The one folder that is a zarr, as near the top as possible."""
+    """Find the shallowest folder in `files` that is a zarr. Raises if there is none, or several at that depth."""
     folders = [""]
     for _ in range(MAX_WRAPPING_FOLDERS + 1):
         roots = [folder for folder in folders if _is_zarr(files, folder)]

@@ -16,7 +16,7 @@ from diffusion_policy.datasets.source import Column, EpisodeSource, Gap, column_
 from diffusion_policy.errors import DataError
 
 _KEYS = ("fps", "names", "action_keys", "bookkeeping", "validation_episodes", "depth")
-"""The root attributes in which a zarr keeps what other formats declare: the rate, names, roles and the split."""
+"""The root attributes that hold a zarr's metadata: frame rate, entry names, column roles and validation split."""
 
 MAX_GROUP_DEPTH = 4
 TEXT_ROWS = 4096
@@ -53,7 +53,7 @@ class ZarrSource(EpisodeSource):
     def gaps(self) -> list[Gap]:
         gaps = []
         for key, array in self._arrays.items():
-            with suppress(DataError):  # Reading the column will say why, and the others can be read.
+            with suppress(DataError):  # Reading this column reports the error, and other columns stay usable.
                 if lost := array.losses if array.dtype is not None else []:
                     spans = (self._by_episode(loss.start, min(loss.stop, self.steps)) for loss in lost)
                     episodes = sorted({episode for span in spans for episode, _, _ in span})

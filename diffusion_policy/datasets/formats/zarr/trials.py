@@ -1,4 +1,4 @@
-"""Reading the trials that a controller or a server recorded: all of them to look at, and the successes to train on."""
+"""Reading trials, the policy rollouts that a controller or server recorded: all to view, and successes to train on."""
 
 import os
 from contextlib import closing
@@ -47,9 +47,9 @@ class Trial:
 
 class Plans(NamedTuple):
     steps: np.ndarray
-    """(count,): the step of the trial at which each plan took over."""
+    """(count,): the step of the trial at which each plan (predicted action chunk) began to be executed."""
     actions: np.ndarray
-    """(count, full_horizon, action size), from that step on and before the guards, with NaN after its last action."""
+    """(count, full_horizon, action size): each plan from its first step, before the safety guards, padded with NaN."""
 
 
 class Commands(NamedTuple):
@@ -81,7 +81,7 @@ def is_trials(path: str | os.PathLike[str]) -> bool:
 
 
 class TrialSource(ZarrSource):
-    """Every trial as an episode, whatever its outcome. Its columns are named as the policy's training data had them."""
+    """Reads every recorded trial as an episode, whatever its outcome, under the training data's column names."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(Path(path).expanduser())
@@ -97,7 +97,7 @@ class TrialSource(ZarrSource):
             self.close()
             raise
         self.policy = declared.policy
-        """A hash that tells one policy from another."""
+        """A hash that identifies the policy that ran the trials."""
         self.column_of = {key: declared.columns.get(key, key) for key in self.columns}
         """The column name of each of the policy's observations, and of "action"."""
         self._arrays = {self.column_of[key]: array for key, array in self._arrays.items()}
@@ -139,7 +139,7 @@ class TrialSource(ZarrSource):
 
 
 class Successes(Subset):
-    """The trials of `whole` that are marked as successes, without the steps spent easing in or holding still."""
+    """The successful trials of `whole`, without the steps in which the controller eased in or held the robot still."""
 
     def __init__(self, whole: EpisodeSource, trials: list[Trial]) -> None:
         trials, lengths = [trials[number] for number in whole.episode_numbers], np.diff(whole.episode_ends, prepend=0)

@@ -19,7 +19,7 @@ from diffusion_policy.errors import COPY_AGAIN, DataError, some
 REPLAY_BUFFER = "replay_buffer.zarr"
 SUFFIXES = (".mp4", ".mkv", ".avi", ".mov")
 MAX_OVERRUN_S = 1.0
-"""The cameras stop a moment after the last row. A video that runs on for longer is from another recording."""
+"""The seconds that a video may run past its episode's last row. A longer video is from another recording."""
 
 ACTION = "action"
 
@@ -133,7 +133,7 @@ class ZarrWithVideos(ZarrSource):
         )
 
     def _open(self, key: str, episode: int) -> tuple[Video, np.ndarray]:
-        """An episode's video, and the number of each row's frame."""
+        """Open an episode's video, and return it with the frame number of each of the episode's rows, (steps,)."""
         if episode not in self._videos[key]:
             raise DataError(self._no_video(key, [episode]))
         name = self._videos[key][episode]
@@ -184,7 +184,7 @@ def _videos_in(names: Iterator[str]) -> list[tuple[int, str, str]]:
 
 
 class ZarrWithUmiAction(ZarrWithVideos):
-    """Adds an action to a zarr that has UMI's columns and none: each gripper's pose and width a step later.
+    """Derives an action for a UMI zarr that stores none: each gripper's pose and width at the next timestep.
 
     A hand-held gripper gets no commands, so UMI's datasets store none.
     """
