@@ -10,10 +10,13 @@ from diffusion_policy.spec import Spec
 
 
 class Codec(nn.Module):
-    """Converts actions (batch, steps, size). `seen` holds the observations and the encoders' named outputs."""
+    """Converts recorded actions (batch, steps, size) to the form that the denoiser learns, and back.
+
+    `seen` maps names to the observation histories, and to any named outputs that the encoders have added.
+    """
 
     def fit(self, actions: Tensor) -> None:
-        """Fit any scaling to the actions of the training windows, as the earlier codecs encode them."""
+        """Fit any scaling to the training `actions` (windows, steps, size), already encoded by the earlier codecs."""
 
     def encode(self, actions: Tensor, seen: Tensors) -> Tensor:
         raise NotImplementedError
@@ -39,9 +42,9 @@ class CodecConfig(PartConfig):
         return self
 
     def paths(self) -> tuple[str, ...]:
-        """The vectors whose recorded values the codec reads at every step of a training window, under `path_of`."""
+        """Name the observed vectors that training must supply for every step of a chunk, under `path_key(name)`."""
         return ()
 
     def facts(self) -> dict[str, object]:
-        """What a controller has to know about this codec."""
+        """Return the entries that the codec adds to the policy's `about`, for the controller that executes chunks."""
         return {}

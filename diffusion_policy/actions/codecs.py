@@ -33,9 +33,9 @@ from diffusion_policy.spec import Spec
 class ScaleConfig(CodecConfig):
     kind: str = "scale"
     by: Literal["range", "spread"] | Annotated[float, Meta(gt=0)] = "range"
-    """How actions are brought to the size of the noise. "range" maps each entry's range to [-1, 1].
-    "spread" maps its mean +- one standard deviation there, which suits the long tails of offsets. A number divides all
-    entries alike, which preserves directions."""
+    """How actions are normalised. "range" maps each entry's range to [-1, 1]. "spread" maps its mean +- one standard
+    deviation to [-1, 1], which suits the long tails of offsets. A number divides all entries alike, which preserves
+    directions."""
 
     def build(self, spec: Spec, size: int) -> Codec:
         return Scale(self.by, size)
@@ -81,7 +81,7 @@ class OffsetsConfig(CodecConfig):
         return Offsets(self, spec)
 
     def covers(self, spec: Spec) -> bool:
-        """Whether an offset of zero means holding still."""
+        """Whether every entry of the action is learnt as an offset, so that all zeros mean holding still."""
         return self.stop - self.start == spec.action_size and not (spec.action.rotations or self.skipped)
 
 
@@ -117,7 +117,7 @@ class Offsets(Codec):
 
 @dataclass(frozen=True, kw_only=True)
 class RotationsConfig(CodecConfig):
-    """Learn each of the action's rotations as six numbers, and each angle as its cosine and sine."""
+    """Learn each of the action's 3-D rotations in the 6D representation, and each angle as its cosine and sine."""
 
     kind: str = "rotations"
 
@@ -142,13 +142,13 @@ class Rotations(Codec):
 
 @dataclass(frozen=True, kw_only=True)
 class GripperFrameConfig(CodecConfig):
-    """Learn target poses relative to each gripper's latest pose (UMI, Chi et al., 2024). It follows `rotations`."""
+    """Learn target poses relative to each gripper's latest pose (UMI, Chi et al., 2024). List it after `rotations`."""
 
     kind: str = "gripper-frame"
     features: tuple[str, ...]
     """The names of each gripper's observed position and then its axis-angle rotation."""
     starts: tuple[int, ...]
-    """The index at which each gripper's pose begins in the action, once rotations are six numbers."""
+    """The index at which each gripper's pose begins in the action, after rotations are converted to 6D."""
 
     def build(self, spec: Spec, size: int) -> Codec:
         require_poses(self.features, spec)
@@ -179,7 +179,7 @@ class GripperFrame(Codec):
 
 @dataclass(frozen=True, kw_only=True)
 class TargetsConfig(CodecConfig):
-    """Learn delta actions as the targets that they head for.
+    """Learn delta actions as target positions, measured from the robot's latest observed state.
 
     The same motion from a slightly different position needs different deltas, but has the same targets. For each entry
     in `feedback`, with `rest` its value when the robot holds still, the delta a_t at step t has the target
@@ -194,14 +194,14 @@ class TargetsConfig(CodecConfig):
 
         a = (I + gain * S)^-1 T + rest.
 
-    That chunk can be played open loop. The controller then corrects each delta by the progress that it observes
+    The decoded chunk can be played open loop. The controller then corrects each delta by the progress that it observes
     (`runtime/chunks.py`), which amounts to sending T_t - gain * p_t + rest.
     """
 
     kind: str = "targets"
     feedback: Feedback
     hand_frame: bool = True
-    """Where a translation is followed by a rotation in the world's frame, learn both in the hand's: R_now^T T_t."""
+    """Learn a world-frame rotation, and the translation just before it, in the hand's frame: R_now^T T_t."""
 
     def build(self, spec: Spec, size: int) -> Codec:
         return Targets(self, spec)
@@ -221,7 +221,7 @@ class Targets(Codec):
     """bool (size,): the entries that have a feedback loop. The others pass through unchanged."""
     rest: Tensor
     summing: Tensor
-    """(steps, steps): S, which sums a chunk's deltas into the progress before each."""
+    """(steps, steps): the matrix S of `TargetsConfig`, which sums deltas into the progress before each step."""
     undoing: Tensor
     """(steps, steps): (I + gain * S)^-1, which turns targets into deltas."""
 
@@ -255,7 +255,7 @@ class Targets(Codec):
             return torch.where(self.is_delta, self.undoing @ targets, targets) + self.rest
 
     def for_stationary_robot(self, actions: Tensor) -> Tensor:
-        """The deltas that have the same targets as the open-loop `actions` if the robot stands still, so p = 0."""
+        """Convert open-loop `actions` to the deltas that aim at the same targets from a robot that has not moved."""
         return actions + self.gain * self.summing @ torch.where(self.is_delta, actions - self.rest, 0)
 
     def _recorded_progress(self, steps: Tensor, seen: Tensors) -> Tensor:

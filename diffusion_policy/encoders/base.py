@@ -19,25 +19,28 @@ from diffusion_policy.spec import Spec
 T = TypeVar("T")
 SPREAD_ROWS = 48
 Warps = dict[int, np.ndarray]
-"""For each episode, the homography (3, 3) from a pixel of the common view to a pixel of the episode's own frames."""
+"""Episode index -> the homography (3, 3) from a pixel in the camera's usual view to the same point in that episode."""
 
 
 @dataclass(frozen=True)
 class Demonstrations:
-    """The training rows of a dataset, unscaled and on the CPU. Encoders and codecs are fitted to them."""
+    """The training data that encoders and codecs are fitted to, unnormalised and on the CPU.
+
+    A row is one timestep of the dataset, and a segment is a run of consecutive training rows within one episode.
+    """
 
     rows: Tensors
     """Each observed vector at the training rows, (rows, size)."""
     history: Tensors
     """Each observed vector, (windows, obs_horizon, size), in windows that together cover the training rows."""
     actions: Tensor
-    """The actions of those windows, (windows, pred_horizon, size)."""
+    """The actions of the windows in `history`, (windows, pred_horizon, size)."""
     segments: np.ndarray
     """(segments, 2): the first row of each training segment in the dataset, and the row after its last."""
     take: Callable[[str, Tensor], Tensor]
-    """Reads a feature at any rows of the dataset. Frames have the size that the encoders ask for."""
+    """`take(name, rows)` reads a feature at the given row indices. Frames are already resized for the encoders."""
     tasks: np.ndarray | None = None
-    """(segments,): the number of each segment's instruction, if the policy observes instructions."""
+    """(segments,): the index of each segment's instruction in `embeddings`. None without language instructions."""
     embeddings: Tensor | None = None
     """The instructions' embeddings, (instructions, size)."""
     corrections: np.ndarray | None = None
@@ -48,7 +51,7 @@ class Demonstrations:
     """(episodes, 2): the first row of every episode of the dataset, and the row after its last."""
     spec: Spec | None = None
     warps: dict[str, Warps] = field(default_factory=dict)
-    """For each camera, the warps that `take` applies to episodes that were recorded from another place."""
+    """For each camera, the homographies by which `take` corrects episodes recorded from another camera position."""
     _cache: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def cached(self, function: Callable[..., T], *arguments: Hashable) -> T:
@@ -64,7 +67,7 @@ class Demonstrations:
     def segments_by_task(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each task, its segments that cover a whole episode, and its corrections. Both are (segments, 2).
 
-        Instructions that were each given in only one episode are taken for wordings of one task.
+        All instructions that occur in only one episode are treated as different wordings of a single task.
         """
         tasks = np.zeros(len(self.segments), np.int64) if self.tasks is None else self.tasks
         tasks = np.where(np.bincount(tasks)[tasks] > 1, tasks, -1)
@@ -73,16 +76,16 @@ class Demonstrations:
         return [(self.segments[own & ~partial], self.segments[own & partial]) for own in groups]
 
     def spread_rows(self) -> Tensor:
-        """A few dozen random training rows, which are the same on every call."""
+        """The indices of up to `SPREAD_ROWS` random training rows, which are the same on every call."""
         rows = self.training_rows
         return rows[np.random.default_rng(0).permutation(len(rows))[:SPREAD_ROWS]]
 
     def joined(self, vectors: Iterable[str]) -> Tensor:
-        """The named vectors side by side, (rows, size), for all rows of the dataset up to the last training row."""
+        """The named vectors concatenated, (rows, size), for all rows of the dataset up to the last training row."""
         return torch.cat([self.take(name, torch.arange(int(self.segments.max()))) for name in vectors], -1)
 
     def motion(self, vectors: Iterable[str]) -> np.ndarray:
-        """The joined state and action of each row, scaled to comparable units, for aligning episodes in time."""
+        """Each row's `vectors` and action, concatenated and scaled to comparable units, to align episodes in time."""
         columns = self.joined(vectors), self.joined([ACTIONS])
         return torch.cat([each / balanced_spread(each[self.training_rows]) for each in columns], -1).numpy()
 
@@ -91,9 +94,9 @@ class Frames(NamedTuple):
     """The frames that an encoder needs of a sensor, so that no more are decoded or copied."""
 
     latest: int
-    """How many of the latest frames it reads."""
+    """The number of most recent frames that the encoder reads."""
     size: tuple[int, int]
-    """Their height and width, or the shape of a point cloud."""
+    """The frames' height and width in pixels, or the shape of a point cloud."""
 
 
 class Encoder(nn.Module):
@@ -103,7 +106,7 @@ class Encoder(nn.Module):
     """The length of the output."""
 
     def fit(self, data: Demonstrations) -> None:
-        """Fit any scaling to the demonstrations, and keep it in buffers."""
+        """Fit any normalisation statistics to the demonstrations, and store them in the module's buffers."""
 
     def forward(self, seen: Tensors) -> Tensor:
         """Return (batch, size) from unscaled histories, name -> (batch, steps, ...), with the oldest step first.
@@ -127,16 +130,16 @@ class EncoderConfig(PartConfig):
 
     @classmethod
     def groups(cls, spec: Spec) -> list[tuple[str, ...]]:
-        """The features of each encoder that `--encoder KIND` makes. Vectors that are in no group are just scaled."""
+        """Return one tuple of features for each encoder that `--encoder KIND` makes. Other vectors are only scaled."""
         return [(name,) for name in spec.images]
 
     def frames(self, spec: Spec) -> dict[str, Frames]:
-        """What the encoder reads of each sensor. By default, every observed frame at its full size."""
+        """Return the frames needed from each camera or point cloud. The default is all observed frames at full size."""
         shapes = {name: spec.observations[name].shape for name in spec.sensors if name in self.features}
         return {name: Frames(spec.obs_horizon, (shape[0], shape[1])) for name, shape in shapes.items()}
 
     def training_features(self) -> tuple[str, ...]:
-        """The features that the encoder reads in training. They may include a layout's extras."""
+        """The features that the encoder reads in training, which may include training-only labels (`Layout.extras`)."""
         return self.features
 
 
@@ -144,10 +147,10 @@ class Auxiliary(nn.Module):
     """A network inside an encoder that learns from a loss of its own, on batches of single steps."""
 
     name: str
-    """Its metrics are NAME_loss and NAME_error."""
+    """The prefix of the network's logged metrics, NAME_loss and NAME_error."""
     features: tuple[str, ...]
     rate_gain = 1.0
-    """The multiple of the run's learning rate at which it learns."""
+    """The network's learning rate, as a multiple of the run's."""
 
     def loss(self, history: Tensors) -> Tensor:
         raise NotImplementedError
@@ -158,26 +161,26 @@ class Auxiliary(nn.Module):
 
 @dataclass(frozen=True)
 class Survey:
-    """What a `SurveyedConfig` found in the demonstrations."""
+    """The result of `SurveyedConfig.survey`, which analyses the demonstrations before the encoder is built."""
 
     config: EncoderConfig
-    """The config with the findings filled in, such as the number of hands. It must need the same frames."""
+    """The config with the findings filled in, such as the number of hands. Its `frames` must not change."""
     weights: Tensors = field(default_factory=dict)
     """The entries of the encoder's state dict that the survey has already fitted."""
 
 
 class SurveyedConfig(EncoderConfig):
-    """The config of an encoder whose shape depends on what the demonstrations show.
+    """The config of an encoder whose architecture depends on the data, such as on the number of hands in view.
 
-    Its first feature is a sensor. The others are vectors that only say where the hands are, so they also get an encoder
-    of their own.
+    The first of `features` is a camera or a point cloud. The rest are state vectors, which this encoder uses only to
+    locate the hands, so they also get a separate encoder.
     """
 
     storable: ClassVar[bool] = False
-    """Whether the encoder can be frozen and its output stored. Its `forward` then takes the keyword `demonstrated`."""
+    """Whether training may freeze the encoder and cache its output. If so, `forward` must accept `demonstrated`."""
 
     def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
-        """Search the demonstrations, given the surveys of earlier encoders. None leaves this encoder out."""
+        """Analyse the demonstrations, given the earlier encoders' results. Return None to leave this encoder out."""
         raise NotImplementedError
 
 
@@ -190,7 +193,10 @@ class Augmented(Protocol):
 @runtime_checkable
 class Precomputing(Protocol):
     def precompute(self, data: Demonstrations) -> Tensors:
-        """Columns (rows, ...) under `precomputed` names. A training batch holds their values at its latest step."""
+        """Compute columns (rows, ...) before training, with keys from `precomputed`.
+
+        A training batch then holds each column's value at the latest observed step of each window.
+        """
 
 
 @runtime_checkable
@@ -202,13 +208,13 @@ class Illustrated(Protocol):
 @runtime_checkable
 class Reporting(Protocol):
     def facts(self) -> dict[str, Any]:
-        """What reports and controllers should know about the encoder of this config."""
+        """Return the entries that this config's encoder adds to the policy's `about`, for reports and controllers."""
 
 
 @runtime_checkable
 class Detailed(Protocol):
     def details(self) -> tuple[EncoderConfig, ...]:
-        """The encoders that this config adds to a chooser, which may need a finer view than the denoiser does."""
+        """Return extra encoders for the chooser, which ranks sampled chunks and may need a more detailed input."""
 
 
 def precomputed(name: str) -> str:

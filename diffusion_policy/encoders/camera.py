@@ -18,7 +18,7 @@ MIN_SIDE_PX = 4
 
 
 def encoding_key(camera: str) -> str:
-    """The key in `seen` under which a camera's encoder leaves its output for later encoders."""
+    """The key under which a camera's encoder adds its output to the observation dict, for later encoders."""
     return f"encoding/{camera}"
 
 

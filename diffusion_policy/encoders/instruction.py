@@ -15,10 +15,11 @@ from diffusion_policy.runtime.instructions import DEFAULT_MODEL, SAME_COSINE, In
 from diffusion_policy.spec import Spec
 
 RIDGE = 0.3
-"""Whitening adds this to the known instructions' sum of squares along each axis, which limits its gain."""
+"""Whitening adds this to the training instructions' sum of squares along each axis, which limits its gain."""
 INVERSE_TEMPERATURE = 8.0
 PERTURBED_FRACTION, PERTURBATION_RANGE = 0.4, (-0.1, 0.75)
-"""In training, this fraction of the instructions move part of the way to a similar one, about as rewordings do."""
+"""In training, this fraction of the embeddings are interpolated towards a similar instruction's, to imitate rewordings.
+The interpolation weight lies in `PERTURBATION_RANGE`."""
 NEIGHBOUR_TEMPERATURE = 0.1
 """The similar instruction is drawn with a probability proportional to exp(cosine / NEIGHBOUR_TEMPERATURE)."""
 
@@ -39,14 +40,14 @@ class InstructionConfig(EncoderConfig):
 
 
 class Instruction(Encoder):
-    """Each known instruction has a learnt vector. A new wording gets a weighted mean of those of the nearest ones.
+    """Learns a vector for each training instruction. A new wording gets a weighted mean of the nearest ones' vectors.
 
-    A network that read the embedding itself would have seen a few dozen points of its space, and could do anything
-    between them. Perturbed instructions in training teach the policy to let the scene decide between similar tasks.
+    A network on the raw sentence embedding would train on only a few dozen points, and be unpredictable between them.
+    Training perturbs the embeddings, so that the policy learns to tell similar tasks apart by the scene.
     """
 
     known: Tensor
-    """(instructions, embedding size): the sentence model's embeddings, of which no two are the same."""
+    """(instructions, embedding size): the sentence embeddings of the training instructions, without duplicates."""
     whitening: Tensor
     """(embedding size, axes): projects onto axes that magnify small differences, such as "open" from "close"."""
 
@@ -67,11 +68,14 @@ class Instruction(Encoder):
     def set_embeddings(self, embeddings: Tensor) -> None:
         self.known.copy_(embeddings)
         _, spreads, axes = torch.linalg.svd(embeddings - embeddings.mean(0), full_matrices=False)
-        # Along the other axes a wording says nothing of which task is meant.
+        # Drop the axes along which the training instructions do not vary, since those cannot tell tasks apart.
         self.whitening.copy_(axes.T * (spreads > 1e-4) * (spreads.square() + RIDGE).rsqrt())
 
     def mixture(self, embeddings: Tensor) -> Tensor:
-        """Weights (batch, instructions): a softmax of minus the squared whitened distances, or only an exact match."""
+        """Return the weights (batch, instructions) of the training instructions for each of `embeddings`.
+
+        They are a softmax of the negative squared whitened distances. An exact match takes all of the weight.
+        """
         with full_precision(embeddings):
             given, known = embeddings @ self.whitening, self.known @ self.whitening
             weights = (INVERSE_TEMPERATURE * (2 * given @ known.T - known.square().sum(1))).softmax(1)

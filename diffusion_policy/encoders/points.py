@@ -19,7 +19,8 @@ from diffusion_policy.spec import Spec
 log = logging.getLogger(__name__)
 
 MAX_HAND_RADII, MIN_CONTRAST = 0.4, 1.5
-"""A hand is within `MAX_HAND_RADII` of its own step's cloud, and `MIN_CONTRAST` times as far from other steps'."""
+"""Three state entries count as the hand's position if they lie within `MAX_HAND_RADII` cloud radii of a point in the
+same timestep's cloud, and `MIN_CONTRAST` times as far from other timesteps' clouds."""
 CLOSE_GAIN = 4.0
 """Each scaled position x is also given as tanh(CLOSE_GAIN x), which resolves the hand's surroundings finely."""
 SHIFT_RADII, NOISE_RADII = 0.015, 0.005
@@ -34,9 +35,9 @@ class PointsConfig(SurveyedConfig):
     selectable = False
     kind: str = "points"
     features: tuple[str, ...]
-    """The cloud, and then the vectors that may hold the hand's position."""
+    """The point cloud's name, followed by the names of the state vectors that may hold the hand's position."""
     hand: Annotated[int, Meta(ge=-1)] | None = None
-    """The index of the hand's x, y and z in the joined vectors. -1 means that there is none, and None searches."""
+    """Where the hand's x, y and z start in the concatenated vectors. -1 means nowhere, and None searches the data."""
     channels: Width = 32
     keypoints: Annotated[int, Meta(ge=1, le=512)] = 16
     colour_jitter: Fraction = 0.25

@@ -25,7 +25,7 @@ from diffusion_policy.spec import Spec
 CLOSE_GAIN = 6.0
 """Each scaled position x is also given as tanh(CLOSE_GAIN x), which resolves the last centimetres finely."""
 REPEAT_TOLERANCE = 0.1
-"""A position repeats another if they differ by less than this fraction of its spread."""
+"""Two positions are duplicates if their median distance is under this fraction of the position's standard deviation."""
 
 
 MIN_SCALE = 1e-3
@@ -41,7 +41,7 @@ class ObjectPosesConfig(EncoderConfig):
     hands: tuple[Pose, ...]
     objects: tuple[Pose, ...]
     repeats: tuple[Pose, ...] = ()
-    """Poses that only restate an object's pose in a hand's frame. This encoder computes those, so none reads them."""
+    """Unused observed poses that duplicate an object's pose in a hand's frame, which this encoder computes itself."""
 
     def build(self, spec: Spec) -> Encoder:
         return ObjectPoses(self)
@@ -50,7 +50,7 @@ class ObjectPosesConfig(EncoderConfig):
 def find_poses(spec: Spec, vectors: Mapping[str, np.ndarray]) -> ObjectPosesConfig | None:
     """Find the poses of the hands and the objects in `vectors`, name -> (rows, size). None unless there are both.
 
-    A pose is an orientation and the three entries before it. It is a hand's if it responds to the action.
+    A pose is a 3-D rotation and the three position entries before it. Poses that respond to the action are hands.
     """
     starts, state = starts_in_state(spec, spec.vectors), joined_feature(spec, spec.vectors)
     responses = [each for each in spec.action.responses or () if each and each.index is not None]
@@ -83,10 +83,10 @@ def relative_pose(states: Tensor, hand: Pose, other: Pose) -> tuple[Tensor, Tens
 
 
 class ObjectPoses(Encoder):
-    """Gives each object's pose in each hand's frame: its position, coarse and fine, and its rotation matrix."""
+    """Gives each object's pose in each hand's frame: its scaled position x, tanh(CLOSE_GAIN x), and its rotation."""
 
     usual: Tensor
-    """(pairs, 3): the median position, which is where an object lies while it is held."""
+    """(hand-object pairs, 3): the object's median position in the hand's frame, which is where it lies while held."""
     spread: Tensor
 
     def __init__(self, config: ObjectPosesConfig) -> None:

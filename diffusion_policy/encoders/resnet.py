@@ -158,7 +158,7 @@ class LeRobotCameras(Encoder):
     def _cropped(self, frames: Tensor) -> Tensor:
         """Resize and crop `frames` (batch, height, width, 3). Values stay between 0 and 255."""
         size, (height, width) = self.config.size, self.config.crop
-        if frames.shape[1:3] != size:  # In floats, because rounding to bytes would show in the actions.
+        if frames.shape[1:3] != size:  # In floats, because rounding to uint8 would show in the actions.
             planes = functional.interpolate(frames.permute(0, 3, 1, 2).float(), size, mode="bilinear", antialias=True)
             frames = planes.permute(0, 2, 3, 1)
         if self.training and self.config.random_crop:

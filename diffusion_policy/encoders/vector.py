@@ -1,4 +1,4 @@
-"""Encoders of observed vectors: their values, their changes, and the robot's state with state noise."""
+"""Encoders of observed vectors: their values, their changes between steps, and the robot's whitened, noised state."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -48,7 +48,7 @@ class MotionConfig(EncoderConfig):
 
 
 class _Scaled(Encoder):
-    """Joins and scales vectors. Rotations are read in a continuous form, so that they never jump."""
+    """Concatenates and scales vectors. Rotations become 6D, and angles a cosine and sine, so that none jumps."""
 
     def __init__(self, names: tuple[str, ...], spec: Spec, steps: int) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class ProprioceptionConfig(EncoderConfig):
     steps: Count = 1
     """How many of the latest states the encoder reads."""
     reads_rotations: bool = False
-    """Read each rotation as six numbers and each angle as two, and not as it was recorded."""
+    """Convert each rotation to the 6D representation, and each angle to its cosine and sine."""
     skipped: tuple[int, ...] = ()
     """The entries of the joined vectors that the encoder does not read."""
 
@@ -106,8 +106,8 @@ class ProprioceptionConfig(EncoderConfig):
 class Proprioception(Encoder):
     """Gives the robot's latest states, whitened.
 
-    With few demonstrations, a policy would replay them from the state. Full state noise in training prevents that: it
-    leaves the state little to tell but the stage of the task.
+    With few demonstrations, a policy would memorise them from the state and ignore its cameras. `StateNoise` in
+    training prevents that: at full strength, the noisy state shows little more than the stage of the task.
     """
 
     mean: Tensor

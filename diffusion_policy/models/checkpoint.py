@@ -87,7 +87,7 @@ def save_checkpoint(folder: Path, network: Network, *, half: bool = False) -> No
 
 
 def find_checkpoint(path: Path) -> Path | None:
-    """The checkpoint folder that `path` is or, for a run folder, holds."""
+    """Return the checkpoint folder for `path`, which may be that folder, one of its files, or a run. Otherwise None."""
     if path.name in (CONFIG_FILE, WEIGHTS_FILE) and path.is_file():
         path = path.parent
     return next((folder for folder in (path, path / RUN_CHECKPOINT) if (folder / CONFIG_FILE).is_file()), None)

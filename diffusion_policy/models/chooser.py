@@ -12,7 +12,7 @@ class DescriberConfig(PartConfig):
     table = "describers"
 
     def build(self) -> tuple[nn.Module, int]:
-        """Returns a module from a scorer's inputs to (..., count, steps * size), and that size."""
+        """Return a module that maps (features, chunks) to (..., candidates, steps * size), and that `size`."""
         raise NotImplementedError
 
 
@@ -27,7 +27,7 @@ def head(width: int, layers: int, outputs: int) -> nn.Sequential:
 
 
 class Scorer(nn.Module):
-    """Maps features (..., size) and chunks (..., count, steps, action size) to (..., count, outputs)."""
+    """An MLP from features (..., size) and `count` chunks (..., count, steps, action size) to (..., count, outputs)."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Scorer(nn.Module):
 
 
 class Chooser(nn.Module):
-    """Scores chunks. A `nudger` is a residual policy that may first move each number of a chunk by up to `offset`.
+    """Scores candidate chunks. An optional residual policy, `nudger`, first moves each value by up to `offset`.
 
     With `recurrent_width`, a GRU reads the features and the chunk last taken, and its state joins the features.
     """
@@ -80,7 +80,7 @@ class Chooser(nn.Module):
         return torch.cat([self.cell(torch.cat([features, last_chunk], -1), state), features], -1)
 
     def remember(self, recalled: Tensor, chunk: Tensor) -> Tensor:
-        """The memory for the next decision, from what `recall` gave and the chunk that was then taken."""
+        """Return the next decision's memory: the GRU state in `recalled`, from `recall`, and the chosen `chunk`."""
         return torch.cat([recalled[:, : self.recurrent_width], chunk.flatten(1)], -1)
 
     def forward(self, features: Tensor, chunks: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Everything about a policy but its weights: a list of parts, and where it came from."""
+"""The contents of a checkpoint's `config.json`: the configs of the policy's parts, and how it was trained."""
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
@@ -23,37 +23,37 @@ class ConditionConfig:
 
     width: Width = 256
     layers: Annotated[int, Meta(ge=0, le=32)] = 4
-    """With 0, the encoders' outputs go straight to the denoiser."""
+    """The number of linear layers. With 0, the encoders' outputs go straight to the denoiser."""
     by_step: bool = False
-    """Order stepwise outputs by step rather than by encoder, as the authors do."""
+    """Concatenate per-timestep encoder outputs by timestep rather than by encoder, as Chi et al. (2023) do."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Teamwork:
-    """The fields of a chooser that the agents of a team share."""
+    """The extra settings of a chooser (see `Choosing`) that several cooperating agents share."""
 
     agents: tuple[str, ...]
     extras: dict[str, Count]
     """The vectors that the chooser observes and the policy does not, with their sizes."""
     encoders: tuple[EncoderConfig, ...] = ()
-    """The encoders of those vectors."""
+    """The encoders of the vectors in `extras`."""
     hold: bool = False
-    """Whether holding still is a last choice, after the proposals."""
+    """Whether the chooser may also hold still, as one more candidate after the sampled chunks."""
     memory: Annotated[int, Meta(ge=0, le=4096)] = 0
     """The width of the chooser's GRU, or 0 if it is not recurrent."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choosing:
-    """How a policy that has practised proposes chunks, and the network that picks one."""
+    """The settings of a policy after practice (RL): it samples `proposals` chunks, and a chooser network picks one."""
 
     proposals: Annotated[int, Meta(ge=1, le=64)] = 8
     jitter: Fraction = 0.05
-    """The spread of each proposal's random shift, in the denoiser's units."""
+    """The standard deviation of each proposal's random shift, in normalised action units."""
     width: Width = 128
     layers: Annotated[int, Meta(ge=1, le=16)] = 3
     offset: Annotated[float, Meta(ge=0, le=2)] = 0.0
-    """How far a learned offset may move a proposal, in the same units."""
+    """The largest learnt residual that may be added to a proposal, in normalised action units. 0 turns it off."""
     encoders: tuple[EncoderConfig, ...] = ()
     """The chooser's own encoders, which run after the policy's."""
     describer: DescriberConfig | None = None
@@ -67,7 +67,7 @@ class Environment:
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
-    """The policy's feature -> a selection from the environment's observation."""
+    """Maps each feature's name to the selection of the environment's observation that supplies it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,18 +83,18 @@ class PolicyConfig:
     chooser: Choosing | None = None
     environment: Environment | None = None
     columns: dict[str, str] = field(default_factory=dict)
-    """Each feature -> its selection from the training data."""
+    """Maps each feature's name to the selection of the training dataset's columns that it was read from."""
     action_columns: str | None = None
     layout_task: str | None = None
-    """The task that finds the features in any dataset, in place of `columns` and `action_columns`."""
+    """A task whose `layout` locates the features in any dataset, in place of `columns` and `action_columns`."""
     task_texts: dict[str, str] = field(default_factory=dict)
-    """What each number meant, if the policy observes a task's number."""
+    """The text of each task index in the training data, if the policy observes a task index."""
     recipe: dict[str, Any] = field(default_factory=dict)
     """The preset, and the settings that chose the parts. Fine-tuning starts from them."""
     training: dict[str, Any] = field(default_factory=dict)
     """How and on what the policy was trained. For people to read: loading does not depend on it."""
     trained_on: dict[str, int] = field(default_factory=dict)
-    """For each episode's hash, how many of its first steps training saw."""
+    """Maps each training episode's hash to the number of its leading steps that were trained on."""
     held_out: tuple[str, ...] | None = None
     """The hashes of the whole episodes that were held out, which fine-tuning holds out too. None if not recorded."""
     usual: dict[str, Any] | None = field(default=None, repr=False)
@@ -110,7 +110,7 @@ class PolicyConfig:
 
     @property
     def sample_size(self) -> int:
-        """The size of an action as the denoiser sees it."""
+        """The dimension of an action after all codecs have encoded it, which is the denoiser's input dimension."""
         return self.spec.action_size + sum(codec.added_size(self.spec) for codec in self.codecs)
 
     @property
@@ -125,7 +125,7 @@ class PolicyConfig:
 
     @property
     def frames(self) -> dict[str, Frames]:
-        """For each sensor, the most that any encoder needs of it."""
+        """The largest number and size of frames that any encoder reads, for each camera or point cloud."""
         needs = [each.frames(self.spec) for each in self.encoders]
         return {
             name: Frames(*map(max, zip(*(need[name] for need in needs if name in need), strict=True)))
@@ -149,7 +149,7 @@ class PolicyConfig:
 
     @property
     def outer_spec(self) -> Spec:
-        """The spec that callers see. `spec` is that of the single agent, and a team's chooser may need more."""
+        """The spec for callers: `spec` plus committed steps, a residual's range, and a team's inputs and memory."""
         spec, team = self.spec, self.chooser.team if self.chooser else None
         if self.continuation:
             spec = replace(spec, prefix_steps=self.continuation.steps)

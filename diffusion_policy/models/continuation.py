@@ -1,9 +1,9 @@
 """Continuing from the actions that a robot has committed to, and executes while its next chunk is being planned.
 
-This is training-time real-time chunking (Black et al., 2025), changed in two ways because a policy that is shown its
-own motion learns to carry on instead of looking. The committed actions reach only a small network that corrects the
-denoiser, so a policy that runs without delay is just what it would have been. And in training they drift from the
-recorded ones, so the network learns how far to trust them.
+This is training-time real-time chunking (Black et al., 2025), changed in two ways because a policy that is given its
+own previous actions learns to extrapolate them and ignore its observations. The committed actions reach only a small
+network that corrects the denoiser, so a policy that runs without delay is unaffected. And in training they drift from
+the recorded actions, so the network learns how far to trust them.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,11 @@ DECAY = 0.25
 RECENT_ACTIONS = 3
 """How many of the latest committed actions the network reads."""
 GAIN = 3.0
-"""Scales up the network's gaps and step-to-step changes, which are small beside the actions themselves."""
+"""The factor on two small inputs: the gaps (committed minus predicted actions), and the step-to-step changes."""
 NEAR_WEIGHT = 4.0
 """The extra loss weight of the steps just after the committed ones, because those are executed."""
 MOST_CARRIED = 2.0
-"""No correction is more than this many times the largest gap. Far from the training data it would grow unbounded."""
+"""Limits a correction to this multiple of the largest gap, since far from the training data it would grow unbounded."""
 MAX_ESTIMATE = 10.0
 """Bounds the estimate of the clean actions. From nearly pure noise, a noise prediction implies actions of any size."""
 
@@ -90,7 +90,7 @@ class Continuation(nn.Module):
         length, drift, level = chances[:, 0] * self.steps, DRIFT * chances[:, 1, None, None], chances[:, 2]
         rows = torch.arange(clean.shape[1], device=clean.device)[:, None]
         after = rows - self.now - length.long()[:, None, None]  # 0 at the last committed action.
-        # The old plan was made from an older observation. Having followed it, return to the recorded motion smoothly.
+        # The drift imitates a chunk planned from an older observation. The target returns smoothly to the recording.
         decay = DECAY ** after.clamp(min=0)
         clean = clean + drift * (noise[:, :1] * decay + noise[:, 1:2] * after.clamp(max=0) / self.steps)
         prefix = torch.where((after <= 0) & (rows >= self.now), clean, torch.nan)
@@ -101,14 +101,14 @@ class Continuation(nn.Module):
         return (errors * (after > 0) * (1 + NEAR_WEIGHT * decay)).mean()
 
     def _estimate(self, sample: Tensor, time: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-        """The denoiser's estimate of the clean actions, and the weight (batch, 1, 1) that its `output` has in that."""
+        """Return the clean actions implied by the denoiser's `output`, and its coefficient (batch, 1, 1) in them."""
         a, b = (each[:, None, None] for each in self.objective.shares(time))
         return (a * sample + b * output).clamp(-MAX_ESTIMATE, MAX_ESTIMATE), b
 
     def _corrector(
         self, prefix: Tensor, condition: Tensor, *, bounded: bool = False
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        """Returns a function from the estimate A and its time to A' - A. Only inference needs it `bounded`."""
+        """Return a function (estimate, time) -> the correction to add to the estimate. Inference sets `bounded`."""
         known, rows = ~prefix[..., :1].isnan(), torch.arange(prefix.shape[1], device=prefix.device)
         prefix, length = torch.where(known, prefix, 0), known.sum(1, keepdim=True)
         last = self.now + length - 1

@@ -9,7 +9,7 @@ from diffusion_policy.errors import SettingsError
 log = logging.getLogger(__name__)
 
 MIN_MPS_WEIGHTS = 5_000_000
-"""Smaller networks stay on the CPU, which finishes one of their operations in about the time that MPS dispatches it."""
+""""auto" prefers the CPU to MPS below this many parameters, where an operation takes about as long as its dispatch."""
 
 
 def pick_device(name: str = "auto", local_rank: int | None = None) -> torch.device:

@@ -69,7 +69,7 @@ def config_from_2(old: Plain) -> Plain:
 
 
 def with_todays_landmarks(config: PolicyConfig) -> PolicyConfig:
-    """Replace the landmarks of format 2 with the current kind. Fine-tuning has the frames to fit them to."""
+    """Switch a format 2 config to the current camera landmarks, which fine-tuning then fits to its frames."""
     encoders = (
         replace(each, landmarks=each.bump_landmarks, bump_landmarks=0)
         if isinstance(each, HandConfig) and each.bump_landmarks
@@ -80,7 +80,7 @@ def with_todays_landmarks(config: PolicyConfig) -> PolicyConfig:
 
 
 def described_from_1(config: PolicyConfig, old: Plain, tensors: Mapping[str, Tensor]) -> PolicyConfig:
-    """Add to the spec of a format 1 policy what its stored scaling tells about each entry."""
+    """Fill in a format 1 policy's robot profile, as far as its stored normalisation statistics allow."""
     scalings = {name: each.numpy() for name, each in tensors.items() if name.endswith((".centre", ".half_range"))}
     anchors = [(anchor["feature"], anchor["start"], anchor["stop"])] if (anchor := old.get("anchor")) else []
     spec = with_recovered_profile(config.spec, scalings, anchors, config.training, planar=bool(old.get("scene")))
@@ -154,7 +154,7 @@ def settings_from_1(old: Plain) -> Plain:
 def current_weights(tensors: Mapping[str, Tensor], config: PolicyConfig) -> dict[str, Tensor]:
     """Rename the tensors of format 1, and return any others as they are.
 
-    The keys tell the format, not the config: a kill while a resumed run saves can leave new weights beside an old one.
+    The format is detected from the keys, because an interrupted save can leave new weights beside an old config.
     """
     if "action_scaler.centre" not in tensors:
         return dict(tensors)

@@ -18,13 +18,13 @@ from diffusion_policy.models.objectives import Denoiser, Sampler
 from diffusion_policy.spec import COMMITTED
 
 JITTER_RAMP = (0.3, 1.5)
-"""A proposal's shift grows along the executed steps, so that its first action stays near the last one."""
+"""The factors on a proposal's random shift at the first and last executed step. Starting small avoids a jump."""
 STILL = 1e-3
-"""A number that changes by less than this fraction of its size plus 1 is at rest."""
+"""An observed value v counts as at rest if it changes by less than STILL * (1 + |v|) over the history."""
 
 
 def output_of(number: int) -> str:
-    """The name under which a training batch holds the stored output of an encoder, which then does not run."""
+    """The batch key of the cached output of encoder `number`. If a batch has that key, the encoder is not run."""
     return precomputed(f"encoder/{number}")
 
 
@@ -38,7 +38,7 @@ class Denoised(NamedTuple):
     """The loss for each row of the noise, (draws * batch,)."""
     condition: Tensor
     clean: Tensor
-    """The actions, in the denoiser's units."""
+    """The actions after all codecs have encoded them, (batch, pred_horizon, sample size)."""
 
 
 class PolicyNetwork(nn.Module):
@@ -64,7 +64,7 @@ class PolicyNetwork(nn.Module):
         self.denoiser = config.denoiser.build(config.sample_size, spec.pred_horizon, size, steps)
         self.continuation = None
         if config.continuation:
-            with torch.random.fork_rng(devices=[]):  # The other weights start the same with it or without.
+            with torch.random.fork_rng(devices=[]):  # Keeps the other weights' initial values unchanged.
                 self.continuation = Continuation(config.continuation, spec, config.objective, config.sample_size, size)
         codecs, size = nn.ModuleList(), spec.action_size
         for codec in config.codecs:
@@ -75,7 +75,7 @@ class PolicyNetwork(nn.Module):
             self.register_buffer(name, None if limit is None else torch.tensor(limit).float(), persistent=False)
 
     def take_ranges(self) -> None:
-        """Read the observations' ranges from the config's spec. Call it whenever they have changed."""
+        """Rebuild the clamps on nearly constant entries from the spec's ranges. Call it when those ranges change."""
         self.quiet_entries = QuietEntries(self.config.spec)
 
     def fit(self, data: Demonstrations) -> None:
@@ -97,7 +97,7 @@ class PolicyNetwork(nn.Module):
         return sampler.draws, self.config.spec.pred_horizon, self.config.sample_size
 
     def observe(self, history: Tensors) -> tuple[Tensor, Tensors]:
-        """The encoders' outputs side by side, and `history` with their named outputs."""
+        """Return the encoders' concatenated outputs (batch, size), and `history` extended by their named outputs."""
         seen, steps = history | (clamped := self.quiet_entries(history)), self.config.spec.obs_horizon
         stored = [seen.get(output_of(number)) for number in range(len(self.encoders))]
         encoded = [encoder(seen) if each is None else each for encoder, each in zip(self.encoders, stored, strict=True)]
@@ -108,7 +108,7 @@ class PolicyNetwork(nn.Module):
         return torch.cat(first + [output for output, by_step in outputs if not by_step], -1), seen
 
     def condition(self, history: Tensors) -> Tensor:
-        """(batch, size): all that the denoiser knows of the observation."""
+        """Return the denoiser's conditioning vector (batch, size) for the observation `history`."""
         return self.conditioner(self.observe(history)[0])
 
     def denoise(self, history: Tensors, actions: Tensor, noise: Tensor, level: Tensor) -> Denoised:
@@ -128,13 +128,13 @@ class PolicyNetwork(nn.Module):
     def forward(
         self, history: Tensors, noise: Tensor, sampler: Sampler, memory: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Raw actions (batch, pred_horizon, size) from `noise` (batch, *noise_shape(sampler)), and no memory."""
+        """Sample raw actions (batch, pred_horizon, size) from `noise` (batch, *noise_shape). The memory is None."""
         features, seen = self.observe(history)
         condition = self.conditioner(features)
         return self.decode(sampler(self.continuing(self.prefix(seen), condition), condition, noise), seen), None
 
     def prefix(self, seen: Tensors) -> Tensor | None:
-        """Any committed actions in the denoiser's units, (batch, pred_horizon, size), with NaN in the other rows."""
+        """Encode any committed actions as a chunk (batch, pred_horizon, size), with NaN at the uncommitted steps."""
         return self.encode(self._committed(seen), seen) if COMMITTED in seen else None
 
     def continuing(self, prefix: Tensor | None, condition: Tensor) -> Denoiser:
@@ -167,7 +167,7 @@ class PolicyNetwork(nn.Module):
 
 class Proposals(NamedTuple):
     features: Tensor
-    """(batch, size): what a chooser knows of the observation."""
+    """(batch, size): the encoded observation that the chooser reads."""
     samples: Tensor
     """(batch, choices, pred_horizon, sample size), in the denoiser's units."""
     seen: Tensors
@@ -176,7 +176,7 @@ class Proposals(NamedTuple):
 
 
 class ChoosingNetwork(nn.Module):
-    """A policy that has practised: a frozen network proposes chunks, and a chooser picks one."""
+    """A policy after practice (RL): a frozen network samples several chunks, and a learnt chooser picks one."""
 
     jitter_ramp: Tensor
 
@@ -199,7 +199,7 @@ class ChoosingNetwork(nn.Module):
         self.register_buffer("jitter_ramp", ramp[:, None], persistent=False)
 
     def noise_shape(self, sampler: Sampler) -> tuple[int, int, int]:
-        """The shape of one row's noise. Each proposal takes one more draw than its sample does, for its shift."""
+        """The shape of the noise for one batch element. Each proposal takes one extra draw, for its random shift."""
         draws, steps, size = self.proposer.noise_shape(sampler)
         return self.choosing.proposals * (draws + 1), steps, size
 
@@ -236,7 +236,7 @@ class ChoosingNetwork(nn.Module):
             may_hold = self._sees_motion(history)  # Otherwise all agents could wait for each other for good.
             available = torch.cat([torch.ones_like(may_hold).expand(-1, count), may_hold], 1)
             still = torch.zeros_like(samples[:, 0])
-            for codec in self.proposer.codecs[1:]:  # The first has made these offsets.
+            for codec in self.proposer.codecs[1:]:  # Zeros are already the output of the first codec, `offsets`.
                 still = codec.encode(still, seen)
             samples = torch.cat([samples, still[:, None]], 1)
         if prefix is not None:
@@ -244,17 +244,17 @@ class ChoosingNetwork(nn.Module):
         return Proposals(features, samples, seen, available)
 
     def _sees_motion(self, history: Tensors) -> Tensor:
-        """(batch, 1): whether any vector has changed within the history. One step cannot tell, and counts as yes."""
+        """Return bool (batch, 1): whether any observed vector changed over the history. True for a one-step history."""
         values = torch.cat([history[name] for name in self.config.outer_spec.vectors], -1)
         moved = ((values[:, -1] - values[:, 0]).abs() / (1 + values[:, -1].abs())).amax(-1, keepdim=True) > STILL
         return moved if values.shape[1] > 1 else torch.ones_like(moved)
 
     def executed(self, samples: Tensor) -> Tensor:
-        """The rows that will be carried out, which are all that a chooser sees."""
+        """Select the timesteps of `samples` that will be executed, which are the only ones that the chooser sees."""
         return samples[..., self.config.spec.executed, :]
 
     def shifted(self, samples: Tensor, offsets: Tensor) -> Tensor:
-        """Add `offsets` to the executed rows of `samples`. The rows before and after take the nearest offset."""
+        """Add `offsets` to the executed timesteps of `samples`. Earlier and later timesteps take the nearest offset."""
         spec = self.config.spec
         rows = torch.arange(spec.pred_horizon, device=samples.device) - spec.executed.start
         return samples + offsets.index_select(-2, rows.clamp(0, spec.action_horizon - 1))

@@ -22,7 +22,7 @@ PURE_NOISE_FRACTION = 0.25
 
 class Sampler(Protocol):
     draws: int
-    """How many arrays of noise one sample takes."""
+    """The number of noise arrays that sampling one chunk uses."""
 
     def __call__(self, denoiser: Denoiser, condition: Tensor, noise: Tensor) -> Tensor:
         """Turn `noise` (batch, draws, steps, size) into a sample (batch, steps, size)."""
@@ -30,7 +30,7 @@ class Sampler(Protocol):
 
 
 class Objective(PartConfig):
-    """A training target with its samplers. It has no weights, so the config is also the part."""
+    """A training objective and its samplers. It has no weights, so this config also implements it."""
 
     table = "objectives"
     samplers: ClassVar[tuple[SamplerName, ...]]
@@ -142,7 +142,7 @@ class CoarseFlow(Objective):
         x_t = (1 - t) x_0 + t x_1,    t ~ U(0, last_time) or 0       all (batch, steps, size), with normal x_0
         loss = |f(t x_t, t) - x_1|                                   where f is the denoiser
 
-    The sample is multiplied by t, so that pure noise is no input at all.
+    The sample is multiplied by t, so at t = 0, where it is pure noise, the denoiser's input is zero.
     """
 
     samplers = ("euler",)
@@ -153,7 +153,7 @@ class CoarseFlow(Objective):
     last_time: Annotated[float, Meta(gt=0, le=1)] = 0.6
     """The least noisy time of training and sampling. Noise is at 0, and the actions are at 1."""
     settling: Fraction = 0.0
-    """The fraction of the sampling steps that come last and mix in no noise."""
+    """The fraction of the sampling steps that run last, at `last_time` and without noise. See `CoarseSampler`."""
 
     def corrupt(self, clean: Tensor, noise: Tensor, level: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         time = (level - PURE_NOISE_FRACTION).clamp(min=0) * (self.last_time / (1 - PURE_NOISE_FRACTION))

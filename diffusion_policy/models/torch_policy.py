@@ -52,7 +52,7 @@ class TorchPolicy(LoadedPolicy):
         self.sample, self._frames = self.objective.make_sampler(), self.config.frames
         self._traces = self.config.traces and self.sampling_steps <= MAX_TRACED_STEPS and self.device.type == "cpu"
         self._traced: dict[bool, Forward] = {}
-        """The traces so far, keyed by whether they take committed actions."""
+        """The TorchScript traces made so far, keyed by whether they take committed actions."""
         text_encoders = (module for module in network.modules() if isinstance(module, Instruction))
         self.instructions = next((each.instructions() for each in text_encoders), None)
 
@@ -67,7 +67,7 @@ class TorchPolicy(LoadedPolicy):
     @property
     def about(self) -> dict[str, Any]:
         config = self.config
-        codecs = () if self.spec.agents else config.codecs  # A team practised with bare chunks, and so plays them.
+        codecs = () if self.spec.agents else config.codecs  # Teams train and run without a codec's feedback.
         return {
             "backend": "torch",
             "environment": msgspec.to_builtins(config.environment),
@@ -112,13 +112,13 @@ class TorchPolicy(LoadedPolicy):
         return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
 
     def predict_tensors(self, history: Tensors, seed: Seed, *, full: bool = False) -> np.ndarray:
-        """`predict` without its checks, for training: frames may already be resized."""
+        """Predict like `predict`, but from tensors and without input checks. Training passes already resized frames."""
         return self.in_blocks(history, seed, self._forward, full=full)
 
     def in_blocks(
         self, history: Tensors, seed: Seed, act: Act, *, full: bool = False, memory: np.ndarray | None = None
     ) -> np.ndarray:
-        """The chunks that `act(history, noise, memory)` gives, a bounded number of rows at a time."""
+        """Run `act(history, noise, memory)` on sub-batches of bounded size, and return the checked action chunks."""
         spec, batch = self.spec, len(next(iter(history.values())))
         noise, memory = self._noise(seed, batch), memory_for(spec, batch, memory)
         chunks = np.empty((batch, spec.full_horizon, spec.action_size), np.float32)

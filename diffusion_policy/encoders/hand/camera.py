@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 OVERVIEW_OFFSET_GAIN = 1.5
 OVERVIEW_MARGIN = 0.125
-"""An overview that follows the hands is wider than the frame by this fraction, so that it still shows most of it."""
+"""An overview crop centred on the hands is wider than the frame by this fraction, so that it still shows most of it."""
 MAX_FOLLOWER_FRAMES = 320
 MIN_GIVEN_PIXELS = 3
 Pixels = Annotated[int, Meta(ge=8, le=512, multiple_of=4)]
@@ -42,17 +42,20 @@ Pictures = Callable[[Demonstrations, str, Tensor], Tensor]
 
 
 def corrected_frames_key(camera: str) -> str:
-    """The key in `seen` of a followed camera's latest frames, warped to the demonstrations' view."""
+    """The key in `seen` of a camera's latest frames, after `Follower` has warped them to the demonstrations' view."""
     return f"corrected_frames/{camera}"
 
 
 def live_pixels_key(camera: str) -> str:
-    """The key in `seen` of where each pixel of the corrected frames lies in the live frame, as `Follower` gives it."""
+    """The key in `seen` of each corrected pixel's source in the live frame: (batch, height, width, 2), from -1 to 1."""
     return f"live_pixels/{camera}"
 
 
 def other_rooms(data: Demonstrations, camera: str, changes: RoomChanges, fraction: float) -> OtherRooms | None:
-    """Background augmentation for `fraction` of a fixed camera's frames. The crops and the detector use one set."""
+    """Return the background augmentation for `fraction` of a fixed camera's frames, or None if there is none.
+
+    The random backgrounds are cached, so the hand encoder and the object detector share them.
+    """
     if not (fraction and (rooms := copy(data.cached(_painted_rooms, camera, changes)))):
         return None
     rooms.share = fraction
@@ -78,7 +81,7 @@ def _has_still_background(data: Demonstrations, camera: str, pictures: Pictures)
 
 
 def state_feature(spec: Spec | None, vectors: Sequence[str], *, rotations: bool = True) -> Feature | None:
-    """Join the vectors that say where the hands are. Return None if the policy observes no vector."""
+    """Return the `Feature` that describes the concatenated state `vectors`, or None if `vectors` is empty."""
     assert spec is not None
     if not vectors:
         return None
@@ -92,24 +95,24 @@ class HandConfig(SurveyedConfig):
     as_pictures = staticmethod(_recorded_frames)
     kind: str = "hand"
     features: tuple[str, ...]
-    """The camera, and then the vectors that say where the hands are."""
+    """The camera's name, followed by the names of the state vectors from which the hands' pixels are predicted."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 2
-    """At most this many hands are looked for. A checkpoint has the number that was found."""
+    """The maximum number of hands to look for. In a checkpoint, the number that was found."""
     pixels: tuple[tuple[str, int, int, float, float], ...] = ()
-    """Where a hand is in a few frames, if it is not found unaided: the camera, the episode, the step, x and y."""
+    """Labels for a hand that is not found automatically, each (camera, episode, step, x, y), with x and y in pixels."""
     reads_rotations: bool = False
-    """Whether the state's rotations are read in a form that does not wrap. They are in every new policy."""
+    """Whether the state's rotations are converted to a continuous form (6D, or cosine and sine). New policies do so."""
     spans: Annotated[tuple[Span, ...], Meta(min_length=1, max_length=4)] = (1.125, 0.4)
     """The width of each hand-centred crop, as a fraction of the frame's longer side."""
     view_size: Pixels = 32
     overview_size: Pixels | None = None
     """The side in pixels of a further crop of the whole frame, whose keypoints are also given relative to each hand."""
     overview_follows: Fraction = 0.0
-    """The overview's centre lies this fraction of the way from the frame's centre to the mean of the hands."""
+    """The overview crop is centred this fraction of the way from the frame's centre to the hands' mean pixel."""
     whole_size: Pixels = 64
-    """The side in pixels of the only crop of a camera that shows no hand."""
+    """The side in pixels to which the whole frame is resized if the camera shows no hand."""
     landmarks: Annotated[int, Meta(ge=0, le=4096)] = 0
-    """The number of background points by which a moved camera is followed. A checkpoint has 0 if it cannot be."""
+    """The number of background points used to correct for a moved camera. 0 in a checkpoint if too few stay still."""
     bump_landmarks: Annotated[int, Meta(ge=0, le=4096)] = 0
     """The number of points that a checkpoint of format 2 has instead of `landmarks`."""
     channels: Width = 32
@@ -117,7 +120,7 @@ class HandConfig(SurveyedConfig):
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
     colour_jitter: Fraction = 0.25
     other_rooms: Fraction = 0.25
-    """The fraction of training frames that get another background, distractors and other light, if a hand is seen."""
+    """The fraction of training frames given a random background, distractors and lighting, if a hand was found."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     steps: Count = 1
     """How many of the latest frames the encoder reads."""
@@ -141,7 +144,7 @@ class HandConfig(SurveyedConfig):
         return bool(self.given_pixels(data)) or is_fixed_camera(data, self.features[0], self.as_pictures)
 
     def given_pixels(self, data: Demonstrations) -> GivenPixels | None:
-        """Check this camera's entries of `pixels`, and convert them to the resized, registered frames of training."""
+        """Validate this camera's labels in `pixels`, and map them to training's resized and warped frames."""
         assert data.spec is not None
         camera, rows, pixels = self.features[0], [], []
         height, width = data.spec.observations[camera].shape[:2]
@@ -190,7 +193,7 @@ class HandConfig(SurveyedConfig):
         return hands, hand_map
 
     def fitted_follower(self, data: Demonstrations, hand_map: "HandMap") -> Follower | None:
-        """Fit a follower to the view of the training segments. Return None if too little stays still in it."""
+        """Fit the moved-camera correction to the training frames. Return None if too little stays still in them."""
         rows = torch.from_numpy(sample_rows(data.segments).ravel())
         frames = self.pictures(data, rows := rows[:: 1 + len(rows) // MAX_FOLLOWER_FRAMES])
         follower = Follower(frames.shape[1:3], self.landmarks, hand_map.features.state_size, hand_map.hands)
@@ -226,7 +229,7 @@ class HandConfig(SurveyedConfig):
 
 
 class HandMap(nn.Module):
-    """Maps the robot's state to the pixel of each hand, as f(s) W in `finding.py`."""
+    """Maps the robot's state to each hand's pixel, by the regression that `finding.py` describes."""
 
     pixel_weights: Tensor
 
@@ -236,7 +239,7 @@ class HandMap(nn.Module):
         self.register_buffer("pixel_weights", torch.zeros(self.features.size, 2 * hands))
 
     def fit_to(self, states: Tensor, hands: list[Hand]) -> None:
-        """Take over the weights of `hands`, which were found with the training rows' `states` (rows, size)."""
+        """Copy the regression weights of `hands`, and fit the normalisation to the training `states` (rows, size)."""
         self.features.fit(states)
         self.pixel_weights.copy_(torch.from_numpy(np.hstack([hand.weights for hand in hands])))
 
@@ -246,7 +249,7 @@ class HandMap(nn.Module):
             return (self.features(states) @ self.pixel_weights).unflatten(-1, (-1, 2))
 
     def follower_inputs(self, frames: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The scaled states and the hands' pixels for a batch of `frames`, given each vector as (batch, size)."""
+        """Return the standardised states and the hands' pixels that `Follower` takes. Each vector is (batch, size)."""
         if not self.hands:
             return (nothing := self.pixel_weights.new_zeros(frames.shape[0], 0, 2)), nothing
         states = torch.cat(list(vectors), -1)
@@ -263,13 +266,13 @@ class HandSurvey(Survey):
 
 
 def hands_in(camera: str, surveys: Sequence[Survey]) -> HandMap | None:
-    """The map to the hands' pixels in `camera`, if one of the `surveys` found any hand there."""
+    """Return the state-to-pixel map for `camera`, or None if none of the `surveys` found a hand in that camera."""
     maps = (each.hand_map for each in surveys if isinstance(each, HandSurvey) and each.camera == camera)
     return next((each for each in maps if each.hands), None)
 
 
 class HandCamera(HandMap, Encoder):
-    """Gives the keypoints of each crop. Outside training, it first corrects the frames of a camera that has moved."""
+    """Encodes crops around the hands as keypoints. At inference, it first corrects the frames of a moved camera."""
 
     view = CropEncoder
     middle: Tensor
@@ -301,11 +304,11 @@ class HandCamera(HandMap, Encoder):
         return [ChangeRooms(self.name, rooms)] if rooms else []
 
     def frames(self, raw: Tensor) -> Tensor:
-        """Convert the observed frames to what the crops are cut from."""
+        """Preprocess the observed frames (batch, height, width, ...) into the images that the crops are cut from."""
         return resize(raw, self.frame_size)
 
     def in_demonstrated_view(self, episode: Tensors) -> Tensor:
-        """The camera's frames in one episode's windows, corrected if its first one shows that the camera has moved."""
+        """Return one episode's frames, warped to the demonstrations' view if the first frame shows a moved camera."""
         frames = episode[self.name].flatten(0, 1)
         steps = episode[self.name].shape[1]
         known = (
@@ -317,7 +320,7 @@ class HandCamera(HandMap, Encoder):
         return self.follower(*known)[0].unflatten(0, (-1, steps))
 
     def forward(self, seen: Tensors, *, demonstrated: bool = False) -> Tensor:
-        """Return the crops' keypoints. `demonstrated` frames are from the training data, so need no correction."""
+        """Return the crops' keypoints. Set `demonstrated` for training frames, to skip the moved-camera correction."""
         steps = self.config.steps
         frames = self.frames(seen[self.name][:, -steps:].flatten(0, 1))
         states, hands = self.follower_inputs(frames, [seen[name][:, -steps:].flatten(0, 1) for name in self.vectors])

@@ -21,21 +21,25 @@ from diffusion_policy.models.layers.images import resize_depth
 from diffusion_policy.spec import Spec
 
 RELIEF_GAIN = 40.0
-"""The factor on a pixel's depth minus the local mean, which is small since an object is thin for its distance."""
+"""The factor on relief, a pixel's depth minus the local mean. Relief is small, as objects are thin for their
+distance."""
 SHIFT, NOISE = 0.01, 0.002
 """The standard deviations of a frame's offset and a pixel's noise in training, as fractions of the typical depth."""
 MAX_HOLE_FRACTION = 0.03
 TRACKING_GAIN = 30.0
-"""The factor on the relief of the logarithm of depth, in the tracker's pictures."""
+"""The factor on the local mean of log depth minus a pixel's log depth, in the corner tracker's uint8 pictures."""
 MAX_DEPTH_RATIO = 4
-"""Whatever lies this many times as far away as the nearest things counts as background."""
+"""Depths over this multiple of the near depth (the 1st percentile) count as background."""
 
 
 def _relief_pictures(data: Demonstrations, camera: str, rows: Tensor) -> Tensor:
-    """Draw depth so that what stands out is bright: fingers over a table as much as an arm before a wall."""
+    """Render depth as uint8 grey pictures, bright where a surface is nearer than its surroundings.
+
+    The log scale makes fingers over a table stand out as much as an arm in front of a wall.
+    """
     depth, (_, far) = data.take(camera, rows), data.cached(_range, camera)
     filled = depth.where(depth > 0, far).clamp(max=far).log().flatten(0, -3).numpy()
-    smooth = np.stack([cv2.medianBlur(each, 3) for each in filled])  # Specks of holes would pass for corners.
+    smooth = np.stack([cv2.medianBlur(each, 3) for each in filled])  # Small holes would look like corners.
     around = np.stack([cv2.GaussianBlur(each, (0, 0), max(each.shape) / 40) for each in smooth])
     grey = torch.from_numpy(128 + 127 * np.tanh(TRACKING_GAIN * (around - smooth))).byte().view(depth.shape)
     return grey[..., None].expand(*depth.shape, 3).contiguous()
@@ -53,7 +57,7 @@ class DepthConfig(HandConfig):
 
 
 def _range(data: Demonstrations, name: str) -> tuple[float, float]:
-    """The near and the far end of the depths that matter."""
+    """Return the near and far depth: the 1st and 80th percentiles, with far at most `MAX_DEPTH_RATIO` times near."""
     depth = data.take(name, data.spread_rows())[:, ::2, ::2]
     near, far = depth[depth > 0].quantile(torch.tensor([0.01, 0.8])).tolist() if depth.any() else (0, 1)
     return near, min(max(far, 1.001 * near), MAX_DEPTH_RATIO * near) or 1

@@ -37,32 +37,32 @@ HOPS = 4
 MAX_START_FRAMES = 400
 CORNERS_PER_FRAME = 40
 TRAVEL = 0.35
-"""A track lasts as long as the robot's state takes, on average, to move by this fraction of its spread."""
+"""A track lasts as long as the robot's state takes, on average, to move by this fraction of its standard deviation."""
 CHANGE_LEVELS = 8
-"""Corners are looked for only where the grey level, out of 255, changes by more than this in the first hop."""
+"""Corners are looked for only where the grey level, out of 255, changes by more than this between two frames."""
 MAX_ROUND_TRIP_ERROR_PX = 0.4
 MIN_MOTION_PX = 1.5
 WAVES = 100
 """The number of random Fourier features."""
 LENGTH_SCALE = 3.0
-"""The length scale of those features, in units of the state's spread."""
+"""The length scale of the random Fourier features, in units of the standardised state."""
 CONSTANT_GAIN, LINEAR_GAIN = 100.0, 3.0
-"""The ridge penalises larger features less, so the map departs from a linear one only where it must."""
+"""Factors on the constant and linear features. They weaken those features' ridge penalty, favouring a linear map."""
 RIDGE = 3e-6
 POSITION_TOLERANCE = 0.08
-"""How far a hand's corners lie from its point, as a fraction of the frame's longer side."""
+"""The expected distance of a hand's corners from its predicted pixel, as a fraction of the frame's longer side."""
 MOTION_TOLERANCE_PX, MOTION_TOLERANCE_FRACTION = 0.3, 0.15
 RANDOM_STARTS, TRACKS_PER_START = 12, 6
-"""Each random start gives two first fits: to `TRACKS_PER_START` random tracks, and to all tracks around one."""
+"""Each random start gives two initial fits: to `TRACKS_PER_START` random tracks, and to all tracks near one of them."""
 MIN_TRACKS = 100
 FOLDS, PIECES = 3, 12
-"""With fewer segments than `FOLDS`, the recording is cut into `PIECES` pieces, which are held out instead."""
+"""Cross-validation has `FOLDS` folds of segments or, with too few segments, of `PIECES` equal runs of tracks."""
 MIN_PREDICTED, MIN_SUPPORT = 0.25, 0.05
-"""The held-out tracks that a hand has to predict, as a fraction of those near it, and as a fraction of all."""
+"""Thresholds on the held-out tracks that a hand predicts: as a fraction of the nearby tracks, and of all tracks."""
 GIVEN_TOLERANCE = 0.02
-"""How exact a pixel that the user gives is taken to be, as a fraction of the frame's longer side."""
+"""The assumed error of a hand's pixel that the user has labelled, as a fraction of the frame's longer side."""
 SECOND_HAND_INLIERS = 0.09
-"""The fraction of all tracks that have to be inliers of a second point."""
+"""The minimum fraction of all tracks that must be inliers of a candidate for the second hand."""
 SECOND_HAND_SPEED, SECOND_HAND_COSINE = 0.4, 0.5
 """Unlike an elbow, a second hand has over `SECOND_HAND_SPEED` times the first's speed and moves independently:
 the cosine between their motions over all frames is under `SECOND_HAND_COSINE`."""
@@ -73,14 +73,14 @@ class Tracks:
     rows: np.ndarray
     """(tracks,): the row of the dataset at which each track starts."""
     pixels: np.ndarray
-    """(tracks, 2): x_i, the corner's pixel at that row."""
+    """(tracks, 2): the x and y of each corner's pixel at the start of its track (x_i in the module's equations)."""
     motions: np.ndarray
-    """(tracks, 2): m_i, how many pixels the corner has moved `steps` rows later."""
+    """(tracks, 2): each corner's displacement in pixels after `steps` rows (m_i in the module's equations)."""
     steps: int
 
 
 def _rows_with_future(segments: np.ndarray, steps: int) -> np.ndarray:
-    """The rows whose segment goes on for at least `steps` more."""
+    """The dataset rows that are followed by at least `steps` more rows of the same segment."""
     return np.concatenate([np.arange(start, stop - steps) for start, stop in segments])
 
 
@@ -178,9 +178,9 @@ class Hand:
     weights: np.ndarray
     """(features, 2): W, which maps `StateFeatures` to the x and y of a pixel."""
     inliers: float
-    """The fraction of all tracks that lie near the point and move with it."""
+    """The fraction of all tracks that lie near the hand's predicted pixel and move with it."""
     predicted: float = 0.0
-    """The fraction of the tracks near the point whose motion it predicts, when their episode is held out."""
+    """The fraction of the tracks near the hand whose motion is predicted correctly when their episode is held out."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ def _folds(rows: np.ndarray, segments: np.ndarray) -> np.ndarray:
 
 
 class _Regression:
-    """The module's regression. Tracks from one frame have the same features, so its equations are summed by frame."""
+    """Fits W as the module docstring describes. Tracks from one frame share features, so are summed by frame."""
 
     def __init__(
         self, tracks: Tracks, features: StateFeatures, states: Tensor, size: Size, given: GivenPixels | None = None
@@ -266,7 +266,7 @@ class _Regression:
         return Hand(weights, float(((position < 4) & (motion < 1) & (prior > 0)).mean()))
 
     def held_out(self, weights: np.ndarray, prior: np.ndarray, folds: np.ndarray) -> tuple[float, float]:
-        """Refit without each fold in turn. Return the fractions of all tracks that are then near, and predicted."""
+        """Cross-validate the fit. Return the fractions of all tracks that, held out, are near and are predicted."""
         support, near, predicted = self._support(weights, prior), 0, 0
         for fold in np.unique(folds):
             if not prior[others := folds != fold].any():
@@ -277,9 +277,9 @@ class _Regression:
         return float(near / len(folds)), float(predicted / len(folds))
 
     def _merit(self, fit: tuple[np.ndarray, np.ndarray]) -> float:
-        """Score a start by sum_i w_i, times the squared fraction of the point's motion in view that tracks confirm.
+        """Score a fit: the sum of track weights, times the squared fraction of its visible motion that tracks confirm.
 
-        Without that factor, a point could leap from one arm to the other.
+        Without the second factor, the fitted point could jump from one arm to the other.
         """
         weights, support = fit
         position, motion = self.errors(weights)
@@ -290,14 +290,14 @@ class _Regression:
         return float(support.sum() * (speeds[shown].sum() / max(speeds.sum(), 1e-9)) ** 2)
 
     def errors(self, weights: np.ndarray) -> list[np.ndarray]:
-        """Return e and d, each (tracks,), for W = `weights`."""
+        """Return the squared position errors e_i and motion errors d_i, each (tracks,), for W = `weights`."""
         return [
             np.square((inputs[:, : len(weights)] @ weights)[self.frame] - targets).sum(1) / tolerance**2
             for inputs, targets, tolerance in self.terms
         ]
 
     def _reweigh(self, support: np.ndarray, prior: np.ndarray, size: int, rounds: int) -> tuple[np.ndarray, np.ndarray]:
-        """Alternate between W, on the first `size` features, and the tracks' w, which is `support`. Return both."""
+        """Run reweighted least squares on the first `size` features. Return W and `support`, the tracks' weights."""
         for _ in range(rounds):
             gram, moments = RIDGE * support.sum() * np.eye(size), np.zeros((size, 2))
             for inputs, targets, tolerance in self.terms:

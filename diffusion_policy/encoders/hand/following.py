@@ -1,8 +1,9 @@
-"""Following a camera that has moved: each frame is warped to the view in which the demonstrations were recorded.
+"""Correcting for a camera that has moved: each frame is warped to the view in which the demonstrations were recorded.
 
-The background alone is a poor guide, because its edges lie at many depths and often run one way. So the hands carry
-landmarks too: the state says where each hand should be, and the nearest of `POSES` stored states how it should look.
-`runtime/registration.py` gives the flow u, each hand's parallax c_h, and `moved` from 0 to 1. Then
+Frames are aligned by landmarks, which are points on edges. The background alone is a poor guide, because its edges lie
+at many depths and often run one way. So the hands have landmarks too: the state predicts each hand's pixel, and the
+nearest of `POSES` stored states gives its appearance. `runtime/registration.py` gives the displacement u(x) of each
+pixel x, each hand's extra displacement (parallax) c_h, and `moved`, from 0 (in place) to 1 (moved). Then
 
     corrected(x) = frame(x + moved * (u(x) + sum_h k_h(x) c_h / max(1, sum_h k_h(x)))),
     k_h(x) = exp(-|x - hand_h|^2 / (2 PARALLAX_REACH_PX^2)).
@@ -36,7 +37,7 @@ A hand whose appearance changes, or whose pixel is only roughly known, would mis
 PARALLAX_REACH_PX = 6.0
 BLOCK_ROWS = 8
 FALSE_MOVE_PX, MAX_FALSE_MOVES = 3.0, 0.15
-"""A camera is not followed if over `MAX_FALSE_MOVES` of its training frames seem to have moved by `FALSE_MOVE_PX`."""
+"""Correction is turned off if over the fraction `MAX_FALSE_MOVES` of training frames seem moved by `FALSE_MOVE_PX`."""
 
 
 class TorchRegistration(Registration, nn.Module):
@@ -63,7 +64,10 @@ class TorchRegistration(Registration, nn.Module):
 
 
 class Follower(nn.Module):
-    """Corrects frames of `size`. `states` are scaled (batch, state size), and `hands` are pixels (batch, hands, 2)."""
+    """Warps a moved camera's frames, whose height and width are `size`, back to the demonstrations' view.
+
+    The methods take standardised `states` (batch, state size), and `hands` (batch, hands, 2) in pixels.
+    """
 
     background: Tensor
     """(landmarks, COLUMNS): the background's landmarks."""
@@ -90,7 +94,7 @@ class Follower(nn.Module):
         self.register_buffer("to_grid", 1 / (registration.scale * middle.clamp(min=0.5)), persistent=False)
 
     def fit(self, frames: Tensor, states: Tensor, hands: Tensor) -> bool:
-        """Choose landmarks from uint8 `frames` (frames, height, width, 3) of one view. False if they are unreliable."""
+        """Choose landmarks in uint8 `frames` (frames, height, width, 3) of one view. Return False if unreliable."""
         fields = torch.cat([self.registration.field(block) for block in frames.split(BLOCK_ROWS)]).numpy()
         steady = median(fields[:: 1 + len(fields) // 64])
         self.background.copy_(torch.from_numpy(background_landmarks(steady, len(self.background))))
@@ -104,7 +108,7 @@ class Follower(nn.Module):
         return bool(self.background.any() and false_moves <= MAX_FALSE_MOVES)
 
     def forget(self) -> None:
-        """Correct no frame from now on."""
+        """Clear all landmarks, so that frames pass through unchanged from now on."""
         for table in (self.background, self.on_hands):
             table.zero_()
 
@@ -163,14 +167,15 @@ class Follower(nn.Module):
 
 # The rest of this file serves only checkpoints of format 2. Nothing new is fitted with it.
 BUMP_BLURS = (0.03, 0.01)
-"""Each stage's blur, as a fraction of the frame's longer side. They set the largest bump and the precision."""
+"""The coarse and the fine stage's blur, as fractions of the frame's longer side. They set the largest camera shift
+(bump) that can be measured, and the precision."""
 BUMP_STEPS = 5
 BUMP_MIN_FIT = 0.6
-"""With a smaller fraction of the landmarks back in place, the frame shows another scene and is not corrected."""
+"""A frame is corrected only if the estimated bump matches this fraction of the landmarks, so not in another scene."""
 BUMP_MARGIN = 0.03
-"""A bump must put this much larger a fraction of the landmarks in place than no bump does."""
+"""An estimated bump is used only if it raises the fraction of matched landmarks by at least this much."""
 FIRST_REACH, NARROWING = 1.5, 0.75
-"""A covered landmark has half weight at an error of `FIRST_REACH` tolerances, times `NARROWING` after each step."""
+"""Occluded landmarks are down-weighted. Weight halves at an error of FIRST_REACH * NARROWING^step tolerances."""
 
 
 @dataclass(frozen=True)
@@ -178,7 +183,7 @@ class Bump:
     maps: Tensor
     """(batch, 2, 3): affine maps from a pixel's (x, y, 1) in the demonstrations to its position in this frame."""
     gain: Tensor
-    """(batch,): how much brighter this frame is."""
+    """(batch,): the ratio of this frame's brightness to the demonstrations'."""
 
 
 class BumpEstimator(nn.Module):
@@ -212,7 +217,7 @@ class _Stage(nn.Module):
     tolerances: Tensor
     """(count,): how much each landmark's grey level changes over the length of one blur."""
     solver: Tensor
-    """(count, 7): maps errors, in units of those tolerances, to changes of the affine map and the gain."""
+    """(count, 7): maps grey-level errors, in units of `tolerances`, to changes of the affine map and the gain."""
 
     def __init__(self, size: Sequence[int], blur_px: float, count: int) -> None:
         super().__init__()
@@ -225,7 +230,7 @@ class _Stage(nn.Module):
             self.register_buffer(name, torch.ones(shape))
 
     def forward(self, grey: Tensor, maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Refine `maps` (batch, guesses, 2, 3). Return the new maps, their gains, their fits, and the old fits."""
+        """Refine `maps` (batch, guesses, 2, 3). Return them, their gains, and the fraction matched after and before."""
         blurred, fits = self.rows @ grey @ self.columns, []
         for step in range(BUMP_STEPS):
             levels = self._at(blurred, self.places @ maps.transpose(2, 3))
@@ -249,6 +254,6 @@ def _nearness(errors: Tensor) -> Tensor:
 
 
 def _shrinking(side: int, blur_px: float) -> Tensor:
-    """A matrix (fewer, side) of Gaussian means around points a blur apart, from the first pixel to the last."""
+    """A matrix (samples, side) that blurs a line of `side` pixels and samples it about every `blur_px` pixels."""
     centres = torch.linspace(0, side - 1, max(2, min(side, round(side / blur_px))))
     return (-0.5 * ((centres[:, None] - torch.arange(side)) / blur_px).square()).clamp(min=-40).softmax(1)

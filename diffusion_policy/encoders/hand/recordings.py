@@ -24,15 +24,16 @@ log = logging.getLogger(__name__)
 
 FRAMES_PER_EPISODE = 8
 MIN_SEGMENTS_IN_PLACE = 4
-"""If fewer segments have the common position, all are registered by their backgrounds and searched for hands."""
+"""If fewer segments share the usual camera position, all are aligned by background before the search for hands."""
 MIN_FRACTION_IN_PLACE = 1 / 3
-"""If no hand is found, frames are warped only if this fraction of the episodes have the common position."""
+"""If no hand is found, frames are warped only if at least this fraction of episodes share the usual camera position."""
 SURE_FIT, MIN_FIT = 0.5, 0.3
-"""The fraction of landmarks found: `SURE_FIT` to be in place by the background alone, and `MIN_FIT` to be warped."""
+"""Thresholds on the fraction of landmarks matched. An episode needs `SURE_FIT` of the background's to count as recorded
+from the usual camera position, and `MIN_FIT` of all to be warped."""
 
 
 def register_recordings(config: HandConfig, data: Demonstrations) -> None:
-    """Set `data.warps` for the camera of `config`, if it is a fixed one that is to be followed."""
+    """Set `data.warps` for episodes in which a fixed camera had been moved. Do nothing if `config.landmarks` is 0."""
     camera = config.features[0]
     if not (config.landmarks and config.is_fixed(data)):
         return
@@ -55,13 +56,13 @@ def register_recordings(config: HandConfig, data: Demonstrations) -> None:
         data.warps[camera] = {episode: _homography(registration, points.moves[episode]) for episode in moved}
     hand_map = config.find_hand_map(known)[1]
     follower, data.warps[camera] = config.fitted_follower(known, hand_map), {}
-    # Without a common position or a hand to go by, what seems a moved camera may be a large object that was moved.
+    # Without a hand or a usual camera position as a reference, a large moved object can look like a moved camera.
     if follower and (hand_map.hands or in_place.mean() >= MIN_FRACTION_IN_PLACE):
         _set_warps(data, camera, *_episode_warps(config, data, hand_map, follower, np.flatnonzero(~in_place)))
 
 
 def register_for_fine_tuning(encoder: HandCamera, data: Demonstrations) -> None:
-    """Register new episodes to the view that the policy knows or, if most show another scene, follow that instead."""
+    """Align new episodes with the policy's original view. If most show another scene, refit the landmarks to them."""
     config, camera = encoder.config, encoder.name
     if not encoder.follower:
         return
@@ -79,7 +80,7 @@ def register_for_fine_tuning(encoder: HandCamera, data: Demonstrations) -> None:
 
 
 def warp_frames(frames: np.ndarray, episodes: np.ndarray, warps: Warps) -> None:
-    """Warp uint8 `frames` (rows, height, width, 3) into the common view, in place. `episodes` (rows,) are theirs."""
+    """Warp uint8 `frames` (rows, height, width, 3) to the usual view in place, given each frame's episode index."""
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     for frame, episode in zip(frames, episodes.tolist(), strict=True):
         if episode in warps:
@@ -107,7 +108,10 @@ def _episode_warps(
 
 
 def _homography(registration: Registration, move: np.ndarray) -> np.ndarray:
-    """Fit a homography (3, 3) from the common view's pixels to an episode's, to `move` (8,) on a central 5 x 5 grid."""
+    """Convert the registration's `move` (8,) to a homography (3, 3) from the usual view's pixels to an episode's.
+
+    The homography is fitted on a central 5 x 5 grid.
+    """
     points = centred_grid(5, 5, SIDE / 8).reshape(-1, 2)
     both = np.stack([points, points + registration.flow(points, move[None])[0]]) / registration.scale
     return cv2.findHomography(*both + registration.middle)[0]

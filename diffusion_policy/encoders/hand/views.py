@@ -38,7 +38,7 @@ class Jitter:
     gain: Tensor
     """(batch, 1, 1, 3): the factor on each colour."""
     offset: Tensor
-    """(batch, 1, 1, 1): what is added to all colours."""
+    """(batch, 1, 1, 1): the brightness offset, which is added to all three channels."""
 
     @classmethod
     def draw(cls, frames: Tensor, colour: float) -> Self:
@@ -59,7 +59,8 @@ class Jitter:
 def sample_crops(frames: Tensor, maps: Tensor, pixels: int, pool: int) -> Tensor:
     """Cut float crops (batch, pixels, pixels, 3) from uint8 `frames` (batch, height, width, 3), padded with black.
 
-    Each is average-pooled from a crop `pool` times as fine, whose (x, y, 1) `maps` (batch, 2, 3) take to the frame's.
+    Each crop is sampled at `pool` times its resolution, and then average-pooled. The affine `maps` (batch, 2, 3) take a
+    sample's (x, y, 1) to its pixel in the frame.
     """
     line = torch.arange(pixels * pool, device=maps.device, dtype=maps.dtype)
     places = maps[:, None, None, :, 0] * line[:, None] + maps[:, None, None, :, 1] * line[:, None, None]
@@ -99,7 +100,7 @@ class CropEncoder(nn.Module):
         self.head = SpatialSoftmax(channels, keypoints)
 
     def maps(self, centres: Tensor, change: Jitter | Bump | None) -> Tensor:
-        """The affine maps (batch, 2, 3) of crops around `centres` (batch, 2). They apply a jitter or undo a bump."""
+        """The crop-to-frame affine maps (batch, 2, 3) around `centres` (batch, 2), with a jitter or a bump applied."""
         axes = self.axes.expand(centres.shape[0], 2, 2)
         if isinstance(change, Jitter):
             axes, centres = self.axes[0, 0] * change.twist, centres + self.side * change.shift

@@ -41,11 +41,12 @@ CROP, WHOLE_EVERY = 0.5, 6
 Every `WHOLE_EVERY`-th sees whole frames, and so everything else that could be mistaken for an object."""
 MAX_EPISODES = 100
 STAGES, LATER_FRAMES = 24, 48
-"""Episodes are aligned at `STAGES` stages, and `LATER_FRAMES` frames help to estimate the empty scene."""
+"""Episodes are aligned in time at `STAGES` points. `LATER_FRAMES` late frames help to estimate the empty scene."""
 HOLD_OUT_EVERY = 4
 """One episode in this many is held out until the network has been checked."""
 TOLERANCE, MIN_HIT_RATE = 0.025, 0.6
-"""A point is kept if it is found within `TOLERANCE` of the longer side in `MIN_HIT_RATE` of the held-out frames."""
+"""A keypoint is kept if, in the fraction `MIN_HIT_RATE` of held-out frames, its error is under the fraction `TOLERANCE`
+of the frame's longer side."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Detector(HeatMaps):
     """Turns uint8 frames (batch, height, width, 3) into (batch, points, 3): x and y in pixels, and the confidence."""
 
     usual_measures: Tensor
-    """(points, 2): the median height and mass of each point's peak when its object is in plain view."""
+    """(points, 2): the median height and mass (see the module docstring) of each heat map's peak, when unoccluded."""
 
     def __init__(self, points: int) -> None:
         super().__init__(points)
@@ -208,7 +209,7 @@ class LearntObjects:
     detector: Detector
     points: list[Candidate]
     dropped: int
-    """The number of further candidates that could not be detected in held-out episodes."""
+    """The number of candidate points that were discarded, because the detector missed them in held-out episodes."""
 
 
 def learn_objects(
@@ -227,7 +228,7 @@ def learn_objects(
     Args:
         frames_at: Gives RGB frames for rows of the dataset.
         hands: (rows, hands, 2), the hands' pixels.
-        motion: (rows, size), by which episodes are aligned in time.
+        motion: (rows, size), the scaled states and actions by which episodes are aligned in time.
         episodes: (episodes, 2), the first row of each and the one after its last.
         rooms: Background augmentation for training. The detector is checked on the frames as they were recorded.
     """
@@ -265,7 +266,7 @@ def _stage_rows(motion: np.ndarray, episodes: np.ndarray) -> np.ndarray:
 def _examples(
     frames_at: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, places: np.ndarray
 ) -> tuple[Examples, np.ndarray]:
-    """Label the frames in which any point still lies where it started. Also return the episode of each."""
+    """Build examples from the frames in which any point is still at its initial pixel. Also return their episodes."""
     frames, labels, owners = [], [], []
     for episode, (own_rows, points) in enumerate(zip(rows, places, strict=True)):
         pictures = frames_at(np.unique(own_rows))

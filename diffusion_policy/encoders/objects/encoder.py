@@ -38,14 +38,17 @@ def detections_key(camera: str) -> str:
 
 
 def main_task_episodes(data: Demonstrations) -> np.ndarray:
-    """The whole episodes (episodes, 2) of the task that has more than half of them. Empty if no task does."""
+    """The row spans (episodes, 2) of the majority task's whole episodes. Empty if no task has more than half."""
     by_task = [whole for whole, _ in data.segments_by_task()]
     episodes = max(by_task, key=len)
     return episodes if 2 * len(episodes) > sum(map(len, by_task)) else episodes[:0]
 
 
 def detected_rows(data: Demonstrations, camera: str, detect: Callable[[Tensor], Tensor]) -> Tensor:
-    """The output (rows, ...) of `detect` for each row's frame, up to the last training row. Other rows are zero."""
+    """Return `detect`'s output (rows, ...) for the training rows, and zeros for the other rows before the last one.
+
+    Long episodes are subsampled to about `DETECTIONS_PER_EPISODE` frames, and the output is interpolated between those.
+    """
     stride, pieces = max(1, round(np.median(np.diff(data.segments)) / DETECTIONS_PER_EPISODE)), []
     for start, stop in data.segments.tolist():
         rows = torch.arange(start, stop + stride - 1, stride).clamp(max=stop - 1)
@@ -59,11 +62,11 @@ def detected_rows(data: Demonstrations, camera: str, detect: Callable[[Tensor], 
 
 @dataclass(frozen=True, kw_only=True)
 class DetectionConfig(SurveyedConfig):
-    """The config of an encoder that detects something in a camera's latest frame. Training precomputes that."""
+    """The base config of encoders that run a detector on a camera's latest frame. Training precomputes its output."""
 
     traces, selectable = True, False
     features: tuple[str, ...]
-    """The camera, and then the vectors that say where the hands are."""
+    """The camera's name, followed by the names of the state vectors from which the hands' pixels are predicted."""
     image_size: Annotated[int, Meta(ge=8, le=4096)] | None = 160
 
     def training_features(self) -> tuple[str, ...]:
@@ -77,7 +80,7 @@ class DetectionConfig(SurveyedConfig):
 class ObjectsConfig(DetectionConfig):
     kind: str = "objects"
     count: Annotated[int, Meta(ge=0, le=16)] = 3
-    """At most this many objects are looked for. A checkpoint has the number of points that were kept."""
+    """The maximum number of objects to look for. In a checkpoint, the number of keypoints that were kept."""
     hands: Annotated[int, Meta(ge=0, le=2)] = 0
     """The number of hands that were found in the camera."""
     reads_rotations: bool = False
@@ -85,14 +88,14 @@ class ObjectsConfig(DetectionConfig):
     updates: Count = 800
     """The detector's training steps."""
     other_rooms: Fraction = 0.75
-    """The fraction of the detector's training frames that get another background, distractors and other light."""
+    """The fraction of the detector's training frames that get a random background, distractors and lighting."""
     room_changes: RoomChanges = field(default_factory=RoomChanges)
     dropout: Fraction = 0.2
-    """The chance in training that the confidence in a redundant point is lowered."""
+    """The probability in training of lowering the confidence of a keypoint whose position follows from another's."""
     mistaken: Fraction = 0.25
-    """The chance in training that a hidden point gets a random position."""
+    """The probability in training that an occluded keypoint (confidence under 0.5) gets a random position."""
     place_gain: Fraction = 1.0
-    """The weight of each point's absolute position, by which a policy could tell a few episodes apart."""
+    """The factor on each keypoint's absolute position in the frame, which a policy could use to memorise episodes."""
 
     def survey(self, data: Demonstrations, earlier: Sequence[Survey]) -> Survey | None:
         camera, *vectors = self.features
@@ -131,9 +134,10 @@ class Objects(HandMap, Encoder):
     """Gives each point's offset from each hand, its position in the frame, and the detector's confidence in it."""
 
     offsets: Tensor
-    """(points, 2): the pixels from a hand to each point, when the hand is at that point's object."""
+    """(points, 2): each point's offset in pixels from a hand that has reached the point's object."""
     redundant: Tensor
-    """bool (points, 1): whether a point follows from another. Hiding any other would teach the policy to guess."""
+    """bool (points, 1): whether a point keeps a fixed offset from another. Dropout applies only to these points,
+    because hiding one that is not redundant would teach the policy to guess."""
 
     def __init__(self, config: ObjectsConfig, spec: Spec) -> None:
         camera, *vectors = config.features
@@ -175,7 +179,7 @@ class Objects(HandMap, Encoder):
             side = max(self.frame_size)
             gaps = ((positions - self.offsets)[:, :, None] - hands[:, None]).flatten(2) / side
             within = WIDE_GAIN * self.config.place_gain * (positions / side - 0.5)
-            # A hidden point is detected anywhere, so its offsets fade to one value that the network can learn.
+            # An occluded point's detected position is arbitrary, so low confidence fades its features to zero.
             described = confidence * torch.cat([WIDE_GAIN * gaps, (CLOSE_GAIN * gaps).tanh(), within], -1)
             return torch.cat([described, 1 - confidence], -1).flatten(1)
 

@@ -26,7 +26,7 @@ FRAME_BLUR, SCORE_BLUR = 0.01, 0.012
 MAX_OFFSET = 0.3
 """The largest offset between an object and the hand's pixel."""
 PATCH_RADIUS = 0.04
-"""The radius of the patch that stands for an object."""
+"""The radius of the image patch that serves as an object's template."""
 SEARCH_RADIUS = 0.035
 """How far one round of template matching may move a point."""
 MATCHING_ROUNDS = 3
@@ -35,9 +35,9 @@ HAND_RADIUS = 0.06
 SAME_LEVELS = 20
 """Two colours count as the same if no channel differs by this many levels, out of 255."""
 MIN_RELATIVE_SCORE = 0.08
-"""A further object needs this fraction of the first one's score."""
+"""Each object after the first must reach this fraction of the first object's score."""
 MIN_TURNING = 0.015
-"""An object turns if the offset from its grasped point to its centroid varies this much between episodes."""
+"""An object's angle varies if the offset from its grasped point to its centroid varies this much between episodes."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Candidate:
     places: np.ndarray
     """(episodes, 2): the x and y of a point of an object in each first frame, in pixels."""
     offset: np.ndarray
-    """(2,): the pixels from the hand to that point, at the stage when the hand is there."""
+    """(2,): the point's median offset in pixels from the hand, at the stage when the hand reaches the object."""
 
 
 def find_objects(first_frames: np.ndarray, later_frames: np.ndarray, hands: np.ndarray, most: int) -> list[Candidate]:
@@ -104,8 +104,8 @@ def steps_at_rest(frames: np.ndarray, place: np.ndarray) -> int:
 def _find_marker(differences: np.ndarray, anchors: np.ndarray, found: list[Candidate]) -> list[Candidate]:
     """Find one more object, such as a goal's marker, that is so small that any edge of a large one outscores it.
 
-    Only small, separate spots are searched. One counts if it is there in nearly every episode, and if the hand's path
-    explains its position while no object already `found` does. `anchors` (stages, episodes, 2) are the hands' pixels.
+    Only small, isolated blobs are searched. A blob is accepted if it appears in nearly every episode, and its position
+    follows the hand's path but no object already `found`. `anchors` (stages, episodes, 2) are the hands' pixels.
     """
     side = max(differences.shape[1:3])
     spots, reach = np.stack([_small_spots(each) for each in differences]), round(MAX_OFFSET * side)
@@ -166,7 +166,7 @@ def _patch(picture: np.ndarray, centre: np.ndarray, radius: int) -> np.ndarray:
 
 
 def _scores(changes: np.ndarray, pixels: np.ndarray, reach: int) -> np.ndarray:
-    """The module's score for each offset up to `reach` from `pixels` (episodes, 2): (2 * reach + 1, 2 * reach + 1)."""
+    """Return a square map of the module docstring's score, for offsets up to `reach` from `pixels` (episodes, 2)."""
     total, squares = np.zeros((2, 2 * reach + 1, 2 * reach + 1, 3), np.float32)
     for change, pixel in zip(changes, pixels, strict=True):
         cv2.accumulate(patch := _patch(change, pixel, reach), total)

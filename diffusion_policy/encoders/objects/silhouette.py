@@ -1,6 +1,6 @@
 """The encoder of the object that a hand is about to grasp, as a wrist camera sees it: its position, size and angle.
 
-A small network segments the object, and the policy gets the `moments` of that silhouette.
+A small network predicts the object's segmentation mask, or silhouette, and the policy gets the mask's `moments`.
 
 The segmenter's labels come from the demonstrations. The object grows as the hand comes near, and stays large while it
 is held. The table and the fingers do not grow, and what only stands nearby is left behind. With n(c) the number of
@@ -44,9 +44,10 @@ LEVELS, COLOUR_BLUR = 16, 0.8
 """The colour histogram has `LEVELS` bins a channel, and a Gaussian blur with a deviation of `COLOUR_BLUR` bins."""
 MIN_GROWTH = 0.6
 MIN_AGREEMENT, MIN_AREA = 0.6, 0.003
-"""The object lies where `MIN_AGREEMENT` of the grasps show a growing colour, over at least `MIN_AREA` of the frame."""
+"""The object's region is where over the fraction `MIN_AGREEMENT` of the grasps show a colour whose growth exceeds
+`MIN_GROWTH`. The region must cover the fraction `MIN_AREA` of the frame."""
 MIN_ON_OBJECT = 0.05
-"""A colour is the object's if, at the grasps, this fraction of its pixels lie on the object."""
+"""A colour belongs to the object if, at the grasps, over this fraction of its pixels lie on the object."""
 APPROACH_FRAMES, HELD_FRAMES = 12, 4
 MAX_MOTION = 0.06
 """How far the object may move between two labelled frames, as a fraction of the frame's longer side."""
@@ -57,9 +58,9 @@ MAX_EPISODES = 40
 MIN_IOU = 0.5
 """The segmenter is kept if it reaches this intersection over union with the labels of held-out approaches."""
 MOMENTS, MIN_SPREAD, CLOSE_GAIN = 10, 0.05, 3.0
-"""Each moment is scaled by its spread, at least `MIN_SPREAD`, to x, and also given as tanh(CLOSE_GAIN x)."""
+"""Each moment is divided by its standard deviation, at least `MIN_SPREAD`, and given as x and tanh(CLOSE_GAIN x)."""
 NOISE = 0.05
-"""In training, each moment gets this fraction of its spread as noise."""
+"""The standard deviation of the noise on each moment in training, as a fraction of that moment's own."""
 FramesAt = Callable[[np.ndarray], np.ndarray]
 
 
@@ -82,10 +83,11 @@ class _Grasp:
 
 
 def find_grasped(frames_at: FramesAt, grippers: np.ndarray, episodes: np.ndarray, fewest: int) -> Masks | None:
-    """Label the object that grows before a grasp in at least `fewest` of `episodes` (episodes, 2), or return None.
+    """Return segmentation masks of the grasped object, or None if under `fewest` of the `episodes` show a grasp.
 
-    `grippers` (rows, grippers) holds the grippers' commands. It is not known which one carries the camera, or which way
-    it closes. So the grasp is the first move of any gripper if something grows before it, or else the second.
+    `episodes` (episodes, 2) are row spans, and `grippers` (rows, grippers) holds the grippers' commands. It is not
+    known which gripper carries the camera, or which way it closes. So the grasp is the first opening or closing of any
+    gripper if an object grows in the image before it, or else the second. The result is also None if no object grows.
     """
     for move in (0, 1):
         moves = (_rows_around(command, episodes, move) for command in grippers.T)
@@ -98,7 +100,7 @@ def find_grasped(frames_at: FramesAt, grippers: np.ndarray, episodes: np.ndarray
 
 
 def _rows_around(command: np.ndarray, episodes: np.ndarray, move: int) -> np.ndarray:
-    """The rows before and after the gripper's `move`-th opening or closing, from 0, in each episode that has one."""
+    """The rows before and after the gripper's opening or closing number `move` (from 0), in each episode with one."""
     high, rows = command > np.mean(np.quantile(command, [0.02, 0.98])), []
     for start, stop in episodes:
         moves = [*(start + np.flatnonzero(np.diff(high[start:stop]))), stop - 1]
@@ -133,7 +135,7 @@ def _grasp(frames_at: FramesAt, rows: np.ndarray) -> _Grasp:
 
 
 def _tracked(growing: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """Return one episode's masks: the patches of `growing` (frames, height, width) that lead on from `region`."""
+    """Return one episode's masks: the components of `growing` (frames, height, width), tracked from `region`."""
     masks, near = np.zeros_like(growing), np.ones((2 * round(MAX_MOTION * max(region.shape)) + 1,) * 2, np.uint8)
     for frames in (range(APPROACH_FRAMES - 1, -1, -1), range(APPROACH_FRAMES, len(growing))):
         last = region
@@ -193,7 +195,10 @@ class Segmenter(HeatMaps):
         return self.heat(frames)[:, 0] - 4  # The bias is a prior: most pixels are not the object.
 
     def segment(self, frames: Tensor) -> Tensor:
-        """Soft masks (batch, height, width) at the segmenter's resolution. Faint values, which add up, become 0."""
+        """Return soft segmentation masks (batch, height, width) at the segmenter's resolution.
+
+        Probabilities under 0.25 become 0, because over a whole frame they would add up and bias the moments.
+        """
         with torch.no_grad():
             return (2 * self(_subsampled(frames)).sigmoid() - 0.5).clamp(0, 1)
 
@@ -268,7 +273,7 @@ def moments(silhouettes: Tensor) -> Tensor:
 
 
 class Silhouette(Encoder):
-    """Gives each moment's difference from its median at the grasp, once coarse and once fine."""
+    """Gives each mask moment's standardised difference x from its median at the grasp, and tanh(CLOSE_GAIN x)."""
 
     at_grasp: Tensor
     spread: Tensor

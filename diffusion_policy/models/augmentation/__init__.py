@@ -9,7 +9,7 @@ from torch import Tensor
 from diffusion_policy.models.layers import Tensors
 
 ACTIONS = "recorded_actions"
-"""The key of the actions' column. It stands beside the features' names, which often include "action" or "actions"."""
+"""The key of the actions among the dataset's columns. It differs from "action" and "actions", common feature names."""
 
 
 def path_key(name: str) -> str:
@@ -19,9 +19,10 @@ def path_key(name: str) -> str:
 
 @dataclass
 class Batch:
-    """One process's part of a batch, in raw units.
+    """One training process's share of a batch, unnormalised.
 
-    A transform draws random numbers for all `windows` and keeps the slice `mine`, so any number of processes agree.
+    `mine` is this process's slice of the whole batch. A transform draws random numbers for all `windows` and keeps that
+    slice, so the result does not depend on the number of processes.
     """
 
     history: Tensors
@@ -32,11 +33,11 @@ class Batch:
     last_rows: Tensor | None = None
     """(rows,): for each row of the dataset, the last row of its episode that may be trained on."""
     take: Callable[[str, Tensor], Tensor] | None = None
-    """Reads a column at any rows. Like `last_rows`, it is None during practice, which has no dataset."""
+    """`take(name, rows)` reads a dataset column. It and `last_rows` are None in reinforcement learning (no dataset)."""
 
 
 class Transform(Protocol):
     random: ClassVar[bool]
-    """Whether it draws random numbers. An auxiliary network trains in parallel, so it gets only those that do not."""
+    """Whether the transform draws random numbers. If so, `Auxiliary` networks, which train in parallel, skip it."""
 
     def __call__(self, batch: Batch) -> None: ...

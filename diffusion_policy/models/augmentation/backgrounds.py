@@ -1,4 +1,4 @@
-"""Training frames as they might look in another room: other surfaces, things left lying about, shadows and light.
+"""Background augmentation. Each random "room" has other surface colours, distractor shapes, shadows and lighting.
 
 A fixed camera's background is estimated from the demonstrations, without labels. A pixel that matches it is replaced by
 the same pixel of a repainted background. The robot and the objects do not match it, so they stay in front and keep
@@ -23,9 +23,10 @@ from diffusion_policy.configs import Fraction
 from diffusion_policy.models.augmentation import Batch
 
 TOLERANCE_LEVELS = (14, 40)
-"""The range of `Background.tolerance`, which is four times the median deviation of a quiet pixel."""
+"""The limits of `Background.tolerance`, which is four times the median deviation of a pixel that rarely changes."""
 STILL_FRACTION, MIN_SUPPORT = 0.9, 0.08
-"""The fractions of frames in which a pixel must keep one colour to be still, and for that colour to be background."""
+"""A pixel is still if it has one colour in `STILL_FRACTION` of the frames. Elsewhere, a colour must appear in
+`MIN_SUPPORT` of the frames to be chosen as the background."""
 SURFACE_LEVELS = (25, 55)
 """Background pixels whose colours lie within a distance drawn from this range are repainted as one surface."""
 
@@ -44,7 +45,7 @@ class RoomChanges:
     """A shadow takes away up to this fraction of the light."""
     brightness: tuple[Annotated[float, Meta(gt=0)], Annotated[float, Meta(gt=0)]] = (0.5, 1.4)
     warmth: Fraction = 0.2
-    """Red is raised by up to this fraction and blue is lowered as much, or the other way round."""
+    """The largest colour-temperature shift: red rises by up to this fraction and blue falls as much, or the reverse."""
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,13 @@ class OtherRooms:
         return cls(Background.estimate(frames.numpy()), changes, share)
 
     def change(self, frames: Tensor, draws: Tensor) -> None:
-        """Change uint8 `frames` (batch, height, width, 3) in place. Uniform `draws` (batch,) choose their rooms."""
+        """Augment uint8 `frames` (batch, height, width, 3) in place. `draws` (batch,) in [0, 1) choose the rooms."""
         rooms = torch.where(draws < self.share, draws / self.share * len(self.gains), -1).long()
         change = self._change_with_opencv if frames.is_cpu else self._change_with_torch
         change(frames, rooms.clamp(max=len(self.gains) - 1))
 
     def _change_with_torch(self, frames: Tensor, rooms: Tensor) -> None:
-        """Put each frame into its room, in place. A frame whose entry of `rooms` (batch,) is -1 stays as it is."""
+        """Apply the background and lighting that `rooms` (batch,) indexes to each frame, in place. -1 skips a frame."""
         # The tables are copied to the device at the first update only.
         tables = (table.to(frames.device) for table in (self.backgrounds, self.low, self.high, self.gains))
         self.backgrounds, self.low, self.high, self.gains = tables
@@ -129,7 +130,7 @@ class OtherRooms:
 
 @dataclass(frozen=True)
 class ChangeRooms:
-    """Puts some of a batch's windows into other rooms. All frames of a window get the same room."""
+    """Gives some of a batch's windows a random background and lighting, the same for all frames of a window."""
 
     random: ClassVar[bool] = True
     camera: str

@@ -1,4 +1,4 @@
-"""Two augmentations of the robot's state: a displacement that teaches recovery, and noise that hides the episode."""
+"""Two augmentations of the robot's state: displacement to teach recovery, and noise to prevent memorising episodes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,9 +29,10 @@ STATE_NOISE, STATE_NOISE_SCALE = "state_noise", "state_noise_scale"
 """The batch keys of the noise to add to the state, (batch, size), and of `StateNoise.scale`, (batch, 1)."""
 MAX_FIT_ROWS, REWEIGHTINGS, MAX_PEERS = 4000, 8, 24
 COUPLING_TOLERANCE = 0.2
-"""An entry moves with the displaced entries if they explain its median change to within this fraction."""
+"""A state entry is displaced along with others if its median regression residual on them is under this fraction of its
+median change."""
 MIN_TRAVEL = 0.15
-"""A hand's and an object's motions are compared while the hand covers this fraction of its standard deviation."""
+"""Carrying is detected over a hand path of this length, as a fraction of the hand position's standard deviation."""
 BAND_STEPS, THINNING = 512, 8
 """Time warping compares each step with at most `BAND_STEPS` others, around the match of every eighth step."""
 
@@ -72,8 +73,8 @@ class Displacement:
     ) -> Self | None:
         """Fit to `states` (rows, size), within `segments` (count, 2). Returns None if no entry can be displaced.
 
-        An entry is displaced if it tracks a position command, or a step that is learnt as a target. It moves by about
-        `strength` times its typical movement over the executed steps of a chunk.
+        A state entry is displaced if it tracks a position command, or a delta action that the `targets` codec encodes.
+        It moves by about `strength` times its typical movement over the executed steps of a chunk.
         """
         starts, state = starts_in_state(spec, spec.vectors), joined_feature(spec, spec.vectors)
         entries = zip(spec.action.responses or (), spec.action.roles or (), strict=False)
@@ -100,7 +101,7 @@ class Displacement:
         return cls(sizes, mixing, rotation_stds, [(each, hand) for each in objects for hand in hands])
 
     def columns(self, vectors: Tensors, segments: np.ndarray) -> Tensors:
-        """The extra columns that a batch needs for its latest step, computed from each of `vectors` (rows, size)."""
+        """Compute the batch's `CARRIED` column from `vectors`, name -> (rows, size). Empty without objects."""
         if not self.object_hand_pairs:
             return {}
         states = torch.cat([vectors[name] for name in self.sizes], -1)
@@ -151,7 +152,7 @@ def carried(objects: Tensor, hands: Tensor, segments: np.ndarray) -> Tensor:
 
 
 def _coupling(changes: Tensor, moved: list[int]) -> Tensor:
-    """The slope of each entry against each `moved` one, (moved, size), fitted to one-step `changes` (rows, size).
+    """Regress every state entry's one-step `changes` (rows, size) on the `moved` entries'. Return (moved, size).
 
     A finger tip moves with its hand, for example. An entry that the moved ones do not explain gets zeros. The fit is by
     least absolute error, so the few steps in which the fingers open or close do not count.
@@ -195,13 +196,13 @@ class StateNoise:
     now: int
     """The index of the latest observed step within a window."""
     scale: float = 1.0
-    """Multiplies this noise, and the Gaussian noise that the encoder adds to it."""
+    """The factor on this noise, and on the independent Gaussian noise that the `Proprioception` encoder adds."""
 
     @classmethod
     def aligned(cls, states: Tensor, steps: np.ndarray, tasks: list[tuple[np.ndarray, np.ndarray]], now: int) -> Self:
-        """Find each row's peers by dynamic time warping of `steps` (rows, size), whose columns have comparable units.
+        """Build the noise, with `peers` from dynamic time warping of `steps` (rows, size), in comparable units.
 
-        `tasks` holds each task's whole episodes and its corrections, as spans (count, 2). Only whole episodes are
+        `tasks` holds each task's whole episodes and its corrections, as row spans (count, 2). Only whole episodes are
         warped. A step of a correction takes the stage of the nearest step in the task's longest episode.
         """
         tasks = [(whole, partial) if len(whole) else (partial, whole) for whole, partial in tasks]

@@ -19,14 +19,14 @@ class DenoiserConfig(PartConfig):
     table = "denoisers"
 
     def build(self, sample_size: int, horizon: int, condition_size: int, condition_steps: int) -> nn.Module:
-        """Build a `Denoiser`. Its condition has `condition_steps` equal parts, or 1 once the observed steps are mixed.
+        """Build a `Denoiser`. `condition_steps` is the number of timesteps that the condition splits into, or else 1.
 
-        The network's `outer_layers()`, if it has them, read raw input or write the output. Muon leaves them to AdamW.
+        The network may define `outer_layers()`, its input and output layers, which are trained by AdamW and not Muon.
         """
         raise NotImplementedError
 
     def learnt_steps(self, horizon: int) -> list[int]:
-        """The steps of a chunk that the denoiser predicts. It accepts a sample of either these steps or all."""
+        """The indices of the chunk's steps that the denoiser predicts. Its input may hold just these steps, or all."""
         return list(range(horizon))
 
 

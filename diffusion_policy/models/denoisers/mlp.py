@@ -25,13 +25,13 @@ class MlpConfig(DenoiserConfig):
     width: Width = 192
     blocks: Annotated[int, Meta(ge=1, le=32)] = 1
     muon: bool = False
-    """Let Muon train the blocks. With small batches, orthogonalising them costs more than their gradient does."""
+    """Train the blocks with Muon, not AdamW. With small batches, its orthogonalisation costs more than the gradient."""
     stride: Count = 1
     """Predict every `stride`-th step, and interpolate between them. At a high control rate the others add nothing."""
     dropout: Annotated[float, Meta(ge=0, le=0.9)] = 0.0
     passes_noise: bool = False
-    """Add a learnt multiple of the sample to the output. An objective whose target holds the noise needs that, because
-    the noise of a whole chunk does not fit through the hidden layers."""
+    """Add a learnt multiple of the noisy input to the output. Objectives whose target contains the noise need this skip
+    connection, because the hidden layers are too narrow to carry the noise of a whole chunk."""
 
     def build(self, sample_size: int, horizon: int, condition_size: int, condition_steps: int) -> nn.Module:
         return Mlp(self, horizon, sample_size, condition_size)

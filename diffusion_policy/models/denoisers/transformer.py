@@ -25,7 +25,7 @@ class TransformerConfig(DenoiserConfig):
 
 
 class DiffusionTransformer(nn.Module):
-    """Attends to one token for the diffusion time, and `tokens` equal parts of the condition, one an observed step."""
+    """A decoder that attends to one token for the diffusion time, and `tokens` condition tokens, one per timestep."""
 
     future: Tensor
     unseen: Tensor

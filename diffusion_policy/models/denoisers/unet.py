@@ -62,7 +62,7 @@ class _ResidualBlock(nn.Module):
 
 
 class _Level(nn.ModuleList):
-    """Two residual blocks and, except in the middle, a change of length."""
+    """Two residual blocks and, except in the middle of the UNet, a layer that downsamples or upsamples in time."""
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         return self[1](self[0](x, condition), condition)
@@ -209,7 +209,7 @@ class CompactUnet(nn.Module):
     def forward(self, sample: Tensor, time: Tensor, condition: Tensor, repeats: int = 1) -> Tensor:
         """`sample` (batch, steps, action size) of any length, `time` (batch,) or (1,), `condition` (batch, size).
 
-        `repeats` consecutive samples may share a row of `condition`, which is then modulated once.
+        Each row of `condition` may serve `repeats` consecutive samples. Its FiLM parameters are then computed once.
         """
         batch, steps, action_size = sample.shape
         film = self.film(functional.silu(condition + self.time(time)))[:, None]

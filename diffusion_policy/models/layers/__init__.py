@@ -1,4 +1,4 @@
-"""Scaling, random numbers and precision for many kinds of part, in plain tensor operations that export to ONNX."""
+"""Normalisation, random numbers and precision control for a policy's parts, in operations that export to ONNX."""
 
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -14,9 +14,9 @@ from diffusion_policy.spec import Spec
 
 Tensors = dict[str, Tensor]
 QUIET_FRACTION = 0.01
-"""An entry is quiet if its recorded range is under this fraction of a typical moving entry's."""
+"""An observed entry is quiet (nearly constant) if its range is under this fraction of a typical moving entry's."""
 generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
-"""This thread's source of random numbers, or None for torch's own, from which threads would draw in any order."""
+"""This thread's random generator, or None for torch's global one, which several threads would use in no fixed order."""
 
 
 def full_precision(beside: Tensor) -> AbstractContextManager:
@@ -43,9 +43,9 @@ def dropout(values: Tensor, rate: float) -> Tensor:
 def balanced_spread(values: Tensor) -> Tensor:
     """The scale (size,) to divide each column of `values` (rows, size) by, when their units are unknown.
 
-    A quiet column gets the geometric mean of its own standard deviation and a typical moving column's, so the tremor of
-    an idle joint is not blown up. A far larger one keeps its own, so a gripper in thousandths does not drown the
-    joints.
+    A column that varies little gets the geometric mean of its standard deviation and a typical moving column's, so an
+    idle joint's noise is not amplified. A column that varies more than is typical gets its own standard deviation, so a
+    gripper recorded in thousandths does not dominate the joints.
     """
     spread = values.std(0, correction=0)
     typical = typical_spread(np.array(spread.tolist()))
@@ -69,7 +69,7 @@ class MinMax(nn.Module):
         self.half_range.copy_(torch.from_numpy(half_range))
 
     def fit_spread(self, values: np.ndarray) -> None:
-        """Map one standard deviation either side of the mean to [-1, 1] instead: plain standardising, with no floor."""
+        """Fit the scaling to map the mean +- one standard deviation to [-1, 1]: standardisation, with no floor."""
         mean, spread = values.mean(0, dtype=np.float64), values.std(0, dtype=np.float64)
         self.fit(np.stack([mean - spread, mean + spread]))
 

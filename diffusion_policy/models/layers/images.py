@@ -18,7 +18,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
     """Resize uint8 frames (batch, height, width, 3) to `size`, without aliasing.
 
-    The CPU does it for every device, so a policy sees the same bytes wherever it runs. Training resizes its frames once
+    Resizing always runs on the CPU, so a policy sees the same pixels on every device. Training resizes its frames once
     beforehand, so no update waits for the copy.
     """
     if frames.shape[1:3] == size:
@@ -122,7 +122,7 @@ class FrozenBatchNorm(nn.BatchNorm2d):
 
 
 class _ProcessMean(torch.autograd.Function):
-    """The mean over all processes. Each one's loss depends on every one's input, so the gradient is averaged too."""
+    """The mean over all training processes. Every loss depends on every input, so gradients are averaged too."""
 
     @staticmethod
     def forward(_context: object, values: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ class _ProcessMean(torch.autograd.Function):
 
 
 class SharedBatchNorm(nn.BatchNorm2d):
-    """BatchNorm over the equal batches of all processes, while `shared`. torch's SyncBatchNorm needs GPUs."""
+    """BatchNorm synchronised over processes with equal batch sizes, if `shared`. torch's SyncBatchNorm needs GPUs."""
 
     shared = False
 

@@ -42,7 +42,7 @@ def from_six(six: Tensor, kind: RotationKind) -> Tensor:
         yaw = torch.atan2(d, a)
         roll = torch.atan2(yaw.sin() * c - yaw.cos() * f, yaw.cos() * e - yaw.sin() * b)
         return torch.stack([roll, torch.atan2(-g, (a * a + d * d).sqrt()), yaw], -1)
-    # Each row is the quaternion times one of its entries. That with the largest entry is the accurate one.
+    # Row i is proportional to the quaternion q times q[i]. The row with the largest |q[i]| is the most accurate.
     rows = [
         [1 + a + e + i, h - f, c - g, d - b],
         [h - f, 1 + a - e - i, b + d, c + g],
@@ -62,7 +62,7 @@ def from_six(six: Tensor, kind: RotationKind) -> Tensor:
 
 
 def wrapped(angles: Tensor, rotation: Rotation) -> Tensor:
-    """Wrap `angles` into the one period that the demonstrations use."""
+    """Wrap `angles` into [rotation.lowest, rotation.lowest + rotation.period), the range of the demonstrations."""
     return angles - rotation.period * ((angles - rotation.lowest) / rotation.period).floor()
 
 
@@ -84,14 +84,14 @@ def _shrunk(wide: Tensor, rotation: Rotation) -> Tensor:
 
 
 class SixD:
-    """Expands each rotation inside a vector to six numbers, and each angle to its cosine and sine.
+    """Converts each rotation inside a vector to the 6D representation, and each angle to its cosine and sine.
 
     The other entries keep their order. A rotation that is already six numbers stays as it is.
     """
 
     def __init__(self, feature: Feature) -> None:
         self._pieces: list[tuple[int, int, Rotation | None]] = []
-        """Each piece's raw size, its expanded size and its rotation."""
+        """The vector's consecutive slices, each as (recorded size, expanded size, its rotation or None)."""
         done = 0
         for rotation in sorted(feature.rotations, key=lambda rotation: rotation.start):
             if rotation.learnt and (size := ROTATION_SIZES[rotation.kind]) < 6:
