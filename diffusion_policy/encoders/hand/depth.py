@@ -21,8 +21,7 @@ from diffusion_policy.models.layers.images import resize_depth
 from diffusion_policy.spec import Spec
 
 RELIEF_GAIN = 40.0
-"""The factor on relief, a pixel's depth minus the local mean. Relief is small, as objects are thin for their
-distance."""
+"""The factor on relief (a pixel's depth minus the local mean), which is tiny compared with an object's distance."""
 SHIFT, NOISE = 0.01, 0.002
 """The standard deviations of a frame's offset and a pixel's noise in training, as fractions of the typical depth."""
 MAX_HOLE_FRACTION = 0.03
