@@ -1,4 +1,4 @@
-"""Frozen dataclasses as configs: reading them from plain values, and laying changes over them.
+"""Frozen dataclasses as configs: building them from plain values, and overriding their fields.
 
 msgspec checks each field by its annotation, ranges included.
 """
@@ -27,9 +27,9 @@ class PartConfig:
 
     table: ClassVar[str]
     traces: ClassVar[bool] = False
-    """Whether the part is small and never branches on its input, so that tracing speeds it up and keeps it right.
+    """Whether the module is small and never branches on its input, so that tracing it is faster and still correct.
 
-    It may then train on several threads, so it draws any random numbers through `models/layers/__init__.py`.
+    Such a module may train on several threads, so it draws any random numbers through `models/layers/__init__.py`.
     """
     kind: str
 
@@ -51,7 +51,7 @@ def require_known(changes: Iterable[str], names: list[str], where: str = "") -> 
 
 
 def with_changes(config: T, changes: Mapping[str, Any], prefix: str = "") -> T:
-    """`config` with some fields replaced, checked by name, type and range. One word may stand for a list of one."""
+    """Copy `config` with `changes`, checked by name, type and range. A string may stand for a list of one string."""
     before = vars(config)
     require_known(changes, list(before))
     changes = {
@@ -60,7 +60,7 @@ def with_changes(config: T, changes: Mapping[str, Any], prefix: str = "") -> T:
     }
     try:
         plain = msgspec.to_builtins({**before, **changes}, enc_hook=_from_numpy)
-        # Through JSON, so that settings equal their stored selves: a tuple in env_kwargs comes back as a list.
+        # Round-trip through JSON, so that settings equal their saved form: a tuple in env_kwargs becomes a list.
         return read_config(type(config), json.loads(json.dumps(plain)))
     except (msgspec.ValidationError, TypeError) as error:
         if isinstance(error.__cause__, SettingsError):

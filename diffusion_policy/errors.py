@@ -11,7 +11,7 @@ COPY_AGAIN = "Copy or download the dataset again."
 
 
 class UserError(Exception):
-    """Something the caller can put right."""
+    """The base class of every error that the caller can fix."""
 
 
 class DataError(UserError, ValueError):
@@ -51,7 +51,7 @@ class RemoteError(UserError, ConnectionError):
 
 
 class UnsafePlanError(UserError):
-    """A plan lies so far outside the guards that none of it is executed."""
+    """A predicted chunk lies so far outside the action limits that none of it is executed."""
 
 
 class LatePlanError(UserError, TimeoutError):
@@ -63,7 +63,7 @@ class SimulatorError(UserError, RuntimeError):
 
 
 class AlarmError(UserError, RuntimeError):
-    """A controller's alarm went off, and it was asked to stop for that."""
+    """A controller's out-of-distribution alarm went off, and its `on_alarm` is "raise"."""
 
 
 def require_range(name: str, value: float, low: float, high: float = float("inf")) -> None:

@@ -1,4 +1,4 @@
-"""The one table of kinds: from the name that a user or a checkpoint gives, to the code behind it.
+"""The registry of encoders, tasks, datasets and so on, by the name that a user or a checkpoint gives for each.
 
 Code is imported when its name is asked for. A name that ends in / or : stands for every name that starts so.
 """
@@ -102,13 +102,13 @@ def lookup(table: str, name: str) -> Any | None:
 
 
 def every(table: str) -> Iterator[Any]:
-    """The code behind every name in a table, with this package's own first."""
+    """Import and yield each object that is registered in `table`, the built-in ones before those of plugins."""
     targets = _targets(table)
     return map(resolve_name, dict.fromkeys(targets[name] for name in [*TABLES[table], *targets]))
 
 
 def find(table: str, name: str, *, where: Callable[[Any], bool] | None = None) -> Any:
-    """The code behind `name`, or an error that lists the names on offer. `where` narrows what is on offer."""
+    """Import the object registered as `name`, or raise an error that lists the choices. `where` filters them."""
     if (found := lookup(table, name)) is None or (where and not where(found)):
         offered = ", ".join(key for key, target in _targets(table).items() if not where or where(resolve_name(target)))
         install = ", or install the package that adds it" * (table in EXTENSIBLE)

@@ -39,7 +39,7 @@ def memory_bytes() -> int:
 
 @contextmanager
 def reusing_freed_memory() -> Iterator[None]:
-    """Have glibc keep what is freed, until the block ends.
+    """Make glibc keep freed memory for reuse, until the `with` block ends.
 
     By default it returns each large tensor to the system, so that every update faults the same pages in again.
     """
@@ -57,7 +57,10 @@ def reusing_freed_memory() -> Iterator[None]:
 
 
 def raise_if_out_of_memory(error: BaseException, doing: str) -> None:
-    """Call this before blaming a file for `error`. Torch, HDF5 and the codecs word this failure differently."""
+    """Raise `OutOfMemoryError` if `error` or one of its causes means that memory ran out.
+
+    Call it before reporting a file as damaged. Torch, HDF5 and the codecs each word this failure differently.
+    """
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, OutOfMemoryError):

@@ -1,4 +1,8 @@
-"""What a policy observes and does: a `Spec` holds its named features, the robot's profile and its horizons."""
+"""A policy's inputs and outputs: a `Spec` holds its named features, the robot's profile and its horizons.
+
+An *entry* is one dimension of a vector. The robot's *profile* is what the demonstrations show about each entry, such as
+its range, what it commands, and which observed entry responds to it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +17,7 @@ DEFAULT_SIDE = 128
 DEFAULT_HZ = 30.0
 """The control rate that is assumed where the data or the policy does not give one."""
 SMALLEST_SIDE = 4
-"""An array with fewer pixels than this along a side is not taken for a frame of another size."""
+"""An array with fewer pixels than this along a side is never treated as a frame to be resized."""
 ASPECT_TOLERANCE = 0.01
 """Aspect ratios that differ by less than this fraction count as equal, as 848 x 480 and 1280 x 720 do."""
 
@@ -26,27 +30,34 @@ SHAPES = {
     "text": (),
 }
 SENSORS = ("image", "depth", "points")
-"""The kinds that show the scene."""
+"""The feature kinds that come from a camera or a depth sensor."""
 FRAMES = ("image", "depth")
 """The kinds that are a grid of pixels, which may be resized."""
 INSTRUCTION = "task"
-"""The name of the text that a policy observes."""
+"""The name of the text feature that holds the language instruction."""
 COMMITTED = "the committed actions"
-"""The network input that holds the committed actions: (batch, prefix_steps, action size), padded with NaN."""
+"""The name of the network input that holds the committed actions, which the robot executes during inference.
+
+Its shape is (batch, prefix_steps, action size), padded with NaN.
+"""
 RotationKind = Literal["xyzw", "wxyz", "axis-angle", "euler", "6d", "6d-interleaved", "angle"]
-"""Two orders of a quaternion; an axis times an angle; roll, pitch and yaw about fixed axes; two columns of a rotation
-matrix, one after the other or row by row; and a single angle that wraps."""
+"""A rotation's representation: a quaternion in either order; an axis times an angle; roll, pitch and yaw about fixed
+axes; two columns of a rotation matrix, one after the other or row by row; or a single angle that wraps.
+"""
 ROTATION_SIZES = {"xyzw": 4, "wxyz": 4, "axis-angle": 3, "euler": 3, "6d": 6, "6d-interleaved": 6, "angle": 1}
 QUATERNIONS = ("xyzw", "wxyz")
 Role = Literal["position", "step", "velocity", "gripper"]
-"""A robot stands still when its positions and grippers repeat, and its steps and velocities are at their rest value."""
+"""What an action entry commands: an absolute position, a delta per timestep ("step"), a velocity or a gripper.
+
+A robot stands still when its positions and grippers repeat, and its steps and velocities are at their rest value.
+"""
 PER_ENTRY = ("low", "high", "change", "roles", "responses", "rest", "levels")
 """The fields of a feature that hold one item for each entry. With `rotations`, they are the robot's profile."""
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """Entries of a vector that lie on a sphere or a circle."""
+    """The consecutive entries of a vector, from index `start` on, that represent one rotation or one wrapping angle."""
 
     start: int
     kind: RotationKind
@@ -55,7 +66,7 @@ class Rotation:
     lowest: float = -math.pi
     """Angles and Euler angles are written from this value to one period above it."""
     learnt: bool = True
-    """False if the network was trained on the raw numbers, so that only the guards treat them as a rotation."""
+    """False if the network was trained on the raw numbers, so that only the safety guards treat them as a rotation."""
 
     def __post_init__(self) -> None:
         if self.kind not in ROTATION_SIZES or not (0 < self.period < math.inf and math.isfinite(self.lowest)):
@@ -76,16 +87,18 @@ class Response:
 
     feature: str
     index: int | None
-    """None if only several entries of the feature together respond, as joint angles do to a step of the hand."""
+    """The responding entry of `feature`. None if several respond together, as joints do to an end-effector delta."""
     scale: float = 1.0
     offset: float = 0.0
     lag: float = 0.0
-    """The delay in control steps. A step that shows in the very next observation has none."""
+    """The response's delay in control steps. It is 0 if an action shows in the very next observation."""
     fit: float = 1.0
     """The fraction of the action's variance that the response explains."""
     frame: Literal["world", "body"] | None = None
-    """Set if the response is the rotation that starts at `index`. A step then turns it by `scale` radians a unit in
-    this frame, and an orientation lies `offset` radians from it.
+    """The frame of reference if the response is the 3-D rotation that starts at `index`, and otherwise None.
+
+    A delta action turns that rotation by `scale` radians per unit in this frame. An absolute orientation in the action
+    lies `offset` radians from it.
     """
 
     def __post_init__(self) -> None:
@@ -104,21 +117,21 @@ class Feature:
     rotations: tuple[Rotation, ...] = ()
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
-    """`low` and `high` are each entry's range in the demonstrations. An action's rotation is measured as if it never
-    wrapped, so an angle may lie from 170 to 190.
+    """`low` and `high` are each entry's range in the demonstrations. An action's rotation is unwrapped before it is
+    measured, so an angle may lie from 170 to 190.
     """
     change: tuple[float, ...] | None = None
     """Each action entry's largest change in one step. The entries of a 3-D rotation hold its turn, in radians."""
     roles: tuple[Role | None, ...] | None = None
     """What each action entry commands, or None where the data does not tell."""
     magnitudes: tuple[float, ...] | None = None
-    """The numbers that reveal the recorded units: the median depth, or a cloud's radius and strongest colour."""
+    """Typical values for checking units: the median depth, or a point cloud's radius and largest colour value."""
     responses: tuple[Response | None, ...] | None = None
     """The observed response to each action entry, or None where nothing that is observed responds."""
     rest: tuple[float | None, ...] | None = None
     """The value that keeps each action entry still, where that is one fixed number."""
     levels: tuple[tuple[float, ...] | None, ...] | None = None
-    """The values of each action entry that only ever takes a few."""
+    """The values of each discrete action entry, such as open and closed, or None for a continuous entry."""
 
     def __post_init__(self) -> None:
         if self.kind not in SHAPES:
@@ -142,7 +155,7 @@ class Feature:
 
     @property
     def moves(self) -> tuple[bool, ...]:
-        """Which action entries are steps or velocities, and so keep the robot moving while they repeat."""
+        """Whether each action entry is a delta or a velocity, which keeps the robot moving when it is repeated."""
         return tuple(role in ("step", "velocity") for role in self.roles or [None] * self.shape[0])
 
     @property
@@ -152,7 +165,7 @@ class Feature:
 
     @property
     def hold(self) -> tuple[float | Literal["last"] | None, ...]:
-        """What keeps each action entry still: a number, its "last" value, or None where that is unknown."""
+        """The command that holds each action entry still: a number, "last" to repeat it, or None if unknown."""
         unset = [None] * self.shape[0]
         entries = zip(self.roles or unset, self.rest or unset, self.moves, strict=True)
         return tuple(
@@ -160,7 +173,7 @@ class Feature:
         )
 
     def rotation_at(self, index: int) -> Rotation | None:
-        """The rotation that this entry is part of."""
+        """The rotation that the entry at `index` is part of, or None."""
         return next((each for each in self.rotations if each.start <= index < each.entries.stop), None)
 
     def takes(self, shape: tuple[int, ...]) -> bool:
@@ -219,11 +232,11 @@ class Spec:
     action_high: tuple[float, ...] | None = None
     """`action_low` and `action_high` are the bounds that the environment accepts. The policy keeps to them."""
     agents: tuple[str, ...] = ()
-    """The agents of a team. Each runs the policy by itself, and the observations and the action are one agent's."""
+    """The agents' names in a multi-agent team. Each runs the policy alone, and the features are one agent's."""
     memory_size: int = 0
     """How many numbers a recurrent policy carries from one plan to the next."""
     prefix_steps: int = 0
-    """The most committed actions that a prediction can continue from."""
+    """The maximum number of committed actions (executed during inference) that a prediction can continue from."""
 
     def __post_init__(self) -> None:
         check_horizons(self.obs_horizon, self.pred_horizon, self.action_horizon)
@@ -263,11 +276,11 @@ class Spec:
 
     @property
     def executed(self) -> slice:
-        """The rows of a prediction to carry out. The earlier rows belong to the older observations."""
+        """The timesteps of a prediction to execute. The earlier timesteps belong to the older observations."""
         return slice(self.obs_horizon - 1, self.obs_horizon - 1 + self.action_horizon)
 
     def leaves(self, low: Sequence[float], high: Sequence[float]) -> bool:
-        """Whether the recorded actions go beyond this box by more than a rounding error."""
+        """Whether the demonstrated actions go outside the bounds `low` to `high` by more than a rounding error."""
         ends = zip(self.action.low or (), self.action.high or (), low, high, strict=False)
         return any(max(bottom - least, most - top) > 1e-4 for least, most, bottom, top in ends)
 
@@ -277,7 +290,7 @@ class Spec:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Spec":
-        """Raises KeyError, TypeError or ValueError for anything that `to_plain` did not make."""
+        """Rebuild a spec from the result of `to_plain`. Other input raises KeyError, TypeError or ValueError."""
 
         def frozen(value: Any) -> Any:
             return tuple(map(frozen, value)) if isinstance(value, list) else value

@@ -61,7 +61,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_path(path: Path) -> Iterator[Path]:
-    """Yield a hidden place in which to build the file or folder `path`, after clearing any that a kill left."""
+    """Yield a hidden temporary path at which to build `path`, after deleting those that killed processes left."""
     from filelock import FileLock
 
     for stale in path.parent.glob(f".*{PARTIAL_SUFFIX}"):
@@ -88,7 +88,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def is_lfs_pointer(path: Path) -> bool:
-    with suppress(OSError):  # The file's own reader reports that.
+    with suppress(OSError):  # The code that reads the file reports an unreadable one.
         if path.is_file():
             with path.open("rb") as file:
                 return file.read(len(LFS_POINTER)) == LFS_POINTER
@@ -131,7 +131,7 @@ def require_unused(folder: Path, remedy: str = "Choose another with --out.") -> 
 
 
 def require_writable(folder: Path) -> None:
-    """Find out now, rather than after the work, that `folder` cannot be made or written."""
+    """Raise `OutputError` if `folder` cannot be created or written, so that a command fails before its work."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise OutputError(f"Cannot write {folder}: {nearest} is not a writable folder. Choose another with --out.")

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 LINE_EVERY_S = 30.0
-"""Where output is a file or a pipe, a plain line this often stands in for the bar."""
+"""The seconds between the plain progress lines that replace the bar when output is a file or a pipe."""
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""What a server does for a client without a `Controller`: changing its speed, easing in, and recording trials."""
+"""Changing the speed, easing in and recording trials, which a server does for a client without a `Controller`.
+
+To *ease in* is to move the robot slowly to a demonstrated start pose. A *trial* is one recorded episode.
+"""
 
 import logging
 import math
@@ -26,14 +29,14 @@ from diffusion_policy.spec import DEFAULT_HZ
 log = logging.getLogger(__name__)
 
 EPISODE_GAP_S = 3 * PAUSE_S
-"""A client whose silence outlasts its last chunk by this many seconds has begun another trial."""
+"""A new trial begins if a client sends no request for this many seconds after its last chunk has run out."""
 MIN_PROGRESS = 0.02
-"""While easing in, gaining this fraction of the tolerance around the start counts as progress."""
+"""While easing in, getting nearer to the start pose by this fraction of the tolerance counts as progress."""
 SETTLING_REQUESTS = 2
 
 
 class Service:
-    """The guards, the pace and the recorder that all clients of one server share. Its options are a `Controller`'s."""
+    """The safety guards, speed and trial recorder that a server's clients share. The options are a `Controller`'s."""
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Service:
         self.new_easing()  # Raises now if this policy cannot be eased in, and not when a client connects.
         self.recorder = None if record is None else Recorder.into(record, spec, about(policy))
         self.recording: Client | None = None
-        """The client whose trial is being recorded. A folder takes one at a time."""
+        """The client whose trial is being recorded. Only one trial is recorded at a time."""
         self.last_recorded: Client | None = None
         """The client whose trial was recorded last, and who may still mark it."""
 
@@ -94,13 +97,13 @@ class Client:
             self.service.recording = None
         self._trial, self._alarms = None, set[str]()
         self._motion: tuple[np.ndarray, np.ndarray] | None = None
-        """The end of the last chunk that was interpolated, and its speed there."""
+        """The last command of the latest interpolated chunk and its change per step, each (batch, action size)."""
         self._nearest, self._stalled = math.inf, 0
         if self._easing:
             self._easing.reset()
 
     def easing_chunk(self, history: Arrays, steps: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """A chunk (1, steps, size) towards the demonstrated start, and where it begins. None once the robot arrives."""
+        """A chunk (1, steps, size) towards the demonstrated start, and the current pose (1, size). None on arrival."""
         if not (self._easing and self._still_easing):
             return None
         latest = {name: each[0, -1] for name, each in history.items()}
@@ -117,7 +120,7 @@ class Client:
             return None
         if self._stalled > SETTLING_REQUESTS + self._easing.patience / steps:
             raise self._easing.blocked(int(remaining.argmax()))
-        path = [here]  # Nothing says how much of the last chunk was played.
+        path = [here]  # Start from the observed pose: the client may not have played all of the last chunk.
         for _ in range(steps):
             path.append(self._easing.towards_start(path[-1]))
         return np.stack(path[1:])[None], here[None]
@@ -125,7 +128,7 @@ class Client:
     def last_target(self, history: Arrays, wanted: np.ndarray) -> np.ndarray:
         """The command that the robot was probably sent last, (batch, size), inferred from its state.
 
-        An interpolated chunk sets out from there, so it would begin with a step back if the robot's lag were left out.
+        An interpolated chunk starts from that command. Ignoring the robot's lag would make it start with a step back.
         """
         spec = self.service.spec
         if self._motion is None or self._motion[0].shape != wanted.shape:

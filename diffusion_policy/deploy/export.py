@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 OPSET = 18
 MAX_WEIGHT_BYTES = 2 * 10**9
-"""The most that one ONNX file can hold."""
+"""The maximum size of the weights in one ONNX file."""
 MAX_SAMPLING_STEPS = 100
 ROWS, TOLERANCE = 16, 1e-3
 """The graph is checked on this many histories, and may differ from torch by this fraction of the action range."""
@@ -97,7 +97,7 @@ def export(
 
     history = sample_history(source)
     noise_shape = source.network.noise_shape(source.sample)
-    # Two rows: with one, torch would take the batch for a constant.
+    # Trace with a batch of two: torch would treat a batch size of one as a constant.
     committed = np.ones((ROWS, 1, source.spec.action_size)) if source.spec.prefix_steps else None
     inputs = [torch.tensor(values[:2]) for values in source.inputs(history, committed).values()]
     graph = _graph(source, [*inputs, torch.zeros(2, *noise_shape)])
@@ -176,7 +176,7 @@ def _quiet() -> Iterator[None]:
 
 
 def sample_history(policy: TorchPolicy) -> Arrays:
-    """`ROWS` histories to test with: starts of the policy's environment, or else random values of a plausible size."""
+    """Make `ROWS` observation histories for testing: initial states of the policy's environment, or random values."""
     spec, env = policy.spec, None if policy.config.environment else policy.config.layout_task
     with suppress(UserError):
         seen = _first_observations(task_for_policy(policy, env, None), spec)
@@ -204,7 +204,7 @@ def sample_history(policy: TorchPolicy) -> Arrays:
 
 
 def _first_observations(task: Task, spec: Spec) -> Arrays:
-    """Each feature at the start of `ROWS` episodes, (rows, ...). For a team, this is what its first agent sees."""
+    """Each feature at the start of `ROWS` episodes, (rows, ...). For a multi-agent team, it is the first agent's."""
     batches = []
     with closing(task.simulator(spec, "reference")) as simulator:
         for first in range(0, ROWS, task.most_side_by_side):
@@ -215,7 +215,7 @@ def _first_observations(task: Task, spec: Spec) -> Arrays:
 
 
 def _in_motion(history: Arrays) -> Arrays:
-    """Make the older steps differ from the latest, in place, or a graph that mixed them up would pass the check."""
+    """Perturb the older timesteps of `history` in place, so that a graph that mixes up timesteps fails the check."""
     for values in (each for each in history.values() if each.dtype.kind != "U"):
         other = np.roll(values[:, :-1], 1, 0)
         values[:, :-1] = other if values.dtype == np.uint8 else 0.98 * values[:, :-1] + 0.02 * other
@@ -223,7 +223,7 @@ def _in_motion(history: Arrays) -> Arrays:
 
 
 def _second_plan(policy: Policy, history: Arrays) -> np.ndarray:
-    """Chunks that also test a recurrent policy's memory of a first plan and, in every other row, committed actions."""
+    """Predict the chunks to compare, using any recurrent memory and, in every other row, any committed actions."""
     memory = np.zeros((ROWS, policy.spec.memory_size), np.float32)
     if memory.size:
         policy.predict(history, seed=0, memory=memory)
@@ -237,7 +237,7 @@ def _second_plan(policy: Policy, history: Arrays) -> np.ndarray:
 def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> float:
     """The largest difference between the two policies' chunks. Raises OutputError if it exceeds `TOLERANCE`.
 
-    It is a fraction of the span of the action limits or, without those, of the sampled actions.
+    The difference is a fraction of the range of the action limits or, without limits, of the sampled actions.
     """
     spec = source.spec
     expected, found = (_second_plan(policy, history) for policy in (source, exported))
@@ -245,7 +245,7 @@ def largest_error(source: TorchPolicy, exported: Policy, history: Arrays) -> flo
     if spec.action_low and spec.action_high:
         span = np.subtract(spec.action_high, spec.action_low)
     errors = np.sort((np.abs(found - expected) / np.maximum(span, 1e-3 * np.abs(expected).max() + 1e-12)).max((1, 2)))
-    # Rounding may tip a chooser between two proposals that it values alike. That is allowed in one row.
+    # Rounding may make a chooser pick another of two equally valued candidate chunks. One such row is allowed.
     error = float(errors[-2 if source.config.chooser and errors[-1] > TOLERANCE else -1])
     if not error <= TOLERANCE:
         raise OutputError(

@@ -1,4 +1,4 @@
-"""LeRobot's policy folders: finding one that it saved and reading its config, and writing one for it to run."""
+"""LeRobot's policy folders: finding and reading one that LeRobot saved, and writing one that LeRobot can run."""
 
 import json
 import logging
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 PROCESSORS = ("policy_preprocessor", "policy_postprocessor")
 SAVED_PLACES = (".", "pretrained_model", "checkpoints/last/pretrained_model")
-"""Where LeRobot keeps the policy, relative to its own folder, to a checkpoint's and to a run's."""
+"""The path of a LeRobot policy relative to its own folder, to a checkpoint's folder and to a run's folder."""
 REMEDY = "Give the folder pretrained_model, whole and as LeRobot saved it."
 
 
@@ -43,7 +43,7 @@ class SavedFeature:
 
 @dataclass(frozen=True, kw_only=True)
 class SavedConfig:
-    """The fields of LeRobot's config that decide the actions. A default is what it did before it had the field."""
+    """The fields of LeRobot's config that affect the actions. Defaults match LeRobot versions without the field."""
 
     input_features: dict[str, SavedFeature]
     output_features: dict[str, SavedFeature]
@@ -80,12 +80,12 @@ class SavedConfig:
 
     @property
     def observed(self) -> dict[str, SavedFeature]:
-        """The features that the policy reads, in the condition's order. LeRobot also lists columns that it ignores."""
+        """The input features that the policy uses, in conditioning order. LeRobot's config also lists unused ones."""
         return {name: self.input_features[name] for name in [STATE, *self.named("VISUAL"), *self.named("ENV")[:1]]}
 
 
 def find_saved(name: str) -> Path | None:
-    """The folder of the policy that a path or a Hub id stands for. None if it is some other file, or nothing."""
+    """Find the LeRobot policy folder for a path or a Hub id. None if `name` is an unrelated file or is missing."""
     if is_policy_id(name):
 
         def needed(folder: Path) -> list[str]:
@@ -122,7 +122,7 @@ def read_saved_config(folder: Path, name: str) -> SavedConfig:
             f"{name} is from a LeRobot so early that its config has input_shapes and no input_features. Rewrite "
             "the config in today's form, which LeRobot itself needs too."
         )
-    # Beside a later version of its parser, an older LeRobot leaves the type out.
+    # An older LeRobot omits the type when it is installed with a newer version of its config parser.
     if (kind := content.get("type", "diffusion")) != "diffusion":
         raise CheckpointError(f"{name} is of type {kind!r}. Only LeRobot's type 'diffusion' is read.")
     try:

@@ -204,12 +204,12 @@ def _scaling(mode: str, statistics: Mapping[str, Tensor], size: int) -> Scaling:
         middle, half_range = (low + high) / 2, (high - low) / 2
     recorded = (read("min"), read("max")) if {"min", "max"} <= statistics.keys() else None
     constant = half_range == 0
-    centre = middle + constant * (mode in ENDS)  # As its own lower end, a constant goes to -1.
+    centre = middle + constant * (mode in ENDS)  # In LeRobot a constant equals its minimum, so it maps to -1.
     return Scaling(centre.float(), torch.where(constant, 1, half_range).float(), constant, middle.float(), recorded)
 
 
 def _converted_weights(tensors: Mapping[str, Tensor], *, film_scales: bool) -> dict[str, Tensor]:
-    """LeRobot's weights under our keys, without its statistics. The cameras are the second encoder, after the state."""
+    """Rename LeRobot's weights to this package's keys, and drop its statistics. Encoder 1 is the cameras'."""
     converted = {}
     for key, value in tensors.items():
         if key.startswith(BUFFERS) or key.endswith(".pool.pos_grid"):
@@ -261,7 +261,7 @@ def _feature(saved: SavedFeature, scaling: Scaling) -> Feature:
 
 def _cameras(saved: SavedConfig, spec: Spec) -> LeRobotConfig:
     height, width = saved.resize_shape or spec.observations[spec.images[0]].shape[:2]
-    # After a resize, LeRobot goes by the ratio whatever the shape says.
+    # After a resize, LeRobot uses crop_ratio and ignores crop_shape.
     crop = (int(height * saved.crop_ratio), int(width * saved.crop_ratio)) if saved.resize_shape else saved.crop_shape
     config = LeRobotConfig(
         features=tuple(spec.images),
@@ -276,9 +276,9 @@ def _cameras(saved: SavedConfig, spec: Spec) -> LeRobotConfig:
 
 
 def _pin_constant_actions(config: PolicyConfig, action: Scaling, saved: SavedConfig) -> tuple[PolicyConfig, Scaling]:
-    """Make each entry of the action that never varied come out as its one value, whatever the network says.
+    """Fix each action entry that was constant in the data at its one value, whatever the network predicts.
 
-    Where the other entries have bounds, the action limits do that, so fine-tuning on data that moves it can lift them.
+    With `clip_sample`, the action limits fix it, so that fine-tuning on data in which it varies can lift them.
     """
     if not saved.clip_sample:
         half_range = torch.where(action.constant, 1e-8, action.half_range)
@@ -289,7 +289,7 @@ def _pin_constant_actions(config: PolicyConfig, action: Scaling, saved: SavedCon
 
 
 def _with_data_profile(config: PolicyConfig, source: EpisodeSource) -> PolicyConfig:
-    """Add what only the data tells: the joints' names, the frame rate, the robot's profile, and any task."""
+    """Add to `config` the dataset's joint names, frame rate and robot profile, and its task if that is known."""
     layout, spec = layout_for_policy(config, source), config.spec
     views = layout.observations
     spec = replace(

@@ -46,7 +46,7 @@ def camera_keys(spec: Spec, columns: Mapping[str, str]) -> dict[str, str]:
 
 
 def named_vectors(spec: Spec) -> dict[str, tuple[str, ...] | None]:
-    """The vectors that consist of joints, with the joints' names. A simulator's state of the scene is not one."""
+    """The joint names of each observed vector and of the action. `observation.environment_state` is left out."""
     observed = {name: spec.observations[name].names for name in spec.vectors if name != SCENE_STATE}
     return observed | {ACTION: spec.action.names}
 
@@ -119,7 +119,7 @@ class Wiring:
         self._spec, self._commanded = spec, names[ACTION]
 
     def observation(self, frame: Mapping[str, Any]) -> dict[str, Any]:
-        """The policy's observation from one step of LeRobot's, whose state is an array."""
+        """Convert one LeRobot observation, whose `observation.state` is an array, to the policy's observation."""
         if missing := [key for key in self._direct_keys.values() if key not in frame]:
             offered = ", ".join(key for key in frame if key.startswith(PREFIX))
             raise ObservationError(
@@ -130,15 +130,15 @@ class Wiring:
         return joints | {name: frame[key] for name, key in self._direct_keys.items()}
 
     def joints(self, frame: Mapping[str, Any]) -> dict[str, float]:
-        """The robot's state by its own names."""
+        """Map each of the robot's joint names to its reading in `frame`."""
         return dict(zip(self._observed, frame.get(STATE, ()), strict=False))
 
     def standing(self, frame: Mapping[str, Any]) -> np.ndarray | None:
         """The policy's action that keeps the robot where it is, or None if that is not known for every entry.
 
-        The profile decides. It knows only the joints that the policy observes, so for the others LeRobot's own rule
-        serves, where the profile does not contradict it: `NAME.pos` is a target for the reading of the same name, and
-        `NAME.vel` is a speed.
+        The robot's profile in the spec takes precedence, but covers only the joints that the policy observes. The other
+        joints follow LeRobot's convention, unless the profile contradicts it: `NAME.pos` is a target for the reading of
+        the same name, and `NAME.vel` is a speed.
         """
         action, state, named = self._spec.action, self.joints(frame), []
         for index, name in enumerate(self._commanded):
@@ -174,9 +174,9 @@ class _Arm:
 class UnitsCheck:
     """Checks that a robot reports its joints in the units of the demonstrations, before it gets an action.
 
-    `names` are from `joint_names`, and `use_degrees` from `declared_degrees`. `stated` are the user's units. An arm
-    that declares its units is checked at once, and any other by its first reading. A `simulated` arm has no encoders
-    whose readings could show its units, so it is refused only if they show other ones.
+    `names` are from `joint_names`, and `use_degrees` from `declared_degrees`. `stated` is `--policy.units`. An arm with
+    a `use_degrees` setting is checked at once, and an arm without one at its first reading. A `simulated` arm has no
+    encoders whose readings could confirm its units, so it is refused only if its readings contradict the data's units.
     """
 
     def __init__(
@@ -199,9 +199,9 @@ class UnitsCheck:
                 self._undeclared.append(arm)
 
     def check_reading(self, state: Mapping[str, float]) -> None:
-        """Raise if `state`, the reading of each joint, shows other units. Once one has passed, this does nothing."""
+        """Raise if the joint readings `state` are not in the demonstrations' units. After one pass it does nothing."""
         for arm in self._undeclared:
-            # A joint that the robot does not report shows nothing.
+            # A joint that the robot does not report is NaN, and gives no evidence of its units.
             reading = np.array([state.get(name, math.nan) for name in arm.joints], np.float64)
             if fault := self._fault(arm, reading):
                 shown = ", ".join(f"{name} {value:.4g}" for name, value in zip(arm.joints, reading, strict=True))
@@ -230,7 +230,7 @@ class UnitsCheck:
 
 
 def _recorded_arms(spec: Spec, names: Mapping[str, Sequence[str]], stated: Units | None) -> list[_Arm]:
-    """Each arm's ranges and units, from its observed joints or else from the action, which is the leader's reading."""
+    """Each arm's demonstrated ranges and units, from its observed joints or else the action (the leader's joints)."""
     ends: dict[str, tuple[float, float]] = {}
     for vector in sorted(names, key=lambda vector: vector != ACTION):
         feature = spec.action if vector == ACTION else spec.observations[vector]

@@ -55,7 +55,7 @@ class KeyMap:
             instructions.embed(np.array([default_prompt]))  # Raises now, and not at the first request.
 
     def numbers(self, name: str, request: dict[str, Any]) -> Any:
-        """The request's value for the feature `name`. A raw request, as our clients send, may use the policy's name."""
+        """Read the feature `name` from `request`. A raw request (`RemotePolicy`'s) may use `name` despite `keys`."""
         if name not in self._keys or (name in request and request.get(wire.RAW) is True):
             if name in request:
                 return wire.as_numbers(name, request[name])
@@ -166,7 +166,7 @@ class Responder:
             reply["memory"] = options["memory"] = np.array(memory[None] if batch is None else memory, np.float32)
         if raw:
             reply["actions"], notes = policy.predict(history, **options), dict[str, str]()
-        else:  # openpi's client has no controller of ours to guard it.
+        else:  # openpi's client has no `Controller`, so the server applies the safety guards.
             reply["actions"], notes = self._guarded(history, options, client)
         if single and not self._history_checked:
             self._history_checked = True
@@ -184,7 +184,7 @@ class Responder:
         return conform(spec, history, history=True), single
 
     def _guarded(self, history: Arrays, options: dict[str, Any], client: Client) -> tuple[np.ndarray, dict[str, str]]:
-        """The commands for a client to play, and any notes for it."""
+        """Predict and apply the safety guards. Returns commands (batch, calls, size), and notes for the client."""
         spec, service, limit = self._policy.spec, self.service, self.service.limit
         continued = np.size(options.get("committed", ()))
         steps = spec.full_horizon if "full" in options else service.horizon
@@ -208,9 +208,9 @@ class Responder:
 
 
 def _alarms_in(detector: OutOfDistributionDetector | None, history: Arrays) -> tuple[dict[str, str], list[str]]:
-    """Each out-of-distribution alarm's message with its cause, and a note on each moved camera that is followed.
+    """Map each out-of-distribution alarm's message to its cause, and list notes on compensated camera moves.
 
-    The other alarms need a controller's memory of the episode.
+    Alarms that depend on earlier timesteps of the episode need a `Controller`, and are not raised here.
     """
     rows = zip(*(each[:, -1] for each in history.values()), strict=True)
     surveys = [detector.survey(dict(zip(history, row, strict=True))) for row in rows] if detector else []
@@ -219,7 +219,10 @@ def _alarms_in(detector: OutOfDistributionDetector | None, history: Arrays) -> t
 
 
 def _warn_if_motion_matters(policy: Policy, history: Arrays, single: list[str]) -> None:
-    """Warn if the plan depends on the older steps of the features in `single`. Many policies read only the latest."""
+    """Warn if the policy uses older timesteps of the features in `single`, of which a client sent only the latest.
+
+    Many policies read only the latest timestep, so this is tested by perturbing the older ones.
+    """
     spec, history = policy.spec, {name: each[:1] for name, each in history.items()}
     changed = {name: history[name].copy() for name in single}
     for name, values in changed.items():

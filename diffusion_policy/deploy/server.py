@@ -31,12 +31,12 @@ log = logging.getLogger(__name__)
 
 MAX_CLIENTS = 64
 QUICK_S = 0.01
-"""A policy that takes fewer seconds runs in the listening thread, since a hand-over would cost about as much."""
+"""A policy that predicts in fewer seconds runs in the listening thread, as switching threads costs about as much."""
 MIN_MESSAGE_BYTES = 4 * 2**20
 CLOUD_MESSAGE_BYTES = 32 * 2**20
 """The message limit for point clouds, since a client may send a point for every pixel."""
 FRAME_MESSAGE_BYTES = 1080 * 1920 * 3
-"""The room for each frame in a message, since a camera may run at a larger size than was recorded."""
+"""The bytes allowed for each frame in a message, since a camera may run at a higher resolution than was recorded."""
 
 websockets = require("websockets.asyncio.server", "serve")
 exceptions = require("websockets.exceptions", "serve")
@@ -59,7 +59,7 @@ def _is_loopback(host: str) -> bool:
 
 
 class PolicyServer:
-    """Listens from the moment that it is made until `close`, in a thread of its own. Requests take turns.
+    """Serves a policy over a WebSocket, in its own thread, from construction until `close`, one request at a time.
 
     With port 0 the system picks a free one, which `url` then shows. `api_key` is by default DIFFUSION_POLICY_API_KEY.
     Beyond loopback there is always a key: if none is given, one is made and printed, and `api_key` holds it.
@@ -130,7 +130,7 @@ class PolicyServer:
             self._thread.join(1)
 
     def mark(self, success: bool) -> None:
-        """Say whether the trial that is running, or else the one that ended last, succeeded."""
+        """Record whether the running trial, or else the one that ended last, succeeded."""
         if not self._service.recorder:
             raise SettingsError("This server records no trials, so none can be marked. Give it record=FOLDER.")
         self._service.recorder.mark(success)
@@ -149,7 +149,7 @@ class PolicyServer:
         self.close()
 
     def _warm_up(self) -> float:
-        """Return one prediction's seconds. The first may trace the network, which no robot should have to wait for."""
+        """Run warm-up predictions, so that no robot waits for tracing, and return the last one's time in seconds."""
         spec = self._policy.spec
         history = blank_history(spec)
         delayed: dict[str, Any] = {"committed": np.ones((1, 1, spec.action_size))}

@@ -26,7 +26,7 @@ def as_number(name: str, value: float, low: float = 0, high: float = 1) -> float
 
 
 def as_vector(name: str, values: ArrayLike, dtype: type, length: int | None = None) -> np.ndarray:
-    """`values` as a contiguous one-dimensional array of `dtype`, to which they must convert without a loss of kind."""
+    """Convert `values` to a contiguous 1-D array of `dtype`. Only NumPy's "same_kind" casts are allowed."""
     array = np.asarray(values)
     if array.ndim != 1 or (length is not None and len(array) != length):
         wanted = "count" if length is None else length

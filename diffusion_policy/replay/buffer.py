@@ -69,9 +69,9 @@ class Buffer(ABC):
         return ids
 
     def sample(self, count: int, progress: float = 0.0) -> Sample:
-        """Draw one item from each of `count` equal slices of the probability, in the slices' order.
+        """Draw `count` items by stratified sampling: one from each equal slice of the cumulative probability, in order.
 
-        `progress`, from 0 to 1, anneals beta from its start to 1, where it then stays.
+        `progress`, from 0 to 1, anneals the importance-sampling exponent beta to 1, where it then stays.
         """
         count, progress = as_count("count", count), min(as_number("progress", progress, 0, np.inf), 1.0)
         if not self._added:
@@ -99,7 +99,7 @@ class Buffer(ABC):
         return {name: array.copy() for name, array in self._state().items()}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Become the buffer that gave `state`, which must have been of the same kind, capacity and settings."""
+        """Load the result of `state()`, which must come from a buffer of the same kind, capacity and settings."""
         self._restore(state, "The state")
 
     def save(self, path: str | os.PathLike) -> None:
@@ -123,7 +123,7 @@ class Buffer(ABC):
 
     @abstractmethod
     def _reset_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        """Start afresh from what `_priorities` gave."""
+        """Replace all priorities by `priorities`, which `_priorities` returned for the items `ids`."""
 
     def _settings(self) -> dict[str, Any]:
         return {"kind": self._KIND, "capacity": self.capacity}
@@ -179,7 +179,7 @@ class Buffer(ABC):
 
 
 class UniformBuffer(Buffer):
-    """Every item is as likely as any other. Errors are checked, and change nothing."""
+    """A replay buffer that samples uniformly. TD errors are validated, but do not affect the sampling."""
 
     _KIND = "uniform"
 

@@ -1,7 +1,8 @@
 """The two forms of prioritized experience replay (Schaul et al., 2016).
 
-An item is drawn with probability P = p ** alpha, normalised, and weighted by (N P) ** -beta over the largest such
-weight. That ratio is (the smallest P / P) ** beta, so neither N nor the total appears below.
+An item of priority p is drawn with probability P = p ** alpha, normalised. With N items, its importance weight is (N P)
+** -beta over the largest such weight. That ratio is (the smallest P / P) ** beta, so the code needs neither N nor the
+sum of the priorities.
 """
 
 from typing import Any
@@ -63,7 +64,7 @@ class ProportionalBuffer(Buffer):
 
 
 class RankBuffer(Buffer):
-    """Rank-based prioritization: p = 1 / rank by abs(error). Ranks are exact, and the newer of two equals is first."""
+    """Rank-based prioritization: priority = 1 / rank by abs(error). Ranks are exact, and ties go to the newer item."""
 
     _KIND = "rank"
 

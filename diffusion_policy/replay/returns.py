@@ -13,17 +13,17 @@ class NStep(NamedTuple):
     """Arrays with one entry for each transition, whose TD target is `returns + discounts * value[ends]`."""
 
     starts: np.ndarray
-    """int64: the step that it starts from."""
+    """int64: the index of the transition's first timestep."""
     returns: np.ndarray
-    """float32: the discounted sum of its rewards."""
+    """float32: the discounted sum of the transition's rewards."""
     ends: np.ndarray
     """int64: the step to bootstrap from, always one of the same episode."""
     discounts: np.ndarray
-    """float32: the discount to the power of its length, or 0 if the episode terminated within it."""
+    """float32: the discount to the power of the transition's length, or 0 if the episode terminated within it."""
 
 
 def n_step(rewards: ArrayLike, lengths: ArrayLike, terminated: ArrayLike, n: int, discount: float) -> NStep:
-    """Transitions of up to `n` steps. `rewards` runs through the steps of one episode after another.
+    """Build transitions of up to `n` steps. `rewards` concatenates episodes, whose step counts are `lengths`.
 
     The last step of an episode that did not terminate is only a state to bootstrap from: it starts no transition, and
     its reward is not read.

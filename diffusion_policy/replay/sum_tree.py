@@ -11,15 +11,15 @@ from diffusion_policy.errors import DataError
 from diffusion_policy.replay.arguments import as_count, as_magnitudes, as_vector, require_below
 
 FAN = 8
-"""The children of a `SumTree` node. They fill one cache line, and a million slots are 7 levels deep rather than 20."""
+"""The number of children of a `SumTree` node. They fill a cache line, and a million slots take 7 levels, not 20."""
 AHEAD, BEHIND, SIZE, HEIGHT = range(4)
 """The fields of a `RankTree` node. The first two are its children."""
 NONE, TOP = -1, -2
-"""Two `RankTree` nodes past the slots: the empty subtree, and the one whose first child is the root."""
+"""The indices of `RankTree`'s two sentinel nodes: the empty subtree, and the node whose first child is the root."""
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile with numba, cached on disk if possible. The cache watches one file, so call only its functions."""
+    """Compile with numba, cached on disk if possible. The cache tracks one file, so callees must be in that file."""
     try:
         return numba.njit(cache=True, error_model="numpy")(function)
     except RuntimeError:  # No folder that numba knows of can be written.
@@ -68,7 +68,7 @@ class SumTree:
         self._set(slots, magnitudes)
 
     def find(self, prefixes: ArrayLike) -> np.ndarray:
-        """For each prefix, the first slot at which the running sum exceeds it; past either end, that end's slot."""
+        """Find the first slot whose cumulative sum exceeds each prefix. One out of range gives the nearest end slot."""
         prefixes = as_vector("prefixes", prefixes, np.float64)
         as_magnitudes("prefixes", prefixes)
         return self._find(prefixes.copy())
@@ -92,7 +92,7 @@ def _aligned_zeros(count: int) -> np.ndarray:
 
 @compiled
 def _set(sums: np.ndarray, minima: np.ndarray, levels: np.ndarray, slots: np.ndarray, values: np.ndarray) -> None:
-    """Each ancestor is added up anew from its children. Adding differences instead would let rounding pile up."""
+    """Set `slots` to `values`, and recompute each ancestor's sum. Adding differences would accumulate rounding."""
     for row in range(len(slots)):
         sums[slots[row]] = values[row]
     nodes, count, first_inner = slots.copy(), len(slots), levels[1]
@@ -119,7 +119,7 @@ def _set(sums: np.ndarray, minima: np.ndarray, levels: np.ndarray, slots: np.nda
 
 @compiled
 def _find(sums: np.ndarray, levels: np.ndarray, prefixes: np.ndarray) -> np.ndarray:
-    """The whole batch goes down a level at a time, without branches, so that its waits for memory overlap."""
+    """Find each prefix's slot. The batch descends a level at a time, without branches, so cache misses overlap."""
     nodes = np.zeros(len(prefixes), np.int64)
     before = np.zeros(FAN)
     for level in range(len(levels) - 2, -1, -1):

@@ -1,7 +1,7 @@
-"""Balancing unequal things, so that none drowns out the others: a vector's entries, and groups to sample from.
+"""Balancing a vector's entries, and groups to sample from, so that no entry or group dominates.
 
-Units are unknown, so an entry is measured by its spread, which is its range or its standard deviation. An idle joint's
-own spread would magnify its tremor, so the other entries of its vector set a floor.
+Units are unknown, so an entry is measured by its spread, which is its range or its standard deviation. Dividing by an
+idle joint's spread would magnify its noise, so the other entries of its vector set a floor.
 """
 
 from typing import Literal
@@ -17,7 +17,7 @@ def entry_scales(
 
 
 def typical_spread(spreads: np.ndarray) -> float:
-    """The spread of a typical moving entry: the largest, unless that dwarfs most others. It is 1 if nothing moves."""
+    """The largest spread, capped at 4 times the upper quartile of the non-zero spreads. It is 1 if all are zero."""
     moving = spreads[spreads > 0] if spreads.any() else np.ones(1)
     return float(min(moving.max(), 4 * np.quantile(moving, 0.75, method="lower")))
 

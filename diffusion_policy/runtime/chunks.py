@@ -24,13 +24,13 @@ from diffusion_policy.spec import MAX_HORIZON, Feature, Response, Rotation, Spec
 Vectors = Mapping[str, np.ndarray]
 MOST_CANDIDATES = 64
 MAX_GAIN = 0.25
-"""At this gain, a target lies ahead of the robot by four steps of its response."""
+"""The largest feedback gain. At this gain, a target leads the robot by four steps of its response."""
 LEAST_FIT = 0.15
-"""A response that fits worse, such as that of a mostly blocked axis, may have a scale that is far too small."""
+"""The least `Response.fit` for feedback. A worse fit, as of a mostly blocked axis, may give far too small a scale."""
 
 
 def replan_interval(spec: Spec) -> int:
-    """The steps between plans, if planning takes time. A chunk has to last until its successor has arrived.
+    """The steps between plans when planning in the background. A chunk has to last until the next one has arrived.
 
     A policy that continues from committed actions replans twice as often: switching is free, and newer plans err less.
     """
@@ -69,8 +69,9 @@ class Splicing:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Predict chunks (batch, steps, size) that start now, and the memory after them. `old` is the plan so far.
 
-        If the policy can, it continues from the actions that pass while a `delayed` plan is made: `delay` of them or,
-        until that is known, as many as it accepts. Options are passed only when needed, as a policy may lack them.
+        A `delayed` plan continues from the actions that are executed while it is made, if the policy supports that:
+        `delay` of them or, if None, as many as it accepts. Options are passed only when needed, as a policy may lack
+        them.
         """
         count = self.candidates if old.shape[1] else 1
         options: dict[str, Any] = {"full": True} if full or self.overlaps(delayed=delayed) else {}
@@ -90,13 +91,13 @@ class Splicing:
         return chunks[kept], memory[kept]
 
     def join(self, action: Feature, chunks: np.ndarray, expected: np.ndarray | None, moved: int) -> np.ndarray:
-        """The actions from now on: `chunks`, less the `moved` steps that the robot has made since the request.
+        """Return the actions to execute: `chunks`, less the `moved` steps that the robot has made since the request.
 
         `expected` (batch, size) is the action that would have come next. Blending starts from it.
         """
         chunks = chunks[:, moved if self.skip_stale else 0 :].copy()
         if self.blend and expected is not None:
-            # The gap fades, not the old chunk itself, whose last predictions are its worst.
+            # Fade out the offset between the chunks. Cross-fading would use the old chunk's last and worst steps.
             fade = (1 + np.cos(np.linspace(0, np.pi, self.blend + 2, dtype=np.float32)[1:-1, None])) / 2
             gap = fade[: chunks.shape[1]] * difference(action, expected[:, None], chunks[:, :1])
             chunks[:, : self.blend] = shifted(action, chunks[:, : self.blend], gap)
@@ -114,7 +115,7 @@ def nearest(candidates: np.ndarray, old: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class FeedbackLoop:
-    """One delta entry of the action, or three that are a turn, and the observed response to it."""
+    """One delta entry of the action, or the three entries of a rotation delta, and the observed response to it."""
 
     entry: int
     response: Response
@@ -141,7 +142,7 @@ class Feedback:
 
     @classmethod
     def fitting(cls, spec: Spec) -> Self | None:
-        """A loop for each step or velocity that one observed entry or rotation responds to. None if none does."""
+        """Build a loop for each delta or velocity that one observed entry or rotation responds to, or return None."""
         action, loops = spec.action, list[FeedbackLoop]()
         for entry, response in enumerate(action.responses or ()):
             if not response or not action.moves[entry] or response.index is None or response.fit < LEAST_FIT:
@@ -181,7 +182,7 @@ class Feedback:
         return cls(tuple(loops), plain["gain"])
 
     def progress(self, origin: Vectors, now: Vectors, size: int) -> np.ndarray:
-        """The progress p (..., size) between two observations, in the action's units. `size` is the action's."""
+        """The observed motion (..., size) from `origin` to `now`, in the action's units. `size` is the action's."""
         made = np.zeros((*now[self.loops[0].response.feature].shape[:-1], size), np.float32)
         for loop in self.loops:
             response = loop.response
@@ -198,8 +199,8 @@ class Feedback:
 class PathTracker:
     """Tracks the path that a batch of chunks (batch, steps, size) implies, while the chunks are executed.
 
-    `origin` holds the vectors (batch, size) from which they were planned, and their first `passed` steps are over.
-    Without an origin, they are carried out from their first step, and from wherever the robots then are.
+    `origin` holds the observed vectors (batch, size) from which the chunks were planned, and their first `passed` steps
+    are over. If `origin` is None, the chunks are executed from their first step, from wherever the robots then are.
     """
 
     def __init__(self, feedback: Feedback, chunks: np.ndarray, origin: Vectors | None, passed: int) -> None:

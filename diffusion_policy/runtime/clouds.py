@@ -14,7 +14,7 @@ CLOUD_POINTS = 1024
 """A policy reads at most this many points of a cloud."""
 MOST_PIXELS = 80_000
 CANDIDATES = 6
-"""How many points take part in the sampling, for each point that is kept."""
+"""The number of candidate points that are sampled from, for each point that is kept."""
 CELLS = 32
 """The cells of the sampling grid along a cloud's longest side."""
 SAMPLED_SIDE = 48
@@ -23,7 +23,7 @@ _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def without_holes(depth: np.ndarray) -> np.ndarray:
-    """float32, with zero for NaN, infinity, what is negative, and the 65535 of a 16-bit sensor that saw nothing."""
+    """Convert depth to float32, with zero for NaN, infinity, negative values and uint16's 65535 (no reading)."""
     with np.errstate(over="ignore"):
         values = depth.astype(np.float32)
     values[~((values > 0) & (values < (65535 if depth.dtype == np.uint16 else np.inf)))] = 0
@@ -31,7 +31,7 @@ def without_holes(depth: np.ndarray) -> np.ndarray:
 
 
 def without_bad_points(clouds: np.ndarray) -> np.ndarray:
-    """float32 (..., points, 3 or 6), in which a point with NaN or infinity has become padding."""
+    """Convert clouds (..., points, 3 or 6) to float32, with zeros (padding) for each point that has NaN or infinity."""
     with np.errstate(over="ignore"):
         values = clouds.astype(np.float32)
     values[~(np.isfinite(values).all(-1) & values[..., :3].any(-1))] = 0
@@ -39,7 +39,7 @@ def without_bad_points(clouds: np.ndarray) -> np.ndarray:
 
 
 def thinned(clouds: np.ndarray, count: int) -> np.ndarray:
-    """A uniform sample (..., count, size) of each cloud, and then padding. The points' order does not change it."""
+    """Sample `count` points of each cloud uniformly, (..., count, size), zero-padded. Input order has no effect."""
     values = without_bad_points(clouds)
     order = np.argsort(_point_hashes(values), axis=-1)[..., :count]
     padded = np.zeros((*values.shape[:-2], count, values.shape[-1]), np.float32)
@@ -48,7 +48,7 @@ def thinned(clouds: np.ndarray, count: int) -> np.ndarray:
 
 
 def _point_hashes(points: np.ndarray) -> np.ndarray:
-    """A hash of each point. Padding has the highest."""
+    """A uint64 hash of each point. A padding point has the highest hash, so it sorts last."""
     keys = np.zeros(points.shape[:-1], np.uint64)
     for bits in np.moveaxis(np.ascontiguousarray(points).view(np.uint32), -1, 0):
         keys = (keys ^ (keys >> np.uint64(29)) ^ bits) * _HASH_MULTIPLIER
@@ -56,7 +56,7 @@ def _point_hashes(points: np.ndarray) -> np.ndarray:
 
 
 def magnitudes(kind: str, values: np.ndarray) -> np.ndarray:
-    """The numbers that reveal the units: the median depth, or a cloud's radius and its strongest colour."""
+    """Typical values for checking units: the median depth, or a cloud's median radius and largest colour value."""
     if kind == "depth":
         return np.array([np.median(seen) if (seen := values[values > 0]).size else 0])
     points = values[values[..., :3].any(-1)]
@@ -67,10 +67,10 @@ def magnitudes(kind: str, values: np.ndarray) -> np.ndarray:
 
 
 def measures(kind: str, frame: np.ndarray) -> np.ndarray:
-    """How full one frame is, and then its `magnitudes`. A cloud's centre follows as the last three.
+    """Summarise one depth frame or cloud: its fullness, its `magnitudes` and, for a cloud, its centre (x, y, z).
 
-    Depth is as full as the fraction of its pixels that are no holes. A cloud, which must be `thinned` so that equal
-    points are neighbours, is as full as the number of its different points.
+    A depth frame's fullness is its fraction of valid pixels. A cloud's is its number of distinct points. The cloud must
+    come from `thinned`, so that equal points are neighbours.
     """
     if kind == "depth":
         sample = frame[:: max(1, len(frame) // SAMPLED_SIDE), :: max(1, frame.shape[1] // SAMPLED_SIDE)]
@@ -91,17 +91,17 @@ def points_from_depth(
     count: int = CLOUD_POINTS,
     calibrated_size: tuple[int, int] | None = None,
 ) -> np.ndarray:
-    """A cloud, float32 (count, 3), or (count, 6) with `colour`. If there are fewer points, rows of zeros follow.
+    """Convert a depth frame to a point cloud, float32 (count, 3) or (count, 6) with `colour`, padded with zero rows.
 
     Args:
         depth: (height, width), along the camera's axis. Zero, NaN and infinity are holes.
         intrinsics: The 3 x 3 camera matrix, or (fx, fy, cx, cy), in pixels.
-        colour: (height, width, 3), aligned with the depth, at any size of its proportions. Its values are kept.
-        depth_scale: What a unit of depth is in the cloud's units: 0.001 from millimetres to metres.
+        colour: (height, width, 3), aligned with the depth, at any size of the same aspect ratio. Its values are kept.
+        depth_scale: The factor from the depth's units to the cloud's: 0.001 from millimetres to metres.
         camera_pose: 4 x 4, from the camera's frame (x right, y down, z ahead) to the robot's. In the robot's frame,
             training can centre the cloud on the hand.
         crop: The lowest and the highest corner of the box to keep, in the cloud's frame.
-        count: They are spread evenly through space, so that a small object keeps its points beside a large one.
+        count: The number of points. They are spread evenly in space, so a small object keeps some beside a large one.
         calibrated_size: The height and width of the frames that the intrinsics describe, if the depth has another size.
     """
     require_range("count", count, 1, 1_000_000)

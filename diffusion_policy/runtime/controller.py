@@ -40,7 +40,7 @@ ALARM_STEPS = 8
 DELAYS_KEPT = 4
 """A plan is expected to take as long as the slowest of this many plans before it."""
 PAUSE_S = 1.0
-"""When a call comes this much later than it was due, or `max_age_s` if that is longer, the plan is stale."""
+"""A plan is dropped if `act` is called this many seconds late, or `max_age_s` late if that is longer."""
 
 
 class Controller:
@@ -57,19 +57,19 @@ class Controller:
         skip_stale: Drop the actions whose time passed while they were being planned.
         blend: Close the gap between the old chunk and the new one over this many steps.
         candidates: Draw this many chunks, and keep the one nearest to what is left of the old one.
-        limits: Actions keep near the demonstrations' range and change a step, where the spec has those. (low, high)
-            replaces that range, True insists that there is one, and False lifts both bounds.
+        limits: By default, actions are clipped to near the demonstrated range and change per step, if the spec has
+            them. (low, high) replaces the range, True raises if the spec has no range, and False lifts both bounds.
         max_step: The most that an action may differ from the one before, for all entries or for each, in place of
             the recorded change. For a rotation it is in radians.
         check_observations: Refuse an observation far outside all that was recorded, and hold still while a camera is
             frozen or the observations are stale.
-        max_age_s: An observation that `act` is told is older than this is stale. So is a plan after a pause in the
-            calls that is longer than this and than a second.
+        max_age_s: An observation is stale if the `age_s` passed to `act` exceeds this. The plan is dropped after a
+            pause between calls that is longer than both this and one second.
         on_alarm: When what the policy sees or plans is unlike its demonstrations: "log" it, "hold" still until the
             next `reset`, "raise" an `AlarmError`, or None for no alarm.
         on_late: When a plan fails, is far outside the guards or runs out: "raise", or "hold" until a plan arrives.
-        hold_action: What holding sends: a number or "last", for all entries or for each. By default it is what the
-            robot's profile says: positions and grippers repeat, and steps and velocities are at rest.
+        hold_action: The action that holds the robot still: a number or "last", for all entries or for each. By default
+            it follows the robot's profile: positions and grippers repeat, and steps and velocities are at rest.
         agent: The robot's number in a team. Each agent draws different noise.
     """
 
@@ -159,7 +159,7 @@ class Controller:
         self._plans, self._warned = 0, False
         self._returned_at: float | None = None
         self._start_from_state = self._last is None
-        """Whether the next step is measured from the observed state, as the robot may not be at `_last`."""
+        """Whether the next action's change is measured from the observed state, as the robot may not be at `_last`."""
         self._steps, self._delays = 0, deque[int](maxlen=DELAYS_KEPT)
         self._monitor = AlarmMonitor(self._detector) if self._detector else None
         if self._freshness:
@@ -201,7 +201,7 @@ class Controller:
         return self._sent.copy()
 
     def mark(self, success: bool) -> None:
-        """Say whether the trial that is running, or else the one that ended last, succeeded. It waits for the disk."""
+        """Record whether the running trial, or else the one that ended last, succeeded. Blocks until that is saved."""
         self._trial.mark(success)
 
     def close(self) -> None:
@@ -290,7 +290,7 @@ class Controller:
                 log.warning("Alarm at step %d: %s", alarm.step, alarm)
 
     def _hold_for_fault(self, fault: str) -> np.ndarray:
-        """Drop the plan and return the action that holds. Planning starts afresh once the fault is over."""
+        """Drop the plan and return the action that holds the robot still. Planning restarts once the fault is over."""
         held = self._holder.action(self._last)
         self._drop_plan()
         if held is None:
@@ -304,7 +304,7 @@ class Controller:
         return held
 
     def _eased_action(self, step: Arrays) -> np.ndarray:
-        """The next action on the way to the start or, once the robot is there, the policy's first."""
+        """The next action towards the demonstrated start pose or, on arrival, the policy's first action."""
         assert self._easing
         if self._last is None:
             self._last = self._easing.standing(step)
@@ -348,7 +348,7 @@ class Controller:
         return action
 
     def _step_origin(self, action: np.ndarray) -> np.ndarray:
-        """Where the step to `action` starts: at the last action or, failing that, where the robot is seen."""
+        """The action from which the change to `action` is measured: the last one, or else the robot's observed pose."""
         known = self._limit(action, None) if self._last is None else self._last
         return standing(self.policy.spec, self._history[-1], known) if self._start_from_state else known
 

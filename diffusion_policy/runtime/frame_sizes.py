@@ -47,7 +47,7 @@ def resized(frames: np.ndarray, size: Size) -> np.ndarray:
 
 
 def without_padding(frames: np.ndarray, size: Size) -> np.ndarray | None:
-    """The pictures inside square `frames` (count, side, side, ...), or None unless they have the proportions of `size`.
+    """Crop the black bars off square `frames` (count, side, side, ...). None unless the rest has `size`'s aspect.
 
     openpi's `resize_with_pad` centres a picture between black bars. It rounds the picture's shorter side down, and the
     first bar's thickness too.
@@ -83,7 +83,7 @@ def resized_intrinsics(intrinsics: np.ndarray, old: Size, new: Size) -> np.ndarr
 
 
 def _with_height(lines: np.ndarray, height: int) -> np.ndarray:
-    """(old height, width * 3) to float32 (height, width * 3)."""
+    """Resize an image (old height, width * 3) vertically, to float32 (height, width * 3)."""
     result = np.empty((height, lines.shape[1]), np.float32)
     for old, new, weights in _filter_blocks(len(lines), height, 1):
         np.matmul(weights.T, lines[old].astype(np.float32, copy=False), out=result[new])
@@ -91,7 +91,7 @@ def _with_height(lines: np.ndarray, height: int) -> np.ndarray:
 
 
 def _with_width(lines: np.ndarray, width: int) -> np.ndarray:
-    """(height, old width * 3) to float32 (height, width * 3)."""
+    """Resize an image (height, old width * 3) horizontally, to float32 (height, width * 3)."""
     values, result = lines.astype(np.float32, copy=False), np.empty((len(lines), 3 * width), np.float32)
     for old, new, weights in _filter_blocks(lines.shape[1] // 3, width, 3):
         np.matmul(values[:, old], weights, out=result[:, new])
@@ -100,7 +100,7 @@ def _with_width(lines: np.ndarray, width: int) -> np.ndarray:
 
 @lru_cache(32)
 def _filter_blocks(old: int, new: int, channels: int) -> list[tuple[slice, slice, np.ndarray]]:
-    """The band of the matrix that resizes one axis: the values that each block reads and writes, and its weights."""
+    """Split the banded matrix that resizes one axis into blocks, each (input slice, output slice, weights)."""
     scale, blocks = old / new, []
     reach = max(scale, 1)
     for start in range(0, new, BLOCK_PIXELS):

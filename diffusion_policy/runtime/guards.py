@@ -30,18 +30,18 @@ UNKNOWN_CHANGE = 0.125
 UNSAFE_RANGES = 5.0
 """A plan that leaves the guarded range by this many times its width is not executed, not even within the guards."""
 UNSAFE_TURNS = 2.0
-"""A plan is also refused if a rotation, learnt as plain numbers, turns this many times as fast as allowed."""
+"""A plan is refused if a rotation that was learnt as raw numbers turns this many times as fast as the limit allows."""
 FAR_RANGES = 5.0
 """An observed entry may leave its recorded range by this many times that range."""
 FAR_FACTOR = 3.0
 """A frame's median depth or a cloud's radius may lie beyond the recorded extremes by this factor."""
 FAR_FACTORS_FROM_OVERALL = {"depth": 8.0, "points": 30.0}
-"""`FAR_FACTOR` for a policy of format 2, which stored only one value for all its frames together."""
+"""`FAR_FACTOR` for a policy saved in format 2, which stored one overall value in place of a minimum and a maximum."""
 FAR_COLOUR_FACTOR = 30.0
 LEAST_FULLNESS = {"depth": 0.25, "points": 0.1}
-"""The least fullness, as a fraction of the emptiest recorded frame's. A cloud may have been subsampled."""
+"""The least share of valid pixels or points, relative to the emptiest recorded frame. A cloud may be subsampled."""
 DEFAULT_FULLNESS = 0.1
-"""The fraction of a frame or a cloud that is taken to have been filled, where a policy does not say."""
+"""The fraction of valid pixels or points that is assumed for the demonstrations, if a policy does not store it."""
 UNIT_MISTAKES = {
     "radians, and was recorded in degrees": math.degrees(1),
     "metres, and was recorded in centimetres": 100.0,
@@ -91,11 +91,14 @@ class Limits:
         return action if last is None else self.after(action, last)
 
     def scaled(self, command: np.ndarray) -> np.ndarray:
-        """Clip steps and velocities that were scaled towards rest: the caller's own limits may exclude rest."""
+        """Clip deltas and velocities again after slowing them, as the caller's limits may exclude the rest value."""
         return np.where(self._action.moves, command.clip(self._low, self._high), command)
 
     def held(self, action: np.ndarray, last: np.ndarray | None, stops: np.ndarray) -> np.ndarray:
-        """Guard an action that holds. A robot may stop anywhere, and the entries in the mask `stops` at once."""
+        """Guard an action that holds the robot still. It may lie outside the demonstrated range.
+
+        The entries in the mask `stops` stop at once, unless `max_step` limits their change.
+        """
         if last is None:
             return normalised(self._action, action.clip(self._low, self._high))
         repeats, action = action == last, normalised(self._action, action.clip(self._low, self._high))
@@ -103,7 +106,7 @@ class Limits:
         return np.where(repeats, last, self.after(np.where(repeats, last, action), start))
 
     def along(self, chunks: np.ndarray, last: np.ndarray | None = None) -> np.ndarray:
-        """The actions that are sent for `chunks`, (batch, steps, size), after `last`, (batch, size)."""
+        """Apply the guards to each step of `chunks`, (batch, steps, size), starting after `last`, (batch, size)."""
         sent = np.array(chunks, np.float32)
         for step in range(sent.shape[1]):
             sent[:, step] = last = self(sent[:, step], last)
@@ -150,7 +153,7 @@ class Limits:
                 )
 
     def _within_range(self, action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Clip to the range. An angle is first shifted by whole turns to lie nearest to the middle of its arc."""
+        """Clip `action` to `low` and `high`. Each angle is first shifted by whole turns towards its range's middle."""
         if self._action.rotations:
             middle = np.broadcast_to(np.add(self._action.low or 0, self._action.high or 0) / 2, action.shape)
             action = np.where(self._angles, aligned(self._action, action, middle), action)
@@ -176,7 +179,7 @@ class Limits:
         return action
 
     def _shortened(self, action: np.ndarray, last: np.ndarray, most: np.ndarray, *, whole: bool) -> np.ndarray:
-        """Shorten the step from `last` to `most`: entry by entry, or as a `whole`, which keeps its direction."""
+        """Limit the change from `last` to `most`: entry by entry, or as a `whole`, which keeps its direction."""
         gap = difference(self._action, action, last)
         excess = np.abs(gap) / most
         for each in self._action.rotations:
@@ -192,7 +195,7 @@ def _finite(values: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
 
 
 def _positions(action: Feature) -> np.ndarray:
-    """bool (size,): the positions that are no part of a rotation."""
+    """bool (size,): the mask of the position entries that are not part of a rotation."""
     roles = action.roles or [None] * action.shape[0]
     return np.array([role == "position" and not action.rotation_at(index) for index, role in enumerate(roles)])
 
@@ -249,7 +252,7 @@ class RangeCheck:
 
 
 def _depth_or_cloud_fault(name: str, feature: Feature, found: np.ndarray, extent: Extent | None) -> str | None:
-    """Say what is wrong with a depth frame or a cloud whose `measures` are `found`, if anything is."""
+    """Describe the fault of a depth frame or a cloud whose `measures` are `found`, or return None if it has none."""
     depth, factor = feature.kind == "depth", FAR_FACTOR if extent else FAR_FACTORS_FROM_OVERALL[feature.kind]
     stored = np.array([DEFAULT_FULLNESS * (1 if depth else feature.shape[0]), *(feature.magnitudes or ())])
     low, high = (extent.low, extent.high) if extent else (stored, stored)
@@ -271,8 +274,8 @@ def _depth_or_cloud_fault(name: str, feature: Feature, found: np.ndarray, extent
 
 def _bounds(feature: Feature) -> tuple[np.ndarray, np.ndarray]:
     low, high = np.array([feature.low, feature.high])
-    # The range of an entry that hardly moved is no measure. It may still change sign, as an angle that wraps does,
-    # move a little by the measure of its neighbours, or be a flag that is raised for the first time.
+    # An entry that hardly moved needs a wider margin than its range gives. It may change sign, as a wrapping angle
+    # does, move a little relative to the other entries, or be a flag that is raised for the first time.
     least = np.maximum(2.5 * np.maximum(-low, high), max((high - low).max() / 10, 1))
     margin = np.maximum(FAR_RANGES * (high - low), least)
     for each in feature.rotations:

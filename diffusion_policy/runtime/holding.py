@@ -21,11 +21,11 @@ from diffusion_policy.runtime.rotations import (
 from diffusion_policy.spec import Feature, Response, Spec
 
 HoldAction = ArrayLike | Sequence[float | Literal["last"]]
-"""What holding sends: a number or "last", for all entries of the action or for each."""
+"""The action that holds a robot still: a number or "last" (repeat), for all entries of the action or for each."""
 CLOSE_FIT = 0.9
-"""An entry whose response fits worse is often blocked, as fingers are, so its state does not give its target."""
+"""The `Response.fit` above which the state gives an entry's target. Often blocked entries, like fingers, fit worse."""
 SLOW_STEPS, JUMP_FRACTION = 4, 0.25
-"""A set-point jumps by `JUMP_FRACTION` of its range in one step, and the robot lags it by over `SLOW_STEPS`."""
+"""An entry is a set-point if it can jump over `JUMP_FRACTION` of its range in a step, and lags over `SLOW_STEPS`."""
 
 
 class Holder:
@@ -85,7 +85,7 @@ class _HoldValues:
         """bool (action size,): the entries that the step guard leads gradually to a fixed value."""
 
     def __call__(self, last: np.ndarray | None) -> np.ndarray | None:
-        """The unguarded action that holds. It is None if an entry has to repeat, and no action was sent yet."""
+        """The action that holds the robot still, before the guards. None if it must repeat `last`, and that is None."""
         if not self._repeats.any():
             return self._fixed
         return None if last is None else np.where(self._repeats, last, self._fixed)
@@ -105,7 +105,7 @@ def _how_to_hold(spec: Spec) -> str:
 def standing(spec: Spec, observation: Arrays, otherwise: np.ndarray) -> np.ndarray:
     """The action that keeps the robot where it is seen, (..., action size). `observation` is name -> (..., size).
 
-    Entries of which the state says nothing are those of the action `otherwise`.
+    Entries that cannot be inferred from the observation are copied from the action `otherwise`.
     """
     action, found = spec.action, otherwise.astype(np.float32)
     followed = dict(_followed(spec))
@@ -145,13 +145,13 @@ def last_target(spec: Spec, history: Arrays, wanted: np.ndarray, speed: np.ndarr
 
 
 def _stopped_short(spec: Spec, before: Arrays, now: Arrays, last: np.ndarray) -> np.ndarray:
-    """The action `last`, with each set-point that the robot is still heading for moved to where it is `now`."""
+    """Return `last`, with each set-point that the robot is still moving towards replaced by its position `now`."""
     here, there = (standing(spec, each, last) for each in (now, before))
     return np.where(np.isin(np.arange(len(last)), set_points(spec)) & (here != there), here, last)
 
 
 def set_points(spec: Spec) -> list[int]:
-    """The position entries that jump far ahead of the robot, which then follows at a speed of its own."""
+    """The indices of the set-points: position targets that jump far ahead, which the robot follows at its own speed."""
     return [index for index, response in _followed(spec) if _is_set_point(spec, index, response)]
 
 

@@ -1,7 +1,8 @@
 """Embedding instructions: those of the demonstrations are stored, and a frozen sentence model embeds others.
 
-A new wording is refused if the policy could only guess at its task. A sentence model hardly notices an opposite, or a
-splice of known instructions that asks for another task than any of them, so English word lists check for those.
+A *known* instruction is one of the demonstrations', and any other is a *new wording*. A new wording is refused if the
+policy could only guess at its task. A sentence model barely distinguishes opposites, or a splice of known instructions
+that asks for a different task, so English word lists check for both.
 """
 
 import functools
@@ -24,11 +25,11 @@ BATCH_SIZE = 64
 MODEL_VARIABLE = "DIFFUSION_POLICY_TEXT_MODEL"
 MOST_CHARACTERS = 500
 LEAST_SIMILARITY, SURE_SIMILARITY = 0.45, 0.55
-"""A new wording is refused if its best cosine with a known one is under the first, and warned of under the second."""
+"""Thresholds on a new instruction's best cosine similarity with a demonstrated one: for an error, and for a warning."""
 RIVAL_MARGIN = 0.1
-"""Two known instructions compete for a new wording if its cosines with them differ by less than this."""
+"""Two demonstrated instructions both match a new one if its cosine similarities with them differ by less than this."""
 MIXTURE_MARGIN = 0.4
-"""A new wording may mix two known ones if it has words of each, and its cosines with them differ by less than this."""
+"""A new instruction may mix two demonstrated ones if it has words of each, and its two cosines are within this gap."""
 SAME_COSINE = 0.9999
 """A network cannot tell two embeddings apart if their cosine is above this."""
 MOST_LISTED = 50
@@ -76,7 +77,7 @@ def listed(known: Sequence[str]) -> str:
 
 
 class Instructions:
-    """Embeds a policy's instructions. The `known` ones have `embeddings` (known, size), which came from `model`."""
+    """Embeds instructions. `known` are the demonstrated ones, with `embeddings` (count, size) from sentence `model`."""
 
     def __init__(self, known: Sequence[str], embeddings: np.ndarray, model: str) -> None:
         if embeddings.ndim != 2 or len(embeddings) != len(known):
@@ -103,7 +104,7 @@ class Instructions:
         return None if plain(text) in self._numbers else _new_wording(self, text)[1]
 
     def told_apart(self) -> list[str]:
-        """The known instructions that have an embedding of their own."""
+        """The demonstrated instructions that the policy can distinguish, because their embeddings are unique."""
         return [text for number, text in enumerate(self.known) if not self._duplicates(self.embeddings, number)]
 
     @property
@@ -112,7 +113,7 @@ class Instructions:
 
     @functools.cached_property
     def _model_embeddings(self) -> np.ndarray:
-        """The known instructions as the sentence model embeds them, before training moved any apart."""
+        """The sentence model's embeddings of the demonstrated instructions, before training separated similar ones."""
         return self.embed_new(self.known)
 
     def _embedding(self, text: str) -> np.ndarray:
@@ -127,12 +128,12 @@ class Instructions:
         return self.embeddings[number]
 
     def _duplicates(self, embeddings: np.ndarray, number: int) -> list[str]:
-        """The known instructions that share the embedding at `number`. Empty if it is that of only one."""
+        """The demonstrated instructions whose embeddings equal `embeddings[number]`. Empty if that one is unique."""
         same = np.flatnonzero(embeddings @ embeddings[number] > SAME_COSINE)
         return [self.known[each] for each in same.tolist()] if len(same) > 1 else []
 
     def _checked_wording(self, text: str) -> tuple[np.ndarray, str | None]:
-        """A new wording's embedding, and any warning. It is refused if the policy could only guess at its task."""
+        """Embed an instruction that was not demonstrated, with any warning. Raises if its task would be a guess."""
         (embedding,) = self.embed_new([text])
         similarity = self._model_embeddings @ embedding
         nearest, remedy = int(similarity.argmax()), f"so there is no action. Use one of {listed(self.known)}."
@@ -190,7 +191,7 @@ _new_wording = functools.lru_cache(1024)(Instructions._checked_wording)
 
 
 def embed_sentences(texts: Sequence[str], model: str, remedy: str) -> np.ndarray:
-    """Unit vectors, float32 (texts, size): the mean over each text's tokens.
+    """Embed `texts` as unit vectors, float32 (texts, size), by mean pooling over each text's tokens.
 
     `model` is a name on Hugging Face or a folder. Only safetensors are read, and none of the model's code runs.
     """
@@ -212,7 +213,7 @@ def embed_sentences(texts: Sequence[str], model: str, remedy: str) -> np.ndarray
 
 
 def can_read(text: str, model: str) -> bool:
-    """Whether the vocabulary of `model`, which has embedded a sentence before, covers all of `text`."""
+    """Whether `model`'s tokenizer covers `text` without unknown tokens. Call it after `embed_sentences`."""
     tokenizer, _ = _loaded(require("transformers", "text"), model)
     return tokenizer.unk_token_id not in tokenizer(text, add_special_tokens=False)["input_ids"]
 
@@ -236,7 +237,7 @@ def _loaded(transformers: Any, model: str) -> tuple[Any, Any]:
 
 
 def opposed(one: str, other: str) -> bool:
-    """Whether only one of two texts in lower case is negated, or each has a word that reverses one of the other's."""
+    """Whether two lower-case texts may be opposites: only one is negated, or they contain a pair of antonyms."""
     first, second = _stems(one), _stems(other)
     if first.isdisjoint(_stems(NEGATIONS)) != second.isdisjoint(_stems(NEGATIONS)):
         return True
@@ -250,7 +251,7 @@ def opposed(one: str, other: str) -> bool:
 
 
 def _direction(stems: set[str], forth: set[str], back: set[str]) -> int:
-    """1 or -1, or 0 for a text that names both directions or neither."""
+    """1 if `stems` has a word of `forth`, -1 if it has a word of `back`, and 0 if it has both or neither."""
     return bool(stems & forth) - bool(stems & back)
 
 
@@ -284,7 +285,7 @@ def spliced_from(text: str, known: Sequence[str]) -> list[int]:
 
 
 def _borrowed_words(text: str, nearest: str, other: str) -> list[str]:
-    """The words of `text` that only `other` has, if it also has one that only `nearest` has."""
+    """The words that `text` shares with `other` but not `nearest`. Empty unless it also has one unique to `nearest`."""
     words, own, theirs = (_words(each, LINKS) for each in (text, nearest, other))
     if not set(words) & set(own) - set(theirs):
         return []

@@ -1,4 +1,4 @@
-"""Hints from an entry's name at what it commands. A name can only confirm the data or cast doubt on it."""
+"""Guessing from an action entry's name what it commands. A guess only confirms or questions what the data shows."""
 
 import re
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ _WORDS: dict[Hint, str] = {
     "step": r"deltas?|d[xyz]|droll|dpitch|dyaw",
 }
 GRIPPER_TOPS = (1, 100, 255)
-"""By custom, a gripper is switched between zero and one of these."""
+"""The conventional maximum values of a gripper command whose minimum is zero."""
 _TURNING = r"w[xyz]|omega|twist"
 _GRIPPER, _POSE = r"grip|gripper|grasp|jaw|claw|suction", r"[rwq]?[xyz]|qw|roll|pitch|yaw|rot|quat"
 _FINGER = r"\w*fingers?|thumb|pinky"
 
 
 def hints(names: Sequence[str] | None, size: int) -> list[Hint | None]:
-    """The hint of each entry of a vector. `wz` is a velocity only beside other ones: LeRobot's `ee.wz` is not."""
+    """Guess each entry's role from its name. `wz` is a velocity only beside others, so LeRobot's `ee.wz` is not."""
     said = [hint(name) for name in names or [""] * size]
     if not names or "velocity" not in said:
         return said
@@ -28,7 +28,7 @@ def hints(names: Sequence[str] | None, size: int) -> list[Hint | None]:
 
 @lru_cache(4096)
 def hint(name: str) -> Hint | None:
-    """One name's hint. A gripper's velocity is a velocity, and `gripper_x` gives none: it may be a step too."""
+    """Guess one entry's role by name. `gripper_vel` is a velocity. `gripper_x` gives None, as it may be a delta."""
     if not name.endswith(".pos") and (said := [each for each, words in _WORDS.items() if _has(name, words)]):
         return said[0]
     if _names_gripper(name):
@@ -37,7 +37,7 @@ def hint(name: str) -> Hint | None:
 
 
 def is_end_effector(name: str) -> bool:
-    """Whether a name is a gripper's or a dexterous hand's joint. A finger's joint gives no hint: it is no switch."""
+    """Whether `name` is a joint of a gripper or a dexterous hand. A finger is not binary, so `hint` ignores it."""
     finger = _has(name, _FINGER) or (_has(name, "hand") and _has(name, "index|middle|ring"))
     return finger or _names_gripper(name)
 

@@ -21,7 +21,7 @@ OPENPI_INSTRUCTION = "prompt"
 
 
 def conform(spec: Spec, observation: Mapping[str, ArrayLike], *, history: bool) -> Arrays:
-    """Pick the spec's features: one step of each, or with `history`, (batch, obs_horizon, ...) of each."""
+    """Check and convert the spec's features: one timestep of each or, with `history`, (batch, obs_horizon, ...)."""
     if not isinstance(observation, Mapping):
         raise ObservationError(f"Got a {type(observation).__name__}. Pass a dict with {list(spec.observations)}.")
     arrays: Arrays = {}
@@ -47,7 +47,7 @@ def instruction_in(observation: Mapping[str, Any], name: str) -> Any:
 
 
 def blank_history(spec: Spec, rows: int = 1) -> Arrays:
-    """An observation history that passes every check and shows nothing."""
+    """A placeholder observation history of `rows` rows, with constant values, which `conform` accepts."""
 
     def blank(feature: Feature) -> np.ndarray:
         values = {"image": np.uint8(0), "vector": np.float32(0), "text": (feature.names or ("",))[0]}
@@ -63,7 +63,7 @@ def _known_shapes(feature: Feature) -> list[tuple[int, ...]]:
 
 
 def is_one_step(feature: Feature, shape: tuple[int, ...]) -> bool:
-    """Whether this shape has the axes of one step. For frames, `conform` then judges the height and the width."""
+    """Whether `shape` is that of one timestep of `feature`. `conform` checks a frame's height and width later."""
     return bool(_frame_size(feature, shape)) if feature.kind in FRAMES else feature.takes(shape)
 
 

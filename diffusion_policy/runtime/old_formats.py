@@ -1,4 +1,4 @@
-"""Recovering the robot's profile for policies of formats 1 and 2.
+"""Recovering the robot's profile (each entry's range and role) for policies that were saved in formats 1 and 2.
 
 Format 1 stored no description of the entries, so `with_recovered_profile` recovers what it can from the policy's
 scaling. The roles of both formats were guessed, so `made_safe` keeps only those that the stored ranges and names
@@ -21,11 +21,11 @@ from diffusion_policy.spec import Feature, Response, Role, Rotation, Spec
 ALIKE = 0.25
 """Two ranges are alike if their ends differ by less than this fraction of the action's range."""
 TURN_A_STEP = 1 / 72
-"""The change per step, in full turns, that is assumed for a rotation whose stored change is that of its wrap."""
+"""The change per step, in full turns, that is assumed for a rotation whose stored change is a wrap-around jump."""
 Scalings = Mapping[str, np.ndarray]
 """A policy's scaling tensors, by the names that format 1 gives them, such as `action_scaler.centre`."""
 OFFSET_SPREADS = 10
-"""Offsets were scaled by their standard deviation. At most 1% of any data lies this many of them away."""
+"""Relative actions were scaled by their standard deviation. At most 1% of any data lies this many deviations out."""
 _NAMED: dict[str | None, Role] = {
     "position": "position",
     "step": "velocity",
@@ -42,7 +42,7 @@ def made_safe(spec: Spec, tracked: Collection[int] = ()) -> Spec:
     for index, role in enumerate(roles):
         follows = index in tracked or index in counterparts
         roles[index] = _confirmed_role(spec, index, role, named[index], follows=follows, any_follow=bool(counterparts))
-    for each in action.rotations:  # An orientation was told by its size, which is sound.
+    for each in action.rotations:  # An orientation was recognised by its magnitude, which is reliable.
         if action.roles and action.roles[each.start] == "position":
             roles[each.entries] = ["position"] * len(roles[each.entries])
         elif len(set(roles[each.entries])) > 1:
@@ -83,9 +83,9 @@ def _confirmed_role(
 
 
 def _counterparts(spec: Spec) -> dict[int, Response | None]:
-    """The action's entries whose ranges are those of the observed entries that lie in the same order.
+    """Find the action entries whose ranges match those of a run of observed entries, in the same order.
 
-    Each has its observed entry, if there is no doubt which that is.
+    Each index maps to the `Response` of its observed entry, or to None if the match is ambiguous.
     """
     if not (spec.action.low and spec.action.high):
         return {}
@@ -147,7 +147,7 @@ def with_recovered_profile(
 ) -> Spec:
     """Add ranges and roles to a `spec` of format 1, which already names its rotations.
 
-    If actions are offsets, their origin is one of `anchors`: (feature, start, stop). A `planar` policy moves a 2-D
+    If actions are relative, their origin is one of `anchors`: (feature, start, stop). A `planar` policy moves a 2-D
     point.
     """
     action, seen = spec.action, dict(spec.observations)
@@ -179,7 +179,7 @@ def with_recovered_profile(
 
 
 def described_export(spec: Spec, graph: bytes, about: Mapping[str, Any]) -> Spec:
-    """Recover the profile of an export, from the scaling in its graph and the rotations and anchor in its flags."""
+    """Recover the profile of a format-1 ONNX export, from the scaling in its `graph` and its training flags."""
     settings = _settings(training := about.get("training", {}))
     features = {**spec.observations, "action": spec.action}
     shapes = {name: each.shape for name, each in features.items()}
@@ -214,12 +214,12 @@ def with_decoded_quaternions(spec: Spec, chunks: np.ndarray) -> Spec:
 
 
 def _settings(training: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The settings of the imitation run, before any practice."""
+    """The settings of the original imitation-learning run, before any RL fine-tuning."""
     return _settings(training["started_from"]) if "started_from" in training else training.get("settings") or {}
 
 
 def _scalings(graph: bytes) -> Scalings:
-    """Read the scalings without an ONNX parser, which a robot lacks: a name is followed by J, a length and bytes."""
+    """Read the scaling tensors without an ONNX parser, which a robot lacks. Each follows its name, "J" and a length."""
     found = {}
     for match in _TENSOR.finditer(graph):
         length = sum((byte & 127) << (7 * at) for at, byte in enumerate(match[2]))
@@ -228,7 +228,7 @@ def _scalings(graph: bytes) -> Scalings:
 
 
 def _range(feature: Feature, scalings: Scalings, scaler: str, spreads: float) -> np.ndarray | None:
-    """(2, size): low and high. A rotation was scaled as six numbers, and gets the range of any rotation."""
+    """Recover a feature's low and high, (2, size), from its scaling. A rotation, scaled as 6-D, gets its full range."""
     centre, half = (scalings.get(f"{scaler}.{part}") for part in ("centre", "half_range"))
     if centre is None or half is None:
         return None
@@ -240,7 +240,7 @@ def _range(feature: Feature, scalings: Scalings, scaler: str, spreads: float) ->
 
 
 def _same_places(action: np.ndarray, observed: np.ndarray) -> bool:
-    """Whether the action covers what the leading entries do. Two velocities would too, but those pass through zero."""
+    """Whether the action's ranges match the first observed entries', and are not velocities (which span zero)."""
     low, high = action
     if observed.shape[1] < len(low):
         return False

@@ -35,7 +35,7 @@ def find_export(path: Path) -> Path | None:
 
 class OnnxPolicy(LoadedPolicy):
     def __init__(self, graph: bytes, description: dict[str, Any], threads: int | None = None) -> None:
-        """The graph is given as bytes, so that it cannot name other files to read."""
+        """Load the ONNX `graph` from bytes, so that it cannot refer to external files."""
         onnxruntime = require("onnxruntime", "onnx")
         self.spec, self.about = Spec.from_plain(description["spec"]), dict(description["about"])
         self._noise_shape = tuple(map(int, description["noise_shape"]))

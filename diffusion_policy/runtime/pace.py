@@ -28,16 +28,16 @@ from diffusion_policy.spec import DEFAULT_HZ, Feature, Spec
 log = logging.getLogger(__name__)
 
 MOST_CALLS = 1000
-"""The most calls that one step may take."""
+"""The maximum number of control-loop calls over which one step of the policy may be spread."""
 ROUNDING = 1e-6
 CROSSING_S = 3.0
-"""While easing, an entry takes at least this long to cross its range, or the way to the start if that is longer."""
+"""While easing in, the least seconds for an entry to cross its range, or its distance to the start if that is more."""
 CHANGE_FRACTION = 0.5
 """While easing, an entry changes by at most this fraction of its largest recorded change per step."""
 TOLERANCE = 0.1
-"""The robot counts as following while each entry is within this fraction of its range of what it was sent."""
+"""The robot counts as following while each position's tracking error is within this fraction of its range."""
 PATIENCE_S = 2.0
-"""A robot that does not follow is waited for this long, plus five times its lag."""
+"""The seconds that easing in waits for a robot that does not follow, in addition to five times the robot's lag."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Pace:
     speed: float
     """The speed as a fraction of the demonstrated one."""
     control_hz: float | None
-    """The rate of the calls, where it is known."""
+    """The rate of the robot's control loop in Hz, if it is known."""
     advance: float
-    """The fraction of a step that one call covers."""
+    """The fraction of one step of the policy that one call of the control loop covers."""
 
     @classmethod
     def of(
@@ -89,7 +89,7 @@ class Pace:
         return self.speed == self.advance == 1
 
     def calls(self, steps: int) -> int:
-        """How many whole calls fit into `steps`."""
+        """The number of whole control-loop calls that fit into `steps` steps of the policy."""
         return math.floor(steps / self.advance + ROUNDING)
 
     def along(self, action: Feature, chunks: np.ndarray, start: np.ndarray) -> np.ndarray:
@@ -104,8 +104,9 @@ class Pace:
 
 
 class Interpolation:
-    """Turns guarded actions (..., size), one a step, into commands, one a call. Each lies between two of the actions,
-    or between an action and rest, so it is within the guards too.
+    """Interpolates guarded actions (..., size), one per policy step, into commands, one per control-loop call.
+
+    Each command lies between two actions, or between an action and rest, so it is within the guards too.
     """
 
     def __init__(self, action: Feature, pace: Pace) -> None:
@@ -136,12 +137,13 @@ class Interpolation:
     def hold(self, action: np.ndarray, start: np.ndarray) -> None:
         """Begin a step that stops the robot at once.
 
-        What still moves keeps to the pace: a position that is led from `start`, or a speed that `max_step` ramps down.
+        Entries that still move do so at the set speed: a position led from `start`, or a velocity that `max_step`
+        ramps.
         """
         self.restart()
         self.head_for(action, start)
         rests = np.allclose(difference(self._action, action, self._rest)[self._moves], 0, atol=ROUNDING)
-        if rests and np.array_equal(action, start):  # Waiting is not slowed, so holds last as long as ever.
+        if rests and np.array_equal(action, start):  # A hold lasts the same time at every speed.
             self._advance, self._holds = min(self._pace.advance / self._pace.speed, 1.0), True
 
     def next_command(self) -> np.ndarray:
@@ -155,7 +157,7 @@ class Interpolation:
             rest = np.broadcast_to(self._rest, target.shape)
             motion = carried * difference(action, start, rest) + used * difference(action, target, rest)
             command = np.where(self._moves, shifted(action, rest, self._gain * motion), command)
-        # A switch acts at its own speed, so it gets the last part of the step, which is as long as a demonstrated one.
+        # A discrete entry cannot be slowed, so it switches one demonstrated step's duration before the step ends.
         switched = done > 1 - max(self._pace.speed, self._advance) + ROUNDING
         switch = target if switched else np.where(self._rests, self._rest, start)
         return np.where(self._switches, switch, command).astype(np.float32)
@@ -238,7 +240,7 @@ class Easing:
         self._spans[spherical] = 1
         self._lag = max((each.lag for each in action.responses or () if each), default=0)
         self.patience = PATIENCE_S * self._hz + 5 * self._lag
-        """The steps for which a robot that does not follow is waited for."""
+        """The number of steps to wait for a robot that does not follow, before raising an error."""
         self.reset()
 
     def reset(self) -> None:
@@ -278,7 +280,7 @@ class Easing:
         return None if self._settled > 1 + 3 * self._lag else action
 
     def towards_start(self, last: np.ndarray) -> np.ndarray:
-        """The next action on the way. All entries arrive together, and a gripper that switches does so then."""
+        """The next action towards the start pose. All entries arrive together, and a binary gripper switches then."""
         if self._target is None:
             self._choose_start(last)
         action, wanted = self._spec.action, self._target

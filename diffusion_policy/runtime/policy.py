@@ -37,13 +37,13 @@ class Policy(Predictor, Protocol):
 
 
 class LoadedPolicy(Policy):
-    """What `load` returns: a checkpoint, an ONNX export or a server's policy."""
+    """The base class of what `load` returns: a checkpoint, an ONNX export or a server's policy."""
 
     instructions: Instructions | None = None
     """The embedder of the policy's instructions. A server's client has none, as the server embeds them."""
 
     def with_sampler(self, sampler: Any = None, sampling_steps: int | None = None) -> "LoadedPolicy":
-        """The same weights, sampled another way."""
+        """Return a policy with the same weights and another sampler or number of sampling steps."""
         raise SettingsError("An export's or a server's sampler is fixed. Load the checkpoint to sample another way.")
 
     def denoising_path(self, history: Mapping[str, ArrayLike], seed: Seed = None) -> np.ndarray:
@@ -55,7 +55,7 @@ class LoadedPolicy(Policy):
         raise SettingsError("An export or a server gives only actions. Load the checkpoint for its condition.")
 
     def inputs(self, history: Mapping[str, ArrayLike], committed: ArrayLike | None = None) -> Arrays:
-        """A checked history as a network takes it, with each instruction's embedding in its place."""
+        """Check `history` and convert it to the network's inputs, with each instruction replaced by its embedding."""
         arrays = conform(self.spec, history, history=True)
         if self.instructions:
             arrays |= {name: self.instructions.embed(arrays[name]) for name in self.spec.of_kind("text")}
@@ -117,9 +117,9 @@ def checked_prefix(spec: Spec, batch: int, committed: ArrayLike) -> np.ndarray:
 
 
 def _with_sign_keeping_quaternions(action: Feature) -> Feature:
-    """`action` with only those quaternions that keep their recorded sign, in place of w >= 0.
+    """Copy `action`, keeping only the quaternions that must have their recorded sign and not the usual w >= 0.
 
-    Four numbers that only look like a quaternion, and must not change sign, always include one that is nearly zero.
+    A quaternion is kept if an entry stays near zero, as is always so for four numbers that only look like one.
     """
     if not (action.rotations and action.low and action.high):
         return action
@@ -154,7 +154,7 @@ class FixedInstruction(Policy):
         require_instructed(policy.spec)
         rest = {name: feature for name, feature in policy.spec.observations.items() if name not in self._texts}
         self.spec, self.about = replace(policy.spec, observations=rest), about(policy)
-        self.predict(blank_history(self.spec), seed=0)  # Whatever is wrong with the words shows before any episode.
+        self.predict(blank_history(self.spec), seed=0)  # A bad instruction raises now, before any episode.
 
     def predict(self, history: Mapping[str, ArrayLike], *arguments: Any, **options: Any) -> np.ndarray:
         return self._policy.predict({**history, **self._texts}, *arguments, **options)

@@ -20,7 +20,7 @@ KEY = "served"
 
 
 class Predictor(Protocol):
-    """All that a controller needs from a policy."""
+    """The minimal interface that a `Controller` needs from a policy."""
 
     spec: Spec
 
@@ -33,7 +33,7 @@ class Predictor(Protocol):
         memory: np.ndarray | None = None,
         committed: ArrayLike | None = None,
     ) -> np.ndarray:
-        """Turn name -> (batch, obs_horizon, ...), oldest step first, into (batch, action_horizon, action size).
+        """Predict (batch, action_horizon, action size) from `history`: name -> (batch, obs_horizon, ...), oldest first.
 
         Images are uint8, or floats in [0, 1], with channels last or first. `seed` is one number or one a row. With
         `full`, the chunk goes on to the end of the prediction: `spec.full_horizon` steps. A recurrent policy updates
@@ -47,7 +47,7 @@ class Predictor(Protocol):
 
 @dataclass(frozen=True)
 class ServerOptions:
-    """What a server asks of the controllers that use its policy, so that its flags hold for every kind of client.
+    """The options that a server passes to its clients' controllers, so that its flags apply to every kind of client.
 
     A controller's own options replace these, but it never moves faster than `speed`.
     """

@@ -1,8 +1,8 @@
 """Registering a fixed camera's frame to the demonstrations' view. The same code runs on NumPy and on torch.
 
 A view is a table of landmarks: points x_i on edges, each with its unit normal n_i and a weight w_i. Some belong to the
-background. Others ride on a hand, whose place in that view the robot's state gives. Places are in the pixels of a frame
-whose longer side is `SIDE`, counted from its middle.
+background. Others lie on a robot's hand, which the robot's state locates. A *place* is an (x, y) in the pixels of a
+frame whose longer side is `SIDE`, counted from its middle.
 
 The motion model is a homography to second order. With (x, y) a place over `HALF`, a moved camera displaces it by
 
@@ -43,40 +43,43 @@ COLUMNS = 5
 """A landmark's x and y, the x and y of its normal, and its weight. Rows with no weight are padding."""
 BLUR_PX, CONTRAST_BLUR_PX = 0.8, 1.5
 FAINT_SLOPE, DARKEST_LEVEL = 0.05, 30.0
-"""An edge counts half as much as a strong one if its slope per pixel is this fraction of the frame's mean level."""
+"""An edge has half the weight of a strong one if its gradient per pixel is `FAINT_SLOPE` of the frame's brightness."""
 BENDING = 0.25
-"""The motion model's k. It is 0.33 if a camera with a lens of 60 degrees only turns, and 0 if it only slides."""
+"""The constant k of the module's motion model: 0.33 if a 60-degree camera only rotates, and 0 if it only translates."""
 SPREADS_PX, PARALLAX_PX = (40, 40, 5, 10, 1.6, 1.6, 3, 3), 2.5
-"""The prior's spread for t, z, a, s and q, each as the motion that it causes at the frame's edge, and for c."""
+"""The prior's standard deviations for a move's shift, zoom, roll, shear and perspective, and for a hand's parallax.
+
+Each is given as the displacement in pixels that it causes at the frame's edge.
+"""
 PRIOR_WEIGHT = 0.2
 CELL_PX, REACH_CELLS = 5.0, 8
 ZOOMS, ROLLS_DEGREES = (0.88, 1.0, 1.12), (-12, -6, 0, 6, 12)
 GUESSES, GUESSES_APART_PX = 2, 8.0
 PROBES = 13
 ROUNDS = ((1.0, (3.0, 2.0)), (0.8, (1.8, 1.3)), (0.6, (1.0, 0.8)))
-"""For each round of refinement: the pixels between its probes, and the tolerance of each Gauss-Newton step."""
+"""Each refinement round's sample spacing along a normal, and its Gauss-Newton steps' window widths, in pixels."""
 NO_EDGE = 0.1
-"""A landmark whose probes respond this much has a confidence of a half."""
+"""The total edge response along a landmark's normal at which its confidence is a half."""
 OVERSHOOT = 1.4
 """A mean under a Gaussian window falls short of the edge, so each step goes this much further."""
 SQUARINGS = 10
 CHOICE_PRIOR, STAYING_BONUS = 0.4, 0.04
-"""In the choice among guesses, the prior's weight, and the fraction of a perfect fit that "not moved" gets free."""
+"""The prior's weight when choosing among candidate moves, and the bonus for "not moved" as a share of a perfect fit."""
 LEAST_FIT = 0.2
 """A frame in which a smaller fraction of the landmarks is found shows another scene."""
 STILL_PX, STILL_AGREEMENT = 0.6, 0.9
-"""A move is ignored if it is smaller than `STILL_PX`, or if no move reaches `STILL_AGREEMENT` of its agreement."""
+"""A move is ignored if it is under `STILL_PX` pixels, or if "not moved" scores `STILL_AGREEMENT` of its `agreement`."""
 
 
 class Registered(NamedTuple):
     moves: Array
-    """(batch, 8 + 2 * hands): the move p, which is t, z, a, s and q, and then each hand's c."""
+    """(batch, 8 + 2 * hands): shift (2), zoom, roll, shear (2), perspective (2), and each hand's parallax (2)."""
     fits: Array
     """(batch,): the weighted fraction of the landmarks that were found, from 0 to 1."""
     sizes_px: Array
-    """(batch,): the root mean square of u over those landmarks, without the parallax."""
+    """(batch,): the root mean square displacement of the landmarks found, in pixels, without the parallax."""
     moved: Array
-    """(batch,): 1 if the move counts, 0 if the camera is in its place or the scene is another. It is continuous."""
+    """(batch,): a continuous gate, from 1 for a real move to 0 for an unmoved camera or a different scene."""
 
 
 def centred_line(count: int, step: float = 1.0) -> np.ndarray:
@@ -98,7 +101,7 @@ def _blurring(centres: np.ndarray, places: np.ndarray, spread: float) -> np.ndar
 
 
 def _flow_terms() -> np.ndarray:
-    """(6, 2 * 8): the factors of 1, x, y, xx, xy and yy in u's x and then in its y, for each entry of a move."""
+    """(6, 2 * 8): the coefficients of 1, x, y, xx, xy, yy in the x and then y displacement, per move parameter."""
     one, x, y, xx, xy, yy = np.eye(6)
     along_x = [one + BENDING * xx, BENDING * xy, x, -y, x, y, xx, xy]
     along_y = [BENDING * xy, one + BENDING * yy, y, x, -y, x, xy, yy]
@@ -119,7 +122,7 @@ class Registration:
     cell_columns: Array
     terms: Array
     parallax_terms: Array
-    """(count, 2, size): the part of B_i that is the identity in the columns of the landmark's own c."""
+    """(landmarks, 2, move size): the derivative of each landmark's displacement by its own hand's parallax."""
     postures: Array
     turnings: Array
     candidates: Array
@@ -173,7 +176,7 @@ class Registration:
         setattr(self, name, values)
 
     def planes(self, frames: Array) -> Array:
-        """uint8 (batch, height, width, 3) to float32 (batch, 3, height, width)."""
+        """Convert uint8 (batch, height, width, 3) to float32 (batch, 3, height, width)."""
         return frames.transpose(0, 3, 1, 2).astype(np.float32, order="C")
 
     def sample(self, fields: Array, places: Array) -> Array:
@@ -187,11 +190,11 @@ class Registration:
         return ((a + right * (b - a)) * (1 - down) + (c + right * (d - c)) * down).swapaxes(0, 1)
 
     def windows(self, fields: Array) -> Array:
-        """(batch, 2, tops, lefts, *self.cells): each placement of the coarse landmarks."""
+        """Sliding windows (batch, 2, tops, lefts, *self.cells) of coarse edge maps, one for each candidate shift."""
         return np.lib.stride_tricks.sliding_window_view(fields, self.cells, (2, 3))
 
     def field(self, frames: Array) -> Array:
-        """The edges (batch, 2, *self.shape) of uint8 `frames` (batch, height, width, 3).
+        """The edge-orientation maps (batch, 2, *self.shape) of uint8 `frames` (batch, height, width, 3).
 
         With g the gradient of each colour, it is sum(g_x^2 - g_y^2, 2 g_x g_y) over the contrast nearby: a vector at
         twice the angle of the edge's normal, whose length is about 1 on any clear edge.
@@ -209,7 +212,7 @@ class Registration:
         return self.xp.stack([self.xp.ones_like(x), x, y, x * x, x * y, y * y], -1)
 
     def flow(self, places: Array, moves: Array) -> Array:
-        """The displacement u (batch, points, 2) at `places` ([batch,] points, 2), without the parallax."""
+        """The displacement (batch, points, 2) that `moves` cause at `places` ([batch,] points, 2), without parallax."""
         factors = moves @ self.terms.reshape(12, -1).T
         return self.monomials(places) @ factors.reshape(-1, 6, 2)
 
@@ -236,12 +239,12 @@ class Registration:
         return Registered(move, fits, sizes_px, moved)
 
     def agreement(self, fields: Array, landmarks: Array, places: Array) -> Array:
-        """(batch, n): the weight of the landmarks that lie on edges like theirs at `places` (batch, n, count, 2)."""
+        """Score n placements `places` (batch, n, count, 2) by the weight of landmarks on matching edges, (batch, n)."""
         alike = (self.sample(fields, places) * self._orientations(landmarks)[:, :, None]).sum(1)
         return (alike.clip(0, None) * landmarks[:, None, :, 4]).sum(2)
 
     def _orientations(self, landmarks: Array) -> Array:
-        """(batch, 2, count): each normal at twice its angle, as in a field."""
+        """(batch, 2, count): each landmark's normal at twice its angle, which is how `field` encodes orientation."""
         x, y = landmarks[..., 2], landmarks[..., 3]
         return self.xp.stack([x * x - y * y, 2 * x * y], 1)
 
@@ -273,7 +276,9 @@ class Registration:
     def _refine(
         self, fields: Array, landmarks: Array, orientations: Array, basis: Array, moves: Array
     ) -> tuple[Array, Array]:
-        """Improve `moves` (batch, guesses, size) by Gauss-Newton steps. Also returns w r, (batch, guesses, count).
+        """Refine `moves` (batch, guesses, size) by Gauss-Newton steps.
+
+        Also returns each landmark's weight w_i times its confidence r_i, (batch, guesses, count).
 
         A landmark probes along its normal. Under a Gaussian window around its current place, the responses have a mass
         m_i and a mean offset e_i, in tolerances. Its confidence is r_i = m_i / ((m_i + NO_EDGE) (1 + 2 e_i^2)), and its

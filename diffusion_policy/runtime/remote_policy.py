@@ -29,7 +29,7 @@ exceptions = require("websockets.exceptions", "serve")
 
 
 class RemotePolicy(LoadedPolicy):
-    """A server's policy. After a failure, the next prediction reconnects. Threads that share it take turns."""
+    """The client of a policy server. It reconnects at the next prediction after a failure, and is thread-safe."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout_s: float = 30.0) -> None:
         self.url, self._timeout_s = url, timeout_s

@@ -12,11 +12,11 @@ from diffusion_policy.spec import QUATERNIONS, Feature, Rotation
 SAME_ORIENTATION = 0.15
 """An orientation that typically lies within this many radians of an observed one is in the same frame."""
 INTERLEAVED = [0, 2, 4, 1, 3, 5]
-"""Where a matrix that is written row by row holds its first column, and then its second."""
+"""The indices that reorder a row-major 3 x 2 matrix into its first column and then its second."""
 
 
 def difference(feature: Feature, to: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """`to - origin`, the short way round. A 3-D rotation gives its turn in radians in three entries, and then zeros."""
+    """`to - origin`, the short way round. A 3-D rotation gives a rotation vector in radians, padded with zeros."""
     gap = to - origin
     for each in feature.rotations:
         if each.kind == "angle":
@@ -49,7 +49,7 @@ def shifted(feature: Feature, origin: np.ndarray, gap: np.ndarray) -> np.ndarray
 
 
 def normalised(feature: Feature, values: np.ndarray) -> np.ndarray:
-    """Make rotations valid: unit quaternions, orthonormal axes and wrapped angles. A zero quaternion is no turn."""
+    """Make rotations valid: unit quaternions (the identity for a zero one), orthonormal axes and wrapped angles."""
     values = values.copy()
     for each in feature.rotations:
         own = values[..., each.entries]
@@ -64,12 +64,12 @@ def normalised(feature: Feature, values: np.ndarray) -> np.ndarray:
 
 
 def wrapped(angles: np.ndarray, rotation: Rotation) -> np.ndarray:
-    """The same angles, written as the demonstrations write them."""
+    """Wrap `angles` into the demonstrations' interval, which is one period from `rotation.lowest`."""
     return angles - rotation.period * np.floor((angles - rotation.lowest) / rotation.period)
 
 
 def nearest_form(values: np.ndarray, other: np.ndarray, rotation: Rotation) -> np.ndarray:
-    """The form of the rotation `values` that is nearest to `other`. Angles may leave their recorded interval."""
+    """The equivalent of the rotation `values` (by sign or whole turns) nearest to `other`. Angles are not wrapped."""
     if rotation.kind in QUATERNIONS:
         return np.where((values * other).sum(-1, keepdims=True) < 0, -values, values)
     if rotation.kind == "axis-angle":

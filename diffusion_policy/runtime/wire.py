@@ -17,7 +17,7 @@ KEY_VARIABLE = "DIFFUSION_POLICY_API_KEY"
 ENVELOPE_BYTES = 4096
 """The bytes of a request that are reserved for everything but the arrays' own data."""
 MOST_ENTRIES = 65_536
-"""The most entries in one list or map. Unpacked, an entry takes many times its bytes."""
+"""The maximum length of a list or a map in a message, since an unpacked item takes many times its packed bytes."""
 _NUMBERS = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 
 msgpack = require("msgpack", "serve")
@@ -28,7 +28,7 @@ def pack(message: dict[str, Any]) -> bytes:
 
 
 def unpack(data: bytes | str) -> dict[str, Any]:
-    """Decode a message. Arrays stay maps until `as_numbers` reads them, so an unread entry can do no harm."""
+    """Decode a message. Arrays stay packed until `as_numbers` reads them, so an unused bad array causes no error."""
     if isinstance(data, str):
         raise MessageError("The message is text. Send a binary frame with a msgpack map.")
     containers = 0

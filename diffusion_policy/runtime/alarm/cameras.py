@@ -1,4 +1,4 @@
-"""Checking a camera's picture: naming the one set-up mistake that explains it, or saying how the camera moved."""
+"""Diagnosing a camera whose frames differ from the demonstrations: covered, swapped, BGR, flipped or moved."""
 
 import math
 from collections.abc import Mapping
@@ -13,11 +13,11 @@ from diffusion_policy.runtime.registration import HALF, registration_for
 from diffusion_policy.runtime.registration import SIDE as REGISTERED_SIDE
 
 REACH_CELLS, ROLLS_DEGREES = 11, range(-24, 25, 8)
-"""The search goes further than a policy's, so that it can still say which way to go where the policy cannot follow."""
+"""The search range for a camera's move. It is wider than a policy's, to report moves that it cannot compensate for."""
 SURE_FIT = 0.3
 """A move is reported only if this fraction of the background's landmarks is found."""
 MOST_SHIFT, MOST_ROLL_DEGREES, MOST_ZOOM = 0.22, 13.0, 0.22
-"""The largest move of a camera that a policy follows. The shift is a fraction of the frame's longer side."""
+"""The largest camera move that a policy follows (compensates for). The shift is a fraction of the longer side."""
 LEAST_NAMED = 0.3
 """A message names a component of a move if it is at least this fraction of the largest."""
 CameraCause = Literal["covered", "swapped", "colours", "moved", "scene"]
@@ -28,7 +28,7 @@ FLAT_FRACTION = 0.3
 DARK_LEVEL = 10
 """A frame is dark if its mean level, out of 255, is under this."""
 CLEARLY_NEARER = 0.65
-"""Undoing the mistake that is named leaves at most this fraction of the distance that any other explanation leaves."""
+"""A set-up mistake is reported only if undoing it leaves under this fraction of the next explanation's residual."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class CameraMove:
         return shift <= MOST_SHIFT and abs(self.clockwise_degrees) <= MOST_ROLL_DEGREES and abs(self.zoom) <= MOST_ZOOM
 
     def _parts(self) -> list[tuple[str, str]]:
-        """What the picture did and what undoes that, for each part that matters, the largest first."""
+        """A (description, remedy) pair of phrases for each significant component of the move, the largest first."""
         across, along = "right" if self.right > 0 else "left", "down" if self.down > 0 else "up"
         roll = "clockwise" if self.clockwise_degrees > 0 else "anticlockwise"
         change, way = ("grown", "back") if self.zoom > 0 else ("shrunk", "forwards")
@@ -75,7 +75,7 @@ def _listed(words: list[str]) -> str:
 
 
 def _registered_move(frame: np.ndarray, landmarks: np.ndarray) -> CameraMove | None:
-    """The move of uint8 `frame` (height, width, 3). None if there is none, or the `landmarks` are not found."""
+    """Measure the camera's move in uint8 `frame` (height, width, 3). None if unmoved, or `landmarks` are not found."""
     registration = registration_for(frame.shape[:2], REACH_CELLS, ROLLS_DEGREES)
     found = registration.register(registration.field(frame[None]), landmarks[None])
     if found.moved[0] < 0.5 or found.fits[0] < SURE_FIT:
@@ -88,7 +88,8 @@ def _registered_move(frame: np.ndarray, landmarks: np.ndarray) -> CameraMove | N
 def measured_move(frame: np.ndarray, view: ViewStatistics, picture: np.ndarray, *, followed: bool) -> CameraMove | None:
     """The camera's move, or None. The thumbnail `picture` is checked first, since most frames show no change.
 
-    Unless the camera is `followed`, a move within the demonstrations' variation between sessions is ignored.
+    Unless the policy compensates for it (`followed`), a move within the variation between recording sessions is
+    ignored.
     """
     least = LEAST_BACKGROUND if followed else view.background_limit
     if not len(view.landmarks) or view.background_distance(picture) * view.background_limit <= least:
@@ -105,7 +106,7 @@ def camera_finding(
     *,
     followed: bool = False,
 ) -> Finding | None:
-    """What is wrong with the camera `name`, if anything. `thumbnails` are those of each camera's latest frame."""
+    """Diagnose the camera `name` as (cause, message), or None. `thumbnails` are of each camera's latest frame."""
     view, picture = views[name], thumbnails[name]
     distance, own_contrast = view.distance(picture), contrast(picture)
     background_changed = view.background_distance(picture) > 1
@@ -113,7 +114,7 @@ def camera_finding(
     flat = own_contrast < FLAT_FRACTION * contrast(view.mean)
     if (flat and (unlike or own_contrast < view.least_contrast / 2)) or (unlike and frame.mean() < DARK_LEVEL):
         return "covered", f"{name!r} shows next to nothing. Check whether it is covered, or the light is off."
-    # A mistake that can be undone is its own evidence, so it needs none of the limit's margin.
+    # Look for a set-up mistake even within the threshold's margin: a good fit after undoing it is evidence enough.
     if not (unlike or colours_reversed or distance * view.margin > 1 or move):
         return None
     mistake, nearness = _likeliest_mistake(name, views, thumbnails)
@@ -138,8 +139,9 @@ def camera_finding(
 def _likeliest_mistake(
     name: str, views: Mapping[str, ViewStatistics], thumbnails: Arrays
 ) -> tuple[Finding | None, float]:
-    """Undoes each known mistake in turn. Returns the one that is clearly best, if any, and the fraction of the
-    picture's distance that the best one leaves.
+    """Undo each known set-up mistake (BGR, flipped, swapped cameras) in turn, and see which best explains the frame.
+
+    Returns its finding, or None without a clear winner, and the ratio of the distance after undoing it to that before.
     """
     view, pixels = views[name], thumbnails[name].reshape(SIDE, SIDE, 3)
     colours: Finding = "colours", f"{name!r} has red and blue swapped. Convert OpenCV's BGR frames to RGB."
@@ -159,13 +161,13 @@ def _likeliest_mistake(
         thumbnails[name]
     ):  # In a nearly grey scene the gap changes little.
         clear = gap < as_it_is
-    if finding == turned and not view.has_still_background:  # A wrist also turns its camera, so this needs more.
+    if finding == turned and not view.has_still_background:  # A wrist camera can turn over, so ask for a better fit.
         clear = clear and gap < as_it_is / 2
     return finding if clear else None, gap / max(as_it_is, 1e-9)
 
 
 def _gap(view: ViewStatistics, picture: np.ndarray) -> float:
-    """The distance in the thumbnail's own units, which can be compared between cameras."""
+    """`view.distance` without the division by its threshold, so that it can be compared between cameras."""
     return float(view.distance(picture) * view.limit)
 
 

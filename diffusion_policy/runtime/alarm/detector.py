@@ -1,4 +1,4 @@
-"""The failure alarm: it says when what a policy sees or plans is unlike its demonstrations, and what may be wrong."""
+"""The failure alarm, which reports observations and plans that are out of distribution, and their likely cause."""
 
 import logging
 import math
@@ -20,13 +20,13 @@ log = logging.getLogger(__name__)
 Cause = CameraCause | Literal["units", "state", "plans", "overdue"]
 DEGREES = 180 / math.pi
 UNIT_JUMP = math.sqrt(DEGREES)
-"""When units change, most entries grow or shrink by over this factor between checks. A drifting robot's do not."""
+"""A change of units scales most entries by more than this factor between two checks, which a robot's drift does not."""
 MOVED_AGAIN = 0.03
-"""A followed camera is reported again once its picture has shifted by this fraction more."""
+"""A camera whose move the policy compensates for is logged again after a further shift of this fraction of a frame."""
 
 
 def follows(camera: str) -> str:
-    """The key under which a policy's `about` says that it corrects this camera's frames when it is moved."""
+    """The key in a policy's `about` metadata that says that the policy compensates for moves of `camera`."""
     return f"follows/{camera}"
 
 
@@ -39,7 +39,7 @@ class Alarm:
     cause: Cause
     message: str
     step: int = 0
-    """The step of the episode at which it went off, from 0."""
+    """The timestep of the episode, from 0, at which the alarm went off."""
 
     def __str__(self) -> str:
         return self.message
@@ -69,7 +69,7 @@ class OutOfDistributionDetector:
     def survey(
         self, step: Arrays, before: Arrays | None = None
     ) -> tuple[list[tuple[Cause, str]], dict[str, CameraMove]]:
-        """The findings, and the move of each camera that the policy follows, which is no fault.
+        """Check one observation. Returns its faults as (cause, message), and the camera moves that are compensated.
 
         `before` has the vectors of the last check at which their units seemed right.
         """
@@ -87,7 +87,7 @@ class OutOfDistributionDetector:
 
     def _state_finding(self, states: StateStatistics, step: Arrays, before: Arrays | None) -> tuple[Cause, str] | None:
         state = self._joined(step)
-        # Other units are their own evidence, so they need none of the limit's margin.
+        # Look for wrong units even within the threshold's margin: a good fit after converting is evidence enough.
         if (distance := states.distance(state)) * states.margin <= 1:
             return None
         for name in self._vectors:
@@ -96,8 +96,8 @@ class OutOfDistributionDetector:
                 continue
             for factor, given, wanted in [(DEGREES, "radians", "degrees"), (1 / DEGREES, "degrees", "radians")]:
                 converted = self._joined(step | {name: step[name] * factor})
-                # Entry by entry, since a gripper among the joints has other units. Within the limit, that would fit
-                # too much by chance.
+                # Convert only the entries that it helps, since a gripper among the joints has other units. Below the
+                # threshold convert them all, or too many states would fit by chance.
                 helps = states.outside(converted) < states.outside(state)
                 nearer = np.where(helps | (distance <= 1), converted, state)
                 if states.distance(nearer) < min(1, distance / 3) and 2 * (nearer != state).sum() > len(step[name]):

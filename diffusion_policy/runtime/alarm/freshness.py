@@ -1,5 +1,7 @@
-"""Noticing that a sensor has stopped. A reading may rest while the robot does, so it has stopped only if it repeats
-exactly while the robot is seen to move, or is asked to.
+"""Detecting a sensor that has stopped updating.
+
+A reading may be constant while the robot is still, so it counts as stopped only if it repeats exactly while the robot
+is observed to move (it is *frozen*), or while the actions command motion (it is *stale*).
 """
 
 from dataclasses import dataclass
@@ -16,17 +18,17 @@ from diffusion_policy.spec import Feature, Response, Spec
 MOVED_FRACTION = 0.05
 """An entry has moved once it has crossed this fraction of its recorded range."""
 FROZEN_S, FEWEST_STEPS = 0.3, 4
-"""A camera that is slower than the control loop repeats its frames for less than this."""
+"""The seconds, and the fewest steps, for which a frame must repeat to be frozen. A merely slow camera repeats less."""
 STALE_S, FEWEST_STALE_STEPS = 1.0, 24
-"""A robot may take a while to follow its first command."""
+"""The seconds, and the fewest steps, for which a reading must repeat to be stale. A robot may be slow to start."""
 SHORTEST_PAUSE = FEWEST_STALE_STEPS // 2
-"""A vector that repeated for this many steps in the demonstrations may well do so long enough to seem stale."""
+"""A reading that repeated for this many steps in the demonstrations may look stale when it is only paused."""
 HOLDS = (2, 4, 8)
-"""In multiples of `STALE_S`, how long a robot that does not answer holds before each new try, and before the error."""
+"""How long an unresponsive robot holds still before each retry and before the error, in multiples of `STALE_S`."""
 FROZEN_HOLD = 8
-"""In multiples of `STALE_S`, how long the robot waits for a frozen camera. Being blind, it does not try to move."""
+"""How long the robot holds still for a frozen camera, in multiples of `STALE_S`. It makes no retries without vision."""
 LONE_ENTRY_FACTOR = 4
-"""One joint may stick while the others move, so it must be asked to move this many times as far."""
+"""A single entry is stale only after this many times a vector's commanded motion, since one joint may stick."""
 SAMPLES = 4096
 """This many of a frame's numbers are compared first, and the rest only if these repeat."""
 
@@ -38,7 +40,7 @@ def responses_to_motion(spec: Spec) -> dict[int, Response]:
 
 
 class SeenMotion:
-    """Tells whether the robot moved, by the observed entries that respond to the action or, if none does, by all."""
+    """Detects motion in the observed entries that respond to the action or, if none does, in all vector entries."""
 
     def __init__(self, spec: Spec) -> None:
         responses = responses_to_motion(spec).values()
@@ -55,14 +57,14 @@ class SeenMotion:
 
 
 class _AskedMotion:
-    """Tells whether the actions asked the robot to move, by the scales of its profile."""
+    """Detects whether the actions commanded motion, with thresholds from the demonstrated ranges and changes."""
 
     def __init__(self, action: Feature, steps: int) -> None:
-        """A step or a velocity asks for motion once its sum equals that of a small one kept up for `steps`."""
+        """Set the thresholds. A delta's or a velocity's is the sum of a small command kept up for `steps` steps."""
         self._action, self._moves, self._rest = action, np.array(action.moves), np.array(action.at_rest)
         counted = np.array(action.roles or [None] * action.shape[0]) != "gripper"
         self.least = _least_motion(action, counted & ~self._moves)
-        """(action size,): the sum of `in_step` at which an entry has asked for motion."""
+        """(action size,): the threshold on each entry's summed `in_step`, above which it has commanded motion."""
         if action.change:  # A target that is planned from a frozen state gets only one chunk ahead of it.
             self.least = np.minimum(self.least, 2 * _balanced(np.array(action.change), counted & ~self._moves))
         if action.low and action.high:
@@ -98,9 +100,9 @@ class _Reading:
     features: tuple[str, ...]
     label: str
     allowed_repeats: int
-    """The number of steps for which the reading may repeat anywhere."""
+    """The number of steps for which the reading normally repeats, wherever the robot is."""
     least_asked: np.ndarray | None
-    """(action size,): the motion of each entry that it must respond to. None if the actions do not judge it."""
+    """(action size,): the commanded motion above which the reading must change. None if the actions are ignored."""
     entry: int | None = None
     known_to_change: bool = True
 
@@ -114,13 +116,13 @@ class _Reading:
         self.frozen = self.stale = False
 
     def follow(self, before: Arrays, step: Arrays, asked: np.ndarray | float) -> None:
-        """Take in a step, and the motion that was `asked` for since the one `before` it."""
+        """Update the counters with the observation `step`, and the motion `asked` for since the one `before` it."""
         if self.since is None or not self._same(step, self.since):
             self.live |= self.since is not None
             self.changed(step)
             return
         if self.entry is not None and _same(before[self.features[0]], step[self.features[0]]):
-            return  # While its whole vector rests, the vector is judged.
+            return  # The whole vector is unchanged, which the vector's own reading handles.
         self.repeats, self.asked = self.repeats + 1, self.asked + asked
         if self.unanswered_steps or (self.least_asked is not None and (np.abs(self.asked) > self.least_asked).any()):
             self.unanswered_steps += 1
@@ -151,7 +153,7 @@ class Freshness:
         self._faulty_steps = 0
 
     def fault(self, step: Arrays, last_action: np.ndarray | None) -> str | None:
-        """Why the robot has to hold still now, if it has to. Call it at every step."""
+        """Return a message if a frozen or stale sensor means that the robot must hold still. Call it at every step."""
         asked = 0.0 if last_action is None else self._asked.in_step(last_action, self._action_before)
         before, self._step_before, self._action_before = self._step_before or step, step, last_action
         for reading in self._readings:
@@ -163,7 +165,7 @@ class Freshness:
                 continue
             if self._rests_too_long(reading, step):
                 reading.frozen = self._seen.between(reading.since or step, step)
-            else:  # The motion so far is accounted for. So a robot may stay where its camera does not see it.
+            else:  # The pause is normal here, so ignore the motion so far: a robot may stay out of its camera's view.
                 reading.since = step
         frozen = next((each.label for each in self._sensors if each.frozen), None)
         stale = next((each.label for each in self._readings if each.stale), None)
@@ -186,7 +188,7 @@ class Freshness:
         return reading.entry is not None or not all(each and each.excuse(reading.repeats, state) for each in pauses)
 
     def _held(self, fault: str, holds: tuple[int, ...]) -> str | None:
-        """Return `fault` during each of the `holds`, and None for a few steps between them.
+        """Return `fault` during each period in `holds`, None for a few steps between them, and raise after the last.
 
         A robot that was only braked cannot show that it is free again unless it is asked to move.
         """
@@ -203,9 +205,9 @@ class Freshness:
 
 
 def _sensor_readings(spec: Spec, statistics: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
-    """A reading for each camera. If no vector is known to show the robot's motion, the actions stand in for it."""
+    """Make a reading for each camera. If no vector is known to show the robot's motion, the actions are used."""
     repeats, asked = statistics.repeats if statistics else {}, None if responses_to_motion(spec) else least_asked
-    # One of several may be a picture of the goal. If nothing says so, it has to be seen to change first.
+    # One of several cameras may show a fixed goal image. Without statistics, each must first be seen to change.
     return [
         _Reading((name,), repr(name), steps, asked, known_to_change=name in repeats or len(spec.sensors) == 1)
         for name in spec.sensors
@@ -214,7 +216,7 @@ def _sensor_readings(spec: Spec, statistics: TrainingStatistics | None, least_as
 
 
 def _vector_readings(spec: Spec, statistics: TrainingStatistics | None, least_asked: np.ndarray) -> list[_Reading]:
-    """Readings for the vectors and entries that respond to the action or never paused. A goal or a flag may rest."""
+    """Make readings for vectors and entries that respond to actions or never paused. A goal or flag may be constant."""
     responses, repeats, readings = responses_to_motion(spec), statistics.repeats if statistics else {}, []
 
     def only(entries: list[int]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Training statistics, small enough to be stored in JSON, and distances from them. The field names are stored.
+"""The alarm's training statistics, and distances from them. They are saved as JSON under their field names.
 
 Each distance is divided by its limit, so that a value above 1 is out of distribution.
 """
@@ -13,17 +13,17 @@ import numpy as np
 from diffusion_policy.runtime.registration import COLUMNS
 
 SIDE, SAMPLES = 16, 4
-"""A thumbnail's pixels each way, and the frame's pixels each way that one of them averages."""
+"""The side of a thumbnail in pixels, and the side of the grid of frame pixels that each thumbnail pixel averages."""
 EDGES = 48
 LEAST_MARGIN = 1.1
 LEAST_BACKGROUND = 0.15
 """The least background shift that counts, in a thumbnail's pixels. It is under 1% of the frame."""
 MOST_SHIFT = 3.0
-"""A background that moves by more than this many thumbnail pixels in the demonstrations is not a still one."""
+"""A background that moves by more than this many thumbnail pixels in the demonstrations does not count as still."""
 
 
 def thumbnails(frames: np.ndarray) -> np.ndarray:
-    """Shrink uint8 (..., height, width, 3) to (..., SIDE * SIDE * 3), over its mean so that brightness cancels."""
+    """Shrink uint8 (..., height, width, 3) to (..., SIDE * SIDE * 3), divided by its mean to cancel brightness."""
     *leading, height, width, _ = frames.shape
     samples = frames.reshape(*leading, height * width, 3).take(_sampled_pixels(height, width), -2)
     blocks = samples.reshape(*leading, SAMPLES**2, -1).sum(-2, np.uint16).astype(np.float32)
@@ -48,9 +48,9 @@ class ViewStatistics:
 
     mean: np.ndarray
     axes: np.ndarray
-    """(count, size): principal axes, scaled so that projecting removes what each one's variance accounts for."""
+    """(count, thumbnail size): principal axes, scaled so that `distance` discounts the variance along each."""
     edges: np.ndarray
-    """(size,): 1 over the slope at the `EDGES` values that are steepest for how much they varied, else 0."""
+    """(thumbnail size,): 1 / image gradient at the `EDGES` values that are steepest for their variation, else 0."""
     limit: float = 1.0
     background_limit: float = 1.0
     least_tint: float = 0.0
@@ -59,7 +59,7 @@ class ViewStatistics:
     margin: float = LEAST_MARGIN
     """`limit` is this many times the largest distance of a held-out frame."""
     landmarks: np.ndarray = field(default_factory=lambda: np.empty((0, COLUMNS), np.float32))
-    """The background's landmarks, by which a move is measured. A wrist camera and format 2 have none."""
+    """Edge points of the background, for measuring a camera's move. Empty for a wrist camera and a format-2 policy."""
 
     @property
     def has_still_background(self) -> bool:
@@ -67,12 +67,12 @@ class ViewStatistics:
         return self.background_limit <= 2 * MOST_SHIFT
 
     def background_distance(self, thumbnails: np.ndarray) -> np.ndarray:
-        """The change that a quarter of the edges exceed, for whatever reason. An arm hides fewer than that."""
+        """The shift that a quarter of the edges exceed, divided by `background_limit`. An arm hides fewer edges."""
         moves = np.abs(thumbnails - self.mean) * self.edges
         return np.partition(moves, -EDGES // 4)[..., -EDGES // 4] / self.background_limit
 
     def tint(self, thumbnails: np.ndarray) -> np.ndarray:
-        """The dot product of red minus blue with the mean thumbnail's. Swapping the two colours changes its sign."""
+        """The dot product of each thumbnail's red minus blue with the mean thumbnail's. BGR order flips its sign."""
         return (thumbnails[..., ::3] - thumbnails[..., 2::3]) @ (self.mean[::3] - self.mean[2::3])
 
     def has_reversed_colours(self, thumbnail: np.ndarray) -> bool:
@@ -121,21 +121,21 @@ class PlanStatistics:
 
 @dataclass(frozen=True)
 class Pauses:
-    """Where a sensor or a vector stopped changing for a while, as a picture does when the hand leaves it."""
+    """The pauses of a sensor or a vector in the demonstrations, as when the hand leaves a camera's view."""
 
     most_steps: int
     places: StateStatistics | None
-    """None if the policy observes no vector."""
+    """The robot's states during the pauses. None if the policy observes no vector."""
 
     def excuse(self, steps: int, state: np.ndarray) -> bool:
-        """Whether repeating for `steps` is expected at `state`. A team's state has further entries at its end."""
+        """Whether a pause of `steps` timesteps is normal at `state`. A team's extra entries at its end are ignored."""
         places = self.places
         return steps <= self.most_steps and (not places or bool(places.distance(state[: len(places.scale)]) <= 1))
 
 
 @dataclass(frozen=True)
 class Extent:
-    """The least and the most that each measure of a depth frame or a cloud was. `clouds.measures` lists them."""
+    """The demonstrated minimum and maximum of each of the `clouds.measures` of a depth frame or a point cloud."""
 
     low: np.ndarray
     high: np.ndarray
@@ -148,13 +148,13 @@ class TrainingStatistics:
     plans: PlanStatistics | None
     most_steps: int
     repeats: dict[str, int | None] = field(default_factory=dict)
-    """For each sensor and vector, how many steps a reading normally repeats. None if it need not change."""
+    """The number of steps for which each sensor or vector normally repeats. None if it may stay constant."""
     pauses: dict[str, Pauses] = field(default_factory=dict)
     response_repeats: tuple[int, ...] = ()
-    """For each action entry, the most steps that its responding entry repeated while the vector changed."""
+    """The longest pause, in steps, of each action entry's responding entry while the rest of its vector changed."""
     extents: dict[str, Extent] = field(default_factory=dict)
     starts: np.ndarray | None = None
-    """(count, action size): for some demonstrations, the action that keeps the robot where they began."""
+    """(count, action size): the start poses of a sample of the demonstrations, as actions that hold the robot there."""
 
     def to_plain(self) -> dict[str, Any]:
         return {
@@ -174,9 +174,9 @@ class TrainingStatistics:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "TrainingStatistics":
-        """Raises AttributeError, KeyError, TypeError or ValueError for anything that `to_plain` did not make.
+        """Rebuild from the result of `to_plain`. Other input raises AttributeError, KeyError, TypeError or ValueError.
 
-        Format 2 has nothing after `repeats`.
+        A policy saved in format 2 lacks the fields after `repeats`.
         """
         views = {name: ViewStatistics(**_fields(view)) for name, view in plain["views"].items()}
         states, plans = plain["states"], plain["plans"]

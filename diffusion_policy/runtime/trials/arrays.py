@@ -61,13 +61,13 @@ class RowArray:
         self.keep(rows)
 
     def keep(self, rows: int) -> None:
-        """Forget all but the first `rows`, before anything is appended."""
+        """Truncate the array to its first `rows` rows. Call it only before the first `append`."""
         self.rows, self._unwritten = rows, False
         if rows % len(self._chunk):
             self._chunk[:] = self._read_chunk(rows // len(self._chunk))
 
     def read(self) -> np.ndarray:
-        """All stored rows, before anything is appended."""
+        """Read all stored rows. Call it only before the first `append`."""
         chunks = map(self._read_chunk, range(math.ceil(self.rows / len(self._chunk))))
         return np.concatenate([self._chunk[:0], *chunks])[: self.rows]
 

@@ -1,4 +1,4 @@
-"""The entries that a trial is recorded as, and their messages, by which a controller has its server record them.
+"""The log entries that make up a recorded trial, and the messages in which a controller sends them to a server.
 
 The names of the entries' classes and fields go over the wire, so they must not change.
 """
@@ -16,7 +16,7 @@ from diffusion_policy.runtime.trials.arrays import is_stored_as_jpeg
 from diffusion_policy.spec import Feature, Spec
 
 MOST_BATCH_BYTES = 2**20
-"""Entries are sent in batches, as a round trip may take longer than a step. This is well within a server's limit."""
+"""The size of a batch of entries, well within a server's limit. Without batches, a round trip may outlast a step."""
 MOST_TEXT = 2000
 
 
@@ -38,7 +38,7 @@ class Step:
 
     time_s: float
     observation: dict[str, Any]
-    """The checked arrays. On its way to the disk, a large frame becomes the bytes of a JPEG."""
+    """The observation from `conform`. The recorder replaces each large frame by JPEG bytes."""
     action: np.ndarray
     """(action size,): the action after the guards, at the demonstrated speed."""
     plan: np.ndarray | None = None
@@ -57,7 +57,7 @@ class Sent:
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened in the coming step. A `gap` is a run of steps that could not be recorded."""
+    """An event, which belongs to the next recorded step. A `gap` is a run of steps that could not be recorded."""
 
     kind: Literal["alarm", "hold", "pause", "error", "gap"]
     message: str

@@ -1,7 +1,7 @@
 """Writing trials into a replay-buffer zarr, one episode each. `docs/trials.md` describes the layout.
 
-Rows go first, and `meta/episode_ends` last, which commits them. In between, the arrays are longer than the episodes,
-and a marker file tells readers why.
+The data rows are written first, and `meta/episode_ends` last, which commits them. In between, the arrays are longer
+than the episodes, and the marker file `.appending` tells readers that this is expected.
 """
 
 import hashlib
@@ -107,7 +107,7 @@ class TrialFolder:
             self.abandon()
 
     def abandon(self) -> None:
-        """Give up the folder as a kill would, after a write has failed."""
+        """Release the folder's lock without committing anything, after a write has failed."""
         self._lock.release()
 
     def _require_own(self) -> None:
@@ -124,7 +124,7 @@ class TrialFolder:
             raise OutputError(f"{self.path} holds the trials of another policy. Give each policy a folder of its own.")
 
     def _open(self) -> None:
-        """Continue after the last committed step. What a kill left beyond it is overwritten."""
+        """Open the arrays to append after the last committed step. Rows left by a killed process are overwritten."""
         path, spec, action = self.path, self._spec, (self._spec.action.shape, "<f4")
         replace_json(path / ".zattrs", self._attributes)
         (path / APPENDING).touch()

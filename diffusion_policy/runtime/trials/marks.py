@@ -62,10 +62,10 @@ def require_outcome(success: object) -> bool:
 
 
 def mark_trial(folder: str | os.PathLike[str], success: bool | None, trial: int | None = None) -> int:
-    """Mark a trial, by default the latest, and return its number. None takes its mark away.
+    """Mark a trial, by default the latest, as a success or a failure, and return its number. None removes the mark.
 
-    Changing a mark takes the trial's number. The run that was just made may have left no trial, and the latest is then
-    an earlier one.
+    Reversing a mark requires `trial`. If the last run recorded no step, the latest trial belongs to an earlier run, and
+    would be changed by mistake.
     """
     path = Path(folder).expanduser()
     success = None if success is None else require_outcome(success)
@@ -93,7 +93,7 @@ def read_marks(folder: Path) -> list[bool | None]:
 
 
 def tally(folder: Path) -> str:
-    """The score so far, as a sentence."""
+    """A sentence that gives the successes among the marked trials in `folder`, and lists the unmarked trials."""
     marks = read_marks(folder)
     unmarked = [trial for trial, success in enumerate(marks) if success is None]
     rest = f" Not marked: {', '.join(map(str, unmarked[-10:]))}{' and others' * (len(unmarked) > 10)}." * bool(unmarked)
@@ -118,7 +118,7 @@ def mark_from_keyboard(folder: Path) -> None:
 
 
 def ask_about(folder: Path, trials: Sequence[int]) -> None:
-    """Ask how each of these trials went."""
+    """Ask on the terminal whether each of `trials` succeeded, and store the marks."""
     with suppress(EOFError, KeyboardInterrupt, OSError):
         for trial in trials:
             question = f"Did trial {trial} in {folder} succeed? Type s, f, or nothing to mark it later: "

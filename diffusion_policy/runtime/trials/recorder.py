@@ -1,4 +1,4 @@
-"""Recording beside a control loop. The loop only hands over what it already has, and a thread does the rest."""
+"""Recording trials without blocking a control loop. The loop only queues its arrays, and a thread writes them."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ from diffusion_policy.spec import Spec
 log = logging.getLogger(__name__)
 
 COMMIT_S = 0.25
-"""The time between commits, which is about what a kill loses."""
+"""The seconds between commits to disk, which is about how much recording a killed process loses."""
 MOST_WAITING_BYTES = 2**27
 """Beyond this backlog steps are dropped, as the loop must not wait. It is over 2 s of two VGA cameras at 30 Hz."""
 
@@ -54,7 +54,7 @@ class Recorder:
         self._dropping = self._closing = self._unsaved = False
         self._committed_at = 0.0
         self._stopped: str | None = None
-        """Why nothing more is recorded."""
+        """The reason why the recording has stopped, or None while it runs."""
         self._wake, self._finished = threading.Event(), Future[None]()
         self._thread = threading.Thread(target=self._work, name="recorder", daemon=True)
         self._thread.start()
@@ -68,7 +68,7 @@ class Recorder:
 
     @classmethod
     def taking_over(cls, place: str, open_destination: Callable[[], Destination], spec: Spec) -> Self:
-        """A recorder that first closes this process's earlier one for `place`, so each trial may have a controller."""
+        """Make a recorder, first closing this process's earlier one for `place`: each trial may have a controller."""
         if earlier := _recording.get(place):
             earlier.close()
         _recording[place] = recorder = cls(open_destination(), spec)
@@ -209,7 +209,7 @@ class TrialLog:
         self._add(Sent(self._time_s(), commands))
 
     def event(self, kind: Literal["alarm", "hold", "pause", "error"], message: str, cause: str | None = None) -> None:
-        """Record an event. A hold or an error that goes on is listed once."""
+        """Record an event. A hold or an error that lasts for several steps is recorded once."""
         if kind == "alarm" or not self._last_event or self._last_event.kind != kind:
             self._time_s()
             self._add(event := Event(kind, message, cause))
