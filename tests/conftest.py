@@ -21,8 +21,9 @@ from diffusion_policy.datasets.writer import write_episodes
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 WORDS = "go to the red blue green block head for cube fold laundry"
+SIDE = 96
+TINY_UNET = {"denoiser.widths": [8, 16], "condition.width": 16}
 TINY = {
-    "set": {"denoiser.widths": [8, 16], "condition.width": 16},
     "batch_size": 4,
     "auxiliary_batch_size": 4,
     "warmup_steps": 0,
@@ -86,33 +87,139 @@ def pusht_zarr(write_demos, pusht_episodes):
     return write_demos(pusht_episodes)
 
 
+def textured_square(seed, size):
+    """A texture with corners to follow."""
+    cells = np.random.default_rng(seed).integers(130, 256, (size // 3, size // 3, 3), dtype=np.uint8)
+    return cells.repeat(3, 0).repeat(3, 1)
+
+
+def paste(frame, texture, centre):
+    import cv2
+
+    move = np.float32([[1, 0, centre[0] - (len(texture) - 1) / 2], [0, 1, centre[1] - (len(texture) - 1) / 2]])
+    cover = cv2.warpAffine(np.ones(texture.shape, np.float32), move, (SIDE, SIDE))
+    frame[:] = (1 - cover) * frame + cv2.warpAffine(texture.astype(np.float32), move, (SIDE, SIDE))
+
+
+def wander(generator, steps, size):
+    """Smooth, within about [-1, 1]."""
+    rates, phases = generator.uniform(0.06, 0.16, size), generator.uniform(0, 7, size)
+    return np.sin(np.arange(steps)[:, None] * rates + phases)
+
+
+@pytest.fixture(scope="session")
+def room():
+    import cv2
+
+    return cv2.resize(np.random.default_rng(0).integers(20, 70, (12, 12, 3), dtype=np.uint8), (SIDE, SIDE))
+
+
+@pytest.fixture(scope="session")
+def film_arms(room):
+    """Planar arms of two links, known only by their angles. The elbows move too. `hands` holds the true pixels."""
+
+    def film_arms(arms, episodes=6, steps=60, seed=0, room=room, shift=(0, 0)):
+        generator, filmed = np.random.default_rng(seed), []
+        for _ in range(episodes):
+            angles = 0.5 * wander(generator, steps + 1, 2 * arms).reshape(-1, arms, 2) + [-0.5, 1.1]
+            links = 20 * np.stack([np.cos(angles.cumsum(-1)), np.sin(angles.cumsum(-1))], -1)
+            links[:, 1:, :, 0] *= -1
+            places = np.array([[0, 48], [SIDE, 48]])[:arms, None] + links.cumsum(2) + shift
+            frames = np.repeat(room[None], steps, 0)
+            for frame, (elbows, hands) in zip(frames, places.transpose(0, 2, 1, 3), strict=False):
+                for arm in range(arms):
+                    paste(frame, textured_square(arm, 6), elbows[arm])
+                    paste(frame, textured_square(2 + arm, 12), hands[arm])
+            joints = angles.reshape(steps + 1, -1).astype(np.float32)
+            hands = places[:-1, :, 1].reshape(steps, -1).astype(np.float32)
+            filmed.append({"camera": frames, "q": joints[:-1], "action": joints[1:], "hands": hands})
+        return filmed
+
+    return film_arms
+
+
+def film_slider(room, episodes, steps, side, reach):
+    """A hand whose state is its pixel in tenths, moved by velocities, with a switch. It keeps within `reach` pixels."""
+    generator, filmed = np.random.default_rng(0), []
+    for _ in range(episodes):
+        path = 2 * reach + reach * wander(generator, steps + 1, 2)
+        frames = np.repeat(room[None], steps, 0)
+        for frame, centre in zip(frames, path, strict=False):
+            paste(frame, textured_square(2, 12), centre)
+        actions = np.float32(np.column_stack([np.diff(path, axis=0) / 5, np.arange(steps) > steps // 2]))
+        filmed.append({"camera": frames[:, :side, :side].copy(), "q": np.float32(10 * path[:-1]), "action": actions})
+    return filmed
+
+
+@pytest.fixture(scope="session")
+def slider_zarr(write_demos, room):
+    return write_demos(film_slider(room, episodes=4, steps=60, side=SIDE, reach=22))
+
+
+@pytest.fixture(scope="session")
+def tiny_episodes(room):
+    """Ten episodes of 24 steps with a camera and a state. They are small, but the default recipe finds their hand."""
+    return film_slider(room, episodes=10, steps=24, side=48, reach=12)
+
+
+@pytest.fixture(scope="session")
+def tiny_zarr(write_demos, tiny_episodes):
+    return write_demos(tiny_episodes)
+
+
+@pytest.fixture
+def tiny_history(tiny_episodes):
+    return {key: np.stack([episode[key][4:6] for episode in tiny_episodes]) for key in ("camera", "q")}
+
+
 @pytest.fixture(scope="session")
 def train_tiny(tmp_path_factory):
-    """`train` with a network that takes milliseconds, for three updates unless a budget is given."""
+    """`train` for three small updates, unless a budget is given. Naming a preset also shrinks its UNet."""
 
     def train_tiny(data, **changes):
         budget = {} if changes.keys() & {"minutes", "epochs"} else {"steps": 3}
-        if "init" not in changes:
-            changes.setdefault("preset", "fast")
         changes.setdefault("out", tmp_path_factory.mktemp("run"))
-        unet = changes.get("denoiser") != "transformer" and changes.get("preset") != "arm"
-        changes["set"] = (TINY["set"] if unet else {}) | changes.get("set", {})
+        unet = changes.get("preset", "arm") != "arm" and changes.get("denoiser") != "transformer"
+        changes["set"] = (TINY_UNET if unet else {}) | changes.get("set", {})
         return diffusion_policy.train(data, progress=False, **TINY | budget | changes)
 
     return train_tiny
 
 
 @pytest.fixture(scope="session")
+def train_default(train_tiny, tiny_zarr):
+    """`train_tiny` with the default recipe on `tiny_zarr`. It skips the search for objects, which takes seconds."""
+    return lambda data=tiny_zarr, **changes: train_tiny(data, set={"objects.count": 0}, **changes)
+
+
+@pytest.fixture(scope="session")
 def tiny_flags():
-    """The same settings as words of a command line."""
-    flags = [word for name in TINY.keys() - {"set"} for word in (f"--{name.replace('_', '-')}", str(TINY[name]))]
-    return ["--set", *(f"{name}={value}" for name, value in TINY["set"].items()), *flags]
+    """The settings of `train_tiny` as words of a command line."""
+    return [word for name, value in TINY.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+@pytest.fixture(scope="session")
+def tiny_unet_flags(tiny_flags):
+    """`tiny_flags` for a preset that has a UNet."""
+    return ["--set", *(f"{name}={value}" for name, value in TINY_UNET.items()), *tiny_flags]
+
+
+@pytest.fixture(scope="session")
+def default_flags(tiny_zarr, tiny_flags):
+    """The data and the settings of `train_default` as words of a command line."""
+    return ["--data", str(tiny_zarr), "--set", "objects.count=0", *tiny_flags]
+
+
+@pytest.fixture(scope="session")
+def default_run(train_default):
+    """Shared between tests: copy its folder before changing it."""
+    return train_default(steps=6)
 
 
 @pytest.fixture(scope="session")
 def image_run(train_tiny, pusht_zarr):
     """Shared between tests: copy its folder before changing it."""
-    return train_tiny(pusht_zarr, steps=6)
+    return train_tiny(pusht_zarr, preset="fast", steps=6)
 
 
 @pytest.fixture(scope="session")

@@ -41,7 +41,9 @@ gymnasium.register("Slider-v0", Slider, max_episode_steps=10)
 @pytest.fixture(scope="module")
 def slider_run(train_tiny, write_demos):
     values = np.random.default_rng(0).uniform(2, 3, (40, 2)).astype(np.float32)
-    return train_tiny(write_demos([{"x": values[:, :1], "action": values[:, 1:]}]), env="Slider-v0", rollouts=2)
+    return train_tiny(
+        write_demos([{"x": values[:, :1], "action": values[:, 1:]}]), preset="fast", env="Slider-v0", rollouts=2
+    )
 
 
 def test_nothing_is_clipped_to_a_box_that_the_demonstrations_leave(slider_run):
@@ -127,7 +129,7 @@ def test_a_real_arm_driven_by_velocities_stops_and_refuses_degrees(train_tiny, t
 def test_a_quaternion_that_nobody_named_is_learnt_as_a_rotation(train_tiny, write_demos):
     turns = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
     turns /= np.linalg.norm(turns, axis=1, keepdims=True)
-    policy = train_tiny(write_demos([{"x": turns[::-1, :2], "action": turns}])).policy
+    policy = train_tiny(write_demos([{"x": turns[::-1, :2], "action": turns}]), preset="fast").policy
     assert np.linalg.norm(policy.predict({"x": turns[None, :2, :2]}), axis=2) == pytest.approx(1)
     controller = policy.controller(0, blend=2)
     sent = np.array([controller.act({"x": [0, 0]}) for _ in range(20)])

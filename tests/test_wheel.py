@@ -46,9 +46,9 @@ def test_the_wheel_holds_the_three_typed_packages_and_nothing_else(site):
     assert all((site / name / "py.typed").is_file() for name in packages)
 
 
-def test_the_wheel_trains_and_evaluates_without_the_checkout_or_system_programs(site, tmp_path, tiny_flags):
+def test_the_wheel_trains_and_evaluates_without_the_checkout_or_system_programs(site, tmp_path, tiny_unet_flags):
     done = subprocess.run(
-        [sys.executable, "-B", "-c", SCRIPT, CHECKOUT, site, *tiny_flags],
+        [sys.executable, "-B", "-c", SCRIPT, CHECKOUT, site, *tiny_unet_flags],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": str(site), "PATH": ""},
         capture_output=True,

@@ -47,8 +47,8 @@ def test_every_public_name_resolves():
     assert [getattr(diffusion_policy, name).__name__ for name in diffusion_policy.__all__] == diffusion_policy.__all__
 
 
-def test_train_then_eval_with_default_folders(command, pusht_zarr, tiny_flags, short_episodes):
-    flags = ["--preset=state", "--steps=2", "--no-symmetry", "--env-kwargs", '{"legacy": false}', *tiny_flags]
+def test_train_then_eval_with_default_folders(command, pusht_zarr, tiny_unet_flags, short_episodes):
+    flags = ["--preset=state", "--steps=2", "--no-symmetry", "--env-kwargs", '{"legacy": false}', *tiny_unet_flags]
     done = command("train", "--data", pusht_zarr, *flags)
     assert done.status == 0 and "Recognised Push-T" in done.err
     run = Path("runs/state")
@@ -89,7 +89,7 @@ def test_recorded_rollouts_are_labelled_replay_and_train(command, state_run, tra
         np.testing.assert_allclose(state, env.state, atol=1e-3)
         np.testing.assert_array_equal(frame, env.render())
         env.step(action)
-    config = train_tiny("rollouts.zarr", steps=1).policy.config
+    config = train_tiny("rollouts.zarr", preset="fast", steps=1).policy.config
     assert config.environment.kwargs == {"goal_pose": [200, 200, 0]}
     assert config.training["data"]["source"] == "policy rollouts"
 
@@ -127,25 +127,27 @@ def served(write_demos, pusht_episodes, monkeypatch, tmp_path):
         thread.join()
 
 
-def test_the_human_demonstrations_are_downloaded_once(command, served, tiny_flags, monkeypatch):
+def test_the_human_demonstrations_are_downloaded_once(command, served, tiny_unet_flags, monkeypatch):
     path, requests = served
     with open_source(path) as source:
         monkeypatch.setattr(
             "diffusion_policy.tasks.pusht.files.HUMAN_DIGEST", digest(source, ("action", "state", "img"))
         )
-    runs = [command("train", "--data", "pusht-human", "--preset", "state", "--steps", 1, *tiny_flags) for _ in range(2)]
+    runs = [
+        command("train", "--data", "pusht-human", "--preset", "state", "--steps", 1, *tiny_unet_flags) for _ in range(2)
+    ]
     assert [(done.status, "Downloading" in done.err) for done in runs] == [(0, True), (0, False)]
     assert requests == ["/pusht.zip"]
     assert diffusion_policy.load("runs/state-2").config.training["data"]["name"] == "pusht-human"
 
 
 @pytest.mark.usefixtures("served")
-def test_other_arrays_do_not_pass_for_the_human_demonstrations(command, tiny_flags, tmp_path, files_in):
-    done = command("train", "--data", "pusht-human", "--steps", 1, *tiny_flags)
+def test_other_arrays_do_not_pass_for_the_human_demonstrations(command, tiny_unet_flags, tmp_path, files_in):
+    done = command("train", "--data", "pusht-human", "--steps", 1, *tiny_unet_flags)
     assert done.status == 2 and "not those of the published demonstrations" in done.err
     assert not files_in(tmp_path)
 
 
-def test_the_next_command_skips_the_episodes_that_training_did(command, pusht_zarr, tiny_flags, blank_plots):
-    flags = ["--preset", "state", "--env", "none", "--steps", 1, "--skip-episodes", "3,7", *tiny_flags]
-    assert command("train", "--data", pusht_zarr, *flags).out.endswith("--skip-episodes 3,7\n")
+def test_the_next_command_skips_the_episodes_that_training_did(command, default_flags, blank_plots):
+    flags = ["--steps", 1, "--skip-episodes", "3,7", *default_flags]
+    assert command("train", *flags).out.endswith("--skip-episodes 3,7\n")

@@ -55,8 +55,8 @@ def test_episodes_that_training_left_out_stay_out_and_no_task_is_denied(follow, 
     assert "no task" not in trained.err and "no simulator" in trained.err
 
 
-def test_an_output_that_is_called_like_a_bundled_policy_or_dataset(follow, pusht_zarr, tiny_flags, short_episodes):
-    flags = ["--preset", "state", "--steps", "1", "--out", "pusht-state", *tiny_flags]
+def test_an_output_that_is_called_like_a_bundled_policy_or_dataset(follow, pusht_zarr, tiny_unet_flags, short_episodes):
+    flags = ["--preset", "state", "--steps", "1", "--out", "pusht-state", *tiny_unet_flags]
     follow("train", "--data", pusht_zarr, *flags, more=["--episodes", "1", "--videos", "0"])
     assert "episodes: 10" in follow("convert", pusht_zarr, "pusht-bundled")[1].out
 
@@ -82,7 +82,7 @@ def test_after_an_export(follow, state_run, monkeypatch):
     assert "Serving" in follow("export", state_run.out, more=["--port", "0"])[1].out
 
 
-def test_after_recording_and_correcting(follow, state_run, pusht_episodes, tiny_flags, monkeypatch):
+def test_after_recording_and_correcting(follow, state_run, pusht_episodes, monkeypatch):
     def record(*arguments, **_):
         """Stand in for a person at the mouse. test_mouse.py tests the real thing."""
         with diffusion_policy.EpisodeWriter(arguments[-1]) as writer:

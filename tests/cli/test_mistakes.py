@@ -46,7 +46,7 @@ def test_bad_data(refused, tiny_flags, columns, ends, cause):
         root.create_array(f"data/{key}", data=values, chunks=(8, 3))
     if ends is not None:
         root.create_array("meta/episode_ends", data=np.array(ends, np.int64), chunks=(8,))
-    refused(cause, "train", "--data", "demos.zarr", "--preset", "fast", "--steps", 1, "--out", "run", *tiny_flags)
+    refused(cause, "train", "--data", "demos.zarr", "--steps", 1, "--out", "run", *tiny_flags)
 
 
 @pytest.mark.parametrize(
@@ -73,22 +73,31 @@ def test_things_that_do_not_exist(refused, words, cause):
         ("--minutes -1", "minutes is -1"),
         ("--seed -1", "seed is -1"),
         ("--pred-horizon 4 --action-horizon 4", "1 to 3"),
-        ("--set denoiser.widths=[12]", "multiple of 8"),
         ("--set denoiser.layers=4", "no setting 'denoiser.layers' in this policy"),
         ("--encoder eyes", "no 'eyes' among the encoders"),
         ("--encoder body", "no 'body' among the encoders. Use one of hand, compact"),
-        ("--no-body-frame --set encoder.features=[]", "no setting 'encoder.features'"),
         ("--init=", "name is empty"),
         ("--skip-episodes 1 --skip-episodes 2", "given twice"),
         ("--objective flow --sampler ddim", "does not suit"),
         ("--device abacus", "no device 'abacus'"),
         ("--env cartpole", "no environment 'cartpole'"),
-        ('--env-kwargs {"gravity":1}', "no option 'gravity'"),
-        ('--env-kwargs {"goal_pose":[1,2]}', "goal_pose"),
         ('--env none --env-kwargs {"legacy":true}', "need an environment"),
     ],
 )
-def test_bad_training_flags(refused, pusht_zarr, flags, cause):
+def test_bad_training_flags(refused, tiny_zarr, flags, cause):
+    refused(cause, "train", "--data", tiny_zarr, "--steps", 1, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--set denoiser.widths=[12]", "multiple of 8"),
+        ("--no-body-frame --set encoder.features=[]", "no setting 'encoder.features'"),
+        ('--env-kwargs {"gravity":1}', "no option 'gravity'"),
+        ('--env-kwargs {"goal_pose":[1,2]}', "goal_pose"),
+    ],
+)
+def test_bad_training_flags_for_push_t(refused, pusht_zarr, flags, cause):
     refused(cause, "train", "--data", pusht_zarr, "--steps", 1, "--rollouts", 0, *flags.split())
 
 
@@ -132,7 +141,7 @@ def test_a_policy_for_another_task(refused, train_tiny, write_demos):
     refused("Push-T takes 2", "eval", run.out, "--out", "scores", "--env", "pusht")
 
 
-@pytest.mark.parametrize("share", [0, 0.5, 0.999])
+@pytest.mark.parametrize("fraction", [0, 0.5, 0.999])
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -142,26 +151,26 @@ def test_a_policy_for_another_task(refused, train_tiny, write_demos):
         ("settings.json", "train --resume --out run"),
     ],
 )
-def test_a_truncated_file(refused, state_run, name, words, share):
-    path = Path(shutil.copytree(state_run.out, "run"), name)
+def test_a_truncated_file(refused, default_run, name, words, fraction):
+    path = Path(shutil.copytree(default_run.out, "run"), name)
     content = path.read_bytes().rstrip()
-    path.write_bytes(content[: int(share * len(content))])
+    path.write_bytes(content[: int(fraction * len(content))])
     refused(f"{path.name} is truncated", *words.split())
 
 
 @pytest.mark.parametrize(
     ("out", "cause"), [("used", "not empty"), ("used/notes", "as a file"), ("used/notes/x", "Cannot create")]
 )
-def test_a_used_output_path(refused, state_run, pusht_zarr, tiny_flags, out, cause):
+def test_a_used_output_path(refused, state_run, default_flags, out, cause):
     Path("used").mkdir()
     Path("used/notes").write_text("keep")
-    train = ["train", "--data", pusht_zarr, "--preset", "state", "--steps", 1, "--out", out, *tiny_flags]
+    train = ["train", "--steps", 1, "--out", out, *default_flags]
     refused(cause, *train)
     refused(cause, *train, "--resume")
     refused(cause, "eval", state_run.out, "--episodes", 1, "--out", out)
     refused("already exists|Cannot write", "record", "--policy", state_run.out, "--episodes", 1, "--out", out)
 
 
-def test_training_again_into_a_run_suggests_resuming(refused, state_run, pusht_zarr):
-    shutil.copytree(state_run.out, "run")
-    refused("--resume", "train", "--data", pusht_zarr, "--steps", 1, "--out", "run")
+def test_training_again_into_a_run_suggests_resuming(refused, default_run, tiny_zarr):
+    shutil.copytree(default_run.out, "run")
+    refused("--resume", "train", "--data", tiny_zarr, "--steps", 1, "--out", "run")

@@ -107,7 +107,7 @@ def test_mouse_episodes_survive_retry_pause_and_a_kill_and_then_train(sit, tmp_p
 
     summary = json.loads(command("inspect", out, "--json").out)
     assert (summary["episodes"], summary["source"]) == (2, "mouse")
-    assert train_tiny(out).policy.config.environment.id == "pusht"
+    assert train_tiny(out, preset="fast").policy.config.environment.id == "pusht"
 
 
 def test_an_episode_that_reaches_the_goal_is_kept_without_a_key(sit, tmp_path):

@@ -1,4 +1,4 @@
-"""What the server does for its clients: other names, a default prompt, a gentle pace, and trials."""
+"""What the server does for its clients: other names, a default prompt, a slower pace, and trials."""
 
 import io
 import json

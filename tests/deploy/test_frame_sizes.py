@@ -38,7 +38,7 @@ def test_openpis_client_may_send_large_or_padded_frames(train_tiny, write_demos,
         pytest.skip("needs openpi-client in an environment of its own: make .venv-openpi/.ready")
     places = np.random.default_rng(0).random((3, 20, 1), np.float32)
     episodes = [{"front": np.stack([scene(30, 40, x) for x in each]), "action": each} for each in places]
-    policy = train_tiny(write_demos(episodes), obs_horizon=1, steps=30).policy
+    policy = train_tiny(write_demos(episodes), preset="fast", obs_horizon=1, steps=30).policy
     np.savez(tmp_path / "step.npz", front=scene(480, 640))
     with diffusion_policy.PolicyServer(policy, port=0) as server:
         words = [server.url.rpartition(":")[2], tmp_path / "step.npz", tmp_path / "actions.npy"]

@@ -20,7 +20,7 @@ def test_an_installed_packages_encoder_trains_reloads_and_exports(train_tiny, pu
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(tmp_path / "site")
-        run = train_tiny(pusht_zarr, encoder="patches", set={"encoder.patch": 8}, sampling_steps=1)
+        run = train_tiny(pusht_zarr, preset="fast", encoder="patches", set={"encoder.patch": 8}, sampling_steps=1)
         policy, expected = diffusion_policy.load(run.out, device="cpu"), run.policy.predict(history, seed=0)
         assert policy.network.encoders[0].backbone[0].kernel_size == (8, 8)
         np.testing.assert_array_equal(policy.predict(history, seed=0), expected)
@@ -43,7 +43,7 @@ def test_frozen_and_unused_weights_stay_as_they_are_and_the_run_resumes(train_ti
 
     lookup = kinds.lookup
     monkeypatch.setattr(kinds, "lookup", lambda table, name: Frozen if name == "frozen" else lookup(table, name))
-    run = train_tiny(pusht_zarr, encoder="frozen", crop_ratio=1)
+    run = train_tiny(pusht_zarr, preset="fast", encoder="frozen", crop_ratio=1)
     first, _, second = run.policy.network.encoders[0].backbone
     assert (first.weight == 1e-3).all() and (second.unused == 1).all()
     assert diffusion_policy.train(out=run.out, resume=True, progress=False).steps == 3

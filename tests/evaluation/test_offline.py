@@ -28,7 +28,7 @@ def ramp_run(train_tiny, write_demos):
         "batch_size": 32,
         "holdout": 0.2,
     }
-    return train_tiny(write_demos(ramps(40, 0)), steps=200, relative_actions=False, **sizes)
+    return train_tiny(write_demos(ramps(40, 0)), preset="fast", steps=200, relative_actions=False, **sizes)
 
 
 def test_new_data_gives_the_error_its_baseline_and_what_each_camera_adds(ramp_run, write_demos, command, tmp_path):

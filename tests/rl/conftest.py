@@ -33,7 +33,7 @@ def aimless(train_tiny, write_demos, pointer):
     random = np.random.default_rng(0)
     episodes = [{name: random.uniform(-1, 1, (20, 1)).astype("f4") for name in ("observation", "action")} for _ in "ab"]
     shape = {"obs_horizon": 1, "pred_horizon": 2, "action_horizon": 2, "relative_actions": False}
-    return train_tiny(write_demos(episodes), env=pointer, **shape).out
+    return train_tiny(write_demos(episodes), preset="fast", env=pointer, **shape).out
 
 
 @pytest.fixture(scope="session")

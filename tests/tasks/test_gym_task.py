@@ -88,7 +88,7 @@ def test_a_mismatch_is_explained(options, cause):
 def pendulum_run(train_tiny, write_demos):
     values = np.random.default_rng(0).uniform(-1, 1, (40, 4)).astype(np.float32)
     data = write_demos([{"sensors": values[:, :3], "action": values[:, 3:]}])
-    return train_tiny(data, env="Pendulum-v1", env_kwargs={"max_episode_steps": 10}, rollouts=2)
+    return train_tiny(data, preset="fast", env="Pendulum-v1", env_kwargs={"max_episode_steps": 10}, rollouts=2)
 
 
 def test_a_box_environment_is_remembered_and_checked_in_training(pendulum_run):
@@ -112,7 +112,7 @@ def test_a_checkpoint_cannot_import_a_module_but_its_user_can(pendulum_run, comm
 
 
 def test_pusht_as_an_unknown_task_plays_with_a_key_mapping(train_tiny, pusht_zarr, short_episodes):
-    run = train_tiny(pusht_zarr, env="none", observe=["img", "state[0:2]"])
+    run = train_tiny(pusht_zarr, preset="fast", env="none", observe=["img", "state[0:2]"])
     with pytest.raises(UserError, match="--data"):
         evaluate(run.policy, 1)
     mapped = evaluate(run.policy, 2, seed=50_000, env="pusht", env_keys={"img": "image", "state[0:2]": "agent_pos"})

@@ -1,7 +1,7 @@
 import diffusion_policy
 
 
-def test_the_callback_gets_all_the_metrics_once_and_cannot_change_them(train_tiny, pusht_zarr, blank_plots):
+def test_the_callback_gets_all_the_metrics_once_and_cannot_change_them(train_default, blank_plots):
     lines, calls = {}, []
 
     def on_metrics(metrics):
@@ -9,7 +9,7 @@ def test_the_callback_gets_all_the_metrics_once_and_cannot_change_them(train_tin
         lines.setdefault(metrics["step"], {}).update(metrics)
         metrics.clear()
 
-    run = train_tiny(pusht_zarr, preset="state", steps=4, checks=2, on_metrics=on_metrics)
+    run = train_default(steps=4, checks=2, on_metrics=on_metrics)
     assert list(lines.values()) == run.metrics and len(calls) == len(set(calls))
     assert {(2, "action_error"), (4, "action_error"), (4, "loss")} <= set(calls)
 

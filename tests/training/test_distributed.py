@@ -52,11 +52,11 @@ def weights(out):
 
 
 @pytest.mark.parametrize("frame", ["--body-frame", "--no-body-frame"])
-def test_two_processes_make_the_update_that_one_makes(pusht_zarr, tiny_flags, command, tmp_path, frame):
+def test_two_processes_make_the_update_that_one_makes(pusht_zarr, tiny_unet_flags, command, tmp_path, frame):
     flags = [
         "--data",
         pusht_zarr,
-        *tiny_flags,
+        *tiny_unet_flags,
         "--steps",
         3,
         "--precision",
@@ -83,20 +83,8 @@ def test_two_processes_make_the_update_that_one_makes(pusht_zarr, tiny_flags, co
     assert distance("one") < 1e-5 < 5e-4 < distance("other")
 
 
-def test_a_killed_team_resumes_to_the_same_weights(arm_zarr, tiny_flags, tmp_path):
-    flags = [
-        "--data",
-        arm_zarr,
-        *tiny_flags,
-        "--preset",
-        "fast",
-        "--crop-ratio",
-        0.8,
-        "--steps",
-        60,
-        "--save-every-s",
-        0,
-    ]
+def test_a_killed_pair_of_processes_resumes_to_the_same_weights(default_flags, tmp_path):
+    flags = [*default_flags, "--steps", 30, "--save-every-s", 0]
     finish(launch(*flags, "--out", tmp_path / "whole"))
     process = launch(*flags, "--out", tmp_path / "cut")
     while not (tmp_path / "cut/checkpoint/config.json").exists():

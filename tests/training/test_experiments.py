@@ -39,7 +39,7 @@ def tuesday(write_demos):
 
 @pytest.fixture(scope="module")
 def first(train_tiny, monday):
-    return train_tiny(monday, preset="arm", holdout_episodes=[3, 7])
+    return train_tiny(monday, holdout_episodes=[3, 7])
 
 
 def test_named_episodes_are_the_ones_held_out(first, train_tiny, monday, tuesday, command):
@@ -54,9 +54,9 @@ def test_named_episodes_are_the_ones_held_out(first, train_tiny, monday, tuesday
 def test_fine_tuning_keeps_them_held_out_and_forgetting_is_measured(
     first, train_tiny, monday, tuesday, command, caplog
 ):
-    alone = train_tiny(tuesday, preset="arm", init=first.out, holdout=0)
+    alone = train_tiny(tuesday, init=first.out, holdout=0)
     with caplog.at_level(logging.INFO, "diffusion_policy"):
-        both = train_tiny([tuesday, monday], preset="arm", init=alone.out)
+        both = train_tiny([tuesday, monday], init=alone.out)
     assert unseen(both.policy, monday) == [3, 7] and "held out 7,11 too" in caplog.text
     practice = load_demonstrations(both.policy, (str(tuesday), str(monday)), CPU).data
     assert practice.trained_on == both.policy.config.trained_on
@@ -65,8 +65,8 @@ def test_fine_tuning_keeps_them_held_out_and_forgetting_is_measured(
     assert json.loads(command("compare", "before", "after", "--json").out)["episodes"] == 2
 
 
-def test_a_share_of_the_new_episodes_joins_them_and_resuming_keeps_the_split(first, train_tiny, monday, tuesday):
-    run = train_tiny([monday, tuesday], preset="arm", init=first.out, holdout=0.25, max_episodes=12)
+def test_a_fraction_of_the_new_episodes_joins_them_and_resuming_keeps_the_split(first, train_tiny, monday, tuesday):
+    run = train_tiny([monday, tuesday], init=first.out, holdout=0.25, max_episodes=12)
     assert len(run.policy.config.held_out) == 3 and set(first.policy.config.held_out) < set(run.policy.config.held_out)
     stored = json.loads((run.out / "settings.json").read_text())
     settings = {name: stored[name] for name in stored.keys() - {"format_version", "command", "data_fingerprint"}}
@@ -75,25 +75,25 @@ def test_a_share_of_the_new_episodes_joins_them_and_resuming_keeps_the_split(fir
 
 
 def test_training_on_them_has_to_be_asked_for_and_is_warned_of(first, train_tiny, monday, caplog):
-    run = train_tiny(monday, preset="arm", init=first.out, holdout=0)
+    run = train_tiny(monday, init=first.out, holdout=0)
     assert unseen(run.policy, monday) == [] and "held out of episodes 3,7" in caplog.text
     with pytest.raises(UserError, match="add --holdout 0"):
-        train_tiny(monday, preset="arm", init=first.out, episodes="3,7")
+        train_tiny(monday, init=first.out, episodes="3,7")
 
 
 def test_a_policy_that_does_not_record_them_gets_the_flag_to_add(train_tiny, monday, tuesday, caplog):
-    file = train_tiny(monday, preset="arm", holdout_episodes="5,11").out / "checkpoint/config.json"
+    file = train_tiny(monday, holdout_episodes="5,11").out / "checkpoint/config.json"
     file.write_text(json.dumps({key: each for key, each in json.loads(file.read_text()).items() if key != "held_out"}))
-    train_tiny([monday, tuesday], preset="arm", init=file.parent)
+    train_tiny([monday, tuesday], init=file.parent)
     assert "add --holdout-episodes 5,11." in caplog.text
 
 
-@pytest.mark.parametrize(("weights", "share"), [((), 0.25), ((1, 1), 0.5), ((1, 9), 0.9)])
-def test_each_dataset_gets_its_share_of_the_batches(monday, tuesday, weights, share):
+@pytest.mark.parametrize(("weights", "fraction"), [((), 0.25), ((1, 1), 0.5), ((1, 9), 0.9)])
+def test_each_dataset_gets_its_fraction_of_the_batches(monday, tuesday, weights, fraction):
     given = {"data": [str(monday), str(tuesday)], "data_weights": weights, "holdout": 0, "trim_idle": False}
     learner = prepare(given, ProcessGroup(CPU))[0]
     rows = torch.cat([learner.data.training[learner._windows(step), 0] for step in range(10)])
-    assert (rows >= 12 * 24).float().mean() == pytest.approx(share, abs=0.01)
+    assert (rows >= 12 * 24).float().mean() == pytest.approx(fraction, abs=0.01)
 
 
 def test_a_fraction_of_under_one_window_a_pass_is_still_drawn():

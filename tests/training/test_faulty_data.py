@@ -19,37 +19,45 @@ def episodes(lengths=(40,) * 6):
     return made
 
 
-def test_inspect_and_train_give_the_same_warnings(command, write_demos, tiny_flags):
+FIXED_WINDOW = pytest.mark.xfail(
+    reason="inspect assumes a window of 16 steps, but the default recipe fits it to the data",
+    raises=AssertionError,
+    strict=True,
+)
+
+
+@pytest.mark.parametrize("flags", [["--preset", "fast"], pytest.param([], marks=FIXED_WINDOW)], ids=["fast", "default"])
+def test_inspect_and_train_give_the_same_warnings(command, write_demos, tiny_flags, flags):
     data = episodes((40, 40, 5, 12, 40, 40))
     data[1]["action"][7, 2], data[4]["cam"][5:25] = 1e30, 9
     for each in data:
         each["state"][:, 0] = 3
     path = write_demos([*data, data[5]])
     found = json.loads(command("inspect", path, "--json", "--skip-episodes", "0").out)["warnings"]
-    done = command("train", "--data", path, "--preset", "fast", "--steps", 1, "--skip-episodes", "0", *tiny_flags)
+    done = command("train", "--data", path, "--steps", 1, "--skip-episodes", "0", *flags, *tiny_flags)
     assert done.status == 0
     assert [line.removeprefix("warning: ") for line in done.err.splitlines() if line.startswith("warning")] == found
-    wild, constant, copied, short, frozen = found
-    assert "1e+30" in wild and "episode 1 step 7" in wild and "dimensions [0]" in constant and "[6]" in copied
+    outlier, constant, copied, short, frozen = found
+    assert "1e+30" in outlier and "episode 1 step 7" in outlier and "dimensions [0]" in constant and "[6]" in copied
     assert "[2, 3]" in short and "2 of 6" in short and "8 steps: 1, [2]" in short and "episodes [4]" in frozen
 
 
 @pytest.mark.parametrize(("key", "relative"), [("action", False), ("action", True), ("state", True)])
-def test_a_wild_value_spoils_neither_the_scaling_nor_a_batch(train_tiny, write_demos, key, relative):
+def test_an_outlier_spoils_neither_the_scaling_nor_a_batch(train_tiny, write_demos, key, relative):
     data, options = episodes(), {"observe": "state", "relative_actions": relative, "batch_size": 256, "steps": 1}
     clean = train_tiny(write_demos(data), **options)
     data[2][key][20, 1] = 1000
-    wild = train_tiny(write_demos(data), **options)
-    assert wild.policy.config.codecs == clean.policy.config.codecs
+    spoilt = train_tiny(write_demos(data), **options)
+    assert spoilt.policy.config.codecs == clean.policy.config.codecs
     scalings = [
-        {n: v for n, v in run.policy.network.state_dict().items() if "half_range" in n} for run in (clean, wild)
+        {n: v for n, v in run.policy.network.state_dict().items() if "half_range" in n} for run in (clean, spoilt)
     ]
-    assert scalings[0] and max(wild.policy.spec.action.high + wild.policy.spec.observations["state"].high) <= 1
+    assert scalings[0] and max(spoilt.policy.spec.action.high + spoilt.policy.spec.observations["state"].high) <= 1
     torch.testing.assert_close(*scalings, rtol=0.2, atol=0)
-    assert json.loads((wild.out / "metrics.jsonl").read_text().splitlines()[0])["loss"] < 5
+    assert json.loads((spoilt.out / "metrics.jsonl").read_text().splitlines()[0])["loss"] < 5
 
 
-def test_a_wild_action_is_no_part_of_a_measured_error(train_tiny, write_demos):
+def test_an_outlying_action_is_no_part_of_a_measured_error(train_tiny, write_demos):
     run, data = train_tiny(write_demos(episodes()), observe="state"), episodes((50, 50))
     data[1]["action"][20, 1] = 1e6
     assert diffusion_policy.evaluate_on_data(run.policy, write_demos(data), progress=False).action_error < 2

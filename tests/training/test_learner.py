@@ -27,20 +27,28 @@ def test_a_hindsight_goal_is_a_later_pose_of_the_same_episode(write_demos):
 
 def test_two_networks_side_by_side_learn_what_they_learn_in_turn(train_tiny, pusht_zarr):
     threads = torch.get_num_threads()
-    one, two = (train_tiny(pusht_zarr, steps=5, threads=count).policy.network.state_dict() for count in (1, 2))
+    one, two = (
+        train_tiny(pusht_zarr, preset="fast", steps=5, threads=count).policy.network.state_dict() for count in (1, 2)
+    )
     torch.testing.assert_close(one, two, atol=0, rtol=0)
     assert torch.get_num_threads() == threads
 
 
 @pytest.mark.parametrize(
-    ("preset", "changes"), [("fast", {}), ("fast", {"body_frame": False, "frames_in_memory_gb": 0}), ("classic", {})]
+    ("data", "changes"),
+    [
+        ("tiny_zarr", {"set": {"objects.count": 0}}),
+        ("pusht_zarr", {"preset": "fast"}),
+        ("pusht_zarr", {"preset": "fast", "body_frame": False, "frames_in_memory_gb": 0}),
+        ("pusht_zarr", {"preset": "classic"}),
+    ],
 )
-def test_an_update_never_reads_a_value_back_from_its_device(pusht_zarr, monkeypatch, request, preset, changes):
+def test_an_update_never_reads_a_value_back_from_its_device(monkeypatch, request, data, changes):
     """A meta tensor has no values, so what would make a GPU wait raises instead."""
     request.addfinalizer(schedule.cache_clear)  # The shared one follows its input to the device.
     adamw = torch.optim.AdamW
     monkeypatch.setattr(torch.optim, "AdamW", lambda *args, fused, **options: adamw(*args, **options))
-    settings = {"preset": preset, "data": str(pusht_zarr), "batch_size": 4, **changes}
+    settings = {"data": str(request.getfixturevalue(data)), "batch_size": 4, **changes}
     learner, _ = prepare(settings, ProcessGroup(torch.device("meta")))
     assert all(column.is_meta for column in learner.data.columns.values())
     assert all(loss.is_meta for loss in learner.update(0, 1e-3).values())

@@ -17,7 +17,7 @@ def test_trials_at_the_guards_neither_widen_them_nor_pass_for_other_units(
     ]
     names = dict.fromkeys(["state", "action"], SERVO_JOINTS)
     demos = write_demos([{"state": each[:-1], "action": each[1:]} for each in paths], fps=30, names=names)
-    run = train_tiny(demos, preset="state")
+    run = train_tiny(demos)
     policy, before, state = run.policy, run.policy.spec.action, paths[0][0]
     policy.predict = lambda history, **_: np.full((1, 15, 5), 130 if history["state"][0, -1, 0] < 90 else -20)
     controller, sent = policy.controller(record=tmp_path / "trials"), []
@@ -37,7 +37,7 @@ def test_a_trial_adds_no_pause_and_no_start_and_a_paused_one_is_no_data(
 ):
     paths = [np.float32(np.sin(np.arange(41)[:, None] / 5 + seed + np.arange(3))) for seed in range(4)]
     demos = write_demos([{"state": each[:-1], "action": each[1:]} for each in paths], fps=30)
-    run = train_tiny(demos, preset="state")
+    run = train_tiny(demos)
     controller = run.policy.controller(record=tmp_path / "trials", check_observations=False, on_alarm=None)
     for paused in (False, True):
         controller.reset()

@@ -25,7 +25,7 @@ def test_the_spec_comes_from_the_data_and_the_log_says_what_was_chosen(train_tin
     shapes = {name: feature.shape for name, feature in policy.spec.observations.items()}
     assert shapes == {"front": (30, 40, 3), "wrist": (16, 16, 3), "grip": (1,), "joints": (3,)}
     assert "Ignoring timestamp" in caplog.text and "tracks joints" in caplog.text
-    assert policy.predict(arm_history, seed=0).shape == (10, 8, 3)
+    assert policy.predict(arm_history, seed=0).shape == (10, 4, 3)
 
 
 def test_columns_are_chosen_sliced_joined_and_named(train_tiny, arm_zarr):
@@ -41,7 +41,7 @@ def test_columns_are_chosen_sliced_joined_and_named(train_tiny, arm_zarr):
 
 
 def test_cameras_alone_are_enough(train_tiny, arm_zarr, arm_history):
-    assert train_tiny(arm_zarr, observe="front").policy.predict(arm_history, seed=0).shape == (10, 8, 3)
+    assert train_tiny(arm_zarr, observe="front").policy.predict(arm_history, seed=0).shape == (10, 4, 3)
 
 
 def test_an_unclear_action_lists_the_candidates(train_tiny, write_demos, arm_episodes):
@@ -70,7 +70,7 @@ def test_half_turns_are_learnt_and_measured_though_their_signs_flip(train_tiny, 
     noisy = (quaternions + generator.normal(0, 0.01, quaternions.shape)).astype(np.float32)
     data = write_demos([{"q": each, "action": each} for each in noisy])
     settings = {"set": {"denoiser.widths": (32, 32), "denoiser.token_steps": 1}, "batch_size": 32, "steps": 200}
-    run = train_tiny(data, rotations=["q=xyzw", "action=xyzw"], **settings)
+    run = train_tiny(data, preset="fast", rotations=["q=xyzw", "action=xyzw"], **settings)
     chunks = diffusion_policy.load(run.out).predict(
         {"q": np.vstack([turns, -turns])[:, None].repeat(2, 1)}, seed=[0] * 4
     )
@@ -87,7 +87,7 @@ def test_a_task_id_selects_the_behaviour(train_tiny, write_demos, denoiser):
     )
     sizes = {"set": {"denoiser.width": 16, "denoiser.layers": 1} if denoiser == "transformer" else {}, "batch_size": 32}
     policy = train_tiny(
-        data, observe="task_index", denoiser=denoiser, relative_actions=False, steps=200, **sizes
+        data, preset="fast", observe="task_index", denoiser=denoiser, relative_actions=False, steps=200, **sizes
     ).policy
     chunks = policy.predict({"task_index": np.repeat([[[0]], [[1]]], 2, axis=1)}, seed=0)
     np.testing.assert_allclose(chunks.mean((1, 2)), [0, 10], atol=1.5)
@@ -134,7 +134,7 @@ def test_unknown_cameras_get_the_pretrained_preset_and_need_its_file_only_once(
     train_tiny, arm_zarr, imagenet_file, tmp_path
 ):
     file = shutil.copy(imagenet_file, tmp_path)
-    run = train_tiny(arm_zarr, preset=None, observe=["wrist", "joints"], encoder_weights=file)
+    run = train_tiny(arm_zarr, observe=["wrist", "joints"], encoder_weights=file)
     stored, encoder = safetensors.torch.load_file(file), run.policy.network.encoders[0].backbone
     assert run.policy.config.training["settings"]["preset"] == "camera"
     assert torch.equal(encoder.layer3[0].bn1.running_var, stored["layer3.0.bn1.running_var"])
@@ -166,7 +166,7 @@ def test_fine_tuning_starts_from_the_policy_and_keeps_its_scaling(train_tiny, wr
     torch.testing.assert_close(weights(child), weights(parent), atol=1e-5, rtol=0)
     assert len(child.policy.config.trained_on) == 10
     with pytest.raises(UserError, match="decides its parts"):
-        train_tiny(later, init=parent.out, set={"denoiser.widths": (16, 16)})
+        train_tiny(later, init=parent.out, set={"denoiser.width": 16})
     with pytest.raises(UserError, match="has no 'grip'"):
         train_tiny(write_demos([{key: arm_episodes[0][key] for key in ("joints", "action")}]), init=parent.out)
     shutil.rmtree(parent.out)
@@ -178,30 +178,30 @@ def test_a_bundled_policy_fine_tunes(pusht_zarr, tmp_path):
     assert diffusion_policy.evaluate(run.policy, 2, seed=50_000, sim="fast", progress=False).score > 0.5
 
 
-def test_tensorboard_reads_the_metrics(train_tiny, arm_zarr):
+def test_tensorboard_reads_the_metrics(train_default):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = train_tiny(arm_zarr, preset="state", tensorboard=True)
+    run = train_default(tensorboard=True)
     logged = EventAccumulator(str(run.out / "tensorboard")).Reload().Scalars("action_error")[-1]
     assert (logged.step, logged.value) == (3, pytest.approx(run.metrics[-1]["action_error"]))
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-def test_a_settings_file_stands_for_flags_and_flags_win(command, arm_zarr, tmp_path, encoding, newline):
+def test_a_settings_file_stands_for_flags_and_flags_win(command, tiny_zarr, tmp_path, encoding, newline):
     lines = [
-        f"data = {json.dumps(str(arm_zarr))}",
-        'preset = "state"',
+        f"data = {json.dumps(str(tiny_zarr))}",
+        'preset = "arm"',
         "minutes = 9",
         "batch-size = 4",
         "seed = 1",
-        "set = { denoiser.widths = [8, 16], condition.width = 8 }",
+        "set = { encoder.spans = [0.5], objects.count = 0, condition.width = 8 }",
         'out = "é"',
     ]
     (tmp_path / "a.toml").write_text("\n".join(lines), encoding, newline=newline)
     assert command("train", "--config", "a.toml", "--steps", 1, "--seed", 2, "--set", "condition.width=16").status == 0
     stored = json.loads((tmp_path / "é/settings.json").read_text())
-    assert stored.items() >= {"preset": "state", "minutes": None, "batch_size": 4, "seed": 2}.items()
-    assert stored["set"] == {"denoiser.widths": [8, 16], "condition.width": 16}
+    assert stored.items() >= {"preset": "arm", "minutes": None, "batch_size": 4, "seed": 2}.items()
+    assert stored["set"] == {"encoder.spans": [0.5], "objects.count": 0, "condition.width": 16}
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_fine_tuning_holds_out_new_episodes_and_follows_a_new_goal(train_tiny, w
 
 def test_data_at_another_rate_is_refused(train_tiny, write_demos, arm_episodes):
     unknown, slow, quick = (write_demos(arm_episodes[:2], **rate) for rate in ({}, {"fps": 10}, {"fps": 30}))
-    parent = train_tiny(slow, preset="state")
+    parent = train_tiny(slow)
     for data, changes in [([unknown, slow, quick], {}), (quick, {"init": parent.out})]:
         with pytest.raises(UserError, match="frame rate"):
             train_tiny(data, **changes)

@@ -15,10 +15,10 @@ WEIGHTS = "checkpoint/model.safetensors"
 
 
 @pytest.fixture
-def learner_with(pusht_zarr):
-    def learner_with(preset="state", team=None, **changes):
-        tiny = {"data": (str(pusht_zarr),), "preset": preset, "batch_size": 4, "rollouts": 0, "prioritized": True}
-        return prepare(tiny | changes, team or ProcessGroup(CPU))[0]
+def learner_with(tiny_zarr):
+    def learner_with(group=None, **changes):
+        tiny = {"data": (str(tiny_zarr),), "set": {"objects.count": 0}, "batch_size": 4, "prioritized": True}
+        return prepare(tiny | changes, group or ProcessGroup(CPU))[0]
 
     return learner_with
 
@@ -43,8 +43,8 @@ def test_a_priority_is_the_mean_over_the_noise_draws_of_its_window():
     np.testing.assert_allclose(order.state()["priorities"], (np.arange(4) + 1.01) ** 0.6)
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(train_tiny, pusht_zarr, tmp_path, monkeypatch):
-    options = {"preset": "state", "steps": 8, "save_every_s": 0, "prioritized": True}
+def test_an_interrupted_run_resumes_to_the_same_weights(train_default, tmp_path, monkeypatch):
+    options = {"steps": 8, "save_every_s": 0, "prioritized": True}
     update, progresses = Learner.update, []
 
     def update_or_stop(self, step, rate, progress):
@@ -54,17 +54,17 @@ def test_an_interrupted_run_resumes_to_the_same_weights(train_tiny, pusht_zarr, 
         return update(self, step, rate, progress)
 
     monkeypatch.setattr(Learner, "update", update_or_stop)
-    train_tiny(pusht_zarr, out=tmp_path / "whole", **options)
+    train_default(out=tmp_path / "whole", **options)
     assert progresses == [step / 8 for step in range(8)]
     with pytest.raises(KeyboardInterrupt):
-        train_tiny(pusht_zarr, out=tmp_path / "parts", **options)
-    train_tiny(pusht_zarr, out=tmp_path / "parts", resume=True, **options)
+        train_default(out=tmp_path / "parts", **options)
+    train_default(out=tmp_path / "parts", resume=True, **options)
     assert progresses[13:] == progresses[4:8]
     assert (tmp_path / "parts" / WEIGHTS).read_bytes() == (tmp_path / "whole" / WEIGHTS).read_bytes()
 
 
 def test_streaming_reads_ahead_the_frames_of_the_next_batch(learner_with, monkeypatch):
-    learner, used, fetched = learner_with("fast", body_frame=False, frames_in_memory_gb=0), [], []
+    learner, used, fetched = learner_with(frames_in_memory_gb=0), [], []
     data, batch = learner.data, learner.data.batch
     monkeypatch.setattr(data, "prefetch", lambda windows, names: fetched.append(windows))
     monkeypatch.setattr(data, "batch", lambda windows, *rest: used.append(windows) or batch(windows, *rest))
@@ -89,14 +89,14 @@ def test_priorities_start_afresh_if_training_now_takes_other_windows(caplog):
 
 
 def test_several_processes_are_refused(learner_with):
-    team = ProcessGroup(CPU)
-    team.size = 2
+    group = ProcessGroup(CPU)
+    group.size = 2
     with pytest.raises(SettingsError, match="Train in one process"):
-        learner_with(team=team)
+        learner_with(group=group)
 
 
-def test_a_diverging_run_gets_the_usual_message(train_tiny, pusht_zarr, monkeypatch):
+def test_a_diverging_run_gets_the_usual_message(train_default, monkeypatch):
     weigh = PrioritizedOrder.weigh
     monkeypatch.setattr(PrioritizedOrder, "weigh", lambda self, losses: weigh(self, losses * torch.nan))
     with pytest.raises(NonFiniteError, match="--learning-rate"):
-        train_tiny(pusht_zarr, preset="state", prioritized=True)
+        train_default(prioritized=True)

@@ -75,4 +75,4 @@ def test_a_controller_works_in_a_world_far_from_the_recorded_one(run, poses):
 
 def test_steps_are_not_taken_for_poses(train_tiny, write_demos, poses):
     data = write_demos([columns(each[1:]) | {"action": np.diff(each, axis=0).reshape(29, 14)} for each in poses])
-    assert [codec.kind for codec in train_tiny(data).policy.config.codecs] == ["scale"]
+    assert [codec.kind for codec in train_tiny(data).policy.config.codecs] == ["targets", "scale"]

@@ -120,7 +120,7 @@ def test_push_ts_targets_are_drawn_where_they_lie_in_the_picture(state_run, push
 
 
 def test_a_whole_frame_encoder_shows_its_central_crop(train_tiny, pusht_zarr, pusht_episodes, read_rrd, tmp_path):
-    run = train_tiny(pusht_zarr, crop_ratio=0.5, steps=1)
+    run = train_tiny(pusht_zarr, preset="fast", crop_ratio=0.5, steps=1)
     diffusion_policy.view(pusht_zarr, policy=run.policy, episodes=0, save=tmp_path / "a.rrd")
     (saved,) = read_rrd(tmp_path / "a.rrd").values()
     assert np.array_equal(saved.pictures("/crops/img/input"), pusht_episodes[0]["img"][:, 24:72, 24:72])

@@ -106,7 +106,7 @@ def test_a_nudge_always_has_its_full_size():
 def test_a_policy_knows_the_environment_of_its_data(two_demonstrations, train_tiny, monkeypatch, blank_plots):
     with two_demonstrations(name := "metaworld-joints/handle-press", monkeypatch) as source:
         assert source.attributes["source"] == "scripted"
-    policy = train_tiny(name).policy
+    policy = train_tiny(name, preset="fast").policy
     assert policy.config.environment.id == name and policy.spec.control_hz == 80
     assert {key: each.shape for key, each in policy.spec.observations.items()} == {
         "image": (128, 128, 3),

@@ -38,19 +38,21 @@ def test_the_bundled_locator_finds_blocks_that_it_has_not_seen():
 
 
 def test_a_locator_learns_from_the_recorded_poses(train_tiny, pusht_zarr):
-    run = train_tiny(pusht_zarr, steps=100, auxiliary_batch_size=8, set={"body.locator_width": 16})
+    run = train_tiny(pusht_zarr, preset="fast", steps=100, auxiliary_batch_size=8, set={"body.locator_width": 16})
     assert run.metrics[-1]["locator_loss"] < 30  # Guessing the middle is off by over 100 px.
 
 
 @pytest.mark.parametrize("change", [{"crop_ratio": 0.9}, {"env": "none"}, {"relative_actions": False}])
 def test_settings_that_rule_out_the_bodys_frame_train_end_to_end(train_tiny, pusht_zarr, change):
-    policy = train_tiny(pusht_zarr, **change).policy
+    policy = train_tiny(pusht_zarr, preset="fast", **change).policy
     assert policy.config.encoders[0].kind == "compact" and policy.config.codecs[-1].kind == "scale"
 
 
 def test_data_without_the_blocks_pose_trains_end_to_end(train_tiny, write_demos, pusht_episodes, history, caplog):
     caplog.set_level("INFO", "diffusion_policy")
-    run = train_tiny(write_demos([episode | {"state": episode["state"][:, :2]} for episode in pusht_episodes]))
+    run = train_tiny(
+        write_demos([episode | {"state": episode["state"][:, :2]} for episode in pusht_episodes]), preset="fast"
+    )
     assert "does not hold the body's pose" in caplog.text
     policy = diffusion_policy.load(run.out)
     assert policy.config.encoders[0].kind == "compact"
@@ -87,7 +89,7 @@ def test_the_denoiser_can_tell_the_halves_of_a_chunk_apart(train_tiny, write_dem
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(train_tiny, pusht_zarr, change, cause):
     with pytest.raises(diffusion_policy.UserError, match=cause):
-        train_tiny(pusht_zarr, **change)
+        train_tiny(pusht_zarr, **{"preset": "fast"} | change)
 
 
 def test_another_goal_than_the_trained_one_is_a_warning(caplog, short_episodes):

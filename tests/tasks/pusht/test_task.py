@@ -95,7 +95,7 @@ def test_an_angle_may_be_unwrapped_but_not_in_degrees(write_demos, pusht_episode
             np.testing.assert_allclose(read, np.concatenate([each["state"] for each in pusht_episodes]), atol=1e-4)
 
 
-def test_the_mirror_leaves_the_blur_and_any_batch_of_stored_features_alone():
+def test_the_mirror_leaves_the_state_noise_and_any_batch_of_stored_features_alone():
     def mirrored(history):
         batch = Batch(history, torch.zeros(2, 4, 2), torch.zeros(2, 4), slice(0, 2), torch.zeros(1), None)
         transforms.Mirror()(batch)

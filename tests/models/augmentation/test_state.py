@@ -10,7 +10,7 @@ from diffusion_policy.models.augmentation.state import STATE_NOISE, StateNoise, 
 from diffusion_policy.spec import Feature, Spec
 
 
-def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
+def test_state_noise_hides_where_episodes_differ_and_keeps_their_stage():
     """Each episode goes down at its own pace, above its own place."""
     lengths, places = [40, 55, 70, 48], [-1.0, 0.0, 0.5, 1.0]
     states = np.concatenate(
@@ -27,7 +27,7 @@ def test_the_blur_hides_where_episodes_differ_and_keeps_their_stage():
 
 
 @pytest.mark.parametrize("share", [1, 0.5, 0])
-def test_the_noise_on_the_state_fades_with_the_rest_of_the_blur(share):
+def test_every_part_of_the_state_noise_fades_together(share):
     """Episodes that are all alike leave only the noise."""
     spec = Spec(observations={"state": Feature("vector", (3,))}, action=Feature("vector", (3,)))
     rows = torch.zeros(5000, 1, dtype=torch.int64)

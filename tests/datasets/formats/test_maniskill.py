@@ -99,7 +99,7 @@ def test_a_cloud_gets_its_colours_and_loses_what_is_out_of_range(record, command
 def test_a_flat_state_trains_without_the_json_file(record, train_tiny, caplog, blank_plots):
     path, _ = record("state")
     path.with_suffix(".json").unlink()
-    assert train_tiny(path, steps=1).policy.spec.observations["obs"].shape == (42,)
+    assert train_tiny(path, preset="fast", steps=1).policy.spec.observations["obs"].shape == (42,)
     assert ".json is missing" in caplog.text
 
 

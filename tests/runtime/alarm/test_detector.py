@@ -73,7 +73,7 @@ def test_two_wrist_cameras_that_look_alike_get_the_right_cause_or_none(train_tin
         left[:, 26:, 8:24], right[:, 26:, 10:26] = 20, 20  # Each sees its own fingers.
         return {"left": left, "right": right, "q": hands[:-1].astype("f4"), "action": hands[1:].astype("f4")}
 
-    policy = train_tiny(write_demos([episode() for _ in range(20)]), steps=1).policy
+    policy = train_tiny(write_demos([episode() for _ in range(20)]), preset="fast", steps=1).policy
     detector, seen = OutOfDistributionDetector.of(policy.spec, policy.about), episode()
     for change, right in [(lambda frame: frame[..., ::-1], "colours"), (lambda frame: frame[::-1, ::-1], "scene")]:
         named = [
@@ -112,7 +112,7 @@ def test_a_real_robots_later_sessions_seldom_raise_it_and_are_never_held(train_t
 def test_two_demonstrations_that_happen_to_be_alike_do_not_make_a_third_unusual(train_tiny, write_demos, film_arms):
     first, *others = map(with_two_cameras, film_arms(1, episodes=11, steps=40))
     again = first | {"q": first["q"] + np.float32(0.001)}
-    policy = train_tiny(write_demos([first, again], fps=10), steps=1).policy
+    policy = train_tiny(write_demos([first, again], fps=10), preset="fast", steps=1).policy
     detector = OutOfDistributionDetector.of(policy.spec, policy.about)
     seen = [{name: each[name][step] for name in ("front", "side", "q")} for each in others for step in range(0, 40, 8)]
     assert not any(map(detector.findings, seen))

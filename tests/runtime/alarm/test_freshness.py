@@ -1,4 +1,4 @@
-"""Sensors that stop, on made-up robots. Training says what is usual, and a script stands in for the network."""
+"""Sensors that stop, on made-up robots. Training gives the statistics, and a script stands in for the network."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ def scripted(write_demos, train_tiny):
     """A controller for a policy that was trained on `episodes`, and whose action is `script.action`."""
 
     def scripted(episodes, *, as_format_2=False, **settings):
-        trained = train_tiny(write_demos(episodes, fps=RATE), steps=1, **settings).policy
+        trained = train_tiny(write_demos(episodes, fps=RATE), steps=1, **{"preset": "fast"} | settings).policy
         usual = trained.about["usual"]
         if as_format_2:
             usual = {key: usual[key] for key in ("views", "states", "plans", "most_steps")}

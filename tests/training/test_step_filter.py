@@ -91,7 +91,7 @@ def test_an_episode_with_a_dead_camera_is_left_out_and_does_not_blind_the_alarm(
     caplog.set_level(logging.INFO, "diffusion_policy")
     assert set.union(*rows(data)) == set(range(480)) - set(range(120, 160))
     assert "Leaving out episodes 3, in which 'wrist' is blank or frozen" in caplog.text
-    controller = train_tiny(data).policy.controller()
+    controller = train_tiny(data, set={"objects.count": 0}).policy.controller()
     controller.act({"q": episodes[0]["q"][0], "wrist": np.zeros((32, 32, 3), np.uint8)})
     assert [alarm.cause for alarm in controller.alarms] == ["covered"]
 

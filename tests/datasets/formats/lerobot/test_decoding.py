@@ -60,14 +60,14 @@ def test_any_order_of_reading_gives_the_readers_frames_and_decodes_each_once(ler
 def test_other_episodes_and_smaller_sizes_share_one_decoding(draft, command, train_tiny, decoded):
     root = draft(lengths=(20,) * 3, frames=FRAMES[:60].repeat(2, 1).repeat(8, 2)).write()
     assert command("inspect", root, "--episodes", "0-1").status == 0 and len(decoded) == 40
-    train_tiny(root, skip_episodes=0, image_size=160, steps=1)
-    train_tiny(root, image_size=192, steps=1)
+    train_tiny(root, preset="fast", skip_episodes=0, image_size=160, steps=1)
+    train_tiny(root, preset="fast", image_size=192, steps=1)
     assert len(decoded) == 60
 
 
 def test_a_budget_in_steps_gives_the_same_policy_however_much_was_decoded(draft, train_tiny, stalled):
     root = draft(lengths=LENGTHS, frames=FRAMES).write()
-    early, late = (train_tiny(root).policy for _ in range(2))
+    early, late = (train_tiny(root, preset="fast").policy for _ in range(2))
     assert stalled[0] > stalled[2] > 0 and stalled[3:] == [0, 0, 0]
     torch.testing.assert_close(early.network.state_dict(), late.network.state_dict(), atol=0, rtol=0)
     assert early.config.usual and early.config.usual == late.config.usual
@@ -86,7 +86,7 @@ def test_a_budget_in_minutes_trains_on_what_is_ready_and_resumes_with_an_alarm(
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Learner, "update", interrupted)
-        train_tiny(root, minutes=10, out=tmp_path / "run")
+        train_tiny(root, preset="fast", minutes=10, out=tmp_path / "run")
     assert stalled[0] > 0 and stalled == stalled[:1] * 3
     assert not diffusion_policy.load(tmp_path / "run").config.usual
     monkeypatch.setattr("diffusion_policy.training.run.Budget.spent", lambda self: 1)
@@ -96,7 +96,7 @@ def test_a_budget_in_minutes_trains_on_what_is_ready_and_resumes_with_an_alarm(
 def test_a_frozen_camera_costs_its_episode_before_the_first_update(draft, train_tiny, stalled, caplog):
     frames = FRAMES.copy()
     frames[70:102] = frames[70]
-    train_tiny(draft(lengths=LENGTHS, frames=frames).write(), steps=1)
+    train_tiny(draft(lengths=LENGTHS, frames=frames).write(), preset="fast", steps=1)
     assert stalled == [0] and "is frozen for up to 32 steps in episodes [1]" in caplog.text
 
 
@@ -110,5 +110,5 @@ def test_a_fault_in_the_background_ends_the_run_and_frees_the_cache(draft, train
 
     with monkeypatch.context() as patch, pytest.raises(DataError, match="corrupt"):
         patch.setattr(Video, "_decode", faulty)
-        train_tiny(root)
-    assert train_tiny(root, steps=1).policy.config.usual
+        train_tiny(root, preset="fast")
+    assert train_tiny(root, preset="fast", steps=1).policy.config.usual

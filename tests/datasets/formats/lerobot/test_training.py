@@ -22,7 +22,7 @@ def test_inspecting_and_training_decode_each_frame_once(draft, command, train_ti
     frames = np.tile(np.arange(40, dtype=np.uint8)[:, None, None, None], (1, 16, 160, 3))
     roots = [draft(lengths=(20, 20), name=str(level), frames=frames + level).write() for level in (0, 100)]
     before = [command("inspect", root, "--json").out for root in roots]
-    train_tiny(roots, steps=1)
+    train_tiny(roots, preset="fast", steps=1)
     assert [command("inspect", root, "--json").out for root in roots] == before and '"max": 139' in before[1]
     with JoinedSource([open_source(root) for root in roots]) as joined:
         cached = load_frames(joined, "observation.images.top", (13, 128), in_memory=True).frames
@@ -42,7 +42,7 @@ def test_a_warning_about_the_video_is_given_every_time(draft, command):
 
 def test_a_run_resumes_on_a_copy_but_not_on_other_videos(draft, train_tiny, tmp_path):
     parts = draft("v2.1", lengths=(20, 20))
-    run = train_tiny(parts.write(), steps=1)
+    run = train_tiny(parts.write(), preset="fast", steps=1)
     copy = shutil.copytree(parts.root, tmp_path / "copy", copy_function=shutil.copy)
     (copy / "README.md").touch()
     assert diffusion_policy.train(copy, out=run.out, resume=True).steps == 1

@@ -21,6 +21,29 @@ FAR = "fold the cube"
 START = {"place": np.zeros((50, 2, 2), np.float32)}
 
 
+@pytest.fixture(scope="module")
+def two_tasks():
+    """From the middle, to a block on the left or to one on the right. Only the instruction says which."""
+    generator, episodes = np.random.default_rng(0), []
+    for text, side, count in [(LEFT, -1, 16), (RIGHT, 1, 4)]:
+        for _ in range(count):
+            path = np.linspace(generator.normal(0, 0.1, 2), [side, 1], 21, dtype=np.float32)
+            episodes.append({"place": path[:-1], "action": np.diff(path, axis=0), "task": np.full(20, text)})
+    return episodes
+
+
+@pytest.fixture(scope="module")
+def told_settings(sentence_model):
+    small = {"mlp.width": 32, "mlp.blocks": 1, "condition.width": 32, "instruction.model": sentence_model}
+    return {"batch_size": 64, "set": small, "motion": False, "progress": False, "device": "cpu", "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def told_run(write_demos, two_tasks, told_settings, tmp_path_factory):
+    data = write_demos(two_tasks)
+    return diffusion_policy.train(data, out=tmp_path_factory.mktemp("run"), steps=200, **told_settings), data
+
+
 def share_going_right(policy, **told):
     return (policy.predict(START | told, seed=0)[..., 0].sum(1) > 0).mean()
 
@@ -256,9 +279,9 @@ def test_joined_datasets_get_a_text_each_and_fine_tuning_adds_one(write_demos, t
 
 
 def test_one_task_gives_no_instruction_and_a_blank_one_among_several_is_named(write_demos, two_tasks, train_tiny):
-    assert not train_tiny(write_demos(two_tasks[:4]), preset="arm").policy.spec.instructions
+    assert not train_tiny(write_demos(two_tasks[:4])).policy.spec.instructions
     with pytest.raises(UserError, match=r"is empty\. Add --skip-episodes 20"):
-        train_tiny(write_demos([*two_tasks, two_tasks[0] | {"task": np.full(20, "")}]), preset="arm")
+        train_tiny(write_demos([*two_tasks, two_tasks[0] | {"task": np.full(20, "")}]))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -293,7 +316,7 @@ def test_a_real_lerobot_dataset_tells_its_tasks(test_data):
 def test_instructions_that_would_go_unused_are_refused(write_demos, two_tasks, train_tiny):
     data = [write_demos(two_tasks[:2]), write_demos(two_tasks[-2:])]
     with pytest.raises(UserError, match="would go unused"):
-        train_tiny(data, preset="arm", instructions=[LEFT, RIGHT], observe=["place"])
+        train_tiny(data, instructions=[LEFT, RIGHT], observe=["place"])
 
 
 def test_data_without_words_is_measured_under_a_given_instruction(told_run, write_demos, two_tasks):
@@ -303,3 +326,12 @@ def test_data_without_words_is_measured_under_a_given_instruction(told_run, writ
         for text in (RIGHT, LEFT)
     ]
     assert errors[0].action_error < errors[1].action_error / 2
+
+
+def test_the_viewers_plans_follow_the_datasets_instruction_or_the_one_that_is_given(told_run, read_rrd, tmp_path):
+    (run, data), first_steps = told_run, []
+    for name, instruction in [("own.rrd", None), ("other.rrd", "go to the blue block")]:
+        diffusion_policy.view(data, policy=run.policy, episodes=0, instruction=instruction, save=tmp_path / name)
+        (saved,) = read_rrd(tmp_path / name).values()
+        first_steps.append(saved.numbers("/joints/0/plan")[:3].sum())
+    assert first_steps[0] < 0 < first_steps[1]
