@@ -85,9 +85,12 @@ class RunFolder:
         finally:
             lock.release()
 
-    def write_settings(self, settings: object, command: str, data_fingerprint: str | None = None) -> None:
+    def write_settings(
+        self, settings: object, command: str, data_fingerprint: str | None = None, given: list[str] | None = None
+    ) -> None:
+        """`given` names the settings that the user gave. The recipe chose the others."""
         content = {"format_version": FORMAT_VERSION, "command": command, "data_fingerprint": data_fingerprint}
-        write_json(self.settings_file, content | msgspec.to_builtins(settings))
+        write_json(self.settings_file, content | ({"given": given} if given else {}) | msgspec.to_builtins(settings))
 
     def write_pictures(self, pictures: list[np.ndarray]) -> None:
         """Stack RGB pictures of one width into one file."""
@@ -111,6 +114,10 @@ class RunFolder:
             return msgspec.convert(content, kind), content.get("data_fingerprint")
         except (KeyError, msgspec.ValidationError) as error:
             raise CheckpointError(f"{self.settings_file} is not valid ({error}). Undo the edit to resume.") from error
+
+    def given_names(self) -> list[str] | None:
+        """The names of the settings that the user gave, or None if the run did not store them."""
+        return read_versioned_json(self.settings_file, FORMAT_VERSION).get("given")
 
     def data_names(self) -> tuple[str, ...]:
         """The datasets that the run read, if this is a run."""

@@ -159,9 +159,13 @@ def train(
     changes |= {name: as_text(changes[name], name) for name in EPISODE_LISTS if name in changes}
     folder = None if out is None else RunFolder(Path(out).expanduser())
     fingerprint = None
+    given: list[str] | None = sorted(changes)
     if has_begun(folder, resume, bool(changes.keys() & {"data", "preset", *BUDGETS})) and folder:
         stored, fingerprint = folder.read_settings(Settings, "train")
         changes = vars(resumed_settings(stored, changes, _FREE_ON_RESUME))
+        # Before the first save the parts are chosen again, and the recipe must not take its own choices for the user's.
+        if (given := folder.given_names()) and not find_checkpoint(folder.path):
+            changes = {name: value for name, value in changes.items() if name in (*given, *_FREE_ON_RESUME)}
     settings = Choices(changes).settings()
     if settings.tensorboard:
         require("tensorboard", "tensorboard")
@@ -183,7 +187,7 @@ def train(
             if group.leads:
                 if fingerprint is None:
                     require_unused(folder.path)  # Again: another run may have taken it while the data was loading.
-                folder.write_settings(learner.settings, "train", learner.data.fingerprint)
+                folder.write_settings(learner.settings, "train", learner.data.fingerprint, given)
                 folder.write_pictures(learner.pictures)
             with closing(ImitationLoop(learner, task, folder, started)) as loop:
                 loop.metrics.on_metrics = on_metrics

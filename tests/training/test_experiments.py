@@ -69,7 +69,9 @@ def test_a_fraction_of_the_new_episodes_joins_them_and_resuming_keeps_the_split(
     run = train_tiny([monday, tuesday], init=first.out, holdout=0.25, max_episodes=12)
     assert len(run.policy.config.held_out) == 3 and set(first.policy.config.held_out) < set(run.policy.config.held_out)
     stored = json.loads((run.out / "settings.json").read_text())
-    settings = {name: stored[name] for name in stored.keys() - {"format_version", "command", "data_fingerprint"}}
+    settings = {
+        name: stored[name] for name in stored.keys() - {"format_version", "command", "data_fingerprint", "given"}
+    }
     resumed = prepare(settings, ProcessGroup(CPU), run.out / "checkpoint")[0].data
     assert sorted(resumed.held_out_hashes) == list(run.policy.config.held_out)
 

@@ -55,7 +55,6 @@ def stopped(train_default, tmp_path, disk):
     return tmp_path / "run"
 
 
-@pytest.mark.xfail(reason="a run that is killed before its first save resumes with other parts", strict=True)
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
 def test_a_run_killed_at_any_moment_resumes_to_the_same_weights(command, default_flags, tmp_path, disk):
     words = ["train", "--steps", "4", "--save-every-s", "0", *default_flags]
@@ -110,6 +109,16 @@ def test_under_a_budget_in_minutes_resuming_uses_up_the_rest(train_default, tmp_
     clock = [record["elapsed_s"] for record in run.metrics]
     assert clock == sorted(clock) and 96 <= clock[-1] <= 120
     assert run.metrics[-1]["learning_rate"] < run.metrics[0]["learning_rate"] / 5
+
+
+@pytest.mark.parametrize("given", [{}, {"obs_horizon": 2}])
+def test_a_run_that_stopped_before_its_first_save_chooses_the_same_parts_again(train_tiny, tiny_zarr, tmp_path, given):
+    """Giving a setting can mean more than its value: a given history is read whole, and the default one is not."""
+    whole = train_tiny(tiny_zarr, observe="q", **given)
+    shutil.copy(whole.out / "settings.json", tmp_path)
+    resumed = diffusion_policy.train(out=tmp_path, resume=True)
+    assert resumed.policy.config.encoders == whole.policy.config.encoders
+    assert (tmp_path / WEIGHTS).read_bytes() == (whole.out / WEIGHTS).read_bytes()
 
 
 def test_a_run_and_its_data_may_move(stopped, default_run, tiny_zarr, tmp_path):
