@@ -22,10 +22,13 @@ from pathlib import Path
 from typing import Any
 
 import av
+import cv2
 import numpy as np
 import tyro
+from numcodecs import Zstd
 
 import diffusion_policy
+from diffusion_policy.datasets.writer import QUICK_LEVEL
 from diffusion_policy.evaluation.result import Result
 from diffusion_policy.runtime.observations import blank_history
 from pusht_sim import PushTImageEnv
@@ -83,15 +86,15 @@ def script_seconds(code: str) -> float:
     return seconds(lambda: run(sys.executable, "-c", code), 1)
 
 
-def decoding_seconds(videos: list[Path]) -> float:
-    """The time to decode every frame to RGB, with a video on each core."""
+def decoding_seconds(videos: list[Path], compress: Callable[[np.ndarray], object] = len) -> float:
+    """The time to decode every frame to RGB and `compress` it, with a video on each core."""
 
     def decode(video: Path) -> None:
         with av.open(str(video)) as container:
             container.streams.video[0].codec_context.thread_count = 1
             converter = av.video.reformatter.VideoReformatter()
             for frame in container.decode(video=0):
-                converter.reformat(frame, format="rgb24").to_ndarray()
+                compress(converter.reformat(frame, format="rgb24").to_ndarray())
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return seconds(lambda: list(pool.map(decode, videos)), 1, 0)
@@ -142,7 +145,13 @@ def measure(table: Table, size: str, data: Path, imports_s: dict[str, float]) ->
     new, row, videos = table.new_path, table.row, sorted(data.rglob("*.mp4"))
     decoding_s = decoding_seconds(videos)
     row(f"`inspect`, {size}", "Decoding", imports_s["data"], decoding_s, lambda: run(*COMMAND, "inspect", data))
-    row(f"`convert`, {size}", "Decoding", imports_s["data"], decoding_s, lambda: run(*COMMAND, "convert", data, new()))
+    row(
+        f"`convert`, {size}",
+        "Decoding and zstd",
+        imports_s["data"],
+        decoding_seconds(videos, Zstd(QUICK_LEVEL).encode),
+        lambda: run(*COMMAND, "convert", data, new()),
+    )
     row(
         f"`train` to its first update, {size}",
         "Decoding",
@@ -190,9 +199,9 @@ def measure(table: Table, size: str, data: Path, imports_s: dict[str, float]) ->
     print_request(size, trained)
     row(
         f"`view --save`, {size}",
-        "Decoding",
+        "Decoding and JPEG",
         imports_s["viewer"],
-        decoding_s,
+        decoding_seconds(videos, lambda frame: cv2.imencode(".jpeg", frame)),
         lambda: run(*COMMAND, "view", data, "--save", new(".rrd")),
         lambda: diffusion_policy.view(data, save=new(".rrd"), progress=False),
     )

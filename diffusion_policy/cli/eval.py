@@ -74,7 +74,6 @@ def main(arguments: list[str]) -> None:
             raise SettingsError(f"--{name} is given twice, and only the last would count. Write --{name} A B.")
 
     from diffusion_policy.evaluation.evaluate import evaluate
-    from diffusion_policy.evaluation.offline.evaluate import evaluate_on_data
     from diffusion_policy.tasks.catalogue import task_class
     from diffusion_policy.training.run_folder import RunFolder
 
@@ -92,6 +91,8 @@ def main(arguments: list[str]) -> None:
     if (instructions := flags.pop("instructions")) and data is None:
         raise SettingsError("--instructions is for datasets. Add --data, or give one text with --instruction.")
     if data is not None:
+        from diffusion_policy.evaluation.offline.evaluate import evaluate_on_data
+
         both = ("policy", "out", "instruction", "sampler", "sampling_steps", "device")
         shared = {name: flags.pop(name) for name in both}
         if unused := [name for name, value in flags.items() if value != getattr(Options(""), name)]:

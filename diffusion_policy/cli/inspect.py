@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
     with open_data(options.data, episodes=options.episodes, skip_episodes=options.skip_episodes) as source:
         summary = inspect(source, options.profile)
         if out:
-            from diffusion_policy.evaluation.inspection import write_pictures
+            from diffusion_policy.evaluation.inspection_plots import write_pictures
 
             pictures = [str(path) for path in write_pictures(source, summary["action"], out, summary["flagged"])]
     if options.json:

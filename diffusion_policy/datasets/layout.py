@@ -1,13 +1,17 @@
-"""Choosing the columns that a policy observes and predicts, from the user's flags or by default, without a task."""
+"""Choosing the columns that a policy observes and predicts, from the user's flags or by default, without a task.
+
+It also reads the columns that say what the robot was told, and when a person had taken over from a policy.
+"""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from diffusion_policy.datasets.columns import Texts, label_keys, one_encoding, privileged_keys
-from diffusion_policy.datasets.source import EpisodeSource
+from diffusion_policy.datasets.source import EpisodeSource, is_trial_data
 from diffusion_policy.datasets.subset import as_ranges
 from diffusion_policy.errors import DataError, SettingsError, some
 from diffusion_policy.runtime.instructions import fault_of
@@ -191,3 +195,32 @@ def read_instructions(source: EpisodeSource, key: str = INSTRUCTION) -> Texts:
                 f"{as_ranges(episodes)}, or list what to observe with --observe, without {key!r}."
             )
     return texts
+
+
+_INTERVENTION = re.compile(r"(.+[./])?(is_)?intervention")
+
+
+def intervention_key(part: EpisodeSource) -> str | None:
+    return next(filter(_INTERVENTION.fullmatch, sorted(part.columns, key=len)), None)
+
+
+def interventions(source: EpisodeSource) -> np.ndarray:
+    """Whether a person had taken over at each step, bool (steps,). False in a joined dataset without the column."""
+    flags = []
+    for part in source.parts:
+        key = intervention_key(part)
+        if key and (part.columns[key].kind, part.columns[key].shape) != ("vector", (1,)):
+            raise DataError(f"{key!r} of {part.path} is not one flag a step. Store it so, or give it another name.")
+        flags.append(part.read_all(key)[:, 0] != 0 if key else np.zeros(part.steps, bool))
+    return np.concatenate(flags)
+
+
+def trial_steps(source: EpisodeSource) -> np.ndarray:
+    """Whether each step comes from a recorded trial, bool (steps,)."""
+    return np.repeat([is_trial_data(part) for part in source.parts], [part.steps for part in source.parts])
+
+
+def without_corrected_steps(source: EpisodeSource) -> np.ndarray:
+    """A mask, bool (steps,), that drops the policy's own steps in the episodes where a person corrected it."""
+    taken_over, lengths = interventions(source), np.diff(source.episode_ends, prepend=0)
+    return taken_over | ~np.repeat(np.logical_or.reduceat(taken_over, source.episode_ends - lengths), lengths)

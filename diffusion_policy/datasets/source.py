@@ -31,6 +31,7 @@ from diffusion_policy.datasets.identity import signature
 from diffusion_policy.datasets.pixels import PixelRange, pixel_range, to_uint8
 from diffusion_policy.errors import DataError, printable
 from diffusion_policy.runtime.clouds import without_bad_points, without_holes
+from diffusion_policy.runtime.trials.folder import HOLDING
 from diffusion_policy.spec import INSTRUCTION, SENSORS, Kind
 
 if TYPE_CHECKING:
@@ -360,3 +361,8 @@ def column_for(dtype: np.dtype | None, shape: tuple[int, ...]) -> Column:
 
 def text_column(shape: tuple[int, ...]) -> Column:
     return Column("text", ()) if math.prod(shape) == 1 else Column("other", shape)
+
+
+def is_trial_data(part: EpisodeSource) -> bool:
+    """Whether the dataset's actions are a policy's commands from recorded trials, even after `convert`."""
+    return HOLDING in part.columns

@@ -9,8 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from diffusion_policy.datasets.columns import TASK_NUMBER, Texts, Units, arms, units_by_arm
-from diffusion_policy.datasets.interventions import is_trial_data
-from diffusion_policy.datasets.source import Column, EpisodeSource
+from diffusion_policy.datasets.source import Column, EpisodeSource, is_trial_data
 from diffusion_policy.errors import DataError, SettingsError, some
 from diffusion_policy.runtime.frame_sizes import resized
 from diffusion_policy.spec import FRAMES, same_aspect_ratio

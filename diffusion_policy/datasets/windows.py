@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike
 
 from diffusion_policy.errors import SettingsError
 
+SHORTEST_CHUNK = 12
+
 
 def create_sample_indices(
     episode_ends: ArrayLike, sequence_length: int, pad_before: int = 0, pad_after: int = 0
@@ -25,6 +27,22 @@ def window_rows(episode_ends: ArrayLike, sequence_length: int, pad_before: int =
     start, first, end = _windows(episode_ends, sequence_length, pad_before, pad_after)
     rows = start[:, None] + np.arange(sequence_length)
     return np.clip(rows, first[:, None], end[:, None] - 1, out=rows)
+
+
+def episodes_per_task(episodes: int, instructions: int) -> float:
+    """With under two episodes per instruction, the instructions are taken for wordings of one task."""
+    return episodes / instructions if episodes >= 2 * instructions else episodes
+
+
+def default_chunk(length: float, control_hz: float | None, episodes: float) -> tuple[int, int]:
+    """The actions that the default recipe predicts and executes, for `episodes` per task of a median `length`.
+
+    A chunk is a fraction of the episode and not a time, since simulators and people move at very different speeds.
+    From ten episodes to fifty, more of it is executed. Beyond that, less is predicted past what is executed.
+    """
+    steps = round(max(SHORTEST_CHUNK, min(length**1.8 / 500, length / 4, 2 * (control_hz or 50), 128)))
+    surplus, scarcity = 1 - min(1, 50 / episodes), min(1, 10 / episodes)
+    return round(steps * (1 - surplus / 3)), min(round(steps * (1 / 2 - scarcity**2 / 6)), steps // 2)
 
 
 def fewest_steps(pred_horizon: int, obs_horizon: int, action_horizon: int) -> int:

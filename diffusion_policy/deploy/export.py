@@ -119,6 +119,8 @@ def export(
 
 
 def _graph(policy: TorchPolicy, inputs: list[Tensor]) -> bytes:
+    from onnxscript.optimizer import optimize_ir
+
     batch, recurrent = torch.export.Dim("batch"), bool(policy.spec.memory_size)
     inputs = inputs + [torch.zeros(2, policy.spec.memory_size)] * recurrent
     with _quiet(), torch.no_grad():
@@ -130,9 +132,11 @@ def _graph(policy: TorchPolicy, inputs: list[Tensor]) -> bytes:
             dynamic_shapes=([{0: batch}] * len(inputs),),
             opset_version=OPSET,
             dynamo=True,
+            optimize=False,
             verbose=False,
         )
-    assert program is not None
+        assert program is not None
+        optimize_ir(program.model, num_iterations=1)  # The default second pass takes seconds, and changes little.
     model = program.model_proto
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):

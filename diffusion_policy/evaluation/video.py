@@ -30,7 +30,8 @@ def _rollout_frames(task: Task, rollout: Rollout) -> Iterator[np.ndarray]:
     episode = rollout.episode
     for step, picture in enumerate(rollout.film(task)):
         # Large enough to watch, and with the even sides that H.264 needs.
-        frame = picture.repeat(zoom := max(1, VIDEO_SIDE // max(picture.shape)), 0).repeat(zoom, 1)
+        zoom = max(1, VIDEO_SIDE // max(picture.shape))
+        frame = cv2.resize(picture, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_NEAREST_EXACT)
         frame = np.ascontiguousarray(frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2])
         caption = f"seed {episode.seed}   step {step}"
         if step:

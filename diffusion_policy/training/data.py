@@ -15,8 +15,7 @@ from torch import Tensor
 from diffusion_policy.datasets.checks.findings import check_layout, may_be_frozen
 from diffusion_policy.datasets.decoding import Decoder
 from diffusion_policy.datasets.identity import episode_hash, episode_spans, segments_within
-from diffusion_policy.datasets.interventions import interventions, trial_steps
-from diffusion_policy.datasets.layout import Layout, read_instructions
+from diffusion_policy.datasets.layout import Layout, interventions, read_instructions, trial_steps
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.encoders.base import Demonstrations, Warps
 from diffusion_policy.encoders.hand.recordings import warp_frames

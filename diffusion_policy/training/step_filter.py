@@ -8,7 +8,7 @@ import numpy as np
 from diffusion_policy.datasets.checks.findings import FROZEN_STEPS, ReadRows, blank_episodes, frozen_episodes
 from diffusion_policy.datasets.checks.idle import FEWEST_TRIMMED, active_rows, wait_ends
 from diffusion_policy.datasets.identity import episode_spans, segments_within
-from diffusion_policy.datasets.interventions import intervention_key
+from diffusion_policy.datasets.layout import intervention_key
 from diffusion_policy.datasets.source import EpisodeSource
 from diffusion_policy.datasets.subset import as_ranges
 from diffusion_policy.errors import DataError

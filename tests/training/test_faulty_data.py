@@ -19,22 +19,14 @@ def episodes(lengths=(40,) * 6):
     return made
 
 
-FIXED_WINDOW = pytest.mark.xfail(
-    reason="inspect assumes a window of 16 steps, but the default recipe fits it to the data",
-    raises=AssertionError,
-    strict=True,
-)
-
-
-@pytest.mark.parametrize("flags", [["--preset", "fast"], pytest.param([], marks=FIXED_WINDOW)], ids=["fast", "default"])
-def test_inspect_and_train_give_the_same_warnings(command, write_demos, tiny_flags, flags):
+def test_inspect_and_train_give_the_same_warnings(command, write_demos, tiny_flags):
     data = episodes((40, 40, 5, 12, 40, 40))
     data[1]["action"][7, 2], data[4]["cam"][5:25] = 1e30, 9
     for each in data:
         each["state"][:, 0] = 3
     path = write_demos([*data, data[5]])
     found = json.loads(command("inspect", path, "--json", "--skip-episodes", "0").out)["warnings"]
-    done = command("train", "--data", path, "--steps", 1, "--skip-episodes", "0", *flags, *tiny_flags)
+    done = command("train", "--data", path, "--steps", 1, "--skip-episodes", "0", *tiny_flags)
     assert done.status == 0
     assert [line.removeprefix("warning: ") for line in done.err.splitlines() if line.startswith("warning")] == found
     outlier, constant, copied, short, frozen = found

@@ -49,14 +49,18 @@ def measure_errors(replay: Replay, most: int, progress: bool) -> Errors:
     judged, seen = replay.spread(replay.judged, most), replay.spread(replay.seen, (most + 1) // 2)
     predict, parts = replay.policy.predict, replay.parts()
     found: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+    reads_history, texts = replay.spec.obs_horizon > 1, replay.spec.of_kind("text")
     with progress_bar("Evaluating", len(judged) + len(seen), enabled=progress) as bar:
         for now, history in _blocks(replay, judged):
             recorded, chunks = replay.recorded(now), predict(history, seed=now)
             gaps = replay.gaps(chunks, recorded)
             others = {"repeat": replay.actions[now - 1, None], "frozen": chunks}
-            if replay.spec.obs_horizon > 1:
+            if reads_history:
                 latest = {name: each[:, -1:].repeat(each.shape[1], 1) for name, each in history.items()}
                 others["frozen"] = predict(latest, seed=now)
+                # Identical chunks from histories that all differ show that the policy reads only the latest step.
+                unchanged = any(np.array_equal(latest[name], history[name]) for name in history if name not in texts)
+                reads_history = unchanged or not np.array_equal(others["frozen"], chunks)
             order = np.random.default_rng(0).permutation(len(now))
             partners = np.roll(order, 1)[np.argsort(order)]
             for name in replay.spec.sensors:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from diffusion_policy.actions.codecs import TargetsConfig
+from diffusion_policy.datasets.windows import default_chunk, episodes_per_task
 from diffusion_policy.encoders.hand.camera import HandConfig
 from diffusion_policy.encoders.objects.encoder import DetectionConfig, ObjectsConfig
 from diffusion_policy.encoders.objects.silhouette import SilhouetteConfig
@@ -33,7 +34,6 @@ SECONDS_PER_UPDATE = 0.02
 """The nominal duration of an update for budgets in updates or epochs, so that sizes do not depend on the machine."""
 GPU_CORES = 8
 """The number of CPU cores that a GPU is taken to equal. Networks this small leave most of a GPU idle."""
-SHORTEST_CHUNK = 12
 SPARE_FROM_EPISODES, ENOUGH_EPISODES, PLENTY_OF_EPISODES = 20, 50, 200
 
 
@@ -53,8 +53,7 @@ class Resources:
 
 def choose_for_arm(choices: Choices, resources: Resources) -> None:
     episodes = min(len(resources.lengths), choices.given.get("max_episodes") or len(resources.lengths))
-    # With under two episodes per instruction, treat the instructions as wordings of one task.
-    each = episodes / resources.tasks if episodes >= 2 * resources.tasks else episodes
+    each = episodes_per_task(episodes, resources.tasks)
     data_scale = max(episodes / BASE_EPISODES, 1)
     _choose_chunk(choices, float(np.median(resources.lengths)), resources.control_hz, each)
     minutes = round(BASE_MINUTES * data_scale ** (0.6 if resources.cameras else 0.3), 1)
@@ -109,15 +108,10 @@ def _choose_sizes(choices: Choices, reason: str, size: float, resources: Resourc
     choices.choose(f"Sizing the networks for {reason}", sizes)
 
 
-def _scarcity(episodes: float, enough: int) -> float:
-    """Return min(1, `enough` / `episodes`), where both count the episodes per task."""
-    return min(1, enough / episodes)
-
-
 def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> None:
     """Choose the regularisation against overfitting. It weakens as `episodes`, the number per task, grows."""
     scarce = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
-    strength = _scarcity(episodes, ENOUGH_EPISODES)
+    strength = min(1, ENOUGH_EPISODES / episodes)
     noise: dict[str, float] = {"mlp.dropout": 0.1 * strength}
     if resources.cameras:
         choices.choose(
@@ -138,15 +132,11 @@ def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> No
 
 
 def _choose_chunk(choices: Choices, length: float, control_hz: float | None, episodes: float) -> None:
-    """Choose the chunk as a fraction of the episode, not a time: simulators and people move at very different speeds.
-
-    With few `episodes` per task, less of the chunk is executed. With many, less is predicted beyond what is executed.
-    """
-    given, surplus = choices.given, 1 - _scarcity(episodes, ENOUGH_EPISODES)
+    """Choose the horizons: the default ones for `episodes` per task of a median `length`, around any that are given."""
+    given = choices.given
     past = given.get("obs_horizon", Settings.obs_horizon) - 1
-    steps = round(max(SHORTEST_CHUNK, min(length**1.8 / 500, length / 4, 2 * (control_hz or 50), 128)))
-    predicted = max(round(steps * (1 - surplus / 3)), given.get("action_horizon", 0))
-    executed = min(round(steps * (1 / 2 - _scarcity(episodes, BASE_EPISODES) ** 2 / 6)), steps // 2)
+    predicted, executed = default_chunk(length, control_hz, episodes)
+    predicted = max(predicted, given.get("action_horizon", 0))
     if "pred_horizon" in given:
         executed = min(executed, (given["pred_horizon"] - past) // 2)
     predicted, executed = given.get("pred_horizon", past + predicted), given.get("action_horizon", max(1, executed))

@@ -10,8 +10,7 @@ from diffusion_policy.actions.codecs import GripperFrameConfig, OffsetsConfig
 from diffusion_policy.datasets.checks.findings import check_layout
 from diffusion_policy.datasets.columns import umi_grippers
 from diffusion_policy.datasets.identity import episode_spans, segments_within
-from diffusion_policy.datasets.interventions import without_corrected_steps
-from diffusion_policy.datasets.layout import Layout
+from diffusion_policy.datasets.layout import Layout, without_corrected_steps
 from diffusion_policy.datasets.profile.fit import fit_profile, with_bounds
 from diffusion_policy.datasets.profile.responses import Steps
 from diffusion_policy.datasets.profile.statements import Statements, profile_remarks, profile_table, role_statements
