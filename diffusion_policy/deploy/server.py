@@ -38,6 +38,7 @@ CLOUD_MESSAGE_BYTES = 32 * 2**20
 FRAME_MESSAGE_BYTES = 1080 * 1920 * 3
 """The bytes allowed for each frame in a message, since a camera may run at a higher resolution than was recorded."""
 
+require("msgpack", "serve")  # Say that it is missing now, and not at the first request.
 websockets = require("websockets.asyncio.server", "serve")
 exceptions = require("websockets.exceptions", "serve")
 

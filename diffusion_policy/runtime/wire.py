@@ -20,18 +20,16 @@ MOST_ENTRIES = 65_536
 """The maximum length of a list or a map in a message, since an unpacked item takes many times its packed bytes."""
 _NUMBERS = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 
-msgpack = require("msgpack", "serve")
-
 
 def pack(message: dict[str, Any]) -> bytes:
-    return msgpack.packb(message, default=_from_numpy)
+    return require("msgpack", "serve").packb(message, default=_from_numpy)
 
 
 def unpack(data: bytes | str) -> dict[str, Any]:
     """Decode a message. Arrays stay packed until `as_numbers` reads them, so an unused bad array causes no error."""
     if isinstance(data, str):
         raise MessageError("The message is text. Send a binary frame with a msgpack map.")
-    containers = 0
+    msgpack, containers = require("msgpack", "serve"), 0
 
     def counted(container: Any) -> Any:
         nonlocal containers
