@@ -28,6 +28,7 @@ import tyro
 from numcodecs import Zstd
 
 import diffusion_policy
+from deploy import served
 from diffusion_policy.datasets.writer import QUICK_LEVEL
 from diffusion_policy.evaluation.result import Result
 from diffusion_policy.runtime.observations import blank_history
@@ -135,10 +136,16 @@ def print_request(size: str, run_folder: Path) -> None:
     policy = diffusion_policy.load(run_folder, device="cpu")
     history = blank_history(policy.spec)
     local_ms = 1e3 * seconds(lambda: policy.predict(history, seed=0), 100, 3)
-    with diffusion_policy.PolicyServer(policy, port=0) as server, diffusion_policy.load(server.url) as remote:
-        served_ms = 1e3 * seconds(lambda: remote.predict(history, seed=0), 100, 3)
-    ratio = served_ms / local_ms
-    print(f"| A served request, {size} | `predict`: {local_ms:.1f} ms | | {served_ms:.1f} ms ({ratio:.1f}) |")
+
+    def cell(url: str) -> str:
+        with diffusion_policy.load(url) as remote:
+            served_ms = 1e3 * seconds(lambda: remote.predict(history, seed=0), 100, 3)
+        return f"{served_ms:.1f} ms ({served_ms / local_ms:.1f})"
+
+    with served(str(run_folder)) as (url, _):
+        command = cell(url)
+    with diffusion_policy.PolicyServer(policy, port=0) as server:
+        print(f"| A served request, {size} | `predict`: {local_ms:.1f} ms | {command} | {cell(server.url)} |")
 
 
 def measure(table: Table, size: str, data: Path, imports_s: dict[str, float]) -> None:

@@ -41,8 +41,8 @@ def chunk_ms(policies: list[Policy], history: Arrays) -> list[float]:
 
 
 @contextmanager
-def served(policy: str) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "diffusion_policy", "serve", policy, "--port", "0", "--threads", "1"]
+def served(policy: str, *flags: str) -> Iterator[tuple[str, psutil.Process]]:
+    command = [sys.executable, "-m", "diffusion_policy", "serve", policy, "--port", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
@@ -89,7 +89,7 @@ def main(peer: Path, episodes: int, folder: Path) -> None:
     file = folder / "requests.npz"
     np.savez(file, allow_pickle=False, actions=policy.predict(history, seed=range(16)), **history)
     for backend, local, source in [("torch", policy, NAME), ("onnxruntime", exported, str(folder / NAME))]:
-        with served(source) as (url, server):
+        with served(source, "--threads", "1") as (url, server):
             pairs = [(requests(peer, url, file, 1, 500)["median_ms"], *chunk_ms([local], history)) for _ in range(3)]
             added = statistics.median(remote - direct for remote, direct in pairs)
             print(f"Serving {backend} adds {added:.2f} ms to a request.")
@@ -100,7 +100,7 @@ def main(peer: Path, episodes: int, folder: Path) -> None:
             course = ", ".join(f"{memory[len(memory) * quarter // 4 - 1]:.1f}" for quarter in range(1, 5))
             print(f"16 clients: {load.result()['right']:,} of 10,000 replies are right. MB by quarter: {course}")
     if episodes:
-        with served(str(folder / NAME)) as (url, _):
+        with served(str(folder / NAME), "--threads", "1") as (url, _):
             print("Driven by openpi-client:", summarise(drive(peer, url, episodes), {}))
 
 

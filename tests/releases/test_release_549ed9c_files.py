@@ -152,5 +152,8 @@ def test_a_finished_bench_is_not_run_again_and_keeps_its_figures(unpack, command
     assert done.status == 0, done.err
     after = json.loads((folder / "bench.json").read_text())
     assert before["plan"].items() <= after["plan"].items() and not (folder / "handle-press/checkpoint").exists()
+    for figure in ("ours", "nudged"):  # The interval is computed anew, so its last digit may differ.
+        stored = before["tasks"]["handle-press"][figure]
+        stored["success_interval"] = pytest.approx(stored["success_interval"], rel=1e-12)
     for figure in ("ours", "nudged", "updates", "cpu"):
         assert after["tasks"]["handle-press"][figure] == before["tasks"]["handle-press"][figure]

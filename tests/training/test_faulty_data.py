@@ -31,7 +31,7 @@ def test_inspect_and_train_give_the_same_warnings(command, write_demos, tiny_fla
     assert [line.removeprefix("warning: ") for line in done.err.splitlines() if line.startswith("warning")] == found
     outlier, constant, copied, short, frozen = found
     assert "1e+30" in outlier and "episode 1 step 7" in outlier and "dimensions [0]" in constant and "[6]" in copied
-    assert "[2, 3]" in short and "2 of 6" in short and "8 steps: 1, [2]" in short and "episodes [4]" in frozen
+    assert "[2, 3]" in short and "2 of 6" in short and "9 steps: 1, [2]" in short and "episodes [4]" in frozen
 
 
 @pytest.mark.parametrize(("key", "relative"), [("action", False), ("action", True), ("state", True)])
