@@ -282,7 +282,7 @@ class _ExperienceMetrics:
     """Metrics of the experience that has reached the learner."""
 
     def __init__(self, latest: dict[str, Any], *, reports_success: bool) -> None:
-        """The counts continue from the `latest` metrics of a resumed run."""
+        """A resumed run's totals (`COUNTED`) go on from its `latest` metrics. Some tasks report no success rate."""
         self.counts = {name: latest.get(name, 0) for name in COUNTED}
         self._reports_success = reports_success or bool(latest.get("practice_success"))
         self._rounds: list[tuple[Experience, int]] = []

@@ -140,6 +140,7 @@ class Learner:
         settings, data = self.settings, self.data
         self._frozen_at = step
         self.step.freeze_sensors()
+        self.step.optimise[self.network].scale_weight_decay(settings.stored_decay)
         # Storing a window costs most of what training on it does, so a short run on much data stores only some.
         affordable = step * settings.batch_size / max(1 - settings.stored_share, 1e-9)
         count = max(settings.stored_batch_size, round(STORED_FRACTION * affordable))

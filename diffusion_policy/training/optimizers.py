@@ -138,6 +138,11 @@ class OptimizerStep:
         frozen = set(module.requires_grad_(False).parameters())
         self.parameters = [each for each in self.parameters if each not in frozen]
 
+    def scale_weight_decay(self, factor: float) -> None:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["weight_decay"] *= factor
+
     def __call__(self, loss: Tensor, rate: float) -> Tensor:
         loss.backward()
         self.descend(rate)

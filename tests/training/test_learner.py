@@ -34,6 +34,15 @@ def test_two_networks_side_by_side_learn_what_they_learn_in_turn(train_tiny, pus
     assert torch.get_num_threads() == threads
 
 
+def test_the_stronger_weight_decay_applies_only_in_the_second_stage(train_default):
+    def size(**changes):
+        network = train_default(steps=8, warmup_steps=0, **changes).policy.network
+        return network.denoiser.blocks[0][1].weight.norm()
+
+    assert size(stored_share=0, stored_decay=100) == size(stored_share=0)
+    assert size(stored_share=0.75, stored_decay=100) < 0.99 * size(stored_share=0.75)
+
+
 @pytest.mark.parametrize(
     ("data", "changes"),
     [

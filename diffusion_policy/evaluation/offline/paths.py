@@ -96,7 +96,7 @@ class _Paths:
         return slice(stage := start + int(changed.argmax()), stage + 1) if changed.any() else None
 
     def first_stop(self) -> slice | None:
-        """Find the stage at which the mean path first slows down, away from the start."""
+        """Find the aligned timestep at which the robot, averaged over episodes, first pauses after it has set off."""
         path = self.places.mean(1)
         speeds = np.linalg.norm(path[3:] - path[:-3], axis=1)
         away = np.linalg.norm(path[:-3] - path[0], axis=1) > STOP_DISTANCE * self.extent

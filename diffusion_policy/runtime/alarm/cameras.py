@@ -141,7 +141,8 @@ def _likeliest_mistake(
 ) -> tuple[Finding | None, float]:
     """Undo each known set-up mistake (BGR, flipped, swapped cameras) in turn, and see which best explains the frame.
 
-    Returns its finding, or None without a clear winner, and the ratio of the distance after undoing it to that before.
+    Returns that mistake's finding, or None without a clear winner. Also returns the frame's distance from the
+    demonstrations' frames once the mistake is undone, as a fraction of its distance before.
     """
     view, pixels = views[name], thumbnails[name].reshape(SIDE, SIDE, 3)
     colours: Finding = "colours", f"{name!r} has red and blue swapped. Convert OpenCV's BGR frames to RGB."

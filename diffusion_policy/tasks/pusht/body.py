@@ -218,7 +218,10 @@ class Details(Encoder):
 
 @dataclass(frozen=True, kw_only=True)
 class PartnersConfig(DetailsConfig):
-    """The config of `Partners`. `features` names the effector's vector, then the (x, y) of each other agent."""
+    """The config of the encoder that tells one pusher of a team where the others are.
+
+    `features` names the observation that begins with this pusher's (x, y), and then each other pusher's (x, y).
+    """
 
     kind: str = "body-partners"
 

@@ -35,6 +35,7 @@ SECONDS_PER_UPDATE = 0.02
 GPU_CORES = 8
 """The number of CPU cores that a GPU is taken to equal. Networks this small leave most of a GPU idle."""
 SPARE_FROM_EPISODES, ENOUGH_EPISODES, PLENTY_OF_EPISODES = 20, 50, 200
+MOST_STORED_DECAY = 40
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def choose_for_arm(choices: Choices, resources: Resources) -> None:
     size = (data_scale * max(work / BASE_MINUTES, 1)) ** 0.25
     _choose_sizes(choices, f"{episodes} episodes and {work:.3g} minutes of one core's work", size, resources)
 
-    _choose_noise(choices, each, resources)
+    _choose_noise(choices, each, work / minutes, resources)
     if choices.settings().prioritized:
         choices.choose("Skipping the second stage, because priorities are kept for one batch size", {"stored_share": 0})
     if (steps := choices.given.get("obs_horizon")) is not None:
@@ -108,8 +109,11 @@ def _choose_sizes(choices: Choices, reason: str, size: float, resources: Resourc
     choices.choose(f"Sizing the networks for {reason}", sizes)
 
 
-def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> None:
-    """Choose the regularisation against overfitting. It weakens as `episodes`, the number per task, grows."""
+def _choose_noise(choices: Choices, episodes: float, work: float, resources: Resources) -> None:
+    """Choose the regularisation against overfitting. It weakens as `episodes`, the number per task, grows.
+
+    `work` is the budget's compute as a multiple of the default budget's on one core.
+    """
     scarce = 1 - np.clip(math.log(episodes / BASE_EPISODES, PLENTY_OF_EPISODES / BASE_EPISODES), 0, 1)
     strength = min(1, ENOUGH_EPISODES / episodes)
     noise: dict[str, float] = {"mlp.dropout": 0.1 * strength}
@@ -120,6 +124,9 @@ def _choose_noise(choices: Choices, episodes: float, resources: Resources) -> No
         noise |= {"feature_noise": 0.15 * strength, "stage.blur": choices.given.get("blur_state", scarce)}
         # As the feature noise fades, shorten the second stage, which would otherwise memorise the stored features.
         noise |= {"stored_blur": scarce**4, "stored_share": 0.55 * strength}
+        if work > 1 and "weight_decay" not in choices.given:
+            # A long second stage memorises the demonstrated reaches, and then misses objects that lie elsewhere.
+            noise |= {"stored_decay": min(work**3, MOST_STORED_DECAY) ** strength}
         noise |= {"encoder.overview_follows": scarce, "objects.place_gain": 1 - scarce**2}
         # Random object positions teach the policy to ignore an occluded object, but cost precision on large datasets.
         noise |= {"objects.mistaken": ObjectsConfig.mistaken * scarce**4}

@@ -151,7 +151,7 @@ PRESETS = {name: Preset(changes) for name, changes in kinds.find("bundles", "pre
     "notebook": Preset(_NOTEBOOK),
     "paper": Preset(_NOTEBOOK | _PAPER),
 }
-_FROM_DATA = {"preset", "blur_state", "stored_share", "stored_blur", "feature_noise", *HORIZONS}
+_FROM_DATA = {"preset", "blur_state", "stored_share", "stored_blur", "stored_decay", "feature_noise", *HORIZONS}
 AUTOMATIC = _FROM_DATA.union(END_TO_END, END_TO_END_CAMERAS, *(preset.changes for preset in PRESETS.values()))
 """The settings that the preset or the data decides, unless the user does."""
 

@@ -143,6 +143,8 @@ class Settings(RunSettings):
     """Windows in each update on stored encoder outputs (see --stored-share)."""
     stored_blur: Fraction = 1.0
     """The fraction of the --blur-state noise that remains while training on stored encoder outputs."""
+    stored_decay: Annotated[float, Meta(ge=0, le=100)] = 1.0
+    """The factor on --weight-decay while training on stored encoder outputs."""
     feature_noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
     """The noise added to stored encoder outputs, as a fraction of their standard deviation."""
     displacement: Annotated[float, Meta(ge=0, le=10)] = 0.0

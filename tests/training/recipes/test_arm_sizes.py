@@ -34,6 +34,12 @@ def test_more_time_or_a_gpu_buys_a_larger_network(more):
     assert large["mlp.width"] > small["mlp.width"] and large["encoder.whole_size"] > small["encoder.whole_size"]
 
 
+def test_a_budget_above_the_default_decays_the_weights_more_unless_the_data_is_plentiful_or_the_user_has_chosen():
+    assert "stored_decay" not in chosen() | chosen(minutes=2) | chosen(minutes=20, weight_decay=0.5)
+    assert 1 < chosen(minutes=5.5)["stored_decay"] < 1.2 < chosen(minutes=10)["stored_decay"]
+    assert chosen(1000, minutes=600)["stored_decay"] < 1.5 < chosen(minutes=600)["stored_decay"]
+
+
 def test_one_horizon_leaves_the_other_as_it_was():
     assert chosen(action_horizon=10)["pred_horizon"] == chosen()["pred_horizon"] > 40
     assert chosen(action_horizon=100)["pred_horizon"] > 100
