@@ -20,7 +20,7 @@ from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
 from diffusion_policy.tasks.aloha.world import Aloha, AlohaWorld, Scene
-from diffusion_policy.tasks.arms.demonstrations import cached_dataset, record_episode
+from diffusion_policy.tasks.arms.demonstrations import STATES, cached_dataset, record_episode
 from diffusion_policy.tasks.arms.room import room_of_demonstration
 from diffusion_policy.tasks.arms.task import ArmTask, ScriptedTask
 from diffusion_policy.tasks.named_data import open_data
@@ -94,7 +94,7 @@ def replayed_data(name: str, *, moved: bool = False) -> Path:
                     world.room = room_of_demonstration(kept, moved)
                     world.reset(seed)
                     world.move_objects(shifts_m)
-                    yield record_episode(world, actions, [*world.shapes()])
+                    yield record_episode(world, actions, [*world.shapes(), STATES])
                     kept += 1
                 elif not kept and seed == START_SEEDS[4]:
                     raise DataError(f"The first five episodes of {name} fail at {env}. Use the dataset as published.")

@@ -26,6 +26,8 @@ CACHE_FOLDER = "arms-1"
 """The folder is numbered, so that files made before a change to a script or a camera are never reused."""
 ATTEMPTS_PER_EPISODE = 50
 MOVED = "moved:"
+STATES = "full_state"
+"""The column of MuJoCo's (time, qpos, qvel), for a teacher in practice. A policy with cameras does not observe it."""
 TOLERANCE = 0.2
 """The script counts a policy's action as wrong if an entry, in [-1, 1], differs from its own by more than this."""
 PATIENCE_STEPS = 3
@@ -80,10 +82,14 @@ def scripted_episodes(
 
 
 def record_episode(world: World, actions: Iterable[np.ndarray], keys: Sequence[str]) -> Arrays:
-    """Play `actions` from the world's current state. Returns them and the observations `keys`, each (steps, ...)."""
-    steps = []
+    """Play `actions` from the world's current state. Returns them and the columns `keys`, each (steps, ...).
+
+    `keys` names observations, and may include `STATES`.
+    """
+    steps, data = [], world.data
     for action in actions:
-        steps.append(world.observe(keys) | {"action": action})
+        states = {STATES: np.concatenate([[data.time], data.qpos, data.qvel])} if STATES in keys else {}
+        steps.append(world.observe([key for key in keys if key != STATES]) | states | {"action": action})
         world.step(action)
     return {key: np.stack([step[key] for step in steps]) for key in steps[0]}
 

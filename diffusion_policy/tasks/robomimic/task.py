@@ -22,7 +22,7 @@ from diffusion_policy.errors import DataError, SettingsError
 from diffusion_policy.models.config import Environment
 from diffusion_policy.runtime.observations import Arrays
 from diffusion_policy.spec import Spec
-from diffusion_policy.tasks.arms.demonstrations import cached_dataset
+from diffusion_policy.tasks.arms.demonstrations import STATES, cached_dataset
 from diffusion_policy.tasks.arms.renderer import RenderCamera
 from diffusion_policy.tasks.arms.room import room_of_demonstration
 from diffusion_policy.tasks.arms.task import ArmTask
@@ -33,8 +33,6 @@ MAX_EPISODE_STEPS = 100_000
 MAX_CONTROL_HZ = 500
 """The highest control rate allowed, which is the rate of the physics steps."""
 DRAWN = "drawn:"
-STATES = "full_state"
-"""The column of simulator states, for a privileged teacher policy. A policy with cameras does not observe it."""
 
 
 class RobomimicTask(ArmTask):
