@@ -69,8 +69,8 @@ TABLES = {
         "robomimic/": "tasks.robomimic.task:RobomimicTask",
     },
     "datasets": {
-        "pusht-bundled": "tasks.pusht.files:bundled_data",
-        "pusht-human": "tasks.pusht.files:human_data",
+        "pusht-bundled": "tasks.pusht:bundled_data",
+        "pusht-human": "tasks.pusht:human_data",
         **dict.fromkeys(_METAWORLDS, "tasks.metaworld.task:MetaWorldTask.data"),
         "metaworld-mt50/": "tasks.metaworld.task:Mt50Task.data",
         "aloha/transfer-cube": "tasks.aloha.task:TransferCube.data",
@@ -78,7 +78,7 @@ TABLES = {
         "drawn:": "tasks.robomimic.task:drawn_data",
         "moved:": "tasks.arms.demonstrations:moved_data",
     },
-    "bundles": {"policies": "tasks.pusht.files:POLICIES", "presets": "tasks.pusht.files:PRESETS"},
+    "bundles": {"policies": "tasks.pusht:POLICIES", "presets": "tasks.pusht:PRESETS"},
     "importers": {"notebooks": "tasks.pusht.notebooks:import_checkpoint"},
 }
 EXTENSIBLE = ("encoders", "tasks")

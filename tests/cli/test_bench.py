@@ -9,7 +9,7 @@ import torch
 
 from diffusion_policy.cli.bench import job
 from diffusion_policy.cli.bench.job import Job, read_files, write_files
-from diffusion_policy.cli.bench.run import gather
+from diffusion_policy.cli.bench.results import gather
 from diffusion_policy.cli.bench.suites import SUITES, Plan
 from diffusion_policy.errors import NonFiniteError
 from diffusion_policy.evaluation.result import summarise, write_result

@@ -130,9 +130,7 @@ def served(write_demos, pusht_episodes, monkeypatch, tmp_path):
 def test_the_human_demonstrations_are_downloaded_once(command, served, tiny_unet_flags, monkeypatch):
     path, requests = served
     with open_source(path) as source:
-        monkeypatch.setattr(
-            "diffusion_policy.tasks.pusht.files.HUMAN_DIGEST", digest(source, ("action", "state", "img"))
-        )
+        monkeypatch.setattr("diffusion_policy.tasks.pusht.HUMAN_DIGEST", digest(source, ("action", "state", "img")))
     runs = [
         command("train", "--data", "pusht-human", "--preset", "state", "--steps", 1, *tiny_unet_flags) for _ in range(2)
     ]

@@ -54,7 +54,8 @@ class Options:
 def main(arguments: list[str]) -> None:
     options = parse(Options, "bench", arguments)
 
-    from diffusion_policy.cli.bench.run import BENCH_FILE, run_bench
+    from diffusion_policy.cli.bench.results import BENCH_FILE
+    from diffusion_policy.cli.bench.run import run_bench
     from diffusion_policy.evaluation.report import REPORT_FILE
 
     out = (options.out or Path("runs", f"bench-{options.suite}")).expanduser()
