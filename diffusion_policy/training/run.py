@@ -44,11 +44,13 @@ SAVE_FRACTION = 0.05
 class Budget:
     """A run's clock, and how much of its budget in updates or minutes is spent."""
 
-    def __init__(self, position: Position, started: float, settings: RunSettings, most_steps: float) -> None:
-        """`started` is the `time.monotonic()` from which this process's time counts."""
+    def __init__(
+        self, position: Position, started: float, settings: RunSettings, most_steps: float, *, rolls_out: bool
+    ) -> None:
+        """`started` is the `time.monotonic()` from which time counts. `rolls_out` says whether checks play episodes."""
         self._position, self._checks, self._origin = position, settings.checks, started - position.elapsed_s
         self._steps, self._seconds = min(settings.steps or math.inf, most_steps), 60 * (settings.minutes or math.inf)
-        self._rolls_out = bool(settings.rollouts)
+        self._rolls_out = rolls_out
         self.check_allowance_s = CHECK_FRACTION * self._seconds / settings.checks
         self._loading_ends = started + max(LOADING_FRACTION * self._seconds, LOADING_S)
         if (excess_s := time.monotonic() - self._loading_ends) > 0:
@@ -140,8 +142,9 @@ class RunLoop(ABC):
     ) -> None:
         self._learner, self._settings, self.folder = learner, settings, folder
         self.position, records = folder.resume(learner.restore)
-        self.budget, self.metrics = Budget(self.position, started, settings, most_steps), MetricsLog(records)
         self.rollouts = SelectionRollouts(task, settings.rollouts) if task and settings.rollouts else None
+        self.budget = Budget(self.position, started, settings, most_steps, rolls_out=self.rollouts is not None)
+        self.metrics = MetricsLog(records)
         self._save_at_s = self.position.elapsed_s
 
     @abstractmethod

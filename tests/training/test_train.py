@@ -11,6 +11,7 @@ import diffusion_policy
 from diffusion_policy.errors import NonFiniteError, SettingsError
 from diffusion_policy.models.network import PolicyNetwork
 from diffusion_policy.tasks.catalogue import make_task
+from diffusion_policy.training.learner import Learner
 from diffusion_policy.training.recipes.presets import PRESETS
 from diffusion_policy.training.recipes.recipe import resolve
 from pusht_sim.batch import Batch
@@ -190,3 +191,11 @@ def test_a_slow_load_leaves_time_to_train(train_default, monkeypatch, caplog):
     )
     run = train_default(minutes=5, steps=5)
     assert run.steps == 5 and "do not count against --minutes" in caplog.text
+
+
+def test_a_run_without_a_simulator_sets_no_time_aside_for_rollouts(train_default, monkeypatch):
+    updates, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *given: updates.append(1) or update(*given))
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(updates)))  # An update takes one second.
+    monkeypatch.setattr("diffusion_policy.training.run.CHECK_UPDATES", 1)
+    assert 57 <= train_default(minutes=1, env="none", rollouts=8, checks=1).steps <= 60
