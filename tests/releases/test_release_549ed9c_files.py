@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("blank_plots")
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    shutil.unpack_archive(V2 / "stored.tar.xz", folder := tmp_path_factory.mktemp("stored"), filter="data")
+    shutil.unpack_archive(V2 / "stored.tar.xz", folder := tmp_path_factory.mktemp("stored"))
     return folder
 
 
